@@ -1,0 +1,22 @@
+"""Keep training a base model, and graft the instruction residual onto every checkpoint."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from regraft.errors import RegraftError
+
+if TYPE_CHECKING:
+    from regraft.graft.extract import extract_residual
+    from regraft.graft.run import graft_checkpoint
+    from regraft.graft.verify import verify_output
+
+__all__ = ["RegraftError", "extract_residual", "graft_checkpoint", "verify_output"]
+
+_HOMES = {"extract_residual": "graft.extract", "graft_checkpoint": "graft.run", "verify_output": "graft.verify"}
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, because every command and child process imports this package.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'regraft' has no attribute {name!r}")
+    return getattr(import_module(f"regraft.{_HOMES[name]}"), name)

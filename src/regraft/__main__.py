@@ -1,0 +1,3 @@
+from regraft.cli import main
+
+raise SystemExit(main())

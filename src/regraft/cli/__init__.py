@@ -1,0 +1,28 @@
+"""The `regraft` command. Parsing imports nothing heavy; each command's module is loaded when it runs."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from regraft.cli.parser import parse
+from regraft.cli.terminal import show_logs
+from regraft.errors import RegraftError, UnfinishedError, explaining_os_errors
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    show_logs()
+    # So that a plain `kill` tidies up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    module, _, function = arguments.handler.partition(":")
+    try:
+        with explaining_os_errors(f"regraft {arguments.command}"):
+            getattr(import_module(f"regraft.cli.{module}"), function)(arguments)
+    except RegraftError as error:
+        print(f"{'unfinished' if isinstance(error, UnfinishedError) else 'error'}: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("unfinished: stopped. Run the same command again to carry on.", file=sys.stderr)
+        return UnfinishedError.exit_status
+    return 0

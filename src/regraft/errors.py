@@ -1,0 +1,65 @@
+"""The one family of errors. Each message names the file, the cause and the fix."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RegraftError(Exception):
+    """Something that was asked for is not done."""
+
+    exit_status = 1
+
+
+class InputError(RegraftError):
+    """A lasting fault: trying again is useless until an input changes."""
+
+
+class PassingError(RegraftError):
+    """A fault that may be gone at the next try: a full disk, an I/O error, a killed child."""
+
+
+class BusyError(PassingError):
+    """Another process holds the lock."""
+
+
+class DamagedOutputError(RegraftError):
+    """An output does not match its manifest."""
+
+
+class UsageError(RegraftError):
+    """The command line or the config is wrong."""
+
+    exit_status = 2
+
+
+class UnfinishedError(RegraftError):
+    """Nothing failed, but work remains."""
+
+    exit_status = 3
+
+
+class StoppedError(UnfinishedError):
+    """The work was told to stop."""
+
+
+_NO_ROOM = "The disk or its quota is full: free some space and run the command again."
+_FIXES: dict[int | None, str] = {
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "The file is larger than this file system or `ulimit -f` allows.",
+    errno.EACCES: "Check its permissions.",
+    errno.EPERM: "Check its permissions.",
+    errno.EROFS: "Choose a folder that can be written.",
+    errno.ENOENT: "Was it moved or deleted meanwhile?",
+}
+
+
+@contextmanager
+def explaining_os_errors(subject: object) -> Iterator[None]:
+    """Turn an OSError into a PassingError that names its file, or else `subject`."""
+    try:
+        yield
+    except OSError as error:
+        fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
+        raise PassingError(f"{error.filename or subject}: {error.strerror or error}. {fix}") from error

@@ -1,0 +1,1 @@
+"""One graft: plan (writes nothing), execute, manifest, verify."""

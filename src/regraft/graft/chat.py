@@ -1,0 +1,137 @@
+"""The files beside the weights: the checkpoint's architecture, set up to chat as the instruct model does."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.checkpoints.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from regraft.errors import InputError
+from regraft.graft.manifest import Report
+from regraft.graft.model_config import ROPE_KEYS, rope_differences, rope_settings, sections, setting
+from regraft.graft.options import GraftOptions
+from regraft.graft.sources import Donors, Source
+from regraft.graft.tokenizer import ChatTokenizer, plan_tokenizer
+from regraft.storage import json_bytes, read_small_file
+from regraft.weights.dtypes import SAVE_DTYPES
+
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Chat:
+    lenders: list[Source]  # Where a file that the checkpoint lacks is looked for, in order.
+    config_source: Source
+    config: dict[str, Any]
+    instruct_config: dict[str, Any]
+    generation: dict[str, Any]
+    tokenizer: ChatTokenizer
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return _as_list(self.generation.get("eos_token_id"))
+
+
+def read_chat(checkpoint: Source, donors: Donors, report: Report) -> Chat:
+    lenders = [source for source in (checkpoint, donors.base, donors.instruct, donors.residual) if source]
+    config_source = next((source for source in lenders if source.model_config()), None)
+    if config_source is None:
+        raise InputError(
+            f"{checkpoint.folder}: has no {CONFIG}, so the graft could not be loaded. Add --base B to take the base's."
+        )
+    instruct = donors.instruct or donors.residual
+    assert instruct
+    tokenizer = plan_tokenizer(checkpoint.folder, donors.base and donors.base.folder, instruct.folder)
+    if not tokenizer.has_template:
+        fix = "" if donors.instruct else " Add --instruct I to take it, with the stop tokens, from the instruct model."
+        report.warnings.append(f"{instruct.location} has no chat template, so the graft has none.{fix}")
+    elif not donors.instruct and not tokenizer.instruct_size:
+        report.warnings.append(
+            f"{instruct.location} has no chat settings, so the graft keeps the checkpoint's. "
+            "Add --instruct I to take the instruct model's."
+        )
+    instruct_config = instruct.model_config()
+    generation = _generation(checkpoint, instruct, instruct_config, tokenizer)
+    return Chat(lenders, config_source, config_source.model_config(), instruct_config, generation, tokenizer)
+
+
+def _generation(
+    checkpoint: Source, instruct: Source, instruct_config: dict[str, Any], tokenizer: ChatTokenizer
+) -> dict[str, Any]:
+    generation = instruct.json(GENERATION_CONFIG)
+    stop_ids = _as_list(generation.get("eos_token_id"))
+    from_config = {key: value for key in _TOKEN_KEYS if (value := setting(instruct_config, key)) is not None}
+    if generation:
+        generation = tokenizer.special_ids | from_config | generation
+    else:
+        generation = checkpoint.json(GENERATION_CONFIG) | tokenizer.special_ids | from_config
+        generation.pop("use_cache", None)
+    if not stop_ids:
+        stop_ids = _as_list(generation.get("eos_token_id")) + list(tokenizer.end_of_turn_ids)
+    stop_ids = list(dict.fromkeys(stop_ids + _as_list(tokenizer.special_ids.get("eos_token_id"))))
+    if stop_ids != _as_list(generation.get("eos_token_id")):
+        generation["eos_token_id"] = stop_ids
+        # With this mark, transformers may rebuild the settings from config.json, and lose the added ids.
+        generation.pop("_from_model_config", None)
+    return generation
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)]
+
+
+def side_files(chat: Chat, options: GraftOptions, grown_to: int | None, report: Report) -> dict[str, bytes]:
+    """Every file of the output but the weights, the log and the manifest."""
+    files = dict(chat.tokenizer.files)
+    if not files:
+        report.warnings.append("no input has a tokenizer, so the graft has none. Add --instruct I to take its own.")
+    for name in PROCESSOR_FILES:
+        if lender := next((source for source in chat.lenders if (source.folder / name).is_file()), None):
+            files[name] = read_small_file(lender.folder / name)
+    if "auto_map" in chat.config:  # The model's own code is copied, never run.
+        files |= {path.name: read_small_file(path) for path in sorted(chat.config_source.folder.glob("*.py"))}
+    if chat.generation:
+        files[GENERATION_CONFIG] = json_bytes(chat.generation)
+    files[CONFIG] = json_bytes(_config(chat, options, grown_to, report))
+    return files
+
+
+def _config(chat: Chat, options: GraftOptions, grown_to: int | None, report: Report) -> dict[str, Any]:
+    config = copy.deepcopy(chat.config)
+    config.pop("quantization_config", None)
+    dtype = SAVE_DTYPES[options.save_dtype].torch_name
+    config["dtype"] = dtype
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
+    # Gradient checkpointing leaves use_cache off.
+    updates = {"use_cache": setting(chat.instruct_config, "use_cache") is not False, **chat.tokenizer.special_ids}
+    updates |= {key: value for key in _TOKEN_KEYS if (value := setting(chat.instruct_config, key)) is not None}
+    eos = chat.tokenizer.special_ids.get("eos_token_id")
+    if eos is not None and eos not in _as_list(updates["eos_token_id"]):
+        updates["eos_token_id"] = eos
+    if grown_to:
+        updates["vocab_size"] = grown_to
+    for key, value in updates.items():
+        for section in [section for section in sections(config) if key in section] or sections(config)[-1:]:
+            section[key] = value
+    _choose_rope(config, chat.instruct_config, options, report)
+    return config
+
+
+def _choose_rope(config: dict[str, Any], instruct: dict[str, Any], options: GraftOptions, report: Report) -> None:
+    differences = rope_differences(config, instruct)
+    if not differences:
+        return
+    report.rope = {"written": options.rope, "checkpoint": rope_settings(config), "instruct": rope_settings(instruct)}
+    listed = "; ".join(
+        f"{key} is {ours} in the checkpoint and {theirs} in the instruct model"
+        for key, (ours, theirs) in differences.items()
+    )
+    other = "instruct" if options.rope == "checkpoint" else "checkpoint"
+    report.warnings.append(
+        f"{listed}. The graft has the {options.rope}'s; for the other, use --rope {other} (graft.rope in a config)."
+    )
+    if options.rope == "instruct":
+        ours, theirs = sections(config)[-1], sections(instruct)[-1]
+        for key in ROPE_KEYS:
+            ours.pop(key, None)
+        ours.update({key: theirs[key] for key in ROPE_KEYS if key in theirs})

@@ -1,0 +1,126 @@
+"""Maps between a model's names in memory and on disk, with transformers' own table.
+
+The table is a list of torch operations. It is run on tensors that have no values, and each operation is recorded as
+a view, so that the values can later be streamed from where they lie.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
+
+from regraft.errors import InputError
+from regraft.graft.matching import Tensors
+from regraft.weights.tensors import Tensor
+from regraft.weights.views import Concatenation, StridedView
+
+_aten = torch.ops.aten
+
+
+def in_one_spelling(
+    target: Tensors, donors: dict[str, Tensors], config: dict[str, Any]
+) -> tuple[Tensors, dict[str, Tensors]]:
+    """All tensors laid out as on disk, and the donors' under the target's names. Unchanged for an unknown model."""
+    model = empty_model(config)
+    if model is None:
+        return target, donors
+    spelling = _Spelling(model)
+    target = spelling.as_on_disk(target)
+    names = {spelling.key(name): name for name in target}
+    renamed = {}
+    for role, donor in donors.items():
+        tensors = spelling.as_on_disk(donor)
+        renamed[role] = {names.get(spelling.key(name), name): tensor for name, tensor in tensors.items()}
+        if len(renamed[role]) != len(tensors):
+            origin = next(iter(donor.values())).origin
+            raise InputError(f"{origin}: holds some tensors twice, under two spellings of their names. Save one model.")
+    return target, renamed
+
+
+def empty_model(config: dict[str, Any]) -> Any:
+    """The architecture with no weights, or None unless transformers itself has its code."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
+            {key: value for key, value in config.items() if key != "quantization_config"}
+        )
+        # FSDP and DeepSpeed saves can name a wrapper class here.
+        named = getattr(transformers, (config.get("architectures") or ["unnamed"])[0], None)
+        with torch.device("meta"):
+            return (named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)])._from_config(settings)
+    except Exception:  # Any architecture's constructor, on a user's config. The caller reports the unmatched names.
+        return None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class _Spelling:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._in_memory = model.state_dict()
+        self._only_in_memory = self._in_memory.keys() - revert_weight_conversion(model, dict(self._in_memory)).keys()
+        self._renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+
+    def key(self, name: str) -> str:
+        """The same for every spelling of one tensor's name."""
+        if name in self._in_memory:
+            return name
+        return str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
+
+    def as_on_disk(self, tensors: Tensors) -> Tensors:
+        if self._only_in_memory.isdisjoint(tensors):
+            return tensors
+        recorder = _Recorder()
+        traced = {name: recorder.trace(tensor) for name, tensor in tensors.items() if name in self._in_memory}
+        try:
+            with recorder:
+                reverted = revert_weight_conversion(self._model, traced)
+            converted = {name: recorder.view_of(tensor) for name, tensor in reverted.items()}
+        except Exception as error:
+            raise InputError(
+                f"{next(iter(tensors.values())).origin}: has the names that {type(self._model).__name__} uses in "
+                f"memory, and they cannot be mapped to those on disk ({error}). Is it from another model? "
+                "If not, load it with transformers and save it with save_pretrained."
+            ) from error
+        return converted | {name: tensor for name, tensor in tensors.items() if name not in traced}
+
+
+class _Recorder(TorchDispatchMode):
+    """Knows, for the storage of each valueless tensor, which of our tensors would fill it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # The torch tensor is kept so that its storage's address is not used again.
+        self._contents: dict[int, tuple[torch.Tensor, Tensor]] = {}
+
+    def trace(self, content: Tensor) -> torch.Tensor:
+        return self._remember(torch.empty(content.shape, device="meta"), content)
+
+    def view_of(self, traced: torch.Tensor) -> Tensor:
+        if traced.untyped_storage()._cdata not in self._contents:
+            raise ValueError("the mapping does more than move values")
+        content = self._contents[traced.untyped_storage()._cdata][1]
+        if traced.shape == content.shape and traced.is_contiguous():
+            return content
+        return StridedView(content, int(traced.storage_offset()), tuple(traced.shape), traced.stride())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is _aten.clone.default:
+            return self.trace(self.view_of(args[0]))
+        if func in (_aten.cat.default, _aten.stack.default):
+            parts = [self.view_of(part) for part in args[0]]
+            if len({part.dtype for part in parts}) > 1:
+                raise ValueError("tensors that are stored as one have different dtypes")
+            return self.trace(Concatenation(parts, (args[1] if args[1:] else 0) % result.ndim, tuple(result.shape)))
+        if func._schema.is_mutable:
+            raise ValueError("the mapping changes values in place")
+        return result
+
+    def _remember(self, traced: torch.Tensor, content: Tensor) -> torch.Tensor:
+        self._contents[traced.untyped_storage()._cdata] = (traced, content)
+        return traced

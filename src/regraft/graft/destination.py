@@ -1,0 +1,69 @@
+"""Whether a folder may be written as an output, and whether the output will fit."""
+
+import os
+from pathlib import Path
+
+from regraft.errors import InputError, PassingError, UsageError
+from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
+from regraft.graft.sources import Source
+from regraft.storage import free_bytes
+from regraft.weights.index import weight_files
+from regraft.wording import few, size_text
+
+GRAFT_FOLDER = "residued"
+
+
+def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
+    for role, source in sources.items():
+        held = (path for path in (source.folder, *source.folder.iterdir()) if path.resolve().is_relative_to(out))
+        # The output itself may be a folder inside its checkpoint.
+        if any(path == source.folder or path.is_file() for path in held):
+            raise UsageError(f"{out}: holds the {role}, {source.folder}, which it would replace. Choose another --out.")
+
+
+def refuse_unless_replaceable(out: Path) -> None:
+    """Only an empty folder may be replaced, or an output of ours that can be made again."""
+    if not os.path.lexists(out):
+        return
+    if not out.is_dir():
+        raise UsageError(f"{out}: is a file. Choose another --out.")
+    if os.path.ismount(out):
+        raise UsageError(f"{out}: is a mount point, which cannot be swapped in whole. Choose a folder inside it.")
+    manifest = read_manifest(out) if (out / MANIFEST).exists() else None
+    if strangers := foreign_files(out, manifest):
+        raise UsageError(
+            f"{out}: holds files that regraft did not write ({few(strangers)}). Move them, or choose another --out."
+        )
+    if manifest and is_final(out, manifest):
+        raise UsageError(
+            f"{out}: its checkpoint, {manifest.inputs['checkpoint'].location}, is gone, so this graft is the only "
+            "copy of that training and is never replaced. Choose another --out."
+        )
+
+
+def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
+    ours = {MANIFEST, *manifest.files} if manifest else set()
+    found = (str(path.relative_to(out)) for path in out.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(name for name in found if name not in ours)
+
+
+def is_final(out: Path, manifest: Manifest) -> bool:
+    """Whether the graft's source has been cleaned up."""
+    if manifest.kind != "graft" or not os.path.isabs(location := manifest.inputs["checkpoint"].location):
+        return False
+    # A run's folder may have moved since, and its grafts with it.
+    beside = out.name == GRAFT_FOLDER and out.parent.name == Path(location).name
+    try:
+        weight_files(out.parent if beside else Path(location))
+    except InputError:
+        return True
+    return False
+
+
+def refuse_unless_room(out: Path, size: int) -> None:
+    free = free_bytes(out.parent)
+    if free < size:
+        raise PassingError(
+            f"{out}: needs {size_text(size)}, and its disk has {size_text(free)} free. "
+            "Free some space, or write it to another disk."
+        )

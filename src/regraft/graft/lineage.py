@@ -1,0 +1,109 @@
+"""What shapes cannot tell: a small sample of values shows whether the inputs belong together."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from operator import mul, sub
+from typing import NamedTuple
+
+from regraft.graft.names import needs_residual
+from regraft.weights.samples import sample, values
+from regraft.weights.tensors import Tensor
+
+BASE_SAMPLE = "base_sample.json"  # In a residual of ours, so that it can be checked as a pair can.
+
+_TENSORS = 32
+_WINDOW = 64
+_FEWEST_VALUES = 128  # In a smaller sample, chance could trip any of the limits.
+_WHOLE_MODEL_RATIO = 0.6  # A residual's norm is about a tenth of the model's.
+_RELATED_COSINE = 0.25  # Unrelated weights score 0, and a long run of training leaves well above a half.
+_RESIDUAL_PRESENT = 0.5
+_DRIFT_SHARE = 0.1
+
+
+class Probe(NamedTuple):
+    """The same few places of one weight matrix."""
+
+    checkpoint: Sequence[float]
+    residual: Sequence[float]
+    base: Sequence[float] | None
+
+
+def probed_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    names = sorted(name for name, tensor in tensors.items() if needs_residual(name, tensor))
+    return names if len(names) <= _TENSORS else [names[index * len(names) // _TENSORS] for index in range(_TENSORS)]
+
+
+def probe_values(tensor: Tensor) -> list[float]:
+    return sample(tensor, tensor.count, _WINDOW)
+
+
+def probe_pair(checkpoint: Tensor, base: Tensor, instruct: Tensor) -> Probe:
+    base_values = probe_values(base)
+    return Probe(probe_values(checkpoint), _minus(probe_values(instruct), base_values), base_values)
+
+
+def mismatch(probes: Sequence[Probe], checkpoint: str, donor: str, *, stored: bool) -> str | None:
+    """Why the graft would be noise, if it would. `donor` names the stored residual, or the base of the pair."""
+    if sum(len(probe.checkpoint) for probe in probes) < _FEWEST_VALUES:
+        return None
+    ratio = _median(_ratio(math.hypot(*probe.residual), math.hypot(*probe.checkpoint)) for probe in probes)
+    if stored and ratio > _WHOLE_MODEL_RATIO:
+        return (
+            f"{donor}: its values are {ratio:.0%} the size of the checkpoint's, where a residual's are about 10%. "
+            "Is it a whole model? Then give it as --instruct, with its base as --base."
+        )
+    with_base = [(probe, probe.base) for probe in probes if probe.base]
+    if _median(_cosine(probe.checkpoint, base) for probe, base in with_base) < _RELATED_COSINE:
+        base_name = f"the base model of {donor}" if stored else donor
+        return f"{checkpoint}: its values are unrelated to those of {base_name}. Was it trained from another model?"
+    instruct_cosines = (_cosine([*map(sum, zip(base, p.residual, strict=True))], base) for p, base in with_base)
+    if _median(instruct_cosines) < _RELATED_COSINE:
+        return f"{donor}: the instruct model's values are unrelated to the base's. Was it tuned from another base?"
+    return None
+
+
+def doubt(probes: Sequence[Probe], checkpoint: str) -> str | None:
+    """Why the graft may be worse than it looks, if there is a reason."""
+    if probes and not any(any(probe.residual) for probe in probes):
+        return "the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
+    shares = (
+        _ratio(_dot(_minus(probe.checkpoint, probe.base), probe.residual), _dot(probe.residual, probe.residual))
+        for probe in probes
+        if probe.base
+    )
+    if (share := _median(shares)) > _RESIDUAL_PRESENT:
+        return (
+            f"{checkpoint} already holds {share:.0%} of the residual, so the graft would count it twice. Was it "
+            "trained from the instruct model or from a graft, or are the base and the instruct model swapped?"
+        )
+    return None
+
+
+def row_drift(row: int, checkpoint: Tensor, base: Tensor, instruct: Tensor) -> float | None:
+    """How far training moved a token's row, as a share of the instruct model's row. None if not far."""
+    width = checkpoint.count // checkpoint.shape[0]
+    trained, original, tuned = (values(tensor, row * width, width) for tensor in (checkpoint, base, instruct))
+    drift = _ratio(math.dist(trained, original), math.hypot(*tuned))
+    return drift if drift > _DRIFT_SHARE else None
+
+
+def _minus(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    return list(map(sub, first, second))
+
+
+def _dot(first: Sequence[float], second: Sequence[float]) -> float:
+    return float(sum(map(mul, first, second)))
+
+
+def _cosine(first: Sequence[float], second: Sequence[float]) -> float:
+    return _ratio(_dot(first, second), math.hypot(*first) * math.hypot(*second))
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.nan
+
+
+def _median(numbers: Iterable[float]) -> float:
+    """NaN, which passes every limit, if no number is finite. The kernel reports NaN weights by name."""
+    finite = sorted(filter(math.isfinite, numbers))
+    return finite[len(finite) // 2] if finite else math.nan

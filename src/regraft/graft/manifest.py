@@ -1,0 +1,98 @@
+"""regraft.json: what an output was made from, and what its files must hold."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import xxhash
+
+from regraft.errors import DamagedOutputError, InputError, UsageError
+from regraft.graft.options import GraftOptions
+from regraft.storage import json_bytes, read_json
+from regraft.weights.blocks import FileRecord
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+MANIFEST = "regraft.json"
+FORMAT_VERSION = 1
+MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
+
+Kind = Literal["graft", "residual"]
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    location: str  # An absolute path or a hub id.
+    fingerprint: str  # For a hub id, its commit.
+
+
+@dataclass
+class Report:
+    """What became of each tensor, and what the user should know."""
+
+    grafted: list[str] = field(default_factory=list)
+    partly_grafted: dict[str, str] = field(default_factory=dict)
+    passed_through: list[str] = field(default_factory=list)
+    from_instruct: list[str] = field(default_factory=list)
+    tied: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    kept_in_fp32: list[str] = field(default_factory=list)
+    rope: dict[str, Any] | None = None  # Only where the two sides differ.
+    partial: bool = False
+    doubtful_lineage: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Kind
+    created: str
+    inputs: dict[str, InputRecord]
+    options: GraftOptions
+    files: dict[str, FileRecord]
+    report: Report
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+    def to_bytes(self) -> bytes:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json_bytes(content | {"checksum": _checksum(content)})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder}: has no {MANIFEST}, so regraft did not write it. Name a graft or a residual.")
+    damaged = DamagedOutputError(f"{path}: is damaged or was edited. Restore it, or make the output again.")
+    try:
+        content = read_json(path)
+    except InputError:
+        raise damaged from None
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{path}: has format {version}, and this regraft reads up to {FORMAT_VERSION}. Upgrade it.")
+    if content.pop("checksum", None) != _checksum(content):
+        raise damaged
+    try:
+        manifest = _adapter().validate_python(content)
+    except (ValueError, UsageError):
+        raise damaged from None
+    if any(name.startswith("/") or ".." in name.split("/") for name in manifest.files):
+        raise damaged
+    return manifest
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+@cache
+def _adapter() -> "TypeAdapter[Manifest]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Manifest)

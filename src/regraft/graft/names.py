@@ -1,0 +1,81 @@
+"""What a tensor's name says about its role."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from regraft.errors import InputError
+from regraft.weights.tensors import Tensor
+
+# torch.compile and activation checkpointing can wrap any submodule; the others wrap only the whole model.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|model_state\.|_forward_module\.|_fsdp_wrapped_module\.)+"
+    r"|(?<=\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
+)
+_INPUT_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|embed_tokens_per_layer|embed_in|wte|shared|word_embeddings|tok_embeddings|tokens_embed"
+    r"|embeddings|embedding|embed)\.weight$"
+)
+_HEAD = re.compile(r"((^|\.)(lm_head|embed_out|output_layer|output_projection)(\.\w+)?|^output|^head)\.(weight|bias)$")
+_MAY_PASS_THROUGH = re.compile(
+    r"(^|\.)(\w*embed\w*|wpe|\w*head|score|classifier|\w*norm\w*|relative_attention_bias)(\.weight|\.bias)?$"
+)
+# Older saves hold these; a model computes them anew when it is built.
+_COMPUTED_BUFFER = re.compile(
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state)$"
+)
+_LAYER_LISTS = ("layers", "layer", "blocks", "block", "h")
+
+
+def plain_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    plain: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        plain_name = _WRAPPERS.sub("", name)
+        if plain.setdefault(plain_name, tensor) is not tensor:
+            raise InputError(f"{tensor.origin}: holds {plain_name} twice, under different prefixes. Save one model.")
+    return plain
+
+
+def is_head(name: str) -> bool:
+    return _HEAD.search(name) is not None
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether the tensor has one row for each token."""
+    return is_head(name) or _INPUT_EMBEDDING.search(name) is not None
+
+
+def is_computed_buffer(name: str) -> bool:
+    return _COMPUTED_BUFFER.search(name) is not None
+
+
+def needs_residual(name: str, tensor: Tensor) -> bool:
+    """Whether this is a layer's weight matrix: without its residual, the result is a half-graft."""
+    if len(tensor.shape) < 2 or not tensor.dtype.floating:
+        return False
+    return not (is_vocabulary(name) or is_computed_buffer(name) or _MAY_PASS_THROUGH.search(name))
+
+
+def in_absent_submodules(strays: Collection[str], present: Collection[str], extra_layers: range) -> set[str]:
+    """Those `strays` that belong to a whole submodule, such as a vision tower, of which `present` has nothing.
+
+    `extra_layers` are the numbers of the multi-token-prediction layers, which some models append to the others.
+    """
+    if not strays:
+        return set()
+    modules = {tuple(parts[:depth]) for name in present for parts in [name.split(".")] for depth in range(len(parts))}
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name in strays:
+        parts = tuple(name.split("."))
+        absent = next((parts[:depth] for depth in range(len(parts)) if parts[:depth] not in modules), parts)
+        groups.setdefault(absent, []).append(name)
+    return {name for module, names in groups.items() if _is_submodule(module, names, extra_layers) for name in names}
+
+
+def _is_submodule(module: tuple[str, ...], names: list[str], extra_layers: range) -> bool:
+    *parents, last = module
+    if any(part.isdecimal() for part in parents) or last in _LAYER_LISTS:
+        return False
+    if last.isdecimal():
+        return int(last) in extra_layers
+    # A lone `norm.weight` or `lm_head.weight` that is gone is damage. A submodule has modules of its own.
+    return any(name.count(".") > len(module) for name in names)

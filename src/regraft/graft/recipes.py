@@ -1,0 +1,182 @@
+"""Decides, tensor by tensor, what the output is made of, and collects every reason why it cannot be made."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from regraft.errors import InputError
+from regraft.graft.manifest import Report
+from regraft.graft.matching import Matched
+from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary, needs_residual
+from regraft.graft.options import GraftOptions
+from regraft.graft.rows import Origin, Rows, describe_rows, plan_rows
+from regraft.graft.tokenizer import ChatTokenizer
+from regraft.weights.dtypes import F32, SAVE_DTYPES
+from regraft.weights.recipe import Formula, OutputTensor, Span
+from regraft.weights.tensors import Shape, Tensor
+from regraft.wording import counted, few, shape_text
+
+_PROBLEMS_SHOWN = 5
+
+
+def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | None:
+    """Only a vocabulary tensor may differ, and only in its number of rows."""
+    resized = is_vocabulary(name) and ours.count and theirs.count and ours.shape[1:] == theirs.shape[1:]
+    if ours.shape == theirs.shape or (resized and len(ours.shape) == len(theirs.shape)):
+        return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
+    if ours.shape == (0,):
+        return f"{name} is empty, as ZeRO-3 saves it ungathered. Set stage3_gather_16bit_weights_on_model_save."
+    owner = "the residual's" if role == "residual" else f"the {role} model's"
+    return (
+        f"{name} is {shape_text(ours.shape)}, {owner} is {shape_text(theirs.shape)} ({theirs.origin}). "
+        "Is one of them for another model size?"
+    )
+
+
+def refusal(subject: object, problems: list[str]) -> InputError:
+    if len(problems) == 1:
+        return InputError(f"{subject}: {problems[0]}")
+    shown = problems if len(problems) <= _PROBLEMS_SHOWN else [*problems[: _PROBLEMS_SHOWN - 2], "…", *problems[-2:]]
+    return InputError("\n  ".join([f"{subject}: {len(problems)} mismatches:", *shown]))
+
+
+@dataclass
+class Recipes:
+    matched: Matched
+    options: GraftOptions
+    tokenizer: ChatTokenizer
+    fp32_names: Collection[str]
+    base_rows: int | None  # Of a stored residual's base, if known. Rows past them hold the instruct model's values.
+    report: Report
+    problems: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._roles = ("residual",) if "residual" in self.matched.donors else ("base", "instruct")
+        self._instruct: Mapping[str, Tensor] = self.matched.donors.get("instruct", {})
+        self._without_residual: list[str] = []
+
+    def build(self, extra_layers: range) -> list[OutputTensor]:
+        outputs = [self._recipe(name, tensor) for name, tensor in self.matched.target.items()]
+        outputs += self._place_strays(extra_layers)
+        if self._without_residual:
+            count = counted(len(self._without_residual), "weight tensor")
+            self._half_graft(f"no residual for {count}: {few(self._without_residual)}.")
+        if not (self.report.grafted or self.report.partly_grafted or self.problems):
+            self.problems.append("no tensor would get a residual. Is it for another model, or do the rules keep all?")
+        return outputs
+
+    def _recipe(self, name: str, ours: Tensor) -> OutputTensor:
+        rule = self.options.rule_for(name)
+        keep = rule.keep if rule else None
+        roles = ("instruct",) if keep == "instruct" else self._roles
+        donors = {role: self.matched.donors[role][name] for role in roles if name in self.matched.donors[role]}
+        if not ours.dtype.floating or (keep == "checkpoint" and not is_vocabulary(name)):
+            return self._copy(name, ours, self.report.passed_through)
+        if len(donors) < len(roles):
+            if keep == "instruct":
+                self.problems.append(f"{name} is to be kept from the instruct model, which lacks it. Narrow the rule.")
+            elif needs_residual(name, ours):
+                self._without_residual.append(name)
+            return self._copy(name, ours, self.report.passed_through)
+        if problem := next(filter(None, (shape_problem(name, ours, donors[role], role) for role in roles)), None):
+            self.problems.append(problem)
+            return self._copy(name, ours, [])
+        scale = self.options.scale if rule is None or rule.scale is None else rule.scale
+        if is_vocabulary(name) and ours.shape and ours.count:
+            return self._vocabulary_recipe(name, ours, donors, keep or "grafted", scale)
+        if keep == "instruct":
+            return self._copy(name, donors["instruct"], self.report.from_instruct)
+        self.report.grafted.append(name)
+        return self._output(name, ours, ours.shape, [_grafted(0, ours.count, ours, donors, scale)])
+
+    def _vocabulary_recipe(
+        self, name: str, ours: Tensor, donors: dict[str, Tensor], shared: Origin, scale: float
+    ) -> OutputTensor:
+        tuned = donors.get("instruct") or donors["residual"]
+        rows, tuned_rows = ours.shape[0], tuned.shape[0]
+        needed = self.tokenizer.instruct_size > rows
+        if "residual" in donors:
+            base_rows = self.base_rows or (min(rows, tuned_rows) if needed else tuned_rows)
+            grow = rows >= base_rows
+        else:
+            base_rows = donors.get("base", ours).shape[0]
+            grow = needed or ("base" in donors and tuned_rows > base_rows)
+        special: Collection[int] = ()
+        if self.options.special_token_rows == "instruct" and name in self._instruct:
+            if problem := shape_problem(name, ours, self._instruct[name], "instruct"):
+                self.problems.append(problem)
+            special = {row for row in self.tokenizer.special_tokens if row < self._instruct[name].shape[0]}
+        runs = plan_rows(
+            rows,
+            base_rows,
+            tuned_rows,
+            grow=grow,
+            shared=shared,
+            checkpoint_only=self.tokenizer.checkpoint_only_ids,
+            take_instruct=special,
+        )
+        self._report_rows(name, runs)
+        width = ours.count // rows
+        spans = []
+        for start, stop, origin in runs:
+            if origin == "grafted":
+                spans.append(_grafted(start * width, stop * width, ours, donors, scale))
+            else:
+                source = ours if origin == "checkpoint" else self._instruct[name] if start in special else tuned
+                spans.append(Span(start * width, stop * width, Formula.COPY, (source,)))
+        return self._output(name, ours, (runs[-1].stop, *ours.shape[1:]), spans)
+
+    def _report_rows(self, name: str, runs: list[Rows]) -> None:
+        if len(runs) > 1:
+            self.report.partly_grafted[name] = describe_rows(runs)
+            return
+        report = self.report
+        lists = {"grafted": report.grafted, "checkpoint": report.passed_through, "instruct": report.from_instruct}
+        lists[runs[0].origin].append(name)
+
+    def _place_strays(self, extra_layers: range) -> list[OutputTensor]:
+        """Deal with the donors' tensors that the checkpoint lacks."""
+        target = self.matched.target
+        strays = {name: tensor for role in self._roles for name, tensor in self.matched.donors[role].items()}
+        strays = {name: tensor for name, tensor in strays.items() if name not in target}
+        in_submodules = in_absent_submodules(strays, target, extra_layers)
+        outputs, homeless = [], []
+        for name, tensor in strays.items():
+            rule = self.options.rule_for(name)
+            keep = rule.keep if rule else None
+            carried = keep == "instruct" or (keep is None and name in in_submodules and "instruct" in self._roles)
+            if carried and name in self._instruct:
+                outputs.append(self._copy(name, self._instruct[name], self.report.from_instruct))
+                continue
+            self.report.dropped.append(name)
+            if not (keep or name in in_submodules or is_computed_buffer(name) or not tensor.dtype.floating):
+                homeless.append(name)
+        if homeless:
+            count, origin = counted(len(homeless), "tensor"), strays[homeless[0]].origin
+            self._half_graft(f"no home for {count} of {origin}: {few(homeless)}.")
+        return outputs
+
+    def _half_graft(self, problem: str) -> None:
+        if self.options.allow_partial:
+            self.report.partial = True
+            self.report.warnings.append(f"the graft is partial: {problem}")
+        else:
+            self.problems.append(
+                f"{problem} Is the residual for another model? If this half-graft is what you want, "
+                "name the tensors with --keep-checkpoint, or pass --allow-partial."
+            )
+
+    def _copy(self, name: str, source: Tensor, listed_in: list[str]) -> OutputTensor:
+        listed_in.append(name)
+        return self._output(name, source, source.shape, [Span(0, source.count, Formula.COPY, (source,))])
+
+    def _output(self, name: str, source: Tensor, shape: Shape, spans: list[Span]) -> OutputTensor:
+        dtype = SAVE_DTYPES[self.options.save_dtype] if source.dtype.floating else source.dtype
+        if dtype.floating and dtype != F32 and name in self.fp32_names:
+            dtype = F32
+            self.report.kept_in_fp32.append(name)
+        return OutputTensor(name, dtype, shape, tuple(spans))
+
+
+def _grafted(start: int, stop: int, ours: Tensor, donors: dict[str, Tensor], scale: float) -> Span:
+    formula = Formula.ADD if "residual" in donors else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
+    return Span(start, stop, formula, (ours, *donors.values()), scale)

@@ -1,0 +1,52 @@
+"""Where each row of a vocabulary tensor comes from, when the three vocabularies differ in size."""
+
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+Origin = Literal["grafted", "checkpoint", "instruct"]
+
+
+class Rows(NamedTuple):
+    start: int
+    stop: int
+    origin: Origin
+
+
+def plan_rows(
+    checkpoint: int,
+    base: int,
+    instruct: int,
+    *,
+    grow: bool,
+    shared: Origin,
+    checkpoint_only: Collection[int],
+    take_instruct: Collection[int],
+) -> list[Rows]:
+    """From each model's number of rows. `shared` is the origin of the rows that all three have."""
+
+    def origin(row: int) -> Origin:
+        if row >= instruct:
+            return "checkpoint"
+        if row >= checkpoint or row in take_instruct:
+            return "instruct"
+        # A token that the user added may sit in a row that is only padding in the instruct model.
+        if row in checkpoint_only and (row >= base or shared == "instruct"):
+            return "checkpoint"
+        return shared if row < base else "instruct"
+
+    total = max(checkpoint, instruct) if grow else checkpoint
+    singles = (edge for row in (*checkpoint_only, *take_instruct) for edge in (row, row + 1))
+    edges = sorted({0, *(min(edge, total) for edge in (checkpoint, base, instruct, total, *singles))})
+    runs: list[Rows] = []
+    for start, stop in pairwise(edges):
+        if runs and runs[-1].origin == origin(start):
+            start = runs.pop().start
+        runs.append(Rows(start, stop, origin(start)))
+    return runs
+
+
+def describe_rows(runs: list[Rows]) -> str:
+    labels = {"grafted": "grafted", "checkpoint": "kept", "instruct": "from the instruct model"}
+    totals = {label: sum(run.stop - run.start for run in runs if run.origin == key) for key, label in labels.items()}
+    return ", ".join(f"{count} rows {label}" for label, count in totals.items() if count)

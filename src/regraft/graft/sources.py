@@ -1,0 +1,100 @@
+"""The folders that a graft reads, and whether each is the kind of thing that its role needs."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from regraft import hub
+from regraft.checkpoints.model_files import CONFIG, fingerprint
+from regraft.errors import InputError, UsageError
+from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
+from regraft.graft.names import plain_names
+from regraft.graft.options import GraftOptions
+from regraft.storage import read_json
+from regraft.weights.index import open_weights
+from regraft.weights.quantised import widened
+from regraft.weights.tensors import Tensor
+
+# In a stored residual. Under its own name, transformers would take the folder for a model.
+INSTRUCT_CONFIG = "instruct_config.json"
+
+Name = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    folder: Path
+
+    @classmethod
+    def locate(cls, name: Name, *, weights: bool = True) -> Self:
+        location = hub.anchored(name) if isinstance(name, str) else os.path.abspath(Path(name).expanduser())
+        return cls(location, hub.locate(location, weights=weights))
+
+    def record(self) -> InputRecord:
+        is_local = os.path.isabs(self.location)
+        return InputRecord(self.location, fingerprint(self.folder) if is_local else self.folder.name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).is_file() else {}
+
+    def model_config(self) -> dict[str, Any]:
+        """Empty if there is none, or if config.json describes something other than a model."""
+        config = self.json(INSTRUCT_CONFIG) or self.json(CONFIG)
+        return {} if "residuals_version" in config else config
+
+
+@dataclass(frozen=True)
+class Donors:
+    """Where the residual comes from: a stored one, or else the pair."""
+
+    residual: Source | None
+    base: Source | None
+    instruct: Source | None
+
+    @classmethod
+    def locate(cls, residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> Self:
+        if not residual and not (base and instruct):
+            raise UsageError("name the residual: either --residual DIR, or both --base B and --instruct I")
+        if options.takes_instruct_values and not instruct:
+            raise UsageError("a residual does not hold the instruct model's own values. To keep some, add --instruct I")
+        donors = cls(
+            Source.locate(residual) if residual else None,
+            Source.locate(base, weights=not residual) if base else None,
+            Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
+        )
+        if not residual and donors.base and donors.instruct and donors.base.folder.samefile(donors.instruct.folder):
+            raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
+        return donors
+
+    def by_role(self) -> dict[str, Source]:
+        roles = {"residual": self.residual, "base": self.base, "instruct": self.instruct}
+        return {role: source for role, source in roles.items() if source}
+
+    def records(self) -> dict[str, InputRecord]:
+        return {role: source.record() for role, source in self.by_role().items()}
+
+
+def open_tensors(source: Source, role: str) -> dict[str, Tensor]:
+    """The source's tensors under plain names. Refuses a source that cannot play `role`."""
+    folder = source.folder
+    weights = open_weights(folder)
+    # The marker in the weights outlives a copy that left the manifest behind.
+    kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
+    is_old_scripts_output = folder.name == "residued" and (folder / "merge.log").exists()
+    if role == "checkpoint" and (kind == "graft" or is_old_scripts_output):
+        raise InputError(
+            f"{folder}: is already grafted, and a second graft would add the residual twice. "
+            "Name the checkpoint that it was made from."
+        )
+    if role != "residual" and (kind == "residual" or "residuals_version" in source.json(CONFIG)):
+        raise InputError(f"{folder}: is a residual, but was given as the {role} model. Pass it as --residual.")
+    if role == "residual" and kind == "graft":
+        raise InputError(f"{folder}: is a whole grafted model, not a residual. Make one with `regraft extract`.")
+    if lora := next((name for name in weights.tensors if ".lora_" in name), None):
+        fix = "Make one with `regraft extract`" if role == "residual" else "Merge it into its base model first"
+        wanted = "a residual" if role == "residual" else "a whole model"
+        raise InputError(f"{folder}: is a LoRA adapter (it holds {lora}), not {wanted}. {fix}.")
+    quantisation = source.model_config().get("quantization_config")
+    return plain_names(widened(weights.tensors, quantisation if isinstance(quantisation, dict) else {}))

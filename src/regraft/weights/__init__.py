@@ -1,0 +1,1 @@
+"""Tensors in files: formats, chunked reading and writing, and the kernel. Knows no checkpoints."""

@@ -1,0 +1,70 @@
+"""Makes any run of an output tensor's values, in buffers that are reused."""
+
+import math
+import mmap
+
+from regraft.errors import InputError
+from regraft.weights.recipe import Kernel, OutputTensor, Span
+from regraft.weights.samples import values
+
+CHUNK_VALUES = 1 << 17  # A chunk of every input stays in the CPU's cache between the read and the kernel.
+
+
+def choose_kernel(device: str | None) -> Kernel:
+    """The fused kernel, or torch on `device` if one is named."""
+    if device is None:
+        from regraft.weights import kernel
+
+        if kernel.supports_this_cpu():
+            return kernel.FusedKernel()
+    from regraft.weights.torch_kernel import TorchKernel
+
+    return TorchKernel(device or "cpu")
+
+
+def scratch(size: int) -> memoryview:
+    """A page-aligned buffer that takes memory only where it is used."""
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+class Computer:
+    """One for each thread."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._buffers = [scratch(8 * CHUNK_VALUES) for _ in range(3)]
+
+    def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
+        """Fill `out` with the tensor's values from flat index `start` on."""
+        size = tensor.dtype.size
+        stop = start + len(out) // size
+        for span in tensor.spans:
+            span_stop = min(stop, span.stop)
+            for first in range(max(start, span.start), span_stop, CHUNK_VALUES):
+                count = min(CHUNK_VALUES, span_stop - first)
+                self._fill_chunk(tensor, span, first, out[(first - start) * size :][: count * size])
+
+    def _fill_chunk(self, tensor: OutputTensor, span: Span, first: int, out: memoryview) -> None:
+        if not tensor.dtype.floating:
+            span.inputs[0].read_into(first, out)
+            return
+        count = len(out) // tensor.dtype.size
+        inputs = []
+        for source, buffer in zip(span.inputs, self._buffers, strict=False):
+            inputs.append(buffer[: count * source.dtype.size])
+            source.read_into(first, inputs[-1])
+        if not self._kernel(span, inputs, tensor.dtype, out):
+            raise _not_finite(tensor, span, first, count)
+
+
+def _not_finite(tensor: OutputTensor, span: Span, first: int, count: int) -> InputError:
+    for source in span.inputs:
+        if not all(map(math.isfinite, values(source, first, count))):
+            return InputError(
+                f"{source.origin}: {tensor.name} holds NaN or infinity. "
+                "The file is corrupt or its training diverged: use another."
+            )
+    return InputError(
+        f"{span.inputs[0].origin}: {tensor.name} overflows to infinity in {tensor.dtype.torch_name}. "
+        "Save in a dtype with more range (bf16 or fp32), or lower the scale."
+    )

@@ -1,0 +1,175 @@
+"""Reads what `torch.save` wrote, without torch and without running anything that the file names."""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+from regraft.errors import InputError
+from regraft.weights.dtypes import BY_NAME, BY_TORCH_NAME, DType
+from regraft.weights.tensors import Shape, SourceFile, StoredTensor, Tensor
+from regraft.weights.views import StridedView
+
+MAX_PICKLE_BYTES = 100_000_000
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_DTYPES = {
+    f"{kind}Storage": BY_NAME[name]
+    for kind, name in (
+        *(("BFloat16", "BF16"), ("Half", "F16"), ("Float", "F32"), ("Double", "F64"), ("Bool", "BOOL")),
+        *(("Byte", "U8"), ("Char", "I8"), ("Short", "I16"), ("Int", "I32"), ("Long", "I64"), ("Untyped", "U8")),
+    )
+}
+
+
+class Inert:
+    """Stands in for an object of a class that is not on the allow-list. Holds its state, and does nothing."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: DType
+    size: int
+
+
+class _Layout(NamedTuple):
+    storage: _Storage
+    dtype: DType
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], file: SourceFile, stand_ins: bool) -> None:
+        super().__init__(stream)
+        self._file, self._stand_ins = file, stand_ins
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # New function objects for each file, because a pickle can set attributes on what it is handed.
+        allowed: dict[str, Callable[..., object]] = {
+            "collections.OrderedDict": OrderedDict,
+            "torch.Size": tuple,
+            "torch._utils._rebuild_tensor_v2": lambda storage, offset, shape, strides, *_: _Layout(
+                storage, storage.dtype, offset, shape, strides
+            ),
+            "torch._utils._rebuild_tensor_v3": lambda storage, offset, shape, strides, _grad, _hooks, dtype, *_: (
+                _Layout(storage, dtype, offset, shape, strides)
+            ),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+        }
+        if found := allowed.get(f"{module}.{name}"):
+            return found
+        if module in ("torch", "torch.storage") and (dtype := _STORAGE_DTYPES.get(name) or BY_TORCH_NAME.get(name)):
+            return dtype
+        if self._stand_ins:
+            return type("Inert", (Inert,), {})
+        raise InputError(
+            f"{self._file.path}: this pickle needs to run {module}.{name}, and regraft runs no code from an input. "
+            "Save the weights as safetensors, or as a plain state dict."
+        )
+
+    def persistent_load(self, saved: Any) -> _Storage:
+        _, dtype, key, _, count, *_ = saved
+        return self.storages.setdefault(key, _Storage(key, dtype, count * dtype.size))
+
+
+def read_torch_file(file: SourceFile, *, stand_ins: bool = False) -> Any:
+    """The saved object, with a `Tensor` for each tensor in its dicts.
+
+    A class outside the allow-list is an error or, with `stand_ins`, becomes `Inert`.
+    """
+    try:
+        with open(file.descriptor, "rb", closefd=False) as stream:
+            stream.seek(0)
+            reader = _read_zip if stream.peek(2).startswith(b"PK") else _read_legacy
+            content, extents = reader(stream, file, stand_ins)
+        return _with_tensors(content, file, extents, {})
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(
+            f"{file.path}: not a whole torch file: it is truncated or corrupt ({error}). Copy or download it again."
+        ) from None
+
+
+def is_whole_torch_file(file: SourceFile) -> bool:
+    """Whether torch.save reached its end: the zip's directory is the last thing that it writes."""
+    try:
+        with open(file.descriptor, "rb", closefd=False) as stream, zipfile.ZipFile(stream) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
+_Extents = dict[str, tuple[int, int]]  # Each storage's offset and size in the file.
+
+
+def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
+    with zipfile.ZipFile(stream) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if any(member.header_offset < 0 for member in members.values()):
+            raise ValueError("its directory points outside the file")
+        if members["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise InputError(f"{file.path}: its pickle is over the limit of {MAX_PICKLE_BYTES:,} bytes. Shard it.")
+        if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
+            raise InputError(f"{file.path}: saved on a big-endian machine. Save it as safetensors.")
+        unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])), file, stand_ins)
+    content = unpickler.load()
+    extents = {}
+    for key in unpickler.storages:
+        member = members[f"data/{key}"]
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise InputError(f"{file.path}: was compressed after torch wrote it. Load and save it again with torch.")
+        signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(member.header_offset, 30))
+        if signature != b"PK\x03\x04":
+            raise ValueError(f"{member.filename} is not where the directory says")
+        extents[key] = (member.header_offset + 30 + name_length + extra_length, member.file_size)
+    return content, extents
+
+
+def _read_legacy(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
+    """The format before torch 1.6: five pickles, then each storage after its length."""
+    unpicklers = [_Unpickler(stream, file, stand_ins) for _ in range(5)]
+    if unpicklers[0].load() != _LEGACY_MAGIC:
+        raise ValueError("it does not start as one does")
+    _, _, content, keys = (unpickler.load() for unpickler in unpicklers[1:])
+    offset, extents = stream.tell(), {}
+    for key in keys:
+        size = unpicklers[3].storages[key].size
+        extents[key] = (offset + 8, size)
+        offset += 8 + size
+    return content, extents
+
+
+def _with_tensors(content: Any, file: SourceFile, extents: _Extents, seen: dict[int, Any]) -> Any:
+    if isinstance(content, _Layout):
+        return _tensor(content, file, *extents[content.storage.key])
+    if not isinstance(content, dict):
+        return content
+    # A pickle can name one dict many times; visiting each once keeps the work in proportion to the file.
+    if id(content) not in seen:
+        seen[id(content)] = {key: _with_tensors(value, file, extents, seen) for key, value in content.items()}
+    return seen[id(content)]
+
+
+def _tensor(layout: _Layout, file: SourceFile, start: int, size: int) -> Tensor:
+    _, dtype, offset, shape, strides = layout
+    if not all(type(number) is int and number >= 0 for number in (offset, *shape, *strides)):
+        raise ValueError("a tensor's shape is malformed")
+    last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if start + size > file.size or (all(shape) and (last + 1) * dtype.size > size):
+        raise ValueError("a tensor reaches past the end of its data")
+    return StridedView(StoredTensor(dtype, (size // dtype.size,), file, start), offset, tuple(shape), tuple(strides))

@@ -1,0 +1,43 @@
+"""What an output tensor is made of. Plans produce these; a kernel carries them out."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from regraft.weights.dtypes import DType
+from regraft.weights.tensors import Shape, Tensor
+
+
+class Formula(Enum):
+    """All in fp32 and in this order, with no fused multiply-add, then rounded once to nearest even."""
+
+    COPY = "a"
+    ADD = "a + s * b"
+    PAIR = "(a - b) + c"
+    SCALED_PAIR = "(a - b) + (s * c + (1 - s) * b)"
+
+
+class Span(NamedTuple):
+    """The output's values from flat index `start` to `stop`, made from the same places in each input."""
+
+    start: int
+    stop: int
+    formula: Formula
+    inputs: tuple[Tensor, ...]
+    scale: float = 1.0
+
+
+class OutputTensor(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    spans: tuple[Span, ...]  # End to end, from the first value to the last.
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1].stop * self.dtype.size if self.spans else 0
+
+
+class Kernel(Protocol):
+    def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
+        """Fill `out` from the raw values of the span's inputs. False if any result is NaN or infinite."""

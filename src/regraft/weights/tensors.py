@@ -1,0 +1,66 @@
+"""The one interface through which tensor values are read: any run of them, into the caller's buffer."""
+
+import math
+import os
+import weakref
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from regraft.errors import PassingError
+from regraft.weights.dtypes import DType
+
+Shape = tuple[int, ...]
+
+
+class SourceFile:
+    """A file that stays open while its tensors are in use, so that all of them come from one version of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size = os.fstat(self.descriptor).st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            try:
+                got = os.preadv(self.descriptor, [buffer], offset)
+            except OSError as error:
+                error.filename = str(self.path)
+                raise
+            if not got:
+                raise PassingError(f"{self.path}: shrank while it was read. Is something still writing it?")
+            buffer, offset = buffer[got:], offset + got
+
+    def read(self, offset: int, size: int) -> bytearray:
+        content = bytearray(size)
+        self.read_into(offset, memoryview(content))
+        return content
+
+
+class Tensor(ABC):
+    """Values in row-major order. `origin` is the file to name in an error."""
+
+    def __init__(self, dtype: DType, shape: Shape, origin: Path) -> None:
+        self.dtype, self.shape, self.origin = dtype, shape, origin
+        self.count = math.prod(shape)
+
+    @abstractmethod
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        """Fill `buffer` with the values from flat index `start` on. Safe to call from several threads."""
+
+    def read(self, start: int, count: int) -> bytearray:
+        content = bytearray(count * self.dtype.size)
+        self.read_into(start, memoryview(content))
+        return content
+
+
+class StoredTensor(Tensor):
+    """Values that lie end to end in a file."""
+
+    def __init__(self, dtype: DType, shape: Shape, file: SourceFile, offset: int) -> None:
+        super().__init__(dtype, shape, file.path)
+        self.file, self.offset = file, offset
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self.file.read_into(self.offset + start * self.dtype.size, buffer)

@@ -1,0 +1,76 @@
+"""Tensors that rearrange the values of others, without holding them."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from regraft.weights.tensors import Shape, Tensor
+
+_SHORTEST_RUN = 256  # Below this many adjacent values, one read for each run is slower than gathering.
+_GATHER_WINDOW = 1 << 20
+
+
+class StridedView(Tensor):
+    """A slice or a transpose, as torch describes it: an offset and strides into the flat values of `source`."""
+
+    def __init__(self, source: Tensor, offset: int, shape: Shape, strides: Shape) -> None:
+        super().__init__(source.dtype, shape, source.origin)
+        self._source, self._offset = source, offset
+        # Innermost first. The leading axes whose values are adjacent make up one run.
+        self._axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1][::-1]
+        self._run = 1
+        while self._axes and self._axes[0][1] == self._run:
+            self._run *= self._axes.pop(0)[0]
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        if self._axes and self._run < _SHORTEST_RUN and buffer:
+            self._gather(start, buffer)
+            return
+        while buffer:
+            outer, within = divmod(start, self._run)
+            position = self._offset + within
+            for size, stride in self._axes:
+                outer, index = divmod(outer, size)
+                position += index * stride
+            piece = buffer[: (self._run - within) * self.dtype.size]
+            self._source.read_into(position, piece)
+            buffer, start = buffer[len(piece) :], start + len(piece) // self.dtype.size
+
+    def _gather(self, start: int, buffer: memoryview) -> None:
+        import numpy as np
+
+        words = np.dtype(f"u{self.dtype.size}")
+        out = np.frombuffer(buffer, words)
+        outer, positions = np.divmod(np.arange(start, start + len(out)), self._run)
+        positions += self._offset
+        for size, stride in self._axes:
+            outer, index = np.divmod(outer, size)
+            positions += index * stride
+        order = np.argsort(positions, kind="stable")
+        positions = positions[order]
+        done = 0
+        while done < len(out):
+            first = int(positions[done])
+            stop = int(np.searchsorted(positions, first + _GATHER_WINDOW))
+            window = np.frombuffer(self._source.read(first, int(positions[stop - 1]) - first + 1), words)
+            out[order[done:stop]] = window[positions[done:stop] - first]
+            done = stop
+
+
+class Concatenation(Tensor):
+    """`parts` joined along `axis`. They share a dtype."""
+
+    def __init__(self, parts: Sequence[Tensor], axis: int, shape: Shape) -> None:
+        super().__init__(parts[0].dtype, shape, parts[0].origin)
+        self._parts = parts
+        self._starts = [0, *accumulate(math.prod(part.shape[axis:]) for part in parts)]
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        while buffer:
+            outer, within = divmod(start, self._starts[-1])
+            index = bisect_right(self._starts, within) - 1
+            first, stop = self._starts[index : index + 2]
+            piece = buffer[: (stop - within) * self.dtype.size]
+            self._parts[index].read_into(outer * (stop - first) + within - first, piece)
+            buffer, start = buffer[len(piece) :], start + len(piece) // self.dtype.size

@@ -1,0 +1,78 @@
+"""Streams output tensors into safetensors files. Each thread reads, computes, writes and hashes whole blocks."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from regraft.storage import json_bytes, start_write_back, write_synced
+from regraft.weights.blocks import Advance, BlockWork, FileRecord, process_blocks, record_of_bytes
+from regraft.weights.compute import Computer
+from regraft.weights.header import encode_header
+from regraft.weights.recipe import Kernel, OutputTensor
+
+SHARD_BYTES = 5_000_000_000
+
+
+def write_weights(
+    folder: Path, tensors: Sequence[OutputTensor], metadata: Mapping[str, str], kernel: Kernel, advance: Advance
+) -> dict[str, FileRecord]:
+    """Write and sync `model.safetensors`, or shards and their index, under transformers' names."""
+    shards = _split(tensors)
+    if len(shards) == 1:
+        return {"model.safetensors": _write_file(folder / "model.safetensors", tensors, metadata, kernel, advance)}
+    records, weight_map = {}, {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        records[name] = _write_file(folder / name, shard, metadata, kernel, advance)
+        weight_map |= {tensor.name: name for tensor in shard}
+    index = json_bytes({"metadata": {"total_size": sum(tensor.size for tensor in tensors)}, "weight_map": weight_map})
+    write_synced(folder / "model.safetensors.index.json", index)
+    return records | {"model.safetensors.index.json": record_of_bytes(index)}
+
+
+def _split(tensors: Sequence[OutputTensor]) -> list[list[OutputTensor]]:
+    shards: list[list[OutputTensor]] = [[]]
+    filled = 0
+    for tensor in tensors:
+        if filled and filled + tensor.size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(tensor)
+        filled += tensor.size
+    return shards
+
+
+def _write_file(
+    path: Path, tensors: Sequence[OutputTensor], metadata: Mapping[str, str], kernel: Kernel, advance: Advance
+) -> FileRecord:
+    # Widest dtype first: every value is then aligned, and none straddles two blocks.
+    ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
+    header = encode_header([(tensor.name, tensor.dtype, tensor.shape) for tensor in ordered], metadata)
+    starts = list(accumulate((tensor.size for tensor in ordered), initial=len(header)))
+
+    def new_worker() -> BlockWork:
+        computer = Computer(kernel)
+
+        def write_block(offset: int, block: memoryview) -> None:
+            header_part = header[offset : offset + len(block)]
+            block[: len(header_part)] = header_part
+            position, end = offset + len(header_part), offset + len(block)
+            while position < end:
+                index = bisect_right(starts, position) - 1
+                tensor, stop = ordered[index], min(end, starts[index + 1])
+                first_value = (position - starts[index]) // tensor.dtype.size
+                computer.fill(tensor, first_value, block[position - offset : stop - offset])
+                position = stop
+            written = 0
+            while written < len(block):
+                written += os.pwrite(file.fileno(), block[written:], offset + written)
+            start_write_back(file.fileno(), offset, len(block))
+
+        return write_block
+
+    with path.open("xb", buffering=0) as file:
+        record = process_blocks(starts[-1], new_worker, advance)
+        os.fsync(file.fileno())
+    return record

@@ -1,0 +1,1 @@
+"""Thin Prefect tasks, reporting, and the servers that regraft starts."""
