@@ -17,7 +17,7 @@ from regraft.wording import size_text
 MAX_JSON_BYTES = 200_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def read_small_file(path: Path) -> bytes:
@@ -55,12 +55,6 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def start_write_back(descriptor: int, offset: int, size: int) -> None:
-    """Have the disk start on these bytes now, so that the closing fsync finds little left."""
-    if hasattr(_libc, "sync_file_range"):
-        _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
 
 
 def drop_from_cache(path: Path) -> None:

@@ -66,8 +66,8 @@ def plan_tokenizer(checkpoint: Path, base: Path | None, instruct: Path | None) -
 
 def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None) -> set[int]:
     """The ids that only the checkpoint has. Refuses an id that stands for two tokens."""
-    if "tokenizer.json" in ours.files and ours.files["tokenizer.json"] == theirs.files.get("tokenizer.json"):
-        return ours.added.keys() - theirs.tokens.keys()
+    if ours.has_same_tokens(theirs):
+        return set()
     clashes = [number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text]
     inherited = Tokenizer(base).tokens if clashes and base else {}
     for number in clashes:

@@ -5,7 +5,6 @@ from pathlib import Path
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
-from regraft.storage import drop_from_cache
 from regraft.weights.blocks import Progress, counting, record_of_file
 
 _FIX = "Restore the file from a copy, or make the output again."
@@ -25,7 +24,6 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
         advance = counting(manifest.size, progress)
         changed = []
         for name, record in manifest.files.items():
-            drop_from_cache(path / name)
             if record_of_file(path / name, advance) != record:
                 changed.append(f"{path / name}: its content does not match the hash in {MANIFEST}.")
         _raise_if_any(changed)

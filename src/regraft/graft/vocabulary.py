@@ -32,6 +32,12 @@ class Tokenizer:
         files = b"".join(self.template_files.values()).decode(errors="replace")
         return files + str(self.settings.get("chat_template") or "")
 
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
+        """True if the files show it without being parsed."""
+        names = ("tokenizer.json", "vocab.json", "added_tokens.json")
+        same_files = all(self.files.get(name) == other.files.get(name) for name in names)
+        return same_files and self.settings.get("added_tokens_decoder") == other.settings.get("added_tokens_decoder")
+
     def json(self, name: str) -> dict[str, Any]:
         return parse_json(self.files[name], self.folder / name) if name in self.files else {}
 

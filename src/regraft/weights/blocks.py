@@ -1,6 +1,5 @@
 """Files are written, hashed and read back in blocks, which threads can take in any order."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from pathlib import Path
 
 import xxhash
 
+from regraft.storage import drop_from_cache
 from regraft.weights.compute import scratch
-from regraft.weights.tensors import SourceFile
+from regraft.weights.direct import open_blocks
 
 BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
-_MAX_THREADS = 8
+_THREADS = 8  # However few the cores: most of the threads are waiting for the disk at any moment.
 _REPORT_SECONDS = 0.25
 
 Progress = Callable[[int, int], None]  # Told the bytes done and the total.
@@ -44,8 +44,10 @@ def record_of_bytes(content: bytes) -> FileRecord:
 
 
 def record_of_file(path: Path, advance: Advance) -> FileRecord:
-    file = SourceFile(path)
-    return process_blocks(file.size, lambda: file.read_into, advance)
+    """Hash what is on the disk, whatever the page cache holds."""
+    drop_from_cache(path)
+    with open_blocks(path) as file:
+        return process_blocks(path.stat().st_size, lambda: file.read, advance)
 
 
 def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Advance) -> FileRecord:
@@ -73,7 +75,7 @@ def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Adva
             failures.append(error)
             halt.set()
 
-    threads = [threading.Thread(target=work) for _ in range(min(_thread_count(), len(offsets)))]
+    threads = [threading.Thread(target=work) for _ in range(min(_THREADS, len(offsets)))]
     reported = 0
     try:
         for thread in threads:
@@ -93,11 +95,6 @@ def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Adva
         raise failures[0]
     advance(size - reported)
     return _record(size, [digests])
-
-
-def _thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores, 2), _MAX_THREADS)
 
 
 def _record(size: int, digests: Iterable[bytes | bytearray]) -> FileRecord:

@@ -7,7 +7,7 @@ from regraft.errors import InputError
 from regraft.weights.recipe import Kernel, OutputTensor, Span
 from regraft.weights.samples import values
 
-CHUNK_VALUES = 1 << 17  # A chunk of every input stays in the CPU's cache between the read and the kernel.
+CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
 
 
 def choose_kernel(device: str | None) -> Kernel:

@@ -1,14 +1,14 @@
 """Streams output tensors into safetensors files. Each thread reads, computes, writes and hashes whole blocks."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from regraft.storage import json_bytes, start_write_back, write_synced
+from regraft.storage import json_bytes, write_synced
 from regraft.weights.blocks import Advance, BlockWork, FileRecord, process_blocks, record_of_bytes
 from regraft.weights.compute import Computer
+from regraft.weights.direct import open_blocks
 from regraft.weights.header import encode_header
 from regraft.weights.recipe import Kernel, OutputTensor
 
@@ -65,14 +65,12 @@ def _write_file(
                 first_value = (position - starts[index]) // tensor.dtype.size
                 computer.fill(tensor, first_value, block[position - offset : stop - offset])
                 position = stop
-            written = 0
-            while written < len(block):
-                written += os.pwrite(file.fileno(), block[written:], offset + written)
-            start_write_back(file.fileno(), offset, len(block))
+            file.write(offset, block)
 
         return write_block
 
-    with path.open("xb", buffering=0) as file:
+    with open_blocks(path, create=True) as file:
+        file.reserve(starts[-1])
         record = process_blocks(starts[-1], new_worker, advance)
-        os.fsync(file.fileno())
+        file.sync()
     return record
