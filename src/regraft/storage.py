@@ -102,7 +102,6 @@ def tree_bytes(path: Path) -> int:
 @contextmanager
 def locked(path: Path, subject: object, *, wait: bool = False) -> Iterator[int]:
     """Hold the lock file `path`, and yield its descriptor: a child that inherits it holds the lock too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with path.open("ab") as file:
             try:

@@ -1,6 +1,7 @@
 """Every command's arguments. An option that is not given stays None, so that a variable or a config can set it."""
 
-from argparse import ArgumentParser, Namespace
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,20 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         subparser.set_defaults(handler=handler)
         return subparser
 
+    run = command("run", "training:run", "preflight, train, and graft each checkpoint, as a Prefect flow")
+    run.add_argument("config", metavar="CONFIG")
+    _run_options(run)
+
+    train = command("train", "training:train", "preflight and training alone. Other arguments go to the trainer")
+    train.add_argument("config", metavar="CONFIG", nargs="?", help="default: the variable DAIMON_CONFIG")
+    _run_options(train)
+    _train_flags(train)
+
+    merge = command("merge", "merging:merge", "graft every checkpoint under ROOT, as a Prefect flow")
+    merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
+    merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
+    _merge_options(merge)
+
     graft = command("graft", "engine:graft", "graft one checkpoint, without Prefect")
     graft.add_argument("checkpoint", metavar="CKPT", help="a folder or a hub id")
     graft.add_argument("--out", required=True, metavar="DIR", help="where the grafted model goes")
@@ -32,7 +47,82 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     verify = command("verify", "engine:verify", "read an output back from the disk, and compare it with its manifest")
     verify.add_argument("folder", metavar="DIR")
 
-    return parser.parse_args(argv)
+    status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
+    _switch(status, "--json", "print JSON")
+    clean = command("clean", "merging:clean", "delete what the retention policy lets go")
+    _switch(clean, "--dry-run", "only say what would go, and why the rest stays")
+    for subparser in (status, clean):
+        subparser.add_argument("root", metavar="ROOT")
+        _root_settings(subparser)
+
+    preflight = command("preflight", "training:preflight", "check a run, and report all findings at once")
+    preflight.add_argument("config", metavar="CONFIG")
+    _switch(preflight, "--json", "print JSON")
+    _run_options(preflight, dry_run=False)
+
+    up = command("up", "serving:up", "a Prefect server on loopback, a worker and the deployments, until Ctrl-C")
+    up.add_argument("--port", type=int, choices=range(1, 65536), default=4200, metavar="N", help="default 4200")
+
+    schedule = command("schedule", "merging:schedule", "give merge/scheduled a root and inputs, and turn it on")
+    schedule.add_argument("root", metavar="ROOT")
+    schedule.add_argument("--cron", default="*/10 * * * *", help="default: every ten minutes")
+    _merge_options(schedule)
+
+    words = list(sys.argv[1:] if argv is None else argv)
+    others = _take_trainers_arguments(words, train) if words[:1] == ["train"] else []
+    return parser.parse_args(words, Namespace(others=others))
+
+
+def _take_trainers_arguments(words: list[str], parser: ArgumentParser) -> list[str]:
+    """Removes the options that are not ours, with their values: argparse would take a value for CONFIG."""
+    ours: list[str] = []
+    others: list[str] = []
+    is_theirs = False
+    for index, word in enumerate(words):
+        if word == "--":
+            others += words[index + 1 :]
+            break
+        if word.startswith("--") or word == "-h":
+            is_theirs = word.split("=")[0] not in parser._option_string_actions
+        (others if is_theirs else ours).append(word)
+    words[:] = ours
+    return others
+
+
+def _assignments(parser: ArgumentParser, example: str) -> None:
+    summary = f"override a setting, such as {example}"
+    parser.add_argument("--set", dest="assignments", action="append", default=[], metavar="KEY=VALUE", help=summary)
+
+
+def _run_options(parser: ArgumentParser, *, dry_run: bool = True) -> None:
+    _assignments(parser, "train.args.learning_rate=2e-5")
+    _switch(parser, "--restart", "move the checkpoints that are there aside, and start from the base model")
+    if dry_run:
+        _switch(parser, "--dry-run", "print the plan, and start nothing")
+
+
+def _train_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="DIR", help="the base model: a folder or a hub id")
+    add("--data", metavar="FILE", help="the training data")
+    add("--output", metavar="DIR", help="the run's folder")
+    add("--num-gpus", type=int, metavar="N", help="train on this many GPUs")
+    add("--gpu-ids", metavar="0,1,2", help="train on these GPUs")
+    _switch(parser, "--exclude-smallest", "leave out GPUs with much less memory than the median")
+    add("--strategy", choices=["auto", "single", "ddp", "zero2", "zero3"])
+    add("--mixed-precision", choices=["bf16", "fp16", "no"], help="default: bf16 on GPUs")
+    _switch(parser, "--auto-tune", "pick micro-batch, accumulation and checkpointing for the hardware")
+
+
+def _root_settings(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="settings, over those in ROOT/regraft-run.json")
+    _assignments(parser, "retention.checkpoints.latest=3")
+
+
+def _merge_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--cleanup", action=BooleanOptionalAction, help="delete what the retention policy lets go")
+    _graft_options(parser)
+    _root_settings(parser)
 
 
 def _switch(parser: ArgumentParser, flag: str, summary: str) -> None:

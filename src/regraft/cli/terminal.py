@@ -45,3 +45,10 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
     with ExitStack() as stack:
         yield show
+
+
+def print_table(rows: list[list[str]]) -> None:
+    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -36,13 +36,15 @@ def execute(
         log.warning("%s", warning)
     log_lines = [*describe(plan, ", ".join), *(f"warning: {warning}" for warning in plan.report.warnings)]
     files = plan.side_files | {LOG_FILE: "".join(f"{line}\n" for line in log_lines).encode(errors="backslashreplace")}
+    if make_way is None:
+        out.parent.mkdir(parents=True, exist_ok=True)
     with owning(out):
         if make_way is None:
             refuse_unless_replaceable(out)
         refuse_unless_room(out, plan.size)
         with staged(out) as folder:
-            metadata = {"format": "pt", MARKER: plan.kind}
-            records = write_weights(folder, plan.tensors, metadata, kernel, counting(plan.size, progress))
+            metadata, weight_bytes = {"format": "pt", MARKER: plan.kind}, sum(tensor.size for tensor in plan.tensors)
+            records = write_weights(folder, plan.tensors, metadata, kernel, counting(weight_bytes, progress))
             for name, content in files.items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 write_synced(folder / name, content)
@@ -63,7 +65,9 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     scale = f" at scale {options.scale:g}" if plan.kind == "graft" else ""
     lines = [f"{role}: {record.location}" for role, record in plan.inputs.items()]
     verb = "grafting" if plan.kind == "graft" else "extracting"
-    lines.append(f"{verb} {counted(len(report.grafted), 'tensor')}{scale}: {size_text(plan.size)}, {options.save_dtype}")
+    lines.append(
+        f"{verb} {counted(len(report.grafted), 'tensor')}{scale}: {size_text(plan.size)}, {options.save_dtype}"
+    )
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]
     lists = {
         "passed through": report.passed_through,

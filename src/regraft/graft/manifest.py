@@ -28,6 +28,11 @@ class InputRecord:
     location: str  # An absolute path or a hub id.
     fingerprint: str  # For a hub id, its commit.
 
+    @property
+    def pinned(self) -> str:
+        """The path, or the hub id at the commit that was used."""
+        return self.location if self.location.startswith("/") else f"{self.location.split('@')[0]}@{self.fingerprint}"
+
 
 @dataclass
 class Report:

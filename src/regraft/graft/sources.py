@@ -53,12 +53,16 @@ class Donors:
     base: Source | None
     instruct: Source | None
 
-    @classmethod
-    def locate(cls, residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> Self:
+    @staticmethod
+    def check_names(residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> None:
         if not residual and not (base and instruct):
             raise UsageError("name the residual: either --residual DIR, or both --base B and --instruct I")
         if options.takes_instruct_values and not instruct:
             raise UsageError("a residual does not hold the instruct model's own values. To keep some, add --instruct I")
+
+    @classmethod
+    def locate(cls, residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> Self:
+        cls.check_names(residual, base, instruct, options)
         donors = cls(
             Source.locate(residual) if residual else None,
             Source.locate(base, weights=not residual) if base else None,

@@ -38,7 +38,9 @@ def plan_tokenizer(checkpoint: Path, base: Path | None, instruct: Path | None) -
         _ = ours.tokens  # A damaged tokenizer is refused, not copied.
         return ChatTokenizer(ours.files | ours.template_files, bool(ours.template_text))
     if not theirs.has_vocabulary:  # Settings alone, laid over the checkpoint's vocabulary.
-        theirs.settings = {key: value for key, value in ours.settings.items() if key != "chat_template"} | theirs.settings
+        theirs.settings = {
+            key: value for key, value in ours.settings.items() if key != "chat_template"
+        } | theirs.settings
         theirs.files = ours.files | theirs.files | {"tokenizer_config.json": json_bytes(theirs.settings)}
     own_ids = _own_ids(ours, theirs, base)
     files = _merged_files(ours, theirs, own_ids) if own_ids else dict(theirs.files)

@@ -1,0 +1,51 @@
+from contextlib import nullcontext
+from pathlib import Path
+
+from prefect import flow
+
+from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
+from regraft.merging.work import only_scheduled_merge, require_folder
+from regraft.settings import LocalPath, PathOrHubId
+from regraft.tasks import merging
+from regraft.tasks.run import running
+
+
+@flow(name="merge", persist_result=False)
+def merge(
+    root: LocalPath,
+    residual: PathOrHubId | None = None,
+    base: PathOrHubId | None = None,
+    instruct: PathOrHubId | None = None,
+    scale: float | None = None,
+    save_dtype: str | None = None,
+    watch: bool = False,
+    cleanup: bool | None = None,
+    scheduled: bool = False,
+    config: MergeConfig | LocalPath | None = None,
+) -> str:
+    """Graft, verify and clean up every checkpoint under a folder. What is left out comes from its regraft-run.json.
+
+    Args:
+        root: The run's folder, as an absolute path.
+        residual: A stored residual: an absolute path or a hub id.
+        base: The base model.
+        instruct: The instruct model.
+        scale: How much of the residual to add.
+        save_dtype: bf16, fp16 or fp32.
+        watch: Keep looking for new checkpoints, until the idle limit.
+        cleanup: Delete what the retention policy lets go. Left out: only if there is a `retention` section.
+        scheduled: Succeed when nothing is ready, and yield to a scheduled merge that is still at work.
+        config: Further settings, or the absolute path of their YAML file.
+    """
+    given = section("model", residual=residual, base=base, instruct=instruct)
+    given |= section("graft", scale=scale, save_dtype=save_dtype)
+    settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
+    with running("merge", Path(root), settings, settings.retention) as run:
+        run.is_news = not scheduled
+        if scheduled or not watch:  # A watch may start before its trainer does.
+            require_folder(run.work.root)
+        with only_scheduled_merge(run.work.root) if scheduled else nullcontext(True) as is_alone:
+            if is_alone:
+                run.work.prepare(settings.model)
+                merging.watch(run, "scheduled" if scheduled else "watch" if watch else "once")
+    return run.summary

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from prefect import flow, get_run_logger
+
+from regraft.config import RunConfig, as_run_config
+from regraft.settings import LocalPath
+from regraft.tasks.merging import watch
+from regraft.tasks.run import running
+from regraft.tasks.training import preflight, training
+
+
+@flow(name="pipeline", persist_result=False)
+def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
+    """Preflight, train, and meanwhile graft, verify and clean up each checkpoint.
+
+    Args:
+        config: The run's settings, or the absolute path of their YAML file.
+        restart: Move the checkpoints that are in `output_dir` aside, and start from the base model.
+    """
+    settings = as_run_config(config)
+    subject = settings.subject(restart)
+    with running("pipeline", Path(settings.output_dir), settings, subject.retention) as run:
+        report = preflight(run, subject)
+        leads = settings.train.node_rank == 0
+        if not settings.model.grafts:
+            get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only trains")
+        elif leads:
+            run.work.prepare(settings.model)
+        with training(run, settings, report.batch, restart) as trainer:
+            if leads:
+                watch(run, "once", trainer)
+    return run.summary

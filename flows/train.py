@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from prefect import flow
+
+from regraft.config import RunConfig, as_run_config
+from regraft.settings import LocalPath
+from regraft.tasks.merging import watch
+from regraft.tasks.run import running
+from regraft.tasks.training import preflight, training
+
+
+@flow(name="train", persist_result=False)
+def train(config: RunConfig | LocalPath, restart: bool = False) -> str:
+    """Preflight and train. Nothing is grafted.
+
+    Args:
+        config: The run's settings, or the absolute path of their YAML file.
+        restart: Move the checkpoints that are in `output_dir` aside, and start from the base model.
+    """
+    settings = as_run_config(config)
+    subject = settings.subject(restart, graft=False)
+    with running("train", Path(settings.output_dir), settings, subject.retention) as run:
+        report = preflight(run, subject)
+        with training(run, settings, report.batch, restart) as trainer:
+            if settings.train.node_rank == 0:
+                watch(run, "once", trainer)  # With no residual, it only prunes and reports.
+    return run.summary

@@ -1,0 +1,123 @@
+"""The one definition of "complete" and of "resumable". It serves watching, resuming and retention."""
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from regraft.errors import InputError, PassingError
+from regraft.weights.index import open_weights
+from regraft.weights.pickles import is_whole_torch_file
+from regraft.weights.tensors import SourceFile
+
+
+class Checkpoint(ABC):
+    """One look at a folder: each answer is worked out when it is first asked for, and then kept."""
+
+    end_markers: tuple[str, ...] = ()  # Without any one of these, the folder is no longer complete.
+
+    def __init__(self, path: Path, step: int | None) -> None:
+        self.path, self.name, self.step = path, path.name, step
+
+    def afresh(self) -> Self:
+        """A new look at the same folder."""
+        twin = copy.copy(self)
+        for name in list(vars(twin)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(twin, name)
+        return twin
+
+    @cached_property
+    def why_incomplete(self) -> str | None:
+        """None if the weights are whole and their writer is done with them."""
+        try:
+            return self._check_complete()
+        except (InputError, PassingError, OSError) as error:
+            return str(error)
+
+    @cached_property
+    def why_not_resumable(self) -> str | None:
+        """None if every rank's training state is there too, and parses."""
+        try:
+            return self._check_resumable() or self.why_incomplete
+        except (InputError, PassingError, OSError) as error:
+            return str(error)
+
+    @cached_property
+    def contents(self) -> dict[str, os.stat_result]:
+        """Every file and symlink under the folder but grafts and our hidden files, by relative name."""
+        found: dict[str, os.stat_result] = {}
+        _scan(self.path, "", found)
+        return found
+
+    @cached_property
+    def own_files(self) -> dict[str, os.stat_result]:
+        """Those that the layout names. Nothing else is ever deleted."""
+        return {name: status for name, status in self.contents.items() if self._owns(name)}
+
+    @cached_property
+    def value_count(self) -> int:
+        return sum(tensor.count for tensor in open_weights(self.path).tensors.values())
+
+    @property
+    def last_change(self) -> float:
+        return max((status.st_mtime for status in self.contents.values()), default=0.0)
+
+    @property
+    def is_end_of_run(self) -> bool | None:
+        """None if the layout does not say."""
+        return None
+
+    @property
+    def ended_by_choice(self) -> bool:
+        """Whether the trainer may rightly have stopped here, before its last step."""
+        return False
+
+    @property
+    def needed_by_trainer(self) -> str | None:
+        """The name of another checkpoint that the trainer will load when it ends."""
+        return None
+
+    def scores(self, metric: str) -> dict[int, float]:
+        """The run's history of a metric up to here, by step."""
+        return {}
+
+    def trainer_setting(self, name: str) -> Any:
+        """None if the layout does not record it."""
+        return None
+
+    def _check_torch_files(self, *names: str) -> str | None:
+        for name in names:
+            if name not in self.contents:
+                return f"{name} is missing"
+            if not is_whole_torch_file(SourceFile(self.path / name)):
+                return f"{name} is not whole"
+        return None
+
+    @abstractmethod
+    def _check_complete(self) -> str | None: ...
+
+    @abstractmethod
+    def _check_resumable(self) -> str | None: ...
+
+    @abstractmethod
+    def _owns(self, name: str) -> bool: ...
+
+
+def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry.name.removeprefix(".").startswith("residued"):
+            continue
+        try:
+            if entry.is_dir(follow_symlinks=False):
+                _scan(Path(entry.path), f"{prefix}{entry.name}/", found)
+            else:
+                found[prefix + entry.name] = entry.stat(follow_symlinks=False)
+        except FileNotFoundError:  # A writer's temporary file.
+            continue

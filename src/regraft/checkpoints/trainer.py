@@ -1,0 +1,116 @@
+"""`checkpoint-N`, as transformers' Trainer writes it: in place, with trainer_state.json last."""
+
+import math
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.model_files import is_model_file
+from regraft.errors import InputError
+from regraft.storage import read_json
+from regraft.weights.pickles import Inert, read_torch_file
+from regraft.weights.tensors import SourceFile
+
+STATE = "trainer_state.json"
+ARGUMENTS = "training_args.bin"
+_UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
+_RANDOM_STATE = re.compile(r"rng_state_\d+\.pth")
+_ZERO_OPTIMIZER = re.compile(r"global_step\d+/\w*zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
+_TRAINING_FILE = re.compile(
+    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|latest|zero_to_fp32\.py|global_step\d+/\w+_(model|optim)_states\.pt"
+)
+
+
+def is_training_file(name: str) -> bool:
+    return _TRAINING_FILE.fullmatch(name) is not None
+
+
+class TrainerCheckpoint(Checkpoint):
+    end_markers = (STATE,)
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return read_json(self.path / STATE)
+
+    @cached_property
+    def process_count(self) -> int:
+        """How many ranks wrote this checkpoint."""
+        recorded = _attribute(self.trainer_setting("distributed_state"), "num_processes")
+        ranks = [name for name in self.contents if _RANDOM_STATE.fullmatch(name)]
+        return recorded if isinstance(recorded, int) else max(len(ranks), len(self._zero_shards), 2 if ranks else 1)
+
+    @property
+    def is_sharded_by_zero(self) -> bool:
+        return bool(self._zero_shards)
+
+    @property
+    def is_end_of_run(self) -> bool | None:
+        step, last = self.state.get("global_step"), self.state.get("max_steps")
+        return step >= last if isinstance(step, int) and isinstance(last, int) and last > 0 else None
+
+    @property
+    def ended_by_choice(self) -> bool:
+        return "EarlyStoppingCallback" in (self.state.get("stateful_callbacks") or {})
+
+    @property
+    def needed_by_trainer(self) -> str | None:
+        best = self.state.get("best_model_checkpoint")
+        return Path(best).name if isinstance(best, str) and not self.is_end_of_run else None
+
+    def scores(self, metric: str) -> dict[int, float]:
+        history = self.state.get("log_history")
+        entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+        found = {entry.get("step"): entry[metric] for entry in entries if isinstance(entry.get(metric), int | float)}
+        return {step: score for step, score in found.items() if isinstance(step, int) and math.isfinite(score)}
+
+    def trainer_setting(self, name: str) -> Any:
+        return _attribute(self._arguments, name)
+
+    @cached_property
+    def _arguments(self) -> Any:
+        try:
+            return read_torch_file(SourceFile(self.path / ARGUMENTS), stand_ins=True)
+        except (InputError, OSError):
+            return None
+
+    @cached_property
+    def _zero_shards(self) -> list[str]:
+        return [name for name in self.contents if _ZERO_OPTIMIZER.fullmatch(name)]
+
+    def _check_complete(self) -> str | None:
+        if (self.path / _UNFINISHED_MARK).exists():
+            return f"it holds {_UNFINISHED_MARK}"
+        if not (self.path / STATE).exists():
+            return f"it has no {STATE}, which the trainer writes last"
+        if self.step is not None and self.state.get("global_step") != self.step:
+            return f"its {STATE} is for step {self.state.get('global_step')}"
+        return None if self.value_count else "its weights are empty"
+
+    def _check_resumable(self) -> str | None:
+        if self.step is None:
+            return "its name has no step"
+        if not self.is_sharded_by_zero:
+            training_state = ["optimizer.pt", "scheduler.pt"]
+        elif "latest" not in self.contents:
+            return "latest is missing"
+        elif len(self._zero_shards) < self.process_count:
+            return f"it has the ZeRO shards of {len(self._zero_shards)} of {self.process_count} processes"
+        else:
+            training_state = [name for name in self.contents if name.startswith("global_step") and self._owns(name)]
+            if sum(name.endswith("model_states.pt") for name in training_state) not in (1, self.process_count):
+                return "a model_states.pt is missing"
+        if problem := self._check_torch_files(*training_state):
+            return problem
+        # Rank 0 writes trainer_state.json without waiting for the others' files.
+        ranks = [""] if self.process_count == 1 else [f"_{rank}" for rank in range(self.process_count)]
+        return self._check_torch_files(*(f"rng_state{rank}.pth" for rank in ranks))
+
+    def _owns(self, name: str) -> bool:
+        return is_model_file(name) or is_training_file(name)
+
+
+def _attribute(stand_in: Any, name: str) -> Any:
+    return stand_in.state.get(name) if isinstance(stand_in, Inert) and isinstance(stand_in.state, dict) else None

@@ -1,0 +1,146 @@
+"""merge, schedule, status and clean: the commands that work on a run's folder."""
+
+import json
+import logging
+import os
+from argparse import Namespace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
+from regraft.cli.terminal import print_table
+from regraft.cli.variables import merge_variables, switch, variable
+from regraft.config import Layer, MergeConfig, assignment, load_merge_config, merge_layer, overlay, section, validated
+from regraft.errors import RegraftError, UnfinishedError, UsageError
+from regraft.graft.sources import Donors
+from regraft.merging.work import require_folder
+from regraft.retention import delete
+from regraft.retention.policy import Decision
+from regraft.retention.records import CleanupPlan, plan_for
+from regraft.retention.settings import RetentionSettings
+from regraft.root.survey import Entry, Wanted, survey
+from regraft.wording import counted, few, size_text
+
+log = logging.getLogger(__name__)
+
+
+def _flags(arguments: Namespace) -> Layer:
+    named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
+    return reduce(overlay, [*map(assignment, arguments.assignments), named])
+
+
+def _from_file(arguments: Namespace) -> Layer:
+    return merge_layer(Path(arguments.config)) if arguments.config else {}
+
+
+def _root(name: str) -> Path:
+    return Path(os.path.abspath(Path(name).expanduser()))
+
+
+def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
+    """Wrong usage shows before a server is started."""
+    config = load_merge_config(root, layers)
+    Donors.check_names(config.model.residual, config.model.base, config.model.instruct, config.graft.options())
+    return config
+
+
+def merge(arguments: Namespace) -> None:
+    from regraft.tasks.embedded import run_flow
+
+    if not (name := arguments.root or variable("ROOT")):
+        raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
+    root, flags = _root(name), _flags(arguments)
+    config = _checked(root, [_from_file(arguments), merge_variables(flags), flags])
+    watch = bool(arguments.watch if arguments.watch is not None else switch("WATCH"))
+    cleanup = arguments.cleanup if arguments.cleanup is not None else switch("CLEANUP")
+    if not watch:
+        require_folder(root)
+    if watch and (pod := os.environ.get("RUNPOD_POD_ID")):
+        log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends", pod)
+    print(run_flow("merge", root=str(root), watch=watch, cleanup=cleanup, config=config))
+
+
+def schedule(arguments: Namespace) -> None:
+    from regraft.tasks import deployments
+
+    root, layers = _root(arguments.root), [_from_file(arguments), _flags(arguments)]
+    require_folder(root)
+    _checked(root, layers)
+    # Only what was given, so that each run takes the rest from the regraft-run.json of its day.
+    config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
+    parameters = {"root": str(root), "cleanup": arguments.cleanup}
+    deployments.schedule(parameters | {"config": config.model_dump(mode="json", exclude_unset=True)}, arguments.cron)
+    print(f"{deployments.SCHEDULED} now merges {root} at `{arguments.cron}`")
+
+
+def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, RetentionSettings, CleanupPlan]:
+    root = _root(arguments.root)
+    require_folder(root)
+    config = load_merge_config(root, [_from_file(arguments), _flags(arguments)])
+    wanted = Wanted.offline(config.model, config.graft) if config.model.grafts else None
+    retention = config.retention or RetentionSettings()
+    return root, wanted, retention, plan_for(root, survey(root, wanted), wanted, retention)
+
+
+def _facts(entry: Entry, decision: Decision) -> dict[str, Any]:
+    return {
+        "name": entry.name,
+        "step": entry.checkpoint.step,
+        "state": entry.state.value,
+        "detail": entry.detail,
+        "bytes": decision.record.source_bytes or 0,
+        "graft_bytes": entry.manifest.size if entry.manifest else 0,
+        "would_free": decision.freed,
+        "kept_because": decision.source_stays,
+        "graft_kept_because": decision.graft_stays,
+        "warnings": entry.manifest.report.warnings if entry.manifest else [],
+    }
+
+
+def _fate(decision: Decision) -> str:
+    parts = []
+    if decision.record.source_bytes is not None:
+        parts.append(f"stays: {decision.source_stays}" if decision.source_stays else "its own files would go")
+    if decision.deletes_graft:
+        parts.append("its graft would go")
+    elif decision.graft_stays and decision.graft_stays != decision.source_stays:
+        parts.append(f"graft stays: {decision.graft_stays}")
+    return "; ".join(parts)
+
+
+def _print_plan(root: Path, plan: CleanupPlan) -> None:
+    rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "FREES", "CLEAN-UP"]]
+    for entry, decision in plan.items:
+        facts = _facts(entry, decision)
+        sizes = [size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "would_free")]
+        rows.append([entry.name, entry.state.value, *sizes, _fate(decision)])
+    if plan.items:
+        print_table(rows)
+    for entry, _ in plan.items:
+        if entry.detail:
+            print(f"{entry.name}: {entry.detail}")
+    count = counted(len(plan.items), "checkpoint")
+    print(f"{root}: {count}; clean-up would free {size_text(plan.freed)} ({plan.freed:,} bytes)")
+
+
+def status(arguments: Namespace) -> None:
+    root, _, _, plan = _planned(arguments)
+    if arguments.json:
+        checkpoints = [_facts(entry, decision) for entry, decision in plan.items]
+        print(json.dumps({"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}, indent=2))
+    else:
+        _print_plan(root, plan)
+
+
+def clean(arguments: Namespace) -> None:
+    root, wanted, retention, plan = _planned(arguments)
+    if arguments.dry_run or not plan.deletions:
+        _print_plan(root, plan)
+        return
+    cleaned = delete.clean(root, wanted, retention)
+    print(f"{root}: freed {size_text(sum(cleaned.freed.values()))} from {counted(len(cleaned.freed), 'checkpoint')}")
+    if cleaned.failures:
+        raise RegraftError(f"{few(cleaned.failures)} failed the checks above, and kept all files. Run `regraft merge`.")
+    if cleaned.busy:
+        raise UnfinishedError(f"another process is working on {few(cleaned.busy)}. Run the same command again later.")

@@ -1,0 +1,101 @@
+"""run, train and preflight: the commands that take a run's config."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from regraft import hub
+from regraft.cli.variables import variable
+from regraft.config import Layer, RunConfig, assignment, load_run_config, nested
+from regraft.documents import parse_value
+from regraft.errors import UsageError
+from regraft.settings import is_data_file
+
+
+def run(arguments: Namespace) -> None:
+    _start("pipeline", _config(arguments), arguments)
+
+
+def train(arguments: Namespace) -> None:
+    named_by_flag = arguments.config is not None
+    arguments.config = arguments.config or variable("DAIMON_CONFIG")
+    if not arguments.config and not (arguments.model or arguments.assignments):
+        raise UsageError("name a config, or give --model, --data and --output")
+    flags, variables = _flag_layers(arguments), []
+    if venv := variable("VENV_DIR"):
+        variables.append(nested("train.venv", os.path.abspath(venv)))
+    settings = _config(arguments, variables, flags).train
+    if not settings.script:
+        flags.append(nested("train.args", _trainer_arguments(arguments.others)))
+    else:
+        flags.append(nested("train.script_args", [*settings.script_args, *arguments.others]))
+        if named_by_flag and (theirs := variable("DAIMON_CONFIG")):
+            variables.append(nested("train.script_config", os.path.abspath(theirs)))
+    _start("train", _config(arguments, variables, flags), arguments)
+
+
+def preflight(arguments: Namespace) -> None:
+    report = _config(arguments).subject(bool(arguments.restart)).check()
+    if arguments.json:
+        findings = [asdict(finding) for finding in report.findings]
+        print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))
+    else:
+        for finding in report.findings:
+            print(f"{finding.level:8}{finding}")
+    report.raise_if_failed(listing=False)
+
+
+def _config(arguments: Namespace, variables: Sequence[Layer] = (), flags: Sequence[Layer] = ()) -> RunConfig:
+    path = Path(arguments.config).expanduser() if arguments.config else None
+    return load_run_config(path, [*variables, *map(assignment, arguments.assignments), *flags])
+
+
+def _flag_layers(arguments: Namespace) -> list[Layer]:
+    """Paths in flags start from the working folder, not from the config's."""
+    data = arguments.data
+    values = {
+        "model.base": arguments.model and hub.anchored(arguments.model),
+        "data.train": data and (os.path.abspath(data) if is_data_file(data) else hub.anchored(data)),
+        "output_dir": arguments.output and os.path.abspath(arguments.output),
+        "train.device": None if arguments.num_gpus is None and arguments.gpu_ids is None else "gpu",
+        "train.processes": "auto" if arguments.gpu_ids else arguments.num_gpus,
+        "train.gpu_ids": arguments.gpu_ids,
+        "train.exclude_smallest": arguments.exclude_smallest,
+        "train.strategy": arguments.strategy,
+        "train.mixed_precision": arguments.mixed_precision,
+        "train.auto_tune": arguments.auto_tune,
+    }
+    return [nested(key, value) for key, value in values.items() if value is not None]
+
+
+def _trainer_arguments(words: list[str]) -> Layer:
+    """`--learning-rate 2e-5`, `--seed=1` or `--tf32`, as TrainingArguments."""
+    settings: Layer = {}
+    name = None
+    for word in words:
+        if word.startswith("--"):
+            option, equals, value = word[2:].partition("=")
+            settings[option.replace("-", "_")] = parse_value(value) if equals else True
+            name = None if equals else option.replace("-", "_")
+        elif name:
+            settings[name], name = parse_value(word), None
+        else:
+            raise UsageError(f"{word}: belongs to no option. The trainer's arguments look like --learning_rate 2e-5")
+    return settings
+
+
+def _start(flow: str, config: RunConfig, arguments: Namespace) -> None:
+    restart = bool(arguments.restart)
+    if arguments.dry_run:
+        from regraft.preflight.dry_run import describe_run
+
+        print(describe_run(config.subject(restart, graft=flow == "pipeline")))
+        return
+    from regraft.launch.session import place_here
+    from regraft.tasks.embedded import run_flow
+
+    place_here(config.job())  # Settings that clash show before a server is started.
+    print(run_flow(flow, config=config, restart=restart))

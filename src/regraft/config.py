@@ -1,0 +1,199 @@
+"""Reads a config. Only composes the settings models that each package owns."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Self, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from regraft.documents import parse_value, read_document
+from regraft.errors import InputError, UsageError
+from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.launch.job import Job
+from regraft.launch.settings import TrainSettings
+from regraft.merging.settings import MergeSettings
+from regraft.preflight.settings import PreflightSettings
+from regraft.preflight.subject import Subject
+from regraft.retention.settings import Keep, RetentionSettings
+from regraft.root.run_file import RUN_FILE, read_run_settings
+from regraft.settings import LocalPath, Settings
+from regraft.training.settings import DataSettings
+
+Layer = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class MergeConfig(Settings):
+    """The sections that `merge`, `status` and `clean` read."""
+
+    model: ModelSettings = ModelSettings()
+    graft: GraftSettings = GraftSettings()
+    merge: MergeSettings = MergeSettings()
+    retention: RetentionSettings | None = None
+    """If present, clean up. `{}` is the default policy."""
+    notify: list[str] = []
+    """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
+
+
+class RunConfig(MergeConfig):
+    output_dir: LocalPath
+    """The run's folder, ROOT."""
+    data: DataSettings | None = None
+    train: TrainSettings = TrainSettings()
+    preflight: PreflightSettings = PreflightSettings()
+
+    @model_validator(mode="after")
+    def _has_what_training_needs(self) -> Self:
+        if self.model.base is None:
+            raise ValueError("model.base is missing: name the model to train")
+        if self.data is None and self.train.script is None:
+            raise ValueError("data.train is missing: name the data, or your own trainer as train.script")
+        return self
+
+    def job(self) -> Job:
+        return Job(Path(self.output_dir), self.model, self.data, self.train)
+
+    def retention_in_force(self) -> RetentionSettings | None:
+        """Trainer's `save_total_limit` is the default for `checkpoints.latest`, and with no grafts it allows pruning."""
+        limit = 0 if self.train.script else int(self.job().number("save_total_limit"))
+        if limit < 1 or (self.retention is None and self.model.grafts):
+            return self.retention
+        retention = self.retention or RetentionSettings()
+        keep = Keep(**{"latest": limit, **retention.checkpoints.model_dump(exclude_unset=True)})
+        prunes = retention.prune_ungrafted or not self.model.grafts
+        return retention.model_copy(update={"checkpoints": keep, "prune_ungrafted": prunes})
+
+    def subject(self, restart: bool = False, *, graft: bool = True) -> Subject:
+        """With `graft` off, checkpoints that a later merge will want are not pruned."""
+        retention = self.retention_in_force() if graft or not self.model.grafts else None
+        return Subject(
+            self.job(), self.preflight, self.graft if graft and self.model.grafts else None, retention, restart
+        )
+
+    def for_run_file(self) -> Layer:
+        return self.model_copy(update={"retention": self.retention_in_force()}).model_dump(mode="json")
+
+
+def load_run_config(path: Path | None, overrides: Iterable[Layer] = ()) -> RunConfig:
+    """`overrides` are laid over the file, in order. Relative paths start from the file's folder."""
+    settings = read_document(path) if path else {}
+    anchor = path.absolute().parent if path else Path.cwd()
+    for layer in overrides:
+        settings = overlay(settings, layer)
+    if isinstance(train := settings.get("train"), dict) and train.get("script"):
+        train.setdefault("working_dir", ".")
+    return validated(RunConfig, settings, anchor, path or "the command line")
+
+
+def as_run_config(given: RunConfig | str) -> RunConfig:
+    """A flow's parameter: the settings, or their file."""
+    return load_run_config(Path(given)) if isinstance(given, str) else given
+
+
+def as_layer(given: MergeConfig | str | None) -> Layer:
+    return merge_layer(Path(given)) if isinstance(given, str) else given.model_dump(exclude_unset=True) if given else {}
+
+
+def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
+    """None leaves it to the `retention` section."""
+    if cleanup is None:
+        return config
+    return config.model_copy(update={"retention": (config.retention or RetentionSettings()) if cleanup else None})
+
+
+def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
+    """The settings of the run that was started in ROOT, if any, under `layers`."""
+    stored = {key: value for key, value in read_run_settings(root).items() if key in MergeConfig.model_fields}
+    try:
+        settings = validated(MergeConfig, stored, root, root / RUN_FILE).model_dump()
+    except UsageError as error:
+        raise InputError(str(error)) from None
+    for layer in layers:
+        # Naming one source of the residual sets the other aside.
+        model = layer.get("model")
+        if isinstance(model, dict) and model.get("residual"):
+            layer = overlay({"model": {"instruct": None}}, layer)
+        elif isinstance(model, dict) and model.get("base") and model.get("instruct"):
+            layer = overlay({"model": {"residual": None}}, layer)
+        settings = overlay(settings, layer)
+    return validated(MergeConfig, settings, Path.cwd(), "the settings")
+
+
+def merge_layer(path: Path) -> Layer:
+    """What a config file says about merging. It may be a whole run's."""
+    settings = read_document(path)
+    others = RunConfig.model_fields.keys() - MergeConfig.model_fields.keys()
+    ours = {key: value for key, value in settings.items() if key not in others}
+    return validated(MergeConfig, ours, path.absolute().parent, path).model_dump(exclude_unset=True)
+
+
+def overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Layer:
+    merged = copy.deepcopy(dict(lower))
+    for key, value in upper.items():
+        nests = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = overlay(merged[key], value) if nests else value
+    return merged
+
+
+def nested(dotted_key: str, value: Any) -> Layer:
+    key, _, rest = dotted_key.partition(".")
+    return {key: nested(rest, value) if rest else value}
+
+
+def section(name: str, **values: Any) -> Layer:
+    """A layer of those `values` that are given."""
+    given = {key: value for key, value in values.items() if value is not None}
+    return {name: given} if given else {}
+
+
+def assignment(text: str) -> Layer:
+    """`--set key=value`."""
+    key, equals, value = text.partition("=")
+    if not equals or not all(key.strip().split(".")):
+        raise UsageError(f"--set {text}: write key=value, such as graft.scale=0.8")
+    return nested(key.strip(), parse_value(value))
+
+
+def validated(model: type[Model], settings: Layer, anchor: Path, source: object) -> Model:
+    try:
+        return model.model_validate(settings, context=anchor)
+    except ValidationError as error:
+        problems = [_explained(model, problem) for problem in error.errors()]
+        raise UsageError(f"{source}: " + ("\n  " * (len(problems) > 1)).join(["", *problems])) from None
+
+
+def _explained(model: type[BaseModel], problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: no such key. {_suggestion(model, problem['loc'])}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+    wanted = "should be a section of `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
+    return f"{key}: {wanted.replace('Input should', 'should')}, not {str(problem['input'])[:60]!r}."
+
+
+def _suggestion(model: type[BaseModel], location: tuple[Any, ...]) -> str:
+    *parents, name = (part for part in location if isinstance(part, str))
+    keys = [key for key, _ in all_keys(model)]
+    if homes := [key for key in keys if key.rpartition(".")[2] == name]:
+        return f"It belongs at {' or '.join(sorted(homes, key=len)[:2])}."
+    prefix = "".join(f"{part}." for part in parents)
+    siblings = [key.removeprefix(prefix) for key in keys if key.rpartition(".")[0] == prefix.rstrip(".")]
+    if nearest := get_close_matches(name.lower().replace("-", "_"), siblings + keys, 1):
+        return f"Did you mean {nearest[0]}?"
+    if name.lower().split("_")[0] in ("lora", "qlora", "peft", "adapter"):
+        return "regraft trains all parameters, never an adapter."
+    return f"The keys here are {', '.join(siblings)}." + " Trainer's own go under train.args." * (parents == ["train"])
+
+
+def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key, with its pydantic field."""
+    for name, field in model.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from all_keys(kind, f"{prefix}{name}.")

@@ -1,0 +1,27 @@
+"""Picks the batch settings that suit the hardware. The global batch never changes."""
+
+from dataclasses import replace
+
+from regraft.estimates.memory import predict_memory
+from regraft.estimates.workload import Workload
+from regraft.wording import size_text
+
+_HEADROOM = 0.85
+
+
+def tune(workload: Workload, sequences: int, room: int) -> tuple[Workload, str]:
+    """`sequences` is one process's share of a step. Returns the tuned workload, and the reason for it."""
+    sizes = [size for size in range(sequences, 0, -1) if sequences % size == 0]
+    # Checkpointing costs a third more compute, so it is the last resort.
+    for checkpointing in (False, True):
+        for size in sizes:
+            candidate = replace(workload, micro_batch=size, checkpointing=checkpointing)
+            memory = predict_memory(candidate)
+            needed = memory.gpu if workload.on_gpu else memory.host
+            if needed <= _HEADROOM * room:
+                why = "nothing fits without checkpointing; with it, this is" if checkpointing else "this is"
+                return candidate, (
+                    f"{why} the largest micro-batch that divides {sequences} and whose predicted "
+                    f"{size_text(needed)} fit in {_HEADROOM:.0%} of {size_text(room)}"
+                )
+    return candidate, f"nothing is predicted to fit in {_HEADROOM:.0%} of {size_text(room)}, so this is the smallest"

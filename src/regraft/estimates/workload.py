@@ -1,0 +1,42 @@
+"""What a prediction needs to know."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    layers: int = 0
+    hidden: int = 0
+    active_width: int = 0  # Of a layer's feed-forward part; in a mixture of experts, of those that one token uses.
+    vocabulary: int = 0
+    tied_parameters: int = 0  # The embedding, if the head shares it.
+    largest_tensor: int = 0
+    factored_states: int = 0  # The values that Adafactor keeps: a row and a column for each matrix.
+    side_file_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelSize
+    zero_stage: int  # 0 without ZeRO.
+    processes: int  # On each node.
+    world_size: int
+    on_gpu: bool
+    weight_bytes: int  # Of the weights that compute.
+    mixed_precision: bool
+    adafactor: bool
+    offload_optimizer: bool
+    offload_weights: bool
+    gathers_weights: bool  # Whether ZeRO-3 also saves whole weights.
+    micro_batch: int
+    sequence_length: int
+    checkpointing: bool
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """Over all ranks, with ZeRO's fp32 master weights."""
+        count = self.model.parameters
+        if self.zero_stage:  # ZeRO hands the optimizer flat vectors, which Adafactor cannot factor.
+            return count * (8 if self.adafactor else 12)
+        return 4 * self.model.factored_states if self.adafactor else 2 * count * self.weight_bytes

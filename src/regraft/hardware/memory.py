@@ -1,0 +1,23 @@
+"""The host memory that this process may use: the least of the machine's and of every cgroup above it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def memory_limit(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    memberships = ["0::/", "0:memory:/"]  # In a container the mount's top is the container's own group.
+    with suppress(OSError):
+        memberships += (proc / "self/cgroup").read_text().splitlines()
+    for line in memberships:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        top, file = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # No such group here, or "max".
+                limits.append(int((top / folder / file).read_text()))
+    return min(limits)

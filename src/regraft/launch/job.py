@@ -1,0 +1,107 @@
+"""A training run as the launchers see it, and the parts of it that can change from one attempt to the next."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from regraft.documents import read_document
+from regraft.errors import UsageError
+from regraft.graft.settings import ModelSettings
+from regraft.launch.settings import TrainSettings
+from regraft.training.settings import DataSettings
+
+_TRAINERS_MICRO_BATCH = 8
+
+
+class Batch(NamedTuple):
+    micro: int
+    accumulation: int
+    checkpointing: bool
+
+    def halved(self) -> "Batch | None":
+        """The next smaller micro-batch that gives the same global batch. None if it is already 1."""
+        micro = next((size for size in range(self.micro // 2, 0, -1) if self.micro % size == 0), None)
+        return Batch(micro, self.accumulation * self.micro // micro, self.checkpointing) if micro else None
+
+    def __str__(self) -> str:
+        checkpointing = "on" if self.checkpointing else "off"
+        return f"micro-batch {self.micro}, accumulation {self.accumulation}, gradient checkpointing {checkpointing}"
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    model: ModelSettings
+    data: DataSettings | None
+    train: TrainSettings
+
+    @property
+    def base(self) -> str:
+        assert self.model.base
+        return self.model.base
+
+    @cached_property
+    def script_settings(self) -> dict[str, Any]:
+        """The user's script's own config, if it is in a format that can be parsed. Preflight reports one that is not."""
+        with suppress(UsageError):
+            return read_document(Path(self.train.script_config)) if self.train.script_config else {}
+        return {}
+
+    @cached_property
+    def accelerate(self) -> dict[str, Any]:
+        return read_document(Path(self.train.accelerate_config)) if self.train.accelerate_config else {}
+
+    @cached_property
+    def deepspeed(self) -> dict[str, Any]:
+        return read_document(Path(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
+        nested = [section for section in self.script_settings.values() if isinstance(section, dict)]
+        found = (section.get(name) for section in (self.train.args, self.script_settings, *nested))
+        return next((value for value in found if value is not None), default)
+
+    def number(self, name: str, default: float = 0) -> float:
+        try:
+            return float(self.argument(name, default))
+        except (TypeError, ValueError):  # Preflight names the setting.
+            return default
+
+    def switch(self, name: str) -> bool:
+        return str(self.argument(name)).lower() in ("true", "yes", "on", "1")
+
+    @cached_property
+    def batch(self) -> Batch:
+        """As configured."""
+        micro = self._fixed_by_deepspeed("train_micro_batch_size_per_gpu") or _TRAINERS_MICRO_BATCH
+        accumulation = self._fixed_by_deepspeed("gradient_accumulation_steps") or 1
+        return Batch(
+            max(int(self.number("per_device_train_batch_size", micro)), 1),
+            max(int(self.number("gradient_accumulation_steps", accumulation)), 1),
+            self.switch("gradient_checkpointing") or self.switch("activation_checkpointing"),
+        )
+
+    @property
+    def why_batch_is_fixed(self) -> str | None:
+        keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        if any(map(self._fixed_by_deepspeed, keys)):
+            return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
+        words = " ".join(self.train.script_args)
+        if self.train.script and not ("{micro_batch}" in words and "{accumulation}" in words):
+            return "train.script_args passes no {micro_batch} and {accumulation}"
+        return None
+
+    @cached_property
+    def key(self) -> str:
+        """Changes when a finished run may have more to train."""
+        train = self.train
+        what = (self.base, self.data, train.args, train.tokens, train.script, train.script_args, self.script_settings)
+        return xxhash.xxh3_64_hexdigest(ascii(what).encode())
+
+    def _fixed_by_deepspeed(self, key: str) -> int | None:
+        value = self.deepspeed.get(key)
+        return value if isinstance(value, int) else None

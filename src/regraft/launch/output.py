@@ -1,0 +1,92 @@
+"""Reads a trainer's output: its progress, and why it failed. Knows the built-in trainer's lines and Trainer's own."""
+
+import math
+import re
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from regraft.process.supervisor import describe_status
+from regraft.training.spec import ALREADY_FINISHED, LASTING_FAULT
+
+_OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
+_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
+_LOSS = re.compile(
+    r"(?<![\w/-])(?<!validation )['\"]?loss['\"]?\s*[:= ]\s*['\"]?(nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b", re.I
+)
+_HIDDEN_NAN = re.compile(r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan")  # Trainer logs a NaN loss as 0.
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED")
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?::.*)?)")
+_FROM_THE_LAUNCHER = ("ChildFailedError", "CalledProcessError")
+_WORKER_STATUS = re.compile(r"failed \(exitcode: (-?\d+)\)|exits with return code = (-?\d+)")
+_RATE_WINDOW = 20
+
+
+@dataclass
+class Output:
+    price_per_hour: float | None = None
+    started: float = field(default_factory=time.monotonic)  # Of the whole run, for its cost.
+    step: int = 0
+    total: int = 0
+    loss: float | None = None
+    lasting_fault: str | None = None
+    out_of_memory: bool = False
+    already_finished: bool = False
+    exception: str | None = None
+    worker_status: int | None = None
+    last_line: str = ""
+    _marks: deque[tuple[float, int, int | None]] = field(default_factory=lambda: deque(maxlen=_RATE_WINDOW))
+
+    def read(self, line: str) -> bool:
+        """True if the line shows progress. Until steps are reported, any line does."""
+        line = line[:2000]
+        if found := _LOSS.search(line):
+            self.loss = float(found[1])
+        if (self.loss is not None and not math.isfinite(self.loss)) or _HIDDEN_NAN.search(line):
+            self.lasting_fault = self.lasting_fault or "the loss became NaN or infinite. Lower the learning rate."
+        if LASTING_FAULT in line:
+            self.lasting_fault = line.partition(LASTING_FAULT)[2]
+        self.already_finished |= ALREADY_FINISHED in line
+        self.out_of_memory |= _OUT_OF_MEMORY.search(line) is not None
+        if (found := _EXCEPTION.fullmatch(line.strip())) and not any(name in line for name in _FROM_THE_LAUNCHER):
+            self.exception = self.exception or found[1]
+        if self.worker_status is None and (found := _WORKER_STATUS.search(line)):
+            status = int(found[1] or found[2])
+            self.worker_status = status if status >= 0 else 128 - status
+        found = _OUR_STEP.search(line) or _BAR.match(line)
+        if not found:
+            self.last_line = line
+            return not self._marks or line.startswith(("saved checkpoint-", "validation loss"))
+        step, total, *tokens = (int(number) if number else None for number in found.groups())
+        assert step is not None and total is not None
+        if total < self.total:  # An evaluation's bar.
+            return True
+        advanced = (step, total) != (self.step, self.total)
+        if advanced:
+            self.step, self.total = step, total
+            self._marks.append((time.monotonic(), step, tokens[0] if tokens else None))
+            self.exception, self.out_of_memory = None, False  # It got over whatever it printed before.
+        return advanced
+
+    @property
+    def summary(self) -> str:
+        parts = [f"step {self.step}/{self.total}", *([f"loss {self.loss:.4f}"] if self.loss is not None else [])]
+        hours, hours_left = (time.monotonic() - self.started) / 3600, None
+        (then, first_step, first_tokens), (now, step, tokens) = self._marks[0], self._marks[-1]
+        if now > then and step > first_step:
+            if tokens is not None and first_tokens is not None:
+                parts.append(f"{(tokens - first_tokens) / (now - then):,.0f} tokens/s")
+            hours_left = (self.total - step) * (now - then) / (step - first_step) / 3600
+            parts.append(f"{int(hours_left)}:{int(hours_left * 60) % 60:02d}:{int(hours_left * 3600) % 60:02d} left")
+        if (price := self.price_per_hour) is not None:
+            in_all = "" if hours_left is None else f" of about {(hours + hours_left) * price:,.2f}"
+            parts.append(f"cost {hours * price:,.2f}{in_all}")
+        return ", ".join(parts)
+
+    def cause(self, status: int) -> str:
+        """With the worker's own status: launchers turn every failure into 1."""
+        return f"the trainer {describe_status(self.worker_status or status)}: {self.exception or self.last_line or 'no output'}"
+
+
+def is_progress_bar(line: str) -> bool:
+    return "%|" in line[:200]

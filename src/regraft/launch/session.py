@@ -1,0 +1,246 @@
+"""One run of training on this node, over all its attempts: where each resumes, and what each ending means."""
+
+import json
+import logging
+import os
+import shlex
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from regraft import hub
+from regraft.checkpoints.discovery import find_checkpoints, newest_complete
+from regraft.errors import InputError, PassingError, RegraftError, UnfinishedError, explaining_os_errors
+from regraft.graft.vocabulary import Tokenizer
+from regraft.hardware.gpus import list_gpus
+from regraft.launch.attempt import DEFAULT_PORT, Attempt
+from regraft.launch.job import Batch, Job
+from regraft.launch.nodes import Fault, Nodes, Order
+from regraft.launch.output import Output
+from regraft.launch.placement import Placement, place
+from regraft.launch.plan import plan_launch
+from regraft.launch.supervision import Ending, Supervisor
+from regraft.process.ports import free_port
+from regraft.root.claim import plan_start, set_aside
+from regraft.root.journal import Journal, lock_in
+from regraft.root.run_file import write_run_settings
+
+MOST_HALVINGS = 16
+_RUN = "run"  # The journal's name for what concerns no one checkpoint.
+_OTHER_NODES_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+def place_here(job: Job) -> Placement:
+    return place(job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def remembered_batch(job: Job) -> Batch | None:
+    """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
+    with suppress(ValueError, TypeError):
+        return Batch(*json.loads(Journal(job.root).text(_RUN, "launched", job.key)))
+    return None
+
+
+def attempt_for(job: Job, batch: Batch, resume: str | None, *, download: bool = True) -> Attempt:
+    base, lender = job.base, job.model.instruct or job.model.residual
+    if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
+        base = str(hub.locate(base))
+        lender = (
+            str(folder) if lender and Tokenizer(folder := hub.locate(lender, weights=False)).template_text else None
+        )
+    port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
+    resume_path = str(job.root / resume) if resume else None
+    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, lender)
+
+
+class Session:
+    def __init__(
+        self,
+        job: Job,
+        batch: Batch,
+        stop: threading.Event,
+        on_save: Callable[[], None],
+        on_progress: Callable[[float, str], None],
+    ) -> None:
+        self.job, self.batch, self.stop = job, batch, stop
+        self.on_save, self.on_progress = on_save, on_progress
+        self._nodes = Nodes(job.root, job.train.node_rank)
+        self._locks: list[int] = []
+        self._failures = 0
+        self._began = time.monotonic()
+
+    @contextmanager
+    def claiming(self, settings: dict[str, Any], restart: bool) -> Iterator[None]:
+        """Become ROOT's one trainer on this node."""
+        root, train = self.job.root, self.job.train
+        with ExitStack() as stack:
+            with explaining_os_errors(root):
+                root.mkdir(parents=True, exist_ok=True)
+                self._locks = [stack.enter_context(lock_in(root, f"trainer-{train.node_rank}", root))]
+                if train.node_rank == 0:
+                    set_aside(root, plan_start(root, self.job.base, restart).in_the_way)
+                    if restart:
+                        Journal(root).forget_all()
+                    write_run_settings(root, settings)
+                    if train.nodes > 1:
+                        stack.enter_context(self._nodes.leading())
+            yield
+
+    def train(self) -> str:
+        """One attempt on node 0; all of them on another. A PassingError asks for a retry."""
+        with explaining_os_errors(self.job.root):
+            if self.job.train.node_rank:
+                return self._follow()
+            try:
+                ending = self._lead()
+            except _RetryError as error:
+                raise PassingError(str(error)) from None
+            except BaseException as error:
+                self._announce("unfinished" if isinstance(error, UnfinishedError) else "failed")
+                if isinstance(error, PassingError):  # The retries are used up, or the others have been told to go.
+                    raise RegraftError(str(error)) from None
+                raise
+            self._announce("finished")
+            return ending
+
+    def _lead(self) -> str:
+        job, root = self.job, self.job.root
+        if reason := self._why_stop():
+            raise UnfinishedError(f"{reason}. Run the same command again to carry on.")
+        if finished := finished_at(job):
+            return f"training had already finished, at {finished}"
+        start = plan_start(root, job.base)
+        set_aside(root, start.in_the_way)
+        order = Order(attempt=uuid.uuid4().hex, resume=start.resume and start.resume.name, batch=self.batch)
+        Journal(root).mark(_RUN, "launched", job.key, json.dumps(self.batch))
+        if job.train.nodes > 1:
+            self._nodes.give(order)
+        ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
+        newest = newest_complete(find_checkpoints(root))
+        at_end = newest is not None and (newest.is_end_of_run or output.already_finished) and not ending.fault
+        if ending.stopped and not at_end:
+            saved = f"The newest checkpoint is {newest.name}" if newest else "It saved no checkpoint"
+            raise UnfinishedError(f"{ending.stopped}, so training stopped. {saved}. Run the same command to carry on.")
+        if ending.fault:
+            raise self._failure(ending.fault, order)
+        if newest is None:
+            raise InputError(
+                f"{root}: the trainer exited with 0, but saved no complete checkpoint here. Does it save elsewhere?"
+            )
+        if newest.is_end_of_run is False and not at_end and not newest.ended_by_choice:
+            raise UnfinishedError(
+                f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
+            )
+        Journal(root).mark(newest.name, "finished", job.key)
+        return f"training finished, at {newest.name}"
+
+    def _failure(self, fault: Fault, order: Order) -> Exception:
+        train = self.job.train
+        faults = [fault]
+        if train.nodes > 1:  # Here a fault elsewhere shows only as a broken connection.
+            self._nodes.give(Order(attempt=f"after-{order.attempt}"))
+            deadline = time.monotonic() + _OTHER_NODES_SECONDS
+            while len(self._nodes.faults(order.attempt)) < train.nodes - 1 and time.monotonic() < deadline:
+                time.sleep(0.1)
+            faults += self._nodes.faults(order.attempt)
+        fault = max(faults, key=lambda each: (each.lasting, each.out_of_memory))
+        if fault.lasting:
+            return InputError(fault.cause)
+        if fault.out_of_memory:
+            smaller = self.batch.halved()
+            if fixed := self.job.why_batch_is_fixed or (None if smaller else "the micro-batch is already 1"):
+                return InputError(
+                    f"out of memory, and {fixed}. Shorten the sequences, turn on gradient checkpointing, "
+                    f"or use ZeRO with offload. {fault.cause}"
+                )
+            assert smaller
+            self.batch = smaller
+            return _RetryError(f"out of memory. The next attempt has {smaller}. {fault.cause}")
+        self._failures += 1
+        return _RetryError(fault.cause) if self._failures <= train.retries else RegraftError(fault.cause)
+
+    def _follow(self) -> str:
+        order: Order | None = None
+        while finished_at(self.job) is None:
+            order = self._nodes.next_order(order, self.job.train.join_seconds, self.stop)
+            if order.verdict == "finished":
+                break
+            if order.verdict:
+                raise (UnfinishedError if order.verdict == "unfinished" else RegraftError)(
+                    f"node 0 says that training is {order.verdict}. Its log has the cause."
+                )
+            if order.batch is None:
+                continue
+            ending, _ = self._run(order, partial(self._overruled, order))
+            if ending.fault:
+                cause = f"node {self.job.train.node_rank}: {ending.fault.cause}"
+                log.error("%s", cause)
+                self._nodes.report(order.attempt, ending.fault.model_copy(update={"cause": cause}))
+        return "training finished"
+
+    def _overruled(self, order: Order) -> Fault | None:
+        current = self._nodes.current()
+        is_over = current not in (None, order) and current and current.verdict in (None, "failed")
+        return Fault(cause="node 0 ended the attempt") if is_over else None
+
+    def _run(self, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
+        assert order.batch
+        train = self.job.train
+        attempt = attempt_for(self.job, order.batch, order.resume)
+        plan = plan_launch(attempt, dict(os.environ))
+        log.info("%s; %s", attempt.placement, f"resuming from {order.resume}" if order.resume else "from the start")
+        for path, text in plan.files.items():
+            if path.name == "accelerate.yaml":
+                log.info("%s:\n%s", path, text.rstrip())
+        log.info("%s", shlex.join(plan.argv))
+        supervisor = Supervisor(
+            root=self.job.root,
+            grace=train.stop_grace,
+            stall_seconds=0 if train.node_rank else train.stall_seconds,  # Only node 0 prints steps.
+            locks=self._locks,
+            why_stop=self._why_stop,
+            why_abandon=why_abandon if train.nodes > 1 else lambda: None,
+            on_progress=self.on_progress,
+            on_save=self.on_save,
+            log_suffix=f"_node{train.node_rank}" if train.node_rank else "",
+        )
+        output = Output(train.price_per_hour, self._began)
+        return supervisor.run(plan, output), output
+
+    def _why_stop(self) -> str | None:
+        if self.stop.is_set():
+            return "the run was told to stop"
+        limit = self.job.train.max_hours
+        return (
+            f"the limit of {limit:g} hours is reached"
+            if limit and time.monotonic() - self._began > limit * 3600
+            else None
+        )
+
+    def _announce(self, verdict: Any) -> None:
+        if self.job.train.nodes > 1:
+            with suppress(OSError):
+                self._nodes.give(Order(attempt="verdict", verdict=verdict))
+
+
+class _RetryError(Exception):
+    """The attempt failed, and there will be another."""
+
+
+def finished_at(job: Job) -> str | None:
+    """The last checkpoint's name, if these settings have been trained to their end."""
+    newest, journal = newest_complete(find_checkpoints(job.root)), Journal(job.root)
+    if newest is None:
+        return None
+    # A script cannot be asked. Trainer, resumed at its last step, would train one more.
+    unchanged = journal.keys(_RUN, "launched") <= {job.key}
+    is_done = job.key in journal.keys(newest.name, "finished") or (
+        job.train.script and unchanged and newest.is_end_of_run
+    )
+    return newest.name if is_done else None

@@ -1,0 +1,103 @@
+"""What became of each checkpoint, and whether the run may call itself a success."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from regraft.errors import InputError, RegraftError, UnfinishedError
+from regraft.merging.watcher import Mode, Watcher
+from regraft.merging.work import Work
+from regraft.retention.records import plan_for
+from regraft.retention.settings import RetentionSettings
+from regraft.root.claim import was_set_aside
+from regraft.root.journal import Journal
+from regraft.root.survey import Entry, State
+from regraft.storage import tree_bytes
+from regraft.wording import size_text
+
+log = logging.getLogger(__name__)
+
+
+def table(work: Work, entries: list[Entry], failures: Mapping[str, str]) -> list[dict[str, str]]:
+    return [
+        {
+            "checkpoint": entry.name,
+            "state": State.FAILED.value
+            if entry.state is State.PENDING and entry.name in failures
+            else entry.state.value,
+            "size": size_text(sum(found.st_size for found in entry.checkpoint.own_files.values())),
+            "graft size": size_text(entry.manifest.size) if entry.manifest else "",
+            "graft time": f"{work.seconds[entry.name]:.1f} s" if entry.name in work.seconds else "",
+            "freed": size_text(work.freed.get(entry.name, 0)),
+            "note": failures.get(entry.name, entry.detail),
+        }
+        for entry in entries
+    ]
+
+
+def announce_retention(work: Work) -> None:
+    if work.retention is None:
+        log.info("nothing will be deleted. To free space as grafts are verified: --cleanup, CLEANUP=1 or `retention`")
+    else:
+        log.info("clean-up is on: an older checkpoint's files go once the policy lets them and their checks pass")
+
+
+def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = False) -> str:
+    """The summary. Raises if anything failed or is unfinished."""
+    entries = work.survey()
+    summary = _summary(work, entries)
+    log.info("%s", summary)
+    _report_space(work, entries)
+    failed, unfinished = _failed(work, watcher, entries, mode), []
+    for entry in entries:
+        if entry.state is State.LEGACY:
+            log.info("%s is legacy: %s", entry.name, entry.detail)
+        if entry.state is State.INCOMPLETE:
+            unfinished.append(f"{entry.name} is incomplete: {entry.detail}")
+        elif entry.state is State.PENDING and work.donors and entry.name not in failed:
+            unfinished.append(f"{entry.name} is not grafted yet")
+    if failed:
+        lines = [problem if name in problem else f"{name}: {problem}" for name, problem in failed.items()]
+        raise RegraftError("\n  ".join([f"{work.root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
+    if mode == "scheduled":
+        return summary
+    if unfinished:
+        raise UnfinishedError(f"{work.root}: {'; '.join(unfinished)}. Run the same command again later.")
+    if not entries and mode == "once" and not trained_here:
+        raise InputError(f"{work.root}: holds no checkpoint-* folder. Check the path, or wait for some with --watch.")
+    return summary
+
+
+def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> dict[str, str]:
+    failed = dict(watcher.cleanup_failures)
+    for entry in entries:
+        # A fault is moot if another process has made the graft since.
+        is_settled = entry.state in (State.GRAFTED, State.FINAL, State.PRUNED) and work.settings.skip_done
+        if entry.name in watcher.failures and not (is_settled and entry.name not in work.seconds):
+            failed[entry.name] = watcher.failures[entry.name]
+        elif entry.state in (State.FAILED, State.DAMAGED):
+            again = " It is tried again once its inputs change, or with SKIP_DONE=0." * (entry.state is State.FAILED)
+            if mode == "scheduled" and entry.name not in watcher.awaited:
+                log.warning("%s is still %s: %s", entry.name, entry.state, entry.detail)
+            else:
+                failed[entry.name] = entry.detail + again
+    accounted_for = {entry.name for entry in entries} | Journal(work.root).names("cleaned")
+    for name in sorted(watcher.awaited - accounted_for):
+        if not was_set_aside(work.root, name):
+            failed[name] = "it vanished from the run's folder. Does the trainer rotate its checkpoints?"
+    return failed
+
+
+def _summary(work: Work, entries: list[Entry]) -> str:
+    states = Counter("saved" if entry.state is State.PENDING and not work.donors else entry.state for entry in entries)
+    listed = ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints"
+    return f"{listed}; this run grafted {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
+
+
+def _report_space(work: Work, entries: list[Entry]) -> None:
+    if work.retention is None:
+        if could_free := plan_for(work.root, entries, work.wanted(), RetentionSettings()).freed:
+            log.info("nothing was deleted. `regraft clean` or --cleanup would free %s", size_text(could_free))
+    elif work.retention.disk_budget and (used := tree_bytes(work.root)) > work.retention.disk_budget:
+        budget = size_text(work.retention.disk_budget)
+        log.warning("%s holds %s, over its budget of %s. `regraft status` says why", work.root, size_text(used), budget)

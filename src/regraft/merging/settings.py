@@ -1,0 +1,28 @@
+"""The `merge` section of a config."""
+
+from pydantic import Field
+
+from regraft.settings import Settings
+
+
+class MergeSettings(Settings):
+    poll_seconds: float = Field(60, gt=0)
+    """How often a watch looks for new checkpoints."""
+    idle_limit_seconds: float = Field(1200, ge=0)
+    """A watch ends after this long with nothing new. 0: never."""
+    stable_seconds: float = Field(0, ge=0)
+    """Hold a checkpoint until none of its files has changed for this long."""
+    skip_done: bool = True
+    """False: graft again what is done, and try again what failed. Final grafts always stay."""
+    retries: int = Field(2, ge=0, le=50)
+    """How often a passing fault is tried again. A watch then starts over, until it is idle."""
+    retry_cooldown_seconds: float = Field(120, ge=0)
+    """The wait before each retry."""
+    parallel: int = Field(1, ge=1)
+    """How many grafts run at once. One keeps most disks busy."""
+    drop_caches: bool = False
+    """After a graft, evict its inputs and output from the page cache."""
+    gpu_reset: bool = False
+    """After a graft, try to reset each GPU that has no process on it."""
+    python_bin: str | None = None
+    """The interpreter for child processes; regraft must be installed in it. Left out: this one."""

@@ -1,0 +1,292 @@
+"""Looks at ROOT again and again, and starts whatever has become possible, until there is nothing left to wait for."""
+
+import contextvars
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import newest_complete
+from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
+from regraft.merging.work import Work
+from regraft.retention.delete import Cleaned
+from regraft.retention.records import plan_for
+from regraft.root.journal import lock_in
+from regraft.root.survey import Entry, State
+from regraft.storage import has_litter, owning
+
+_CLEANING = "clean-up"
+_BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
+_BESIDE_TRAINER_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+Mode = Literal["once", "watch", "scheduled"]
+
+
+class Background:
+    """A call on a thread that does not keep the process alive: a Prefect task that waits to retry cannot be woken."""
+
+    def __init__(self, call: Callable[[], Any], ended: threading.Event) -> None:
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._done = threading.Event()
+
+        def run() -> None:
+            try:
+                self.result = call()
+            except BaseException as error:
+                self.error = error
+            self._done.set()
+            ended.set()
+
+        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self) -> None:
+        self._done.wait()
+
+
+@dataclass(frozen=True)
+class Steps:
+    graft: Callable[[Checkpoint], object]  # With its verification, and its retries.
+    clean_up: Callable[[set[str]], Cleaned]  # Given the checkpoints to leave alone.
+    report: Callable[[list[Entry]], None] = lambda entries: None
+
+
+class Watcher:
+    """With a `trainer`, it watches until that has ended, and then drains what is left."""
+
+    def __init__(self, work: Work, steps: Steps, mode: Mode = "once", trainer: Background | None = None) -> None:
+        self._work, self._steps, self._mode, self._trainer = work, steps, mode, trainer
+        self._running: dict[str, tuple[Background, str]] = {}  # With the key of the inputs that it was started on.
+        self._not_before: dict[tuple[str, str], float] = {}  # By name and key.
+        self._damage: Counter[str] = Counter()
+        self._looked_at: set[str] = set()
+        self._said: set[str] = set()
+        self._outline: object = None
+        self._last_news = time.monotonic()
+        self._next_look = math.inf
+        self.failures: dict[str, str] = {}
+        self.cleanup_failures: dict[str, str] = {}
+        self.awaited: set[str] = set()  # Every checkpoint that was seen complete and without its graft.
+
+    def run(self) -> None:
+        work = self._work
+        with explaining_os_errors(work.root):
+            self._remove_litter()
+            while True:
+                work.wake.clear()
+                training = self._trainer is not None and not self._trainer.done
+                started, self._next_look = time.monotonic(), math.inf
+                self._collect()
+                entries = work.survey()
+                self._note_trainer(entries, training)
+                self._note_news(entries)
+                self._start_grafts(entries)
+                self._start_cleaning(entries)
+                self._steps.report(entries)
+                wait = self._wait(training)
+                if wait is None:
+                    return
+                # Looking takes at most half of the time, however many checkpoints there are.
+                time.sleep(time.monotonic() - started)
+                work.wake.wait(wait)
+
+    def _wait(self, training: bool) -> float | None:
+        """How long to sleep, or None if it is time to end."""
+        settings, now = self._work.settings, time.monotonic()
+        soon = max(self._next_look - now, 0)
+        if training:
+            return min(soon, settings.poll_seconds, _BESIDE_TRAINER_SECONDS)
+        if self._running or soon < math.inf:
+            return min(soon, settings.poll_seconds)
+        idle_left = (settings.idle_limit_seconds or math.inf) - (now - self._last_news)
+        if self._mode != "watch":
+            return None
+        if idle_left > 0:
+            retry = min((when - now for when in self._not_before.values() if when > now), default=math.inf)
+            return min(settings.poll_seconds, idle_left, retry)
+        log.info("nothing new for %g s, so the watch ends", settings.idle_limit_seconds)
+        self._mode = "once"  # One more look: a graft that waited for the trainer's sake may now go ahead.
+        return 0
+
+    def _collect(self) -> None:
+        for name, (step, key) in list(self._running.items()):
+            if not step.done:
+                continue
+            del self._running[name]
+            self._work.active.discard(name)
+            if name == _CLEANING:
+                self._collect_cleaning(step)
+            elif step.error is None:
+                self.failures.pop(name, None)
+                self._looked_at.add(name)
+                self._last_news = time.monotonic()
+            elif isinstance(step.error, BusyError):
+                self._not_before[name, key] = time.monotonic() + _BUSY_SECONDS
+            else:
+                self.failures[name] = str(step.error) or repr(step.error)
+                self._not_before[name, key] = self._next_try(name, step.error)
+
+    def _next_try(self, name: str, error: BaseException) -> float:
+        settings = self._work.settings
+        if isinstance(error, DamagedOutputError):
+            self._damage[name] += 1
+            return 0 if self._damage[name] <= max(settings.retries, 1) else math.inf
+        if isinstance(error, PassingError) and (self._mode == "watch" or self._work.trainer_needs):
+            return time.monotonic() + max(settings.retry_cooldown_seconds, _BUSY_SECONDS)
+        return math.inf
+
+    def _collect_cleaning(self, step: Background) -> None:
+        if step.error is not None:
+            self.cleanup_failures[_CLEANING] = str(step.error) or repr(step.error)
+            self._not_before[_CLEANING, ""] = self._next_try(_CLEANING, step.error)
+            return
+        cleaned: Cleaned = step.result
+        self.cleanup_failures.pop(_CLEANING, None)
+        self.cleanup_failures |= cleaned.failures
+        self._damage.update(cleaned.failures.keys())
+        for name in cleaned.freed:
+            self.cleanup_failures.pop(name, None)
+        if cleaned.busy:
+            self._not_before[_CLEANING, ""] = time.monotonic() + _BUSY_SECONDS
+
+    def _is_due(self, name: str, key: str) -> bool:
+        wait = self._not_before.get((name, key), 0) - time.monotonic()
+        has_failed = name in self.failures or name in self.cleanup_failures
+        if wait > 0 and not has_failed:
+            self._look_again_in(wait)
+        # When training has ended, the last try does not wait for the cooldown.
+        is_draining = self._mode != "watch" and not self._work.trainer_needs
+        return wait <= 0 or (has_failed and is_draining and wait < math.inf)
+
+    def _start_grafts(self, entries: list[Entry]) -> None:
+        work, wanted = self._work, self._work.wanted()
+        for entry in entries:
+            redo = not work.settings.skip_done and entry.name not in self._looked_at
+            if wanted is None or entry.state not in (State.PENDING, *((State.GRAFTED, State.FAILED) if redo else ())):
+                continue
+            self.awaited.add(entry.name)
+            if entry.name in self._running or len(work.active) >= work.settings.parallel:
+                continue
+            key = wanted.key(entry.fingerprint)
+            if (
+                self._is_due(entry.name, key)
+                and self._is_stable(entry)
+                and self._is_free(entry)
+                and self._has_room(entry, entries)
+            ):
+                if entry.detail:
+                    log.info("%s is grafted again: %s", entry.name, entry.detail)
+                if self._damage[entry.name] <= max(work.settings.retries, 1):
+                    self.cleanup_failures.pop(entry.name, None)
+                work.active.add(entry.name)
+                self._running[entry.name] = Background(partial(self._steps.graft, entry.checkpoint), work.wake), key
+
+    def _is_stable(self, entry: Entry) -> bool:
+        settings = self._work.settings
+        wait = entry.checkpoint.last_change + settings.stable_seconds - time.time() if settings.stable_seconds else 0
+        if wait <= 0:
+            return True
+        self._say_once(f"{entry.name} is held until its files have not changed for {settings.stable_seconds:g} s")
+        if self._mode == "watch" or self._trainer or (self._mode == "once" and wait <= settings.poll_seconds):
+            self._look_again_in(wait)
+        return False
+
+    def _is_free(self, entry: Entry) -> bool:
+        """Asking first spares a failed task run for each checkpoint that another merge has in hand."""
+        try:
+            with suppress(OSError), lock_in(self._work.root, entry.name, entry.name):  # The graft reports an OSError.
+                pass
+        except BusyError:
+            self._say_once(f"{entry.name} is in the hands of another regraft process")
+            self._look_again_in(_BUSY_SECONDS)
+            return False
+        return True
+
+    def _has_room(self, entry: Entry, entries: list[Entry]) -> bool:
+        """With no trainer to protect and no clean-up to hope for, the graft is tried, and says what it lacks."""
+        work = self._work
+        with suppress(RegraftError, OSError):
+            problem = work.why_no_room(entry.checkpoint)
+            may_free = problem and work.retention and (self._running or self._cleanable(entries) is not None)
+            if problem and (work.trainer_needs or may_free):
+                self._say_once(f"{entry.name} waits: {problem}", key=f"room {entry.name}", level=logging.WARNING)
+                return False
+        return True
+
+    def _cleanable(self, entries: list[Entry]) -> set[str] | None:
+        """If there is something to delete now, the checkpoints to leave alone."""
+        work = self._work
+        if work.retention is None or _CLEANING in self._running:
+            return None
+        skip = {*self._running, *self.cleanup_failures}
+        if not work.settings.skip_done:
+            skip |= self.awaited - self._looked_at
+        plan = plan_for(work.root, entries, work.wanted(), work.retention, skip)
+        return skip if plan.deletions and self._is_due(_CLEANING, "") else None
+
+    def _start_cleaning(self, entries: list[Entry]) -> None:
+        if (skip := self._cleanable(entries)) is not None:
+            self._running[_CLEANING] = Background(partial(self._steps.clean_up, skip), self._work.wake), ""
+
+    def _note_trainer(self, entries: list[Entry], training: bool) -> None:
+        """Keeps `trainer_needs` up to date. A trainer that is not ours counts as running while we watch for it."""
+        newest = newest_complete([entry.checkpoint for entry in entries]) if training or self._mode != "once" else None
+        if newest and not training and (self._trainer or newest.is_end_of_run or not self._may_be_running(newest)):
+            newest = None
+        sizes = (found.st_size for found in newest.own_files.values()) if newest else ()
+        self._work.trainer_needs = max(sum(sizes), int(training))
+        if newest and not self._trainer:
+            self._warn_of_rotation(newest)
+
+    def _may_be_running(self, newest: Checkpoint) -> bool:
+        quiet_limit = self._work.settings.idle_limit_seconds or math.inf
+        return self._mode == "watch" or time.time() - newest.last_change < quiet_limit
+
+    def _warn_of_rotation(self, newest: Checkpoint) -> None:
+        limit, is_known = newest.trainer_setting("save_total_limit"), newest.trainer_setting("output_dir") is not None
+        if limit or not is_known:
+            cause = (
+                f"The trainer has save_total_limit={limit}, so it"
+                if limit
+                else "If the trainer sets save_total_limit, it"
+            )
+            self._say_once(
+                f"{cause} deletes whole checkpoint folders, grafted or not, and their grafts with them. "
+                "Unset it, and let --cleanup free the space.",
+                level=logging.WARNING,
+            )
+
+    def _note_news(self, entries: list[Entry]) -> None:
+        outline = [
+            (entry.name, entry.checkpoint.last_change if entry.state is State.INCOMPLETE else entry.fingerprint)
+            for entry in entries
+        ]
+        if outline != self._outline:
+            self._outline, self._last_news = outline, time.monotonic()
+
+    def _remove_litter(self) -> None:
+        """What a graft that was killed left beside a checkpoint."""
+        for entry in self._work.survey():
+            if has_litter(entry.graft):
+                with suppress(BusyError), lock_in(self._work.root, entry.name, entry.name), owning(entry.graft):
+                    log.info("%s: removed what an interrupted run left", entry.name)
+
+    def _look_again_in(self, seconds: float) -> None:
+        self._next_look = min(self._next_look, time.monotonic() + seconds)
+
+    def _say_once(self, message: str, key: str | None = None, level: int = logging.INFO) -> None:
+        if (key or message) not in self._said:
+            self._said.add(key or message)
+            log.log(level, "%s", message)

@@ -1,0 +1,167 @@
+"""What the steps of one merge share, and the steps themselves: graft, verify, clean up."""
+
+import logging
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.errors import BusyError, InputError, PassingError, StoppedError, UsageError
+from regraft.graft.manifest import Manifest
+from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.graft.sources import Donors
+from regraft.hardware.gpus import reset_idle_gpus
+from regraft.merging import job
+from regraft.merging.settings import MergeSettings
+from regraft.process.calls import Result, call_in_child, send_progress
+from regraft.retention.delete import Cleaned, clean
+from regraft.retention.settings import RetentionSettings
+from regraft.root.journal import lock_in
+from regraft.root.survey import Entry, Wanted, survey
+from regraft.storage import free_bytes, tree_bytes
+from regraft.weights.blocks import Progress
+from regraft.weights.dtypes import SAVE_DTYPES
+from regraft.wording import size_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Work:
+    root: Path
+    donors: Donors | None  # None in a run that grafts nothing.
+    graft_settings: GraftSettings
+    settings: MergeSettings
+    retention: RetentionSettings | None  # None: nothing is deleted.
+    stop: threading.Event = field(default_factory=threading.Event)
+    wake: threading.Event = field(default_factory=threading.Event)  # Set when it is worth looking at ROOT again.
+    trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
+    active: set[str] = field(default_factory=set)  # Checkpoints that have, or are about to take, a turn at grafting.
+    seconds: dict[str, float] = field(default_factory=dict)
+    freed: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._turns = threading.Semaphore(self.settings.parallel)
+        self._children = 0
+        self._children_changed = threading.Condition()
+
+    def prepare(self, model: ModelSettings) -> None:
+        """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
+        self.donors = locate_donors(model, self.graft_settings)
+        if python := self.settings.python_bin:
+            _check_interpreter(python)
+
+    def wanted(self) -> Wanted | None:
+        return Wanted(self.donors.records(), self.graft_settings.options()) if self.donors else None
+
+    def survey(self) -> list[Entry]:
+        return survey(self.root, self.wanted())
+
+    def why_no_room(self, checkpoint: Checkpoint) -> str | None:
+        """A graft must leave room for the trainer's next checkpoint, on the disk and within the budget."""
+        size = checkpoint.value_count * SAVE_DTYPES[self.graft_settings.save_dtype].size
+        room = free_bytes(self.root)
+        if self.trainer_needs and self.retention and self.retention.disk_budget:
+            room = min(room, self.retention.disk_budget - tree_bytes(self.root))
+        if room >= size + self.trainer_needs:
+            return None
+        trainer = f", and the trainer's next checkpoint {size_text(self.trainer_needs)}" if self.trainer_needs else ""
+        return f"its graft needs {size_text(size)}{trainer}; there is room for {size_text(max(room, 0))}"
+
+    def graft(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Manifest | None:
+        assert self.donors
+        redo = not self.settings.skip_done
+        call = partial(job.graft_in_place, checkpoint.afresh(), self.donors, self.graft_settings, redo, send_progress)
+        with self._turn(checkpoint.name):
+            if self.trainer_needs and (problem := self.why_no_room(checkpoint)):
+                raise PassingError(f"{checkpoint.path}: {problem}. Free some space.")
+            started = time.monotonic()
+            manifest = self._call(checkpoint.name, call, progress)
+        if manifest:
+            self.seconds[checkpoint.name] = time.monotonic() - started
+            if self.settings.drop_caches:
+                job.drop_caches(checkpoint, self.donors)
+            if self.settings.gpu_reset and not self.trainer_needs:
+                reset_idle_gpus()
+        return manifest
+
+    def verify(self, checkpoint: Checkpoint) -> None:
+        self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()))
+
+    def clean_up(self, skip: set[str]) -> Cleaned:
+        assert self.retention
+        cleaned = self._call("clean-up", partial(clean, self.root, self.wanted(), self.retention, self.donors, skip))
+        for name, size in cleaned.freed.items():
+            self.freed[name] = self.freed.get(name, 0) + size
+        return cleaned
+
+    def end(self) -> None:
+        """Stop every child, and wait until each has tidied up. A task that only waits to retry is left behind."""
+        self.stop.set()
+        with self._children_changed:
+            self._children_changed.wait_for(lambda: not self._children)
+
+    @contextmanager
+    def counted_child(self) -> Iterator[None]:
+        with self._children_changed:
+            if self.stop.is_set():
+                raise StoppedError("the run was stopped")
+            self._children += 1
+        try:
+            yield
+        finally:
+            with self._children_changed:
+                self._children -= 1
+                self._children_changed.notify_all()
+
+    def _call(self, subject: str, call: Callable[[], Result], progress: Progress | None = None) -> Result:
+        python, background = self.settings.python_bin, bool(self.trainer_needs)
+        with self.counted_child():
+            return call_in_child(subject, call, self.stop, python=python, background=background, progress=progress)
+
+    @contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        """Held for one attempt only, so that a checkpoint that waits to retry delays no other."""
+        self.active.add(name)
+        try:
+            with self._turns:
+                yield
+        finally:
+            self.active.discard(name)
+            self.wake.set()
+
+
+def locate_donors(model: ModelSettings, graft: GraftSettings) -> Donors:
+    return Donors.locate(model.residual, model.base, model.instruct, graft.options())
+
+
+@contextmanager
+def only_scheduled_merge(root: Path) -> Iterator[bool]:
+    """False if another scheduled merge is at work on ROOT. A lock, since Prefect's limits outlive a killed run."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_in(root, "scheduled-merge", root))
+        except BusyError:
+            log.info("the last scheduled merge is still at work, so this one does nothing")
+            yield False
+        else:
+            yield True
+
+
+def require_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise InputError(f"{root}: no such folder. Check the path.")
+
+
+def _check_interpreter(python: str) -> None:
+    try:
+        subprocess.run([python, "-P", "-c", "import regraft.merging.job"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise UsageError(
+            f"{python}: cannot run regraft. Install regraft in it, or unset PYTHON_BIN (merge.python_bin)."
+        ) from None

@@ -1,0 +1,102 @@
+"""Runs every check. One that fails becomes a finding, and stops no other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from regraft import hub
+from regraft.errors import RegraftError, UsageError, explaining_os_errors
+from regraft.estimates.workload import ModelSize
+from regraft.graft.sources import Source, open_tensors
+from regraft.launch.job import Batch, Job
+from regraft.launch.placement import Placement
+from regraft.launch.session import finished_at, place_here
+from regraft.preflight import machine, method, predictions, run
+from regraft.preflight.batch import starting_batch
+from regraft.preflight.findings import Finding, Report
+from regraft.preflight.model_size import measure_model
+from regraft.preflight.subject import Subject
+from regraft.root.claim import plan_start
+from regraft.training.tokens import load_tokenizer
+from regraft.weights.dtypes import SAVE_DTYPES
+
+
+def run_preflight(subject: Subject) -> Report:
+    job, settings = subject.job, subject.settings
+    leads = job.train.node_rank == 0
+    report = Report(Batch(1, 1, False))
+    findings = report.findings
+
+    @contextmanager
+    def check(name: str) -> Iterator[None]:
+        try:
+            with explaining_os_errors(name):
+                yield
+        except RegraftError as error:
+            is_usage = isinstance(error, UsageError)
+            messages = str(error).splitlines() if is_usage else [str(error)]
+            findings.extend(Finding("error", "config" if is_usage else name, message) for message in messages)
+
+    placement = model = None
+    with check("config"):
+        report.batch = job.batch
+        placement = place_here(job)
+        findings += machine.check_gpus(job, placement, settings)
+        findings += machine.check_environment(job, placement)
+        findings += run.check_arguments(job, placement, subject.graft is not None, subject.retention is not None)
+    findings += method.check_method(job)
+    findings += machine.check_thresholds(job, settings)
+    findings += machine.check_port(job)
+    findings += machine.check_file_system(job.root)
+    if leads:
+        with check("resume"):
+            findings += run.check_resume(job, placement, plan_start(job.root, job.base, subject.restart))
+    findings += run.check_token(job)
+    with check("model"):
+        model = measure_model(job.base)
+        findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
+        if not job.train.script:
+            open_tensors(Source.locate(job.base), "base")
+            load_tokenizer(hub.locate(job.base, weights=False), None)
+    if subject.graft and model and leads:
+        with check("residual"):
+            findings += run.check_residual(job, subject.graft)
+    characters: list[int] = []
+    for source in (*job.data.train, *job.data.validation) if job.data and leads and not job.train.script else ():
+        with check("data"):
+            findings += run.check_source(job, job.data, source, characters)  # type: ignore[arg-type]
+    model = model or (ModelSize(settings.parameters) if settings.parameters else None)
+    if model and placement:
+        with check("predictions"):
+            _predict(subject, placement, model, _epoch_characters(job, characters), report)
+    report.findings = [
+        replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
+        for each in findings
+    ]
+    return report
+
+
+def _epoch_characters(job: Job, characters: list[int]) -> int | None:
+    if not job.data or len(characters) < len(job.data.train) + len(job.data.validation):
+        return None
+    weights = [source.weight or 0 for source in job.data.train]
+    return int(characters[0] * sum(weights) / weights[0]) if weights[0] else sum(characters[: len(weights)])
+
+
+def _predict(subject: Subject, placement: Placement, model: ModelSize, characters: int | None, report: Report) -> None:
+    job = subject.job
+    report.batch, why = starting_batch(job, placement, model, subject.restart)
+    if why:
+        report.findings.append(Finding("ok", "batch", f"{report.batch}: {why}."))
+    if finished_at(job) and not subject.restart:
+        return
+    workload = predictions.workload_of(job, placement, model, report.batch)
+    report.findings += predictions.check_memory(workload, placement, report.predicted)
+    if job.train.node_rank == 0:
+        saves = predictions.count_saves(job, workload, characters)
+        value_bytes = SAVE_DTYPES[subject.graft.save_dtype].size if subject.graft else 0
+        report.findings += predictions.check_disk(
+            job, workload, saves, subject.retention, value_bytes, report.predicted
+        )
+        peak = report.predicted["peak_disk_bytes"]
+        report.findings += predictions.check_disk_threshold(peak, subject.settings.min_free_disk_gb)

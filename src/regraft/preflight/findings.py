@@ -1,0 +1,38 @@
+"""What preflight found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from regraft.errors import InputError, UsageError
+from regraft.launch.job import Batch
+from regraft.wording import counted
+
+Level = Literal["ok", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    check: str
+    message: str
+    fix: str = ""  # Empty if there is nothing to do, or the message ends with it.
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")
+
+
+@dataclass
+class Report:
+    batch: Batch  # To start with: as configured, as tuned, or as the run last had it.
+    findings: list[Finding] = field(default_factory=list)
+    predicted: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
+    def raise_if_failed(self, *, listing: bool = True) -> None:
+        if errors := self.errors:
+            kind = UsageError if any(error.check == "config" for error in errors) else InputError
+            headline = f"preflight found {counted(len(errors), 'error')}"
+            raise kind("\n  ".join([f"{headline}:", *map(str, errors)]) if listing else headline)

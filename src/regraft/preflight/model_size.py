@@ -1,0 +1,49 @@
+"""Measures a model without loading its weights."""
+
+import math
+
+from regraft import hub
+from regraft.checkpoints.model_files import CONFIG, TOKENIZER_FILES
+from regraft.errors import InputError
+from regraft.estimates.workload import ModelSize
+from regraft.graft.conversion import empty_model
+from regraft.graft.model_config import setting
+from regraft.storage import read_json, tree_bytes
+from regraft.weights.index import open_weights
+
+
+def measure_model(name: str) -> ModelSize:
+    """From the config alone where transformers knows the architecture; else from the weights' headers."""
+    folder = hub.locate(name, weights=False)
+    if not (folder / CONFIG).is_file():
+        adapter = " It is an adapter: name its base model." * (folder / "adapter_config.json").exists()
+        raise InputError(f"{folder}: has no {CONFIG}, so it is no model.{adapter or ' Check model.base.'}")
+    config = read_json(folder / CONFIG)
+    # As the trainer loads it: a multimodal model often comes without its vision tower.
+    model = empty_model(config | {"architectures": None}) or empty_model(config)
+    tied = 0
+    if model is None:
+        shapes = [tensor.shape for tensor in open_weights(hub.locate(name)).tensors.values()]
+    else:
+        shapes = [tuple(weight.shape) for weight in model.parameters()]
+        tied = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False)) - sum(
+            map(math.prod, shapes)
+        )
+
+    def number(*keys: str) -> int:
+        return next((value for key in keys if isinstance(value := setting(config, key), int)), 0)
+
+    hidden = number("hidden_size", "n_embd", "d_model")
+    width = number("moe_intermediate_size", "intermediate_size", "n_inner") or 4 * hidden
+    experts = (number("num_experts_per_tok") or 1) + number("n_shared_experts")
+    return ModelSize(
+        parameters=sum(map(math.prod, shapes)),
+        layers=number("num_hidden_layers", "n_layer", "num_layers"),
+        hidden=hidden,
+        active_width=width * experts + number("shared_expert_intermediate_size"),
+        vocabulary=number("vocab_size"),
+        tied_parameters=tied,
+        largest_tensor=max(map(math.prod, shapes)),
+        factored_states=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes),
+        side_file_bytes=sum(tree_bytes(folder / file) for file in TOKENIZER_FILES),
+    )

@@ -1,0 +1,21 @@
+"""TCP ports on this machine."""
+
+import socket
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def is_free(port: int, host: str = "127.0.0.1") -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # As servers do: a closed connection is no obstacle.
+        try:
+            probe.bind((host, port))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Pure keep-policies over plain records, and the one function that deletes."""

@@ -1,0 +1,116 @@
+"""Turns what is under ROOT into the records that the policies decide on. The invariants are applied here."""
+
+import stat
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import natural_order, newest_complete, resume_point
+from regraft.retention.policy import Decision, Record, plan_cleanup
+from regraft.retention.settings import RetentionSettings
+from regraft.root.journal import Journal
+from regraft.root.survey import Entry, State, Wanted
+from regraft.storage import tree_bytes
+
+
+@dataclass(frozen=True)
+class CleanupPlan:
+    items: list[tuple[Entry, Decision]]
+    successors: list[Checkpoint]  # The resume point and the newest complete one: why the older ones may go.
+
+    @property
+    def deletions(self) -> list[tuple[Entry, Decision]]:
+        return [
+            (entry, decision) for entry, decision in self.items if decision.deletes_source or decision.deletes_graft
+        ]
+
+    @property
+    def freed(self) -> int:
+        return sum(decision.freed for _, decision in self.items)
+
+
+def deletable_files(entry: Entry) -> dict[str, int]:
+    """The size of each file that the layout names. A symlink is the user's doing, and stays."""
+    return {name: found.st_size for name, found in entry.checkpoint.own_files.items() if stat.S_ISREG(found.st_mode)}
+
+
+def plan_for(
+    root: Path, entries: list[Entry], wanted: Wanted | None, settings: RetentionSettings, busy: Collection[str] = ()
+) -> CleanupPlan:
+    checkpoints = [entry.checkpoint for entry in entries]
+    newest, resume = newest_complete(checkpoints), resume_point(checkpoints)
+    protected = _protected(checkpoints, newest, resume) | dict.fromkeys(busy, "it is being worked on")
+    journal = Journal(root)
+    known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
+    ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
+    scores = newest.scores(settings.metric) if newest else {}
+    manifests = [entry.manifest for entry in entries if entry.manifest]
+    donors = [
+        found for each in (*manifests, wanted) if each for role, found in each.inputs.items() if role != "checkpoint"
+    ]
+    in_use = {Path(location).resolve() for location in {donor.location for donor in donors}}
+    in_use |= {(each.path / name).resolve().parent for each in (newest, resume) if each for name in each.own_files}
+    grafts_nothing = wanted is None and not any(entry.graft.exists() for entry in entries)
+    records = []
+    for entry in entries:
+        files = deletable_files(entry)
+        pruned = entry.state is State.PRUNED
+        # A graft that is still there after it was pruned is what an interrupted deletion left.
+        has_graft = entry.manifest is not None and (pruned or entry.state in (State.GRAFTED, State.FINAL))
+        records.append(
+            Record(
+                name=entry.name,
+                ordinal=ordinals[entry.name],
+                source_bytes=sum(files.values()) if files else None,
+                graft_bytes=entry.manifest.size if entry.manifest and has_graft else None,
+                score=scores.get(entry.checkpoint.step or -1),
+                protected=protected.get(entry.name) or _untouchable(entry, in_use),
+                held=_held(entry, settings, grafts_nothing),
+                graft_was_pruned=pruned and not entry.has_remnants,
+                source_half_gone=entry.has_remnants,
+                graft_half_gone=pruned and has_graft,
+            )
+        )
+    decisions = plan_cleanup(records, settings, tree_bytes(root) if settings.disk_budget else 0)
+    return CleanupPlan(list(zip(entries, decisions, strict=True)), [each for each in (resume, newest) if each])
+
+
+def _protected(checkpoints: list[Checkpoint], newest: Checkpoint | None, resume: Checkpoint | None) -> dict[str, str]:
+    oldest_needed = resume or newest
+    if oldest_needed is None or newest is None:
+        return {each.name: "the run has no complete checkpoint" for each in checkpoints}
+    reason = f"newer than the {'resume' if resume else 'newest complete'} checkpoint"
+    protected = {each.name: reason for each in checkpoints[checkpoints.index(oldest_needed) :]}
+    protected |= {each.name: "its name has no step" for each in checkpoints if each.step is None}
+    if newest.needed_by_trainer:
+        protected[newest.needed_by_trainer] = "the trainer's best so far, which it may load when it ends"
+    protected[newest.name] = "the newest complete checkpoint"
+    if resume:
+        protected[resume.name] = "the resume checkpoint"
+    return protected
+
+
+def _untouchable(entry: Entry, in_use: set[Path]) -> str | None:
+    if entry.checkpoint.path.is_symlink() or entry.graft.is_symlink():
+        return "it is behind a symlink"
+    folder = entry.checkpoint.path.resolve()
+    return "it is an input of other checkpoints" if {folder, folder / entry.graft.name} & in_use else None
+
+
+def _held(entry: Entry, settings: RetentionSettings, grafts_nothing: bool) -> str | None:
+    if entry.has_remnants or entry.state is State.PRUNED:
+        return None
+    if entry.state is State.GRAFTED and entry.manifest:
+        report = entry.manifest.report
+        if (report.partial or report.doubtful_lineage) and not settings.allow_lossy:
+            flaw = "is partial" if report.partial else "was warned of its lineage"
+            return f"its graft {flaw}; retention.allow_lossy lets it go"
+        return None
+    if entry.state is State.PENDING and grafts_nothing:
+        return None if settings.prune_ungrafted else "it has no graft; retention.prune_ungrafted lets it go"
+    return {
+        State.PENDING: "it has no graft that is done",
+        State.FAILED: "its graft failed",
+        State.LEGACY: "a graft without a manifest justifies no deletion",
+    }.get(entry.state, "it is not whole, so its graft cannot be checked against it")

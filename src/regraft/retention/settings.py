@@ -1,0 +1,37 @@
+"""The `retention` section of a config."""
+
+from typing import Annotated
+
+from pydantic import ByteSize, Field, PlainSerializer
+
+from regraft.settings import Settings
+
+
+class Keep(Settings):
+    """What any of these names is kept."""
+
+    latest: int = Field(1, ge=1)
+    """The newest N."""
+    every: int | None = Field(None, ge=1)
+    """Every Nth of the run's checkpoints, counting those already cleaned up."""
+    best: int = Field(0, ge=0)
+    """The N with the best `metric`."""
+
+
+class RetentionSettings(Settings):
+    checkpoints: Keep = Keep()
+    """Which checkpoints keep their own weights and training state."""
+    grafts: Keep | None = None
+    """Which grafts are kept. Left out: all."""
+    metric: str = "eval_loss"
+    """What `best` ranks by: a key of the trainer's log."""
+    higher_is_better: bool = False
+    """Whether a higher `metric` is the better one."""
+    disk_budget: Annotated[ByteSize, Field(gt=0), PlainSerializer(int)] | None = None
+    """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
+    allow_lossy: bool = False
+    """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
+    prune_final_grafts: bool = False
+    """Let a graft go even when it is the last copy of its checkpoint."""
+    prune_ungrafted: bool = False
+    """In a run that grafts nothing, let old checkpoints go."""

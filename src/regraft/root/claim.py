@@ -1,0 +1,68 @@
+"""Makes ROOT safe to train into: a trainer never writes over a checkpoint."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.errors import InputError
+from regraft.root.journal import Journal, lock_in
+from regraft.root.run_file import RUN_FILE, read_run_settings
+from regraft.storage import sync
+from regraft.wording import few
+
+SET_ASIDE = "set-aside"
+_RESTART = f"Choose another output_dir, or pass --restart to move the old run into {SET_ASIDE}/ and start afresh."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    resume: Checkpoint | None
+    in_the_way: list[Checkpoint]
+    count: int  # Of all checkpoints under ROOT.
+
+
+def plan_start(root: Path, base: str, restart: bool = False) -> Start:
+    """Where training would start, and what must be moved first. Refuses a ROOT that would lose its run."""
+    checkpoints = find_checkpoints(root)
+    if restart or not checkpoints:
+        return Start(None, checkpoints, len(checkpoints))
+    earlier_base = (read_run_settings(root).get("model") or {}).get("base", base)
+    if earlier_base != base:
+        raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
+    resume = resume_point(checkpoints)
+    if resume:
+        newer = checkpoints[checkpoints.index(resume) + 1 :]
+        return Start(resume, [each for each in newer if each.step is not None], len(checkpoints))
+    # Our own trainer, killed during its very first save, has nothing to lose.
+    if (root / RUN_FILE).exists() and len(checkpoints) == 1 and checkpoints[0].why_incomplete:
+        return Start(None, checkpoints, 1)
+    newest = checkpoints[-1]
+    raise InputError(
+        f"{root}: none of its checkpoints can be resumed ({newest.name}: {newest.why_not_resumable}). {_RESTART}"
+    )
+
+
+def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
+    if not checkpoints:
+        return
+    folder = root / SET_ASIDE / f"{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**9:09d}"
+    folder.mkdir(parents=True)
+    if (root / RUN_FILE).exists():
+        (folder / RUN_FILE).write_bytes((root / RUN_FILE).read_bytes())
+    for checkpoint in checkpoints:
+        with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
+            checkpoint.path.rename(folder / checkpoint.name)
+            Journal(root).forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned", "finished")
+    for changed in (folder, folder.parent, root):
+        sync(changed)
+    log.warning("moved %s to %s, out of the trainer's way", few(each.name for each in checkpoints), folder)
+
+
+def was_set_aside(root: Path, name: str) -> bool:
+    return any((folder / name).exists() for folder in root.glob(f"{SET_ASIDE}/*"))

@@ -1,0 +1,81 @@
+"""ROOT/.regraft: locks, and marks for what the checkpoints themselves cannot show.
+
+A mark is a file named `CHECKPOINT@KIND@KEY`. Most are empty, so that they can be made on a full disk, which is just
+when clean-up is needed.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, cast
+
+from regraft.storage import locked, sync
+
+MarkKind = Literal[
+    "failed",  # A lasting fault. The key covers all inputs and settings; the file holds the message.
+    "damaged",  # The graft failed a read-back. The key names its manifest.
+    "cleaned",  # Deleting the checkpoint's own files has begun. The key is their fingerprint.
+    "pruned",  # Deleting the graft has begun. The key is its checkpoint's fingerprint.
+    "launched",  # Training was started. The key covers its settings; the file holds the batch in use.
+    "finished",  # Training reached its end here. The key covers its settings.
+]
+
+
+class Journal:
+    """The marks as they were when it was made, or last changed through it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._folder = root / ".regraft" / "marks-v1"
+        self._keys: dict[tuple[str, str], set[str]] = defaultdict(set)
+        with suppress(FileNotFoundError):
+            for mark in os.listdir(self._folder):
+                if mark.count("@") >= 2:
+                    name, kind, key = mark.rsplit("@", 2)
+                    self._keys[name, kind].add(key)
+
+    def keys(self, name: str, kind: MarkKind) -> set[str]:
+        return self._keys.get((name, kind), set())
+
+    def names(self, kind: MarkKind) -> set[str]:
+        return {name for (name, found), keys in self._keys.items() if found == kind and keys}
+
+    def text(self, name: str, kind: MarkKind, key: str) -> str:
+        with suppress(FileNotFoundError):
+            return self._path(name, kind, key).read_text(errors="replace")
+        return ""
+
+    def time_ns(self, name: str, kind: MarkKind) -> int:
+        """When the newest such mark was made; 0 if there is none."""
+        with suppress(FileNotFoundError):
+            return max((self._path(name, kind, key).stat().st_mtime_ns for key in self.keys(name, kind)), default=0)
+        return 0
+
+    def mark(self, name: str, kind: MarkKind, key: str, text: str = "") -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path(name, kind, key).write_text(text, errors="backslashreplace")
+        sync(self._folder)
+        self._keys[name, kind].add(key)
+
+    def forget(self, name: str, *kinds: MarkKind) -> None:
+        for kind in kinds:
+            for key in self._keys.pop((name, kind), ()):
+                self._path(name, kind, key).unlink(missing_ok=True)
+
+    def forget_all(self) -> None:
+        for name, kind in list(self._keys):
+            self.forget(name, cast(MarkKind, kind))
+
+    def _path(self, name: str, kind: MarkKind, key: str) -> Path:
+        return self._folder / f"{name}@{kind}@{key}"
+
+
+@contextmanager
+def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> Iterator[int]:
+    """The lock of a checkpoint, by its name, or of a role such as `trainer`."""
+    for folder in (".regraft", ".regraft/locks", ".regraft/marks-v1"):
+        (root / folder).mkdir(exist_ok=True)
+    with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:
+        yield descriptor

@@ -1,0 +1,55 @@
+"""What the settings models of all packages share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+
+from regraft import hub
+
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section(cls, given: Any) -> Any:
+        """In YAML, a section with nothing under it is null."""
+        return {} if given is None else given
+
+
+def _as_text(given: Any) -> Any:
+    is_spelled_out = isinstance(given, os.PathLike) or (isinstance(given, int) and not isinstance(given, bool))
+    return str(given) if is_spelled_out else given
+
+
+def _absolute(path: str, info: ValidationInfo) -> str:
+    """The validation context is the folder that relative paths start from. A deployment's run has none."""
+    if not path.strip() or "\0" in path:
+        raise ValueError("must be a path")
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path) and info.context is None:
+        raise ValueError(f"{path} must be an absolute path, because a deployment's run starts in a temporary folder")
+    return os.path.abspath(Path(info.context or "", path))
+
+
+def _absolute_or_hub_id(name: str, info: ValidationInfo) -> str:
+    return name if hub.is_hub_id(name, info.context or Path()) else _absolute(name, info)
+
+
+def is_data_file(name: str) -> bool:
+    """`data/corpus.jsonl` has the form of a hub id, but is surely a file."""
+    return "/" not in name or Path(name).suffix.lower() in DATA_SUFFIXES
+
+
+def _data_path(name: str, info: ValidationInfo) -> str:
+    return _absolute(name, info) if is_data_file(name) else _absolute_or_hub_id(name, info)
+
+
+DataPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(_data_path)]
+LocalPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(_absolute)]
+PathOrHubId = Annotated[str, BeforeValidator(_as_text), AfterValidator(_absolute_or_hub_id)]

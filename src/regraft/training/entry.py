@@ -1,0 +1,92 @@
+"""The built-in trainer, one rank of it: `python -m regraft.training.entry SPEC`."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import InputError, UsageError
+from regraft.training.spec import LASTING_FAULT, TrainerSpec
+
+
+def train(spec: TrainerSpec) -> None:
+    import torch
+    import transformers
+
+    from regraft.training.arguments import checked_arguments
+    from regraft.training.dataset import collate, load_sets, token_count
+    from regraft.training.steps import SupervisedTrainer
+    from regraft.training.tokens import load_tokenizer
+
+    transformers.logging.disable_progress_bar()
+    # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
+    tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)
+    train_set, validation_set = load_sets(spec.data, tokenizer, Path(spec.cache))
+    given = checked_arguments(spec.arguments)
+    if given.get("use_cpu") and given.get("deepspeed"):
+        _without_shared_memory_op()
+    try:
+        arguments = transformers.TrainingArguments(**given)
+    except ValueError as error:
+        raise UsageError(f"train.args: {error}") from None
+    sequences_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    tokens_a_step = token_count(train_set) / len(train_set) * sequences_a_step
+    if spec.tokens:
+        arguments.max_steps = math.ceil(spec.tokens / tokens_a_step)
+
+    transformers.set_seed(arguments.seed)
+    # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
+    weights = spec.resume if spec.resume and not arguments.deepspeed else spec.base
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        weights,
+        dtype=getattr(torch, spec.weights_dtype),
+        trust_remote_code=spec.trust_remote_code,
+        output_loading_info=True,
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values.")
+    model.generation_config = _savable(model.generation_config)
+    vars(tokenizer).pop("borrowed", None)
+    trainer = SupervisedTrainer(
+        model=model,
+        args=arguments,
+        train_dataset=train_set,
+        eval_dataset=validation_set,
+        data_collator=collate,
+        processing_class=tokenizer,
+    )
+    trainer.train_supervised(spec.resume, tokens_a_step)
+
+
+def _without_shared_memory_op() -> None:
+    """On a CPU, DeepSpeed would spend minutes compiling an optional all-reduce, and leave shared memory behind."""
+    import deepspeed.ops
+
+    for name in deepspeed.ops.__compatible_ops__:
+        if "shm" in name:
+            deepspeed.ops.__compatible_ops__[name] = False
+
+
+def _savable(generation: Any) -> Any:
+    """transformers loads settings such as `temperature` without `do_sample`, but refuses to save them."""
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        ids = {name: value for name, value in generation.to_diff_dict().items() if name.endswith("_token_id")}
+        return type(generation)(**{name: value for name, value in ids.items() if value != -1})
+    return generation
+
+
+def main() -> int:
+    # DeepSpeed's launcher puts --local_rank before the spec.
+    spec = TrainerSpec.model_validate_json(Path(sys.argv[-1]).read_bytes())
+    try:
+        train(spec)
+    except (InputError, UsageError) as error:
+        print(LASTING_FAULT + " ".join(str(error).splitlines()), flush=True)
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

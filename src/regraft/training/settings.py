@@ -1,0 +1,55 @@
+"""The `data` section of a config."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from regraft.settings import DataPath, Settings
+
+
+class DataSource(Settings):
+    path: DataPath
+    """A JSONL (compressed or not), Parquet or text file; a folder or a glob of them; or a hub data set."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of the tokens, against the other sources' weights. An epoch is one pass over the first source."""
+    name: str | None = None
+    """A hub data set's configuration."""
+    split: str = "train"
+    """A hub data set's split."""
+    text_field: str | None = None
+    """In place of `data.text_field`."""
+
+
+def _as_sources(given: Any) -> Any:
+    listed = given if isinstance(given, list) else [given]
+    return [each if isinstance(each, dict | DataSource) else {"path": each} for each in listed]
+
+
+Sources = Annotated[
+    list[DataSource], BeforeValidator(_as_sources, json_schema_input_type=str | DataSource | list[str | DataSource])
+]
+
+
+class DataSettings(Settings):
+    train: Sources
+    """One source, or a list of them. Text is packed; chat `messages` are trained on the assistant's turns."""
+    validation: Sources = []
+    """Held-out sources, for `eval_loss`."""
+    validation_fraction: float = Field(0, ge=0, lt=1)
+    """Or hold out this share of the first training source."""
+    max_length: int = Field(2048, ge=2)
+    """Tokens in a sequence."""
+    text_field: str = "text"
+    """The field of a record that holds its text."""
+    messages_field: str = "messages"
+    """The field of a record that holds its conversation."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.train:
+            raise ValueError("`train` needs a source")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every training source a weight, or none")
+        if self.validation and self.validation_fraction:
+            raise ValueError("set `validation` or `validation_fraction`, not both")
+        return self

@@ -1,0 +1,22 @@
+"""All that the built-in trainer is told, and the lines with which it answers."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from regraft.training.settings import DataSettings
+
+LASTING_FAULT = "regraft cannot train: "  # Starts a line. No retry would help.
+ALREADY_FINISHED = "nothing is left to train after "
+
+
+class TrainerSpec(BaseModel):
+    base: str
+    template_from: str | None
+    data: DataSettings
+    cache: str
+    resume: str | None
+    tokens: int | None
+    weights_dtype: Literal["bfloat16", "float16", "float32"]
+    trust_remote_code: bool
+    arguments: dict[str, Any]  # For TrainingArguments.

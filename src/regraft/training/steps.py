@@ -1,0 +1,88 @@
+"""What happens at each step boundary: report progress, stop on NaN, and save when asked to stop."""
+
+import signal
+import time
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from transformers import PrinterCallback, Trainer, TrainerCallback
+
+from regraft.errors import InputError
+from regraft.training.spec import ALREADY_FINISHED
+
+_REPORT_SECONDS = 1.0
+
+
+class _AlreadyFinishedError(Exception):
+    pass
+
+
+class _Boundary(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, tokens_a_step: float) -> None:
+        self.loss: Any = 0.0  # Of the step so far.
+        self._tokens_a_step = tokens_a_step
+        self._asked_to_stop = False
+        self._reported = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:  # Trainer would train one more step.
+            raise _AlreadyFinishedError
+        # Only from here on: before the first step there is nothing to save, and SIGTERM may simply end the process.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
+        if state.is_world_process_zero:
+            print(f"training in {args.world_size} processes, from step {state.global_step}", flush=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        # The ranks get the signal at different moments, and must stop at the same step.
+        loss, asked = self._mean_over_ranks(args, self.loss, self._asked_to_stop)
+        self.loss = 0.0
+        is_last = state.global_step >= state.max_steps
+        control.should_save |= bool(asked) or is_last
+        control.should_training_stop |= bool(asked)
+        broken = control.should_save and not all(bool(weight.isfinite().all()) for weight in model.parameters())
+        if not torch.tensor(loss).isfinite() or (control.should_save and self._mean_over_ranks(args, broken)[0]):
+            raise InputError(
+                f"the loss or the weights became NaN or infinite at step {state.global_step}. Nothing was saved "
+                "from it. Lower the learning rate, or use bf16 in place of fp16."
+            )
+        if state.is_world_process_zero and (control.should_save or time.monotonic() > self._reported + _REPORT_SECONDS):
+            self._reported = time.monotonic()
+            tokens = round(state.global_step * self._tokens_a_step)
+            print(f"step {state.global_step}/{state.max_steps} loss {loss:.4f} tokens {tokens}", flush=True)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        if state.is_world_process_zero:
+            print(
+                f"validation loss {metrics.get('eval_loss', float('nan')):.4f} at step {state.global_step}", flush=True
+            )
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            print(f"saved checkpoint-{state.global_step}", flush=True)
+
+    @staticmethod
+    def _mean_over_ranks(args: Any, *values: Any) -> list[float]:
+        joined = torch.stack([torch.as_tensor(value, device=args.device).float() for value in values])
+        if distributed.is_initialized():
+            distributed.all_reduce(joined)
+        return [value / args.world_size for value in joined.tolist()]
+
+
+class SupervisedTrainer(Trainer):  # type: ignore[misc]
+    def train_supervised(self, resume: str | None, tokens_a_step: float) -> None:
+        self._boundary = _Boundary(tokens_a_step)
+        self.remove_callback(PrinterCallback)
+        self.add_callback(self._boundary)
+        try:
+            self.train(resume_from_checkpoint=resume)
+        except _AlreadyFinishedError:
+            print(f"{ALREADY_FINISHED}{resume}", flush=True)
+        if distributed.is_initialized():
+            distributed.barrier()
+            distributed.destroy_process_group()
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        loss = super().training_step(*arguments, **options)
+        self._boundary.loss = self._boundary.loss + loss.detach()
+        return loss

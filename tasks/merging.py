@@ -1,0 +1,67 @@
+"""graft, verify and clean up, and the watcher that starts them."""
+
+from functools import partial
+from typing import Any
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.errors import BusyError, RegraftError, StoppedError
+from regraft.graft.destination import GRAFT_FOLDER
+from regraft.graft.manifest import Manifest
+from regraft.merging.outcome import announce_retention, conclude
+from regraft.merging.watcher import Background, Mode, Steps, Watcher
+from regraft.retention.delete import Cleaned
+from regraft.tasks.policy import step
+from regraft.tasks.run import Run
+
+
+@step("graft {checkpoint.name}")
+def graft(run: Run, checkpoint: Checkpoint) -> Manifest | None:
+    return run.work.graft(checkpoint, lambda done, total: run.reporter.progress(checkpoint.name, done / total))
+
+
+@step("verify {checkpoint.name}")
+def verify(run: Run, checkpoint: Checkpoint) -> None:
+    run.work.verify(checkpoint)
+
+
+@step("clean up")
+def clean_up(run: Run, skip: set[str]) -> Cleaned:
+    return run.work.clean_up(skip)
+
+
+def _with_retries(task: Any, run: Run) -> Any:
+    settings = run.work.settings
+    return partial(
+        task.with_options(retries=settings.retries, retry_delay_seconds=settings.retry_cooldown_seconds), run
+    )
+
+
+def graft_and_verify(run: Run, checkpoint: Checkpoint) -> None:
+    run.is_news = True
+    try:
+        if manifest := _with_retries(graft, run)(checkpoint):
+            _with_retries(verify, run)(checkpoint)
+            folder = str(checkpoint.path / GRAFT_FOLDER)
+            run.reporter.event("checkpoint.grafted", checkpoint.path, graft=folder, warnings=manifest.report.warnings)
+    except (StoppedError, BusyError):
+        raise
+    except RegraftError as error:
+        run.reporter.event("graft.failed", checkpoint.path, error=str(error))
+        raise
+
+
+def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
+    """Graft, verify and clean up each checkpoint as it becomes ready. Returns the summary, or raises it."""
+    announce_retention(run.work)
+    steps = Steps(
+        graft=partial(graft_and_verify, run),
+        clean_up=_with_retries(clean_up, run),
+        report=lambda entries: run.show_checkpoints(entries, watcher.failures),
+    )
+    watcher = Watcher(run.work, steps, mode, trainer)
+    watcher.run()
+    run.is_news |= bool(run.work.freed)
+    if run.is_news:
+        run.show_checkpoints(run.work.survey(), watcher.cleanup_failures | watcher.failures, final=True)
+    run.summary = conclude(run.work, watcher, mode, trained_here=trainer is not None)
+    return run.summary
