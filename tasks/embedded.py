@@ -63,8 +63,9 @@ def require_server() -> None:
 
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
+            address = client.api_url.copy_with(userinfo=b"")
             raise RegraftError(
-                f"Prefect's server at {client.api_url.copy_with(userinfo=b'')} does not answer ({type(error).__name__}). "
+                f"Prefect's server at {address} does not answer ({type(error).__name__}). "
                 "Start it with `regraft up`, or unset PREFECT_API_URL to run without one."
             )
 

@@ -1,4 +1,4 @@
-"""Tells the user that a run has ended, through Prefect's notification blocks. It needs no automation, and so no server."""
+"""Tells the user that a run has ended, through Prefect's notification blocks. It needs no server."""
 
 from typing import Any
 

@@ -56,7 +56,7 @@ class RunConfig(MergeConfig):
         return Job(Path(self.output_dir), self.model, self.data, self.train)
 
     def retention_in_force(self) -> RetentionSettings | None:
-        """Trainer's `save_total_limit` is the default for `checkpoints.latest`, and with no grafts it allows pruning."""
+        """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""
         limit = 0 if self.train.script else int(self.job().number("save_total_limit"))
         if limit < 1 or (self.retention is None and self.model.grafts):
             return self.retention

@@ -97,7 +97,7 @@ def _check_lineage(
 
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:
-    """The base never trained its chat tokens' rows, so any movement there is noise that can keep a reply from ending."""
+    """The base never trained its chat tokens' rows, so movement there is noise that can keep a reply from ending."""
     if "base" not in matched.donors or options.special_token_rows == "instruct":
         return
     for name in filter(is_vocabulary, [*report.grafted, *report.partly_grafted]):

@@ -46,7 +46,7 @@ class Job:
 
     @cached_property
     def script_settings(self) -> dict[str, Any]:
-        """The user's script's own config, if it is in a format that can be parsed. Preflight reports one that is not."""
+        """The config of the user's script, if it can be parsed. Preflight reports one that cannot."""
         with suppress(UsageError):
             return read_document(Path(self.train.script_config)) if self.train.script_config else {}
         return {}
@@ -99,7 +99,8 @@ class Job:
     def key(self) -> str:
         """Changes when a finished run may have more to train."""
         train = self.train
-        what = (self.base, self.data, train.args, train.tokens, train.script, train.script_args, self.script_settings)
+        data = self.data and self.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
+        what = (self.base, data, train.args, train.tokens, train.script, train.script_args, self.script_settings)
         return xxhash.xxh3_64_hexdigest(ascii(what).encode())
 
     def _fixed_by_deepspeed(self, key: str) -> int | None:

@@ -73,7 +73,7 @@ class Nodes:
             if stop.wait(_BEAT_SECONDS / 2):
                 raise StoppedError("stopped while waiting for node 0")
         raise RegraftError(
-            f"{self._folder}: no word from node 0 for {patience:g} s. Is it running, and do all nodes share this folder?"
+            f"{self._folder}: no word from node 0 for {patience:g} s. Is it running, with this same folder?"
         )
 
     def report(self, attempt: str, fault: Fault) -> None:

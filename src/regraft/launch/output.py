@@ -57,8 +57,7 @@ class Output:
         if not found:
             self.last_line = line
             return not self._marks or line.startswith(("saved checkpoint-", "validation loss"))
-        step, total, *tokens = (int(number) if number else None for number in found.groups())
-        assert step is not None and total is not None
+        step, total, *tokens = map(int, filter(None, found.groups()))
         if total < self.total:  # An evaluation's bar.
             return True
         advanced = (step, total) != (self.step, self.total)
@@ -85,7 +84,8 @@ class Output:
 
     def cause(self, status: int) -> str:
         """With the worker's own status: launchers turn every failure into 1."""
-        return f"the trainer {describe_status(self.worker_status or status)}: {self.exception or self.last_line or 'no output'}"
+        last_words = self.exception or self.last_line or "no output"
+        return f"the trainer {describe_status(self.worker_status or status)}: {last_words}"
 
 
 def is_progress_bar(line: str) -> bool:

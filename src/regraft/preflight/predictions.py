@@ -109,7 +109,7 @@ def check_disk(
     """`graft_value_bytes` is 0 in a run that grafts nothing."""
 
     def kept(keep: Keep | None) -> int | None:
-        return keep and keep.latest + keep.best + ((saves or 0) // keep.every if keep.every else 0)
+        return keep.latest + keep.best + ((saves or 0) // keep.every if keep.every else 0) if keep else None
 
     prunes = retention is not None and (graft_value_bytes or retention.prune_ungrafted)
     checkpoints = kept(retention.checkpoints) if retention and prunes else None
@@ -130,7 +130,8 @@ def check_disk(
         peak = min(peak, max(room, least.checkpoints * one + least.grafts * graft))
     parts = f"{counted(held.checkpoints, 'checkpoint')} of {size_text(one)}"
     parts += f" and {counted(held.grafts, 'graft')} of {size_text(graft)}" * bool(graft)
-    message = f"the run is predicted to hold {'' if saves else 'at least '}{size_text(peak)} ({parts}); {limited_by} {size_text(room)}."
+    amount = size_text(peak) if saves else f"at least {size_text(peak)}"
+    message = f"the run is predicted to hold {amount} ({parts}); {limited_by} {size_text(room)}."
     level: Level = "error" if peak > room else "ok"
     yield Finding(
         level, "disk", message, "use a larger disk, save less often, or keep less with `retention`." * (peak > room)
@@ -139,5 +140,5 @@ def check_disk(
 
 def check_disk_threshold(peak: int, threshold_gb: float) -> Iterator[Finding]:
     if 0 < threshold_gb * 1e9 < peak:
-        message = f"{threshold_gb:g} GB of disk, which preflight.min_free_disk_gb asks for, is too little for {size_text(peak)}."
+        message = f"{threshold_gb:g} GB of disk (preflight.min_free_disk_gb) is too little for {size_text(peak)}."
         yield Finding("warning", "disk", message, "raise it, and rent by the prediction.")

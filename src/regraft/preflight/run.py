@@ -125,5 +125,6 @@ def check_source(job: Job, data: DataSettings, source: DataSource, characters: l
         )
         cut = sum(not any(conversation(*each, tokenizer, data.max_length)["scored"][1:]) for each in conversations)
         if cut:
-            message = f"{source.path}: {cut} of its first {len(conversations)} conversations are cut before the assistant speaks, and are skipped."
+            share = f"{cut} of its first {len(conversations)} conversations"
+            message = f"{source.path}: {share} are cut before the assistant speaks, and are skipped."
             yield Finding("warning", "data", message, "raise data.max_length.")

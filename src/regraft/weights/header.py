@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from regraft.errors import InputError
@@ -68,7 +69,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) != len(pairs):
         names = sorted(name for name, _ in pairs)
-        raise ValueError(f"{next(a for a, b in zip(names, names[1:], strict=False) if a == b)} is named twice")
+        raise ValueError(f"{next(a for a, b in pairwise(names) if a == b)} is named twice")
     return found
 
 

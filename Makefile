@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Another pair for the demo: make demo BASE=... INSTRUCT=...
+BASE ?= HuggingFaceTB/SmolLM2-135M
+INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BENCHMARKS := merge faults done supervision predictions
+
+.PHONY: setup demo test test-full lint reference bench-graft $(BENCHMARKS:%=bench-%)
+
+setup: .venv/installed
+	@$(BIN)/python -m compileall -q src flows tasks
+
+.venv/installed: pyproject.toml
+	$(PYTHON) scripts/make_environment.py .venv -e '.[dev,deepspeed]'
+	touch $@
+
+.venv-peers/installed:
+	$(PYTHON) scripts/make_environment.py .venv-peers mergekit==0.1.5 residuals==0.3.2
+	touch $@
+
+demo: setup
+	$(BIN)/python scripts/demo.py '$(BASE)' '$(INSTRUCT)'
+
+test: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not full'
+
+test-full: setup
+	$(BIN)/pip install -q -e '.[browser]'
+	command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: setup
+	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+bench-graft: setup .venv-peers/installed
+	$(BIN)/python -m benchmarks.graft --peers .venv-peers
+
+$(BENCHMARKS:%=bench-%): bench-%: setup
+	$(BIN)/python -m benchmarks.$*

@@ -1,0 +1,16 @@
+# `make demo`: a few minutes on two CPU cores, and 4 GB of disk.
+model:
+  base: HuggingFaceTB/SmolLM2-135M
+  instruct: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: demo/handbook.txt
+  validation: demo/held-out.txt
+  max_length: 128
+output_dir: ../runs/demo
+train:
+  args:
+    max_steps: 20
+    save_steps: 10
+    learning_rate: 1e-4
+    per_device_train_batch_size: 2
+retention: {}  # Once its graft is verified, an older checkpoint's files go.

@@ -1,0 +1,76 @@
+"""Runs commands as a user does, and notices any process that they leave behind."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+REPOSITORY = Path(__file__).parents[2]
+_MARK = "STARTED_BY_TEST"
+
+
+def wait_until(condition, seconds=180, interval=0.02):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(interval)
+    return result
+
+
+class Started:
+    """A command in the background. Its descendants are known by a variable that they inherit."""
+
+    def __init__(self, program, *arguments, env=None, cwd=None):
+        self._mark, self._output = uuid.uuid4().hex, tempfile.TemporaryFile()  # noqa: SIM115
+        env = {name: str(value) for name, value in {**os.environ, **(env or {}), _MARK: self._mark}.items()}
+        argv = [str(BIN / program), *map(str, arguments)]
+        self.process = subprocess.Popen(
+            argv, stdout=self._output, stderr=self._output, env=env, cwd=cwd, start_new_session=True
+        )
+
+    @property
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 26, 0).decode(errors="replace")
+
+    def processes(self, having=""):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_MARK) == self._mark and having in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def wait_until(self, condition, **options):
+        def has_happened():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, self.output
+            return result
+
+        return wait_until(has_happened, **options)
+
+    def wait_for(self, text, times=1):
+        self.wait_until(lambda: self.output.count(text) >= times)
+
+    def finish(self, status=0, *, linger=2):
+        """The output. `linger` is how long its descendants may outlive it."""
+        try:
+            self.process.wait(400)
+            assert status is None or self.process.returncode == status, self.output
+            wait_until(lambda: not self.processes(), linger)
+        finally:
+            self.kill_all()
+        return self.output
+
+    def kill_all(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
