@@ -18,7 +18,9 @@ def main(base: str, instruct: str) -> int:
     try:
         folders = [hub.locate(name) for name in (base, instruct)]
     except RegraftError as error:
-        print(f"error: {error}\nTo use another pair: make demo BASE=ID_OR_FOLDER INSTRUCT=ID_OR_FOLDER", file=sys.stderr)
+        print(
+            f"error: {error}\nTo use another pair: make demo BASE=ID_OR_FOLDER INSTRUCT=ID_OR_FOLDER", file=sys.stderr
+        )
         return 1
     root = REPOSITORY / "runs" / ("demo-" + re.sub(r"[^\w.-]", "_", Path(base).name))
     settings = {"model.base": base, "model.instruct": instruct, "output_dir": root}

@@ -11,7 +11,9 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def has_gpu() -> bool:
-    return bool(shutil.which("nvidia-smi")) and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+    return (
+        bool(shutil.which("nvidia-smi")) and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+    )
 
 
 def main(folder: str, *requirements: str) -> None:

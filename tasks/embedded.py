@@ -75,13 +75,13 @@ def _flush(flow_run_id: Any) -> None:
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
     from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogHandler
+    from prefect.logging.handlers import APILogWorker
 
     from regraft.tasks.policy import last_task_runs
 
     deadline = time.monotonic() + _FLUSH_SECONDS
     with suppress(Exception), get_client(sync_client=True) as client:  # History is worth a wait, never a failure.
-        APILogHandler.flush()
+        APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
         EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
         of_this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
         # They are recorded in order, so the last few stand for all.

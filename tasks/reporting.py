@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -45,7 +45,7 @@ class Reporter:
             if name in self._progress_ids:
                 update_progress_artifact(self._progress_ids[name], 100 * share, description)
             else:
-                self._progress_ids[name] = create_progress_artifact(100 * share, description=description)
+                self._progress_ids[name] = cast(UUID, create_progress_artifact(100 * share, description=description))
 
         self.later(("progress", name), send)
 

@@ -43,7 +43,7 @@ def training(run: Run, config: RunConfig, batch: Batch, restart: bool) -> Iterat
     """Trains in the background. Whatever goes wrong in the body, the trainer is left to finish."""
 
     def show_progress(share: float, summary: str) -> None:
-        log.info("%s", summary)
+        log.info("progress: %s", summary)
         run.reporter.progress("training", share, summary)
 
     work, settings = run.work, config.train

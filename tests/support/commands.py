@@ -1,5 +1,6 @@
 """Runs commands as a user does, and notices any process that they leave behind."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from tests.support.faults import NEVER_REACHED
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parents[2]
@@ -74,3 +77,15 @@ class Started:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
+
+
+def at_every_change(fault, *arguments):
+    """Runs a regraft command again and again, with the fault one change later each time, and yields each result."""
+    script = Path(__file__).with_name("faults.py")
+    for change in itertools.count(1):
+        argv = [sys.executable, "-P", script, fault, change, *arguments]
+        result = subprocess.run(list(map(str, argv)), capture_output=True, text=True)
+        if result.returncode == NEVER_REACHED:
+            assert change > 5, result.stderr
+            return
+        yield result

@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 _DESCRIPTION = "Keep training a base model, and graft the instruction residual onto every checkpoint."
@@ -129,6 +130,10 @@ def _switch(parser: ArgumentParser, flag: str, summary: str) -> None:
     parser.add_argument(flag, action="store_true", default=None, help=summary)
 
 
+def _keep_rule(side: str, glob: str) -> dict[str, str]:
+    return {"match": glob, "keep": side}
+
+
 def _graft_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--residual", metavar="DIR", help="a stored residual: a folder or a hub id")
@@ -142,7 +147,7 @@ def _graft_options(parser: ArgumentParser) -> None:
             dest="rules",
             action="extend",
             nargs="+",
-            type=lambda glob, side=side: {"match": glob, "keep": side},
+            type=partial(_keep_rule, side),
             metavar="GLOB",
             help=f"keep {whose} values in the tensors whose whole name fits",
         )

@@ -40,7 +40,7 @@ def read_chat(checkpoint: Source, donors: Donors, report: Report) -> Chat:
         )
     instruct = donors.instruct or donors.residual
     assert instruct
-    tokenizer = plan_tokenizer(checkpoint.folder, donors.base and donors.base.folder, instruct.folder)
+    tokenizer = plan_tokenizer(checkpoint.folder, donors.base.folder if donors.base else None, instruct.folder)
     if not tokenizer.has_template:
         fix = "" if donors.instruct else " Add --instruct I to take it, with the stop tokens, from the instruct model."
         report.warnings.append(f"{instruct.location} has no chat template, so the graft has none.{fix}")

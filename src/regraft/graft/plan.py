@@ -52,7 +52,7 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
     stored = donors.residual.json(lineage.BASE_SAMPLE) if donors.residual else {}
     models = [matched.target, *(matched.donors[role] for role in roles if role == "instruct")]
     fp32_names = kept_in_fp32(models, chat.config) | set(stored.get("instruct_fp32", ()))
-    base_rows = stored.get("rows") or (donors.base and setting(donors.base.model_config(), "vocab_size"))
+    base_rows = stored.get("rows") or (setting(donors.base.model_config(), "vocab_size") if donors.base else None)
     recipes = Recipes(matched, options, chat.tokenizer, fp32_names, base_rows, report)
     tensors = recipes.build(extra_layers(chat.config, chat.instruct_config))
     if recipes.problems:

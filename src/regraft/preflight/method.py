@@ -13,7 +13,7 @@ from regraft.preflight.findings import Finding
 
 _METHODS = {"lora", "qlora", "dora", "adalora", "rslora", "loftq", "peft", "adapter", "adapters"}
 _NAMES_A_METHOD = {"method", "type", "mode", "technique", "strategy"}
-_OFF = (None, False, 0, "", "none", "no", "off", "false", [], {})
+_OFF: tuple[object, ...] = (None, False, 0, "", "none", "no", "off", "false", [], {})
 _FIX = "regraft trains and grafts all parameters: remove it. To save memory, lower the batch or use ZeRO with offload."
 
 

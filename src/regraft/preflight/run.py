@@ -16,7 +16,7 @@ from regraft.merging.work import locate_donors
 from regraft.preflight.findings import Finding
 from regraft.root.claim import SET_ASIDE, Start
 from regraft.training.arguments import checked_arguments
-from regraft.training.records import files_of, read_records
+from regraft.training.records import Messages, files_of, read_records
 from regraft.training.settings import DataSettings, DataSource
 from regraft.training.tokens import conversation, load_tokenizer
 from regraft.wording import counted, few, size_text
@@ -100,7 +100,7 @@ def check_source(job: Job, data: DataSettings, source: DataSource, characters: l
     """Reads every record of a local source, and appends its length to `characters` if it read them all."""
     is_local = bool(files_of(source))
     good = bad = length = 0
-    conversations = []
+    conversations: list[tuple[str, Messages]] = []
     for record in islice(read_records(source, data, streaming=True), None if is_local else _HUB_RECORDS_READ):
         if record.content is None:
             bad += 1

@@ -31,7 +31,7 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
         # Only from here on: before the first step there is nothing to save, and SIGTERM may simply end the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
         if state.is_world_process_zero:
-            print(f"training in {args.world_size} processes, from step {state.global_step}", flush=True)
+            print(f"world size {args.world_size}, starting from step {state.global_step}", flush=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         # The ranks get the signal at different moments, and must stop at the same step.

@@ -9,7 +9,7 @@ from regraft.training.records import Messages, Record
 
 _BATCH_CHARACTERS = 1 << 20
 
-Sequence = dict[str, list[int] | list[bool]]  # `input_ids`, and `scored`: empty if every token is.
+Sequence = dict[str, list[int]]  # `input_ids`, and `scored`: empty if every token is.
 
 
 def load_tokenizer(base: Path, template_from: Path | None) -> Any:

@@ -22,7 +22,8 @@ def write_weights(
     shards = _split(tensors)
     if len(shards) == 1:
         return {"model.safetensors": _write_file(folder / "model.safetensors", tensors, metadata, kernel, advance)}
-    records, weight_map = {}, {}
+    records = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         records[name] = _write_file(folder / name, shard, metadata, kernel, advance)

@@ -1,0 +1,95 @@
+import json
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save, save_file
+
+from regraft.errors import InputError
+from regraft.weights.index import open_weights
+
+TENSORS = {
+    "matrix": torch.arange(12.0).reshape(3, 4).bfloat16(),
+    "scalar": torch.tensor(1.5),
+    "empty": torch.zeros(0, 4),
+    "ids": torch.arange(5),
+    "mask é": torch.tensor([True, False, True]),
+}
+
+
+def assert_reads_as(folder, tensors):
+    found = open_weights(folder).tensors
+    assert found.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        assert found[name].shape == tuple(tensor.shape)
+        assert found[name].read(0, tensor.numel()) == bytes(tensor.flatten().contiguous().view(torch.uint8).tolist())
+
+
+def test_the_librarys_files_open(tmp_path):
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    assert_reads_as(tmp_path, TENSORS)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_files_open_with_their_views(tmp_path, zipped):
+    big = torch.randn(300, 400)
+    tensors = TENSORS | {"transposed": big.T, "rows": big[5:9], "columns": big[:, 10:390], "same": big}
+    torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_reads_as(tmp_path, tensors)
+
+
+def test_a_pickle_that_needs_code_is_refused_and_not_run(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"w": MakesAFolder()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"pytorch_model.bin.*needs to run posix.mkdir"):
+        open_weights(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def with_header(text, data=b""):
+    return len(text).to_bytes(8, "little") + text.encode() + data
+
+
+ENTRY = json.dumps({"dtype": "F32", "shape": [1], "data_offsets": [0, 4]})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "truncated"),
+        (save(TENSORS)[:-1], "truncated"),
+        (save(TENSORS) + b"x", "too long"),
+        (bytes(500), "does not parse"),
+        (b"\xff" * 500, "limit"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (with_header(f'{{"a":{ENTRY},"a":{ENTRY}}}', bytes(4)), "named twice"),
+        (with_header(f'{{"a":{ENTRY},"b":{ENTRY}}}', bytes(8)), "does not start where"),
+        (with_header('{"a":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}}', bytes(4)), "does not fit"),
+        (with_header("[" * 100_000), "does not parse"),
+    ],
+    ids=range(10),
+)
+def test_a_damaged_file_is_refused_by_name(tmp_path, content, cause):
+    (tmp_path / "model.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match=f"model.safetensors.*{cause}"):
+        open_weights(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@given(edits=st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255)), min_size=1, max_size=4))
+def test_changed_bytes_give_whole_tensors_or_our_error(tmp_path_factory, name, edits):
+    path = tmp_path_factory.mktemp("fuzz") / name
+    (save_file if name.endswith("safetensors") else torch.save)(TENSORS, path)
+    content = bytearray(path.read_bytes())
+    for place, byte in edits:
+        content[int(place * len(content))] = byte
+    path.write_bytes(content)
+    with suppress(InputError):
+        for tensor in open_weights(path.parent).tensors.values():
+            assert len(tensor.read(0, tensor.count)) == tensor.count * tensor.dtype.size
