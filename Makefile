@@ -22,13 +22,13 @@ demo: setup
 	$(BIN)/python scripts/demo.py '$(BASE)' '$(INSTRUCT)'
 
 test: setup
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not full'
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not full'
 
 test-full: setup
 	$(BIN)/pip install -q -e '.[browser]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,16 +1,32 @@
+import functools
+import json
 import logging
 import os
+import random
 import signal
+import sys
+import threading
 
 import pytest
+import yaml
 from hypothesis import settings
 
 from regraft.cli import main
 from regraft.cli.variables import MERGE_VARIABLES
+from regraft.config import assignment, load_run_config, overlay
+from regraft.errors import PassingError
+from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.launch.session import Session
+from regraft.merging.outcome import conclude
+from regraft.merging.settings import MergeSettings
+from regraft.merging.watcher import Steps, Watcher
+from regraft.merging.work import Work
 from regraft.process.ports import free_port
+from regraft.retention.settings import RetentionSettings
 from regraft.tasks.servers import api_url, full_command, serving
-from tests.support.commands import Started
-from tests.support.models import add_checkpoint, make_family
+from tests.support.commands import REPOSITORY, Started
+from tests.support.models import WORDS, add_checkpoint, make_family
+from tests.support.nvml import pynvml
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -94,5 +110,84 @@ def cli(capsys):
         output = "".join(capsys.readouterr())
         assert actual == status, output
         return output
+
+    return run
+
+
+@pytest.fixture
+def merge(root, family):
+    """The merge flow's loop and its child processes, without Prefect."""
+
+    def run(mode="once", retention=None, graft=None, before_graft=lambda checkpoint: None, **settings):
+        retention = None if retention is None else RetentionSettings(**retention)
+        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention)
+        work.prepare(ModelSettings.model_validate(family.pair))
+
+        def graft_and_verify(checkpoint):
+            before_graft(checkpoint)
+            if work.graft(checkpoint):
+                work.verify(checkpoint)
+
+        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up), mode)
+        watcher.run()
+        conclude(work, watcher, mode)
+        return list(work.seconds)
+
+    return run
+
+
+@pytest.fixture
+def states(cli):
+    return lambda root: {
+        each["name"]: each["state"] for each in json.loads(cli("status", root, "--json"))["checkpoints"]
+    }
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Gives this process, and its children, a machine with these GPUs."""
+    folder = str(REPOSITORY / "tests/support/nvml")
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return lambda *cards: monkeypatch.setenv("FAKE_GPUS", json.dumps(cards))
+
+
+@pytest.fixture
+def config(family, tmp_path):
+    """Writes the config of a short run of the tiny model. Each argument is a `--set` assignment."""
+    words = random.Random(0)
+    records = (json.dumps({"text": " ".join(words.choices(WORDS, k=30))}) for _ in range(40))
+    (tmp_path / "corpus.jsonl").write_text("\n".join(records) + "\n")
+    arguments = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-4, "per_device_train_batch_size": 2}
+    defaults = {
+        "model": {"base": "base", "instruct": "instruct"},
+        "data": {"train": "corpus.jsonl", "max_length": 16},
+        "output_dir": "out",
+        "train": {"device": "cpu", "retry_cooldown_seconds": 0, "args": arguments},
+    }
+
+    def write(*assignments, name="run.yaml", **sections):
+        settings = functools.reduce(overlay, map(assignment, assignments), defaults | sections)
+        (tmp_path / name).write_text(yaml.safe_dump(settings))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def train():
+    """Trains as the flows do, with their retries, but without Prefect and preflight."""
+
+    def run(path, stop=None, restart=False, on_progress=lambda share, summary: None):
+        settings = load_run_config(path)
+        job = settings.job()
+        session = Session(job, job.batch, stop or threading.Event(), lambda: None, on_progress)
+        with session.claiming(settings.for_run_file(), restart):
+            while True:
+                try:
+                    return session.train()
+                except PassingError as error:
+                    logging.getLogger("regraft").warning("retrying: %s", error)
 
     return run

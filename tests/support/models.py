@@ -155,3 +155,10 @@ def flip_byte(path, position=-1):
     content[position] ^= 1
     path.write_bytes(content)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def use_architecture(family, model):
+    """Replaces the family's files with another architecture's."""
+    for folder in vars(family).values():
+        shutil.rmtree(folder)
+    make_family(family.base.parent, model)

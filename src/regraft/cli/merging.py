@@ -19,6 +19,7 @@ from regraft.retention import delete
 from regraft.retention.policy import Decision
 from regraft.retention.records import CleanupPlan, plan_for
 from regraft.retention.settings import RetentionSettings
+from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, Wanted, survey
 from regraft.wording import counted, few, size_text
 
@@ -135,6 +136,8 @@ def status(arguments: Namespace) -> None:
 
 def clean(arguments: Namespace) -> None:
     root, wanted, retention, plan = _planned(arguments)
+    if not arguments.dry_run:
+        remove_litter(root)
     if arguments.dry_run or not plan.deletions:
         _print_plan(root, plan)
         return

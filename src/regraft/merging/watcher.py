@@ -19,8 +19,8 @@ from regraft.merging.work import Work
 from regraft.retention.delete import Cleaned
 from regraft.retention.records import plan_for
 from regraft.root.journal import lock_in
+from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, State
-from regraft.storage import has_litter, owning
 
 _CLEANING = "clean-up"
 _BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
@@ -83,7 +83,7 @@ class Watcher:
     def run(self) -> None:
         work = self._work
         with explaining_os_errors(work.root):
-            self._remove_litter()
+            remove_litter(work.root)
             while True:
                 work.wake.clear()
                 training = self._trainer is not None and not self._trainer.done
@@ -275,13 +275,6 @@ class Watcher:
         ]
         if outline != self._outline:
             self._outline, self._last_news = outline, time.monotonic()
-
-    def _remove_litter(self) -> None:
-        """What a graft that was killed left beside a checkpoint."""
-        for entry in self._work.survey():
-            if has_litter(entry.graft):
-                with suppress(BusyError), lock_in(self._work.root, entry.name, entry.name), owning(entry.graft):
-                    log.info("%s: removed what an interrupted run left", entry.name)
 
     def _look_again_in(self, seconds: float) -> None:
         self._next_look = min(self._next_look, time.monotonic() + seconds)

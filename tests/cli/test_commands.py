@@ -1,0 +1,61 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from regraft.root.run_file import write_run_settings
+from regraft.tasks import embedded
+from tests.support.commands import REPOSITORY
+
+HEAVY = "{'torch', 'transformers', 'prefect', 'deepspeed', 'datasets'}"
+LIGHT = f"""
+import sys, regraft.cli
+try:
+    sys.exit(regraft.cli.main())
+finally:
+    assert not {HEAVY} & set(sys.modules), {HEAVY} & set(sys.modules)
+"""
+
+
+def test_the_light_commands_import_nothing_heavy(start, root, family):
+    out = root / "checkpoint-9/residued"
+    graft = ["graft", out.parent, "--out", out, "--base", family.base, "--instruct", family.instruct]
+    for arguments in (["--help"], graft, ["verify", out], ["status", root], ["clean", root]):
+        start("python", "-c", LIGHT, *arguments).finish()
+    assert not (out.parent / "model.safetensors").exists()
+
+
+def test_the_wheel_carries_the_flows_inside_the_package(tmp_path):
+    for name in ("src", "flows", "tasks"):
+        shutil.copytree(REPOSITORY / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "prefect.yaml", "README.md"):
+        shutil.copy(REPOSITORY / name, tmp_path)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
+    names = zipfile.ZipFile(next((tmp_path / "dist").iterdir())).namelist()
+    assert {"regraft/flows/merge.py", "regraft/tasks/merging.py", "regraft/prefect.yaml"} <= set(names)
+    assert all(name.startswith("regraft") for name in names)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_runs_settings(cli, root, family, monkeypatch):
+    given = []
+    monkeypatch.setattr(embedded, "run_flow", lambda name, config, **_: given.append(config.graft.save_dtype))
+    write_run_settings(root, {"model": {"residual": str(family.residual)}, "graft": {"save_dtype": "fp32"}})
+    cli("merge", root)
+    monkeypatch.setenv("SAVE_DTYPE", "fp16")
+    assert "using SAVE_DTYPE=fp16" in cli("merge", root)
+    assert "SAVE_DTYPE" not in cli("merge", root, "--save-dtype", "bf16")
+    assert given == ["fp32", "fp16", "bf16"]
+
+
+@pytest.mark.parametrize("variable", ["POLL_SECONDS=0", "SAVE_DTYPE=int8", "WATCH=maybe", "IDLE_LIMIT_SECONDS=-1"])
+def test_a_wrong_variable_is_wrong_usage(cli, root, family, monkeypatch, variable):
+    monkeypatch.setenv(*variable.split("="))
+    assert f"error: {variable}" in cli("merge", root, "--residual", family.residual, status=2)
+
+
+def test_a_merge_without_a_residual_or_a_root_says_what_to_give(cli, root):
+    assert "--residual DIR" in cli("merge", root, status=2)
+    assert "ROOT" in cli("merge", status=2)
+    assert "no such folder" in cli("status", root / "typo", status=1)

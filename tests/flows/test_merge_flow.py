@@ -1,0 +1,143 @@
+import http.server
+import json
+import os
+import signal
+import sqlite3
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+from regraft import verify_output
+from tests.support import api
+from tests.support.commands import wait_until
+from tests.support.models import build, load_whole, save, snapshot
+
+
+@pytest.fixture
+def interpreter(tmp_path):
+    """A PYTHON_BIN whose first child that grafts runs a shell command first."""
+
+    def make(command):
+        path = tmp_path / "python"
+        first = f'[ "$2" = -m ] && mkdir "{tmp_path}/met" 2>/dev/null && {command}'
+        path.write_text(f'#!/bin/sh\n{first}\nexec "{sys.executable}" "$@"\n')
+        path.chmod(0o755)
+        return path
+
+    return make
+
+
+def test_the_old_scripts_command_line_works_on_the_embedded_server(start, root, family, tmp_path):
+    variables = {"LR_DIR": "residual", "ROOT": "run", "WATCH": 1, "SAVE_DTYPE": " FP16 ", "POLL_SECONDS": 0.2}
+    variables |= {"IDLE_LIMIT_SECONDS": 1, "DROP_CACHES": 1, "RUNPOD_POD_ID": "pod", "PREFECT_HOME": tmp_path / "home"}
+    before = snapshot(root)
+    output = start("regraft", "merge", env=variables, cwd=tmp_path).finish()
+    assert str(load_whole(root / "checkpoint-9/residued").dtype) == "torch.float16"
+    assert before.items() <= snapshot(root).items()
+    for said in ("using LR_DIR=residual", "nothing will be deleted", "would free", "the pod goes on running"):
+        assert said in output
+    assert "Traceback" not in output
+    assert output.splitlines()[-1].startswith("3 grafted")
+    with closing(sqlite3.connect(tmp_path / "home/prefect.db")) as database:
+        assert database.execute("select count(*) from task_run where state_type = 'COMPLETED'").fetchone() == (6,)
+
+
+def test_one_bad_checkpoint_fails_the_flow_and_stops_no_other(flow, server, root, family, states):
+    save(build(hidden_size=64), root / "checkpoint-9")
+    before = snapshot(root / "checkpoint-9")
+    output = flow("merge", root, "--base", family.base, "--instruct", family.instruct, env={"CLEANUP": 1}).finish(1)
+    assert list(states(root).values()) == ["failed", "final", "grafted"]
+    assert snapshot(root / "checkpoint-9") == before
+    assert "Traceback" not in output
+
+    run = api.flow_run(server, output)
+    assert run["state_type"] == "FAILED"
+    expected = {("graft checkpoint-9", "FAILED", 1), ("verify checkpoint-100", "COMPLETED", 1)}
+    wait_until(
+        lambda: expected <= {(t["name"], t["state_type"], t["run_count"]) for t in api.task_runs(server, run)}, 30
+    )
+    rows = json.loads(api.artifacts(server, run, "table")[0]["data"])
+    assert [(row["state"], row["freed"] != "0 B") for row in rows] == [
+        ("failed", False),
+        ("final", True),
+        ("grafted", False),
+    ]
+    assert api.artifacts(server, run, "progress")[0]["data"] == 100
+    assert "grafting 21 tensors" in api.log_text(server, run)
+    wait_until(lambda: len(api.events(server, "regraft.checkpoint.grafted", root)) == 2, 30)
+    wait_until(lambda: api.events(server, "regraft.graft.failed", root), 30)
+
+
+def test_a_killed_child_is_retried_by_prefect_and_delays_no_other(flow, server, root, family, interpreter):
+    variables = {"PYTHON_BIN": interpreter("kill -9 $$"), "RETRY_COOLDOWN_SECONDS": 6}
+    output = flow("merge", root, "--residual", family.residual, env=variables).finish()
+    run = api.flow_run(server, output)
+    wait_until(
+        lambda: ("graft checkpoint-9", 2) in {(t["name"], t["run_count"]) for t in api.task_runs(server, run)}, 30
+    )
+    made = {name: (root / f"checkpoint-{name}/residued/regraft.json").stat().st_mtime for name in (9, 10)}
+    assert made[10] < made[9]
+
+
+def test_a_rerun_makes_no_task_run_and_reads_no_weights(flow, server, merge, root, family):
+    merge()
+    for path in [*root.rglob("*.safetensors"), family.base / "model.safetensors"]:
+        status = path.stat()
+        path.write_bytes(bytes(status.st_size))  # Anything that read it would fail.
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    output = flow("merge", root, "--base", family.base, "--instruct", family.instruct).finish()
+    assert "Task run" not in output
+    assert api.task_runs(server, api.flow_run(server, output)) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_is_left_however_the_command_ends(start, root, family, interpreter, tmp_path, number):
+    command = start(
+        "regraft", "merge", root, "--residual", family.residual, env={"PYTHON_BIN": interpreter("sleep 600")}
+    )
+    command.wait_until((tmp_path / "met").exists)
+    assert command.processes("uvicorn")
+    command.process.send_signal(number)
+    output = command.finish(*[-number if number == signal.SIGKILL else 3], linger=20 if number == signal.SIGKILL else 2)
+    assert "Traceback" not in output
+
+
+def test_gpu_reset_spares_a_gpu_that_is_in_use(merge, gpus, tmp_path, monkeypatch):
+    gpus({"total": 80, "busy": True}, {"total": 80})
+    (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/calls"\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    merge(gpu_reset=True)
+    assert set((tmp_path / "calls").read_text().splitlines()) == {"--gpu-reset -i GPU-11aabbcc"}
+
+
+def test_with_no_server_a_notification_block_is_told_of_a_failure(start, root, family):
+    received = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    save(build(hidden_size=64), root / "checkpoint-9")
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as hook:
+        threading.Thread(target=hook.serve_forever, daemon=True).start()
+        code = (
+            "import sys; from prefect.blocks.notifications import CustomWebhookNotificationBlock as Block\n"
+            "Block(name='team', url=sys.argv[1], json_data={'subject': '{{subject}}', 'body': '{{body}}'}).save('team')"
+        )
+        url = f"http://127.0.0.1:{hook.server_port}/secret-path"
+        start("python", "-c", code, url, env={"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": 180}).finish(
+            linger=20
+        )
+        output = start(
+            "regraft", "merge", root, "--residual", family.residual, "--set", "notify=[custom-webhook/team]"
+        ).finish(1)
+        hook.shutdown()
+    assert [message["subject"] for message in received] == [f"regraft merge failed: {root}"]
+    assert "checkpoint-9" in received[0]["body"]
+    assert "secret-path" not in output
+    verify_output(root / "checkpoint-10/residued")

@@ -1,0 +1,144 @@
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+from regraft.checkpoints.discovery import find_checkpoints
+from regraft.process.ports import free_port
+from tests.support import api
+from tests.support.commands import REPOSITORY, wait_until
+from tests.support.models import MATRIX, assert_same, build, expected_graft, load_whole, use_architecture, weights
+
+ENDLESS = ("train.args.max_steps=1000000", "train.args.save_steps=1000000")
+
+
+def sabotage(tmp_path, **plan):
+    return {
+        "PYTHONPATH": REPOSITORY / "tests/support/sabotage",
+        "SABOTAGE": json.dumps({"marks": str(tmp_path), **plan}),
+    }
+
+
+def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server, config, family, tmp_path, states):
+    path = config(
+        *("retention={}", "train.price_per_hour=2", "data.validation_fraction=0.1", "train.args.save_total_limit=1"),
+        *("train.args.report_to=tensorboard", "train.args.gradient_checkpointing=true", "train.args.optim=adafactor"),
+    )
+    # transformers loads this, and then refuses to save it.
+    (family.base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
+    output, root = flow("run", path).finish(), tmp_path / "out"
+    assert states(root) == {"checkpoint-2": "final", "checkpoint-4": "grafted"}
+    last = root / "checkpoint-4"
+    assert not torch.equal(weights(last)[MATRIX], weights(family.base)[MATRIX])
+    assert_same(load_whole(last / "residued").state_dict(), expected_graft(last, **family.pair))
+    assert find_checkpoints(root)[-1].scores("eval_loss").keys() == {2, 4}
+    assert find_checkpoints(root)[-1].trainer_setting("save_total_limit") is None
+    assert list(root.rglob("events.out.tfevents.*"))
+    assert "step 4/4" in next((root / "logs").glob("training_*.log")).read_text()
+
+    run = api.flow_run(server, output)
+    assert "step 4/4" in api.log_text(server, run)
+    assert any("cost" in (each["description"] or "") for each in api.artifacts(server, run, "progress"))
+    assert {each["key"] for each in api.artifacts(server, run, "table")} == {"preflight", "checkpoints"}
+    assert wait_until(lambda: api.events(server, "regraft.training.ended", root))[0]["payload"]["outcome"] == "finished"
+
+    assert "training had already finished" in flow("run", path).finish()
+    assert len(list((root / "logs").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [("ddp", ()), ("zero2", ("train.launcher=accelerate",)), ("zero3", ("train.offload=true",))],
+)
+def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
+    train, cli, config, family, tmp_path, caplog, strategy, settings
+):
+    caplog.set_level("INFO")
+    use_architecture(family, build(tie_word_embeddings=True))
+    path = config(f"train.strategy={strategy}", "train.processes=2", "train.retries=0", *settings)
+    predicted = json.JSONDecoder().raw_decode(cli("preflight", path, "--json"))[0]["predicted"]
+    assert train(path) == "training finished, at checkpoint-4"
+    assert "world size 2" in caplog.text
+    last = find_checkpoints(tmp_path / "out")[-1]
+    assert (last.process_count, last.why_not_resumable) == (2, None)
+    assert last.own_files.keys() == last.contents.keys()
+    assert sum(found.st_size for found in last.own_files.values()) == pytest.approx(
+        predicted["checkpoint_bytes"], abs=1e5
+    )
+    cli("graft", last.path, "--out", tmp_path / "graft", "--base", family.base, "--instruct", family.instruct)
+    expected = expected_graft(family.base, **family.pair)
+    assert not torch.equal(load_whole(tmp_path / "graft").state_dict()[MATRIX], expected[MATRIX])
+
+    alone = config(f"train.strategy={strategy}", "train.args.max_steps=6")
+    status = 0 if strategy == "ddp" else 1
+    assert "saved by 2 and would be resumed by 1" in cli("preflight", alone, status=status)
+
+
+@pytest.mark.parametrize(
+    "architecture", [{}, {"model_type": "mixtral", "num_local_experts": 4}], ids=["dense", "experts"]
+)
+def test_killed_mid_run_and_mid_save_a_run_ends_with_the_same_weights(
+    flow, train, config, family, tmp_path, states, architecture
+):
+    use_architecture(family, build(**architecture, attention_dropout=0.1))
+    common = ("train.args.max_steps=8", "retention={}")
+    train(config(*common, "output_dir=calm"))
+    output = flow("run", config(*common), env=sabotage(tmp_path, kill_in_step=4, kill_in_save=6)).finish()
+    assert "resuming from checkpoint-2" in output
+    assert "resuming from checkpoint-4" in output
+    assert_same(weights(tmp_path / "out/checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))
+    assert list(states(tmp_path / "out").values()) == ["final", "final", "final", "grafted"]
+    assert list((tmp_path / "out/set-aside").glob("*/checkpoint-6/model.safetensors"))
+
+
+def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(train, config, tmp_path, monkeypatch):
+    for name, value in sabotage(tmp_path, largest_batch=1).items():
+        monkeypatch.setenv(name, str(value))
+    train(config("train.retries=0"))
+    setting = find_checkpoints(tmp_path / "out")[-1].trainer_setting
+    assert (setting("per_device_train_batch_size"), setting("gradient_accumulation_steps")) == (1, 2)
+
+
+def test_sigterm_saves_on_all_ranks_at_a_step_boundary(flow, config, tmp_path):
+    command = flow("run", config(*ENDLESS, "train.processes=2"))
+    command.wait_for("/1000000 loss")
+    command.process.terminate()
+    command.finish(3)
+    (saved,) = find_checkpoints(tmp_path / "out")
+    assert (saved.process_count, saved.why_not_resumable) == (2, None)
+
+
+def test_when_the_flow_is_killed_the_trainer_saves_and_ends(flow, config, tmp_path):
+    command = flow("train", config(*ENDLESS))
+    command.wait_for("/1000000 loss")
+    os.killpg(command.process.pid, signal.SIGKILL)
+    command.finish(-signal.SIGKILL, linger=60)
+    (saved,) = find_checkpoints(tmp_path / "out")
+    assert saved.why_not_resumable is None
+
+
+def test_a_nan_loss_fails_the_flow_at_once_and_is_not_saved(flow, config, tmp_path):
+    output = flow("run", config("train.args.learning_rate=1e30", "train.args.save_steps=4")).finish(1)
+    assert "NaN" in output.splitlines()[-1]
+    assert len(list((tmp_path / "out/logs").iterdir())) == 1
+    assert not find_checkpoints(tmp_path / "out")
+
+
+def test_two_nodes_train_together_and_only_the_first_grafts(flow, config, tmp_path, states):
+    path = config("train.nodes=2", f"train.master_port={free_port()}")
+    nodes = [flow("run", path, "--set", f"train.node_rank={rank}") for rank in (1, 0)]
+    leader, follower = nodes[1].finish(), nodes[0].finish()
+    assert "world size 2" in leader
+    assert "graft checkpoint" not in follower
+    assert states(tmp_path / "out") == {"checkpoint-2": "grafted", "checkpoint-4": "grafted"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("strategy", ["auto", "zero2", "zero3"])
+def test_on_gpus_the_pipeline_trains_in_bf16_and_grafts(flow, config, tmp_path, strategy):
+    output = flow("run", config("train.device=gpu", f"train.strategy={strategy}", "train.auto_tune=true")).finish()
+    assert ", bf16, started by" in output
+    load_whole(tmp_path / "out/checkpoint-4/residued")

@@ -1,0 +1,189 @@
+import shutil
+import threading
+import time
+
+import pytest
+
+from regraft import RegraftError, verify_output
+from regraft.checkpoints.discovery import find_checkpoints
+from regraft.errors import InputError, PassingError, UnfinishedError
+from regraft.graft.settings import GraftSettings
+from regraft.merging import work
+from regraft.root.journal import lock_in
+from tests.support.commands import wait_until
+from tests.support.models import (
+    MATRIX,
+    add_checkpoint,
+    assert_same,
+    build,
+    expected_graft,
+    flip_byte,
+    rewrite,
+    save,
+    snapshot,
+    weights,
+)
+
+ALL = ["checkpoint-9", "checkpoint-10", "checkpoint-100"]
+QUICK_WATCH = {"mode": "watch", "poll_seconds": 0.05, "idle_limit_seconds": 1.5}
+
+
+def old_scripts_output(checkpoint, family):
+    folder = shutil.copytree(family.instruct, checkpoint / "residued")
+    (folder / "merge.log").write_text("done")
+    return folder
+
+
+def remove_source(checkpoint):
+    for path in checkpoint.iterdir():
+        if path.is_file():
+            path.unlink()
+
+
+def test_checkpoints_are_grafted_in_natural_order_once_and_nothing_is_deleted(merge, root, family):
+    before = snapshot(root)
+    assert merge() == ALL
+    assert before.items() <= snapshot(root).items()
+    for name in ALL:
+        assert_same(weights(root / name / "residued"), expected_graft(root / name, **family.pair))
+    assert merge() == []
+    assert merge(skip_done=False) == ALL
+
+
+def test_done_means_todays_inputs_and_settings_and_whole_files(merge, root, family):
+    merge()
+    rewrite(root / "checkpoint-9", lambda t: t[MATRIX].add_(1e-4))
+    (root / "checkpoint-10/residued/model.safetensors").write_bytes(b"")
+    assert merge() == ALL[:2]
+    assert merge(graft={"scale": 0.5}) == ALL
+    rewrite(family.instruct, lambda t: t[MATRIX].add_(1e-4))
+    assert merge(graft={"scale": 0.5}) == ALL
+
+
+def test_a_final_graft_is_never_replaced(merge, root):
+    merge(retention={})
+    before = snapshot(root / "checkpoint-9")
+    assert merge(graft={"scale": 0.5}, skip_done=False) == ["checkpoint-100"]
+    assert snapshot(root / "checkpoint-9") == before
+
+
+def test_a_lasting_fault_is_not_tried_again_until_its_inputs_change(merge, root, family):
+    save(build(hidden_size=64), root / "checkpoint-9")
+    tried = []
+    for _ in range(2):
+        with pytest.raises(RegraftError, match="another model size"):
+            merge(before_graft=lambda checkpoint: tried.append(checkpoint.name))
+    assert tried == ALL
+    shutil.copytree(family.checkpoint, root / "checkpoint-9", dirs_exist_ok=True)
+    assert merge() == ["checkpoint-9"]
+
+
+def test_the_old_scripts_outputs_are_never_lost(merge, root, family, states):
+    add_checkpoint(root, family, 5)
+    outputs = {name: old_scripts_output(root / name, family) for name in ("checkpoint-5", *ALL[:2])}
+    remove_source(root / "checkpoint-5")
+    remove_source(root / "checkpoint-9")
+    (outputs["checkpoint-5"] / "model.safetensors").write_bytes(b"cut short")
+    before = {name: snapshot(folder) for name, folder in outputs.items()}
+    with pytest.raises(RegraftError, match="1 failed"):
+        merge(retention={})
+    assert list(states(root).values()) == ["damaged", "legacy", "final", "grafted"]
+    outputs["checkpoint-10"] = root / "checkpoint-10/residued.old-1"
+    assert {name: snapshot(folder) for name, folder in outputs.items()} == before
+
+
+@pytest.mark.parametrize("flaw", ["no state", "half a state", "marked", "short weights"])
+def test_an_incomplete_newest_checkpoint_is_left_alone_and_the_run_is_unfinished(merge, root, flaw):
+    newest = root / "checkpoint-100"
+    {
+        "no state": lambda: (newest / "trainer_state.json").unlink(),
+        "half a state": lambda: (newest / "trainer_state.json").write_text('{"global_st'),
+        "marked": lambda: (newest / "checkpoint-is-incomplete.txt").touch(),
+        "short weights": lambda: (newest / "model.safetensors").write_bytes(b"0" * 20),
+    }[flaw]()
+    before = snapshot(newest)
+    with pytest.raises(UnfinishedError, match="checkpoint-100 is incomplete"):
+        merge(retention={})
+    assert snapshot(newest) == before
+    assert (root / "checkpoint-10/optimizer.pt").exists()
+    assert merge("scheduled") == []
+
+
+def test_no_checkpoints_is_an_error_unless_scheduled(merge, root):
+    for name in ALL:
+        shutil.rmtree(root / name)
+    with pytest.raises(InputError, match="holds no checkpoint"):
+        merge()
+    assert merge("scheduled") == []
+
+
+def test_a_watch_grafts_a_checkpoint_only_once_it_is_complete_and_warns_of_rotation(merge, root, caplog):
+    state = root / "checkpoint-100/trainer_state.json"
+    text, seen_early = state.read_text(), []
+    state.unlink()
+
+    def finish_saving():
+        wait_until((root / "checkpoint-10/residued").exists)
+        time.sleep(0.3)
+        seen_early.append((root / "checkpoint-100/residued").exists())
+        state.write_text(text)
+
+    threading.Thread(target=finish_saving).start()
+    assert merge(**QUICK_WATCH) == ALL
+    assert seen_early == [False]
+    assert "save_total_limit" in caplog.text
+
+
+def test_stable_seconds_holds_a_checkpoint_that_just_changed(merge, root):
+    ages = []
+    (root / "checkpoint-9/scheduler.pt").touch()
+    merge(stable_seconds=1.5, before_graft=lambda each: ages.append(time.time() - each.afresh().last_change))
+    assert len(ages) == 3
+    assert min(ages) >= 1.5
+
+
+def test_in_a_watch_a_checkpoint_that_waits_to_be_retried_delays_no_other(merge):
+    faults = [PassingError("disk full")]
+
+    def fail_once(checkpoint):
+        if faults:
+            raise faults.pop()
+
+    merged = merge(**QUICK_WATCH, retry_cooldown_seconds=60, before_graft=fail_once)
+    assert merged == [*ALL[1:], ALL[0]]
+
+
+def test_a_checkpoint_that_vanishes_is_a_failure_that_stops_no_other(merge, root):
+    with pytest.raises(RegraftError, match="checkpoint-9.*vanished"):
+        merge(before_graft=lambda each: each.step == 9 and shutil.rmtree(each.path))
+    verify_output(root / "checkpoint-100/residued")
+
+
+def test_a_checkpoint_that_another_process_holds_is_waited_for(merge, root):
+    def hold():
+        with lock_in(root, "checkpoint-9", root):
+            held.set()
+            wait_until((root / "checkpoint-100/residued").exists)
+
+    held = threading.Event()
+    threading.Thread(target=hold).start()
+    held.wait()
+    assert merge() == [*ALL[1:], ALL[0]]
+
+
+def test_a_graft_that_rots_before_clean_up_is_made_again_first(merge, root, family):
+    merge()
+    expected = expected_graft(root / "checkpoint-9", **family.pair)
+    flip_byte(root / "checkpoint-9/residued/model.safetensors")
+    assert merge(retention={}) == ["checkpoint-9"]
+    assert_same(weights(root / "checkpoint-9/residued"), expected)
+    assert not (root / "checkpoint-9/model.safetensors").exists()
+
+
+def test_a_graft_waits_unless_the_trainers_next_checkpoint_would_still_fit(root, monkeypatch):
+    checkpoint = find_checkpoints(root)[0]
+    beside_trainer = work.Work(root, None, GraftSettings(), work.MergeSettings(), None, trainer_needs=10**6)
+    monkeypatch.setattr(work, "free_bytes", lambda _: 10**6 + 2 * checkpoint.value_count - 1)
+    assert "the trainer's next checkpoint 1.0 MB" in beside_trainer.why_no_room(checkpoint)
+    monkeypatch.setattr(work, "free_bytes", lambda _: 10**6 + 2 * checkpoint.value_count)
+    assert beside_trainer.why_no_room(checkpoint) is None

@@ -1,0 +1,128 @@
+import errno
+import fcntl
+import json
+import shutil
+import socket
+from collections import namedtuple
+
+import pytest
+
+from regraft.hardware.memory import memory_limit
+from tests.support.commands import REPOSITORY
+from tests.support.models import add_checkpoint, build, edit_json, save, use_architecture
+
+
+@pytest.fixture
+def preflight(cli):
+    def run(path, *flags, status=0):
+        report = json.JSONDecoder().raw_decode(cli("preflight", path, "--json", *flags, status=status))[0]
+        assert report["ok"] == (status == 0)
+        for level in ("ok", "warning", "error"):
+            found = [each for each in report["findings"] if each["level"] == level]
+            report[level] = "\n".join(f"{each['check']}: {each['message']} {each['fix']}" for each in found)
+        return report
+
+    return run
+
+
+def test_all_findings_come_at_once(preflight, config, family, gpus, tmp_path):
+    gpus({"total": 150}, {"total": 80, "free": 0.5})
+    save(build(hidden_size=64), family.instruct)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        path = config(
+            *("train.device=gpu", f"train.master_port={taken.getsockname()[1]}"),
+            preflight={"min_vram_mib": 140_000, "min_ram_gb": 1e6, "min_free_disk_gb": 1e9},
+        )
+        with (tmp_path / "corpus.jsonl").open("a") as corpus:
+            corpus.write('{"text": "cut off\n{"text": 5}\n')
+        errors = preflight(path, status=1)["error"]
+    for expected in (
+        *("gpus: GPU 1 has", "gpu-memory: GPU 1", "ram:", "free-disk:", "is in use", "another model size"),
+        *("corpus.jsonl, line 41: is not JSON", "corpus.jsonl, line 42: its `text` is not text"),
+    ):
+        assert expected in errors
+    assert "GPU 0" not in errors
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_failed_preflight_launches_nothing(flow, config, tmp_path):
+    path = config()
+    (tmp_path / "corpus.jsonl").write_text('{"text": "w1"}\n{"body": "w2"}\n')
+    assert "corpus.jsonl, line 2" in flow("run", path).finish(1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_gpu_does_not_count_as_one(preflight, config, gpus):
+    gpus()
+    assert "needs 1 GPU, and has 0" in preflight(config("train.device=gpu"), status=1)["error"]
+
+
+def test_a_misspelt_trainer_argument_is_wrong_usage(preflight, config):
+    assert "Did you mean learning_rate?" in preflight(config("train.args.lerning_rate=1"), status=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "blocked"),
+    [
+        ("# no lora here\nexploration: true\nnote: peft is not used\nflora_data: x", False),
+        ("use_lora: false\nlora_r: 8", False),
+        ("model:\n  lora_r: 8", True),
+        ("finetuning_type: qlora", True),
+        ("peftConfig: {r: 4}", True),
+    ],
+)
+def test_the_method_guard_reads_keys_not_text(preflight, config, tmp_path, text, blocked):
+    (tmp_path / "t.py").touch()
+    (tmp_path / "t.yaml").write_text(text)
+    report = preflight(config("train.script=t.py", "train.script_config=t.yaml"), status=int(blocked))
+    assert ("trains an adapter" in report["error"]) == blocked
+
+
+def test_it_says_which_checkpoint_it_resumes_and_warns_of_rope(preflight, config, family, tmp_path):
+    add_checkpoint(tmp_path / "out", family, 10)
+    (add_checkpoint(tmp_path / "out", family, 20) / "trainer_state.json").unlink()
+    edit_json(family.instruct / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    report = preflight(config())
+    assert "has 2 checkpoints; training resumes from checkpoint-10" in report["ok"]
+    assert "rope_theta" in report["warning"]
+
+
+def test_a_file_system_without_locks_is_found(preflight, config, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert "cannot lock there" in preflight(config(), status=1)["error"]
+
+
+def test_200_gb_of_disk_is_too_little_for_the_h200_run(preflight, gpus, tmp_path, monkeypatch):
+    gpus({"total": 150})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(200e9))
+    flags = ["--set", f"output_dir={tmp_path}/out", "--set", f"model.base={tmp_path}/absent"]
+    report = preflight(REPOSITORY / "configs/h200.yaml", *flags, status=1)
+    assert report["predicted"]["checkpoint_bytes"] == pytest.approx(420e9, rel=0.01)
+    assert "disk: the run is predicted to hold 1.7 TB (4 checkpoints" in report["error"]
+    assert "Adafactor runs unfactored" in report["warning"]
+
+
+def test_every_expert_counts_and_retention_lowers_the_peak(preflight, config, family):
+    model = build("mixtral", num_local_experts=8)
+    use_architecture(family, model)
+    kept, cleaned = (preflight(config("train.args.max_steps=20", *more)) for more in ((), ("retention={}",)))
+    assert f"{model.num_parameters():,} parameters" in kept["ok"]
+    one = kept["predicted"]["checkpoint_bytes"]
+    assert kept["predicted"]["peak_disk_bytes"] - cleaned["predicted"]["peak_disk_bytes"] == 8 * one
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000"}),
+        ("4:memory:/a", {"memory/memory.limit_in_bytes": str(2**63 - 4096), "memory/a/memory.limit_in_bytes": "1000"}),
+    ],
+)
+def test_host_memory_is_the_containers(tmp_path, membership, limits):
+    for name, text in {"self/cgroup": membership, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory_limit(tmp_path, tmp_path) == 1000
