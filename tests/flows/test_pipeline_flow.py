@@ -62,7 +62,7 @@ def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
     assert train(path) == "training finished, at checkpoint-4"
     assert "world size 2" in caplog.text
     last = find_checkpoints(tmp_path / "out")[-1]
-    assert (last.process_count, last.why_not_resumable) == (2, None)
+    assert (last.process_count, last.why_not_resumable, last.is_sharded_by_zero) == (2, None, strategy != "ddp")
     assert last.own_files.keys() == last.contents.keys()
     assert sum(found.st_size for found in last.own_files.values()) == pytest.approx(
         predicted["checkpoint_bytes"], abs=1e5

@@ -67,6 +67,12 @@ def test_a_failure_has_the_workers_own_status_and_cause(train, script, launcher)
         train(script("print('ValueError: bad shard'); sys.exit(7)", "train.retries=0", *launcher))
 
 
+def test_a_failure_after_the_last_save_is_still_a_failure(train, script, calls):
+    with pytest.raises(InputError, match=r"after its last step.*status 3"):
+        train(script("save(2), sys.exit(3)"))
+    assert len(calls()) == 1
+
+
 def test_retries_end(train, script, calls):
     with pytest.raises(RegraftError, match="killed by SIGKILL"):
         train(script("os.kill(os.getpid(), 9)", "train.retries=2"))

@@ -5,7 +5,6 @@ import lzma
 
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError
@@ -40,7 +39,7 @@ FORMS = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
-    "a.jsonl.zst": zstandard.compress(JSONL.encode()),
+    "a.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
 }
 
 

@@ -20,7 +20,7 @@ _RANDOM_STATE = re.compile(r"rng_state_\d+\.pth")
 _ZERO_OPTIMIZER = re.compile(r"global_step\d+/\w*zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
 _TRAINING_FILE = re.compile(
     r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
-    r"|latest|zero_to_fp32\.py|global_step\d+/\w+_(model|optim)_states\.pt"
+    r"|latest|zero_to_(fp32|torch)\.py|global_step\d+/\w+_(model|optim)_states\.pt"
 )
 
 

@@ -53,7 +53,8 @@ def plan_launch(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
     if placement.on_gpu:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # CUDA would number the fastest GPU first, unlike NVML.
     elif launcher:
-        env |= {"ACCELERATE_USE_CPU": "1", "DS_ACCELERATOR": "cpu"}
+        # With ACCELERATE_USE_CPU, Trainer silently runs DDP in place of ZeRO.
+        env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
         tuning |= {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
         tuning |= {"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {}
     if train.script:

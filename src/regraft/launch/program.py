@@ -77,6 +77,7 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         cache=str(job.root / ".regraft" / "tokens"),
         resume=attempt.resume,
         tokens=job.train.tokens,
+        world_size=placement.world_size,
         # ZeRO keeps fp32 master weights of its own.
         weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
         trust_remote_code=job.train.trust_remote_code,

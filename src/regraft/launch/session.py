@@ -127,6 +127,8 @@ class Session:
         if ending.stopped and not at_end:
             saved = f"The newest checkpoint is {newest.name}" if newest else "It saved no checkpoint"
             raise UnfinishedError(f"{ending.stopped}, so training stopped. {saved}. Run the same command to carry on.")
+        if ending.fault and job.train.script and finished_at(job):
+            raise InputError(f"after its last step, which is saved and is not trained again, {ending.fault.cause}")
         if ending.fault:
             raise self._failure(ending.fault, order)
         if newest is None:
@@ -238,9 +240,9 @@ def finished_at(job: Job) -> str | None:
     newest, journal = newest_complete(find_checkpoints(job.root)), Journal(job.root)
     if newest is None:
         return None
-    # A script cannot be asked. Trainer, resumed at its last step, would train one more.
-    unchanged = journal.keys(_RUN, "launched") <= {job.key}
-    is_done = job.key in journal.keys(newest.name, "finished") or (
-        job.train.script and unchanged and newest.is_end_of_run
-    )
-    return newest.name if is_done else None
+    if job.key in journal.keys(newest.name, "finished"):
+        return newest.name
+    # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
+    launched = journal.keys(_RUN, "launched")
+    ended_well = not launched or (launched == {job.key} and not newest.why_not_resumable)
+    return newest.name if job.train.script and newest.is_end_of_run and ended_well else None

@@ -34,6 +34,10 @@ def train(spec: TrainerSpec) -> None:
     if spec.tokens:
         arguments.max_steps = math.ceil(spec.tokens / tokens_a_step)
 
+    if arguments.use_cpu and arguments.deepspeed:
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")  # accelerate does it only for GPUs, and ZeRO-3 needs it to load a model.
     transformers.set_seed(arguments.seed)
     # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
     weights = spec.resume if spec.resume and not arguments.deepspeed else spec.base
@@ -55,6 +59,9 @@ def train(spec: TrainerSpec) -> None:
         data_collator=collate,
         processing_class=tokenizer,
     )
+    if (arguments.world_size, trainer.is_deepspeed_enabled) != (spec.world_size, bool(arguments.deepspeed)):
+        found = f"{arguments.world_size} processes {'with' if trainer.is_deepspeed_enabled else 'without'} ZeRO"
+        raise InputError(f"the launcher gave {found}, which is not the plan. Unset any ACCELERATE_* variables.")
     trainer.train_supervised(spec.resume, tokens_a_step)
 
 

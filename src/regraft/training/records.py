@@ -66,18 +66,20 @@ def read_records(source: DataSource, settings: DataSettings, *, streaming: bool 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[str]]:
-    import zstandard
-
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstandard.open}
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
     opener = openers.get(path.suffix.lower(), open)
-    try:
-        with opener(path, "rb") as raw:
-            encoding = encoding_of(raw.read(4))
-        with opener(path, "rb") as raw:
-            # Bytes that are not UTF-8 become lone surrogates, so that the record that holds them can be named.
-            yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-    except zstandard.ZstdError as error:
-        raise ValueError(error) from None
+    with opener(path, "rb") as raw:
+        encoding = encoding_of(raw.read(4))
+    with opener(path, "rb") as raw:
+        # Bytes that are not UTF-8 become lone surrogates, so that the record that holds them can be named.
+        yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+def _open_zstd(path: Path, _mode: str) -> Any:
+    """Through Arrow, which notices a file that was cut off. The zstandard package just ends there."""
+    import pyarrow
+
+    return pyarrow.input_stream(str(path), compression="zstd")
 
 
 def _text(path: Path, _fields: tuple[str, str]) -> Iterator[Record]:

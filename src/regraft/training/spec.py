@@ -17,6 +17,7 @@ class TrainerSpec(BaseModel):
     cache: str
     resume: str | None
     tokens: int | None
+    world_size: int
     weights_dtype: Literal["bfloat16", "float16", "float32"]
     trust_remote_code: bool
     arguments: dict[str, Any]  # For TrainingArguments.

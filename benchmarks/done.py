@@ -1,0 +1,56 @@
+"""A run whose 1,000 checkpoints are all grafted: what a rerun and `regraft status` cost."""
+
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.runs import without_a_server
+from benchmarks.timing import REGRAFT, report_targets, summary, timed
+from regraft import graft_checkpoint
+from tests.support.models import add_checkpoint, make_family
+
+COUNTS = (0, 250, 1000)
+# Makes every Python process of the rerun note each weight file that it opens.
+AUDIT = """
+import os, sys
+def note(event, arguments):
+    if event == "open" and str(arguments[0]).endswith((".safetensors", ".bin")):
+        with open(os.environ["OPENED"], "a") as file:
+            print(arguments[0], file=file)
+sys.addaudithook(note)
+"""
+
+
+def main(work):
+    family, root = make_family(work), work / "run"
+    root.mkdir()
+    seconds = {}
+    for count in COUNTS:
+        for step in range(max(seconds, default=0) + 1, count + 1):
+            folder = add_checkpoint(root, family, step)
+            graft_checkpoint(folder, folder / "residued", **family.pair)
+        seconds[count] = summary([timed([REGRAFT, "status", root]) for _ in range(5)]).seconds
+        print(f"status of {count:4} checkpoints: {seconds[count]:.2f} s")
+    (work / "sitecustomize.py").write_text(AUDIT)
+    (work / "opened").touch()
+    env = without_a_server(work / "prefect") | {"PYTHONPATH": str(work), "OPENED": str(work / "opened")}
+    rerun = timed([REGRAFT, "merge", root, "--base", family.base, "--instruct", family.instruct], env=env)
+    print(f"rerun, with Prefect's first start: {rerun.seconds:.1f} s")
+    with closing(sqlite3.connect(work / "prefect/prefect.db")) as database:
+        (task_runs,) = database.execute("select count(*) from task_run").fetchone()
+    # Retention reads the newest checkpoint's header, to know that it is whole.
+    opened = [line for line in (work / "opened").read_text().splitlines() if f"checkpoint-{COUNTS[-1]}/" not in line]
+    few, many = ((seconds[count] - seconds[0]) / count for count in COUNTS[1:])
+    report_targets(
+        [
+            ("no task run", task_runs, not task_runs),
+            ("no weight file opened but the newest checkpoint's", len(opened), not opened),
+            ("status costs as much for each at 1,000 as at 250", f"{many / few:.2f}×", many / few < 1.3),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

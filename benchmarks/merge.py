@@ -1,0 +1,56 @@
+"""Eight 2 GB checkpoints through `regraft merge --cleanup`, against the plain script run eight times."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from benchmarks.graft import prepared
+from benchmarks.runs import add_training_state, without_a_server
+from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, timed, warm
+
+CHECKPOINTS = 8
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="needs 45 GB")
+    work = parser.parse_args().work.resolve()
+    checkpoint, _, _, residual = prepared(work)
+    root, home = work / "merge", work / "merge-prefect"
+    for folder in (root, home):
+        shutil.rmtree(folder, ignore_errors=True)
+    folders = [root / f"checkpoint-{step}" for step in range(1, CHECKPOINTS + 1)]
+    for step, folder in enumerate(folders, 1):
+        add_training_state(shutil.copytree(checkpoint, folder), step)
+
+    def read_from_disk():
+        """Eight checkpoints fit the page cache of some machines, and not of others. So neither side finds them there."""
+        os.sync()
+        for folder in folders:
+            with (folder / "model.safetensors").open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        warm(residual)
+
+    read_from_disk()
+    plain = 0
+    for folder in folders:
+        plain += timed(
+            [sys.executable, CONTENDERS / "plain.py", work / "out", folder, residual], synced=work / "out"
+        ).seconds
+        shutil.rmtree(work / "out")
+    read_from_disk()
+    ours = timed([REGRAFT, "merge", root, "--residual", residual, "--cleanup"], env=without_a_server(home))
+    states = [json.loads((folder / "residued/regraft.json").read_text())["kind"] for folder in folders]
+    sources = [folder.name for folder in folders if (folder / "model.safetensors").exists()]
+    assert (states, sources) == (["graft"] * CHECKPOINTS, [folders[-1].name])
+    shutil.rmtree(root)
+    print(f"plain script, eight times: {plain:.1f} s")
+    print(f"regraft merge --cleanup, with Prefect's first start: {ours.seconds:.1f} s")
+    report_targets([("at least 3× faster", f"{plain / ours.seconds:.1f}×", plain >= 3 * ours.seconds)])
+
+
+if __name__ == "__main__":
+    main()
