@@ -4,6 +4,7 @@ import pytest
 
 from regraft.config import assignment, load_run_config
 from regraft.errors import UsageError
+from tests.support.commands import REPOSITORY
 
 CLEAN = """model:
   base: org/model
@@ -76,3 +77,10 @@ def test_save_total_limit_alone_deletes_only_in_a_run_that_grafts_nothing(load):
     retention = load(CLEAN, limit).retention_in_force()
     assert (retention.checkpoints.latest, retention.prune_ungrafted) == (3, True)
     assert load(CLEAN, limit, "model.instruct=org/chat").retention_in_force() is None
+
+
+def test_the_reference_is_up_to_date(start):
+    assert (
+        start("python", REPOSITORY / "scripts/config_reference.py").finish()
+        == (REPOSITORY / "docs/config.md").read_text()
+    )

@@ -22,7 +22,7 @@ class RetentionSettings(Settings):
     checkpoints: Keep = Keep()
     """Which checkpoints keep their own weights and training state."""
     grafts: Keep | None = None
-    """Which grafts are kept. Left out: all."""
+    """Which grafts are kept, with the same keys. Left out: all."""
     metric: str = "eval_loss"
     """What `best` ranks by: a key of the trainer's log."""
     higher_is_better: bool = False

@@ -34,7 +34,7 @@ class DataSettings(Settings):
     train: Sources
     """One source, or a list of them. Text is packed; chat `messages` are trained on the assistant's turns."""
     validation: Sources = []
-    """Held-out sources, for `eval_loss`."""
+    """Held-out sources, with the same keys, for `eval_loss`."""
     validation_fraction: float = Field(0, ge=0, lt=1)
     """Or hold out this share of the first training source."""
     max_length: int = Field(2048, ge=2)
