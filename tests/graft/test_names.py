@@ -15,8 +15,12 @@ ARCHITECTURES = {
         transformers.Gemma3Config(
             text_config=SIZES | {"head_dim": 8},
             vision_config={
-                **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
-                **{"image_size": 8, "patch_size": 4},
+                "hidden_size": 16,
+                "intermediate_size": 16,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "image_size": 8,
+                "patch_size": 4,
             },
             mm_tokens_per_image=4,
         )

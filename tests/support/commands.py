@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from regraft.process.ports import free_port
 from tests.support.faults import NEVER_REACHED
 
 BIN = Path(sys.executable).parent
@@ -89,3 +90,8 @@ def at_every_change(fault, *arguments):
             assert change > 5, result.stderr
             return
         yield result
+
+
+def two_ranks(script, *arguments, env=None):
+    launch = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return Started("torchrun", *launch, script, *arguments, env={"GLOO_SOCKET_IFNAME": "lo", **(env or {})})

@@ -7,8 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from regraft.checkpoints.model_files import is_model_file, is_training_file
+from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, PassingError
-from regraft.weights.index import open_weights
+from regraft.weights import dcp, zero
 from regraft.weights.pickles import is_whole_torch_file
 from regraft.weights.tensors import SourceFile
 
@@ -17,6 +19,7 @@ class Checkpoint(ABC):
     """One look at a folder: each answer is worked out when it is first asked for, and then kept."""
 
     end_markers: tuple[str, ...] = ()  # Without any one of these, the folder is no longer complete.
+    ordinal: int | None = None  # Which of the run's saves it is, where the layout counts them.
 
     def __init__(self, path: Path, step: int | None) -> None:
         self.path, self.name, self.step = path, path.name, step
@@ -59,7 +62,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def value_count(self) -> int:
-        return sum(tensor.count for tensor in open_weights(self.path).tensors.values())
+        return sum(tensor.count for tensor in open_model(self.path).tensors.values())
 
     @property
     def last_change(self) -> float:
@@ -84,8 +87,27 @@ class Checkpoint(ABC):
         """The run's history of a metric up to here, by step."""
         return {}
 
+    def own_score(self, metric: str) -> float | None:
+        """Where the layout keeps no history."""
+        return None
+
     def trainer_setting(self, name: str) -> Any:
         """None if the layout does not record it."""
+        return None
+
+    def _check_weights(self) -> str | None:
+        return None if self.value_count else "its weights are empty"
+
+    def _check_optimizer(self, gathered: str) -> str | None:
+        """It is in ZeRO's shards, in a distributed checkpoint of its own, or else in the file `gathered`."""
+        if shards := zero.shard_folder(self.path):
+            zero.read_zero(shards)
+        elif chunks := next(
+            (path for name in ("optimizer_0", "optimizer") if (path := self.path / name).is_dir()), None
+        ):
+            dcp.read_dcp(chunks)
+        else:
+            return self._check_torch_files(gathered)
         return None
 
     def _check_torch_files(self, *names: str) -> str | None:
@@ -102,8 +124,8 @@ class Checkpoint(ABC):
     @abstractmethod
     def _check_resumable(self) -> str | None: ...
 
-    @abstractmethod
-    def _owns(self, name: str) -> bool: ...
+    def _owns(self, name: str) -> bool:
+        return is_model_file(name) or is_training_file(name)
 
 
 def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:

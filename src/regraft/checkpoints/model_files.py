@@ -1,4 +1,4 @@
-"""The names of the files that make up a transformers model folder."""
+"""The names of the files that make up a model's folder, and a checkpoint's."""
 
 import os
 import re
@@ -6,7 +6,10 @@ from pathlib import Path
 
 import xxhash
 
+from regraft.weights.index import is_named_like_weights
+
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tiktoken.model"),
@@ -20,8 +23,20 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
-_SETTINGS_FILES = {CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES}
+_SETTINGS_FILES = {CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES}
 _WEIGHT_FILE = re.compile(r"(pytorch_|adapter_)?model([-.].*\d)?\.(safetensors|bin)(\.index\.json)?")
+
+_SHARD = r"\w+_(model|optim)_states\.pt|[^/]+\.distcp|\.metadata"
+_SHARD_FOLDER = r"global_step\d+|pytorch_model(_fsdp_0)?|model"
+_TRAINING_FILE = re.compile(
+    r"trainer_state\.json|training_args\.bin|latest|zero_to_(fp32|torch)\.py|pytorch_model_fsdp\.bin"
+    r"|(optimizer|scheduler|scaler|sampler|dl_state_dict)\.(pt|bin)|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
+    rf"|(({_SHARD_FOLDER}|optimizer(_0)?)/)?({_SHARD})"
+)
+
+
+def is_training_file(name: str) -> bool:
+    return _TRAINING_FILE.fullmatch(name) is not None
 
 
 def is_model_file(name: str) -> bool:
@@ -30,10 +45,21 @@ def is_model_file(name: str) -> bool:
 
 def fingerprint(folder: Path) -> str:
     """Changes when any file that a graft reads is rewritten. Looks at names, sizes and times; opens nothing."""
+    return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(_stamps(folder, top=True)))))
+
+
+def _stamps(folder: Path, *, top: bool) -> list[str]:
     stamps = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if (is_model_file(entry.name) or entry.name.endswith(".safetensors")) and entry.is_file():
+            name = entry.name
+            if entry.is_dir():
+                # A ZeRO tag can have any name.
+                may_hold_shards = top and not name.removeprefix(".").startswith("residued")
+                stamps += _stamps(Path(entry.path), top=False) if may_hold_shards and os.access(entry, os.R_OK) else ()
+            elif entry.is_file() and (
+                re.fullmatch(_SHARD, name) or (top and (is_model_file(name) or is_named_like_weights(name)))
+            ):
                 status = entry.stat()
-                stamps.append(f"{entry.name} {status.st_size} {status.st_mtime_ns}")
-    return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(stamps))))
+                stamps.append(f"{name} {status.st_size} {status.st_mtime_ns}")
+    return stamps

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import is_model_file
 from regraft.errors import InputError
 from regraft.storage import read_json
 from regraft.weights.pickles import Inert, read_torch_file
@@ -18,14 +17,6 @@ ARGUMENTS = "training_args.bin"
 _UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
 _RANDOM_STATE = re.compile(r"rng_state_\d+\.pth")
 _ZERO_OPTIMIZER = re.compile(r"global_step\d+/\w*zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
-_TRAINING_FILE = re.compile(
-    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
-    r"|latest|zero_to_(fp32|torch)\.py|global_step\d+/\w+_(model|optim)_states\.pt"
-)
-
-
-def is_training_file(name: str) -> bool:
-    return _TRAINING_FILE.fullmatch(name) is not None
 
 
 class TrainerCheckpoint(Checkpoint):
@@ -87,29 +78,20 @@ class TrainerCheckpoint(Checkpoint):
             return f"it has no {STATE}, which the trainer writes last"
         if self.step is not None and self.state.get("global_step") != self.step:
             return f"its {STATE} is for step {self.state.get('global_step')}"
-        return None if self.value_count else "its weights are empty"
+        return self._check_weights()
 
     def _check_resumable(self) -> str | None:
         if self.step is None:
             return "its name has no step"
-        if not self.is_sharded_by_zero:
-            training_state = ["optimizer.pt", "scheduler.pt"]
-        elif "latest" not in self.contents:
+        if self.is_sharded_by_zero and "latest" not in self.contents:
             return "latest is missing"
-        elif len(self._zero_shards) < self.process_count:
-            return f"it has the ZeRO shards of {len(self._zero_shards)} of {self.process_count} processes"
-        else:
-            training_state = [name for name in self.contents if name.startswith("global_step") and self._owns(name)]
-            if sum(name.endswith("model_states.pt") for name in training_state) not in (1, self.process_count):
-                return "a model_states.pt is missing"
-        if problem := self._check_torch_files(*training_state):
+        if problem := self._check_optimizer("optimizer.bin" if "optimizer.bin" in self.contents else "optimizer.pt"):
+            return problem
+        if problem := None if self.is_sharded_by_zero else self._check_torch_files("scheduler.pt"):
             return problem
         # Rank 0 writes trainer_state.json without waiting for the others' files.
         ranks = [""] if self.process_count == 1 else [f"_{rank}" for rank in range(self.process_count)]
         return self._check_torch_files(*(f"rng_state{rank}.pth" for rank in ranks))
-
-    def _owns(self, name: str) -> bool:
-        return is_model_file(name) or is_training_file(name)
 
 
 def _attribute(stand_in: Any, name: str) -> Any:

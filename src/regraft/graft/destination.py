@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from regraft.errors import InputError, PassingError, UsageError
+from regraft.checkpoints.reading import has_whole_weights
+from regraft.errors import PassingError, UsageError
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.storage import free_bytes
-from regraft.weights.index import weight_files
 from regraft.wording import few, size_text
 
 GRAFT_FOLDER = "residued"
@@ -53,11 +53,7 @@ def is_final(out: Path, manifest: Manifest) -> bool:
         return False
     # A run's folder may have moved since, and its grafts with it.
     beside = out.name == GRAFT_FOLDER and out.parent.name == Path(location).name
-    try:
-        weight_files(out.parent if beside else Path(location))
-    except InputError:
-        return True
-    return False
+    return not has_whole_weights(out.parent if beside else Path(location))
 
 
 def refuse_unless_room(out: Path, size: int) -> None:

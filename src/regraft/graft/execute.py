@@ -64,6 +64,7 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     report, options = plan.report, plan.options
     scale = f" at scale {options.scale:g}" if plan.kind == "graft" else ""
     lines = [f"{role}: {record.location}" for role, record in plan.inputs.items()]
+    lines += [f"reading {report.read_from}"] * bool(report.read_from)
     verb = "grafting" if plan.kind == "graft" else "extracting"
     lines.append(
         f"{verb} {counted(len(report.grafted), 'tensor')}{scale}: {size_text(plan.size)}, {options.save_dtype}"

@@ -38,6 +38,7 @@ class InputRecord:
 class Report:
     """What became of each tensor, and what the user should know."""
 
+    read_from: str = ""  # Which of the checkpoint's weights, where it has several.
     grafted: list[str] = field(default_factory=list)
     partly_grafted: dict[str, str] = field(default_factory=dict)
     passed_through: list[str] = field(default_factory=list)

@@ -26,10 +26,14 @@ _COMPUTED_BUFFER = re.compile(
 _LAYER_LISTS = ("layers", "layer", "blocks", "block", "h")
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def plain_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     plain: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        plain_name = _WRAPPERS.sub("", name)
+        plain_name = without_wrappers(name)
         if plain.setdefault(plain_name, tensor) is not tensor:
             raise InputError(f"{tensor.origin}: holds {plain_name} twice, under different prefixes. Save one model.")
     return plain

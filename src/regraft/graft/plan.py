@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from regraft.checkpoints.model_files import ADAPTER_CONFIG
+from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError
 from regraft.graft import lineage
 from regraft.graft.chat import Chat, read_chat, side_files
@@ -40,7 +42,7 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
     sources = {"checkpoint": checkpoint, **donors.by_role()}
     inputs = {role: source.record() for role, source in sources.items()}
     report = Report()
-    target = open_tensors(checkpoint, "checkpoint")
+    target, report.read_from = _open_checkpoint(checkpoint, donors)
     roles = ["base", "instruct"] if donors.residual is None else ["residual"]
     if donors.residual and options.takes_instruct_values:
         roles.append("instruct")
@@ -63,6 +65,15 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
     return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report)
+
+
+def _open_checkpoint(checkpoint: Source, donors: Donors) -> tuple[Tensors, str]:
+    weights = open_model(checkpoint.folder)
+    if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
+        from regraft.graft.lora import adapted_base
+
+        return adapted_base(checkpoint, donors.base), f"the base model, with the LoRA adapter in {weights.read_from}"
+    return open_tensors(checkpoint, "checkpoint", weights), weights.read_from
 
 
 def _probes(matched: Matched, report: Report, as_opened: Tensors, stored: dict[str, Any]) -> list[lineage.Probe]:

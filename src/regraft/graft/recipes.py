@@ -24,7 +24,7 @@ def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | N
     if ours.shape == theirs.shape or (resized and len(ours.shape) == len(theirs.shape)):
         return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
     if ours.shape == (0,):
-        return f"{name} is empty, as ZeRO-3 saves it ungathered. Set stage3_gather_16bit_weights_on_model_save."
+        return f"{name} is empty, as ZeRO-3 saves it ungathered. Copy `latest` and the shards' folder beside it."
     owner = "the residual's" if role == "residual" else f"the {role} model's"
     return (
         f"{name} is {shape_text(ours.shape)}, {owner} is {shape_text(theirs.shape)} ({theirs.origin}). "

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from regraft import hub
 from regraft.checkpoints.model_files import CONFIG, fingerprint
+from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions
 from regraft.storage import read_json
-from regraft.weights.index import open_weights
+from regraft.weights.index import Weights
 from regraft.weights.quantised import widened
 from regraft.weights.tensors import Tensor
 
@@ -80,10 +81,10 @@ class Donors:
         return {role: source.record() for role, source in self.by_role().items()}
 
 
-def open_tensors(source: Source, role: str) -> dict[str, Tensor]:
+def open_tensors(source: Source, role: str, weights: Weights | None = None) -> dict[str, Tensor]:
     """The source's tensors under plain names. Refuses a source that cannot play `role`."""
     folder = source.folder
-    weights = open_weights(folder)
+    weights = weights or open_model(folder)
     # The marker in the weights outlives a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
     is_old_scripts_output = folder.name == "residued" and (folder / "merge.log").exists()
@@ -97,7 +98,11 @@ def open_tensors(source: Source, role: str) -> dict[str, Tensor]:
     if role == "residual" and kind == "graft":
         raise InputError(f"{folder}: is a whole grafted model, not a residual. Make one with `regraft extract`.")
     if lora := next((name for name in weights.tensors if ".lora_" in name), None):
-        fix = "Make one with `regraft extract`" if role == "residual" else "Merge it into its base model first"
+        fix = (
+            "Make one with `regraft extract`"
+            if role == "residual"
+            else "As the checkpoint, it needs its adapter_config.json beside it"
+        )
         wanted = "a residual" if role == "residual" else "a whole model"
         raise InputError(f"{folder}: is a LoRA adapter (it holds {lora}), not {wanted}. {fix}.")
     quantisation = source.model_config().get("quantization_config")

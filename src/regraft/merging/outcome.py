@@ -64,7 +64,9 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
     if unfinished:
         raise UnfinishedError(f"{work.root}: {'; '.join(unfinished)}. Run the same command again later.")
     if not entries and mode == "once" and not trained_here:
-        raise InputError(f"{work.root}: holds no checkpoint-* folder. Check the path, or wait for some with --watch.")
+        raise InputError(
+            f"{work.root}: holds no checkpoint, such as checkpoint-100. Check the path, or wait for some with --watch."
+        )
     return summary
 
 

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.model_files import ADAPTER_CONFIG
+from regraft.checkpoints.reading import open_model
 from regraft.errors import BusyError, InputError, PassingError, StoppedError, UsageError
 from regraft.graft.manifest import Manifest
 from regraft.graft.settings import GraftSettings, ModelSettings
@@ -64,7 +66,14 @@ class Work:
 
     def why_no_room(self, checkpoint: Checkpoint) -> str | None:
         """A graft must leave room for the trainer's next checkpoint, on the disk and within the budget."""
-        size = checkpoint.value_count * SAVE_DTYPES[self.graft_settings.save_dtype].size
+        count = checkpoint.value_count
+        if (
+            self.donors
+            and ADAPTER_CONFIG in checkpoint.contents
+            and (whole := self.donors.residual or self.donors.base)
+        ):
+            count = sum(tensor.count for tensor in open_model(whole.folder).tensors.values())
+        size = count * SAVE_DTYPES[self.graft_settings.save_dtype].size
         room = free_bytes(self.root)
         if self.trainer_needs and self.retention and self.retention.disk_budget:
             room = min(room, self.retention.disk_budget - tree_bytes(self.root))

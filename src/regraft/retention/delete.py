@@ -121,7 +121,7 @@ def _unlink(folder: Path, names: list[str]) -> int:
     for name in names:
         path = real_folder / name
         if path.resolve() == path and path.is_file():  # No symlink, at the end or on the way.
-            freed += path.stat().st_size
+            freed += path.stat().st_size * (path.stat().st_nlink == 1)
             path.unlink()
     for subfolder in _folders(real_folder, names)[:-1]:
         with suppress(OSError):

@@ -45,7 +45,13 @@ class Decision:
 
 
 def keep_latest(records: Sequence[Record], count: int) -> dict[str, str]:
-    return {record.name: f"among the latest {count}" for record in records[-count:]}
+    return dict.fromkeys(_of_the_first(count, records[::-1]), f"among the latest {count}")
+
+
+def _of_the_first(count: int, records: Sequence[Record]) -> list[str]:
+    """The folders of one save count once."""
+    ordinals = list(dict.fromkeys(record.ordinal for record in records))[:count]
+    return [record.name for record in records if record.ordinal in ordinals]
 
 
 def keep_every(records: Sequence[Record], interval: int | None) -> dict[str, str]:
@@ -59,7 +65,7 @@ def keep_best(records: Sequence[Record], count: int, settings: RetentionSettings
     scored = [record for record in records if record.score is not None]
     scored.sort(key=lambda record: record.score or 0.0, reverse=settings.higher_is_better)
     unscored = {record.name: f"it has no {settings.metric} to rank" for record in records if record.score is None}
-    return unscored | {record.name: f"among the best {count} by {settings.metric}" for record in scored[:count]}
+    return unscored | dict.fromkeys(_of_the_first(count, scored), f"among the best {count} by {settings.metric}")
 
 
 def _kept(records: Sequence[Record], keep: Keep, settings: RetentionSettings) -> dict[str, str]:

@@ -31,8 +31,9 @@ class CleanupPlan:
 
 
 def deletable_files(entry: Entry) -> dict[str, int]:
-    """The size of each file that the layout names. A symlink is the user's doing, and stays."""
-    return {name: found.st_size for name, found in entry.checkpoint.own_files.items() if stat.S_ISREG(found.st_mode)}
+    """Each file that the layout names, with its share of the bytes. A symlink is the user's doing, and stays."""
+    files = entry.checkpoint.own_files.items()
+    return {name: found.st_size // max(found.st_nlink, 1) for name, found in files if stat.S_ISREG(found.st_mode)}
 
 
 def plan_for(
@@ -61,10 +62,10 @@ def plan_for(
         records.append(
             Record(
                 name=entry.name,
-                ordinal=ordinals[entry.name],
+                ordinal=entry.checkpoint.ordinal or ordinals[entry.name],
                 source_bytes=sum(files.values()) if files else None,
                 graft_bytes=entry.manifest.size if entry.manifest and has_graft else None,
-                score=scores.get(entry.checkpoint.step or -1),
+                score=scores.get(entry.checkpoint.step or -1, entry.checkpoint.own_score(settings.metric)),
                 protected=protected.get(entry.name) or _untouchable(entry, in_use),
                 held=_held(entry, settings, grafts_nothing),
                 graft_was_pruned=pruned and not entry.has_remnants,
@@ -84,7 +85,7 @@ def _protected(checkpoints: list[Checkpoint], newest: Checkpoint | None, resume:
     protected = {each.name: reason for each in checkpoints[checkpoints.index(oldest_needed) :]}
     protected |= {each.name: "its name has no step" for each in checkpoints if each.step is None}
     if newest.needed_by_trainer:
-        protected[newest.needed_by_trainer] = "the trainer's best so far, which it may load when it ends"
+        protected[newest.needed_by_trainer] = "the trainer's best so far, which it may load again"
     protected[newest.name] = "the newest complete checkpoint"
     if resume:
         protected[resume.name] = "the resume checkpoint"

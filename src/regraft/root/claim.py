@@ -37,8 +37,7 @@ def plan_start(root: Path, base: str, restart: bool = False) -> Start:
         raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
     resume = resume_point(checkpoints)
     if resume:
-        newer = checkpoints[checkpoints.index(resume) + 1 :]
-        return Start(resume, [each for each in newer if each.step is not None], len(checkpoints))
+        return Start(resume, [each for each in checkpoints if (each.step or 0) > (resume.step or 0)], len(checkpoints))
     # Our own trainer, killed during its very first save, has nothing to lose.
     if (root / RUN_FILE).exists() and len(checkpoints) == 1 and checkpoints[0].why_incomplete:
         return Start(None, checkpoints, 1)

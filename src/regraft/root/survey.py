@@ -112,7 +112,10 @@ def examine(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> 
     has_markers = all((checkpoint.path / marker).exists() for marker in checkpoint.end_markers)
     if looks_done and has_markers and not cleaned:
         return entry(State.GRAFTED)
-    if not checkpoint.why_incomplete:
+    remnants = checkpoint.own_files.values()
+    was_cleaned = bool(cleaned) and all(status.st_mtime_ns <= cleaned for status in remnants)
+    # What an interrupted deletion left can look whole, in a layout that has no end marker.
+    if not checkpoint.why_incomplete and not (was_cleaned and current not in journal.keys(name, "cleaned")):
         if looks_done:
             return entry(State.GRAFTED)
         if is_pruned and current in journal.keys(name, "pruned"):
@@ -125,8 +128,6 @@ def examine(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> 
             return entry(State.PENDING, "it changed after its graft was made")
         return entry(State.PENDING, flaw or stale or ("its graft has no manifest" if graft.exists() else ""))
 
-    remnants = checkpoint.own_files.values()
-    was_cleaned = bool(cleaned) and all(status.st_mtime_ns <= cleaned for status in remnants)
     if was_cleaned and (journal.keys(name, "pruned") or not graft.exists()):
         return entry(State.PRUNED, has_remnants=bool(remnants))
     if is_pruned and not remnants:
@@ -141,7 +142,7 @@ def examine(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> 
         except RegraftError as error:
             return entry(State.DAMAGED, str(error))
         return entry(State.LEGACY, "its graft has no manifest, and its source is gone")
-    return entry(State.INCOMPLETE, checkpoint.why_incomplete)
+    return entry(State.INCOMPLETE, checkpoint.why_incomplete or "a deletion of its files was interrupted")
 
 
 def manifest_key(graft: Path) -> str:

@@ -1,5 +1,6 @@
 """One index over a folder's weights, whatever their format and however many shards they have."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,30 +14,36 @@ from regraft.wording import few
 # In transformers' order of preference, then the names that residuals go by.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 INDEX_SUFFIX = ".index.json"
-_NESTING_KEYS = ("chat_vector", "state_dict", "model_state_dict", "model", "module", "state")
+_OTHER_NAME = re.compile(r"[^.].*\.(pt|pth|ckpt|safetensors)|pytorch_model_fsdp\.bin")
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|sampler|_states|train_state|common|-of-\d", re.IGNORECASE)
+NESTING_KEYS = ("chat_vector", "state_dict", "model_state_dict", "model", "module", "state")
 
 
 @dataclass(frozen=True)
 class Weights:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
+    read_from: str  # Which of the folder's files, in words.
+    config: dict[str, Any] | None = None  # Where the layout has no config.json, but says as much.
 
 
 def find_entry_file(folder: Path) -> Path | None:
     """The single weight file, or the index of the shards."""
     candidates = (folder / (name + suffix) for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX))
-    return next((path for path in candidates if path.is_file()), None)
+    if standard := next((path for path in candidates if path.is_file()), None):
+        return standard
+    others = [path for path in folder.iterdir() if is_named_like_weights(path.name)] if folder.is_dir() else []
+    return others[0] if len(others) == 1 else None
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that `open_weights` reads."""
-    entry = _entry_file(folder)
-    return [entry, *_shards(entry)] if entry.name.endswith(INDEX_SUFFIX) else [entry]
+def is_named_like_weights(name: str) -> bool:
+    """Whether this may be a model that a hand-written loop saved under a name of its own."""
+    return _OTHER_NAME.fullmatch(name) is not None and _NOT_WEIGHTS.search(name) is None
 
 
-def open_weights(folder: Path) -> Weights:
-    """Read every header, and no values. Raises InputError unless the files are whole."""
-    entry = _entry_file(folder)
+def open_weights(path: Path, *, may_be_empty: bool = False) -> Weights:
+    """Read every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
+    entry = path if path.is_file() else _entry_file(path)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard, promised in (_shards(entry) if entry.name.endswith(INDEX_SUFFIX) else {entry: []}).items():
@@ -47,9 +54,9 @@ def open_weights(folder: Path) -> Weights:
             raise InputError(f"{shard}: {few(twice)} is in another shard too. Are these shards of one save?")
         tensors |= found
         metadata |= shard_metadata
-    if not tensors:
+    if not tensors and not may_be_empty:
         raise InputError(f"{entry}: holds no tensors. Is it the right file?")
-    return Weights(tensors, metadata)
+    return Weights(tensors, metadata, entry.name)
 
 
 def _entry_file(folder: Path) -> Path:
@@ -80,13 +87,17 @@ def _read_file(file: SourceFile) -> tuple[dict[str, Tensor], dict[str, str]]:
         return dict(tensors), metadata
     from regraft.weights.pickles import read_torch_file
 
-    return _state_dict(read_torch_file(file), file.path), {}
+    return state_dict_in(read_torch_file(file), file.path), {}
 
 
-def _state_dict(content: Any, path: Path) -> dict[str, Tensor]:
+def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: holds no state dict. Save `model.state_dict()`, or safetensors.")
-    for key in _NESTING_KEYS:
+    for key in NESTING_KEYS:
         if isinstance(content.get(key), dict):
-            return _state_dict(content[key], path)
+            return state_dict_in(content[key], path)
+    sections = [value for value in content.values() if isinstance(value, dict)]
+    holders = [each for each in sections if any(isinstance(each.get(key), dict) for key in NESTING_KEYS)]
+    if len(holders) == 1:  # Such as {"app": {"model": …, "optimizer": …}}.
+        return state_dict_in(holders[0], path)
     return {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}

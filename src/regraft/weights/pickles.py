@@ -5,7 +5,9 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from regraft.errors import InputError
@@ -14,6 +16,21 @@ from regraft.weights.tensors import Shape, SourceFile, StoredTensor, Tensor
 from regraft.weights.views import StridedView
 
 MAX_PICKLE_BYTES = 100_000_000
+MAX_METADATA_BYTES = 2_000_000_000  # A distributed checkpoint lists every chunk of every rank.
+_TRAINERS_PACKAGES = ("torch", "deepspeed", "megatron", "transformers", "numpy", "collections", "copyreg", "_codecs")
+_PLAIN_BUILTINS = (
+    "set",
+    "frozenset",
+    "dict",
+    "list",
+    "tuple",
+    "int",
+    "float",
+    "complex",
+    "bytearray",
+    "slice",
+    "range",
+)
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     f"{kind}Storage": BY_NAME[name]
@@ -24,16 +41,51 @@ _STORAGE_DTYPES = {
 }
 
 
+class NeedsCodeError(InputError):
+    """The file could only be read by running something that it names."""
+
+
 class Inert:
     """Stands in for an object of a class that is not on the allow-list. Holds its state, and does nothing."""
 
+    name = ""  # The class's, with its module.
+    arguments: tuple[Any, ...] = ()
     state: Any = None
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        """For subclasses of dict."""
+
+    def extend(self, items: object) -> None:
+        """For subclasses of list."""
+
+
+class _Window(io.RawIOBase):
+    """Part of a file as a stream, with a position of its own."""
+
+    def __init__(self, file: SourceFile, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._size - self._position), 0)
+        self._file.read_into(self._start + self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count
 
 
 class _Storage(NamedTuple):
@@ -67,6 +119,9 @@ class _Unpickler(pickle.Unpickler):
             "torch._utils._rebuild_tensor_v3": lambda storage, offset, shape, strides, _grad, _hooks, dtype, *_: (
                 _Layout(storage, dtype, offset, shape, strides)
             ),
+            # A tensor with attributes. `rebuild` can only be something from this list.
+            "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, arguments, _state: rebuild(*arguments),
+            "torch.Tensor": lambda: None,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
         }
@@ -74,9 +129,9 @@ class _Unpickler(pickle.Unpickler):
             return found
         if module in ("torch", "torch.storage") and (dtype := _STORAGE_DTYPES.get(name) or BY_TORCH_NAME.get(name)):
             return dtype
-        if self._stand_ins:
-            return type("Inert", (Inert,), {})
-        raise InputError(
+        if self._stand_ins and _describes_data(module, name):
+            return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+        raise NeedsCodeError(
             f"{self._file.path}: this pickle needs to run {module}.{name}, and regraft runs no code from an input. "
             "Save the weights as safetensors, or as a plain state dict."
         )
@@ -86,17 +141,38 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, dtype, count * dtype.size))
 
 
-def read_torch_file(file: SourceFile, *, stand_ins: bool = False) -> Any:
-    """The saved object, with a `Tensor` for each tensor in its dicts.
+def _describes_data(module: str, name: str) -> bool:
+    """Nothing is run either way. But a file that calls `os.system` is not what a trainer wrote, and is refused."""
+    package = module.partition(".")[0]
+    is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper() and package != "subprocess"
+    return is_class or package in _TRAINERS_PACKAGES or name in _PLAIN_BUILTINS
+
+
+def read_pickle(path: Path) -> Any:
+    """A plain pickle, with `Inert` objects."""
+    file = SourceFile(path)
+    if file.size > MAX_METADATA_BYTES:
+        raise InputError(f"{path}: is over the limit of {MAX_METADATA_BYTES:,} bytes. Is it the right file?")
+    with _explaining_damage(file):
+        return _Unpickler(io.BytesIO(file.read(0, file.size)), file, stand_ins=True).load()
+
+
+def read_torch_file(file: SourceFile, *, stand_ins: bool = False, start: int = 0, size: int | None = None) -> Any:
+    """The saved object, with a `Tensor` for each tensor in its dicts and lists. It may be one stretch of the file.
 
     A class outside the allow-list is an error or, with `stand_ins`, becomes `Inert`.
     """
+    with _explaining_damage(file):
+        stream = io.BufferedReader(_Window(file, start, file.size if size is None else size))
+        reader = _read_zip if stream.peek(2).startswith(b"PK") else _read_legacy
+        content, extents = reader(stream, file, stand_ins)
+        return _with_tensors(content, file, {key: (start + at, length) for key, (at, length) in extents.items()}, {})
+
+
+@contextmanager
+def _explaining_damage(file: SourceFile) -> Iterator[None]:
     try:
-        with open(file.descriptor, "rb", closefd=False) as stream:
-            stream.seek(0)
-            reader = _read_zip if stream.peek(2).startswith(b"PK") else _read_legacy
-            content, extents = reader(stream, file, stand_ins)
-        return _with_tensors(content, file, extents, {})
+        yield
     except (InputError, OSError):
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
@@ -108,7 +184,7 @@ def read_torch_file(file: SourceFile, *, stand_ins: bool = False) -> Any:
 def is_whole_torch_file(file: SourceFile) -> bool:
     """Whether torch.save reached its end: the zip's directory is the last thing that it writes."""
     try:
-        with open(file.descriptor, "rb", closefd=False) as stream, zipfile.ZipFile(stream) as archive:
+        with zipfile.ZipFile(io.BufferedReader(_Window(file, 0, file.size))) as archive:
             return any(name.endswith("/data.pkl") for name in archive.namelist())
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return False
@@ -133,7 +209,8 @@ def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any
         member = members[f"data/{key}"]
         if member.compress_type != zipfile.ZIP_STORED:
             raise InputError(f"{file.path}: was compressed after torch wrote it. Load and save it again with torch.")
-        signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(member.header_offset, 30))
+        stream.seek(member.header_offset)
+        signature, name_length, extra_length = struct.unpack("<4s22xHH", stream.read(30))
         if signature != b"PK\x03\x04":
             raise ValueError(f"{member.filename} is not where the directory says")
         extents[key] = (member.header_offset + 30 + name_length + extra_length, member.file_size)
@@ -157,10 +234,12 @@ def _read_legacy(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[
 def _with_tensors(content: Any, file: SourceFile, extents: _Extents, seen: dict[int, Any]) -> Any:
     if isinstance(content, _Layout):
         return _tensor(content, file, *extents[content.storage.key])
-    if not isinstance(content, dict):
+    if not isinstance(content, dict | list):
         return content
     # A pickle can name one dict many times; visiting each once keeps the work in proportion to the file.
-    if id(content) not in seen:
+    if id(content) not in seen and isinstance(content, list):
+        seen[id(content)] = [_with_tensors(value, file, extents, seen) for value in content]
+    elif id(content) not in seen and isinstance(content, dict):
         seen[id(content)] = {key: _with_tensors(value, file, extents, seen) for key, value in content.items()}
     return seen[id(content)]
 

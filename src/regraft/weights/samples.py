@@ -35,6 +35,8 @@ def look_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     runs = ((start, min(_COMPARED_AT_ONCE, first.count - start)) for start in range(0, first.count, _COMPARED_AT_ONCE))

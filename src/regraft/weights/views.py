@@ -74,3 +74,17 @@ class Concatenation(Tensor):
             piece = buffer[: (stop - within) * self.dtype.size]
             self._parts[index].read_into(outer * (stop - first) + within - first, piece)
             buffer, start = buffer[len(piece) :], start + len(piece) // self.dtype.size
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """All their values, end to end, as one vector."""
+    if len({part.dtype for part in parts}) != 1:
+        raise ValueError("the parts of one tensor have different dtypes")
+    return Concatenation(parts, 0, (sum(part.count for part in parts),))
+
+
+def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
+    """The values from flat index `offset` on, in `shape`."""
+    if offset + math.prod(shape) > source.count:
+        raise ValueError("a tensor reaches past the end of its data")
+    return StridedView(source, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))

@@ -1,0 +1,1 @@
+"""`regraft.Checkpointing`, for hand-written training loops."""

@@ -1,0 +1,91 @@
+"""A LoRA adapter as the checkpoint: the base model's tensors, with the adapter's updates added as they are read."""
+
+import math
+import re
+from typing import Any
+
+from regraft.checkpoints.model_files import ADAPTER_CONFIG
+from regraft.errors import InputError
+from regraft.graft.matching import Tensors
+from regraft.graft.model_config import is_tied
+from regraft.graft.names import is_vocabulary, plain_names
+from regraft.graft.sources import Source, open_tensors
+from regraft.weights.index import open_weights
+from regraft.weights.low_rank import LowRank, Sum
+from regraft.weights.tensors import Tensor
+from regraft.weights.views import StridedView
+from regraft.wording import few, shape_text
+
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
+_NOT_A_PLAIN_SUM = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
+_FIX = "Merge it into its base with peft's merge_and_unload, and graft that."
+
+
+def adapted_base(adapter: Source, base: Source | None) -> Tensors:
+    settings = adapter.json(ADAPTER_CONFIG)
+    unusual = [key for key in _NOT_A_PLAIN_SUM if settings.get(key)]
+    unusual += ["peft_type"] * (settings.get("peft_type") != "LORA")
+    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE)
+    if unusual:
+        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: with its {few(unusual)}, it is no plain LoRA. {_FIX}")
+    if base is None:
+        raise InputError(f"{adapter.folder}: is a LoRA adapter, so the graft needs the model under it. Add --base B.")
+    # Beside a stored residual, a hub model has so far lent only its config.
+    tensors, config = open_tensors(Source.locate(base.record().pinned), "base"), base.model_config()
+    changes = dict(zip(("updates", "whole"), _split(adapter, settings), strict=True))
+    if any(name not in tensors for found in changes.values() for name in found):
+        from regraft.graft.conversion import in_one_spelling
+
+        tensors, changes = in_one_spelling(tensors, changes, config)
+    strays = [name for found in changes.values() for name in found if name not in tensors]
+    # One matrix cannot hold an update that training gave to only one of its two uses.
+    strays += [name for name in changes["updates"] if is_tied(config) and is_vocabulary(name)]
+    if strays:
+        raise InputError(f"{adapter.folder}: {few(strays)} has no place of its own in {base.location}. {_FIX}")
+    tensors |= changes["whole"]
+    for name, update in changes["updates"].items():
+        if update.shape != tensors[name].shape:
+            shapes = f"{shape_text(update.shape)}, and the base's is {shape_text(tensors[name].shape)}"
+            raise InputError(f"{adapter.folder}: its update of {name} is {shapes}. Is it for another model?")
+        tensors[name] = Sum(tensors[name], update)
+    return tensors
+
+
+def _split(adapter: Source, settings: dict[str, Any]) -> tuple[Tensors, Tensors]:
+    """The low-rank updates, and the tensors that were trained or saved whole."""
+    stored = plain_names(open_weights(adapter.folder).tensors)
+    rest = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): each for name, each in stored.items()}
+    updates: Tensors = {}
+    for found in list(filter(None, map(_FACTOR.fullmatch, rest))):
+        module, is_embedding = found[1], bool(found[2])
+        right, left = rest.pop(found[0]), rest.pop(f"{module}.lora_{found[2] or ''}B{found[3] or ''}", None)
+        if not left or len(right.shape) != 2 or left.shape[1:] != right.shape[:1] or not right.count:
+            raise InputError(f"{right.origin}: the factors of {module} are not two matrices that fit. {_FIX}")
+        scale = _scale(adapter, settings, module, right.shape[0])
+        if is_embedding or settings.get("fan_in_fan_out"):
+            left, right = _transposed(right), _transposed(left)
+        updates[f"{module}.weight"] = LowRank(left, right, scale)
+    return updates, rest
+
+
+def _scale(adapter: Source, settings: dict[str, Any], module: str, rank: int) -> float:
+    try:
+        patterns = (settings.get("alpha_pattern") or {}).items()
+        alpha = next(
+            (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", module)), settings["lora_alpha"]
+        )
+        return float(alpha) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    except (KeyError, TypeError, ValueError, AttributeError, re.error):
+        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: gives no lora_alpha for {module}. Mend it.") from None
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return StridedView(matrix, 0, matrix.shape[::-1], (1, matrix.shape[1]))
