@@ -24,7 +24,12 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadgroup -m 'not full'
 
-test-full: setup
+# It declares Python 3.12, but its parser, model and checkpoints work on 3.11.
+.venv/megatron:
+	$(BIN)/pip install -q --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
+		--target $@ megatron-core==0.17.0
+
+test-full: setup .venv/megatron
 	$(BIN)/pip install -q -e '.[browser]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }

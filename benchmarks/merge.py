@@ -27,7 +27,7 @@ def main():
         add_training_state(shutil.copytree(checkpoint, folder), step)
 
     def read_from_disk():
-        """Eight checkpoints fit the page cache of some machines, and not of others. So neither side finds them there."""
+        """Eight checkpoints fit only some machines' page cache, so neither side finds them there."""
         os.sync()
         for folder in folders:
             with (folder / "model.safetensors").open("rb") as file:

@@ -33,9 +33,7 @@ def measure(model, work):
         theirs.append((convert, timed([REGRAFT, "graft", gathered, "--out", work / "theirs", *pair])))
         ours.append(timed([REGRAFT, "graft", shards, "--out", work / "ours", *pair]))
     convert, graft, ours = *map(summary, zip(*theirs, strict=True)), summary(ours)
-    print(
-        f"{model}: zero_to_fp32 {convert.seconds:.2f} s and {convert.peak_mb:.0f} MB, then a graft {graft.seconds:.2f} s"
-    )
+    print(f"{model}: zero_to_fp32 {convert.seconds:.2f} s and {convert.peak_mb:.0f} MB, graft {graft.seconds:.2f} s")
     print(f"{model}: straight from the shards {ours.seconds:.2f} s and {ours.peak_mb:.0f} MB", flush=True)
     return (convert.seconds + graft.seconds) / ours.seconds, ours.peak_mb
 

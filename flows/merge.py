@@ -3,6 +3,7 @@ from pathlib import Path
 
 from prefect import flow
 
+from regraft.checkpoints.megatron import is_megatron_run
 from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
 from regraft.merging.work import only_scheduled_merge, require_folder
 from regraft.settings import LocalPath, PathOrHubId
@@ -46,6 +47,6 @@ def merge(
             require_folder(run.work.root)
         with only_scheduled_merge(run.work.root) if scheduled else nullcontext(True) as is_alone:
             if is_alone:
-                run.work.prepare(settings.model)
+                run.work.prepare(settings.model, may_export=is_megatron_run(run.work.root))
                 merging.watch(run, "scheduled" if scheduled else "watch" if watch else "once")
     return run.summary

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 from prefect import flow, get_run_logger
 
 from regraft.config import RunConfig, as_run_config
@@ -19,13 +17,14 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
     """
     settings = as_run_config(config)
     subject = settings.subject(restart)
-    with running("pipeline", Path(settings.output_dir), settings, subject.retention) as run:
+    with running("pipeline", subject.job.root, settings, subject.retention) as run:
         report = preflight(run, subject)
         leads = settings.train.node_rank == 0
         if not settings.model.grafts:
-            get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only trains")
-        elif leads:
-            run.work.prepare(settings.model)
+            what = "trains and exports" if subject.graft else "trains"
+            get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only %s", what)
+        if leads and subject.graft:
+            run.work.prepare(settings.model, may_export=True)
         with training(run, settings, report.batch, restart) as trainer:
             if leads:
                 watch(run, "once", trainer)

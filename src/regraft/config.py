@@ -39,13 +39,15 @@ class MergeConfig(Settings):
 
 class RunConfig(MergeConfig):
     output_dir: LocalPath
-    """The run's folder, ROOT."""
+    """The run's folder, ROOT. For Megatron, ROOT is `checkpoint/NAME` inside it."""
     data: DataSettings | None = None
     train: TrainSettings = TrainSettings()
     preflight: PreflightSettings = PreflightSettings()
 
     @model_validator(mode="after")
     def _has_what_training_needs(self) -> Self:
+        if self.train.is_megatron:
+            return self
         if self.model.base is None:
             raise ValueError("model.base is missing: name the model to train")
         if self.data is None and self.train.script is None:
@@ -53,7 +55,10 @@ class RunConfig(MergeConfig):
         return self
 
     def job(self) -> Job:
-        return Job(Path(self.output_dir), self.model, self.data, self.train)
+        root, train = Path(self.output_dir), self.train
+        if train.is_megatron:
+            root = root / "checkpoint" / train.megatron.run_name(int(train.processes) * train.nodes)
+        return Job(root, self.model, self.data, self.train)
 
     def retention_in_force(self) -> RetentionSettings | None:
         """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""
@@ -68,9 +73,8 @@ class RunConfig(MergeConfig):
     def subject(self, restart: bool = False, *, graft: bool = True) -> Subject:
         """With `graft` off, checkpoints that a later merge will want are not pruned."""
         retention = self.retention_in_force() if graft or not self.model.grafts else None
-        return Subject(
-            self.job(), self.preflight, self.graft if graft and self.model.grafts else None, retention, restart
-        )
+        converts = graft and (self.model.grafts or self.train.is_megatron)
+        return Subject(self.job(), self.preflight, self.graft if converts else None, retention, restart)
 
     def for_run_file(self) -> Layer:
         return self.model_copy(update={"retention": self.retention_in_force()}).model_dump(mode="json")

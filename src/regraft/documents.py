@@ -25,6 +25,13 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+class SpelledFloat(float):
+    """Remembers how it was typed, since a Megatron run's name holds `2e-3`, not 0.002."""
+
+    def __init__(self, spelling: object) -> None:
+        self.spelling = str(spelling)
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values: `2e-5` is a float, `no` is a word, `010` is ten, and `1:30` or a date is text."""
 
@@ -69,6 +76,8 @@ for _kind, _pattern in {
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(rf"(?:{_pattern})\Z"), None)
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+_Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: SpelledFloat(node.value))
+yaml.SafeDumper.add_representer(SpelledFloat, lambda dumper, number: dumper.represent_float(float(number)))
 
 
 def encoding_of(start: bytes) -> str:
@@ -122,9 +131,9 @@ def _parse(text: str, suffix: str) -> Any:
         text = re.sub(
             rf"({string})|//[^\n]*|/\*[\s\S]*?\*/", lambda found: found[1] or "\n" * found[0].count("\n"), text
         )
-        return json.loads(re.sub(rf"({string})|,(?=\s*[}}\]])", r"\1", text), object_pairs_hook=_each_key_once)
+        return json.loads(re.sub(rf"({string})|,(?=\s*[}}\]])", r"\1", text), **_JSON_OPTIONS)
     with suppress(ValueError):  # JSON indented with tabs is not YAML.
-        return json.loads(text, object_pairs_hook=_each_key_once)
+        return json.loads(text, **_JSON_OPTIONS)
     # A no-break space, pasted from a web page, would silently become part of a key or a value.
     documents = [each for each in yaml.load_all(text.replace("\xa0", " "), _Loader) if each is not None]
     if len(documents) > 1:
@@ -139,3 +148,6 @@ def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"`{key}` is set twice. Keep one")
         content[key] = value
     return content
+
+
+_JSON_OPTIONS: dict[str, Any] = {"object_pairs_hook": _each_key_once, "parse_float": SpelledFloat}

@@ -27,7 +27,7 @@ def _as_text(given: Any) -> Any:
     return str(given) if is_spelled_out else given
 
 
-def _absolute(path: str, info: ValidationInfo) -> str:
+def absolute(path: str, info: ValidationInfo) -> str:
     """The validation context is the folder that relative paths start from. A deployment's run has none."""
     if not path.strip() or "\0" in path:
         raise ValueError("must be a path")
@@ -38,7 +38,7 @@ def _absolute(path: str, info: ValidationInfo) -> str:
 
 
 def _absolute_or_hub_id(name: str, info: ValidationInfo) -> str:
-    return name if hub.is_hub_id(name, info.context or Path()) else _absolute(name, info)
+    return name if hub.is_hub_id(name, info.context or Path()) else absolute(name, info)
 
 
 def is_data_file(name: str) -> bool:
@@ -47,9 +47,9 @@ def is_data_file(name: str) -> bool:
 
 
 def _data_path(name: str, info: ValidationInfo) -> str:
-    return _absolute(name, info) if is_data_file(name) else _absolute_or_hub_id(name, info)
+    return absolute(name, info) if is_data_file(name) else _absolute_or_hub_id(name, info)
 
 
 DataPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(_data_path)]
-LocalPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(_absolute)]
+LocalPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(absolute)]
 PathOrHubId = Annotated[str, BeforeValidator(_as_text), AfterValidator(_absolute_or_hub_id)]

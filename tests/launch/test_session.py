@@ -106,7 +106,7 @@ def test_a_nan_loss_stops_it_for_good(train, script, calls, line):
 
 def test_out_of_memory_is_retried_only_if_the_batch_can_shrink(train, script, calls):
     body = "sys.exit('torch.OutOfMemoryError: CUDA out of memory')"
-    with pytest.raises(InputError, match="passes no {micro_batch}"):
+    with pytest.raises(InputError, match=r"passes no \{micro_batch"):
         train(script(body))
     sized = ('train.script_args=["{micro_batch}", "{accumulation}"]', "train.args.per_device_train_batch_size=4")
     with pytest.raises(InputError, match="already 1"):

@@ -154,7 +154,7 @@ def test_in_a_watch_a_checkpoint_that_waits_to_be_retried_delays_no_other(merge)
 
 
 def test_a_checkpoint_that_vanishes_is_a_failure_that_stops_no_other(merge, root):
-    with pytest.raises(RegraftError, match="checkpoint-9.*vanished"):
+    with pytest.raises(RegraftError, match=r"checkpoint-9.*vanished"):
         merge(before_graft=lambda each: each.step == 9 and shutil.rmtree(each.path))
     verify_output(root / "checkpoint-100/residued")
 

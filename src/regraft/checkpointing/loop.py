@@ -124,7 +124,7 @@ class Checkpointing:
         allow_unsafe_fallback: bool = False,
         allow_continue_on_failure: bool = False,
     ) -> dict[str, Any]:
-        """Loads what matches by name and shape from a file or a folder. With `strict`, all must, or nothing is loaded."""
+        """Loads what matches by name and shape. With `strict`, everything must, or nothing is loaded."""
         path, model = Path(checkpoint_path).expanduser(), unwrapped(self.model if model is None else model)
         try:
             with explaining_os_errors(path):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from regraft.checkpoints import loop
+from regraft.checkpoints import loop, megatron
 from regraft.checkpoints.accelerator import FIRST_RANDOM_STATE, AcceleratorCheckpoint
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.model_files import is_model_file, is_training_file
@@ -17,7 +17,7 @@ from regraft.weights import dcp, zero
 from regraft.weights.index import is_named_like_weights
 
 # Steps and epochs cannot be put in one order, so a run's order is that of the first of these series that it has.
-_SERIES = ("checkpoint-", "checkpoint_", "iter_", "global_step", "step-", "step_", "epoch-", "epoch_")
+_SERIES = ("checkpoint-", "checkpoint_", megatron.PREFIX, "global_step", "step-", "step_", "epoch-", "epoch_")
 _NUMBERED = re.compile(rf"({'|'.join(_SERIES)})([0-9]+)")
 
 
@@ -41,7 +41,7 @@ def find_checkpoints(root: Path) -> list[Checkpoint]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    if folder.name.startswith("checkpoint-") or loop.NAME.fullmatch(folder.name):
+    if re.match(rf"checkpoint-|{megatron.PREFIX}[0-9]{{7}}$", folder.name) or loop.NAME.fullmatch(folder.name):
         return True
     if not _NUMBERED.fullmatch(folder.name):
         return False
@@ -60,6 +60,8 @@ def _of_one_layout(steps: Mapping[Path, int | None]) -> list[Checkpoint]:
     def any_has(*files: str) -> bool:
         return any((path / file).exists() for path in reversed(paths) for file in files)
 
+    if paths[0].name.startswith(megatron.PREFIX):
+        return [megatron.MegatronCheckpoint(*each) for each in steps.items()]
     if any_has(STATE, ARGUMENTS):
         return [TrainerCheckpoint(*each) for each in steps.items()]
     if any_has(FIRST_RANDOM_STATE):

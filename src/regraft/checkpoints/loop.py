@@ -102,7 +102,7 @@ def logged_saves(root: Path) -> dict[str, int]:
 
 
 def in_saved_order(root: Path, names: Sequence[str]) -> list[LoopCheckpoint]:
-    """By the stored counter, else by the log. A folder in neither follows the last one that it would have come after."""
+    """By the stored counter, else by the log. A folder in neither follows the one before it by epoch and step."""
     logged, saves = logged_saves(root), {}
     reached, before = 0, None
     for name in sorted(names, key=_place):

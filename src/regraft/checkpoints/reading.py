@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from regraft.checkpoints.megatron_twin import is_megatron, read_twin
 from regraft.errors import InputError
 from regraft.weights import dcp, zero
 from regraft.weights.index import Weights, find_entry_file, open_weights, state_dict_in
@@ -10,6 +11,8 @@ from regraft.weights.index import Weights, find_entry_file, open_weights, state_
 
 def open_model(folder: Path) -> Weights:
     """Gathered weights where there are some, else the ranks' shards. Raises InputError unless they are whole."""
+    if is_megatron(folder):
+        return read_twin(folder)
     has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
     if shards and has_gathered:
         gathered = open_weights(folder, may_be_empty=True)

@@ -12,7 +12,7 @@ def graft(arguments: Namespace) -> None:
     options = given(arguments, *MODEL_OPTIONS, *GRAFT_OPTIONS)
     with progress_bar("grafting") as progress:
         manifest = regraft.graft_checkpoint(arguments.checkpoint, arguments.out, progress=progress, **options)
-    print(f"{arguments.out}: grafted, {size_text(manifest.size)}")
+    print(f"{arguments.out}: {manifest.kind}ed, {size_text(manifest.size)}")
 
 
 def extract(arguments: Namespace) -> None:

@@ -8,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from regraft.checkpoints.megatron import is_megatron_run
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.terminal import print_table
 from regraft.cli.variables import merge_variables, switch, variable
@@ -42,7 +43,8 @@ def _root(name: str) -> Path:
 def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
     """Wrong usage shows before a server is started."""
     config = load_merge_config(root, layers)
-    Donors.check_names(config.model.residual, config.model.base, config.model.instruct, config.graft.options())
+    if config.model.grafts or not is_megatron_run(root):
+        Donors.check_names(config.model.residual, config.model.base, config.model.instruct, config.graft.options())
     return config
 
 
@@ -88,7 +90,7 @@ def _facts(entry: Entry, decision: Decision) -> dict[str, Any]:
     return {
         "name": entry.name,
         "step": entry.checkpoint.step,
-        "state": entry.state.value,
+        "state": entry.label,
         "detail": entry.detail,
         "bytes": decision.record.source_bytes or 0,
         "graft_bytes": entry.manifest.size if entry.manifest else 0,
@@ -115,7 +117,7 @@ def _print_plan(root: Path, plan: CleanupPlan) -> None:
     for entry, decision in plan.items:
         facts = _facts(entry, decision)
         sizes = [size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "would_free")]
-        rows.append([entry.name, entry.state.value, *sizes, _fate(decision)])
+        rows.append([entry.name, entry.label, *sizes, _fate(decision)])
     if plan.items:
         print_table(rows)
     for entry, _ in plan.items:

@@ -5,18 +5,19 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 
 from regraft import hub
-from regraft.cli.variables import variable
-from regraft.config import Layer, RunConfig, assignment, load_run_config, nested
-from regraft.documents import parse_value
+from regraft.cli.variables import megatron_variables, variable
+from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay
+from regraft.documents import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.settings import is_data_file
 
 
 def run(arguments: Namespace) -> None:
-    _start("pipeline", _config(arguments), arguments)
+    _start("pipeline", _config(arguments, _megatron_layers(arguments)), arguments)
 
 
 def train(arguments: Namespace) -> None:
@@ -24,7 +25,8 @@ def train(arguments: Namespace) -> None:
     arguments.config = arguments.config or variable("DAIMON_CONFIG")
     if not arguments.config and not (arguments.model or arguments.assignments):
         raise UsageError("name a config, or give --model, --data and --output")
-    flags, variables = _flag_layers(arguments), []
+    flags = _flag_layers(arguments)
+    variables = _megatron_layers(arguments, flags)
     if venv := variable("VENV_DIR"):
         variables.append(nested("train.venv", os.path.abspath(venv)))
     settings = _config(arguments, variables, flags).train
@@ -38,7 +40,7 @@ def train(arguments: Namespace) -> None:
 
 
 def preflight(arguments: Namespace) -> None:
-    report = _config(arguments).subject(bool(arguments.restart)).check()
+    report = _config(arguments, _megatron_layers(arguments)).subject(bool(arguments.restart)).check()
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))
@@ -51,6 +53,13 @@ def preflight(arguments: Namespace) -> None:
 def _config(arguments: Namespace, variables: Sequence[Layer] = (), flags: Sequence[Layer] = ()) -> RunConfig:
     path = Path(arguments.config).expanduser() if arguments.config else None
     return load_run_config(path, [*variables, *map(assignment, arguments.assignments), *flags])
+
+
+def _megatron_layers(arguments: Namespace, flags: Sequence[Layer] = ()) -> list[Layer]:
+    """Names such as LR and NODE_RANK mean other things to other launchers."""
+    given: Layer = reduce(overlay, [*map(assignment, arguments.assignments), *flags], {})
+    train = overlay(read_document(Path(arguments.config).expanduser()) if arguments.config else {}, given).get("train")
+    return [megatron_variables(given)] if isinstance(train, dict) and train.get("launcher") == "megatron" else []
 
 
 def _flag_layers(arguments: Namespace) -> list[Layer]:

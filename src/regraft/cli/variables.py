@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from regraft.config import Layer, MergeConfig, nested, overlay, validated
 from regraft.errors import UsageError
+from regraft.launch.megatron.settings import MegatronSettings
+from regraft.launch.settings import TrainSettings
 
 MERGE_VARIABLES = {
     "LR_DIR": "model.residual",
@@ -21,6 +24,17 @@ MERGE_VARIABLES = {
     "DROP_CACHES": "merge.drop_caches",
     "GPU_RESET": "merge.gpu_reset",
     "PYTHON_BIN": "merge.python_bin",
+}
+
+MEGATRON_VARIABLES = {
+    "OUTPUT_CHECKPOINT_PATH": "output_dir",
+    "GPUS_PER_NODE": "train.processes",
+    "NNODES": "train.nodes",
+    "NODE_RANK": "train.node_rank",
+    "MASTER_ADDR": "train.master_addr",
+    "MASTER_PORT": "train.master_port",
+    "EXTRA_ARGS": "train.script_args",
+    **{key.upper(): f"train.megatron.{key}" for key in MegatronSettings.model_fields},
 }
 
 log = logging.getLogger(__name__)
@@ -46,11 +60,37 @@ def merge_variables(flags: Layer) -> Layer:
     """The settings that variables give, but for those that `flags` give too."""
     layer: Layer = {}
     for name, key in MERGE_VARIABLES.items():
-        section, setting = key.split(".")
-        given = flags.get(section) if isinstance(flags.get(section), Mapping) else {}
-        assert given is not None
-        is_overruled = setting in given or (name == "LR_DIR" and {"base", "instruct"} <= given.keys())
+        names_a_pair = _sets(flags, "model.base") and _sets(flags, "model.instruct")
+        is_overruled = _sets(flags, key) or (name == "LR_DIR" and names_a_pair)
         if not is_overruled and (value := variable(name)):
             checked = validated(MergeConfig, nested(key, value), Path.cwd(), f"{name}={value}")
             layer = overlay(layer, checked.model_dump(exclude_unset=True))
     return layer
+
+
+def megatron_variables(flags: Layer) -> Layer:
+    """Each is checked by itself, so that an error names it, and its paths start from the working folder."""
+    if os.environ.get("MOE_AUX_LOSS_COEFF", "").strip():
+        raise UsageError("MOE_AUX_LOSS_COEFF is set, but this recipe balances without an auxiliary loss. Unset it.")
+    layer: Layer = {}
+    for name, key in MEGATRON_VARIABLES.items():
+        text = os.environ.get(name, "").strip()
+        if not text or _sets(flags, key):
+            continue
+        value: object = os.path.abspath(text) if key == "output_dir" else text
+        if name == "EXTRA_ARGS":
+            try:
+                value = TrainSettings(script="/", script_args=shlex.split(text)).script_args  # Refuses a secret.
+            except ValueError as error:
+                cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+                raise UsageError(f"EXTRA_ARGS: {cause}.") from None
+        elif (setting := key.removeprefix("train.megatron.")) != key:
+            value = getattr(validated(MegatronSettings, {setting: text}, Path.cwd(), f"{name}={text}"), setting)
+        variable(name)
+        layer = overlay(layer, nested(key, value))
+    return layer
+
+
+def _sets(layer: object, dotted_key: str) -> bool:
+    key, _, rest = dotted_key.partition(".")
+    return isinstance(layer, Mapping) and key in layer and (not rest or _sets(layer[key], rest))

@@ -49,7 +49,7 @@ def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
 
 def is_final(out: Path, manifest: Manifest) -> bool:
     """Whether the graft's source has been cleaned up."""
-    if manifest.kind != "graft" or not os.path.isabs(location := manifest.inputs["checkpoint"].location):
+    if manifest.kind == "residual" or not os.path.isabs(location := manifest.inputs["checkpoint"].location):
         return False
     # A run's folder may have moved since, and its grafts with it.
     beside = out.name == GRAFT_FOLDER and out.parent.name == Path(location).name

@@ -65,10 +65,9 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     scale = f" at scale {options.scale:g}" if plan.kind == "graft" else ""
     lines = [f"{role}: {record.location}" for role, record in plan.inputs.items()]
     lines += [f"reading {report.read_from}"] * bool(report.read_from)
-    verb = "grafting" if plan.kind == "graft" else "extracting"
-    lines.append(
-        f"{verb} {counted(len(report.grafted), 'tensor')}{scale}: {size_text(plan.size)}, {options.save_dtype}"
-    )
+    count = counted(len(report.grafted or plan.tensors), "tensor")
+    verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}[plan.kind]
+    lines.append(f"{verb} {count}{scale}: {size_text(plan.size)}, {options.save_dtype}")
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]
     lists = {
         "passed through": report.passed_through,

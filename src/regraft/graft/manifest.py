@@ -20,7 +20,7 @@ MANIFEST = "regraft.json"
 FORMAT_VERSION = 1
 MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
 
-Kind = Literal["graft", "residual"]
+Kind = Literal["graft", "residual", "export"]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError
 from regraft.graft import lineage
 from regraft.graft.chat import Chat, read_chat, side_files
+from regraft.graft.export import exported
 from regraft.graft.manifest import InputRecord, Kind, Report
 from regraft.graft.matching import Matched, Tensors, match
 from regraft.graft.model_config import extra_layers, setting
@@ -42,6 +43,8 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
     sources = {"checkpoint": checkpoint, **donors.by_role()}
     inputs = {role: source.record() for role, source in sources.items()}
     report = Report()
+    if not (donors.residual or donors.instruct):
+        return Plan("export", sources, inputs, options, *exported(checkpoint, donors, options, report), report)
     target, report.read_from = _open_checkpoint(checkpoint, donors)
     roles = ["base", "instruct"] if donors.residual is None else ["residual"]
     if donors.residual and options.takes_instruct_values:

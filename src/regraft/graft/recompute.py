@@ -17,7 +17,9 @@ _WINDOW = 1024
 
 def donors_of(manifest: Manifest) -> Donors:
     names = {role: record.pinned for role, record in manifest.inputs.items()}
-    return Donors.locate(names.get("residual"), names.get("base"), names.get("instruct"), manifest.options)
+    return Donors.locate(
+        names.get("residual"), names.get("base"), names.get("instruct"), manifest.options, may_export=True
+    )
 
 
 def check_against_source(folder: Path, manifest: Manifest, checkpoint: Path, donors: Donors) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from regraft.checkpoints.megatron_twin import is_megatron
 from regraft.errors import UsageError, explaining_os_errors
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest
@@ -35,6 +36,7 @@ def graft_checkpoint(
 
     Give a stored `residual`, or `base` and `instruct`: each a folder or a hub id. A rule is a mapping such as
     `{"match": "*.mlp.*", "scale": 0.8}` or `{"match": "lm_head.*", "keep": "instruct"}`; the first that fits wins.
+    With no residual, a Megatron checkpoint is only exported.
     `progress` is called with the bytes done and the total. Raises RegraftError, and then `out` is as it was.
     """
     try:
@@ -43,6 +45,6 @@ def graft_checkpoint(
         raise UsageError("a rule is a mapping with the key `match`, and either `keep` or `scale`") from None
     options = GraftOptions(scale, save_dtype, parsed_rules, allow_partial, allow_unrelated, rope, special_token_rows)
     with explaining_os_errors(out):
-        donors = Donors.locate(residual, base, instruct, options)
+        donors = Donors.locate(residual, base, instruct, options, is_megatron(Path(checkpoint).expanduser()))
         plan = plan_graft(Source.locate(checkpoint), donors, options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from regraft import hub
+from regraft.checkpoints.megatron_twin import is_megatron, read_twin
 from regraft.checkpoints.model_files import CONFIG, fingerprint
 from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, UsageError
@@ -42,13 +43,15 @@ class Source:
 
     def model_config(self) -> dict[str, Any]:
         """Empty if there is none, or if config.json describes something other than a model."""
+        if is_megatron(self.folder):
+            return read_twin(self.folder).config or {}
         config = self.json(INSTRUCT_CONFIG) or self.json(CONFIG)
         return {} if "residuals_version" in config else config
 
 
 @dataclass(frozen=True)
 class Donors:
-    """Where the residual comes from: a stored one, or else the pair."""
+    """Where the residual comes from: a stored one, or else the pair. With neither, a checkpoint is only exported."""
 
     residual: Source | None
     base: Source | None
@@ -62,7 +65,16 @@ class Donors:
             raise UsageError("a residual does not hold the instruct model's own values. To keep some, add --instruct I")
 
     @classmethod
-    def locate(cls, residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> Self:
+    def locate(
+        cls,
+        residual: Name | None,
+        base: Name | None,
+        instruct: Name | None,
+        options: GraftOptions,
+        may_export: bool = False,
+    ) -> Self:
+        if may_export and not (residual or instruct):
+            return cls(None, Source.locate(base, weights=False) if base else None, None)
         cls.check_names(residual, base, instruct, options)
         donors = cls(
             Source.locate(residual) if residual else None,
@@ -87,7 +99,7 @@ def open_tensors(source: Source, role: str, weights: Weights | None = None) -> d
     weights = weights or open_model(folder)
     # The marker in the weights outlives a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
-    is_old_scripts_output = folder.name == "residued" and (folder / "merge.log").exists()
+    is_old_scripts_output = kind is None and folder.name == "residued" and (folder / "merge.log").exists()
     if role == "checkpoint" and (kind == "graft" or is_old_scripts_output):
         raise InputError(
             f"{folder}: is already grafted, and a second graft would add the residual twice. "

@@ -18,7 +18,8 @@ class Attempt:
     port: int
     cores: int
     base: str  # A local folder, except in a dry run.
-    template_from: str | None = None
+    template_from: str | None
+    job_id: str  # The same on all nodes, and for all attempts of one command.
 
     @property
     def folder(self) -> Path:

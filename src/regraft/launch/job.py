@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.documents import read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
@@ -76,7 +77,10 @@ class Job:
 
     @cached_property
     def batch(self) -> Batch:
-        """As configured."""
+        """As configured. Megatron works out the accumulation itself, so there it counts over all processes."""
+        if self.train.is_megatron:
+            recipe = self.train.megatron
+            return Batch(recipe.batch_size, recipe.global_batch_size // recipe.batch_size, recipe.activation_checkpoint)
         micro = self._fixed_by_deepspeed("train_micro_batch_size_per_gpu") or _TRAINERS_MICRO_BATCH
         accumulation = self._fixed_by_deepspeed("gradient_accumulation_steps") or 1
         return Batch(
@@ -91,7 +95,11 @@ class Job:
         if any(map(self._fixed_by_deepspeed, keys)):
             return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
         words = " ".join(self.train.script_args)
-        if self.train.script and not ("{micro_batch}" in words and "{accumulation}" in words):
+        if (
+            self.train.script
+            and not self.train.is_megatron
+            and not ("{micro_batch}" in words and "{accumulation}" in words)
+        ):
             return "train.script_args passes no {micro_batch} and {accumulation}"
         return None
 
@@ -100,8 +108,18 @@ class Job:
         """Changes when a finished run may have more to train."""
         train = self.train
         data = self.data and self.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
-        what = (self.base, data, train.args, train.tokens, train.script, train.script_args, self.script_settings)
+        budget = train.megatron.steps if train.is_megatron else train.tokens
+        what = (self.model.base, data, train.args, budget, train.script, train.script_args, self.script_settings)
         return xxhash.xxh3_64_hexdigest(ascii(what).encode())
+
+    def ends_at(self, checkpoint: Checkpoint) -> bool | None:
+        """Whether it is of the run's last step. None if nothing says."""
+        if not self.train.is_megatron:
+            return checkpoint.is_end_of_run
+        options = ("--train-samples", "--train-iters", "--global-batch-size", "--rampup-batch-size")
+        is_overridden = any(word.startswith(options) for word in self.train.script_args)
+        last = checkpoint.trainer_setting("train_iters") if is_overridden else self.train.megatron.steps
+        return (checkpoint.step or 0) >= last if isinstance(last, int) else None
 
     def _fixed_by_deepspeed(self, key: str) -> int | None:
         value = self.deepspeed.get(key)

@@ -21,6 +21,7 @@ _BEAT_SECONDS = 0.5
 class Order(BaseModel):
     format_version: Literal[1] = 1
     attempt: str
+    job_id: str = ""
     resume: str | None = None  # A name under ROOT.
     batch: Batch | None = None
     verdict: Literal["finished", "unfinished", "failed"] | None = None  # Set once there will be no more attempts.

@@ -1,4 +1,4 @@
-"""Reads a trainer's output: its progress, and why it failed. Knows the built-in trainer's lines and Trainer's own."""
+"""Reads a trainer's output: its progress, and why it failed. Knows our lines, Trainer's and Megatron's."""
 
 import math
 import re
@@ -10,11 +10,15 @@ from regraft.process.supervisor import describe_status
 from regraft.training.spec import ALREADY_FINISHED, LASTING_FAULT
 
 _OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
+_MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|(?: consumed samples: +(\d+))?")
 _BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
 _LOSS = re.compile(
     r"(?<![\w/-])(?<!validation )['\"]?loss['\"]?\s*[:= ]\s*['\"]?(nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b", re.I
 )
-_HIDDEN_NAN = re.compile(r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan")  # Trainer logs a NaN loss as 0.
+_HIDDEN_NAN = re.compile(
+    r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan"  # Trainer logs a NaN loss as 0.
+    r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]|found NaN in local forward"  # Megatron omits it.
+)
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED")
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?::.*)?)")
 _FROM_THE_LAUNCHER = ("ChildFailedError", "CalledProcessError")
@@ -26,6 +30,7 @@ _RATE_WINDOW = 20
 class Output:
     price_per_hour: float | None = None
     started: float = field(default_factory=time.monotonic)  # Of the whole run, for its cost.
+    tokens_a_unit: int = 1  # Megatron counts sequences.
     step: int = 0
     total: int = 0
     loss: float | None = None
@@ -53,17 +58,17 @@ class Output:
         if self.worker_status is None and (found := _WORKER_STATUS.search(line)):
             status = int(found[1] or found[2])
             self.worker_status = status if status >= 0 else 128 - status
-        found = _OUR_STEP.search(line) or _BAR.match(line)
+        found = _OUR_STEP.search(line) or _MEGATRON_STEP.search(line) or _BAR.match(line)
         if not found:
             self.last_line = line
-            return not self._marks or line.startswith(("saved checkpoint-", "validation loss"))
+            return not self._marks or is_save(line) or line.lstrip().startswith(("validation loss", "Evaluating iter"))
         step, total, *tokens = map(int, filter(None, found.groups()))
         if total < self.total:  # An evaluation's bar.
             return True
         advanced = (step, total) != (self.step, self.total)
         if advanced:
             self.step, self.total = step, total
-            self._marks.append((time.monotonic(), step, tokens[0] if tokens else None))
+            self._marks.append((time.monotonic(), step, tokens[0] * self.tokens_a_unit if tokens else None))
             self.exception, self.out_of_memory = None, False  # It got over whatever it printed before.
         return advanced
 
@@ -86,6 +91,10 @@ class Output:
         """With the worker's own status: launchers turn every failure into 1."""
         last_words = self.exception or self.last_line or "no output"
         return f"the trainer {describe_status(self.worker_status or status)}: {last_words}"
+
+
+def is_save(line: str) -> bool:
+    return line.startswith("saved checkpoint-") or "successfully saved checkpoint" in line
 
 
 def is_progress_bar(line: str) -> bool:

@@ -104,6 +104,8 @@ def _offloads(zero: dict[str, Any], part: str) -> bool:
 
 def _strategy_named(job: Job) -> str | None:
     train, stage = job.train, _zero_section(job).get("stage")
+    if train.is_megatron:
+        return "megatron"
     if train.deepspeed_config or stage is not None:
         source = train.deepspeed_config or train.accelerate_config
         if str(stage) not in ("1", "2", "3"):
@@ -122,6 +124,8 @@ def _strategy_named(job: Job) -> str | None:
 
 def _launcher(job: Job, strategy: str, world_size: int) -> str:
     train, is_zero = job.train, strategy.startswith("zero")
+    if train.is_megatron:
+        return "torchrun"
     if train.accelerate_config and train.launcher not in ("auto", "accelerate"):
         raise UsageError(f"train.accelerate_config needs the accelerate launcher, not {train.launcher}.")
     if train.launcher == "python" and (is_zero or world_size > 1):
@@ -136,6 +140,8 @@ def _launcher(job: Job, strategy: str, world_size: int) -> str:
 
 
 def _precision(job: Job, on_gpu: bool) -> str:
+    if job.train.is_megatron:
+        return "bf16"
     named = [name for name in ("bf16", "fp16") if job.switch(name) or _enabled(job.deepspeed.get(name))]
     if job.train.mixed_precision != "auto":
         if named and named != [job.train.mixed_precision]:

@@ -1,12 +1,15 @@
 """What is started for one attempt. `--dry-run` prints the same plan that a run executes."""
 
+import os
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from regraft.launch import accelerate, deepspeed, program
 from regraft.launch.attempt import Attempt
+from regraft.launch.megatron import plan as megatron
+from regraft.storage import replace_file
 
 _TRAINING_ENV = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
@@ -14,6 +17,7 @@ _TRAINING_ENV = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
+_MEGATRON_ENV = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "4", "PYTHONUNBUFFERED": "1"}
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -23,11 +27,25 @@ class LaunchPlan:
     env: dict[str, str]
     files: dict[Path, str]
     cwd: Path
+    log: Path | None = None  # Left out: a new one under ROOT/logs.
+    links: dict[Path, Path] = field(default_factory=dict)
+    lines: dict[Path, str] = field(default_factory=dict)  # Each is added to its file, unless it is there.
+
+    def write_files(self) -> None:
+        for path, text in self.files.items():
+            replace_file(path, text.encode(errors="surrogateescape"))
+        for path, target in self.links.items():
+            if not path.is_symlink():
+                path.symlink_to(os.path.relpath(target, path.parent))
+        for path, line in self.lines.items():
+            lines = path.read_text().splitlines() if path.exists() else []
+            replace_file(path, "".join(f"{each}\n" for each in lines + [line] * (line not in lines)).encode())
 
     def __str__(self) -> str:
         lines = [f"in {self.cwd}:", *(f"  {name}={shlex.quote(value)}" for name, value in self.env.items())]
         lines.append(f"  {shlex.join(self.argv)}")
-        return "\n".join([*lines, *(f"{path}:\n{text.rstrip()}" for path, text in self.files.items())])
+        generated = {} if self.log else self.files  # With a log folder, they are only records.
+        return "\n".join([*lines, *(f"{path}:\n{text.rstrip()}" for path, text in generated.items())])
 
 
 def tool(venv: str | None, name: str) -> str:
@@ -40,6 +58,8 @@ def tool(venv: str | None, name: str) -> str:
 def plan_launch(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
     """`inherited` is our own environment: a tuning variable that the user has set is left as it is."""
     train, placement = attempt.job.train, attempt.placement
+    if train.is_megatron:
+        return _megatron_plan(attempt, inherited)
     files: dict[Path, str] = {}
     if placement.zero_stage:
         files[attempt.deepspeed_file] = deepspeed.config_text(attempt)
@@ -48,22 +68,45 @@ def plan_launch(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
     launcher = launchers[placement.launcher](attempt, files) if placement.launcher in launchers else []
     if target[0] == "-m" and launcher:
         target[0] = "--module"
-    tuning = dict(_TRAINING_ENV)
+    env = _environment(attempt, inherited, _TRAINING_ENV)
+    cwd = train.working_dir or Path(train.script).parent if train.script else attempt.job.root
+    return LaunchPlan([tool(train.venv, placement.launcher), *launcher, *target], env, files, Path(cwd))
+
+
+def _megatron_plan(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
+    train, root, folder = attempt.job.train, attempt.job.root, megatron.log_folder(attempt)
+    env, leads = _environment(attempt, inherited, _MEGATRON_ENV), train.node_rank == 0
+    return LaunchPlan(
+        argv=[
+            tool(train.venv, "torchrun"),
+            *megatron.torchrun_arguments(attempt),
+            *megatron.arguments(attempt, inherited),
+        ],
+        env=env,
+        files=megatron.records(attempt, inherited | env),
+        cwd=Path(train.working_dir or Path(str(train.script)).parent),
+        log=folder / f"LOG_NODE_RANK_{train.node_rank}.log",
+        links={folder / "checkpoint": root} if leads else {},
+        lines={root / "linked_runs.txt": attempt.job_id} if leads else {},
+    )
+
+
+def _environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, str]) -> dict[str, str]:
+    train, placement = attempt.job.train, attempt.placement
+    has_launcher = placement.launcher != "python"
     env = {"CUDA_VISIBLE_DEVICES": ",".join(placement.device_ids)}
     if placement.on_gpu:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # CUDA would number the fastest GPU first, unlike NVML.
-    elif launcher:
+    elif has_launcher:
         # With ACCELERATE_USE_CPU, Trainer silently runs DDP in place of ZeRO.
         env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
-        tuning |= {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
+        tuning = tuning | {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
         tuning |= {"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {}
-    if train.script:
+    if train.script and not train.is_megatron:
         env |= {"REGRAFT_OUTPUT_DIR": str(attempt.job.root), "REGRAFT_RESUME": attempt.resume or ""}
     if train.script_config:
         env["DAIMON_CONFIG"] = train.script_config
     bin_folder = str(Path(tool(train.venv, "python")).parent)
-    if bin_folder not in inherited.get("PATH", "").split(":")[:1] and (launcher or train.venv):
+    if bin_folder not in inherited.get("PATH", "").split(":")[:1] and (has_launcher or train.venv):
         env["PATH"] = f"{bin_folder}:{inherited.get('PATH', '')}"  # DeepSpeed's builds look for ninja there.
-    env = {name: inherited.get(name, value) for name, value in tuning.items()} | env
-    cwd = train.working_dir or Path(train.script).parent if train.script else attempt.job.root
-    return LaunchPlan([tool(train.venv, placement.launcher), *launcher, *target], env, files, Path(cwd))
+    return {name: inherited.get(name, value) for name, value in tuning.items()} | env

@@ -78,6 +78,8 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         resume=attempt.resume,
         tokens=job.train.tokens,
         world_size=placement.world_size,
+        from_scratch=job.train.from_scratch,
+        router_bias_rate=job.train.router_bias_rate,
         # ZeRO keeps fp32 master weights of its own.
         weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
         trust_remote_code=job.train.trust_remote_code,

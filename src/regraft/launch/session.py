@@ -14,6 +14,7 @@ from typing import Any
 
 from regraft import hub
 from regraft.checkpoints.discovery import find_checkpoints, newest_complete
+from regraft.checkpoints.megatron import point_trackers_at
 from regraft.errors import InputError, PassingError, RegraftError, UnfinishedError, explaining_os_errors
 from regraft.graft.vocabulary import Tokenizer
 from regraft.hardware.gpus import list_gpus
@@ -47,16 +48,20 @@ def remembered_batch(job: Job) -> Batch | None:
     return None
 
 
-def attempt_for(job: Job, batch: Batch, resume: str | None, *, download: bool = True) -> Attempt:
-    base, lender = job.base, job.model.instruct or job.model.residual
+def new_job_id(job: Job) -> str:
+    return job.train.megatron.task_uuid or time.strftime("%Y.%m.%d-%H.%M.%S")
+
+
+def attempt_for(job: Job, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
+    base, lender = job.model.base or "", job.model.instruct or job.model.residual
     if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
-        base = str(hub.locate(base))
+        base = str(hub.locate(base, weights=not job.train.from_scratch))
         lender = (
             str(folder) if lender and Tokenizer(folder := hub.locate(lender, weights=False)).template_text else None
         )
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, lender)
+    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, lender, job_id)
 
 
 class Session:
@@ -72,7 +77,7 @@ class Session:
         self.on_save, self.on_progress = on_save, on_progress
         self._nodes = Nodes(job.root, job.train.node_rank)
         self._locks: list[int] = []
-        self._failures = 0
+        self._failures, self._job_id = 0, new_job_id(job)
         self._began = time.monotonic()
 
     @contextmanager
@@ -84,7 +89,7 @@ class Session:
                 root.mkdir(parents=True, exist_ok=True)
                 self._locks = [stack.enter_context(lock_in(root, f"trainer-{train.node_rank}", root))]
                 if train.node_rank == 0:
-                    set_aside(root, plan_start(root, self.job.base, restart).in_the_way)
+                    set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:
                         Journal(root).forget_all()
                     write_run_settings(root, settings)
@@ -115,15 +120,19 @@ class Session:
             raise UnfinishedError(f"{reason}. Run the same command again to carry on.")
         if finished := finished_at(job):
             return f"training had already finished, at {finished}"
-        start = plan_start(root, job.base)
+        start = plan_start(root, job.model.base)
         set_aside(root, start.in_the_way)
-        order = Order(attempt=uuid.uuid4().hex, resume=start.resume and start.resume.name, batch=self.batch)
+        if job.train.is_megatron:
+            point_trackers_at(root, start.resume)
+        order = Order(
+            attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
+        )
         Journal(root).mark(_RUN, "launched", job.key, json.dumps(self.batch))
         if job.train.nodes > 1:
             self._nodes.give(order)
         ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
         newest = newest_complete(find_checkpoints(root))
-        at_end = newest is not None and (newest.is_end_of_run or output.already_finished) and not ending.fault
+        at_end = newest is not None and (job.ends_at(newest) or output.already_finished) and not ending.fault
         if ending.stopped and not at_end:
             saved = f"The newest checkpoint is {newest.name}" if newest else "It saved no checkpoint"
             raise UnfinishedError(f"{ending.stopped}, so training stopped. {saved}. Run the same command to carry on.")
@@ -131,11 +140,13 @@ class Session:
             raise InputError(f"after its last step, which is saved and is not trained again, {ending.fault.cause}")
         if ending.fault:
             raise self._failure(ending.fault, order)
+        if newest is None and 0 < output.step < output.total:
+            raise UnfinishedError(f"the trainer exited with 0 at step {output.step} of {output.total}, unsaved.")
         if newest is None:
             raise InputError(
                 f"{root}: the trainer exited with 0, but saved no complete checkpoint here. Does it save elsewhere?"
             )
-        if newest.is_end_of_run is False and not at_end and not newest.ended_by_choice:
+        if job.ends_at(newest) is False and not at_end and not newest.ended_by_choice:
             raise UnfinishedError(
                 f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
             )
@@ -194,17 +205,18 @@ class Session:
     def _run(self, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
         assert order.batch
         train = self.job.train
-        attempt = attempt_for(self.job, order.batch, order.resume)
+        attempt = attempt_for(self.job, order.batch, order.resume, order.job_id)
         plan = plan_launch(attempt, dict(os.environ))
         log.info("%s; %s", attempt.placement, f"resuming from {order.resume}" if order.resume else "from the start")
         for path, text in plan.files.items():
             if path.name == "accelerate.yaml":
                 log.info("%s:\n%s", path, text.rstrip())
         log.info("%s", shlex.join(plan.argv))
+        printing_node = train.nodes - 1 if train.is_megatron else 0  # The others' silence means nothing.
         supervisor = Supervisor(
             root=self.job.root,
             grace=train.stop_grace,
-            stall_seconds=0 if train.node_rank else train.stall_seconds,  # Only node 0 prints steps.
+            stall_seconds=train.stall_seconds if train.node_rank == printing_node else 0,
             locks=self._locks,
             why_stop=self._why_stop,
             why_abandon=why_abandon if train.nodes > 1 else lambda: None,
@@ -212,7 +224,7 @@ class Session:
             on_save=self.on_save,
             log_suffix=f"_node{train.node_rank}" if train.node_rank else "",
         )
-        output = Output(train.price_per_hour, self._began)
+        output = Output(train.price_per_hour, self._began, train.megatron.seq_len if train.is_megatron else 1)
         return supervisor.run(plan, output), output
 
     def _why_stop(self) -> str | None:
@@ -245,4 +257,4 @@ def finished_at(job: Job) -> str | None:
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
     launched = journal.keys(_RUN, "launched")
     ended_well = not launched or (launched == {job.key} and not newest.why_not_resumable)
-    return newest.name if job.train.script and newest.is_end_of_run and ended_well else None
+    return newest.name if job.train.script and job.ends_at(newest) and ended_well else None

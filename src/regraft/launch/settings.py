@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from regraft.launch.megatron.settings import MegatronSettings
 from regraft.settings import LocalPath, Settings
 
 _NOT_FOR_ARGS = {
@@ -21,7 +22,7 @@ _TOKENIZER_OPTION = re.compile(r"--(pad|eos|bos|unk|sep|cls|mask)[_-]token")
 
 
 class TrainSettings(Settings):
-    launcher: Literal["auto", "python", "accelerate", "deepspeed"] = "auto"
+    launcher: Literal["auto", "python", "accelerate", "deepspeed", "megatron"] = "auto"
     """auto: python for one process, deepspeed for ZeRO on one node, else accelerate."""
     strategy: Literal["auto", "single", "ddp", "zero2", "zero3"] = "auto"
     """auto: that of `deepspeed_config` or `accelerate_config`; else single for one process, and ddp for more."""
@@ -45,6 +46,10 @@ class TrainSettings(Settings):
     """transformers' TrainingArguments, by their own names. With `script`, they only inform the predictions."""
     tokens: int | None = Field(None, gt=0)
     """A budget in tokens, in place of `max_steps` or `num_train_epochs`."""
+    from_scratch: bool = False
+    """Start from random weights. `model.base` then gives only the config and the tokenizer."""
+    router_bias_rate: float = Field(1e-3, ge=0)
+    """In a mixture of experts whose router has a bias: how far it moves in a step, toward idle experts. 0: never."""
     trust_remote_code: bool = False
     """Let the built-in trainer run the model's own code."""
     script: LocalPath | None = None
@@ -83,6 +88,12 @@ class TrainSettings(Settings):
     """Save and stop after this long."""
     price_per_hour: float | None = Field(None, ge=0)
     """Of all nodes together. Progress then shows the cost."""
+
+    megatron: MegatronSettings = MegatronSettings()
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.launcher == "megatron"
 
     @field_validator("gpu_ids", mode="before")
     @classmethod
@@ -128,6 +139,15 @@ class TrainSettings(Settings):
             raise ValueError("set one budget: `tokens`, or `max_steps` or `num_train_epochs` in `args`")
         if self.gpu_ids is not None and (not self.gpu_ids or len(set(self.gpu_ids)) < len(self.gpu_ids)):
             raise ValueError("gpu_ids must name at least one GPU, and none twice")
+        if self.is_megatron and (not self.script or self.processes == "auto"):
+            raise ValueError("megatron needs `script`, its pretrain_gpt.py, and `processes`, which names the run")
+        others = (self.args, self.tokens, self.auto_tune, self.offload, self.deepspeed_config, self.accelerate_config)
+        if self.is_megatron and (
+            any(others) or self.strategy != "auto" or self.mixed_precision not in ("auto", "bf16")
+        ):
+            raise ValueError("megatron takes its budget, batch and strategy from `megatron` and `script_args` alone")
+        if not self.is_megatron and self.megatron.model_dump(exclude_defaults=True):
+            raise ValueError("the section `megatron` needs `launcher: megatron`")
         if not self.script and (self.script_args or self.script_config):
             raise ValueError("script_args and script_config need `script`")
         return self

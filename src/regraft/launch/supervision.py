@@ -10,10 +10,9 @@ from pathlib import Path
 
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.launch.nodes import Fault
-from regraft.launch.output import Output, is_progress_bar
+from regraft.launch.output import Output, is_progress_bar, is_save
 from regraft.launch.plan import LaunchPlan
 from regraft.process.supervisor import Command, started
-from regraft.storage import replace_file
 
 _CHECK_SECONDS = 0.25
 _REPORT_SECONDS = 10.0
@@ -41,9 +40,8 @@ class Supervisor:
     log_suffix: str = ""
 
     def run(self, plan: LaunchPlan, output: Output) -> Ending:
-        for path, text in plan.files.items():
-            replace_file(path, text.encode())
-        log_file = self._new_log()
+        plan.write_files()
+        log_file = plan.log or self._new_log()
         log.info("the trainer's output also goes to %s", log_file)
         fault, stopped = None, None
         last_progress, reported, reported_step = time.monotonic(), -math.inf, 0
@@ -84,7 +82,7 @@ class Supervisor:
             shown = [f"({len(shown) - _LINES_A_CHECK} lines are only in the log file)", *shown[-_LINES_A_CHECK:]]
         for line in shown:
             log.info("%s", line)
-        if any(line.startswith("saved checkpoint-") for line in lines):
+        if any(map(is_save, lines)):
             self.on_save()
 
     def _newest_change(self) -> float:

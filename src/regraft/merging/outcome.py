@@ -22,9 +22,7 @@ def table(work: Work, entries: list[Entry], failures: Mapping[str, str]) -> list
     return [
         {
             "checkpoint": entry.name,
-            "state": State.FAILED.value
-            if entry.state is State.PENDING and entry.name in failures
-            else entry.state.value,
+            "state": State.FAILED.value if entry.state is State.PENDING and entry.name in failures else entry.label,
             "size": size_text(sum(found.st_size for found in entry.checkpoint.own_files.values())),
             "graft size": size_text(entry.manifest.size) if entry.manifest else "",
             "graft time": f"{work.seconds[entry.name]:.1f} s" if entry.name in work.seconds else "",
@@ -91,9 +89,10 @@ def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> d
 
 
 def _summary(work: Work, entries: list[Entry]) -> str:
-    states = Counter("saved" if entry.state is State.PENDING and not work.donors else entry.state for entry in entries)
+    states = Counter("saved" if entry.state is State.PENDING and not work.donors else entry.label for entry in entries)
+    verb = "exported" if work.donors and not (work.donors.residual or work.donors.instruct) else "grafted"
     listed = ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints"
-    return f"{listed}; this run grafted {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
+    return f"{listed}; this run {verb} {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
 
 
 def _report_space(work: Work, entries: list[Entry]) -> None:

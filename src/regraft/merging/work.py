@@ -52,9 +52,9 @@ class Work:
         self._children = 0
         self._children_changed = threading.Condition()
 
-    def prepare(self, model: ModelSettings) -> None:
+    def prepare(self, model: ModelSettings, may_export: bool = False) -> None:
         """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
-        self.donors = locate_donors(model, self.graft_settings)
+        self.donors = locate_donors(model, self.graft_settings, may_export)
         if python := self.settings.python_bin:
             _check_interpreter(python)
 
@@ -145,8 +145,8 @@ class Work:
             self.wake.set()
 
 
-def locate_donors(model: ModelSettings, graft: GraftSettings) -> Donors:
-    return Donors.locate(model.residual, model.base, model.instruct, graft.options())
+def locate_donors(model: ModelSettings, graft: GraftSettings, may_export: bool = False) -> Donors:
+    return Donors.locate(model.residual, model.base, model.instruct, graft.options(), may_export)
 
 
 @contextmanager

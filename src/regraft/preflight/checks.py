@@ -1,17 +1,19 @@
 """Runs every check. One that fails becomes a finding, and stops no other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from regraft import hub
 from regraft.errors import RegraftError, UsageError, explaining_os_errors
+from regraft.estimates.disk import checkpoint_bytes
 from regraft.estimates.workload import ModelSize
 from regraft.graft.sources import Source, open_tensors
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
-from regraft.launch.session import finished_at, place_here
-from regraft.preflight import machine, method, predictions, run
+from regraft.launch.session import finished_at, place_here, remembered_batch
+from regraft.merging.work import locate_donors
+from regraft.preflight import machine, megatron, method, predictions, run
 from regraft.preflight.batch import starting_batch
 from regraft.preflight.findings import Finding, Report
 from regraft.preflight.model_size import measure_model
@@ -19,6 +21,8 @@ from regraft.preflight.subject import Subject
 from regraft.root.claim import plan_start
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.dtypes import SAVE_DTYPES
+
+Check = Callable[[str], AbstractContextManager[None]]  # Turns an error inside it into a finding of that name.
 
 
 def run_preflight(subject: Subject) -> Report:
@@ -37,7 +41,7 @@ def run_preflight(subject: Subject) -> Report:
             messages = str(error).splitlines() if is_usage else [str(error)]
             findings.extend(Finding("error", "config" if is_usage else name, message) for message in messages)
 
-    placement = model = None
+    placement = None
     with check("config"):
         report.batch = job.batch
         placement = place_here(job)
@@ -50,14 +54,44 @@ def run_preflight(subject: Subject) -> Report:
     findings += machine.check_file_system(job.root)
     if leads:
         with check("resume"):
-            findings += run.check_resume(job, placement, plan_start(job.root, job.base, subject.restart))
+            findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, subject.restart))
+    (_check_megatron if job.train.is_megatron else _check_model_and_data)(subject, placement, check, report)
+    report.findings = [
+        replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
+        for each in findings
+    ]
+    return report
+
+
+def _check_megatron(subject: Subject, placement: Placement | None, check: Check, report: Report) -> None:
+    job, recipe, findings = subject.job, subject.job.train.megatron, report.findings
+    findings += (Finding("error", "config", clash) for clash in megatron.clashes(job))
+    findings += megatron.check_files(job)
+    with check("tokenizer"):
+        findings += megatron.check_tokenizer(recipe)
+        findings.append(Finding("ok", "model", "; ".join(megatron.describe(job)) + "."))
+    report.batch = (None if subject.restart else remembered_batch(job)) or job.batch
+    if subject.graft and job.model.grafts and job.train.node_rank == 0:
+        with check("residual"):
+            locate_donors(job.model, subject.graft)
+            findings += run.check_residual(job, subject.graft) if job.model.base else ()
+    if job.train.node_rank == 0 and (subject.restart or not finished_at(job)):
+        with check("predictions"):
+            total, _ = megatron.parameters(recipe)
+            _predict_disk(subject, ModelSize(total), total * megatron.BYTES_A_PARAMETER, recipe.saves, report)
+
+
+def _check_model_and_data(subject: Subject, placement: Placement | None, check: Check, report: Report) -> None:
+    job, settings, findings, model = subject.job, subject.settings, report.findings, None
+    leads = job.train.node_rank == 0
     findings += run.check_token(job)
     with check("model"):
         model = measure_model(job.base)
         findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
         if not job.train.script:
-            open_tensors(Source.locate(job.base), "base")
             load_tokenizer(hub.locate(job.base, weights=False), None)
+        if not job.train.script and not job.train.from_scratch:
+            open_tensors(Source.locate(job.base), "base")
     if subject.graft and model and leads:
         with check("residual"):
             findings += run.check_residual(job, subject.graft)
@@ -69,11 +103,6 @@ def run_preflight(subject: Subject) -> Report:
     if model and placement:
         with check("predictions"):
             _predict(subject, placement, model, _epoch_characters(job, characters), report)
-    report.findings = [
-        replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
-        for each in findings
-    ]
-    return report
 
 
 def _epoch_characters(job: Job, characters: list[int]) -> int | None:
@@ -94,9 +123,13 @@ def _predict(subject: Subject, placement: Placement, model: ModelSize, character
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
         saves = predictions.count_saves(job, workload, characters)
-        value_bytes = SAVE_DTYPES[subject.graft.save_dtype].size if subject.graft else 0
-        report.findings += predictions.check_disk(
-            job, workload, saves, subject.retention, value_bytes, report.predicted
-        )
-        peak = report.predicted["peak_disk_bytes"]
-        report.findings += predictions.check_disk_threshold(peak, subject.settings.min_free_disk_gb)
+        _predict_disk(subject, model, checkpoint_bytes(workload), saves, report)
+
+
+def _predict_disk(subject: Subject, model: ModelSize, one: int, saves: int | None, report: Report) -> None:
+    graft = (
+        model.parameters * SAVE_DTYPES[subject.graft.save_dtype].size + model.side_file_bytes if subject.graft else 0
+    )
+    report.findings += predictions.check_disk(subject.job, one, graft, saves, subject.retention, report.predicted)
+    peak = report.predicted["peak_disk_bytes"]
+    report.findings += predictions.check_disk_threshold(peak, subject.settings.min_free_disk_gb)

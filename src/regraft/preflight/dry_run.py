@@ -3,9 +3,10 @@
 import os
 from contextlib import suppress
 
-from regraft.errors import RegraftError
+from regraft.errors import RegraftError, UsageError
 from regraft.launch.plan import plan_launch
-from regraft.launch.session import attempt_for, finished_at, place_here
+from regraft.launch.session import attempt_for, finished_at, new_job_id, place_here
+from regraft.preflight import megatron
 from regraft.preflight.batch import starting_batch
 from regraft.preflight.subject import Subject
 from regraft.root.claim import SET_ASIDE, plan_start
@@ -14,7 +15,7 @@ from regraft.wording import few
 
 def describe_run(subject: Subject) -> str:
     job = subject.job
-    placement, start, model = place_here(job), plan_start(job.root, job.base, subject.restart), None
+    placement, start, model = place_here(job), plan_start(job.root, job.model.base, subject.restart), None
     if job.train.auto_tune:
         from regraft.preflight.model_size import measure_model
 
@@ -22,17 +23,25 @@ def describe_run(subject: Subject) -> str:
             model = measure_model(job.base)
     batch, why = starting_batch(job, placement, model, subject.restart)
     resume = start.resume.name if start.resume else None
-    lines = [f"train: {placement}", f"batch: {batch}" + (f": {why}" if why else ""), f"start: {resume or job.base}"]
+    lines = [f"train: {placement}"]
+    if not job.train.is_megatron:
+        lines += [f"batch: {batch}" + (f": {why}" if why else ""), f"start: {resume or job.base}"]
+    elif clashes := list(megatron.clashes(job)):
+        raise UsageError("\n  ".join(["Megatron would refuse this:", *clashes]))
+    else:
+        lines += [*megatron.describe(job), f"start: {resume or job.train.megatron.pretrained or 'from scratch'}"]
     if not subject.restart and (finished := finished_at(job)):
         lines.append(f"training has finished, at {finished}, and would not be started")
     if start.in_the_way:
         lines.append(f"moved to {SET_ASIDE}/: {few(each.name for each in start.in_the_way)}")
-    donor = job.model.residual or f"{job.model.instruct} minus {job.base}"
+    donor = job.model.residual or f"{job.model.instruct} minus {job.model.base}"
     graft = subject.graft
     lines.append(
         f"graft: {donor}, at scale {graft.scale:g}, in {graft.save_dtype}"
-        if graft
-        else "graft: nothing; it only trains"
+        if graft and job.model.grafts
+        else "graft: nothing; it only trains" + " and exports" * bool(graft)
     )
     lines.append(f"clean up: {subject.retention.model_dump_json() if subject.retention else 'nothing is deleted'}")
-    return "\n".join([*lines, str(plan_launch(attempt_for(job, batch, resume, download=False), dict(os.environ)))])
+    return "\n".join(
+        [*lines, str(plan_launch(attempt_for(job, batch, resume, new_job_id(job), download=False), dict(os.environ)))]
+    )

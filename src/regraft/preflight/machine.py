@@ -90,6 +90,7 @@ def check_environment(job: Job, placement: Placement) -> Iterator[Finding]:
     train, python = job.train, tool(job.train.venv, "python")
     modules = {*(["deepspeed"] if placement.zero_stage else []), *([] if train.script else ["regraft"])}
     modules |= {"accelerate"} & {placement.launcher}
+    modules |= {"torch"} if train.is_megatron else set()
     if not train.script:
         trackers = job.argument("report_to", [])
         modules |= {"tensorboard", "wandb"} & set(trackers if isinstance(trackers, list) else [str(trackers)])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from regraft.checkpoints.discovery import find_checkpoints
-from regraft.estimates.disk import checkpoint_bytes, most_held
+from regraft.estimates.disk import most_held
 from regraft.estimates.memory import predict_memory
 from regraft.estimates.workload import ModelSize, Workload
 from regraft.hardware.memory import memory_limit
@@ -99,26 +99,21 @@ def count_saves(job: Job, workload: Workload, characters: int | None) -> int | N
 
 
 def check_disk(
-    job: Job,
-    workload: Workload,
-    saves: int | None,
-    retention: RetentionSettings | None,
-    graft_value_bytes: int,
-    predicted: dict[str, int],
+    job: Job, one: int, graft: int, saves: int | None, retention: RetentionSettings | None, predicted: dict[str, int]
 ) -> Iterator[Finding]:
-    """`graft_value_bytes` is 0 in a run that grafts nothing."""
+    """`one` is a checkpoint's size, and `graft` its graft's: 0 in a run that grafts nothing."""
 
     def kept(keep: Keep | None) -> int | None:
         return keep.latest + keep.best + ((saves or 0) // keep.every if keep.every else 0) if keep else None
 
-    prunes = retention is not None and (graft_value_bytes or retention.prune_ungrafted)
+    prunes = retention is not None and (
+        job.model.grafts or (retention.allow_exported if graft else retention.prune_ungrafted)
+    )
     checkpoints = kept(retention.checkpoints) if retention and prunes else None
     if job.train.script and (limit := int(job.number("save_total_limit"))):
         checkpoints = min(checkpoints or limit, limit)
     grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
-    held = most_held(saves, checkpoints, grafts, bool(graft_value_bytes))
-    one = checkpoint_bytes(workload)
-    graft = (workload.model.parameters * graft_value_bytes + workload.model.side_file_bytes) * bool(graft_value_bytes)
+    held = most_held(saves, checkpoints, grafts, bool(graft))
     peak = held.checkpoints * one + held.grafts * graft
     predicted |= {"checkpoint_bytes": one, "graft_bytes": graft, "peak_disk_bytes": peak}
     there = sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(job.root))

@@ -13,6 +13,7 @@ from regraft.graft.sources import Source
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
 from regraft.merging.work import locate_donors
+from regraft.preflight import megatron
 from regraft.preflight.findings import Finding
 from regraft.root.claim import SET_ASIDE, Start
 from regraft.training.arguments import checked_arguments
@@ -57,6 +58,8 @@ def check_resume(job: Job, placement: Placement | None, start: Start) -> Iterato
         yield Finding(
             "warning", "resume", f"{few(each.name for each in start.in_the_way)} will be moved to {SET_ASIDE}/."
         )
+    if resume and job.train.is_megatron:
+        yield from megatron.check_resume(job, resume)
     if not isinstance(resume, TrainerCheckpoint) or placement is None:
         return
     if job.train.script and not any("{resume}" in word for word in job.train.script_args):

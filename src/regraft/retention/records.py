@@ -104,6 +104,8 @@ def _held(entry: Entry, settings: RetentionSettings, grafts_nothing: bool) -> st
         return None
     if entry.state is State.GRAFTED and entry.manifest:
         report = entry.manifest.report
+        if entry.manifest.kind == "export" and not settings.allow_exported:
+            return "it is only exported; retention.allow_exported lets it go"
         if (report.partial or report.doubtful_lineage) and not settings.allow_lossy:
             flaw = "is partial" if report.partial else "was warned of its lineage"
             return f"its graft {flaw}; retention.allow_lossy lets it go"

@@ -31,6 +31,8 @@ class RetentionSettings(Settings):
     """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
     allow_lossy: bool = False
     """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
+    allow_exported: bool = False
+    """Let an export, to which no residual was added, stand in for its checkpoint."""
     prune_final_grafts: bool = False
     """Let a graft go even when it is the last copy of its checkpoint."""
     prune_ungrafted: bool = False

@@ -27,13 +27,13 @@ class Start:
     count: int  # Of all checkpoints under ROOT.
 
 
-def plan_start(root: Path, base: str, restart: bool = False) -> Start:
+def plan_start(root: Path, base: str | None, restart: bool = False) -> Start:
     """Where training would start, and what must be moved first. Refuses a ROOT that would lose its run."""
     checkpoints = find_checkpoints(root)
     if restart or not checkpoints:
         return Start(None, checkpoints, len(checkpoints))
-    earlier_base = (read_run_settings(root).get("model") or {}).get("base", base)
-    if earlier_base != base:
+    earlier_base = (read_run_settings(root).get("model") or {}).get("base")
+    if earlier_base and base and earlier_base != base:
         raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
     resume = resume_point(checkpoints)
     if resume:

@@ -55,6 +55,8 @@ class Wanted:
         return f"{checkpoint_fingerprint}-{settings}"
 
     def difference(self, manifest: Manifest) -> str | None:
+        if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
+            return None
         if manifest.options != self.options:
             return "its graft was made with other settings"
         for role in sorted({*self.inputs, *manifest.inputs} - {"checkpoint"}):
@@ -76,6 +78,11 @@ class Entry:
     @property
     def name(self) -> str:
         return self.checkpoint.name
+
+    @property
+    def label(self) -> str:
+        is_export = self.state is State.GRAFTED and self.manifest and self.manifest.kind == "export"
+        return "exported" if is_export else self.state.value
 
     @property
     def graft(self) -> Path:
@@ -158,7 +165,7 @@ def _read_graft(graft: Path, damaged_keys: set[str]) -> tuple[Manifest | None, s
             return None, None
         status = (graft / MANIFEST).stat()
         manifest = _cached_manifest(graft, status.st_ino, status.st_size, status.st_ctime_ns)
-        if manifest.kind != "graft":
+        if manifest.kind == "residual":
             return None, f"{graft}: holds a residual, not a graft."
         if manifest_key(graft) in damaged_keys:
             return manifest, f"{graft}: failed its read-back."

@@ -10,10 +10,10 @@ from regraft.training.spec import LASTING_FAULT, TrainerSpec
 
 
 def train(spec: TrainerSpec) -> None:
-    import torch
     import transformers
 
     from regraft.training.arguments import checked_arguments
+    from regraft.training.balancing import RouterBalancer
     from regraft.training.dataset import collate, load_sets, token_count
     from regraft.training.steps import SupervisedTrainer
     from regraft.training.tokens import load_tokenizer
@@ -39,16 +39,7 @@ def train(spec: TrainerSpec) -> None:
 
         deepspeed.init_distributed("gloo")  # accelerate does it only for GPUs, and ZeRO-3 needs it to load a model.
     transformers.set_seed(arguments.seed)
-    # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
-    weights = spec.resume if spec.resume and not arguments.deepspeed else spec.base
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        weights,
-        dtype=getattr(torch, spec.weights_dtype),
-        trust_remote_code=spec.trust_remote_code,
-        output_loading_info=True,
-    )
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values.")
+    model = _model(spec, uses_zero=bool(arguments.deepspeed))
     model.generation_config = _savable(model.generation_config)
     vars(tokenizer).pop("borrowed", None)
     trainer = SupervisedTrainer(
@@ -62,7 +53,23 @@ def train(spec: TrainerSpec) -> None:
     if (arguments.world_size, trainer.is_deepspeed_enabled) != (spec.world_size, bool(arguments.deepspeed)):
         found = f"{arguments.world_size} processes {'with' if trainer.is_deepspeed_enabled else 'without'} ZeRO"
         raise InputError(f"the launcher gave {found}, which is not the plan. Unset any ACCELERATE_* variables.")
-    trainer.train_supervised(spec.resume, tokens_a_step)
+    trainer.train_supervised(spec.resume, tokens_a_step, RouterBalancer(model, spec.router_bias_rate))
+
+
+def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    options = {"dtype": getattr(torch, spec.weights_dtype), "trust_remote_code": spec.trust_remote_code}
+    # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
+    weights = spec.resume if spec.resume and not uses_zero else spec.base
+    if spec.from_scratch and weights == spec.base:
+        config = AutoConfig.from_pretrained(spec.base, trust_remote_code=spec.trust_remote_code)
+        return AutoModelForCausalLM.from_config(config, **options)
+    model, loading = AutoModelForCausalLM.from_pretrained(weights, output_loading_info=True, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values.")
+    return model
 
 
 def _without_shared_memory_op() -> None:

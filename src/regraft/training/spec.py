@@ -18,6 +18,8 @@ class TrainerSpec(BaseModel):
     resume: str | None
     tokens: int | None
     world_size: int
+    from_scratch: bool
+    router_bias_rate: float
     weights_dtype: Literal["bfloat16", "float16", "float32"]
     trust_remote_code: bool
     arguments: dict[str, Any]  # For TrainingArguments.

@@ -70,10 +70,11 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
 
 
 class SupervisedTrainer(Trainer):  # type: ignore[misc]
-    def train_supervised(self, resume: str | None, tokens_a_step: float) -> None:
+    def train_supervised(self, resume: str | None, tokens_a_step: float, balancer: Any) -> None:
         self._boundary = _Boundary(tokens_a_step)
         self.remove_callback(PrinterCallback)
         self.add_callback(self._boundary)
+        self.add_callback(balancer)
         try:
             self.train(resume_from_checkpoint=resume)
         except _AlreadyFinishedError:

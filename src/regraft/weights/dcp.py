@@ -1,6 +1,7 @@
 """torch's distributed checkpoints: `.metadata` says where each chunk of each tensor lies in the ranks' files."""
 
 import math
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -85,7 +86,9 @@ def _read(folder: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         section = nested
         for parent in parents:
             section = section.setdefault(parent, {})
-        section[key] = _tensor(name, entry.state, blobs) if entry.state else blobs[name, None]
+        # Megatron's optimizer is cut in ways of its own, and nothing reads it.
+        with suppress(ValueError) if "optimizer" in name else nullcontext():
+            section[key] = _tensor(name, entry.state, blobs) if entry.state else blobs[name, None]
     return nested
 
 

@@ -29,7 +29,7 @@ _PLAIN_BUILTINS = (
     "complex",
     "bytearray",
     "slice",
-    "range",
+    "getattr",
 )
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {

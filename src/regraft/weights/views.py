@@ -88,3 +88,8 @@ def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
     if offset + math.prod(shape) > source.count:
         raise ValueError("a tensor reaches past the end of its data")
     return StridedView(source, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+class Zeros(Tensor):
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        buffer[:] = bytes(len(buffer))

@@ -1,0 +1,52 @@
+"""Plans an export: a Megatron checkpoint as a transformers model, with no residual added."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from regraft import hub
+from regraft.checkpoints.megatron_twin import is_megatron, read_twin, saved_arguments
+from regraft.checkpoints.model_files import CONFIG
+from regraft.errors import InputError, RegraftError
+from regraft.graft.manifest import Report
+from regraft.graft.options import GraftOptions
+from regraft.graft.precision import kept_in_fp32
+from regraft.graft.sources import Donors, Source
+from regraft.graft.vocabulary import Tokenizer
+from regraft.storage import json_bytes
+from regraft.weights.dcp import read_dcp
+from regraft.weights.dtypes import F32, SAVE_DTYPES
+from regraft.weights.recipe import Formula, OutputTensor, Span
+
+
+def exported(
+    checkpoint: Source, donors: Donors, options: GraftOptions, report: Report
+) -> tuple[list[OutputTensor], dict[str, bytes]]:
+    """The output's tensors, and the files beside them."""
+    if not is_megatron(checkpoint.folder):
+        raise InputError(
+            f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
+        )
+    weights, dtype = read_twin(checkpoint.folder), SAVE_DTYPES[options.save_dtype]
+    config = {**(weights.config or {}), "dtype": dtype.torch_name}
+    wide = kept_in_fp32([weights.tensors], config)
+    report.read_from = weights.read_from
+    report.kept_in_fp32 = sorted(wide) if dtype != F32 else []
+    tensors = [
+        OutputTensor(name, F32 if name in wide else dtype, each.shape, (Span(0, each.count, Formula.COPY, (each,)),))
+        for name, each in weights.tensors.items()
+    ]
+    tokenizer = _tokenizer(checkpoint.folder, donors.base)
+    if not tokenizer.has_vocabulary:
+        report.warnings.append("its tokenizer was not found, so the export has none. Name one with --base.")
+    config |= {f"{role}_token_id": tokenizer.special_id(f"{role}_token") for role in ("bos", "eos", "pad")}
+    return tensors, tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
+
+
+def _tokenizer(folder: Path, base: Source | None) -> Tokenizer:
+    """The base's, else the one that Megatron saved, else the one that it was started with."""
+    own = Tokenizer(base.folder if base else folder / "tokenizer")
+    name = saved_arguments(folder, read_dcp(folder)).get("tokenizer_model")
+    if not own.has_vocabulary and isinstance(name, str):
+        with suppress(RegraftError):
+            return Tokenizer(hub.locate(name, weights=False))
+    return own

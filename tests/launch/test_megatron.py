@@ -1,0 +1,180 @@
+import pytest
+
+from regraft import graft_checkpoint
+from regraft.checkpoints.discovery import find_checkpoints
+from regraft.checkpoints.megatron import TRACKER
+from regraft.cli.variables import MEGATRON_VARIABLES
+from regraft.config import load_run_config
+from regraft.errors import UnfinishedError
+from regraft.launch.output import Output
+from regraft.process.ports import free_port
+from tests.support import pretrain_gpt
+from tests.support.commands import REPOSITORY
+from tests.support.models import assert_same, expected_graft, load_whole, make_family, weights
+
+DEFAULT = REPOSITORY / "configs/megatron-dsv3.yaml"
+NAME = (
+    "dsv3-0.5b-q16-kv2-ep-16-sep-0-top2-cf-2-bias-1e-3-bf16-ep4-mp1-pp1-lr-2e-3-minlr-3.0e-5-bs-4096-gpus-8-seqlen-8192"
+)
+
+
+@pytest.fixture(autouse=True)
+def export(monkeypatch):
+    for name in MEGATRON_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    return lambda text: [monkeypatch.setenv(*each.split("=", 1)) for each in text.split()]
+
+
+@pytest.fixture
+def recipe(config, tmp_path):
+    """Four steps, with a save after every second."""
+    for ending in (".bin", ".idx"):
+        (tmp_path / f"text{ending}").touch()
+    megatron = {"seq_len": 16, "global_batch_size": 4, "train_tokens": 256, "save_tokens": 128, "ep_size": 1}
+    megatron |= {
+        "data_path": "text",
+        "tokenizer_model": "base",
+        "hidden_size": 32,
+        "num_layers": 2,
+        "moe_ffn_hidden_size": 48,
+    }
+    train = {"launcher": "megatron", "script": pretrain_gpt.__file__, "device": "cpu", "processes": 1}
+    train |= {"megatron": megatron, "retry_cooldown_seconds": 0}
+    return lambda *assignments: config(*assignments, model={}, data=None, train=train)
+
+
+def root_of(path):
+    return load_run_config(path).job().root
+
+
+def test_the_default_plan_has_the_old_scripts_name_and_figures(cli):
+    output = cli("train", DEFAULT, "--dry-run")
+    for expected in (
+        *(f"name: {NAME}\n", "--train-samples 122070", "--lr-warmup-samples 1220", "--lr-decay-samples 120849"),
+        *("--save-interval 29", "--eval-iters 0", "OMP_NUM_THREADS", "--nproc_per_node 8", "--master_port 6000"),
+        *("balancing-type none --moe-router-enable-expert-bias", "--moe-router-score-function sigmoid"),
+    ):
+        assert expected in output
+    assert "--wandb-project" not in output
+
+
+def test_variables_override_keep_their_spelling_and_apply_only_to_megatron(cli, export, config, monkeypatch):
+    export("LR=0.00020 SEQ_LEN=4_096 SAVE_TOKENS=10 NUM_SHARED_EXPERTS=2 NAME_PREFIX=my- TIE_EMBEDDING=false NNODES=2")
+    export("TOKENIZER_TYPE=hf_tokenizer_qwen DATA_PATH=/data WANDB_API_KEY=0123456789abcdef MIN_LR=1e-9")
+    monkeypatch.setenv("EXTRA_ARGS", "--split 98,2,0 --note 'a b'")
+    output = cli("train", DEFAULT, "--dry-run", "--set", "train.megatron.min_lr=1.0e-6")
+    for expected in (
+        *("name: my-dsv3", "-sep-2-", "-lr-0.00020-minlr-1.0e-6-bs-4096-gpus-16-seqlen-4096", "using LR=0.00020"),
+        *("--save-interval 1 ", "shared-expert-intermediate-size 1536", "--untie-", "--data-path /data/qwen2.5"),
+        *("--eval-iters 10", "--wandb-project DSV3", "--split 98,2,0 --note 'a b'\n"),
+    ):
+        assert expected in output
+    assert "0123456789abcdef" not in output
+    assert "using" not in cli("train", config(), "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("MP_SIZE=3", "world size is 8, which is no multiple of MP_SIZE × PP_SIZE, 3"),
+        ("PP_SIZE=4", "world size is 8, which is no multiple of EP_SIZE × PP_SIZE, 16"),
+        ("NUM_EXPERTS=6", "NUM_EXPERTS is 6, which is no multiple of EP_SIZE, 4"),
+        ("NUM_LAYERS=5 PP_SIZE=2", "NUM_LAYERS is 5, which is no multiple of PP_SIZE, 2"),
+        ("HIDDEN_SIZE=1000", "1000, which is no multiple of NUM_ATTENTION_HEADS, 16"),
+        ("NUM_QUERY_GROUPS=3", "16, which is no multiple of NUM_QUERY_GROUPS, 3"),
+        ("GLOBAL_BATCH_SIZE=100", "100, which is no multiple of BATCH_SIZE × the data-parallel size, 8"),
+        ("MOE_TOPK=17", "17, which is more than NUM_EXPERTS, 16"),
+        ("MOE_ROUTER_SCORE_FUNCTION=softmax", "expert bias"),
+        ("MOE_AUX_LOSS_COEFF=0.01", "MOE_AUX_LOSS_COEFF"),
+        ("TOKENIZER_TYPE=other", "TOKENIZER_TYPE=other"),
+        ("LR=fast", "LR=fast"),
+        ("TASK_UUID=../x", "slash"),
+    ],
+)
+def test_what_megatron_would_refuse_is_refused_with_both_numbers(cli, export, variables, message):
+    export(variables)
+    assert message in cli("train", DEFAULT, "--dry-run", status=2)
+
+
+def test_preflight_finds_missing_files_and_a_changed_schedule_at_once(cli, recipe, export, tmp_path):
+    path = recipe("train.megatron.tokenizer_model=residual")
+    pretrain_gpt.save(root_of(path), 2, lr_decay_samples=77)
+    (tmp_path / "text.idx").unlink()
+    export(f"PRETRAINED_CKPT_ROOT_PATH={tmp_path} PRETRAINED_CKPT_NAME=typo")
+    output = cli("preflight", path, status=1)
+    for expected in ("text.idx does not exist", "typo does not exist", "residual has no hf_", "lr_decay_samples 77"):
+        assert expected in output
+
+
+def test_two_nodes_fail_together_then_resume_and_export(flow, recipe, family, tmp_path, states):
+    path = recipe(
+        "train.nodes=2", f"train.master_port={free_port()}", "retention={}", "train.retries=0", "model.base=base"
+    )
+
+    def on_both_nodes(status, **env):
+        nodes = [flow("run", path, env={"NODE_RANK": rank, "NCCL_API_KEY": "hush-hush-hush", **env}) for rank in (0, 1)]
+        return [node.finish(status) for node in nodes]
+
+    assert "node 1: the trainer exited with status 3" in on_both_nodes(1, FATE="fail:1:3", TASK_UUID="first")[0]
+    leader, last = on_both_nodes(0, TASK_UUID="second")
+    assert "resuming from iter_0000002" in leader
+    assert "progress: step 4/4, loss 10.5000" in last
+    assert "iteration        2/" not in last
+
+    root = root_of(path)
+    assert states(root) == {"iter_0000002": "exported", "iter_0000004": "exported"}
+    load_whole(root / "iter_0000004/residued")
+    assert (root / "linked_runs.txt").read_text() == "first\nsecond\n"
+    logs = tmp_path / f"out/log/second_{root.name}"
+    assert (logs / "checkpoint").resolve() == root
+    assert {"LOG_NODE_RANK_0.log", "LOG_NODE_RANK_1.log", "launch-settings.json"} <= {
+        each.name for each in logs.iterdir()
+    }
+    assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in next(logs.glob("ENV-*.log")).read_text()
+    assert not [each for each in logs.iterdir() if each.is_file() and "hush" in each.read_text()]
+
+
+def test_exit_0_before_the_last_step_is_unfinished_and_a_damaged_newest_is_passed_over(train, recipe, export):
+    path = recipe()
+    root = root_of(path)
+    pretrain_gpt.save(root, 2)
+    next(pretrain_gpt.save(root, 3).glob("*.distcp")).write_bytes(b"")
+    export("FATE=quit:4")
+    with pytest.raises(UnfinishedError, match="exited with 0 at iter_0000002"):
+        train(path)
+    assert (root / TRACKER).read_text() == "2"
+    assert list(root.glob("set-aside/*/iter_0000003"))
+
+
+def test_a_nan_iteration_is_noticed():
+    output = Output()
+    output.read(" [time] iteration        7/      29 | consumed samples: 28 | number of nan iterations:   1 |")
+    assert (output.step, output.total) == (7, 29)
+    assert "NaN" in output.lasting_fault
+
+
+def test_an_export_justifies_a_deletion_only_if_the_user_says_so_and_the_tracker_rules(cli, tmp_path, states):
+    root = tmp_path / "run"
+    for step in (1, 2, 3):
+        graft_checkpoint(folder := pretrain_gpt.save(root, step), folder / "residued")
+    pretrain_gpt.save(root, 4)
+    (root / TRACKER).write_text("3")
+    assert "allow_exported" in cli("clean", root)
+    assert list(states(root).values()) == ["exported", "exported", "exported", "incomplete"]
+    cli("clean", root, "--set", "retention.allow_exported=true")
+    assert list(states(root).values()) == ["final", "final", "exported", "incomplete"]
+
+
+def test_with_a_residual_it_is_grafted(tmp_path):
+    graft_checkpoint(pretrain_gpt.save(tmp_path / "run", 0), tmp_path / "start", save_dtype="fp32")
+    family = make_family(tmp_path, load_whole(tmp_path / "start"))
+    folder = pretrain_gpt.save(tmp_path / "run", 5)
+    graft_checkpoint(folder, tmp_path / "export", save_dtype="fp32")
+    graft_checkpoint(folder, tmp_path / "graft", **family.pair)
+    assert_same(weights(tmp_path / "graft"), expected_graft(tmp_path / "export", **family.pair))
+
+
+def test_an_architecture_with_no_twin_is_refused_but_can_still_be_resumed(cli, tmp_path):
+    folder = pretrain_gpt.save(tmp_path / "run", 1, multi_latent_attention=True)
+    assert "multi_latent_attention=True has no twin" in cli("graft", folder, "--out", tmp_path / "out", status=1)
+    assert find_checkpoints(tmp_path / "run")[0].why_not_resumable is None
