@@ -1,7 +1,7 @@
 # The same balancing recipe on the built-in trainer: a tiny mixture of experts, from scratch, in a minute on a CPU.
 # Compare with --set train.router_bias_rate=0 --set output_dir=../runs/unbalanced
 model:
-  base: ./tiny-moe  # Only a config, and a tokenizer of bytes.
+  base: ./tiny-moe  # Only a config, and a tokenizer of ASCII characters.
 data:
   train: demo/handbook.txt
   max_length: 64

@@ -49,7 +49,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def _stamps(folder: Path, *, top: bool) -> list[str]:
-    stamps = []
+    stamps: list[str] = []
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
