@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Another pair for the demo: make demo BASE=... INSTRUCT=...
 BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS := merge zero faults done supervision predictions
+BENCHMARKS := merge zero faults done supervision predictions quality
 
 .PHONY: setup demo test test-full lint reference bench-graft $(BENCHMARKS:%=bench-%)
 
@@ -30,7 +30,7 @@ test: setup
 		--target $@ megatron-core==0.17.0
 
 test-full: setup .venv/megatron
-	$(BIN)/pip install -q -e '.[browser]'
+	$(BIN)/pip install -q -e '.[browser,harness]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
 	$(BIN)/pytest -n 2 --dist loadgroup

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.forked import Forked
 from benchmarks.timing import report_targets
 from regraft import RegraftError, verify_output
 from regraft.process.ports import free_port
@@ -49,10 +50,10 @@ if sys.argv[2] == "-m":
 
 
 class Round:
-    def __init__(self, folder, family, server, seed):
+    def __init__(self, folder, family, server, seed, start):
         self.root, self.armed, self.family = folder / "run", folder / "armed", family
         self.random, self.step = random.Random(seed), 0
-        self.sources, self.grafts = {}, {}
+        self.sources, self.grafts, self.start = {}, {}, start
         python = folder / "python"
         faults = str(Path(__file__).parents[1] / "tests/support/faults.py")
         python.write_text(INTERPRETER.format(python=sys.executable, faults=faults, armed=str(self.armed)))
@@ -69,7 +70,7 @@ class Round:
     def merge(self, *flags):
         pair = ["--base", self.family.base, "--instruct", self.family.instruct]
         retries = f"merge.retries={self.random.randrange(2)}"
-        return Started("regraft", "merge", self.root, *pair, "--cleanup", "--set", retries, *flags, env=self.env)
+        return self.start("regraft", "merge", self.root, *pair, "--cleanup", "--set", retries, *flags, env=self.env)
 
     def pause_into(self, command, longest):
         """Waits until the flow is at work, and then a random while."""
@@ -78,10 +79,11 @@ class Round:
 
     def suffer(self, fault):
         """Whether the fault struck while the merge was at work."""
-        older, newest = self.save(), self.save()
+        older = self.save() if fault in ("flipped byte", "vanishes") else None
+        newest = self.save()
         if fault in ("kill child", "disk full"):
             kind = "kill" if fault == "kill child" else self.random.choice(["ENOSPC", "EDQUOT"])
-            self.armed.write_text(f"{kind} {self.random.randint(1, 30 if kind == 'kill' else 14)}")
+            self.armed.write_text(f"{kind} {self.random.randint(1, 26 if kind == 'kill' else 13)}")
             self.merge().finish(None)
             struck = not self.armed.exists()
             self.armed.unlink(missing_ok=True)
@@ -95,7 +97,7 @@ class Round:
         command = self.merge()
         if fault == "flipped byte":
             return self.flip_before_clean_up(command, older)
-        self.pause_into(command, 1.5)
+        self.pause_into(command, 1.0)
         struck = command.process.poll() is None
         if fault == "vanishes":
             del self.sources[older]
@@ -171,9 +173,9 @@ class Round:
         assert not list(self.root.glob("*/.*")), f"litter in {self.root}"
 
 
-def play(folder, family, server, seed, faults):
+def play(folder, family, server, seed, faults, start=Started):
     """The faults that struck, and the checkpoints that were lost."""
-    game, struck, lost = Round(folder, family, server, seed), Counter(), set()
+    game, struck, lost = Round(folder, family, server, seed, start), Counter(), set()
     for fault in faults:
         struck[fault] += game.suffer(fault)
         lost |= set(game.lost())
@@ -189,13 +191,14 @@ def main():
     arguments = parser.parse_args()
     work, port = Path(tempfile.mkdtemp(prefix="regraft-faults-")), free_port()
     os.environ["PREFECT_HOME"] = str(work / "prefect")
+    os.environ["PREFECT_API_URL"], os.environ["PREFECT_LOGGING_TO_API_ENABLED"] = api_url(port), "false"
     family, struck, lost = make_family(work), Counter(), set()
 
     def keep_playing(first_seed):
         seed = first_seed
         while struck.total() < arguments.faults and not lost:
             (folder := work / f"round-{seed}").mkdir()
-            more, gone = play(folder, family, api_url(port), seed, random.Random(seed).choices(FAULTS, k=5))
+            more, gone = play(folder, family, api_url(port), seed, random.Random(seed).choices(FAULTS, k=8), Forked)
             struck.update(more)
             lost.update(gone)
             print(f"round {seed}: {struck.total()} faults so far", flush=True)

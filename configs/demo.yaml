@@ -11,6 +11,8 @@ train:
   args:
     max_steps: 20
     save_steps: 10
+    logging_steps: 1
     learning_rate: 1e-4
     per_device_train_batch_size: 2
-retention: {}  # Once its graft is verified, an older checkpoint's files go.
+evaluate: {quick: true}
+retention: {}  # Once its graft is verified and passes the gate, an older checkpoint's files go.

@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Literal
 
 from prefect import flow
 
@@ -17,21 +18,23 @@ def merge(
     residual: PathOrHubId | None = None,
     base: PathOrHubId | None = None,
     instruct: PathOrHubId | None = None,
-    scale: float | None = None,
+    scale: float | Literal["auto"] | None = None,
     save_dtype: str | None = None,
     watch: bool = False,
     cleanup: bool | None = None,
     scheduled: bool = False,
     config: MergeConfig | LocalPath | None = None,
 ) -> str:
-    """Graft, verify and clean up every checkpoint under a folder. What is left out comes from its regraft-run.json.
+    """Graft, verify, score and clean up every checkpoint under a folder.
+
+    What is left out comes from its regraft-run.json.
 
     Args:
         root: The run's folder, as an absolute path.
         residual: A stored residual: an absolute path or a hub id.
         base: The base model.
         instruct: The instruct model.
-        scale: How much of the residual to add.
+        scale: How much of the residual to add, or auto.
         save_dtype: bf16, fp16 or fp32.
         watch: Keep looking for new checkpoints, until the idle limit.
         cleanup: Delete what the retention policy lets go. Left out: only if there is a `retention` section.
@@ -41,7 +44,7 @@ def merge(
     given = section("model", residual=residual, base=base, instruct=instruct)
     given |= section("graft", scale=scale, save_dtype=save_dtype)
     settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
-    with running("merge", Path(root), settings, settings.retention) as run:
+    with running("merge", Path(root), settings, settings.retention, settings.exam(Path(root))) as run:
         run.is_news = not scheduled
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(run.work.root)

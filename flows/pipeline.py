@@ -9,7 +9,7 @@ from regraft.tasks.training import preflight, training
 
 @flow(name="pipeline", persist_result=False)
 def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
-    """Preflight, train, and meanwhile graft, verify and clean up each checkpoint.
+    """Preflight, train, and meanwhile graft, verify, score and clean up each checkpoint.
 
     Args:
         config: The run's settings, or the absolute path of their YAML file.
@@ -17,7 +17,7 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
     """
     settings = as_run_config(config)
     subject = settings.subject(restart)
-    with running("pipeline", subject.job.root, settings, subject.retention) as run:
+    with running("pipeline", subject.job.root, settings, subject.retention, subject.exam) as run:
         report = preflight(run, subject)
         leads = settings.train.node_rank == 0
         if not settings.model.grafts:

@@ -17,7 +17,7 @@ def train(config: RunConfig | LocalPath, restart: bool = False) -> str:
     """
     settings = as_run_config(config)
     subject = settings.subject(restart, graft=False)
-    with running("train", subject.job.root, settings, subject.retention) as run:
+    with running("train", subject.job.root, settings, subject.retention, subject.exam) as run:
         report = preflight(run, subject)
         with training(run, settings, report.batch, restart) as trainer:
             if settings.train.node_rank == 0:

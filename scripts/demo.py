@@ -30,6 +30,7 @@ def main(base: str, instruct: str) -> int:
     checkpoint = find_checkpoints(root)[-1].path
     compare({"base": folders[0], "checkpoint": checkpoint, "instruct": folders[1], "grafted": checkpoint / "residued"})
     print(f"\nThe grafted model is in {checkpoint / 'residued'}")
+    print(f"Open the report in a browser: {root / 'report.html'}")
     return 0
 
 

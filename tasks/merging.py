@@ -1,10 +1,13 @@
-"""graft, verify and clean up, and the watcher that starts them."""
+"""graft, verify, evaluate and clean up, and the watcher that starts them."""
 
+import logging
 from functools import partial
 from typing import Any
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.errors import BusyError, RegraftError, StoppedError
+from regraft.evaluate.overview import cells, overview_of
+from regraft.evaluate.report import write_report
 from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import Manifest
 from regraft.merging.outcome import announce_retention, conclude
@@ -12,6 +15,8 @@ from regraft.merging.watcher import Background, Mode, Steps, Watcher
 from regraft.retention.delete import Cleaned
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
+
+log = logging.getLogger(__name__)
 
 
 @step("graft {checkpoint.name}")
@@ -22,6 +27,31 @@ def graft(run: Run, checkpoint: Checkpoint) -> Manifest | None:
 @step("verify {checkpoint.name}")
 def verify(run: Run, checkpoint: Checkpoint) -> None:
     run.work.verify(checkpoint)
+
+
+@step("evaluate {checkpoint.name}")
+def evaluate(run: Run, checkpoint: Checkpoint) -> None:
+    run.is_news = True
+    card = run.work.evaluate(checkpoint)
+    for metric, text in cells(card).items():
+        log.info("%s: %s", metric, text)
+    if card.gate_failures:
+        log.warning("%s failed the gate: %s", checkpoint.name, "; ".join(card.gate_failures))
+    scores = {metric: measure.value for metric, measure in card.metrics.items()}
+    run.reporter.event("graft.scored", checkpoint.path, scores=scores, gate_failures=card.gate_failures)
+
+
+@step("report")
+def report(run: Run) -> None:
+    from regraft.evaluate.plots import plots
+
+    run.work.link_best()
+    overview = overview_of(run.work.root, run.work.survey())
+    pictures = plots(overview)
+    run.reporter.table("scores", overview.table(), "Scores")
+    for title, url in pictures.items():
+        run.reporter.image(url, title)
+    log.info("the report is %s", write_report(overview, pictures))
 
 
 @step("clean up")
@@ -56,6 +86,7 @@ def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
     steps = Steps(
         graft=partial(graft_and_verify, run),
         clean_up=_with_retries(clean_up, run),
+        evaluate=_with_retries(evaluate, run),
         report=lambda entries: run.show_checkpoints(entries, watcher.failures),
     )
     watcher = Watcher(run.work, steps, mode, trainer)
@@ -63,5 +94,7 @@ def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
     run.is_news |= bool(run.work.freed)
     if run.is_news:
         run.show_checkpoints(run.work.survey(), watcher.cleanup_failures | watcher.failures, final=True)
+    if run.work.exam and run.is_news and run.work.survey():
+        report(run)
     run.summary = conclude(run.work, watcher, mode, trained_here=trainer is not None)
     return run.summary

@@ -10,7 +10,12 @@ from typing import Any, cast
 from uuid import UUID
 
 from prefect import get_run_logger
-from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
+from prefect.artifacts import (
+    create_image_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
 from prefect.events import emit_event
 from prefect.exceptions import MissingContextError
 
@@ -39,6 +44,9 @@ class Reporter:
     def table(self, key: str, rows: list[dict[str, str]], title: str) -> None:
         """`title` is Markdown, so it must not hold a user's text. Cells are shown as text."""
         self.later(key, lambda: create_table_artifact(rows, key=key, description=title))
+
+    def image(self, url: str, title: str) -> None:
+        self.later(title, lambda: create_image_artifact(url, description=title))
 
     def progress(self, name: str, share: float, description: str | None = None) -> None:
         def send() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from regraft.config import MergeConfig
 from regraft.errors import RegraftError, UnfinishedError, explaining_os_errors
+from regraft.evaluate.exam import Exam
 from regraft.merging.outcome import table
 from regraft.merging.work import Work
 from regraft.retention.settings import RetentionSettings
@@ -39,10 +40,12 @@ class Run:
 
 
 @contextmanager
-def running(flow_name: str, root: Path, config: MergeConfig, retention: RetentionSettings | None) -> Iterator[Run]:
+def running(
+    flow_name: str, root: Path, config: MergeConfig, retention: RetentionSettings | None, exam: Exam | None
+) -> Iterator[Run]:
     with logs_in_prefect():
         blocks = load_blocks(config.notify)
-        run, verdict = Run(Work(root, None, config.graft, config.merge, retention)), "finished"
+        run, verdict = Run(Work(root, None, config.graft, config.merge, retention, exam)), "finished"
         try:
             with explaining_os_errors(root):
                 yield run

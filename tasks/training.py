@@ -8,7 +8,7 @@ from functools import partial
 from regraft.config import RunConfig
 from regraft.errors import RegraftError, UnfinishedError
 from regraft.launch.job import Batch
-from regraft.launch.session import MOST_HALVINGS, Session
+from regraft.launch.session import MOST_HALVINGS, Session, place_here
 from regraft.merging.watcher import Background
 from regraft.preflight.findings import Report
 from regraft.preflight.subject import Subject
@@ -48,6 +48,7 @@ def training(run: Run, config: RunConfig, batch: Batch, restart: bool) -> Iterat
 
     work, settings = run.work, config.train
     session = Session(config.job(), batch, work.stop, work.wake.set, show_progress)
+    work.trainers_gpus = frozenset(gpu.uuid for gpu in place_here(config.job()).gpus)
     # The session counts the failures itself, because running out of memory is not one of them.
     task = train.with_options(
         retries=settings.retries + MOST_HALVINGS, retry_delay_seconds=settings.retry_cooldown_seconds

@@ -15,6 +15,8 @@ from regraft.cli import main
 from regraft.cli.variables import MERGE_VARIABLES
 from regraft.config import assignment, load_run_config, overlay
 from regraft.errors import PassingError
+from regraft.evaluate.exam import Exam
+from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.session import Session
 from regraft.merging.outcome import conclude
@@ -118,17 +120,26 @@ def cli(capsys):
 def merge(root, family):
     """The merge flow's loop and its child processes, without Prefect."""
 
-    def run(mode="once", retention=None, graft=None, before_graft=lambda checkpoint: None, **settings):
+    def run(
+        mode="once",
+        retention=None,
+        graft=None,
+        evaluate=None,
+        model=None,
+        before_graft=lambda checkpoint: None,
+        **settings,
+    ):
         retention = None if retention is None else RetentionSettings(**retention)
-        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention)
-        work.prepare(ModelSettings.model_validate(family.pair))
+        exam = None if evaluate is None else Exam.of(EvaluateSettings(**evaluate), root=root)
+        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, exam)
+        work.prepare(ModelSettings.model_validate(model or family.pair))
 
         def graft_and_verify(checkpoint):
             before_graft(checkpoint)
             if work.graft(checkpoint):
                 work.verify(checkpoint)
 
-        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up), mode)
+        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up, work.evaluate), mode)
         watcher.run()
         conclude(work, watcher, mode)
         return list(work.seconds)

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from regraft.documents import parse_value, read_document
 from regraft.errors import InputError, UsageError
+from regraft.evaluate.exam import Exam
+from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.job import Job
 from regraft.launch.settings import TrainSettings
@@ -31,10 +33,17 @@ class MergeConfig(Settings):
     model: ModelSettings = ModelSettings()
     graft: GraftSettings = GraftSettings()
     merge: MergeSettings = MergeSettings()
+    evaluate: EvaluateSettings | None = None
+    """If present, score each graft, and gate deletion. `{}` is the default."""
     retention: RetentionSettings | None = None
     """If present, clean up. `{}` is the default policy."""
     notify: list[str] = []
     """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
+
+    def exam(self, root: Path) -> Exam | None:
+        if self.evaluate is None and self.graft.scale != "auto":
+            return None
+        return Exam.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
 
 
 class RunConfig(MergeConfig):
@@ -74,7 +83,14 @@ class RunConfig(MergeConfig):
         """With `graft` off, checkpoints that a later merge will want are not pruned."""
         retention = self.retention_in_force() if graft or not self.model.grafts else None
         converts = graft and (self.model.grafts or self.train.is_megatron)
-        return Subject(self.job(), self.preflight, self.graft if converts else None, retention, restart)
+        return Subject(
+            self.job(),
+            self.preflight,
+            self.graft if converts else None,
+            retention,
+            restart,
+            self.exam(self.job().root) if converts else None,
+        )
 
     def for_run_file(self) -> Layer:
         return self.model_copy(update={"retention": self.retention_in_force()}).model_dump(mode="json")

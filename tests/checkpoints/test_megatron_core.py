@@ -16,7 +16,7 @@ from tests.support.models import load_whole
 
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("megatron")]
 
-TINY = "seq_len=16 hidden_size=32 num_layers=3 num_attention_heads=4 moe_ffn_hidden_size=16 init_std=0.1 global_batch_size=8"
+TINY = "seq_len=16 hidden_size=32 num_layers=3 num_attention_heads=4 moe_ffn_hidden_size=16 init_std=0.1"
 MODELS = {
     "dense": ("num_experts=0", "", {}),
     "dense, untied, split by tensor": ("num_experts=0 tie_embedding=false mp_size=2", "", {"in_shards": True}),

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from regraft.process.ports import free_port
 from regraft.root.journal import lock_in
 from regraft.tasks.servers import api_url
 from tests.support import api
+from tests.support.browser import browser_page
 from tests.support.commands import REPOSITORY, Started, wait_until
 
 pytestmark = pytest.mark.xdist_group("deployments")
@@ -121,20 +121,16 @@ def test_a_cancel_lets_the_trainer_save_and_ends_every_child(up, config, tmp_pat
 @pytest.mark.full
 def test_the_ui_shows_the_table_of_checkpoints(up, root, family):
     """SCREENSHOT=docs/ui.png keeps a picture of it."""
-    from playwright.sync_api import sync_playwright
-
-    (root / "checkpoint-100").rename(root / "checkpoint-<b>100")
+    if not (screenshot := os.environ.get("SCREENSHOT")):
+        (root / "checkpoint-10").rename(root / "checkpoint-<b>10")
     pair = json.dumps({"model": {role: str(folder) for role, folder in family.pair.items()}})
     run = up.start("merge/default", f"root={root}", f"config={pair}", "cleanup=true")
     assert up.end_of(run)["type"] == "COMPLETED"
     (table,) = api.artifacts(up.url, {"id": run}, "table")
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=program, args=quiet).new_page()
-        page.set_viewport_size({"width": 1280, "height": 480})
+    with browser_page(1280, 480) as page:
         page.goto(f"{up.url.removesuffix('/api')}/v2/artifacts/artifact/{table['id']}")
         assert "final" in page.get_by_role("row").filter(has_text="checkpoint-9").inner_text()
-        assert page.get_by_role("row").filter(has_text="checkpoint-<b>100").count() == 1
-        if path := os.environ.get("SCREENSHOT"):
-            page.screenshot(path=path)
+        if screenshot:
+            page.screenshot(path=screenshot)
+        else:
+            assert page.get_by_role("row").filter(has_text="checkpoint-<b>10").count() == 1

@@ -26,6 +26,7 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server,
         *("retention={}", "train.price_per_hour=2", "data.validation_fraction=0.1", "train.args.save_total_limit=1"),
         *("train.args.report_to=tensorboard", "train.args.gradient_checkpointing=true", "train.args.optim=adafactor"),
     )
+    path.write_text(path.read_text() + "evaluate: {quick: true}\n")
     # transformers loads this, and then refuses to save it.
     (family.base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
     output, root = flow("run", path).finish(), tmp_path / "out"
@@ -35,13 +36,14 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server,
     assert_same(load_whole(last / "residued").state_dict(), expected_graft(last, **family.pair))
     assert find_checkpoints(root)[-1].scores("eval_loss").keys() == {2, 4}
     assert find_checkpoints(root)[-1].trainer_setting("save_total_limit") is None
+    assert "domain_loss" in (root / "report.html").read_text()
     assert list(root.rglob("events.out.tfevents.*"))
     assert "step 4/4" in next((root / "logs").glob("training_*.log")).read_text()
 
     run = api.flow_run(server, output)
     assert "step 4/4" in api.log_text(server, run)
     assert any("cost" in (each["description"] or "") for each in api.artifacts(server, run, "progress"))
-    assert {each["key"] for each in api.artifacts(server, run, "table")} == {"preflight", "checkpoints"}
+    assert {each["key"] for each in api.artifacts(server, run, "table")} == {"preflight", "checkpoints", "scores"}
     assert wait_until(lambda: api.events(server, "regraft.training.ended", root))[0]["payload"]["outcome"] == "finished"
 
     assert "training had already finished" in flow("run", path).finish()

@@ -34,8 +34,10 @@ class Started:
     def __init__(self, program, *arguments, env=None, cwd=None):
         self._mark, self._output = uuid.uuid4().hex, tempfile.TemporaryFile()  # noqa: SIM115
         env = {name: str(value) for name, value in {**os.environ, **(env or {}), _MARK: self._mark}.items()}
-        argv = [str(BIN / program), *map(str, arguments)]
-        self.process = subprocess.Popen(
+        self.process = self._launch([str(BIN / program), *map(str, arguments)], env, cwd)
+
+    def _launch(self, argv, env, cwd):
+        return subprocess.Popen(
             argv, stdout=self._output, stderr=self._output, env=env, cwd=cwd, start_new_session=True
         )
 

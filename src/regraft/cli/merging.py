@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from argparse import Namespace
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
     config = load_merge_config(root, layers)
     if config.model.grafts or not is_megatron_run(root):
         Donors.check_names(config.model.residual, config.model.base, config.model.instruct, config.graft.options())
+    if exam := config.exam(root):
+        exam.check(config.model, config.graft)
     return config
 
 
@@ -77,11 +80,18 @@ def schedule(arguments: Namespace) -> None:
     print(f"{deployments.SCHEDULED} now merges {root} at `{arguments.cron}`")
 
 
+def _exam_key(config: MergeConfig, root: Path) -> str | None:
+    """Without the evaluation's data at hand, the verdicts that are on the disk stand."""
+    with suppress(RegraftError, OSError):
+        return exam.judging_key() if (exam := config.exam(root)) else None
+    return None
+
+
 def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, RetentionSettings, CleanupPlan]:
     root = _root(arguments.root)
     require_folder(root)
     config = load_merge_config(root, [_from_file(arguments), _flags(arguments)])
-    wanted = Wanted.offline(config.model, config.graft) if config.model.grafts else None
+    wanted = Wanted.offline(config.model, config.graft, _exam_key(config, root)) if config.model.grafts else None
     retention = config.retention or RetentionSettings()
     return root, wanted, retention, plan_for(root, survey(root, wanted), wanted, retention)
 
@@ -97,6 +107,7 @@ def _facts(entry: Entry, decision: Decision) -> dict[str, Any]:
         "would_free": decision.freed,
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
+        "scores": {name: each.value for name, each in entry.card.metrics.items()} if entry.card else {},
         "warnings": entry.manifest.report.warnings if entry.manifest else [],
     }
 

@@ -61,6 +61,10 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _switch(preflight, "--json", "print JSON")
     _run_options(preflight, dry_run=False)
 
+    _evaluate_options(command("evaluate", "evaluating:evaluate", "score models on text and on instructions"))
+    report = command("report", "evaluating:report", "write ROOT/report.html: scores, plots and replies")
+    report.add_argument("root", metavar="ROOT")
+
     up = command("up", "serving:up", "a Prefect server on loopback, a worker and the deployments, until Ctrl-C")
     up.add_argument("--port", type=int, choices=range(1, 65536), default=4200, metavar="N", help="default 4200")
 
@@ -115,6 +119,20 @@ def _train_flags(parser: ArgumentParser) -> None:
     _switch(parser, "--auto-tune", "pick micro-batch, accumulation and checkpointing for the hardware")
 
 
+def _evaluate_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="a folder or a hub id")
+    add("--domain", metavar="FILE", help="held-out domain text")
+    add("--general", metavar="FILE", help="general text, in place of the built-in")
+    add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
+    add("--template-from", metavar="MODEL", help="lends its chat template; default: the first MODEL that has one")
+    add("--device", help="default: a GPU that nothing uses, else the CPU")
+    add("--config", metavar="FILE", help="a config, for its `evaluate` section and its validation data")
+    _assignments(parser, "evaluate.max_new_tokens=128")
+    _switch(parser, "--quick", "a few seconds a model, with wide intervals")
+    _switch(parser, "--json", "print JSON, with sample replies")
+
+
 def _root_settings(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="settings, over those in ROOT/regraft-run.json")
     _assignments(parser, "retention.checkpoints.latest=3")
@@ -130,6 +148,10 @@ def _switch(parser: ArgumentParser, flag: str, summary: str) -> None:
     parser.add_argument(flag, action="store_true", default=None, help=summary)
 
 
+def scale(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
 def _keep_rule(side: str, glob: str) -> dict[str, str]:
     return {"match": glob, "keep": side}
 
@@ -140,7 +162,7 @@ def _graft_options(parser: ArgumentParser) -> None:
     add("--base", metavar="B", help="the base model; beside --residual it only lends its config")
     add("--instruct", metavar="I", help="the instruct model; beside --residual it only lends its chat settings")
     add("--save-dtype", metavar="D", help="bf16 (default), fp16 or fp32")
-    add("--scale", type=float, metavar="S", help="how much of the residual to add (default 1)")
+    add("--scale", type=scale, metavar="S", help="how much of the residual to add (default 1); for a merge, also auto")
     for side, whose in (("checkpoint", "the checkpoint's"), ("instruct", "the instruct model's")):
         add(
             f"--keep-{side}",

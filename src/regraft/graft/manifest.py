@@ -47,6 +47,7 @@ class Report:
     dropped: list[str] = field(default_factory=list)
     kept_in_fp32: list[str] = field(default_factory=list)
     rope: dict[str, Any] | None = None  # Only where the two sides differ.
+    scale_curve: list[dict[str, float]] = field(default_factory=list)  # Each scale tried, with its scores.
     partial: bool = False
     doubtful_lineage: bool = False
     warnings: list[str] = field(default_factory=list)

@@ -13,7 +13,10 @@ Side = Literal["checkpoint", "instruct"]
 
 def _check_scale(scale: float) -> None:
     if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
-        raise UsageError(f"the scale must be a finite number, such as 0.8, not {scale!r}")
+        raise UsageError(
+            f"the scale must be a finite number, such as 0.8, not {scale!r}"
+            + ". Only a merge or a run can search" * (scale == "auto")
+        )
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class GraftOptions:
     allow_unrelated: bool = False
     rope: Side = "checkpoint"
     special_token_rows: Literal["graft", "instruct"] = "graft"
+    search: str | None = None  # If `scale` is, or is to be, found by a search: that search's settings.
 
     def __post_init__(self) -> None:
         _check_scale(self.scale)

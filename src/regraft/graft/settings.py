@@ -1,8 +1,10 @@
 """The `model` and `graft` sections of a config."""
 
+import math
+from contextlib import suppress
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UsageError
 from regraft.graft.options import GraftOptions, Rule, Side
@@ -38,9 +40,21 @@ class RuleSettings(Settings):
         return self
 
 
+class SearchSettings(Settings):
+    scales: list[float] = Field([0.5, 0.75, 0.9, 1.0, 1.1], min_length=1, max_length=50)
+    """The scales to try."""
+    keeping: list[str] = ["instructions", "stops"]
+    """The metrics that a scale must keep."""
+    keep: float = Field(0.95, ge=0, le=1)
+    """How much of each, against the best that any scale reached."""
+    metric: str = "domain_loss"
+    """Among the scales that do, the best by this wins."""
+
+
 class GraftSettings(Settings):
-    scale: float = 1.0
-    """How much of the residual to add."""
+    scale: float | Literal["auto"] = 1.0
+    """How much of the residual to add. auto: try several, and write the winner."""
+    search: SearchSettings = SearchSettings()
     save_dtype: Literal["bf16", "fp16", "fp32"] = "bf16"
     """The dtype of the grafted weights."""
     rules: list[RuleSettings] = []
@@ -56,6 +70,14 @@ class GraftSettings(Settings):
     device: str | None = None
     """Compute with torch on this device, not with the fused kernel."""
 
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _number_or_auto(cls, given: Any) -> Any:
+        with suppress(TypeError, ValueError):
+            if given == "auto" or (math.isfinite(float(given)) and not isinstance(given, bool)):
+                return given
+        raise ValueError(f"must be a number such as 0.8, or auto, not {given!r}")
+
     @field_validator("save_dtype", mode="before")
     @classmethod
     def _any_spelling(cls, given: Any) -> str:
@@ -66,4 +88,7 @@ class GraftSettings(Settings):
 
     def options(self) -> GraftOptions:
         rules = tuple(Rule(**rule.model_dump()) for rule in self.rules)
-        return GraftOptions(rules=rules, **self.model_dump(exclude={"rules", "device"}))
+        others = self.model_dump(exclude={"rules", "device", "scale", "search"})
+        if self.scale == "auto":
+            return GraftOptions(rules=rules, search=self.search.model_dump_json(), **others)
+        return GraftOptions(self.scale, rules=rules, **others)

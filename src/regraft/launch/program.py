@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from regraft.launch.attempt import Attempt
-from regraft.training.spec import TrainerSpec
+from regraft.training.spec import TOKEN_CACHE, TrainerSpec
 
 _DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
     "bf16": "bfloat16",
@@ -74,7 +74,7 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         base=attempt.base,
         template_from=attempt.template_from,
         data=job.data,
-        cache=str(job.root / ".regraft" / "tokens"),
+        cache=str(job.root / TOKEN_CACHE),
         resume=attempt.resume,
         tokens=job.train.tokens,
         world_size=placement.world_size,

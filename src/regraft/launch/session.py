@@ -16,7 +16,6 @@ from regraft import hub
 from regraft.checkpoints.discovery import find_checkpoints, newest_complete
 from regraft.checkpoints.megatron import point_trackers_at
 from regraft.errors import InputError, PassingError, RegraftError, UnfinishedError, explaining_os_errors
-from regraft.graft.vocabulary import Tokenizer
 from regraft.hardware.gpus import list_gpus
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
 from regraft.launch.job import Batch, Job
@@ -29,6 +28,7 @@ from regraft.process.ports import free_port
 from regraft.root.claim import plan_start, set_aside
 from regraft.root.journal import Journal, lock_in
 from regraft.root.run_file import write_run_settings
+from regraft.training.tokens import template_lender
 
 MOST_HALVINGS = 16
 _RUN = "run"  # The journal's name for what concerns no one checkpoint.
@@ -56,9 +56,7 @@ def attempt_for(job: Job, batch: Batch, resume: str | None, job_id: str, *, down
     base, lender = job.model.base or "", job.model.instruct or job.model.residual
     if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
         base = str(hub.locate(base, weights=not job.train.from_scratch))
-        lender = (
-            str(folder) if lender and Tokenizer(folder := hub.locate(lender, weights=False)).template_text else None
-        )
+        lender = str(template_lender(lender) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
     return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, lender, job_id)

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.model_files import fingerprint
 from regraft.errors import DamagedOutputError, InputError, PassingError, RegraftError, explaining_os_errors
+from regraft.evaluate.judge import Judge
 from regraft.graft.destination import GRAFT_FOLDER, foreign_files
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, read_manifest
@@ -17,6 +19,7 @@ from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Donors, Source
 from regraft.graft.verify import verify_output
 from regraft.root.journal import Journal, lock_in
+from regraft.root.scores import Scorecard, read_card, write_card
 from regraft.root.survey import State, Wanted, examine, manifest_key
 from regraft.storage import drop_from_cache, owning, sync
 from regraft.weights.blocks import Progress
@@ -26,7 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def graft_in_place(
-    checkpoint: Checkpoint, donors: Donors, settings: GraftSettings, redo: bool, progress: Progress | None
+    checkpoint: Checkpoint,
+    donors: Donors,
+    settings: GraftSettings,
+    redo: bool,
+    progress: Progress | None,
+    judge: Judge | None,
 ) -> Manifest | None:
     """Graft into the checkpoint's own folder. None if it turns out not to need it."""
     folder, root = checkpoint.path, checkpoint.path.parent
@@ -38,6 +46,12 @@ def graft_in_place(
             return None
         with _remembering_lasting_faults(journal, checkpoint, entry.fingerprint, wanted):
             plan = plan_graft(Source.locate(folder), donors, wanted.options)
+            if judge and read_card(root, checkpoint.name) is None:
+                write_card(root, checkpoint.name, Scorecard())
+            if judge and settings.scale == "auto":
+                scale, curve = judge.search(folder, wanted.options, settings.search)
+                plan = plan_graft(Source.locate(folder), donors, replace(wanted.options, scale=scale))
+                plan.report.scale_curve = curve
             cleaned = journal.keys(checkpoint.name, "cleaned")
             kernel = choose_kernel(settings.device)
             manifest = execute(plan, entry.graft, kernel, progress, lambda out: _make_way(out, cleaned))
@@ -75,7 +89,7 @@ def _make_way(out: Path, cleaned_fingerprints: set[str]) -> None:
     log.warning("%s: what was there is now in %s", out, aside.name)
 
 
-def read_back(checkpoint: Checkpoint) -> None:
+def read_back(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
     """A graft that fails is marked, and so is made again."""
     root, graft = checkpoint.path.parent, checkpoint.path / GRAFT_FOLDER
     with explaining_os_errors(graft), lock_in(root, checkpoint.name, checkpoint.path, wait=True):
@@ -83,7 +97,7 @@ def read_back(checkpoint: Checkpoint) -> None:
         if journal.keys(checkpoint.name, "pruned"):  # Another process's retention got here first.
             return
         try:
-            verify_output(graft)
+            verify_output(graft, progress=progress)
         except DamagedOutputError:
             journal.mark(checkpoint.name, "damaged", manifest_key(graft))
             raise

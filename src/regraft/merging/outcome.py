@@ -11,7 +11,8 @@ from regraft.retention.records import plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.claim import was_set_aside
 from regraft.root.journal import Journal
-from regraft.root.survey import Entry, State
+from regraft.root.scores import best_of
+from regraft.root.survey import Entry, State, cards_of
 from regraft.storage import tree_bytes
 from regraft.wording import size_text
 
@@ -54,6 +55,8 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
             unfinished.append(f"{entry.name} is incomplete: {entry.detail}")
         elif entry.state is State.PENDING and work.donors and entry.name not in failed:
             unfinished.append(f"{entry.name} is not grafted yet")
+        elif entry.awaits_scores and work.exam and entry.name not in failed:
+            unfinished.append(f"{entry.name} is not scored yet")
     if failed:
         lines = [problem if name in problem else f"{name}: {problem}" for name, problem in failed.items()]
         raise RegraftError("\n  ".join([f"{work.root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
@@ -73,8 +76,16 @@ def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> d
     for entry in entries:
         # A fault is moot if another process has made the graft since.
         is_settled = entry.state in (State.GRAFTED, State.FINAL, State.PRUNED) and work.settings.skip_done
+        is_settled &= not entry.awaits_scores
         if entry.name in watcher.failures and not (is_settled and entry.name not in work.seconds):
             failed[entry.name] = watcher.failures[entry.name]
+        elif (
+            entry.card
+            and entry.card.gate_failures
+            and work.exam
+            and (mode != "scheduled" or entry.name in watcher.awaited)
+        ):
+            failed[entry.name] = f"its graft failed the gate, so it and its checkpoint are kept: {entry.detail}."
         elif entry.state in (State.FAILED, State.DAMAGED):
             again = " It is tried again once its inputs change, or with SKIP_DONE=0." * (entry.state is State.FAILED)
             if mode == "scheduled" and entry.name not in watcher.awaited:
@@ -92,7 +103,11 @@ def _summary(work: Work, entries: list[Entry]) -> str:
     states = Counter("saved" if entry.state is State.PENDING and not work.donors else entry.label for entry in entries)
     verb = "exported" if work.donors and not (work.donors.residual or work.donors.instruct) else "grafted"
     listed = ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints"
-    return f"{listed}; this run {verb} {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
+    best = best_of(cards_of(entries))
+    return (
+        f"{listed}; this run {verb} {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
+        + f"; the best is {best}" * bool(best)
+    )
 
 
 def _report_space(work: Work, entries: list[Entry]) -> None:

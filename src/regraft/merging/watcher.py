@@ -23,6 +23,7 @@ from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, State
 
 _CLEANING = "clean-up"
+_SCORING = "scoring"
 _BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
 _BESIDE_TRAINER_SECONDS = 2.0
 
@@ -60,6 +61,7 @@ class Background:
 class Steps:
     graft: Callable[[Checkpoint], object]  # With its verification, and its retries.
     clean_up: Callable[[set[str]], Cleaned]  # Given the checkpoints to leave alone.
+    evaluate: Callable[[Checkpoint], object]
     report: Callable[[list[Entry]], None] = lambda entries: None
 
 
@@ -93,6 +95,7 @@ class Watcher:
                 self._note_trainer(entries, training)
                 self._note_news(entries)
                 self._start_grafts(entries)
+                self._start_scoring(entries)
                 self._start_cleaning(entries)
                 self._steps.report(entries)
                 wait = self._wait(training)
@@ -192,6 +195,25 @@ class Watcher:
                     self.cleanup_failures.pop(entry.name, None)
                 work.active.add(entry.name)
                 self._running[entry.name] = Background(partial(self._steps.graft, entry.checkpoint), work.wake), key
+
+    def _start_scoring(self, entries: list[Entry]) -> None:
+        """One at a time, since each holds a whole model."""
+        if self._work.exam is None or any(key == _SCORING for _, key in self._running.values()):
+            return
+        for entry in entries:
+            awaits_redo = not self._work.settings.skip_done and entry.name in self.awaited - self._looked_at
+            if (
+                entry.awaits_scores
+                and entry.name not in self._running
+                and not awaits_redo
+                and self._is_due(entry.name, _SCORING)
+            ):
+                self.awaited.add(entry.name)
+                self._running[entry.name] = (
+                    Background(partial(self._steps.evaluate, entry.checkpoint), self._work.wake),
+                    _SCORING,
+                )
+                return
 
     def _is_stable(self, entry: Entry) -> bool:
         settings = self._work.settings

@@ -14,6 +14,8 @@ from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.model_files import ADAPTER_CONFIG
 from regraft.checkpoints.reading import open_model
 from regraft.errors import BusyError, InputError, PassingError, StoppedError, UsageError
+from regraft.evaluate.exam import Exam
+from regraft.evaluate.judge import Judge
 from regraft.graft.manifest import Manifest
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.graft.sources import Donors
@@ -24,7 +26,8 @@ from regraft.process.calls import Result, call_in_child, send_progress
 from regraft.retention.delete import Cleaned, clean
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import lock_in
-from regraft.root.survey import Entry, Wanted, survey
+from regraft.root.scores import Scorecard, best_of, link_best
+from regraft.root.survey import Entry, Wanted, cards_of, survey
 from regraft.storage import free_bytes, tree_bytes
 from regraft.weights.blocks import Progress
 from regraft.weights.dtypes import SAVE_DTYPES
@@ -40,6 +43,8 @@ class Work:
     graft_settings: GraftSettings
     settings: MergeSettings
     retention: RetentionSettings | None  # None: nothing is deleted.
+    exam: Exam | None = None  # None: nothing is scored.
+    trainers_gpus: frozenset[str] = frozenset()
     stop: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # Set when it is worth looking at ROOT again.
     trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
@@ -49,17 +54,21 @@ class Work:
 
     def __post_init__(self) -> None:
         self._turns = threading.Semaphore(self.settings.parallel)
+        self._exam_key: str | None = None
         self._children = 0
         self._children_changed = threading.Condition()
 
     def prepare(self, model: ModelSettings, may_export: bool = False) -> None:
         """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
         self.donors = locate_donors(model, self.graft_settings, may_export)
+        if self.exam:
+            self.exam.check(model, self.graft_settings)
+            self._exam_key = self.exam.judging_key()
         if python := self.settings.python_bin:
             _check_interpreter(python)
 
     def wanted(self) -> Wanted | None:
-        return Wanted(self.donors.records(), self.graft_settings.options()) if self.donors else None
+        return Wanted(self.donors.records(), self.graft_settings.options(), self._exam_key) if self.donors else None
 
     def survey(self) -> list[Entry]:
         return survey(self.root, self.wanted())
@@ -85,7 +94,15 @@ class Work:
     def graft(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Manifest | None:
         assert self.donors
         redo = not self.settings.skip_done
-        call = partial(job.graft_in_place, checkpoint.afresh(), self.donors, self.graft_settings, redo, send_progress)
+        call = partial(
+            job.graft_in_place,
+            checkpoint.afresh(),
+            self.donors,
+            self.graft_settings,
+            redo,
+            send_progress,
+            self._judge(),
+        )
         with self._turn(checkpoint.name):
             if self.trainer_needs and (problem := self.why_no_room(checkpoint)):
                 raise PassingError(f"{checkpoint.path}: {problem}. Free some space.")
@@ -100,7 +117,23 @@ class Work:
         return manifest
 
     def verify(self, checkpoint: Checkpoint) -> None:
-        self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()))
+        if self.trainer_needs:  # Only a process of its own can have a lower priority.
+            self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()))
+        else:
+            with self.counted_child():
+                job.read_back(checkpoint.afresh(), self._raise_if_stopped)
+
+    def evaluate(self, checkpoint: Checkpoint) -> Scorecard:
+        judge = self._judge()
+        assert judge
+        card = self._call(checkpoint.name, partial(judge.judge, checkpoint.afresh()))
+        if card.judged_with != self._exam_key:
+            raise InputError(f"{checkpoint.path}: the evaluation's data changed during the run. Run it again.")
+        self.link_best()
+        return card
+
+    def link_best(self) -> None:
+        link_best(self.root, best_of(cards_of(self.survey())))
 
     def clean_up(self, skip: set[str]) -> Cleaned:
         assert self.retention
@@ -127,6 +160,14 @@ class Work:
             with self._children_changed:
                 self._children -= 1
                 self._children_changed.notify_all()
+
+    def _judge(self) -> Judge | None:
+        reserved = self.trainers_gpus if self.trainer_needs else frozenset()
+        return Judge(self.root, self.exam, self.donors, reserved) if self.exam and self.donors else None
+
+    def _raise_if_stopped(self, _done: int, _total: int) -> None:
+        if self.stop.is_set():
+            raise StoppedError("the run was stopped")
 
     def _call(self, subject: str, call: Callable[[], Result], progress: Progress | None = None) -> Result:
         python, background = self.settings.python_bin, bool(self.trainer_needs)

@@ -55,6 +55,9 @@ def run_preflight(subject: Subject) -> Report:
     if leads:
         with check("resume"):
             findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, subject.restart))
+    if subject.exam and leads:
+        with check("evaluate"):
+            subject.exam.check(job.model, subject.graft)
     (_check_megatron if job.train.is_megatron else _check_model_and_data)(subject, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each

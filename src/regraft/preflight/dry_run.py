@@ -37,7 +37,7 @@ def describe_run(subject: Subject) -> str:
     donor = job.model.residual or f"{job.model.instruct} minus {job.model.base}"
     graft = subject.graft
     lines.append(
-        f"graft: {donor}, at scale {graft.scale:g}, in {graft.save_dtype}"
+        f"graft: {donor}, at scale {graft.scale}, in {graft.save_dtype}"
         if graft and job.model.grafts
         else "graft: nothing; it only trains" + " and exports" * bool(graft)
     )

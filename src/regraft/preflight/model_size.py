@@ -8,7 +8,7 @@ from regraft.errors import InputError
 from regraft.estimates.workload import ModelSize
 from regraft.graft.conversion import empty_model
 from regraft.graft.model_config import setting
-from regraft.storage import read_json, tree_bytes
+from regraft.storage import read_json
 from regraft.weights.index import open_weights
 
 
@@ -45,5 +45,5 @@ def measure_model(name: str) -> ModelSize:
         tied_parameters=tied,
         largest_tensor=max(map(math.prod, shapes)),
         factored_states=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes),
-        side_file_bytes=sum(tree_bytes(folder / file) for file in TOKENIZER_FILES),
+        side_file_bytes=sum(path.stat().st_size for file in TOKENIZER_FILES if (path := folder / file).is_file()),
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from regraft.evaluate.exam import Exam
 from regraft.graft.settings import GraftSettings
 from regraft.launch.job import Job
 from regraft.preflight.findings import Report
@@ -16,6 +17,7 @@ class Subject:
     graft: GraftSettings | None  # None if this run grafts nothing.
     retention: RetentionSettings | None
     restart: bool = False
+    exam: Exam | None = None
 
     def check(self) -> Report:
         from regraft.preflight.checks import run_preflight  # It imports torch.

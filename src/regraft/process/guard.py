@@ -149,6 +149,8 @@ def _lower_priority() -> None:
     # Where each session is a scheduling group, niceness counts only within it, so the group's is lowered too.
     with suppress(OSError), open("/proc/self/autogroup", "w") as autogroup:
         autogroup.write("19")
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # If memory runs out, we go first.
+        score.write("1000")
     with suppress(AttributeError, OSError, psutil.Error):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
 

@@ -61,7 +61,7 @@ def clean(
 
 
 def _outline(entry: Entry) -> tuple[object, ...]:
-    return entry.state, entry.fingerprint, entry.manifest, entry.has_remnants
+    return entry.state, entry.fingerprint, entry.manifest, entry.has_remnants, entry.card, entry.awaits_scores
 
 
 def _earn(

@@ -17,6 +17,7 @@ class Record:
     score: float | None = None
     protected: str | None = None  # Why both must stay, whatever the settings.
     held: str | None = None  # Why the source must stay, whatever the policy.
+    graft_held: str | None = None
     graft_was_pruned: bool = False
     source_half_gone: bool = False  # An interrupted deletion is finished, whatever the policy is now.
     graft_half_gone: bool = False
@@ -63,7 +64,7 @@ def keep_best(records: Sequence[Record], count: int, settings: RetentionSettings
     if not count:
         return {}
     scored = [record for record in records if record.score is not None]
-    scored.sort(key=lambda record: record.score or 0.0, reverse=settings.higher_is_better)
+    scored.sort(key=lambda record: record.score or 0.0, reverse=bool(settings.higher_is_better))
     unscored = {record.name: f"it has no {settings.metric} to rank" for record in records if record.score is None}
     return unscored | dict.fromkeys(_of_the_first(count, scored), f"among the best {count} by {settings.metric}")
 
@@ -99,7 +100,7 @@ def _decide(record: Record, source_wish: str | None, graft_wish: str | None, set
     decision = Decision(
         record,
         (record.protected or record.held or source_wish) if record.source_bytes is not None else None,
-        (record.protected or graft_wish) if record.graft_bytes is not None else None,
+        (record.protected or record.graft_held or graft_wish) if record.graft_bytes is not None else None,
     )
     if settings.prune_final_grafts:
         return decision

@@ -1,5 +1,6 @@
 """Turns what is under ROOT into the records that the policies decide on. The invariants are applied here."""
 
+import math
 import stat
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from regraft.checkpoints.discovery import natural_order, newest_complete, resume
 from regraft.retention.policy import Decision, Record, plan_cleanup
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import Journal
-from regraft.root.survey import Entry, State, Wanted
+from regraft.root.scores import best_of, higher_is_better
+from regraft.root.survey import Entry, State, Wanted, cards_of
 from regraft.storage import tree_bytes
 
 
@@ -45,7 +47,11 @@ def plan_for(
     journal = Journal(root)
     known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
     ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
-    scores = newest.scores(settings.metric) if newest else {}
+    cards = cards_of(entries)
+    metric = settings.metric or next((card.ranked_by for card in reversed(cards.values())), "eval_loss")
+    higher = higher_is_better(metric) if settings.higher_is_better is None else settings.higher_is_better
+    settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
+    scores, best = newest.scores(metric) if newest else {}, best_of(cards)
     manifests = [entry.manifest for entry in entries if entry.manifest]
     donors = [
         found for each in (*manifests, wanted) if each for role, found in each.inputs.items() if role != "checkpoint"
@@ -65,9 +71,10 @@ def plan_for(
                 ordinal=entry.checkpoint.ordinal or ordinals[entry.name],
                 source_bytes=sum(files.values()) if files else None,
                 graft_bytes=entry.manifest.size if entry.manifest and has_graft else None,
-                score=scores.get(entry.checkpoint.step or -1, entry.checkpoint.own_score(settings.metric)),
-                protected=protected.get(entry.name) or _untouchable(entry, in_use),
+                score=_score(entry, metric, scores),
+                protected=protected.get(entry.name) or _untouchable(entry, in_use) or _before_the_gate(entry, settings),
                 held=_held(entry, settings, grafts_nothing),
+                graft_held="ROOT/best names it" if entry.name == best else None,
                 graft_was_pruned=pruned and not entry.has_remnants,
                 source_half_gone=entry.has_remnants,
                 graft_half_gone=pruned and has_graft,
@@ -75,6 +82,19 @@ def plan_for(
         )
     decisions = plan_cleanup(records, settings, tree_bytes(root) if settings.disk_budget else 0)
     return CleanupPlan(list(zip(entries, decisions, strict=True)), [each for each in (resume, newest) if each])
+
+
+def _score(entry: Entry, metric: str, trainers_log: dict[int, float]) -> float | None:
+    if entry.card and metric in entry.card.metrics:
+        worst = -math.inf if higher_is_better(metric) else math.inf
+        return worst if entry.card.gate_failures else entry.card.metrics[metric].value
+    return trainers_log.get(entry.checkpoint.step or -1, entry.checkpoint.own_score(metric))
+
+
+def _before_the_gate(entry: Entry, settings: RetentionSettings) -> str | None:
+    if settings.allow_gated or not (entry.awaits_scores or (entry.card and entry.card.gate_failures)):
+        return None
+    return f"its graft {'awaits' if entry.awaits_scores else 'failed'} the gate; retention.allow_gated lets it go"
 
 
 def _protected(checkpoints: list[Checkpoint], newest: Checkpoint | None, resume: Checkpoint | None) -> dict[str, str]:

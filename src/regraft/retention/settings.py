@@ -23,14 +23,16 @@ class RetentionSettings(Settings):
     """Which checkpoints keep their own weights and training state."""
     grafts: Keep | None = None
     """Which grafts are kept, with the same keys. Left out: all."""
-    metric: str = "eval_loss"
-    """What `best` ranks by: a key of the trainer's log."""
-    higher_is_better: bool = False
-    """Whether a higher `metric` is the better one."""
+    metric: str | None = None
+    """What `best` ranks by: a graft's score, or a key of the trainer's log. Left out: as ROOT/best, or `eval_loss`."""
+    higher_is_better: bool | None = None
+    """Left out: unless `metric` is a loss or a perplexity."""
     disk_budget: Annotated[ByteSize, Field(gt=0), PlainSerializer(int)] | None = None
     """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
     allow_lossy: bool = False
     """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
+    allow_gated: bool = False
+    """Let a graft that failed the gate, or still awaits it, stand in for its checkpoint."""
     allow_exported: bool = False
     """Let an export, to which no residual was added, stand in for its checkpoint."""
     prune_final_grafts: bool = False

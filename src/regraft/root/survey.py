@@ -20,6 +20,7 @@ from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.graft.sources import Source
 from regraft.graft.verify import check_sizes, verify_output
 from regraft.root.journal import Journal
+from regraft.root.scores import Scorecard, content_key, read_card
 from regraft.weights.index import open_weights
 
 
@@ -40,15 +41,16 @@ class Wanted:
 
     inputs: dict[str, InputRecord]
     options: GraftOptions
+    exam: str | None = None  # The key of today's evaluation and gate, if grafts are to be scored.
 
     @classmethod
-    def offline(cls, model: ModelSettings, graft: GraftSettings) -> Self:
+    def offline(cls, model: ModelSettings, graft: GraftSettings, exam: str | None = None) -> Self:
         """Without asking the hub which commit an id stands for."""
         inputs = {}
         for role, location in model.model_dump(exclude_none=True).items():
             is_local = location.startswith("/") and Path(location).is_dir()
             inputs[role] = Source(location, Path(location)).record() if is_local else InputRecord(location, "")
-        return cls(inputs, graft.options())
+        return cls(inputs, graft.options(), exam)
 
     def key(self, checkpoint_fingerprint: str) -> str:
         settings = xxhash.xxh3_64_hexdigest(ascii((sorted(self.inputs.items()), self.options)).encode())
@@ -57,7 +59,9 @@ class Wanted:
     def difference(self, manifest: Manifest) -> str | None:
         if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
             return None
-        if manifest.options != self.options:
+        if manifest.options != (
+            replace(self.options, scale=manifest.options.scale) if self.options.search else self.options
+        ):
             return "its graft was made with other settings"
         for role in sorted({*self.inputs, *manifest.inputs} - {"checkpoint"}):
             ours, theirs = self.inputs.get(role), manifest.inputs.get(role)
@@ -74,6 +78,8 @@ class Entry:
     manifest: Manifest | None = None
     fingerprint: str = ""
     has_remnants: bool = False  # A deletion of its files was interrupted.
+    card: Scorecard | None = None  # Of this very graft, with the gate's verdict.
+    awaits_scores: bool = False
 
     @property
     def name(self) -> str:
@@ -81,6 +87,8 @@ class Entry:
 
     @property
     def label(self) -> str:
+        if self.card and self.card.gate_failures:
+            return "gated"
         is_export = self.state is State.GRAFTED and self.manifest and self.manifest.kind == "export"
         return "exported" if is_export else self.state.value
 
@@ -103,7 +111,21 @@ def survey(root: Path, wanted: Wanted | None) -> list[Entry]:
     return entries
 
 
+def cards_of(entries: list[Entry]) -> dict[str, Scorecard]:
+    return {entry.name: entry.card for entry in entries if entry.card}
+
+
 def examine(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> Entry:
+    entry = _examine_files(checkpoint, journal, wanted)
+    if entry.manifest is None or entry.state not in (State.GRAFTED, State.FINAL):
+        return entry
+    card, exam = read_card(journal.root, entry.name), wanted.exam if wanted else None
+    if card and card.judged_with and card.model == content_key(entry.manifest) and exam in (None, card.judged_with):
+        return replace(entry, card=card, detail="; ".join(card.gate_failures))
+    return replace(entry, awaits_scores=bool(card or exam))
+
+
+def _examine_files(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> Entry:
     name, graft = checkpoint.name, checkpoint.path / GRAFT_FOLDER
     current = fingerprint(checkpoint.path)
     manifest, flaw = _read_graft(graft, journal.keys(name, "damaged"))

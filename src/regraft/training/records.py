@@ -88,14 +88,20 @@ def _text(path: Path, _fields: tuple[str, str]) -> Iterator[Record]:
         line, piece = 1, file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
         while piece:
             following = file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
-            if (bad := _first_bad_character(piece)) is not None:
-                yield Record(f"{path}, line {line + piece.count(chr(10), 0, bad)}", None, _NOT_UNICODE)
+            if (bad := first_bad_character(piece)) is not None:
+                yield Record(f"{path}, line {line + piece.count(chr(10), 0, bad)}", None, NOT_UNICODE)
             else:
                 yield Record(f"{path}, line {line}", piece, continues=bool(following))
             line, piece = line + piece.count("\n"), following
 
 
 def _json_lines(path: Path, fields: tuple[str, str]) -> Iterator[Record]:
+    for place, row in json_rows(path):
+        yield Record(place, None, str(row)) if isinstance(row, ValueError) else _record(place, row, fields)
+
+
+def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each row with its place. A line that does not parse gives a ValueError as its row."""
     with _opened(path) as file:
         is_first = True
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
@@ -107,17 +113,18 @@ def _json_lines(path: Path, fields: tuple[str, str]) -> Iterator[Record]:
             if not (line := line.strip().strip("\ufeff\x1a\0")):  # Files that were joined keep their byte order marks.
                 continue
             if is_first and line.startswith("["):
-                yield from _json_array(path, line + file.read(MAX_RECORD_CHARACTERS), fields)
+                yield from _json_array(path, line + file.read(MAX_RECORD_CHARACTERS))
                 return
             is_first = False
             try:
-                yield _record(place, json.loads(line, strict=False), fields)
+                row = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "it nests too deeply")
-                yield Record(place, None, f"is not JSON ({cause}). JSONL has one whole object on each line")
+                row = ValueError(f"is not JSON ({cause}). JSONL has one whole object on each line")
+            yield place, row
 
 
-def _json_array(path: Path, text: str, fields: tuple[str, str]) -> Iterator[Record]:
+def _json_array(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     try:
         rows = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
@@ -126,7 +133,7 @@ def _json_array(path: Path, text: str, fields: tuple[str, str]) -> Iterator[Reco
             "Save it as JSONL: one object on each line."
         ) from None
     for number, row in enumerate(rows, 1):
-        yield _record(f"{path}, item {number}", row, fields)
+        yield f"{path}, item {number}", row
 
 
 def _parquet(path: Path, fields: tuple[str, str]) -> Iterator[Record]:
@@ -156,10 +163,10 @@ def _hub_records(source: DataSource, fields: tuple[str, str], streaming: bool) -
         ) from None
 
 
-_NOT_UNICODE = "is not valid UTF-8. Save the file as UTF-8"
+NOT_UNICODE = "is not valid UTF-8. Save the file as UTF-8"
 
 
-def _first_bad_character(text: str) -> int | None:
+def first_bad_character(text: str) -> int | None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -181,7 +188,7 @@ def _record(place: str, row: Any, fields: tuple[str, str]) -> Record:
     if problem:
         return Record(place, None, problem)
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-    return Record(place, content) if _first_bad_character(text) is None else Record(place, None, _NOT_UNICODE)
+    return Record(place, content) if first_bad_character(text) is None else Record(place, None, NOT_UNICODE)
 
 
 def _messages_problem(messages: Any, field: str) -> str | None:

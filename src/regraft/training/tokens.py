@@ -4,12 +4,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from regraft import hub
 from regraft.errors import InputError
+from regraft.graft.vocabulary import Tokenizer
 from regraft.training.records import Messages, Record
 
 _BATCH_CHARACTERS = 1 << 20
 
 Sequence = dict[str, list[int]]  # `input_ids`, and `scored`: empty if every token is.
+
+
+def template_lender(name: str | None) -> Path | None:
+    """The folder of an instruct model or a residual, if it has a chat template."""
+    folder = hub.locate(name, weights=False) if name else None
+    return folder if folder and Tokenizer(folder).template_text else None
 
 
 def load_tokenizer(base: Path, template_from: Path | None) -> Any:
@@ -18,7 +26,7 @@ def load_tokenizer(base: Path, template_from: Path | None) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
-        if template_from and not tokenizer.chat_template:
+        if template_from and template_lender(str(template_from)) and not tokenizer.chat_template:
             tokenizer.borrowed = AutoTokenizer.from_pretrained(template_from, trust_remote_code=False)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise InputError(f"{base}: its tokenizer, or the instruct model's, does not load ({error}).") from None
@@ -27,9 +35,11 @@ def load_tokenizer(base: Path, template_from: Path | None) -> Any:
     return tokenizer
 
 
-def sequences(records: Iterable[Record], tokenizer: Any, max_length: int) -> Iterator[Sequence]:
+def sequences(
+    records: Iterable[Record], tokenizer: Any, max_length: int, *, mark_ends: bool = True
+) -> Iterator[Sequence]:
     opening = [tokenizer.bos_token_id] if tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id] else []
-    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    closing = [tokenizer.eos_token_id] if mark_ends and tokenizer.eos_token_id is not None else []
     packed: list[int] = []
     at_start = True
     for batch in _batches(records):

@@ -1,0 +1,65 @@
+"""evaluate and report."""
+
+import json
+from argparse import Namespace
+from functools import reduce
+from pathlib import Path
+
+from regraft import hub
+from regraft.checkpoints.reading import open_model
+from regraft.cli.parser import given
+from regraft.cli.terminal import print_table
+from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
+from regraft.documents import read_document
+from regraft.errors import InputError
+from regraft.evaluate.devices import choose_device
+from regraft.evaluate.exam import Exam
+from regraft.evaluate.overview import cells, overview_of
+from regraft.evaluate.settings import EvaluateSettings
+from regraft.graft.vocabulary import Tokenizer
+from regraft.merging.work import require_folder
+from regraft.root.survey import survey
+from regraft.training.settings import DataSettings
+
+
+def evaluate(arguments: Namespace) -> None:
+    path = Path(arguments.config).expanduser() if arguments.config else None
+    flags = {"evaluate": given(arguments, "domain", "general", "questions", "quick", "device")}
+    layers = [merge_layer(path) if path else {}, *map(assignment, arguments.assignments), flags]
+    config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
+    section = read_document(path).get("data") if path else None
+    data = validated(DataSettings, section, path.absolute().parent, path) if path and section else None
+    exam = Exam.of((config.evaluate or EvaluateSettings()).model_copy(update={"gate": None, "best_by": None}), data)
+    exam.check()
+
+    folders = [hub.locate(name) for name in arguments.models]
+    named = arguments.template_from or config.model.instruct
+    lenders = [hub.locate(named, weights=False)] if named else folders
+    lender = next((folder for folder in lenders if Tokenizer(folder).template_text), None)
+    largest = max(sum(tensor.count for tensor in open_model(folder).tensors.values()) for folder in folders)
+    device = choose_device(exam.settings.device, largest)
+
+    from regraft.evaluate.measuring import measure
+    from regraft.evaluate.models import Loader
+
+    results = []
+    for name, folder in zip(arguments.models, folders, strict=True):
+        scores = measure(Loader(device, exam.settings.trust_remote_code).from_folder(folder, lender), exam)
+        results.append({"model": name, **scores.model_dump()})
+        if not arguments.json:
+            print(name)
+            print_table([["", *row] for row in cells(scores).items()])
+    if arguments.json:
+        print(json.dumps(results, indent=2))
+
+
+def report(arguments: Namespace) -> None:
+    from regraft.evaluate.plots import plots
+    from regraft.evaluate.report import write_report
+
+    root = Path(arguments.root).expanduser().resolve()
+    require_folder(root)
+    overview = overview_of(root, survey(root, None))
+    if not overview.entries:
+        raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")
+    print(write_report(overview, plots(overview)))

@@ -1,0 +1,1 @@
+"""Scores, the gate, the search for a scale, and the report."""

@@ -1,0 +1,41 @@
+"""lm-evaluation-harness tasks, as metrics named `TASK/METRIC`."""
+
+import sys
+from contextlib import redirect_stdout
+
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from regraft.errors import InputError
+from regraft.evaluate.exam import QUICK_EXAMPLES
+from regraft.evaluate.intervals import Z
+from regraft.evaluate.models import Candidate
+from regraft.evaluate.settings import EvaluateSettings
+from regraft.root.scores import Measure
+
+
+def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Measure]:
+    seeds = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
+    try:
+        with redirect_stdout(sys.stderr):
+            results = simple_evaluate(
+                HFLM(candidate.model, tokenizer=candidate.tokenizer, batch_size=min(settings.batch_size, 8)),
+                tasks=list(settings.tasks),
+                task_manager=TaskManager(include_path=settings.tasks_path),
+                limit=QUICK_EXAMPLES if settings.quick else None,
+                log_samples=False,
+                **dict.fromkeys(seeds, settings.seed),
+            )["results"]
+    except Exception as error:  # It raises many kinds, for a wrong name or a data set that is out of reach.
+        raise InputError(f"evaluate.tasks: the harness failed ({error!r}). Check the names and the network.") from None
+    metrics = {}
+    for task, values in results.items():
+        for key, value in values.items():
+            metric, comma, answer_filter = key.partition(",")
+            if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
+                error = values.get(f"{metric}_stderr,{answer_filter}")
+                spread = Z * error if isinstance(error, float) and error > 0 else 0
+                name = "/".join([task, *[answer_filter] * (answer_filter != "none"), metric])
+                metrics[name] = Measure(value=value, low=value - spread, high=value + spread)
+    return metrics

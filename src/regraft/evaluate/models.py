@@ -1,0 +1,69 @@
+"""Loads a model to be scored: from a folder, or from a graft's plan with nothing written."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from regraft.errors import InputError, UsageError
+from regraft.graft.plan import Plan
+from regraft.training.tokens import load_tokenizer
+from regraft.weights.compute import Computer, choose_kernel
+from regraft.wording import few
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    model: Any
+    tokenizer: Any  # With `borrowed`, if it has no chat template of its own.
+
+
+@dataclass(frozen=True)
+class Loader:
+    device: str
+    trust_remote_code: bool = False
+
+    def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
+        return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
+
+    def from_plan(self, plan: Plan) -> Candidate:
+        """With the very values that `execute` would write."""
+        computer, state, name = Computer(choose_kernel(None)), {}, plan.inputs["checkpoint"].location
+        for tensor in plan.tensors:
+            values = torch.empty(tensor.size // tensor.dtype.size, dtype=getattr(torch, tensor.dtype.torch_name))
+            computer.fill(tensor, 0, values.view(torch.uint8).numpy().data)
+            state[tensor.name] = values.reshape(tensor.shape)
+        with tempfile.TemporaryDirectory() as folder:
+            for file, content in plan.side_files.items():
+                Path(folder, file).parent.mkdir(exist_ok=True)
+                Path(folder, file).write_bytes(content)
+            return Candidate(name, self._model(Path(folder), name, state), load_tokenizer(Path(folder), None))
+
+    def _model(self, folder: Path, name: str, state: dict[str, torch.Tensor] | None) -> Any:
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        trust = {"trust_remote_code": self.trust_remote_code}
+        options = {"dtype": torch.float32 if self.device == "cpu" else "auto", "output_loading_info": True}
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, **trust)
+            if state is None:
+                model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options, **trust)
+            else:
+                with torch.device("meta"):
+                    empty = transformers.AutoModelForCausalLM.from_config(config, **trust)
+                model, loading = type(empty).from_pretrained(None, config=empty.config, state_dict=state, **options)
+                if (folder / "generation_config.json").exists():
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        except Exception as error:  # Each architecture and file format fails in its own way.
+            cause = next(iter(str(error).splitlines()), repr(error))
+            raise InputError(f"{name}: transformers cannot load it as a causal language model ({cause}).") from None
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"{name}: lacks {few(missing)}, so its scores would be those of random weights.")
+        try:
+            return model.to(self.device).eval()
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device.") from None

@@ -1,0 +1,88 @@
+"""The report's plots, as data URLs: the page and Prefect's UI show the same ones."""
+
+import base64
+import io
+from collections.abc import Callable
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from regraft.evaluate.overview import Overview
+
+_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+_MOST_LABELS = 12
+_BLUE, _ORANGE, _RED, _GREY = "#2166ac", "#e08214", "#b2182b", "#555555"
+
+
+def plots(overview: Overview) -> dict[str, str]:
+    """By title. One that has no data is left out."""
+    drawings: dict[str, Callable[[Axes, Overview], None]] = {
+        "Training loss": _training_loss,
+        "Domain loss against instructions followed": _trade_off,
+        "The search for a scale": _scale_curve,
+        "How far each layer moved": _movement,
+    }
+    urls = {}
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for title, draw in drawings.items():
+            figure = Figure(figsize=(5.6, 3.4), dpi=130, layout="constrained")
+            axes, picture = figure.subplots(), io.BytesIO()
+            draw(axes, overview)
+            if axes.has_data():
+                figure.savefig(picture, format="png")
+                urls[title] = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+    return urls
+
+
+def _training_loss(axes: Axes, overview: Overview) -> None:
+    if loss := overview.training_loss:
+        axes.plot(list(loss), list(loss.values()), color=_BLUE, marker="." if len(loss) < 50 else "")
+        axes.set(xlabel="step", ylabel="loss")
+
+
+def _trade_off(axes: Axes, overview: Overview) -> None:
+    cards = overview.references | overview.cards
+    loss = "domain_loss" if any("domain_loss" in card.metrics for card in cards.values()) else "general_loss"
+    for name, card in cards.items():
+        if (x := card.metrics.get(loss)) and (y := card.metrics.get("instructions")):
+            is_reference = name in overview.references
+            colour = (
+                _GREY if is_reference else _RED if card.gate_failures else _ORANGE if name == overview.best else _BLUE
+            )
+            spread = [[max(y.value - y.low, 0)], [max(y.high - y.value, 0)]]
+            axes.errorbar(x.value, y.value, yerr=spread, fmt="s" if is_reference else "o", color=colour, elinewidth=0.6)
+            if len(cards) <= _MOST_LABELS or is_reference or name == overview.best:
+                label = name.removeprefix("checkpoint-")[:30] + " (best)" * (name == overview.best)
+                axes.annotate(label, (x.value, y.value), xytext=(5, 4), textcoords="offset points", color=colour)
+    axes.set(xlabel=f"{loss} (lower is better)", ylabel="instructions followed")
+    axes.margins(x=0.15)
+
+
+def _scale_curve(axes: Axes, overview: Overview) -> None:
+    entry = overview.shown
+    if not (entry and entry.manifest and (curve := entry.manifest.report.scale_curve)):
+        return
+    scales, loss = [each["scale"] for each in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
+    axes.plot(scales, [each[loss] for each in curve], "o-", color=_BLUE)
+    axes.axvline(entry.manifest.options.scale, color=_GREY, linestyle=":")
+    axes.set(xlabel="scale (dotted: chosen)", title=entry.name[:60])
+    axes.set_ylabel(loss, color=_BLUE)
+    shares = axes.twinx()
+    for name, style in (("instructions", "s-"), ("stops", "^--")):
+        shares.plot(scales, [each.get(name, 0) for each in curve], style, color=_ORANGE, label=name)
+    shares.set_ylabel("share of replies", color=_ORANGE)
+    shares.legend(frameon=False)
+
+
+def _movement(axes: Axes, overview: Overview) -> None:
+    entry = overview.shown
+    if not (entry and entry.card and entry.card.movement):
+        return
+    for cause, layers in entry.card.movement.items():
+        percentages = [100 * share for share in layers.values()]
+        axes.plot(
+            list(map(int, layers)), percentages, ".-", label=cause, color=_BLUE if cause == "training" else _ORANGE
+        )
+    axes.set(xlabel="layer", ylabel="% of the layer's norm", title=entry.name[:60], ylim=(0, None))
+    axes.legend(frameon=False)

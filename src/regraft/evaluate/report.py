@@ -1,0 +1,21 @@
+"""ROOT/report.html: one page, with no script and no link to anything else."""
+
+from pathlib import Path
+
+from jinja2 import Environment
+
+from regraft.evaluate.overview import Overview
+from regraft.storage import replace_file
+
+REPORT = "report.html"
+
+
+def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
+    shown = overview.shown
+    speakers = overview.references | ({shown.name: shown.card} if shown and shown.card else {})
+    replies = {name: {each.prompt: each for each in card.samples} for name, card in speakers.items() if card.samples}
+    template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
+    prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
+    page = template.render(run=overview, table=overview.table(), pictures=pictures, replies=replies, prompts=prompts)
+    replace_file(overview.root / REPORT, page.encode(errors="replace"))
+    return overview.root / REPORT

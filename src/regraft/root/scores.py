@@ -1,0 +1,96 @@
+"""ROOT/.regraft/scores-v1: each graft's scores, and the gate's verdict on it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from pydantic import BaseModel, ValidationError
+
+from regraft.graft.destination import GRAFT_FOLDER
+from regraft.graft.manifest import Manifest
+from regraft.storage import replace_file
+
+BEST = "best"
+
+
+class Measure(BaseModel):
+    """With its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Sample(BaseModel):
+    prompt: str
+    reply: str
+    passed: bool
+
+
+class Scores(BaseModel):
+    metrics: dict[str, Measure] = {}
+    samples: list[Sample] = []
+
+
+class Scorecard(Scores):
+    """An empty one is written before the graft, so that any command knows that a verdict is still to come."""
+
+    model: str = ""  # Identifies what was scored.
+    measured_with: str = ""
+    judged_with: str = ""
+    gate_failures: list[str] = []
+    ranked_by: str = ""
+    movement: dict[str, dict[str, float]] = {}  # By cause, and then by layer.
+
+
+def higher_is_better(metric: str) -> bool:
+    return not metric.endswith(("loss", "perplexity", "bits_per_byte"))
+
+
+def content_key(manifest: Manifest) -> str:
+    files = sorted((name, record.hash) for name, record in manifest.files.items() if name != "merge.log")
+    return xxhash.xxh3_64_hexdigest(ascii(files).encode())
+
+
+def read_card(root: Path, name: str) -> Scorecard | None:
+    try:
+        return Scorecard.model_validate_json(_path(root, name).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValidationError:  # A damaged verdict is no verdict.
+        return Scorecard()
+
+
+def write_card(root: Path, name: str, card: Scorecard) -> None:
+    replace_file(_path(root, name), card.model_dump_json(indent=1).encode())
+
+
+def reference_name(role: str) -> str:
+    return f"reference-{role}"
+
+
+def best_of(cards: Mapping[str, Scorecard]) -> str | None:
+    """Among those that passed the gate. `cards` are oldest first, and the later wins a tie."""
+    metric = next((card.ranked_by for card in reversed(list(cards.values()))), "")
+    sign = 1 if higher_is_better(metric) else -1
+    passed = [name for name, card in cards.items() if not card.gate_failures and metric in card.metrics]
+    return max(reversed(passed), key=lambda name: sign * cards[name].metrics[metric].value, default=None)
+
+
+def link_best(root: Path, name: str | None) -> None:
+    """A `best` that is not our link is the user's, and stays."""
+    link, draft = root / BEST, root / f".{BEST}.{os.getpid()}"
+    if os.path.lexists(link) and not (link.is_symlink() and link.readlink().parts[1:] == (GRAFT_FOLDER,)):
+        return
+    if name is None:
+        link.unlink(missing_ok=True)
+        return
+    with suppress(PermissionError):  # Not every file system has symlinks.
+        draft.symlink_to(Path(name, GRAFT_FOLDER))
+        draft.replace(link)
+
+
+def _path(root: Path, name: str) -> Path:
+    return root / ".regraft" / "scores-v1" / f"{name}.json"

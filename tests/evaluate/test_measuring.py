@@ -1,0 +1,164 @@
+import json
+import os
+
+import pytest
+import torch
+
+from regraft import graft_checkpoint
+from regraft.errors import PassingError
+from regraft.evaluate import intervals
+from regraft.evaluate.devices import choose_device
+from regraft.evaluate.models import Loader
+from regraft.evaluate.prompts import PROMPTS
+from regraft.evaluate.settings import Gate
+from regraft.evaluate.verdicts import gate_failures, winning_scale
+from regraft.graft.options import GraftOptions
+from regraft.graft.plan import plan_graft
+from regraft.graft.settings import SearchSettings
+from regraft.graft.sources import Donors, Source
+from regraft.root.scores import Measure
+from tests.support.models import (
+    END_OF_TURN,
+    SPECIAL,
+    assert_same,
+    build,
+    load_whole,
+    save,
+    tokenizer,
+    use_architecture,
+)
+
+
+@pytest.fixture
+def evaluate(cli):
+    def run(*arguments):
+        output = cli("evaluate", *arguments, "--json", "--device", "cpu")
+        return json.JSONDecoder().raw_decode(output)[0]
+
+    return run
+
+
+def saying_w7(folder, then_stop):
+    """A model that follows any token with w7, and w7 with the end of its turn or with itself."""
+    model, word = build(), len(SPECIAL) + 7
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.mul_("norm" in name)
+        model.model.embed_tokens.weight.copy_(torch.eye(32))
+        model.lm_head.weight[word] = 1
+        model.lm_head.weight[END_OF_TURN, word] = 2 * then_stop
+    return save(model, folder, tokenizer(chat=True))
+
+
+def test_the_loss_is_transformers_own_and_a_model_without_a_template_borrows_one(evaluate, family, tmp_path):
+    text = " ".join(f"w{number % 26}" for number in range(40))
+    (tmp_path / "domain.txt").write_text(text)
+    base, instruct = evaluate(family.base, family.instruct, "--domain", tmp_path / "domain.txt", "--quick")
+    tokens = torch.tensor([tokenizer().encode(text)])
+    assert base["metrics"]["domain_loss"]["value"] == pytest.approx(
+        load_whole(family.base)(tokens, labels=tokens).loss.item()
+    )
+    assert (
+        base["metrics"].keys() == instruct["metrics"].keys() == {"domain_loss", "general_loss", "instructions", "stops"}
+    )
+    assert evaluate(family.base, "--quick")[0]["metrics"].keys() == {"general_loss"}
+
+
+def test_questions_and_stops_are_counted(evaluate, tmp_path):
+    answers = ["W7", ["w1", "w7"], "w", 7]
+    (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": "w2", "answer": each}) for each in answers))
+    models = [saying_w7(tmp_path / str(stops), stops) for stops in (True, False)]
+    stopping, rambling = evaluate(*models, "--questions", tmp_path / "q.jsonl", "--quick")
+    assert [each["metrics"]["stops"]["value"] for each in (stopping, rambling)] == [1, 0]
+    assert stopping["metrics"]["questions"]["value"] == 0.5
+    assert stopping["samples"][0] == {"prompt": "w2", "reply": "w7", "passed": True}
+
+
+def test_batching_changes_no_reply_and_a_second_run_no_figure(evaluate, family):
+    alone, together = (evaluate(family.instruct, "--quick", "--set", f"evaluate.batch_size={size}") for size in (1, 40))
+    assert alone == together
+
+
+@pytest.mark.parametrize("line", ['{"question": "a"}', '{"question": "a", "answer": ""}', "not JSON"])
+def test_a_bad_question_is_named_by_its_line(cli, family, tmp_path, line):
+    (tmp_path / "q.jsonl").write_text('{"question": "a", "answer": 1}\n' + line)
+    assert "q.jsonl, line 2" in cli("evaluate", family.instruct, "--questions", tmp_path / "q.jsonl", status=1)
+
+
+RIGHT_REPLIES = [
+    *("Paris.", "It is 5.", "Cold", "Yes, it is.", "Ada", "1. Fig\n2. Plum\n3. Pear", "- Leek\n- Kale"),
+    *("Oslo, Lima, Pune", '```json\n{"name": "x"}\n```', "def add_numbers(a, b):", "The garden is dry."),
+    *("A small pet.", "It is a mountain that erupts.", "They bring rest.", "Today the sea is calm.", "Hello, friend!"),
+    *("GOOD MORNING", "big news", "Do you like it?", "Dear Anna, thank you."),
+]
+
+
+def test_each_kind_of_prompt_can_be_followed_and_can_be_failed():
+    assert len({prompt.text for prompt in PROMPTS}) >= 100
+    for prompt, reply in zip(PROMPTS, RIGHT_REPLIES, strict=False):
+        assert prompt.is_followed_by(reply), prompt.text
+    for prompt in PROMPTS:
+        for reply in ("", prompt.text, "Well, this and that went on. " * 12):
+            assert not prompt.is_followed_by(reply), (prompt.text, reply)
+
+
+def test_intervals():
+    half = intervals.share([True, False] * 50)
+    assert (half.low, half.high) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    loss = intervals.mean_loss([(20, 10), (40, 10)] * 50, seed=0)
+    assert (loss.low, loss.value, loss.high) == pytest.approx((2.8, 3, 3.2), abs=0.03)
+
+
+def test_the_gate():
+    def metrics(**values):
+        return {name: Measure(value=value, low=value, high=value) for name, value in values.items()}
+
+    ours, instruct = metrics(instructions=0.4, general_loss=3.0), metrics(instructions=0.5, general_loss=2.9)
+    assert gate_failures(None, ours, instruct) == []
+    assert len(gate_failures(None, metrics(instructions=0.1, general_loss=9), instruct)) == 2
+    gate = Gate(min={"stops": 0.5}, max={"general_loss": 3}, min_of_instruct={"instructions": 0.9})
+    assert gate_failures(gate, ours, instruct) == [
+        "stops was not measured",
+        "instructions is 0.400, below 0.450 (0.9 times the instruct model's)",
+    ]
+
+
+def test_the_winning_scale_has_the_lowest_loss_of_those_that_still_chat():
+    figures = [(0.5, 2.0, 0.2, 0.0), (0.75, 2.1, 0.6, 0.1), (0.9, 2.2, 0.58, 0.8), (1.0, 2.3, 0.6, 0.8)]
+    curve = [dict(zip(("scale", "domain_loss", "instructions", "stops"), each, strict=True)) for each in figures]
+    assert winning_scale(curve, SearchSettings()) == 0.9
+    assert winning_scale(curve, SearchSettings(keep=1)) == 1.0
+    assert winning_scale(curve, SearchSettings(keeping=["instructions"])) == 0.75
+
+
+def test_a_graft_in_memory_is_the_one_that_is_written(family, tmp_path):
+    use_architecture(family, build("mixtral", num_local_experts=3, tie_word_embeddings=True))
+    options = GraftOptions(scale=0.7)
+    plan = plan_graft(Source.locate(family.checkpoint), Donors.locate(None, *family.pair.values(), options), options)
+    graft_checkpoint(family.checkpoint, tmp_path / "out", **family.pair, scale=0.7)
+    model = Loader("cpu").from_plan(plan).model
+    assert_same(model.state_dict(), load_whole(tmp_path / "out").float().state_dict())
+    assert model.generation_config.eos_token_id == [2, END_OF_TURN]
+
+
+def test_scoring_takes_no_gpu_of_the_trainers_and_no_memory_that_is_not_there(gpus, monkeypatch):
+    gpus({"total": 80, "busy": True}, {"total": 80}, {"total": 80})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_device("auto", 1000, {"GPU-11aabbcc", "GPU-22aabbcc"}) == "cpu"
+    assert choose_device("auto", 1000, {"GPU-11aabbcc"}) == "cuda"
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-22aabbcc"
+    with pytest.raises(PassingError, match="of memory"):
+        choose_device("auto", 10**13)
+
+
+@pytest.mark.full
+def test_a_harness_task_becomes_a_metric(evaluate, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"label": label}) for label in (1, 1, 1, 0)))
+    task = {"task": "sevens", "dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "rows.jsonl")}}
+    task |= {"test_split": "train", "output_type": "multiple_choice", "doc_to_text": "w1 w2", "doc_to_target": "label"}
+    task |= {"doc_to_choice": ["w3", "w7"], "metric_list": [{"metric": "acc"}]}
+    (tmp_path / "sevens.yaml").write_text(json.dumps(task))
+    settings = json.dumps({"tasks": ["sevens"], "tasks_path": str(tmp_path), "quick": True})
+    (scores,) = evaluate(saying_w7(tmp_path / "model", True), "--set", f"evaluate={settings}")
+    assert scores["metrics"]["sevens/acc"]["value"] == 0.75
