@@ -101,6 +101,7 @@ def cli(capsys):
     """Runs a `regraft` command in this process, checks its exit status, and returns its output."""
 
     def run(*arguments, status=0):
+        capsys.readouterr()
         logger, handler = logging.getLogger("regraft"), signal.getsignal(signal.SIGTERM)
         try:
             actual = main(list(map(str, arguments)))

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 import torch
@@ -17,7 +18,13 @@ HOSTILE = '<img src=x onerror="document.title=1"> $x^$ **bold**'
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Spares each evaluation the import of torch. The flow's test has real children."""
-    monkeypatch.setattr(Work, "_call", lambda self, subject, call, progress=None: call())
+    loading = threading.Lock()  # transformers sets torch's default dtype while it loads.
+
+    def call_here(self, subject, call, progress=None):
+        with loading:
+            return call()
+
+    monkeypatch.setattr(Work, "_call", call_here)
 
 
 @pytest.fixture

@@ -34,8 +34,8 @@ def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Mea
         for key, value in values.items():
             metric, comma, answer_filter = key.partition(",")
             if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
-                error = values.get(f"{metric}_stderr,{answer_filter}")
-                spread = Z * error if isinstance(error, float) and error > 0 else 0
+                standard_error = values.get(f"{metric}_stderr,{answer_filter}")
+                spread = Z * standard_error if isinstance(standard_error, float) and standard_error > 0 else 0
                 name = "/".join([task, *[answer_filter] * (answer_filter != "none"), metric])
                 metrics[name] = Measure(value=value, low=value - spread, high=value + spread)
     return metrics

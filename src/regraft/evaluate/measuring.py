@@ -35,7 +35,8 @@ def measure(candidate: Candidate, exam: Exam, *, harness: bool = True) -> Scores
     if chatting.chat_template:
         limit = QUICK_EXAMPLES if exam.settings.quick else None
         prompts, questions = PROMPTS[:limit], exam.questions()[:limit]
-        replies, stops = _replies(candidate.model, chatting, [each.text for each in (*prompts, *questions)], exam)
+        texts = [each.text for each in prompts] + [each.text for each in questions]
+        replies, stops = _replies(candidate.model, chatting, texts, exam)
         followed = [
             Sample(prompt=each.text, reply=reply, passed=each.is_followed_by(reply))
             for each, reply in zip(prompts, replies, strict=False)

@@ -11,7 +11,7 @@ from regraft.weights.dtypes import save_dtype_name
 Side = Literal["checkpoint", "instruct"]
 
 
-def _check_scale(scale: float) -> None:
+def _check_scale(scale: object) -> None:
     if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
         raise UsageError(
             f"the scale must be a finite number, such as 0.8, not {scale!r}"

@@ -11,6 +11,7 @@ from regraft.checkpoints.discovery import find_checkpoints, resume_point
 from regraft.errors import InputError
 from regraft.root.journal import Journal, lock_in
 from regraft.root.run_file import RUN_FILE, read_run_settings
+from regraft.root.scores import forget_card
 from regraft.storage import sync
 from regraft.wording import few
 
@@ -58,6 +59,7 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
             checkpoint.path.rename(folder / checkpoint.name)
             Journal(root).forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned", "finished")
+            forget_card(root, checkpoint.name)
     for changed in (folder, folder.parent, root):
         sync(changed)
     log.warning("moved %s to %s, out of the trainer's way", few(each.name for each in checkpoints), folder)

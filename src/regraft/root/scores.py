@@ -67,6 +67,12 @@ def write_card(root: Path, name: str, card: Scorecard) -> None:
     replace_file(_path(root, name), card.model_dump_json(indent=1).encode())
 
 
+def forget_card(root: Path, name: str) -> None:
+    _path(root, name).unlink(missing_ok=True)
+    if (root / BEST).is_symlink() and (root / BEST).readlink() == Path(name, GRAFT_FOLDER):
+        (root / BEST).unlink()
+
+
 def reference_name(role: str) -> str:
     return f"reference-{role}"
 
