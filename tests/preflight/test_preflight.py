@@ -126,3 +126,16 @@ def test_host_memory_is_the_containers(tmp_path, membership, limits):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory_limit(tmp_path, tmp_path) == 1000
+
+
+def test_the_users_deepspeed_config_is_read_as_meant_and_checked_by_deepspeed(preflight, cli, config, tmp_path):
+    path = config("train.deepspeed_config=ds.json")
+    zero = {"stage": 2.0, "reduce_bucket_size": "auto", "offload_optimizer": {"device": "cpu"}}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero, "gradient_clipping": "1.0"}))
+    preflight(path)
+    assert '"gradient_clipping": 1.0' in cli("train", path, "--dry-run")
+    zero |= {"offload_optimizer": {"device": "CPU"}, "overlap_com": True}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero, "gradient_clipping": "n/a"}))
+    errors = preflight(path, status=2)["error"]
+    for key in ("offload_optimizer.device", "overlap_com", "gradient_clipping"):
+        assert key in errors

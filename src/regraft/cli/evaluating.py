@@ -1,7 +1,9 @@
 """evaluate and report."""
 
 import json
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from functools import reduce
 from pathlib import Path
 
@@ -39,12 +41,13 @@ def evaluate(arguments: Namespace) -> None:
     largest = max(sum(tensor.count for tensor in open_model(folder).tensors.values()) for folder in folders)
     device = choose_device(exam.settings.device, largest)
 
-    from regraft.evaluate.measuring import measure
-    from regraft.evaluate.models import Loader
-
     results = []
     for name, folder in zip(arguments.models, folders, strict=True):
-        scores = measure(Loader(device, exam.settings.trust_remote_code).from_folder(folder, lender), exam)
+        with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
+            from regraft.evaluate.measuring import measure
+            from regraft.evaluate.models import Loader
+
+            scores = measure(Loader(device, exam.settings.trust_remote_code).from_folder(folder, lender), exam)
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)

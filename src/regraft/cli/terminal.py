@@ -1,5 +1,6 @@
 """Logs and progress bars on standard error."""
 
+import io
 import logging
 import sys
 import time
@@ -18,6 +19,8 @@ class _Formatter(logging.Formatter):
 
 
 def show_logs() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("regraft")

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
@@ -40,7 +42,8 @@ def train(arguments: Namespace) -> None:
 
 
 def preflight(arguments: Namespace) -> None:
-    report = _config(arguments, _megatron_layers(arguments)).subject(bool(arguments.restart)).check()
+    with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
+        report = _config(arguments, _megatron_layers(arguments)).subject(bool(arguments.restart)).check()
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))

@@ -1,6 +1,5 @@
 """What models are scored on. Imports nothing heavy."""
 
-import json
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
@@ -81,19 +80,7 @@ class Exam:
         if not path.is_file():
             raise InputError(f"{path}: no such file. Correct evaluate.questions.")
         for place, row in json_rows(path):
-            if isinstance(row, ValueError) or not _is_unicode(row):
-                raise InputError(f"{place}: {row if isinstance(row, ValueError) else NOT_UNICODE}.")
-            text, answer = (
-                (row.get("question"), row.get("answer", row.get("answers"))) if isinstance(row, dict) else (None, None)
-            )
-            answers = answer if isinstance(answer, list) else [answer]
-            if (
-                not isinstance(text, str)
-                or not answers
-                or not all(isinstance(each, str | int | float) and str(each).strip() for each in answers)
-            ):
-                raise InputError(f'{place}: needs a question and its answer. Write {{"question": "…", "answer": "…"}}.')
-            questions.append(Question(text, [str(each).strip() for each in answers]))
+            questions.append(_question(place, row))
         if not questions:
             raise InputError(f"{path}: holds no question. Is it the right file?")
         return questions
@@ -122,8 +109,18 @@ class Exam:
             )
 
 
-def _is_unicode(row: Any) -> bool:
-    return first_bad_character(json.dumps(row, ensure_ascii=False)) is None
+def _question(place: str, row: Any) -> Question:
+    if isinstance(row, ValueError):
+        raise InputError(f"{place}: {row}.")
+    fields = row if isinstance(row, dict) else {}
+    answer = fields.get("answer", fields.get("answers"))
+    parts = [fields.get("question"), *(answer if isinstance(answer, list) and answer else [answer])]
+    texts = [str(part).replace("\xa0", " ").strip() if isinstance(part, str | int | float) else "" for part in parts]
+    if not all(texts):
+        raise InputError(f'{place}: needs a question and its answer. Write {{"question": "…", "answer": "…"}}.')
+    if first_bad_character("".join(texts)) is not None:
+        raise InputError(f"{place}: {NOT_UNICODE}.")
+    return Question(texts[0], texts[1:])
 
 
 def _key(*parts: Any) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -22,8 +23,9 @@ class Prompt(NamedTuple):
 
 def says(expected: str, reply: str) -> bool:
     """Whole words, in any letter case and spacing."""
+    expected, reply = (unicodedata.normalize("NFKC", text).casefold() for text in (expected, reply))
     phrase = r"\s+".join(map(re.escape, expected.split()))
-    return re.search(rf"(?<![A-Za-z0-9]){phrase}(?![A-Za-z0-9])", reply, re.IGNORECASE) is not None
+    return re.search(rf"(?<![a-z0-9]){phrase}(?![a-z0-9])", reply) is not None
 
 
 def _starts(expected: str, reply: str) -> bool:

@@ -33,6 +33,11 @@ def in_one_spelling(
     renamed = {}
     for role, donor in donors.items():
         tensors = spelling.as_on_disk(donor)
+        # A multimodal model's fused experts, where the target is its language model alone.
+        strays = {spelling.key(name): name for name in tensors if spelling.key(name) not in names}
+        fused = {key: tensors[name] for key, name in strays.items() if key in spelling.only_in_memory}
+        others = {name: tensor for name, tensor in tensors.items() if spelling.key(name) not in fused}
+        tensors = others | spelling.as_on_disk(fused)
         renamed[role] = {names.get(spelling.key(name), name): tensor for name, tensor in tensors.items()}
         if len(renamed[role]) != len(tensors):
             origin = next(iter(donor.values())).origin
@@ -62,7 +67,7 @@ class _Spelling:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._in_memory = model.state_dict()
-        self._only_in_memory = self._in_memory.keys() - revert_weight_conversion(model, dict(self._in_memory)).keys()
+        self.only_in_memory = self._in_memory.keys() - revert_weight_conversion(model, dict(self._in_memory)).keys()
         self._renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
 
     def key(self, name: str) -> str:
@@ -72,7 +77,7 @@ class _Spelling:
         return str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
 
     def as_on_disk(self, tensors: Tensors) -> Tensors:
-        if self._only_in_memory.isdisjoint(tensors):
+        if self.only_in_memory.isdisjoint(tensors):
             return tensors
         recorder = _Recorder()
         traced = {name: recorder.trace(tensor) for name, tensor in tensors.items() if name in self._in_memory}

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.documents import read_document
+from regraft.documents import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
 from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8
+_COUNTS = ("stage", "size", "steps", "per_gpu")
 
 
 class Batch(NamedTuple):
@@ -58,7 +59,7 @@ class Job:
 
     @cached_property
     def deepspeed(self) -> dict[str, Any]:
-        return read_document(Path(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
+        return _with_numbers(read_document(Path(self.train.deepspeed_config))) if self.train.deepspeed_config else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
         """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
@@ -124,3 +125,16 @@ class Job:
     def _fixed_by_deepspeed(self, key: str) -> int | None:
         value = self.deepspeed.get(key)
         return value if isinstance(value, int) else None
+
+
+def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed takes neither `"1.0"` for a number nor `2.0` for a count."""
+
+    def mended(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _with_numbers(value)
+        if isinstance(value, str) and not key.endswith(("name", "path")):
+            value = number if isinstance(number := parse_value(value), int | float) else value
+        return int(value) if isinstance(value, float) and value.is_integer() and key.endswith(_COUNTS) else value
+
+    return {key: mended(key, value) for key, value in section.items()}

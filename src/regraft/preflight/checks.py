@@ -15,6 +15,7 @@ from regraft.launch.session import finished_at, place_here, remembered_batch
 from regraft.merging.work import locate_donors
 from regraft.preflight import machine, megatron, method, predictions, run
 from regraft.preflight.batch import starting_batch
+from regraft.preflight.deepspeed import check_deepspeed
 from regraft.preflight.findings import Finding, Report
 from regraft.preflight.model_size import measure_model
 from regraft.preflight.subject import Subject
@@ -47,6 +48,7 @@ def run_preflight(subject: Subject) -> Report:
         placement = place_here(job)
         findings += machine.check_gpus(job, placement, settings)
         findings += machine.check_environment(job, placement)
+        findings += check_deepspeed(job)
         findings += run.check_arguments(job, placement, subject.graft is not None, subject.retention is not None)
     findings += method.check_method(job)
     findings += machine.check_thresholds(job, settings)

@@ -62,6 +62,10 @@ def open_weights(path: Path, *, may_be_empty: bool = False) -> Weights:
 def _entry_file(folder: Path) -> Path:
     entry = find_entry_file(folder)
     if entry is None:
+        if others := sorted(path.name for path in folder.glob("*") if is_named_like_weights(path.name)):
+            raise InputError(
+                f"{folder}: any of {few(others)} could be the model. Leave one, or name it {WEIGHT_FILES[1]}."
+            )
         shards = any(folder.glob("*-of-*"))
         fix = "Its shards lack their index file." if shards else "Name the folder that holds the weights."
         raise InputError(f"{folder}: no weights: none of {', '.join(WEIGHT_FILES)} or their index is there. {fix}")
