@@ -1,3 +1,3 @@
-from regraft.cli import main
+from regraft.cli import run
 
-raise SystemExit(main())
+run()

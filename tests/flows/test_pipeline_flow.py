@@ -78,6 +78,19 @@ def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
     assert "saved by 2 and would be resumed by 1" in cli("preflight", alone, status=status)
 
 
+def test_ungathered_zero3_with_adafactor_and_the_users_own_config_is_grafted_from_its_shards(
+    train, cli, config, family, tmp_path
+):
+    settings = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), "auto")
+    settings |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    settings |= {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+    train(config("train.deepspeed_config=ds.json", "train.args.optim=adafactor", "train.retries=0"))
+    pair = ["--base", family.base, "--instruct", family.instruct]
+    assert "master weights" in cli("graft", tmp_path / "out/checkpoint-4", "--out", tmp_path / "graft", *pair)
+    load_whole(tmp_path / "graft")
+
+
 @pytest.mark.parametrize(
     "architecture", [{}, {"model_type": "mixtral", "num_local_experts": 4}], ids=["dense", "experts"]
 )

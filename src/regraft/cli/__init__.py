@@ -1,5 +1,6 @@
 """The `regraft` command. Parsing imports nothing heavy; each command's module is loaded when it runs."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -26,3 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("unfinished: stopped. Run the same command again to carry on.", file=sys.stderr)
         return UnfinishedError.exit_status
     return 0
+
+
+def run() -> None:
+    """The command's entry point. Collecting garbage less often shortens the imports, and the exit."""
+    gc.set_threshold(50_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

@@ -1,6 +1,7 @@
 """Calls one of our functions in a process of its own, so that its memory goes back to the machine."""
 
 import base64
+import gc
 import logging
 import pickle
 import signal
@@ -87,6 +88,7 @@ class _ToParent(logging.Handler):
 
 
 def _serve() -> None:
+    gc.set_threshold(50_000)  # Collecting less often shortens the imports.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.getLogger("regraft").addHandler(_ToParent())
     logging.getLogger("regraft").setLevel(logging.INFO)

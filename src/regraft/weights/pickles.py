@@ -3,7 +3,6 @@
 import io
 import pickle
 import struct
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -183,6 +182,8 @@ def _explaining_damage(file: SourceFile) -> Iterator[None]:
 
 def is_whole_torch_file(file: SourceFile) -> bool:
     """Whether torch.save reached its end: the zip's directory is the last thing that it writes."""
+    import zipfile
+
     try:
         with zipfile.ZipFile(io.BufferedReader(_Window(file, 0, file.size))) as archive:
             return any(name.endswith("/data.pkl") for name in archive.namelist())
@@ -194,6 +195,8 @@ _Extents = dict[str, tuple[int, int]]  # Each storage's offset and size in the f
 
 
 def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
+    import zipfile  # Slow to import, and a graft of safetensors does not need it.
+
     with zipfile.ZipFile(stream) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if any(member.header_offset < 0 for member in members.values()):
