@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from regraft.errors import InputError
+from regraft.storage import drop_from_cache
+from regraft.weights import direct
 from regraft.weights.index import open_weights
 
 TENSORS = {
@@ -93,3 +95,17 @@ def test_changed_bytes_give_whole_tensors_or_our_error(tmp_path_factory, name, e
     with suppress(InputError):
         for tensor in open_weights(path.parent).tensors.values():
             assert len(tensor.read(0, tensor.count)) == tensor.count * tensor.dtype.size
+
+
+def test_a_file_that_is_not_cached_reads_the_same_and_stays_out_of_the_cache(tmp_path):
+    path, values = tmp_path / "model.safetensors", torch.randint(0, 256, (8_000_003,), dtype=torch.uint8)
+    save_file({"w": values}, path)
+    drop_from_cache(path)
+    with path.open("rb") as file:
+        if direct._cached_share(file.fileno(), len(values)):
+            pytest.skip("this file system lives in memory")
+        tensor = open_weights(tmp_path, read_once=True).tensors["w"]
+        starts = range(0, len(values), 1_000_001)
+        read = b"".join(tensor.read(start, min(1_000_001, len(values) - start)) for start in starts)
+        assert read == values.numpy().tobytes()
+        assert direct._cached_share(file.fileno(), len(values)) < 0.5

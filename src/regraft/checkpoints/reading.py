@@ -9,13 +9,13 @@ from regraft.weights import dcp, zero
 from regraft.weights.index import Weights, find_entry_file, open_weights, state_dict_in
 
 
-def open_model(folder: Path) -> Weights:
+def open_model(folder: Path, *, read_once: bool = False) -> Weights:
     """Gathered weights where there are some, else the ranks' shards. Raises InputError unless they are whole."""
     if is_megatron(folder):
         return read_twin(folder)
     has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
     if shards and has_gathered:
-        gathered = open_weights(folder, may_be_empty=True)
+        gathered = open_weights(folder, may_be_empty=True, read_once=read_once)
         # Ungathered, ZeRO-3 saves no tensors, or empty ones.
         if gathered.tensors and all(tensor.shape != (0,) for tensor in gathered.tensors.values()):
             return gathered
@@ -26,7 +26,7 @@ def open_model(folder: Path) -> Weights:
         if not tensors:
             raise InputError(f"{chunks}: holds no model's tensors, on top or under a key such as `model`.")
         return Weights(tensors, {}, f"the distributed checkpoint in {chunks.name}")
-    return open_weights(folder)
+    return open_weights(folder, read_once=read_once)
 
 
 def has_whole_weights(folder: Path) -> bool:

@@ -71,7 +71,7 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
 
 
 def _open_checkpoint(checkpoint: Source, donors: Donors) -> tuple[Tensors, str]:
-    weights = open_model(checkpoint.folder)
+    weights = open_model(checkpoint.folder, read_once=True)
     if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
         from regraft.graft.lora import adapted_base
 

@@ -6,7 +6,10 @@ read-back a real one.
 
 import ctypes
 import errno
+import mmap
 import os
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,8 @@ from regraft.errors import PassingError
 
 _ALIGNMENT = 4096
 _SYNC_FILE_RANGE_WRITE = 2
+_SHORTEST_DIRECT_READ, _LONGEST_DIRECT_READ = 1 << 17, 1 << 21
+_PROBES = 32
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -72,3 +77,45 @@ def open_blocks(path: Path, *, create: bool = False) -> Iterator[BlockFile]:
             direct = os.open(path, (os.O_WRONLY if create else os.O_RDONLY) | os.O_DIRECT)
             stack.callback(os.close, direct)
         yield BlockFile(path, file.fileno(), direct)
+
+
+class UncachedReader:
+    """Reads any long stretch of a file straight from the disk, through an aligned buffer for each thread."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._local = descriptor, threading.local()
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def unless_cached(cls, descriptor: int, size: int) -> "UncachedReader | None":
+        """None also where the system cannot tell, or cannot read directly."""
+        with suppress(OSError, AttributeError, ValueError):
+            if _cached_share(descriptor, size) < 0.5:
+                # By its descriptor, so that it is the same file even if its name has moved on.
+                return cls(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT))
+        return None
+
+    def read_into(self, offset: int, buffer: memoryview) -> bool:
+        """False if it is left to an ordinary read, which also reports any error."""
+        if not _SHORTEST_DIRECT_READ <= len(buffer) <= _LONGEST_DIRECT_READ:
+            return False
+        if not hasattr(self._local, "aligned"):
+            self._local.aligned = memoryview(mmap.mmap(-1, _LONGEST_DIRECT_READ + 2 * _ALIGNMENT, mmap.MAP_PRIVATE))
+        skip = offset % _ALIGNMENT
+        end = skip + len(buffer)
+        with suppress(OSError):
+            if os.preadv(self._descriptor, [self._local.aligned[: end + -end % _ALIGNMENT]], offset - skip) >= end:
+                buffer[:] = self._local.aligned[skip:end]
+                return True
+        return False
+
+
+def _cached_share(descriptor: int, size: int) -> float:
+    """Of a few pages spread over the file."""
+    with mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY) as mapped:
+        start, resident, found = ctypes.addressof(ctypes.c_char.from_buffer(mapped)), ctypes.c_ubyte(), 0
+        for probe in range(_PROBES):
+            page = size * (2 * probe + 1) // (2 * _PROBES) // mmap.PAGESIZE
+            _libc.mincore(ctypes.c_void_p(start + page * mmap.PAGESIZE), ctypes.c_size_t(1), ctypes.byref(resident))
+            found += resident.value & 1
+    return found / _PROBES

@@ -41,13 +41,16 @@ def is_named_like_weights(name: str) -> bool:
     return _OTHER_NAME.fullmatch(name) is not None and _NOT_WEIGHTS.search(name) is None
 
 
-def open_weights(path: Path, *, may_be_empty: bool = False) -> Weights:
+def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = False) -> Weights:
     """Read every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
     entry = path if path.is_file() else _entry_file(path)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for shard, promised in (_shards(entry) if entry.name.endswith(INDEX_SUFFIX) else {entry: []}).items():
-        found, shard_metadata = _read_file(SourceFile(shard))
+        file = SourceFile(shard)
+        if read_once:
+            file.read_once()
+        found, shard_metadata = _read_file(file)
         if absent := [name for name in promised if name not in found]:
             raise InputError(f"{shard}: lacks {few(absent)}, which {entry.name} places there. Copy the model again.")
         if twice := sorted(found.keys() & tensors.keys()):

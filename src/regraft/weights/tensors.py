@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from regraft.errors import PassingError
+from regraft.weights.direct import UncachedReader
 from regraft.weights.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -20,8 +21,15 @@ class SourceFile:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
+        self._uncached: UncachedReader | None = None
+
+    def read_once(self) -> None:
+        """Says that the file will be streamed a single time, so that caching it would only push out what is reused."""
+        self._uncached = UncachedReader.unless_cached(self.descriptor, self.size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        if self._uncached and self._uncached.read_into(offset, buffer):
+            return
         while buffer:
             try:
                 got = os.preadv(self.descriptor, [buffer], offset)
