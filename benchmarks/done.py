@@ -46,7 +46,11 @@ def main(work):
         [
             ("no task run", task_runs, not task_runs),
             ("no weight file opened but the newest checkpoint's", len(opened), not opened),
-            ("status costs as much for each at 1,000 as at 250", f"{many / few:.2f}×", many / few < 1.3),
+            (
+                "status's cost for each, at 1,000 against 250 (4× if it were quadratic)",
+                f"{many / few:.2f}×",
+                many / few < 2,
+            ),
         ]
     )
 

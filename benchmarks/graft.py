@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed, warm
 
+FLOORS = ("cached 2", "direct 4", "direct 8")  # How it writes, and in how many threads.
+
 
 def prepared(work):
     if not (work / "ready").exists():
@@ -35,8 +37,15 @@ def main():
         ("stored", [residual], ["--residual", residual]),
         ("pair", [base, instruct], ["--base", base, "--instruct", instruct]),
     ):
-        for way in ("cached", "direct"):
-            quick[f"{way} floor, {inputs}"] = [sys.executable, CONTENDERS / "floor.py", way, out, checkpoint, *folders]
+        for way in FLOORS:
+            quick[f"floor, {way}, {inputs}"] = [
+                sys.executable,
+                CONTENDERS / "floor.py",
+                *way.split(),
+                out,
+                checkpoint,
+                *folders,
+            ]
         quick[f"regraft, {inputs}"] = [REGRAFT, "graft", checkpoint, "--out", out, *options]
     slow = {}
     if peers:
@@ -53,14 +62,14 @@ def main():
     shutil.rmtree(out)
 
     results = {name: summary(runs) for name, runs in timings.items()}
-    print(f"{'':22}{'median s':>9}{'range':>14}{'CPU s':>8}{'peak MB':>9}")
+    print(f"{'':26}{'median s':>9}{'range':>14}{'CPU s':>8}{'peak MB':>9}")
     for name, result in results.items():
         spread = f"{min(run.seconds for run in timings[name]):.2f}-{max(run.seconds for run in timings[name]):.2f}"
-        print(f"{name:22}{result.seconds:9.2f}{spread:>14}{result.cpu_seconds:8.2f}{result.peak_mb:9.0f}")
+        print(f"{name:26}{result.seconds:9.2f}{spread:>14}{result.cpu_seconds:8.2f}{result.peak_mb:9.0f}")
     targets = []
     for inputs in ("stored", "pair"):
         ours = results[f"regraft, {inputs}"]
-        ratio = ours.seconds / min(results[f"{way} floor, {inputs}"].seconds for way in ("cached", "direct"))
+        ratio = ours.seconds / min(results[f"floor, {way}, {inputs}"].seconds for way in FLOORS)
         targets.append((f"{inputs}: at most 1.3× the floor", f"{ratio:.2f}×", ratio <= 1.3))
         targets.append((f"{inputs}: under 300 MB", f"{ours.peak_mb:.0f} MB", ours.peak_mb < 300))
     for name, wanted in zip(slow, (5, 3, 5), strict=False):

@@ -1,6 +1,6 @@
 """The floor: read the same inputs, write and fsync as many bytes, compute nothing.
 
-`floor.py direct|cached OUT FIRST OTHER…`. Which way of writing is faster depends on the machine, so both are timed.
+`floor.py direct|cached THREADS OUT FIRST OTHER…`. The fastest way depends on the machine, so several are timed.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import sys
 import threading
 
 BLOCK = 1 << 20
-way, out, *folders = sys.argv[1:]
+way, thread_count, out, *folders = sys.argv[1:]
 sources = [os.open(f"{folder}/model.safetensors", os.O_RDONLY) for folder in folders]
 sizes = [os.fstat(source).st_size for source in sources]
 os.mkdir(out)
@@ -31,7 +31,7 @@ def copy():
             libc.sync_file_range(target, ctypes.c_int64(block * BLOCK), ctypes.c_int64(BLOCK), 2)
 
 
-threads = [threading.Thread(target=copy) for _ in range(8 if way == "direct" else len(os.sched_getaffinity(0)))]
+threads = [threading.Thread(target=copy) for _ in range(int(thread_count))]
 for thread in threads:
     thread.start()
 for thread in threads:

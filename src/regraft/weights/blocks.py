@@ -1,5 +1,6 @@
 """Files are written, hashed and read back in blocks, which threads can take in any order."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from regraft.weights.compute import scratch
 from regraft.weights.direct import open_blocks
 
 BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
-_THREADS = 8  # However few the cores: most of the threads are waiting for the disk at any moment.
+_THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of them are waiting for the disk at any moment.
 _REPORT_SECONDS = 0.25
 
 Progress = Callable[[int, int], None]  # Told the bytes done and the total.
