@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import textwrap
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from regraft.tasks.servers import api_url
 from tests.support import api
 from tests.support.browser import browser_page
 from tests.support.commands import REPOSITORY, Started, wait_until
+from tests.support.models import build, save
 
 pytestmark = pytest.mark.xdist_group("deployments")
 
@@ -134,3 +136,12 @@ def test_the_ui_shows_the_table_of_checkpoints(up, root, family):
             page.screenshot(path=screenshot)
         else:
             assert page.get_by_role("row").filter(has_text="checkpoint-<b>10").count() == 1
+
+
+def test_the_documented_automation_pauses_the_schedule(up, root, family):
+    page = (REPOSITORY / "docs/prefect.md").read_text()
+    up.run("python", "-c", textwrap.dedent(re.search(r"^    from prefect import.*?\.create\(\)", page, re.M | re.S)[0]))
+    save(build(hidden_size=64), root / "checkpoint-9")
+    Started("regraft", "merge", root, "--residual", family.residual, env={"PREFECT_API_URL": up.url}).finish(1)
+    wanted = {"name": {"any_": ["scheduled"]}}
+    wait_until(lambda: api.post(up.url, "/deployments/filter", deployments=wanted)[0]["paused"], 60, 0.3)

@@ -92,3 +92,14 @@ def test_a_budget_in_tokens_becomes_steps_of_chat_training(train, config, tmp_pa
     settings = {"device": "cpu", "tokens": 3 * 2 * 12, "args": {"per_device_train_batch_size": 2}}
     train(config("data.train=chat.jsonl", train=settings))
     assert [each.step for each in find_checkpoints(tmp_path / "out")] == [3]
+
+
+def test_a_hub_id_is_read_through_the_datasets_library(load, words, tmp_path, monkeypatch):
+    """The library takes a folder of that name, in the working folder, for the data set."""
+    (tmp_path / "elsewhere/org/set").mkdir(parents=True)
+    (tmp_path / "elsewhere/org/set/train.jsonl").write_text(JSONL)
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setattr(dataset.datasets.config, "HF_DATASETS_CACHE", tmp_path / "downloads")
+    assert [words.decode(row["input_ids"]) for row in load("org/set")[0]] == ["w1 w2 w3 </s>", "w4 w5 </s>"]
+    with pytest.raises(InputError, match=r"org/set.*the split"):
+        load({"path": "org/set", "split": "typo"})

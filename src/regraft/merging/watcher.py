@@ -198,21 +198,16 @@ class Watcher:
 
     def _start_scoring(self, entries: list[Entry]) -> None:
         """One at a time, since each holds a whole model."""
-        if self._work.exam is None or any(key == _SCORING for _, key in self._running.values()):
+        work = self._work
+        if work.exam is None or any(key == _SCORING for _, key in self._running.values()):
             return
-        for entry in entries:
-            awaits_redo = not self._work.settings.skip_done and entry.name in self.awaited - self._looked_at
-            if (
-                entry.awaits_scores
-                and entry.name not in self._running
-                and not awaits_redo
-                and self._is_due(entry.name, _SCORING)
-            ):
-                self.awaited.add(entry.name)
-                self._running[entry.name] = (
-                    Background(partial(self._steps.evaluate, entry.checkpoint), self._work.wake),
-                    _SCORING,
-                )
+        for entry in (each for each in entries if each.awaits_scores and each.name not in self._running):
+            name = entry.name
+            awaits_redo = not work.settings.skip_done and name in self.awaited - self._looked_at
+            failed_otherwise = name in self.failures and (name, _SCORING) not in self._not_before
+            if not (awaits_redo or failed_otherwise) and self._is_due(name, _SCORING):
+                self.awaited.add(name)
+                self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
                 return
 
     def _is_stable(self, entry: Entry) -> bool:

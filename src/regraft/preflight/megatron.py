@@ -128,6 +128,8 @@ def check_resume(job: Job, resume: Checkpoint) -> Iterator[Finding]:
         "num_layers": recipe.num_layers,
         "hidden_size": recipe.hidden_size,
         "ffn_hidden_size": recipe.moe_ffn_hidden_size,
+        "untie_embeddings_and_output_weights": not recipe.tie_embedding,
+        "moe_router_enable_expert_bias": bool(recipe.num_experts) and recipe.load_balancing == "dsv3",
         "lr_warmup_samples": recipe.warmup_samples,
         "lr_decay_samples": recipe.decay_samples,
         "lr_decay_style": recipe.lr_decay_style,
