@@ -20,7 +20,7 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import Donors, Source
-from regraft.root.scores import Scorecard, Scores, content_key, read_card, reference_name, write_card
+from regraft.root.scores import Scorecard, Scores, content_key, expect_card, read_card, reference_name, write_card
 from regraft.weights.index import open_weights
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Judge:
         """A graft that is already measured is only held against the gate again."""
         graft = checkpoint.path / GRAFT_FOLDER
         with explaining_os_errors(graft):
+            expect_card(self.root, checkpoint.name)
             manifest = read_manifest(graft)
             self._parameters = sum(tensor.count for tensor in open_weights(graft).tensors.values())
             card = self._card(checkpoint.name, content_key(manifest), lambda: self._loader.from_folder(graft))

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from regraft.errors import PassingError
@@ -10,7 +11,7 @@ from regraft.graft.destination import refuse_overlap, refuse_unless_replaceable,
 from regraft.graft.manifest import MANIFEST, MARKER, Manifest
 from regraft.graft.plan import Plan
 from regraft.storage import owning, staged, write_synced
-from regraft.weights.blocks import Progress, counting, record_of_bytes
+from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes
 from regraft.weights.recipe import Kernel
 from regraft.weights.writer import write_weights
 from regraft.wording import counted, few, size_text
@@ -44,11 +45,10 @@ def execute(
         refuse_unless_room(out, plan.size)
         with staged(out) as folder:
             metadata, weight_bytes = {"format": "pt", MARKER: plan.kind}, sum(tensor.size for tensor in plan.tensors)
-            records = write_weights(folder, plan.tensors, metadata, kernel, counting(weight_bytes, progress))
-            for name, content in files.items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                write_synced(folder / name, content)
-                records[name] = record_of_bytes(content)
+            with ThreadPoolExecutor(1) as beside:  # Each small file's fsync is mostly a wait.
+                small = beside.submit(_write_small_files, folder, files)
+                records = write_weights(folder, plan.tensors, metadata, kernel, counting(weight_bytes, progress))
+            records |= small.result()
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
                     raise PassingError(f"{source.location}: changed while it was read. Wait until it is written.")
@@ -58,6 +58,13 @@ def execute(
             # Again, because the swap deletes what is there, and a long graft leaves time to put something there.
             (make_way or refuse_unless_replaceable)(out)
     return manifest
+
+
+def _write_small_files(folder: Path, files: dict[str, bytes]) -> dict[str, FileRecord]:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_synced(folder / name, content)
+    return {name: record_of_bytes(content) for name, content in files.items()}
 
 
 def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:

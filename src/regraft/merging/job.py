@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Donors, Source
 from regraft.graft.verify import verify_output
 from regraft.root.journal import Journal, lock_in
-from regraft.root.scores import Scorecard, read_card, write_card
+from regraft.root.scores import expect_card
 from regraft.root.survey import State, Wanted, examine, manifest_key
 from regraft.storage import drop_from_cache, owning, sync
 from regraft.weights.blocks import Progress
@@ -44,17 +45,18 @@ def graft_in_place(
             entry = examine(checkpoint.afresh(), journal, wanted)
         if entry.state not in (State.PENDING, *((State.GRAFTED, State.FAILED) if redo else ())):
             return None
-        with _remembering_lasting_faults(journal, checkpoint, entry.fingerprint, wanted):
+        remembering = partial(_remembering_lasting_faults, journal, checkpoint, entry.fingerprint, wanted)
+        with remembering():
             plan = plan_graft(Source.locate(folder), donors, wanted.options)
-            if judge and read_card(root, checkpoint.name) is None:
-                write_card(root, checkpoint.name, Scorecard())
-            if judge and settings.scale == "auto":
-                scale, curve = judge.search(folder, wanted.options, settings.search)
-                plan = plan_graft(Source.locate(folder), donors, replace(wanted.options, scale=scale))
-                plan.report.scale_curve = curve
-            cleaned = journal.keys(checkpoint.name, "cleaned")
-            kernel = choose_kernel(settings.device)
-            manifest = execute(plan, entry.graft, kernel, progress, lambda out: _make_way(out, cleaned))
+        if judge:
+            expect_card(root, checkpoint.name)
+        if judge and settings.scale == "auto":  # Its faults may lie in the evaluation's data, so none is remembered.
+            scale, curve = judge.search(folder, wanted.options, settings.search)
+            plan = plan_graft(Source.locate(folder), donors, replace(wanted.options, scale=scale))
+            plan.report.scale_curve = curve
+        with remembering():
+            make_way = partial(_make_way, cleaned_fingerprints=journal.keys(checkpoint.name, "cleaned"))
+            manifest = execute(plan, entry.graft, choose_kernel(settings.device), progress, make_way)
         journal.forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned")
         return manifest
 

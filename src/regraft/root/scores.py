@@ -35,8 +35,6 @@ class Scores(BaseModel):
 
 
 class Scorecard(Scores):
-    """An empty one is written before the graft, so that any command knows that a verdict is still to come."""
-
     model: str = ""  # Identifies what was scored.
     measured_with: str = ""
     judged_with: str = ""
@@ -65,6 +63,12 @@ def read_card(root: Path, name: str) -> Scorecard | None:
 
 def write_card(root: Path, name: str, card: Scorecard) -> None:
     replace_file(_path(root, name), card.model_dump_json(indent=1).encode())
+
+
+def expect_card(root: Path, name: str) -> None:
+    """From here on, any command knows that a verdict is still to come."""
+    if read_card(root, name) is None:
+        write_card(root, name, Scorecard())
 
 
 def forget_card(root: Path, name: str) -> None:
