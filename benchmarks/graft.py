@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="needs 12 GB")
     parser.add_argument("--peers", type=Path, help="an environment with mergekit and residuals; else they are left out")
-    parser.add_argument("--rounds", type=int, default=3, help="the floor and regraft run five times in each")
+    parser.add_argument("--rounds", type=int, default=2, help="the floor and regraft run five times in each")
     arguments = parser.parse_args()
     work, peers = arguments.work.resolve(), arguments.peers
     checkpoint, base, instruct, residual = prepared(work)

@@ -16,7 +16,7 @@ from benchmarks.timing import REGRAFT, report_targets
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 200
-OUTER_TENSORS = ["*embed_tokens*", "lm_head*", "*norm*"]
+OUTER_TENSORS = ["*embed_tokens*", "*norm*"]  # The head is tied to the embedding.
 RECIPES = {
     "grafted": [],
     "grafted, with the checkpoint's embeddings and norms": ["--keep-checkpoint", *OUTER_TENSORS],

@@ -1,4 +1,4 @@
-"""Peak memory of training. The constants were fitted on a CPU; docs/training.md says how well."""
+"""Peak memory of training. It is checked on a CPU only; docs/performance.md says how well it does."""
 
 from dataclasses import dataclass
 

@@ -35,7 +35,9 @@ def call_in_child(
     argv = [python or sys.executable, "-P", "-m", __name__]
     outcome: dict[str, Any] = {}
     other_output: list[str] = []
-    with started(Command(argv, stdin=pickle.dumps(call), background=background)) as child:
+    # On busy cores, OpenMP threads that spin while they wait for one another make scoring several times slower.
+    env = {"OMP_WAIT_POLICY": "PASSIVE"} if background else {}
+    with started(Command(argv, env, stdin=pickle.dumps(call), background=background)) as child:
         for lines in child.ticks():
             if stop.is_set():
                 child.stop()
