@@ -58,6 +58,7 @@ def test_the_loss_is_transformers_own_and_a_model_without_a_template_borrows_one
     assert base["metrics"]["domain_loss"]["value"] == pytest.approx(
         load_whole(family.base)(tokens, labels=tokens).loss.item()
     )
+    assert base["metrics"]["domain_loss"]["low"] < base["metrics"]["domain_loss"]["high"]
     assert (
         base["metrics"].keys() == instruct["metrics"].keys() == {"domain_loss", "general_loss", "instructions", "stops"}
     )

@@ -25,6 +25,7 @@ from regraft.training.tokens import load_tokenizer, sequences, template_lender
 _SAMPLED_FROM = 100  # Times as much text as is scored.
 _TOKENS_A_BATCH = 1024  # Each has a row of logits as long as the vocabulary.
 _SAMPLES_KEPT = 10
+_FEW_SEQUENCES, _STRETCH = 8, 16  # So few give no interval, so stretches of their tokens are resampled.
 
 
 @torch.no_grad()
@@ -63,8 +64,10 @@ def _loss(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> Measur
         batch = collate(rows[start : start + size])
         logits = model(input_ids=batch["input_ids"].to(model.device), use_cache=False).logits
         for predicted, labels in zip(logits, batch["labels"].to(model.device), strict=True):
-            loss = torch.nn.functional.cross_entropy(predicted[:-1].float(), labels[1:], reduction="sum")
-            totals.append((loss.item(), int((labels[1:] >= 0).sum())))
+            losses = torch.nn.functional.cross_entropy(predicted[:-1].float(), labels[1:], reduction="none")
+            scored = losses[labels[1:] >= 0]
+            stretches = scored.split(_STRETCH) if len(rows) < _FEW_SEQUENCES else [scored]
+            totals += [(each.sum().item(), len(each)) for each in stretches]
     if not all(math.isfinite(loss) for loss, _ in totals):
         raise InputError(f"{candidate.name}: its loss is NaN or infinite. The model is broken: do not use it.")
     return intervals.mean_loss(totals, exam.settings.seed)

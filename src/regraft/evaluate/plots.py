@@ -39,6 +39,7 @@ def _training_loss(axes: Axes, overview: Overview) -> None:
     if loss := overview.training_loss:
         axes.plot(list(loss), list(loss.values()), color=_BLUE, marker="." if len(loss) < 50 else "")
         axes.set(xlabel="step", ylabel="loss")
+        axes.locator_params("x", integer=True)
 
 
 def _trade_off(axes: Axes, overview: Overview) -> None:
@@ -54,7 +55,13 @@ def _trade_off(axes: Axes, overview: Overview) -> None:
             axes.errorbar(x.value, y.value, yerr=spread, fmt="s" if is_reference else "o", color=colour, elinewidth=0.6)
             if len(cards) <= _MOST_LABELS or is_reference or name == overview.best:
                 label = name.removeprefix("checkpoint-")[:30] + " (best)" * (name == overview.best)
-                axes.annotate(label, (x.value, y.value), xytext=(5, 4), textcoords="offset points", color=colour)
+                axes.annotate(
+                    label,
+                    (x.value, y.value),
+                    xytext=(5, -12 if name == overview.best else 4),
+                    textcoords="offset points",
+                    color=colour,
+                )
     axes.set(xlabel=f"{loss} (lower is better)", ylabel="instructions followed")
     axes.margins(x=0.15)
 
