@@ -43,6 +43,8 @@ def clean_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        # A shell's background job ignores Ctrl-C, and every command that a test starts would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
 
 
