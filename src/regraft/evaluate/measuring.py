@@ -66,7 +66,7 @@ def _loss(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> Measur
         for predicted, labels in zip(logits, batch["labels"].to(model.device), strict=True):
             losses = torch.nn.functional.cross_entropy(predicted[:-1].float(), labels[1:], reduction="none")
             scored = losses[labels[1:] >= 0]
-            stretches = scored.split(_STRETCH) if len(rows) < _FEW_SEQUENCES else [scored]
+            stretches = torch.split(scored, _STRETCH) if len(rows) < _FEW_SEQUENCES else [scored]
             totals += [(each.sum().item(), len(each)) for each in stretches]
     if not all(math.isfinite(loss) for loss, _ in totals):
         raise InputError(f"{candidate.name}: its loss is NaN or infinite. The model is broken: do not use it.")
