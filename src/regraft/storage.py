@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from regraft.errors import BusyError, InputError
 from regraft.wording import size_text
 
@@ -42,6 +44,11 @@ def parse_json(raw: bytes, path: Path) -> dict[str, Any]:
 
 def json_bytes(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def key_of(facts: object) -> str:
+    """A short name for plain values. Such keys are stored, so the way that they are made must not change."""
+    return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
 
 def sync(path: Path) -> None:

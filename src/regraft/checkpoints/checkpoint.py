@@ -62,7 +62,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def value_count(self) -> int:
-        return sum(tensor.count for tensor in open_model(self.path).tensors.values())
+        return open_model(self.path).value_count
 
     @property
     def last_change(self) -> float:

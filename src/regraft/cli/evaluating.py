@@ -38,7 +38,7 @@ def evaluate(arguments: Namespace) -> None:
     named = arguments.template_from or config.model.instruct
     lenders = [hub.locate(named, weights=False)] if named else folders
     lender = next((folder for folder in lenders if Tokenizer(folder).template_text), None)
-    largest = max(sum(tensor.count for tensor in open_model(folder).tensors.values()) for folder in folders)
+    largest = max(open_model(folder).value_count for folder in folders)
     device = choose_device(exam.settings.device, largest)
 
     results = []

@@ -6,12 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import xxhash
-
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.root.run_file import read_run_settings
+from regraft.storage import key_of
 from regraft.training.records import NOT_UNICODE, files_of, first_bad_character, json_rows, read_records
 from regraft.training.settings import DataSettings, DataSource
 
@@ -62,16 +61,12 @@ class Exam:
         files = [path for source in own for path in files_of(source)]
         files += [Path(self.settings.questions)] if self.settings.questions else []
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
-        return _key(
-            settings,
-            share,
-            [(each.path, each.split) for each in own],
-            [(each.stat().st_size, each.stat().st_mtime_ns) for each in files],
-        )
+        stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+        return key_of((settings, share, [(each.path, each.split) for each in own], stamps))
 
     def judging_key(self) -> str:
         gate = self.settings.gate
-        return _key(self.measuring_key(), gate and gate.model_dump(exclude_defaults=True), self.ranked_by)
+        return key_of((self.measuring_key(), gate and gate.model_dump(exclude_defaults=True), self.ranked_by))
 
     def questions(self) -> list[Question]:
         if self.settings.questions is None:
@@ -121,7 +116,3 @@ def _question(place: str, row: Any) -> Question:
     if first_bad_character("".join(texts)) is not None:
         raise InputError(f"{place}: {NOT_UNICODE}.")
     return Question(texts[0], texts[1:])
-
-
-def _key(*parts: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(parts).encode())

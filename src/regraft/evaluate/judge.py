@@ -43,7 +43,7 @@ class Judge:
         with explaining_os_errors(graft):
             expect_card(self.root, checkpoint.name)
             manifest = read_manifest(graft)
-            self._parameters = sum(tensor.count for tensor in open_weights(graft).tensors.values())
+            self._parameters = open_weights(graft).value_count
             card = self._card(checkpoint.name, content_key(manifest), lambda: self._loader.from_folder(graft))
             with suppress(RegraftError):  # Its source may be cleaned up.
                 card.movement = card.movement or movement(
@@ -75,12 +75,12 @@ class Judge:
         base, instruct, residual = self.donors.base, self.donors.instruct, self.donors.residual
         loads: dict[str, Callable[[], Candidate]] = {}
         if base:
-            loads["base"] = lambda: self._loader.from_folder(_with_weights(base).folder, graft)
+            loads["base"] = lambda: self._loader.from_folder(base.with_weights().folder, graft)
         if instruct:
-            loads["instruct"] = lambda: self._loader.from_folder(_with_weights(instruct).folder)
+            loads["instruct"] = lambda: self._loader.from_folder(instruct.with_weights().folder)
         elif base and residual:
             options = GraftOptions(allow_partial=True, allow_unrelated=True)
-            loads["instruct"] = lambda: self._loader.from_plan(plan_graft(_with_weights(base), self.donors, options))
+            loads["instruct"] = lambda: self._loader.from_plan(plan_graft(base.with_weights(), self.donors, options))
         key = ascii(sorted(self.donors.records().items()))
         return {role: self._card(reference_name(role), key, load) for role, load in loads.items()}
 
@@ -103,8 +103,3 @@ class Judge:
         from regraft.evaluate.models import Loader
 
         return Loader(device, self.exam.settings.trust_remote_code)
-
-
-def _with_weights(source: Source) -> Source:
-    """Beside a stored residual, a hub model has so far lent only its config."""
-    return Source.locate(source.record().pinned)

@@ -38,8 +38,7 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
         raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: with its {few(unusual)}, it is no plain LoRA. {_FIX}")
     if base is None:
         raise InputError(f"{adapter.folder}: is a LoRA adapter, so the graft needs the model under it. Add --base B.")
-    # Beside a stored residual, a hub model has so far lent only its config.
-    tensors, config = open_tensors(Source.locate(base.record().pinned), "base"), base.model_config()
+    tensors, config = open_tensors(base.with_weights(), "base"), base.model_config()
     changes = dict(zip(("updates", "whole"), _split(adapter, settings), strict=True))
     if any(name not in tensors for found in changes.values() for name in found):
         from regraft.graft.conversion import in_one_spelling

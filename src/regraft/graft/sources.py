@@ -38,6 +38,10 @@ class Source:
         is_local = os.path.isabs(self.location)
         return InputRecord(self.location, fingerprint(self.folder) if is_local else self.folder.name)
 
+    def with_weights(self) -> Self:
+        """Beside a stored residual, a hub model has so far lent only its config. This is the same commit, whole."""
+        return self.locate(self.record().pinned)
+
     def json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 

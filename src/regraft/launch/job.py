@@ -6,13 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.documents import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
+from regraft.storage import key_of
 from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8
@@ -111,7 +110,7 @@ class Job:
         data = self.data and self.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
         budget = train.megatron.steps if train.is_megatron else train.tokens
         what = (self.model.base, data, train.args, budget, train.script, train.script_args, self.script_settings)
-        return xxhash.xxh3_64_hexdigest(ascii(what).encode())
+        return key_of(what)
 
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:
         """Whether it is of the run's last step. None if nothing says."""

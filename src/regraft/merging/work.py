@@ -81,7 +81,7 @@ class Work:
             and ADAPTER_CONFIG in checkpoint.contents
             and (whole := self.donors.residual or self.donors.base)
         ):
-            count = sum(tensor.count for tensor in open_model(whole.folder).tensors.values())
+            count = open_model(whole.folder).value_count
         size = count * SAVE_DTYPES[self.graft_settings.save_dtype].size
         room = free_bytes(self.root)
         if self.trainer_needs and self.retention and self.retention.disk_budget:

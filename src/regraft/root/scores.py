@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import xxhash
 from pydantic import BaseModel, ValidationError
 
 from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import Manifest
-from regraft.storage import replace_file
+from regraft.storage import key_of, replace_file
 
 BEST = "best"
 
@@ -49,7 +48,7 @@ def higher_is_better(metric: str) -> bool:
 
 def content_key(manifest: Manifest) -> str:
     files = sorted((name, record.hash) for name, record in manifest.files.items() if name != "merge.log")
-    return xxhash.xxh3_64_hexdigest(ascii(files).encode())
+    return key_of(files)
 
 
 def read_card(root: Path, name: str) -> Scorecard | None:

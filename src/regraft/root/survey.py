@@ -7,8 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
-import xxhash
-
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.checkpoints.model_files import fingerprint
@@ -21,6 +19,7 @@ from regraft.graft.sources import Source
 from regraft.graft.verify import check_sizes, verify_output
 from regraft.root.journal import Journal
 from regraft.root.scores import Scorecard, content_key, read_card
+from regraft.storage import key_of
 from regraft.weights.index import open_weights
 
 
@@ -53,7 +52,7 @@ class Wanted:
         return cls(inputs, graft.options(), exam)
 
     def key(self, checkpoint_fingerprint: str) -> str:
-        settings = xxhash.xxh3_64_hexdigest(ascii((sorted(self.inputs.items()), self.options)).encode())
+        settings = key_of((sorted(self.inputs.items()), self.options))
         return f"{checkpoint_fingerprint}-{settings}"
 
     def difference(self, manifest: Manifest) -> str | None:

@@ -7,10 +7,9 @@ import datasets
 import numpy as np
 import pyarrow.compute
 import torch
-import xxhash
 
 from regraft.errors import InputError
-from regraft.storage import locked, sync
+from regraft.storage import key_of, locked, sync
 from regraft.training.records import files_of, read_records
 from regraft.training.settings import DataSettings, DataSource
 from regraft.training.tokens import sequences
@@ -67,7 +66,7 @@ def _tokenised(source: DataSource, settings: DataSettings, tokenizer: Any, cache
         *(settings.max_length, settings.text_field, settings.messages_field),
         [(sorted(each.get_vocab().items()), each.chat_template, each.bos_token, each.eos_token) for each in tokenizers],
     )
-    path = cache / f"{xxhash.xxh3_64_hexdigest(ascii(identity).encode())}.arrow"
+    path = cache / f"{key_of(identity)}.arrow"
     if not path.exists():
         print(f"tokenising {source.path}", flush=True)
         draft = path.with_suffix(".draft")

@@ -26,6 +26,10 @@ class Weights:
     read_from: str  # Which of the folder's files, in words.
     config: dict[str, Any] | None = None  # Where the layout has no config.json, but says as much.
 
+    @property
+    def value_count(self) -> int:
+        return sum(tensor.count for tensor in self.tensors.values())
+
 
 def find_entry_file(folder: Path) -> Path | None:
     """The single weight file, or the index of the shards."""
