@@ -29,8 +29,14 @@ test: setup
 	$(BIN)/pip install -q --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
 		--target $@ megatron-core==0.17.0
 
-test-full: setup .venv/megatron
-	$(BIN)/pip install -q -e '.[browser,harness]'
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+
+.venv/seaweedfs:
+	@test -n '$(CONDA)' || { echo 'The S3 server comes from conda-forge: install micromamba, mamba or conda.'; exit 1; }
+	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge seaweedfs
+
+test-full: setup .venv/megatron .venv/seaweedfs
+	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
 	$(BIN)/pytest -n 2 --dist loadgroup

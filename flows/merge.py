@@ -9,6 +9,7 @@ from regraft.config import MergeConfig, as_layer, load_merge_config, section, wi
 from regraft.merging.work import only_scheduled_merge, require_folder
 from regraft.settings import LocalPath, PathOrHubId
 from regraft.tasks import merging
+from regraft.tasks.publishing import check_destinations, releasing
 from regraft.tasks.run import running
 
 
@@ -25,7 +26,7 @@ def merge(
     scheduled: bool = False,
     config: MergeConfig | LocalPath | None = None,
 ) -> str:
-    """Graft, verify, score and clean up every checkpoint under a folder.
+    """Graft, verify, score, publish and clean up every checkpoint under a folder.
 
     What is left out comes from its regraft-run.json.
 
@@ -46,10 +47,14 @@ def merge(
     settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
     with running("merge", Path(root), settings, settings.retention, settings.exam(Path(root))) as run:
         run.is_news = not scheduled
+        run.owes_release &= not scheduled  # A schedule has no end.
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(run.work.root)
+        if settings.publish.destinations and not scheduled:
+            check_destinations(run)
         with only_scheduled_merge(run.work.root) if scheduled else nullcontext(True) as is_alone:
             if is_alone:
-                run.work.prepare(settings.model, may_export=is_megatron_run(run.work.root))
-                merging.watch(run, "scheduled" if scheduled else "watch" if watch else "once")
+                merging.prepare(run, settings.model, may_export=is_megatron_run(run.work.root))
+                with releasing(run, run.work.root, trained_here=False):
+                    merging.watch(run, "scheduled" if scheduled else "watch" if watch else "once")
     return run.summary

@@ -1,15 +1,18 @@
+from pathlib import Path
+
 from prefect import flow, get_run_logger
 
 from regraft.config import RunConfig, as_run_config
 from regraft.settings import LocalPath
-from regraft.tasks.merging import watch
+from regraft.tasks.merging import prepare, watch
+from regraft.tasks.publishing import releasing, restored
 from regraft.tasks.run import running
 from regraft.tasks.training import preflight, training
 
 
 @flow(name="pipeline", persist_result=False)
 def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
-    """Preflight, train, and meanwhile graft, verify, score and clean up each checkpoint.
+    """Preflight, train, and meanwhile graft, verify, score, publish and clean up each checkpoint.
 
     Args:
         config: The run's settings, or the absolute path of their YAML file.
@@ -19,13 +22,18 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
     subject = settings.subject(restart)
     with running("pipeline", subject.job.root, settings, subject.retention, subject.exam) as run:
         report = preflight(run, subject)
+        if restored(run, settings):
+            report = preflight(run, subject)
         leads = settings.train.node_rank == 0
         if not settings.model.grafts:
             what = "trains and exports" if subject.graft else "trains"
             get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only %s", what)
         if leads and subject.graft:
-            run.work.prepare(settings.model, may_export=True)
-        with training(run, settings, report.batch, restart) as trainer:
+            prepare(run, settings.model, may_export=True)
+        with (
+            releasing(run, Path(settings.output_dir), trained_here=True, allowed=leads),
+            training(run, settings, report.batch, restart) as trainer,
+        ):
             if leads:
                 watch(run, "once", trainer)
     return run.summary

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 from prefect import flow
 
 from regraft.config import RunConfig, as_run_config
 from regraft.settings import LocalPath
 from regraft.tasks.merging import watch
+from regraft.tasks.publishing import releasing, restored
 from regraft.tasks.run import running
 from regraft.tasks.training import preflight, training
 
@@ -19,7 +22,13 @@ def train(config: RunConfig | LocalPath, restart: bool = False) -> str:
     subject = settings.subject(restart, graft=False)
     with running("train", subject.job.root, settings, subject.retention, subject.exam) as run:
         report = preflight(run, subject)
-        with training(run, settings, report.batch, restart) as trainer:
-            if settings.train.node_rank == 0:
-                watch(run, "once", trainer)  # With no residual, it only prunes and reports.
+        if restored(run, settings):
+            report = preflight(run, subject)
+        leads = settings.train.node_rank == 0
+        with (
+            releasing(run, Path(settings.output_dir), trained_here=True, allowed=leads),
+            training(run, settings, report.batch, restart) as trainer,
+        ):
+            if leads:
+                watch(run, "once", trainer)  # With no residual, it only backs up, prunes and reports.
     return run.summary

@@ -19,7 +19,7 @@ def run_flow(name: str, **parameters: Any) -> str:
     """The flow's summary. Raises what the flow raised."""
     os.environ.setdefault("DO_NOT_TRACK", "1")
     module = f"regraft.flows.{name}"
-    with _server(meanwhile=lambda: import_module(module)) as is_embedded:
+    with some_server(meanwhile=lambda: import_module(module)) as is_embedded:
         try:
             state = getattr(import_module(module), name)(**parameters, return_state=True)
         except Exception as error:  # The flow's own errors come back in its state.
@@ -34,7 +34,8 @@ def run_flow(name: str, **parameters: Any) -> str:
 
 
 @contextmanager
-def _server(meanwhile: Callable[[], object]) -> Iterator[bool]:
+def some_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[bool]:
+    """Yields whether it is an embedded one."""
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()

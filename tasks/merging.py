@@ -1,8 +1,7 @@
-"""graft, verify, evaluate and clean up, and the watcher that starts them."""
+"""graft, verify, evaluate, publish, back up and clean up, and the watcher that starts them."""
 
 import logging
 from functools import partial
-from typing import Any
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.errors import BusyError, RegraftError, StoppedError
@@ -10,13 +9,25 @@ from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.report import write_report
 from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import Manifest
+from regraft.graft.settings import ModelSettings
+from regraft.merging.background import Background
 from regraft.merging.outcome import announce_retention, conclude
-from regraft.merging.watcher import Background, Mode, Steps, Watcher
+from regraft.merging.watcher import Mode, Steps, Watcher
 from regraft.retention.delete import Cleaned
+from regraft.root.survey import Entry
+from regraft.tasks.cluster import Cluster
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
 
 log = logging.getLogger(__name__)
+
+
+def prepare(run: Run, model: ModelSettings, may_export: bool) -> None:
+    work = run.work
+    work.prepare(model, may_export)
+    if work.graft_settings.cluster and work.donors:
+        cluster = Cluster(work.graft_settings.cluster, work.root, work.donors, work.stop)
+        work.spread(cluster, cluster.size)
 
 
 @step("graft {checkpoint.name}")
@@ -41,6 +52,18 @@ def evaluate(run: Run, checkpoint: Checkpoint) -> None:
     run.reporter.event("graft.scored", checkpoint.path, scores=scores, gate_failures=card.gate_failures)
 
 
+@step("publish {entry.name}")
+def publish(run: Run, entry: Entry) -> None:
+    run.is_news = True
+    run.reporter.event("graft.published", entry.checkpoint.path, url=run.work.publish(entry))
+
+
+@step("back up {checkpoint.name}")
+def back_up(run: Run, checkpoint: Checkpoint) -> None:
+    run.is_news = True
+    run.reporter.event("checkpoint.backed-up", checkpoint.path, url=run.work.back_up(checkpoint))
+
+
 @step("report")
 def report(run: Run) -> None:
     from regraft.evaluate.plots import plots
@@ -59,18 +82,11 @@ def clean_up(run: Run, skip: set[str]) -> Cleaned:
     return run.work.clean_up(skip)
 
 
-def _with_retries(task: Any, run: Run) -> Any:
-    settings = run.work.settings
-    return partial(
-        task.with_options(retries=settings.retries, retry_delay_seconds=settings.retry_cooldown_seconds), run
-    )
-
-
 def graft_and_verify(run: Run, checkpoint: Checkpoint) -> None:
     run.is_news = True
     try:
-        if manifest := _with_retries(graft, run)(checkpoint):
-            _with_retries(verify, run)(checkpoint)
+        if manifest := run.with_retries(graft)(checkpoint):
+            run.with_retries(verify)(checkpoint)
             folder = str(checkpoint.path / GRAFT_FOLDER)
             run.reporter.event("checkpoint.grafted", checkpoint.path, graft=folder, warnings=manifest.report.warnings)
     except (StoppedError, BusyError):
@@ -85,8 +101,10 @@ def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
     announce_retention(run.work)
     steps = Steps(
         graft=partial(graft_and_verify, run),
-        clean_up=_with_retries(clean_up, run),
-        evaluate=_with_retries(evaluate, run),
+        clean_up=run.with_retries(clean_up),
+        evaluate=run.with_retries(evaluate),
+        publish=run.with_retries(publish),
+        back_up=run.with_retries(back_up),
         report=lambda entries: run.show_checkpoints(entries, watcher.failures),
     )
     watcher = Watcher(run.work, steps, mode, trainer)

@@ -18,6 +18,7 @@ from prefect.artifacts import (
 )
 from prefect.events import emit_event
 from prefect.exceptions import MissingContextError
+from prefect.logging.handlers import APILogHandler
 
 from regraft.errors import RegraftError
 
@@ -60,6 +61,13 @@ class Reporter:
     def event(self, event: str, path: object, **payload: Any) -> None:
         resource = {"prefect.resource.id": f"regraft.folder.{path}", "prefect.resource.name": str(path)}
         self.later(object(), lambda: emit_event(f"regraft.{event}", resource, payload=payload))
+
+    def flush(self) -> None:
+        """Waits, within reason, until all that has been said has left this machine."""
+        sent = threading.Event()
+        self.later(object(), APILogHandler().flush)
+        self.later(object(), sent.set)
+        sent.wait(_CLOSING_SECONDS)
 
     def close(self) -> None:
         self._names.put(None)

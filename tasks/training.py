@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 
 from regraft.config import RunConfig
-from regraft.errors import RegraftError, UnfinishedError
+from regraft.errors import UnfinishedError, together
 from regraft.launch.job import Batch
 from regraft.launch.session import MOST_HALVINGS, Session, place_here
-from regraft.merging.watcher import Background
+from regraft.merging.background import Background
 from regraft.preflight.findings import Report
 from regraft.preflight.subject import Subject
 from regraft.process.calls import call_in_child
@@ -67,7 +67,7 @@ def training(run: Run, config: RunConfig, batch: Batch, restart: bool) -> Iterat
         finally:
             work.end()  # While we still hold the trainer's lock.
     if errors := [error for error in (trainer.error, *errors) if error]:
-        raise _together(errors)
+        raise together(errors)
     run.summary = "; ".join(filter(None, (trainer.result, run.summary)))
 
 
@@ -81,10 +81,3 @@ def _train_and_tell(run: Run, attempts: Callable[[], str]) -> str:
     log.info("%s", summary)
     run.reporter.event("training.ended", run.work.root, outcome="finished", detail=summary)
     return summary
-
-
-def _together(errors: list[BaseException]) -> BaseException:
-    if len(errors) == 1 or not all(isinstance(error, RegraftError) for error in errors):
-        return next((error for error in errors if not isinstance(error, RegraftError)), errors[0])
-    kind = UnfinishedError if all(isinstance(error, UnfinishedError) for error in errors) else RegraftError
-    return kind("\n".join(map(str, errors)))

@@ -1,4 +1,5 @@
 import functools
+import http.server
 import json
 import logging
 import os
@@ -24,6 +25,7 @@ from regraft.merging.settings import MergeSettings
 from regraft.merging.watcher import Steps, Watcher
 from regraft.merging.work import Work
 from regraft.process.ports import free_port
+from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
 from regraft.tasks.servers import api_url, full_command, serving
 from tests.support.commands import REPOSITORY, Started
@@ -99,6 +101,32 @@ def flow(start, server):
 
 
 @pytest.fixture
+def webhook(start):
+    """Saves a notification block, with these variables set. Returns the flag that names it, and what it is sent."""
+    received = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    def save(**env):
+        code = (
+            "import sys; from prefect.blocks.notifications import CustomWebhookNotificationBlock as Block\n"
+            "data = {'subject': '{{subject}}', 'body': '{{body}}'}\n"
+            "Block(name='team', url=sys.argv[1], json_data=data).save('team', overwrite=True)"
+        )
+        start("python", "-c", code, f"http://127.0.0.1:{hook.server_port}/secret-path", env=env).finish(linger=20)
+        return "--set=notify=[custom-webhook/team]", received
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as hook:
+        threading.Thread(target=hook.serve_forever, daemon=True).start()
+        yield save
+        hook.shutdown()
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a `regraft` command in this process, checks its exit status, and returns its output."""
 
@@ -129,12 +157,14 @@ def merge(root, family):
         graft=None,
         evaluate=None,
         model=None,
+        publish=None,
         before_graft=lambda checkpoint: None,
         **settings,
     ):
         retention = None if retention is None else RetentionSettings(**retention)
         exam = None if evaluate is None else Exam.of(EvaluateSettings(**evaluate), root=root)
         work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, exam)
+        work.publishing = PublishSettings.model_validate(publish or {})
         work.prepare(ModelSettings.model_validate(model or family.pair))
 
         def graft_and_verify(checkpoint):
@@ -142,7 +172,7 @@ def merge(root, family):
             if work.graft(checkpoint):
                 work.verify(checkpoint)
 
-        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up, work.evaluate), mode)
+        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up, work.evaluate, work.publish, work.back_up), mode)
         watcher.run()
         conclude(work, watcher, mode)
         return list(work.seconds)

@@ -18,6 +18,7 @@ from regraft.launch.settings import TrainSettings
 from regraft.merging.settings import MergeSettings
 from regraft.preflight.settings import PreflightSettings
 from regraft.preflight.subject import Subject
+from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import Keep, RetentionSettings
 from regraft.root.run_file import RUN_FILE, read_run_settings
 from regraft.settings import LocalPath, Settings
@@ -35,10 +36,16 @@ class MergeConfig(Settings):
     merge: MergeSettings = MergeSettings()
     evaluate: EvaluateSettings | None = None
     """If present, score each graft, and gate deletion. `{}` is the default."""
+    publish: PublishSettings = PublishSettings()
     retention: RetentionSettings | None = None
     """If present, clean up. `{}` is the default policy."""
     notify: list[str] = []
     """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
+
+    def require_a_ranking(self) -> None:
+        """Not a validator of this class, which also holds one layer of several."""
+        if self.publish.grafts == "best" and self.evaluate is None and self.graft.scale != "auto":
+            raise UsageError("publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`.")
 
     def exam(self, root: Path) -> Exam | None:
         if self.evaluate is None and self.graft.scale != "auto":
@@ -55,6 +62,7 @@ class RunConfig(MergeConfig):
 
     @model_validator(mode="after")
     def _has_what_training_needs(self) -> Self:
+        self.require_a_ranking()
         if self.train.is_megatron:
             return self
         if self.model.base is None:
@@ -90,6 +98,7 @@ class RunConfig(MergeConfig):
             retention,
             restart,
             self.exam(self.job().root) if converts else None,
+            self.publish,
         )
 
     def for_run_file(self) -> Layer:
@@ -130,6 +139,7 @@ def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
         settings = validated(MergeConfig, stored, root, root / RUN_FILE).model_dump()
     except UsageError as error:
         raise InputError(str(error)) from None
+    settings["publish"]["release"] = None  # That was for the command that trained, and for its machine.
     for layer in layers:
         # Naming one source of the residual sets the other aside.
         model = layer.get("model")
@@ -138,7 +148,9 @@ def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
         elif isinstance(model, dict) and model.get("base") and model.get("instruct"):
             layer = overlay({"model": {"residual": None}}, layer)
         settings = overlay(settings, layer)
-    return validated(MergeConfig, settings, Path.cwd(), "the settings")
+    config = validated(MergeConfig, settings, Path.cwd(), "the settings")
+    config.require_a_ranking()
+    return config
 
 
 def merge_layer(path: Path) -> Layer:

@@ -63,3 +63,11 @@ def explaining_os_errors(subject: object) -> Iterator[None]:
     except OSError as error:
         fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
         raise PassingError(f"{error.filename or subject}: {error.strerror or error}. {fix}") from error
+
+
+def together(errors: list[BaseException]) -> BaseException:
+    """One error for several: unfinished only if all are."""
+    if len(errors) == 1 or not all(isinstance(error, RegraftError) for error in errors):
+        return next((error for error in errors if not isinstance(error, RegraftError)), errors[0])
+    kind = UnfinishedError if all(isinstance(error, UnfinishedError) for error in errors) else RegraftError
+    return kind("\n".join(map(str, errors)))

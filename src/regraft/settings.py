@@ -1,6 +1,7 @@
 """What the settings models of all packages share."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,8 @@ from regraft import hub
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
+_SECRET_OPTION = re.compile(r"--([\w-]*[_-])?(token|password|secret|api[_-]?key)(=.*)?")
+_TOKENIZER_OPTION = re.compile(r"--(pad|eos|bos|unk|sep|cls|mask)[_-]token")
 
 
 class Settings(BaseModel):
@@ -24,9 +27,18 @@ class Settings(BaseModel):
         return {} if given is None else given
 
 
-def _as_text(given: Any) -> Any:
+def as_text(given: Any) -> Any:
     is_spelled_out = isinstance(given, os.PathLike) or (isinstance(given, int) and not isinstance(given, bool))
     return str(given) if is_spelled_out else given
+
+
+def words_without_secrets(given: list[Any]) -> list[str]:
+    """A command's arguments."""
+    words = [str(word).lower() if isinstance(word, bool) else str(word) for word in given]
+    for word in words:
+        if _SECRET_OPTION.fullmatch(word) and not _TOKENIZER_OPTION.match(word):
+            raise ValueError(f"{word.split('=')[0]} would be stored and shown in clear. Pass it in a variable")
+    return words
 
 
 def absolute(path: str, info: ValidationInfo) -> str:
@@ -52,6 +64,6 @@ def _data_path(name: str, info: ValidationInfo) -> str:
     return absolute(name, info) if is_data_file(name) else _absolute_or_hub_id(name, info)
 
 
-DataPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(_data_path)]
-LocalPath = Annotated[str, BeforeValidator(_as_text), AfterValidator(absolute)]
-PathOrHubId = Annotated[str, BeforeValidator(_as_text), AfterValidator(_absolute_or_hub_id)]
+DataPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_data_path)]
+LocalPath = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
+PathOrHubId = Annotated[str, BeforeValidator(as_text), AfterValidator(_absolute_or_hub_id)]

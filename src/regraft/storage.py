@@ -32,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_small_file(path), path)
 
 
-def parse_json(raw: bytes, path: Path) -> dict[str, Any]:
+def parse_json(raw: bytes, path: object) -> dict[str, Any]:
     try:
         content = json.loads(raw)
     except (ValueError, RecursionError) as error:
@@ -40,6 +40,16 @@ def parse_json(raw: bytes, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: holds no JSON object. Is it the right file?")
     return content
+
+
+def refuse_later_format(path: object, version: object, known: int) -> None:
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{path}: has format {version}, and this regraft reads up to {known}. Upgrade it.")
+
+
+def leaves_folder(name: str) -> bool:
+    """For a file's name that comes from a stored list."""
+    return name.startswith("/") or ".." in name.split("/")
 
 
 def json_bytes(content: object) -> bytes:

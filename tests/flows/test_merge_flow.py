@@ -1,10 +1,8 @@
-import http.server
 import json
 import os
 import signal
 import sqlite3
 import sys
-import threading
 from contextlib import closing
 
 import pytest
@@ -113,30 +111,10 @@ def test_gpu_reset_spares_a_gpu_that_is_in_use(merge, gpus, tmp_path, monkeypatc
     assert set((tmp_path / "calls").read_text().splitlines()) == {"--gpu-reset -i GPU-11aabbcc"}
 
 
-def test_with_no_server_a_notification_block_is_told_of_a_failure(start, root, family):
-    received = []
-
-    class Hook(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
+def test_with_no_server_a_notification_block_is_told_of_a_failure(start, root, family, webhook):
     save(build(hidden_size=64), root / "checkpoint-9")
-    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as hook:
-        threading.Thread(target=hook.serve_forever, daemon=True).start()
-        code = (
-            "import sys; from prefect.blocks.notifications import CustomWebhookNotificationBlock as Block\n"
-            "Block(name='team', url=sys.argv[1], json_data={'subject': '{{subject}}', 'body': '{{body}}'}).save('team')"
-        )
-        url = f"http://127.0.0.1:{hook.server_port}/secret-path"
-        start("python", "-c", code, url, env={"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": 180}).finish(
-            linger=20
-        )
-        output = start(
-            "regraft", "merge", root, "--residual", family.residual, "--set", "notify=[custom-webhook/team]"
-        ).finish(1)
-        hook.shutdown()
+    setting, received = webhook(PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS=180)
+    output = start("regraft", "merge", root, "--residual", family.residual, setting).finish(1)
     assert [message["subject"] for message in received] == [f"regraft merge failed: {root}"]
     assert "checkpoint-9" in received[0]["body"]
     assert "secret-path" not in output

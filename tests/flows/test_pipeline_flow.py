@@ -8,17 +8,10 @@ import torch
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.process.ports import free_port
 from tests.support import api
-from tests.support.commands import REPOSITORY, wait_until
+from tests.support.commands import sabotage, wait_until
 from tests.support.models import MATRIX, assert_same, build, expected_graft, load_whole, use_architecture, weights
 
 ENDLESS = ("train.args.max_steps=1000000", "train.args.save_steps=1000000")
-
-
-def sabotage(tmp_path, **plan):
-    return {
-        "PYTHONPATH": REPOSITORY / "tests/support/sabotage",
-        "SABOTAGE": json.dumps({"marks": str(tmp_path), **plan}),
-    }
 
 
 def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server, config, family, tmp_path, states):

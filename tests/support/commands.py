@@ -1,6 +1,7 @@
 """Runs commands as a user does, and notices any process that they leave behind."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -97,3 +98,10 @@ def at_every_change(fault, *arguments):
 def two_ranks(script, *arguments, env=None):
     launch = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     return Started("torchrun", *launch, script, *arguments, env={"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+
+
+def sabotage(tmp_path, **plan):
+    return {
+        "PYTHONPATH": REPOSITORY / "tests/support/sabotage",
+        "SABOTAGE": json.dumps({"marks": str(tmp_path), **plan}),
+    }

@@ -87,7 +87,7 @@ def _each_once(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 def _finished(path: Path) -> FileRecord:
     """Synced, and hashed from the disk."""
     shutil.copymode(path.with_name(STATE), path)  # safetensors writes for its owner alone.
-    return record_of_file(path, lambda _: None)
+    return record_of_file(path)
 
 
 def _link(source: Path, target: Path) -> None:

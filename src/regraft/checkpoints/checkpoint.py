@@ -60,6 +60,16 @@ class Checkpoint(ABC):
         """Those that the layout names. Nothing else is ever deleted."""
         return {name: status for name, status in self.contents.items() if self._owns(name)}
 
+    @property
+    def files(self) -> list[str]:
+        """All that a copy needs: also a callback's own state, and what is behind a symlink."""
+        return [name for name in self.contents if (self.path / name).is_file()]
+
+    @property
+    def pointers(self) -> dict[str, str]:
+        """The files in ROOT without which it could not be resumed, with their text."""
+        return {}
+
     @cached_property
     def value_count(self) -> int:
         return open_model(self.path).value_count

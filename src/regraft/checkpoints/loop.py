@@ -10,7 +10,7 @@ from typing import Any
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.trainer import STATE
 from regraft.errors import InputError
-from regraft.storage import read_json
+from regraft.storage import read_json, refuse_later_format
 from regraft.weights.blocks import record_of_file
 
 RECORD = "regraft-checkpoint.json"
@@ -48,7 +48,7 @@ class LoopCheckpoint(Checkpoint):
         if problem := self.why_not_resumable if self.kind == "recent" else self.why_incomplete:
             return problem
         for name, expected in _record(self.path).get("files", {}).items():
-            if vars(record_of_file(self.path / name, lambda _: None)) != expected:
+            if vars(record_of_file(self.path / name)) != expected:
                 return f"{name} does not match its hash"
         return None
 
@@ -78,11 +78,8 @@ def _record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
         return {}
     record = read_json(folder / RECORD)
-    version, files = record.get("format_version"), record.get("files")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder / RECORD}: has format {version}, and this regraft reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+    refuse_later_format(folder / RECORD, record.get("format_version"), FORMAT_VERSION)
+    files = record.get("files")
     sound = isinstance(files, dict) and all(isinstance(each, dict) and "size" in each for each in files.values())
     if not sound or not isinstance(record.get("save"), int):
         raise InputError(f"{folder / RECORD}: is damaged.")

@@ -26,6 +26,10 @@ class MegatronCheckpoint(Checkpoint):
         """Also of an architecture that has no twin, which can still be resumed and pruned."""
         return sum(tensor.count for tensor in model_tensors(self._entries).values())
 
+    @property
+    def pointers(self) -> dict[str, str]:
+        return {TRACKER: str(self.step)}
+
     def trainer_setting(self, name: str) -> Any:
         return self._arguments.get(name)
 

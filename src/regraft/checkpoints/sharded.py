@@ -10,6 +10,10 @@ from regraft.weights import dcp, zero
 class ZeroCheckpoint(Checkpoint):
     """Either a folder with `latest` and the tag that it names, or one tag of a ROOT that has `latest`."""
 
+    @property
+    def pointers(self) -> dict[str, str]:
+        return {zero.LATEST: self.name} if zero.shard_folder(self.path) == self.path else {}
+
     def _check_complete(self) -> str | None:
         if zero.shard_folder(self.path) is None:
             return f"it has no {zero.LATEST} that names its shards, which DeepSpeed writes last"

@@ -23,6 +23,11 @@ def extract(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
-    with progress_bar("verifying") as progress:
-        manifest = regraft.verify_output(arguments.folder, progress=progress)
+    if "://" in arguments.folder:
+        from regraft.publish.grafts import verify_published
+
+        manifest = verify_published(arguments.folder)
+    else:
+        with progress_bar("verifying") as progress:
+            manifest = regraft.verify_output(arguments.folder, progress=progress)
     print(f"{arguments.folder}: verified, {counted(len(manifest.files), 'file')}, {size_text(manifest.size)}")

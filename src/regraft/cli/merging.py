@@ -17,12 +17,14 @@ from regraft.config import Layer, MergeConfig, assignment, load_merge_config, me
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.graft.sources import Donors
 from regraft.merging.work import require_folder
+from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.policy import Decision
 from regraft.retention.records import CleanupPlan, plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, Wanted, survey
+from regraft.root.uploads import Receipt, Uploads
 from regraft.wording import counted, few, size_text
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 def _flags(arguments: Namespace) -> Layer:
     named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
+    named |= section("publish", **given(arguments, "release"))
     return reduce(overlay, [*map(assignment, arguments.assignments), named])
 
 
@@ -62,8 +65,8 @@ def merge(arguments: Namespace) -> None:
     cleanup = arguments.cleanup if arguments.cleanup is not None else switch("CLEANUP")
     if not watch:
         require_folder(root)
-    if watch and (pod := os.environ.get("RUNPOD_POD_ID")):
-        log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends", pod)
+    if watch and not config.publish.release and (pod := os.environ.get("RUNPOD_POD_ID")):
+        log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends. --release stops it", pod)
     print(run_flow("merge", root=str(root), watch=watch, cleanup=cleanup, config=config))
 
 
@@ -96,7 +99,7 @@ def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, RetentionSettin
     return root, wanted, retention, plan_for(root, survey(root, wanted), wanted, retention)
 
 
-def _facts(entry: Entry, decision: Decision) -> dict[str, Any]:
+def _facts(entry: Entry, decision: Decision, uploads: Uploads) -> dict[str, Any]:
     return {
         "name": entry.name,
         "step": entry.checkpoint.step,
@@ -107,9 +110,15 @@ def _facts(entry: Entry, decision: Decision) -> dict[str, Any]:
         "would_free": decision.freed,
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
+        "published": _place(uploads.published(entry)),
+        "backup": _place(uploads.backed_up(entry.checkpoint)),
         "scores": {name: each.value for name, each in entry.card.metrics.items()} if entry.card else {},
         "warnings": entry.manifest.report.warnings if entry.manifest else [],
     }
+
+
+def _place(receipt: Receipt | None) -> str | None:
+    return inside(receipt.url, receipt.folder) if receipt else None
 
 
 def _fate(decision: Decision) -> str:
@@ -125,15 +134,17 @@ def _fate(decision: Decision) -> str:
 
 def _print_plan(root: Path, plan: CleanupPlan) -> None:
     rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "FREES", "CLEAN-UP"]]
+    uploads, notes = Uploads(root), []
     for entry, decision in plan.items:
-        facts = _facts(entry, decision)
+        facts = _facts(entry, decision, uploads)
+        notes += [f"{entry.name}: {entry.detail}"] * bool(entry.detail)
+        notes += [f"{entry.name}: {key}: {facts[key]}" for key in ("published", "backup") if facts[key]]
         sizes = [size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "would_free")]
         rows.append([entry.name, entry.label, *sizes, _fate(decision)])
     if plan.items:
         print_table(rows)
-    for entry, _ in plan.items:
-        if entry.detail:
-            print(f"{entry.name}: {entry.detail}")
+    for note in notes:
+        print(note)
     count = counted(len(plan.items), "checkpoint")
     print(f"{root}: {count}; clean-up would free {size_text(plan.freed)} ({plan.freed:,} bytes)")
 
@@ -141,7 +152,8 @@ def _print_plan(root: Path, plan: CleanupPlan) -> None:
 def status(arguments: Namespace) -> None:
     root, _, _, plan = _planned(arguments)
     if arguments.json:
-        checkpoints = [_facts(entry, decision) for entry, decision in plan.items]
+        uploads = Uploads(root)
+        checkpoints = [_facts(entry, decision, uploads) for entry, decision in plan.items]
         print(json.dumps({"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}, indent=2))
     else:
         _print_plan(root, plan)

@@ -31,6 +31,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     merge = command("merge", "merging:merge", "graft every checkpoint under ROOT, as a Prefect flow")
     merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
+    _release_option(merge)
     _merge_options(merge)
 
     graft = command("graft", "engine:graft", "graft one checkpoint, without Prefect")
@@ -46,7 +47,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _shared_engine_options(extract)
 
     verify = command("verify", "engine:verify", "read an output back from the disk, and compare it with its manifest")
-    verify.add_argument("folder", metavar="DIR")
+    verify.add_argument("folder", metavar="DIR", help="a folder, or the URL of a published graft")
 
     status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
     _switch(status, "--json", "print JSON")
@@ -104,6 +105,12 @@ def _run_options(parser: ArgumentParser, *, dry_run: bool = True) -> None:
     _switch(parser, "--restart", "move the checkpoints that are there aside, and start from the base model")
     if dry_run:
         _switch(parser, "--dry-run", "print the plan, and start nothing")
+    _release_option(parser)
+
+
+def _release_option(parser: ArgumentParser) -> None:
+    summary = "at the end, stop (the default) or delete the RunPod pod, unless that would lose something"
+    parser.add_argument("--release", nargs="?", const="stop", choices=["stop", "delete"], help=summary)
 
 
 def _train_flags(parser: ArgumentParser) -> None:

@@ -5,14 +5,14 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 
 from regraft import hub
 from regraft.cli.variables import megatron_variables, variable
-from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay
+from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay, section
 from regraft.documents import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.settings import is_data_file
@@ -42,8 +42,16 @@ def train(arguments: Namespace) -> None:
 
 
 def preflight(arguments: Namespace) -> None:
-    with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
-        report = _config(arguments, _megatron_layers(arguments)).subject(bool(arguments.restart)).check()
+    config = _config(arguments, _megatron_layers(arguments))
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Libraries print as they load; the JSON must stand alone.
+        if config.publish.secrets:
+            from regraft.tasks.blocks import secrets_in_environment
+            from regraft.tasks.embedded import some_server
+
+            stack.enter_context(some_server())
+            stack.enter_context(secrets_in_environment(config.publish.secrets))
+        report = config.subject(bool(arguments.restart)).check()
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))
@@ -55,7 +63,8 @@ def preflight(arguments: Namespace) -> None:
 
 def _config(arguments: Namespace, variables: Sequence[Layer] = (), flags: Sequence[Layer] = ()) -> RunConfig:
     path = Path(arguments.config).expanduser() if arguments.config else None
-    return load_run_config(path, [*variables, *map(assignment, arguments.assignments), *flags])
+    release = section("publish", release=arguments.release)
+    return load_run_config(path, [*variables, *map(assignment, arguments.assignments), *flags, release])
 
 
 def _megatron_layers(arguments: Namespace, flags: Sequence[Layer] = ()) -> list[Layer]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.checkpoints.discovery import newest_complete
-from regraft.root.scores import Measure, Scorecard, Scores, best_of, read_card, reference_name
+from regraft.root.scores import Measure, Scorecard, Scores, best_of, references_of
 from regraft.root.survey import Entry, cards_of
 
 
@@ -38,10 +38,9 @@ class Overview:
 
 def overview_of(root: Path, entries: list[Entry]) -> Overview:
     cards, newest = cards_of(entries), newest_complete([entry.checkpoint for entry in entries])
-    found = {role: read_card(root, reference_name(role)) for role in ("base", "instruct")}
     own = {entry.checkpoint.step or 0: entry.checkpoint.own_score("train_loss") for entry in entries}
     loss = (newest.scores("loss") if newest else {}) or {step: each for step, each in own.items() if each is not None}
-    return Overview(root, entries, cards, {role: card for role, card in found.items() if card}, best_of(cards), loss)
+    return Overview(root, entries, cards, references_of(root), best_of(cards), loss)
 
 
 def cells(scores: Scores) -> dict[str, str]:
@@ -49,8 +48,7 @@ def cells(scores: Scores) -> dict[str, str]:
 
 
 def measure_text(name: str, measure: Measure) -> str:
-    text = f"{measure.value:.3f} ({measure.low:.3f} to {measure.high:.3f})"
-    return f"{text}, perplexity {math.exp(min(measure.value, 99)):.1f}" if name.endswith("_loss") else text
+    return str(measure) + (f", perplexity {math.exp(min(measure.value, 99)):.1f}" if name.endswith("_loss") else "")
 
 
 def _verdict(entry: Entry) -> str:

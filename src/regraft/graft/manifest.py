@@ -10,7 +10,7 @@ import xxhash
 
 from regraft.errors import DamagedOutputError, InputError, UsageError
 from regraft.graft.options import GraftOptions
-from regraft.storage import json_bytes, read_json
+from regraft.storage import json_bytes, leaves_folder, parse_json, read_small_file, refuse_later_format
 from regraft.weights.blocks import FileRecord
 
 if TYPE_CHECKING:
@@ -75,21 +75,23 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder}: has no {MANIFEST}, so regraft did not write it. Name a graft or a residual.")
+    return parse_manifest(read_small_file(path), path)
+
+
+def parse_manifest(raw: bytes, path: object) -> Manifest:
     damaged = DamagedOutputError(f"{path}: is damaged or was edited. Restore it, or make the output again.")
     try:
-        content = read_json(path)
+        content = parse_json(raw, path)
     except InputError:
         raise damaged from None
-    version = content.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{path}: has format {version}, and this regraft reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_later_format(path, content.get("format_version"), FORMAT_VERSION)
     if content.pop("checksum", None) != _checksum(content):
         raise damaged
     try:
         manifest = _adapter().validate_python(content)
     except (ValueError, UsageError):
         raise damaged from None
-    if any(name.startswith("/") or ".." in name.split("/") for name in manifest.files):
+    if any(map(leaves_folder, manifest.files)):
         raise damaged
     return manifest
 

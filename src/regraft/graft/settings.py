@@ -69,6 +69,8 @@ class GraftSettings(Settings):
     """Graft the special tokens' rows, or take the instruct model's."""
     device: str | None = None
     """Compute with torch on this device, not with the fused kernel."""
+    cluster: str | None = Field(None, pattern=r"^(auto|(ray://)?[\w.:\[\]-]+:\d{1,5})$")
+    """A Ray cluster to graft on: `auto`, `HOST:6379` or `ray://HOST:10001`. Needs the `ray` extra."""
 
     @field_validator("scale", mode="before")
     @classmethod
@@ -88,7 +90,7 @@ class GraftSettings(Settings):
 
     def options(self) -> GraftOptions:
         rules = tuple(Rule(**rule.model_dump()) for rule in self.rules)
-        others = self.model_dump(exclude={"rules", "device", "scale", "search"})
+        others = self.model_dump(exclude={"rules", "device", "cluster", "scale", "search"})
         if self.scale == "auto":
             return GraftOptions(rules=rules, search=self.search.model_dump_json(), **others)
         return GraftOptions(self.scale, rules=rules, **others)

@@ -26,12 +26,11 @@ from regraft.launch.plan import plan_launch
 from regraft.launch.supervision import Ending, Supervisor
 from regraft.process.ports import free_port
 from regraft.root.claim import plan_start, set_aside
-from regraft.root.journal import Journal, lock_in
+from regraft.root.journal import RUN, Journal, lock_in
 from regraft.root.run_file import write_run_settings
 from regraft.training.tokens import template_lender
 
 MOST_HALVINGS = 16
-_RUN = "run"  # The journal's name for what concerns no one checkpoint.
 _OTHER_NODES_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ def place_here(job: Job) -> Placement:
 def remembered_batch(job: Job) -> Batch | None:
     """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
     with suppress(ValueError, TypeError):
-        return Batch(*json.loads(Journal(job.root).text(_RUN, "launched", job.key)))
+        return Batch(*json.loads(Journal(job.root).text(RUN, "launched", job.key)))
     return None
 
 
@@ -125,7 +124,7 @@ class Session:
         order = Order(
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
-        Journal(root).mark(_RUN, "launched", job.key, json.dumps(self.batch))
+        Journal(root).mark(RUN, "launched", job.key, json.dumps(self.batch))
         if job.train.nodes > 1:
             self._nodes.give(order)
         ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
@@ -253,6 +252,6 @@ def finished_at(job: Job) -> str | None:
     if job.key in journal.keys(newest.name, "finished"):
         return newest.name
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
-    launched = journal.keys(_RUN, "launched")
+    launched = journal.keys(RUN, "launched")
     ended_well = not launched or (launched == {job.key} and not newest.why_not_resumable)
     return newest.name if job.train.script and job.ends_at(newest) and ended_well else None

@@ -1,12 +1,11 @@
 """The `train` section of a config."""
 
-import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from regraft.launch.megatron.settings import MegatronSettings
-from regraft.settings import LocalPath, Settings
+from regraft.settings import LocalPath, Settings, words_without_secrets
 
 _NOT_FOR_ARGS = {
     "output_dir": "set `output_dir` at the top of the config",
@@ -17,8 +16,6 @@ _NOT_FOR_ARGS = {
     "auto_find_batch_size": "regraft halves the micro-batch when memory runs out, and keeps the global batch",
     "enable_jit_checkpoint": "regraft saves on SIGTERM, at a step boundary",
 }
-_SECRET_OPTION = re.compile(r"--([\w-]*[_-])?(token|password|secret|api[_-]?key)(=.*)?")
-_TOKENIZER_OPTION = re.compile(r"--(pad|eos|bos|unk|sep|cls|mask)[_-]token")
 
 
 class TrainSettings(Settings):
@@ -125,11 +122,7 @@ class TrainSettings(Settings):
     def _text_without_secrets(cls, given: Any) -> Any:
         if not isinstance(given, list):
             raise ValueError('must be a list, such as ["--epochs", "3"]')
-        words = [str(word).lower() if isinstance(word, bool) else str(word) for word in given]
-        for word in words:
-            if _SECRET_OPTION.fullmatch(word) and not _TOKENIZER_OPTION.match(word):
-                raise ValueError(f"{word.split('=')[0]} would be stored and shown in clear. Pass it in a variable")
-        return words
+        return words_without_secrets(given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

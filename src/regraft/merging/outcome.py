@@ -4,15 +4,17 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
+from regraft.checkpoints.discovery import resume_point
 from regraft.errors import InputError, RegraftError, UnfinishedError
-from regraft.merging.watcher import Mode, Watcher
-from regraft.merging.work import Work
+from regraft.merging.watcher import BACKING_UP, Mode, Watcher
+from regraft.merging.work import Work, upload_of
 from regraft.retention.records import plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.claim import was_set_aside
 from regraft.root.journal import Journal
 from regraft.root.scores import best_of
 from regraft.root.survey import Entry, State, cards_of
+from regraft.root.uploads import Uploads
 from regraft.storage import tree_bytes
 from regraft.wording import size_text
 
@@ -48,6 +50,8 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
     log.info("%s", summary)
     _report_space(work, entries)
     failed, unfinished = _failed(work, watcher, entries, mode), []
+    if work.publishing.backup and entries and not resume_point([entry.checkpoint for entry in entries]):
+        unfinished.append("no checkpoint can be resumed, so there is no backup")
     for entry in entries:
         if entry.state is State.LEGACY:
             log.info("%s is legacy: %s", entry.name, entry.detail)
@@ -57,6 +61,11 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
             unfinished.append(f"{entry.name} is not grafted yet")
         elif entry.awaits_scores and work.exam and entry.name not in failed:
             unfinished.append(f"{entry.name} is not scored yet")
+    for upload in uploads_left(work, entries):
+        if upload in watcher.failures:
+            failed[upload] = watcher.failures[upload]
+        else:
+            unfinished.append(f"{upload} is still to come")
     if failed:
         lines = [problem if name in problem else f"{name}: {problem}" for name, problem in failed.items()]
         raise RegraftError("\n  ".join([f"{work.root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
@@ -69,6 +78,14 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
             f"{work.root}: holds no checkpoint, such as checkpoint-100. Check the path, or wait for some with --watch."
         )
     return summary
+
+
+def uploads_left(work: Work, entries: list[Entry]) -> list[str]:
+    """By the names that they run under."""
+    uploads = Uploads(work.root)
+    left = [upload_of(entry) for entry in uploads.unpublished(entries)] if work.publishing.to else []
+    resume = resume_point([entry.checkpoint for entry in entries]) if work.publishing.backup else None
+    return left + [BACKING_UP] * bool(resume and not uploads.backed_up(resume))
 
 
 def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> dict[str, str]:
@@ -106,6 +123,7 @@ def _summary(work: Work, entries: list[Entry]) -> str:
     best = best_of(cards_of(entries))
     return (
         f"{listed}; this run {verb} {len(work.seconds)} and freed {size_text(sum(work.freed.values()))}"
+        + f"; it published {len(work.published)} to {work.publishing.to}" * bool(work.published)
         + f"; the best is {best}" * bool(best)
     )
 

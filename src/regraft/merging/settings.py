@@ -19,7 +19,7 @@ class MergeSettings(Settings):
     retry_cooldown_seconds: float = Field(120, ge=0)
     """The wait before each retry."""
     parallel: int = Field(1, ge=1)
-    """How many grafts run at once. One keeps most disks busy."""
+    """How many grafts run at once, on each node. One keeps most disks busy."""
     drop_caches: bool = False
     """After a graft, evict its inputs and output from the page cache."""
     gpu_reset: bool = False

@@ -1,29 +1,31 @@
 """Looks at ROOT again and again, and starts whatever has become possible, until there is nothing left to wait for."""
 
-import contextvars
 import logging
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import newest_complete
+from regraft.checkpoints.discovery import newest_complete, resume_point
 from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
-from regraft.merging.work import Work
+from regraft.merging.background import Background
+from regraft.merging.work import Work, upload_of
+from regraft.publish import backup, grafts
 from regraft.retention.delete import Cleaned
 from regraft.retention.records import plan_for
 from regraft.root.journal import lock_in
 from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, State
+from regraft.root.uploads import Uploads
 
 _CLEANING = "clean-up"
 _SCORING = "scoring"
+BACKING_UP = "the backup"
 _BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
 _BESIDE_TRAINER_SECONDS = 2.0
 
@@ -31,37 +33,13 @@ log = logging.getLogger(__name__)
 Mode = Literal["once", "watch", "scheduled"]
 
 
-class Background:
-    """A call on a thread that does not keep the process alive: a Prefect task that waits to retry cannot be woken."""
-
-    def __init__(self, call: Callable[[], Any], ended: threading.Event) -> None:
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._done = threading.Event()
-
-        def run() -> None:
-            try:
-                self.result = call()
-            except BaseException as error:
-                self.error = error
-            self._done.set()
-            ended.set()
-
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
-
-    def wait(self) -> None:
-        self._done.wait()
-
-
 @dataclass(frozen=True)
 class Steps:
     graft: Callable[[Checkpoint], object]  # With its verification, and its retries.
     clean_up: Callable[[set[str]], Cleaned]  # Given the checkpoints to leave alone.
     evaluate: Callable[[Checkpoint], object]
+    publish: Callable[[Entry], object]
+    back_up: Callable[[Checkpoint], object]
     report: Callable[[list[Entry]], None] = lambda entries: None
 
 
@@ -86,6 +64,7 @@ class Watcher:
         work = self._work
         with explaining_os_errors(work.root):
             remove_litter(work.root)
+            work.expect_uploads(only_these=self._trainer is not None)
             while True:
                 work.wake.clear()
                 training = self._trainer is not None and not self._trainer.done
@@ -96,6 +75,8 @@ class Watcher:
                 self._note_news(entries)
                 self._start_grafts(entries)
                 self._start_scoring(entries)
+                self._start_backup(entries)
+                self._start_publishing(entries, training)
                 self._start_cleaning(entries)
                 self._steps.report(entries)
                 wait = self._wait(training)
@@ -128,7 +109,8 @@ class Watcher:
             if not step.done:
                 continue
             del self._running[name]
-            self._work.active.discard(name)
+            self._work.grafting.active.discard(name)
+            self._work.uploading.active.discard(name)
             if name == _CLEANING:
                 self._collect_cleaning(step)
             elif step.error is None:
@@ -180,20 +162,20 @@ class Watcher:
             if wanted is None or entry.state not in (State.PENDING, *((State.GRAFTED, State.FAILED) if redo else ())):
                 continue
             self.awaited.add(entry.name)
-            if entry.name in self._running or len(work.active) >= work.settings.parallel:
+            if {entry.name, upload_of(entry)} & self._running.keys() or work.grafting.are_taken:
                 continue
             key = wanted.key(entry.fingerprint)
             if (
                 self._is_due(entry.name, key)
                 and self._is_stable(entry)
-                and self._is_free(entry)
+                and self._is_free(entry.name)
                 and self._has_room(entry, entries)
             ):
                 if entry.detail:
                     log.info("%s is grafted again: %s", entry.name, entry.detail)
                 if self._damage[entry.name] <= max(work.settings.retries, 1):
                     self.cleanup_failures.pop(entry.name, None)
-                work.active.add(entry.name)
+                work.grafting.active.add(entry.name)
                 self._running[entry.name] = Background(partial(self._steps.graft, entry.checkpoint), work.wake), key
 
     def _start_scoring(self, entries: list[Entry]) -> None:
@@ -210,6 +192,31 @@ class Watcher:
                 self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
                 return
 
+    def _start_backup(self, entries: list[Entry]) -> None:
+        """Always of the newest, so that a slow link skips checkpoints and never falls further behind."""
+        work = self._work
+        if not work.publishing.backup or BACKING_UP in self._running:
+            return
+        resume = resume_point([entry.checkpoint for entry in entries])
+        if resume is None or Uploads(work.root).backed_up(resume):
+            return
+        if self._is_due(BACKING_UP, resume.name) and self._is_free(backup.LOCK):
+            self._running[BACKING_UP] = Background(partial(self._steps.back_up, resume), work.wake), resume.name
+
+    def _start_publishing(self, entries: list[Entry], training: bool) -> None:
+        work = self._work
+        may_get_better = training or self._mode == "watch" or any(entry.name in self._running for entry in entries)
+        if not work.publishing.to or (work.publishing.grafts == "best" and may_get_better):
+            return
+        for entry in Uploads(work.root).unpublished(entries):
+            name, key = upload_of(entry), entry.manifest.created if entry.manifest else ""
+            awaits_redo = not work.settings.skip_done and entry.name in self.awaited - self._looked_at
+            if entry.awaits_scores or awaits_redo or {name, entry.name} & self._running.keys():
+                continue
+            if not work.uploading.are_taken and self._is_due(name, key) and self._is_free(grafts.LOCK):
+                work.uploading.active.add(name)
+                self._running[name] = Background(partial(self._steps.publish, entry), work.wake), key
+
     def _is_stable(self, entry: Entry) -> bool:
         settings = self._work.settings
         wait = entry.checkpoint.last_change + settings.stable_seconds - time.time() if settings.stable_seconds else 0
@@ -220,13 +227,13 @@ class Watcher:
             self._look_again_in(wait)
         return False
 
-    def _is_free(self, entry: Entry) -> bool:
+    def _is_free(self, lock: str) -> bool:
         """Asking first spares a failed task run for each checkpoint that another merge has in hand."""
         try:
-            with suppress(OSError), lock_in(self._work.root, entry.name, entry.name):  # The graft reports an OSError.
+            with suppress(OSError), lock_in(self._work.root, lock, lock):  # The task reports an OSError.
                 pass
         except BusyError:
-            self._say_once(f"{entry.name} is in the hands of another regraft process")
+            self._say_once(f"{lock} is in the hands of another regraft process")
             self._look_again_in(_BUSY_SECONDS)
             return False
         return True

@@ -1,4 +1,4 @@
-"""What the steps of one merge share, and the steps themselves: graft, verify, clean up."""
+"""What the steps of one merge share, and the steps themselves: graft, verify, upload, clean up."""
 
 import logging
 import subprocess
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,13 +21,20 @@ from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.graft.sources import Donors
 from regraft.hardware.gpus import reset_idle_gpus
 from regraft.merging import job
+from regraft.merging.background import Turns
 from regraft.merging.settings import MergeSettings
-from regraft.process.calls import Result, call_in_child, send_progress
+from regraft.process.calls import Caller, Result, call_in_child, send_progress
+from regraft.publish.backup import back_up
+from regraft.publish.grafts import publish_graft
+from regraft.publish.owner import Sender, Traits
+from regraft.publish.settings import PublishSettings
+from regraft.publish.transfer import MismatchError
 from regraft.retention.delete import Cleaned, clean
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import lock_in
 from regraft.root.scores import Scorecard, best_of, link_best
 from regraft.root.survey import Entry, Wanted, cards_of, survey
+from regraft.root.uploads import Uploads
 from regraft.storage import free_bytes, tree_bytes
 from regraft.weights.blocks import Progress
 from regraft.weights.dtypes import SAVE_DTYPES
@@ -44,16 +51,19 @@ class Work:
     settings: MergeSettings
     retention: RetentionSettings | None  # None: nothing is deleted.
     exam: Exam | None = None  # None: nothing is scored.
+    publishing: PublishSettings = field(default_factory=PublishSettings)
+    traits: Traits | None = None
     trainers_gpus: frozenset[str] = frozenset()
     stop: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # Set when it is worth looking at ROOT again.
     trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
-    active: set[str] = field(default_factory=set)  # Checkpoints that have, or are about to take, a turn at grafting.
     seconds: dict[str, float] = field(default_factory=dict)
     freed: dict[str, int] = field(default_factory=dict)
+    published: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._turns = threading.Semaphore(self.settings.parallel)
+        self.grafting, self.uploading = Turns(self.settings.parallel, self.wake), Turns(1, self.wake)
+        self._on_a_node: Caller | None = None
         self._exam_key: str | None = None
         self._children = 0
         self._children_changed = threading.Condition()
@@ -66,6 +76,14 @@ class Work:
             self._exam_key = self.exam.judging_key()
         if python := self.settings.python_bin:
             _check_interpreter(python)
+
+    def spread(self, on_a_node: Caller, nodes: int) -> None:
+        """From here on, the children that graft and verify are started by `on_a_node`."""
+        self._on_a_node, self.grafting = on_a_node, Turns(self.settings.parallel * nodes, self.wake)
+
+    @property
+    def sender(self) -> Sender:
+        return Sender(self.root, self.publishing, self.traits)
 
     def wanted(self) -> Wanted | None:
         return Wanted(self.donors.records(), self.graft_settings.options(), self._exam_key) if self.donors else None
@@ -86,6 +104,8 @@ class Work:
         room = free_bytes(self.root)
         if self.trainer_needs and self.retention and self.retention.disk_budget:
             room = min(room, self.retention.disk_budget - tree_bytes(self.root))
+        if self.trainer_needs:  # Those under way may have most of their files still to write.
+            room -= size * len(self.grafting.active - {checkpoint.name})
         if room >= size + self.trainer_needs:
             return None
         trainer = f", and the trainer's next checkpoint {size_text(self.trainer_needs)}" if self.trainer_needs else ""
@@ -103,11 +123,11 @@ class Work:
             send_progress,
             self._judge(),
         )
-        with self._turn(checkpoint.name):
+        with self.grafting.taking(checkpoint.name):
             if self.trainer_needs and (problem := self.why_no_room(checkpoint)):
                 raise PassingError(f"{checkpoint.path}: {problem}. Free some space.")
             started = time.monotonic()
-            manifest = self._call(checkpoint.name, call, progress)
+            manifest = self._call(checkpoint.name, call, progress, self._on_a_node)
         if manifest:
             self.seconds[checkpoint.name] = time.monotonic() - started
             if self.settings.drop_caches:
@@ -117,8 +137,8 @@ class Work:
         return manifest
 
     def verify(self, checkpoint: Checkpoint) -> None:
-        if self.trainer_needs:  # Only a process of its own can have a lower priority.
-            self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()))
+        if self.trainer_needs or self._on_a_node:  # Only a process of its own can have a lower priority.
+            self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()), caller=self._on_a_node)
         else:
             with self.counted_child():
                 job.read_back(checkpoint.afresh(), self._raise_if_stopped)
@@ -134,6 +154,23 @@ class Work:
 
     def link_best(self) -> None:
         link_best(self.root, best_of(cards_of(self.survey())))
+
+    def expect_uploads(self, *, only_these: bool) -> None:
+        settings = self.publishing
+        Uploads(self.root).expect(settings.to, settings.grafts, settings.backup, only_these=only_these)
+
+    def publish(self, entry: Entry) -> str:
+        call = partial(publish_graft, self.sender, replace(entry, checkpoint=entry.checkpoint.afresh()))
+        with self.uploading.taking(upload_of(entry)):
+            try:
+                self.published[entry.name] = self._call(entry.name, call)
+            except MismatchError:
+                self.verify(entry.checkpoint)  # The fault may be on this side, and then the graft is made again.
+                raise
+        return self.published[entry.name]
+
+    def back_up(self, checkpoint: Checkpoint) -> str:
+        return self._call(checkpoint.name, partial(back_up, self.sender, checkpoint.afresh()))
 
     def clean_up(self, skip: set[str]) -> Cleaned:
         assert self.retention
@@ -169,21 +206,19 @@ class Work:
         if self.stop.is_set():
             raise StoppedError("the run was stopped")
 
-    def _call(self, subject: str, call: Callable[[], Result], progress: Progress | None = None) -> Result:
+    def _call(
+        self, subject: str, call: Callable[[], Result], progress: Progress | None = None, caller: Caller | None = None
+    ) -> Result:
         python, background = self.settings.python_bin, bool(self.trainer_needs)
         with self.counted_child():
-            return call_in_child(subject, call, self.stop, python=python, background=background, progress=progress)
+            return (caller or call_in_child)(
+                subject, call, self.stop, python=python, background=background, progress=progress
+            )
 
-    @contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
-        """Held for one attempt only, so that a checkpoint that waits to retry delays no other."""
-        self.active.add(name)
-        try:
-            with self._turns:
-                yield
-        finally:
-            self.active.discard(name)
-            self.wake.set()
+
+def upload_of(entry: Entry) -> str:
+    """The name that it runs, and fails, under."""
+    return f"the upload of {entry.name}"
 
 
 def locate_donors(model: ModelSettings, graft: GraftSettings, may_export: bool = False) -> Donors:

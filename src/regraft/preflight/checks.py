@@ -12,13 +12,15 @@ from regraft.graft.sources import Source, open_tensors
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
 from regraft.launch.session import finished_at, place_here, remembered_batch
+from regraft.launch.traits import traits_of
 from regraft.merging.work import locate_donors
-from regraft.preflight import machine, megatron, method, predictions, run
+from regraft.preflight import machine, megatron, method, predictions, publishing, run
 from regraft.preflight.batch import starting_batch
 from regraft.preflight.deepspeed import check_deepspeed
 from regraft.preflight.findings import Finding, Report
 from regraft.preflight.model_size import measure_model
 from regraft.preflight.subject import Subject
+from regraft.publish.owner import Sender
 from regraft.root.claim import plan_start
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.dtypes import SAVE_DTYPES
@@ -60,6 +62,14 @@ def run_preflight(subject: Subject) -> Report:
     if subject.exam and leads:
         with check("evaluate"):
             subject.exam.check(job.model, subject.graft)
+    for url in subject.publish.destinations if leads else ():
+        with check("publish"):
+            findings += publishing.check_destination(
+                Sender(job.root, subject.publish, traits_of(job)), url, subject.restart
+            )
+    if subject.publish.release and leads:
+        with check("release"):
+            findings += publishing.check_release(job, subject.publish, subject.retention is not None)
     (_check_megatron if job.train.is_megatron else _check_model_and_data)(subject, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each

@@ -1,5 +1,6 @@
 """What a run would do. Writes nothing, downloads no weights, and needs none of the GPUs."""
 
+import json
 import os
 from contextlib import suppress
 
@@ -41,6 +42,8 @@ def describe_run(subject: Subject) -> str:
         if graft and job.model.grafts
         else "graft: nothing; it only trains" + " and exports" * bool(graft)
     )
+    if uploads := subject.publish.model_dump(exclude_defaults=True):
+        lines.append(f"publish: {json.dumps(uploads)}")
     lines.append(f"clean up: {subject.retention.model_dump_json() if subject.retention else 'nothing is deleted'}")
     return "\n".join(
         [*lines, str(plan_launch(attempt_for(job, batch, resume, new_job_id(job), download=False), dict(os.environ)))]

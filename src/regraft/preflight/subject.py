@@ -1,12 +1,13 @@
 """What preflight is asked about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from regraft.evaluate.exam import Exam
 from regraft.graft.settings import GraftSettings
 from regraft.launch.job import Job
 from regraft.preflight.findings import Report
 from regraft.preflight.settings import PreflightSettings
+from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
 
 
@@ -18,6 +19,7 @@ class Subject:
     retention: RetentionSettings | None
     restart: bool = False
     exam: Exam | None = None
+    publish: PublishSettings = field(default_factory=PublishSettings)
 
     def check(self) -> Report:
         from regraft.preflight.checks import run_preflight  # It imports torch.

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from regraft.errors import PassingError, RegraftError, StoppedError
 from regraft.process.supervisor import Command, describe_status, started
@@ -18,6 +18,21 @@ _LINES_KEPT = 8
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+
+
+class Caller(Protocol):
+    """`call_in_child`, or something that has it called elsewhere."""
+
+    def __call__(
+        self,
+        subject: str,
+        call: Callable[[], Result],
+        stop: threading.Event,
+        *,
+        python: str | None,
+        background: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Result: ...
 
 
 def call_in_child(

@@ -20,8 +20,15 @@ from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|_KEY|_KEY_ID|AUTH_STRING|CREDENTIALS?)$", re.IGNORECASE)
+SECRET_VARIABLES = "REGRAFT_MASKED"  # Names the variables that hold secrets, whatever they are called.
 _SHORTEST_SECRET = 8
 _LONGEST_LINE = 1 << 20
+
+
+def secret_values() -> list[bytes]:
+    named = os.environ.get(SECRET_VARIABLES, "").split()
+    values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name) or name in named)
+    return [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET]
 
 
 def _prctl(option: int, value: int) -> None:
@@ -78,8 +85,7 @@ def _kill_descendants() -> None:
 class _Relay:
     def __init__(self, source: int) -> None:
         self.source, self.open, self._held = source, True, b""
-        secrets = [value for name, value in os.environb.items() if _SECRET_NAME.search(os.fsdecode(name))]
-        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self._secrets = secret_values()
 
     def copy_some(self) -> None:
         chunk = os.read(self.source, 1 << 16)

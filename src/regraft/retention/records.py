@@ -13,6 +13,7 @@ from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import Journal
 from regraft.root.scores import best_of, higher_is_better
 from regraft.root.survey import Entry, State, Wanted, cards_of
+from regraft.root.uploads import Uploads
 from regraft.storage import tree_bytes
 
 
@@ -45,6 +46,8 @@ def plan_for(
     newest, resume = newest_complete(checkpoints), resume_point(checkpoints)
     protected = _protected(checkpoints, newest, resume) | dict.fromkeys(busy, "it is being worked on")
     journal = Journal(root)
+    if not settings.allow_unpublished:
+        protected = _before_uploads(Uploads(root, journal), entries, resume) | protected
     known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
     ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
     cards = cards_of(entries)
@@ -95,6 +98,13 @@ def _before_the_gate(entry: Entry, settings: RetentionSettings) -> str | None:
     if settings.allow_gated or not (entry.awaits_scores or (entry.card and entry.card.gate_failures)):
         return None
     return f"its graft {'awaits' if entry.awaits_scores else 'failed'} the gate; retention.allow_gated lets it go"
+
+
+def _before_uploads(uploads: Uploads, entries: list[Entry], resume: Checkpoint | None) -> dict[str, str]:
+    ahead = uploads.ahead_of_backup([entry.checkpoint for entry in entries], resume)
+    reasons = {each.name: "it is newer than the backup" for each in ahead}
+    reasons |= {each.name: "its graft is not published yet" for each in uploads.unpublished(entries)}
+    return {name: f"{reason}; retention.allow_unpublished lets it go" for name, reason in reasons.items()}
 
 
 def _protected(checkpoints: list[Checkpoint], newest: Checkpoint | None, resume: Checkpoint | None) -> dict[str, str]:

@@ -33,6 +33,8 @@ class RetentionSettings(Settings):
     """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
     allow_gated: bool = False
     """Let a graft that failed the gate, or still awaits it, stand in for its checkpoint."""
+    allow_unpublished: bool = False
+    """Let a checkpoint or its graft go although an upload or the backup is pending, or has failed."""
     allow_exported: bool = False
     """Let an export, to which no residual was added, stand in for its checkpoint."""
     prune_final_grafts: bool = False

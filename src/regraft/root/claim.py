@@ -58,7 +58,7 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
     for checkpoint in checkpoints:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
             checkpoint.path.rename(folder / checkpoint.name)
-            Journal(root).forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned", "finished")
+            Journal(root).forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned", "finished", "backed-up")
             forget_card(root, checkpoint.name)
     for changed in (folder, folder.parent, root):
         sync(changed)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, cast
 
+from regraft.errors import BusyError
 from regraft.storage import locked, sync
 
 MarkKind = Literal[
@@ -20,7 +21,13 @@ MarkKind = Literal[
     "pruned",  # Deleting the graft has begun. The key is its checkpoint's fingerprint.
     "launched",  # Training was started. The key covers its settings; the file holds the batch in use.
     "finished",  # Training reached its end here. The key covers its settings.
+    "identity",  # The key is the id under which the run's destinations know it.
+    "publishing",  # Grafts are to be published. The key covers where, and which.
+    "backing-up",  # The resume checkpoint is to be backed up. The key covers where.
+    "published",  # The key covers the destination, the graft and its scores; the file holds the receipt.
+    "backed-up",  # The key covers the destination and the checkpoint's files; the file holds the receipt.
 ]
+RUN = "run"  # The name for marks that concern no one checkpoint.
 
 
 class Journal:
@@ -79,3 +86,12 @@ def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> It
         (root / folder).mkdir(exist_ok=True)
     with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:
         yield descriptor
+
+
+def held_locks(root: Path) -> Iterator[str]:
+    for path in sorted(root.glob(".regraft/locks/*")):
+        try:
+            with locked(path, path):
+                pass
+        except BusyError:
+            yield path.name

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError
-from regraft.storage import json_bytes, read_json, replace_file
+from regraft.storage import json_bytes, read_json, refuse_later_format, replace_file
 
 RUN_FILE = "regraft-run.json"
 FORMAT_VERSION = 1
@@ -17,8 +17,7 @@ def read_run_settings(root: Path) -> dict[str, Any]:
         return {}
     content = read_json(path)
     version, settings = content.get("format_version"), content.get("settings")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{path}: has format {version}, and this regraft reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_later_format(path, version, FORMAT_VERSION)
     if version != FORMAT_VERSION or not isinstance(settings, dict):
         raise InputError(f"{path}: is damaged. Delete it; `regraft run` writes it again.")
     return settings

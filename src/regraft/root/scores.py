@@ -21,6 +21,9 @@ class Measure(BaseModel):
     low: float
     high: float
 
+    def __str__(self) -> str:
+        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+
 
 class Sample(BaseModel):
     prompt: str
@@ -78,6 +81,10 @@ def forget_card(root: Path, name: str) -> None:
 
 def reference_name(role: str) -> str:
     return f"reference-{role}"
+
+
+def references_of(root: Path) -> dict[str, Scorecard]:
+    return {role: card for role in ("base", "instruct") if (card := read_card(root, reference_name(role)))}
 
 
 def best_of(cards: Mapping[str, Scorecard]) -> str | None:

@@ -40,11 +40,15 @@ def counting(total: int, progress: Progress | None) -> Advance:
 
 
 def record_of_bytes(content: bytes) -> FileRecord:
-    starts = range(0, len(content), BLOCK_BYTES)
-    return _record(len(content), (xxhash.xxh3_128_digest(content[start : start + BLOCK_BYTES]) for start in starts))
+    return record_of_digests(len(content), [block_digests(content)])
 
 
-def record_of_file(path: Path, advance: Advance) -> FileRecord:
+def block_digests(content: bytes) -> bytes:
+    view, starts = memoryview(content), range(0, len(content), BLOCK_BYTES)
+    return b"".join(xxhash.xxh3_128_digest(view[start : start + BLOCK_BYTES]) for start in starts)
+
+
+def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileRecord:
     """Hash what is on the disk, whatever the page cache holds."""
     drop_from_cache(path)
     with open_blocks(path) as file:
@@ -95,8 +99,8 @@ def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Adva
     if failures:
         raise failures[0]
     advance(size - reported)
-    return _record(size, [digests])
+    return record_of_digests(size, [digests])
 
 
-def _record(size: int, digests: Iterable[bytes | bytearray]) -> FileRecord:
+def record_of_digests(size: int, digests: Iterable[bytes | bytearray]) -> FileRecord:
     return FileRecord(size, xxhash.xxh3_128_hexdigest(b"".join(digests)))

@@ -1,6 +1,6 @@
 """Makes the built-in trainer die at a chosen point, once each.
 
-SABOTAGE is JSON: {"marks": FOLDER, "kill_in_step": N, "kill_in_save": N, "largest_batch": N}.
+SABOTAGE is JSON: {"marks": FOLDER, "kill_in_step": N, "kill_in_save": N, "hang_in_step": N, "largest_batch": N}.
 """
 
 import json
@@ -15,7 +15,7 @@ def _die_once(marks, name):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _arm(marks, kill_in_step=None, kill_in_save=None, largest_batch=1000):
+def _arm(marks, kill_in_step=None, kill_in_save=None, hang_in_step=None, largest_batch=1000):
     import torch
     from transformers import Trainer
 
@@ -26,6 +26,8 @@ def _arm(marks, kill_in_step=None, kill_in_save=None, largest_batch=1000):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if self.state.global_step + 1 == kill_in_step:
             _die_once(marks, "step")
+        if self.state.global_step + 1 == hang_in_step:
+            signal.pause()
         return step(self, model, inputs, *rest)
 
     def save_rng_state(self, folder):

@@ -1,0 +1,42 @@
+"""Checks of where copies go, and of what releasing the machine would mean."""
+
+from collections.abc import Iterator
+
+from regraft.launch.job import Job
+from regraft.preflight.findings import Finding
+from regraft.publish.backup import copy_to_restore
+from regraft.publish.owner import Sender
+from regraft.publish.release import release_commands
+from regraft.publish.settings import PublishSettings
+from regraft.publish.transfer import reaching
+from regraft.publish.wiping import survives
+from regraft.wording import few, size_text
+
+
+def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Finding]:
+    sender.check(url, restart)
+    yield Finding("ok", "publish", f"{url} can be written.")
+    if url == sender.settings.backup:
+        with reaching(url) as store:
+            found = copy_to_restore(store, sender.root)
+        if found:
+            yield Finding("ok", "restore", f"{found[1].name}, {size_text(found[1].size)}, will be fetched from {url}.")
+
+
+def check_release(job: Job, settings: PublishSettings, cleans_up: bool) -> Iterator[Finding]:
+    yield Finding("ok", "release", f"the run ends with `{' '.join(release_commands(settings)[0])}`.")
+    if not survives(job.root, settings):
+        if not settings.backup or not survives(settings.backup, settings):
+            message = f"it would wipe {job.root}, and there is no backup that outlives it, so it will be held back."
+            yield Finding("warning", "release", message, "set publish.backup, or publish.lasting_folders.")
+        elif not cleans_up:
+            message = f"every checkpoint will first be copied to {settings.backup}."
+            yield Finding("warning", "release", message, "add `retention: {}` to keep fewer.")
+    inputs = [
+        *job.model.model_dump().values(),
+        job.train.script,
+        *(each.path for each in (job.data.train if job.data else ())),
+    ]
+    if wiped := [each for each in inputs if each and not survives(each, settings)]:
+        message = f"it may wipe {few(wiped)}, which regraft does not copy."
+        yield Finding("warning", "release", message, "keep a copy elsewhere.")

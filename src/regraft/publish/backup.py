@@ -1,0 +1,158 @@
+"""Mirrors the resume checkpoint, and fetches it onto a new machine. A copy's record goes last."""
+
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.errors import InputError, PassingError, explaining_os_errors
+from regraft.publish.owner import Sender
+from regraft.publish.records import Record, read_record
+from regraft.publish.store import Store
+from regraft.publish.transfer import fetch, put_small, reaching, seal, send
+from regraft.root.claim import set_aside
+from regraft.root.journal import RUN, Journal, lock_in
+from regraft.root.uploads import Receipt, Uploads, files_key
+from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, tree_bytes
+from regraft.weights.blocks import FileRecord, record_of_file
+from regraft.wording import size_text
+
+LOCK = "backing-up"
+COPY = "regraft-copy.json"
+_RESUME = "resume"
+
+log = logging.getLogger(__name__)
+
+
+def _relative(name: str) -> str:
+    if leaves_folder(name):
+        raise ValueError("leaves its folder")
+    return name
+
+
+RelativeName = Annotated[str, AfterValidator(_relative)]
+
+
+class Copy(Record):
+    name: RelativeName
+    files: dict[RelativeName, FileRecord]
+    times: dict[str, int]  # In nanoseconds. A graft's fingerprint of its checkpoint includes them.
+    step: int = 0
+    pointers: dict[RelativeName, str] = {}
+    launches: dict[RelativeName, str] = {}  # The journal's: a resumed run is exact only with the same batch.
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+
+def copy_files(store: Store, area: str, source: Path, names: Collection[str], **about: object) -> tuple[str, Copy]:
+    """Returns the copy's folder, which is new whenever a file is, so that no whole copy is ever written over."""
+    with explaining_os_errors(source):
+        key = files_key(source, names)
+        files = {name: record_of_file(source / name) for name in sorted(names)}
+        times = {name: (source / name).stat().st_mtime_ns for name in files}
+    folder = f"{area}/{source.name}.{key}"
+    send(store, f"{folder}/files", source, files)
+    if files_key(source, names) != key:
+        raise PassingError(f"{source}: changed while it was copied. Is something writing it?")
+    copy = Copy.model_validate({"name": source.name, "files": files, "times": times, **about})
+    put_small(store, {f"{folder}/{COPY}": copy.to_bytes()})
+    return folder, copy
+
+
+def back_up(sender: Sender, checkpoint: Checkpoint) -> str:
+    """Returns where the copy is."""
+    root, url = sender.root, sender.settings.backup
+    assert url
+    with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
+        if problem := checkpoint.why_not_resumable:
+            raise PassingError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
+        if (newest := newest_copy(store)) and newest[1].step > (checkpoint.step or 0):
+            raise InputError(
+                f"{url}: holds {newest[1].name}, which is newer than {checkpoint.name}. "
+                "Is the run going on elsewhere? `regraft run` fetches it."
+            )
+        journal, key = Journal(root), files_key(checkpoint.path, checkpoint.files)
+        launches = {each: journal.text(RUN, "launched", each) for each in journal.keys(RUN, "launched")}
+        about = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
+        folder, copy = copy_files(store, _RESUME, checkpoint.path, checkpoint.files, **about)
+        names = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
+        older = [name for name in names if not name.startswith(f"{folder}/")]
+        store.change(
+            {}, sorted(older, key=lambda name: not name.endswith(COPY))
+        )  # A record must not outlive its files.
+        Uploads(root).note_backed_up(
+            checkpoint.name, key, Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
+        )
+    log.info("%s is backed up and verified: %s/%s", checkpoint.name, url, folder)
+    return f"{url}/{folder}"
+
+
+def newest_copy(store: Store) -> tuple[str, Copy] | None:
+    """With its folder."""
+    folders = [
+        f"{_RESUME}/{name.partition('/')[0]}" for name in store.listing(_RESUME) if name.partition("/")[2] == COPY
+    ]
+    copies = [(folder, copy) for folder in folders if (copy := read_record(store, f"{folder}/{COPY}", Copy))]
+    if folders and not copies:  # Starting afresh would end in deleting what may be a whole checkpoint.
+        raise InputError(f"{store.url}/{folders[0]}/{COPY}: is damaged. Fetch the files beside it, and remove it.")
+    return max(copies, key=lambda each: each[1].step, default=None)
+
+
+def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:
+    """The backup, if it is ahead of the disk."""
+    newest, resume = newest_copy(store), resume_point(find_checkpoints(root))
+    return newest if newest and (resume is None or newest[1].step > (resume.step or 0)) else None
+
+
+def restore(sender: Sender) -> str | None:
+    """The name of the checkpoint that was fetched, if any."""
+    root, url = sender.root, sender.settings.backup
+    with explaining_os_errors(root):
+        root.mkdir(parents=True, exist_ok=True)
+        with lock_in(root, "trainer-0", root):
+            sender.adopt()
+            if url is None:
+                return None
+            with reaching(url) as store:
+                if (found := copy_to_restore(store, root)) is None:
+                    return None
+                folder, copy = found
+                log.info("fetching %s, %s, from %s", copy.name, size_text(copy.size), url)
+                draft = _fetched(store, folder, copy, root)
+            for key, text in copy.launches.items():
+                Journal(root).mark(RUN, "launched", key, text)
+            set_aside(root, [each for each in find_checkpoints(root) if each.name == copy.name])
+            for name, text in copy.pointers.items():
+                replace_file(root / name, text.encode())
+            draft.rename(root / copy.name)
+            sync(root)
+            Uploads(root).note_backed_up(copy.name, files_key(root / copy.name, copy.files), Receipt(url, folder, ""))
+    return copy.name
+
+
+def _fetched(store: Store, folder: str, copy: Copy, root: Path) -> Path:
+    """A hidden folder, in which an interrupted restore's finished files are found again."""
+    draft = hidden_sibling(root / copy.name, "restoring")
+    if (needed := copy.size - tree_bytes(draft)) > (free := free_bytes(root)):
+        raise InputError(f"{root}: {copy.name} needs {size_text(needed)}, and {size_text(free)} is free. Make room.")
+    for name, record in copy.files.items():
+        path = draft / name
+        if not path.is_file() or record_of_file(path) != record:
+            fetch(store, f"{folder}/files/{name}", record, path)
+            if record_of_file(path) != record:
+                raise PassingError(
+                    f"{store.url}/{folder}/files/{name}: is missing, or does not match {COPY}. "
+                    "Restore it from the store's own versions, or name a new destination to start afresh."
+                )
+        if time := copy.times.get(name):
+            os.utime(path, ns=(time, time))
+    for subfolder, _, _ in os.walk(draft):
+        sync(Path(subfolder))
+    return draft

@@ -1,0 +1,114 @@
+"""Publishes a graft: its files, then its card, and its manifest last."""
+
+import logging
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from regraft.checkpoints.discovery import find_checkpoints
+from regraft.checkpoints.model_files import is_model_file
+from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
+from regraft.publish.card import CARD, SIGNATURE, model_card
+from regraft.publish.owner import Sender
+from regraft.publish.records import Record, read_record
+from regraft.publish.settings import hub_repository
+from regraft.publish.store import Store, inside
+from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
+from regraft.root.journal import lock_in
+from regraft.root.scores import content_key, higher_is_better, references_of
+from regraft.root.survey import Entry
+from regraft.root.uploads import Receipt, Uploads
+from regraft.wording import few
+
+LOCK = "publishing"
+BEST = "regraft-best.json"
+
+log = logging.getLogger(__name__)
+
+
+class Best(Record):
+    name: str
+    folder: str
+    metric: str
+    value: float
+
+
+def publish_graft(sender: Sender, entry: Entry) -> str:
+    """Returns where it is."""
+    root, settings, manifest = sender.root, sender.settings, entry.manifest
+    assert settings.to
+    assert manifest
+    repository = hub_repository(settings.to)
+    with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(settings.to) as store:
+        is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, entry)
+        # Only a repository, with its history, can have a model replaced safely.
+        folder = "" if repository and is_winner else _folder_for(store, entry.name, manifest)
+        there = store.listing(folder)
+        stale = [name for name in there if name == MANIFEST or (is_model_file(name) and name not in manifest.files)]
+        send(store, folder, entry.graft, manifest.files, stale)
+
+        scores = {"this model": entry.card, **references_of(root)} if entry.card else {}
+        card = model_card(entry.name, manifest, scores, repository, folder)
+        places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
+        put_small(store, {place: card for place in places if _is_our_card(store, place)})
+        put_small(store, {inside(folder, MANIFEST): manifest.to_bytes()})
+        if is_winner and entry.card:
+            metric = entry.card.ranked_by
+            best = Best(name=entry.name, folder=folder, metric=metric, value=entry.card.metrics[metric].value)
+            put_small(store, {BEST: best.to_bytes()})
+        Uploads(root).note_published(entry, Receipt(store.url, folder, seal(store, folder, manifest.files)))
+    log.info("%s is published and verified: %s", entry.name, inside(store.url, folder))
+    return inside(store.url, folder)
+
+
+def has_intact_copy(entry: Entry, receipt: Receipt) -> bool:
+    assert entry.manifest
+    with reaching(receipt.url) as store:
+        has_manifest = _manifest_in(store, receipt.folder) == entry.manifest
+        return has_manifest and is_intact(store, receipt.folder, entry.manifest.files, receipt.seal)
+
+
+def verify_published(url: str) -> Manifest:
+    """`regraft verify URL`."""
+    url, folder = url.rstrip("/"), ""
+    if hub_repository(url.rpartition("/")[0]):
+        url, _, folder = url.rpartition("/")
+    with reaching(url) as store:
+        place, manifest = inside(url, folder), _manifest_in(store, folder)
+        if manifest is None:
+            raise InputError(f"{place}: has no whole {MANIFEST}. Name a graft's folder, or finish its upload.")
+        if changed := differing(store, folder, manifest.files):
+            raise DamagedOutputError(
+                f"{place}: {few(changed)} is missing, or does not match {MANIFEST}. Copy it again."
+            )
+    return manifest
+
+
+def _manifest_in(store: Store, folder: str) -> Manifest | None:
+    name = inside(folder, MANIFEST)
+    with suppress(DamagedOutputError):
+        return parse_manifest(read_small(store, name) or b"", f"{store.url}/{name}")
+    return None
+
+
+def _folder_for(store: Store, name: str, manifest: Manifest) -> str:
+    """Another graft of that name may be the last copy of its checkpoint, so it stays."""
+    folders = (name if number == 1 else f"{name}.{number}" for number in count(1))
+    return next(each for each in folders if content_key(_manifest_in(store, each) or manifest) == content_key(manifest))
+
+
+def _is_our_card(store: Store, name: str) -> bool:
+    content = read_small(store, name)
+    return content is None or SIGNATURE.encode() in content
+
+
+def _beats_earlier_winner(store: Store, root: Path, entry: Entry) -> bool:
+    """After a restore, the winner so far may be on no disk but the destination's."""
+    earlier = read_record(store, BEST, Best)
+    if not (earlier and entry.card) or earlier.metric != entry.card.ranked_by:
+        return True
+    if any(each.name == earlier.name for each in find_checkpoints(root)):
+        return True
+    gain = entry.card.metrics[earlier.metric].value - earlier.value
+    return gain >= 0 if higher_is_better(earlier.metric) else gain <= 0

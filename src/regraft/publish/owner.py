@@ -1,0 +1,88 @@
+"""Whose a destination is. Two runs in one would replace each other's files, or resume from them."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.checkpoints.discovery import find_checkpoints
+from regraft.errors import InputError, UsageError
+from regraft.publish.records import Record, read_record
+from regraft.publish.settings import PublishSettings
+from regraft.publish.store import Store
+from regraft.publish.transfer import put_small, reaching
+from regraft.root.journal import RUN, Journal, lock_in
+from regraft.wording import few
+
+OWNER = "regraft-owner.json"
+_NOBODYS = ("README.md", "lost+found")
+
+Traits = dict[str, str]  # What tells one run's training from another's, on any machine.
+
+
+class Owner(Record):
+    run: str
+    traits: Traits
+
+
+@dataclass(frozen=True)
+class Sender:
+    """A run, as its destinations know it: by the id in its journal or, on an empty disk, by its traits."""
+
+    root: Path
+    settings: PublishSettings
+    traits: Traits | None = None  # None unless this command trains.
+
+    def check(self, url: str, restart: bool = False) -> None:
+        """Proves that the destination can be written, and is this run's or nobody's."""
+        if url.startswith("/") and Path(url).resolve().is_relative_to(self.root.resolve()):
+            raise UsageError(f"{url}: lies in the run's own folder. Name a destination outside it.")
+        with reaching(url, self.settings.private) as store:
+            self._owner(store, restart)
+            store.prove_writable()
+
+    def adopt(self) -> None:
+        """On an empty disk, become the run that the destinations hold."""
+        for url in self.settings.destinations:
+            with reaching(url, self.settings.private) as store:
+                if owner := self._owner(store):
+                    Journal(self.root).mark(RUN, "identity", owner.run)
+
+    @contextmanager
+    def claiming(self, url: str) -> Iterator[Store]:
+        with reaching(url, self.settings.private) as store:
+            with lock_in(self.root, "identity", self.root, wait=True):
+                owner, journal = self._owner(store), Journal(self.root)
+                run = min(journal.keys(RUN, "identity"), default=owner.run if owner else uuid.uuid4().hex)
+                journal.mark(RUN, "identity", run)
+                ours = Owner(run=run, traits=self.traits or (owner.traits if owner else {}))
+                if ours != owner:
+                    put_small(store, {OWNER: ours.to_bytes()})
+            yield store
+
+    def _owner(self, store: Store, restart: bool = False) -> Owner | None:
+        """None if it is free. Raises if it is not this run's."""
+        owner = read_record(store, OWNER, Owner)
+        if owner is None:
+            others = (url.removeprefix(f"{store.url}/") for url in self.settings.destinations)
+            allowed = {*_NOBODYS, *(url.partition("/")[0] for url in others)}
+            if strangers := sorted(each for each in store.entries() if each not in allowed and each[0] != "."):
+                raise InputError(
+                    f"{store.url}: holds files that are not known as this run's ({few(strangers)}). "
+                    "Name an empty destination, such as a folder inside it."
+                )
+            return None
+        ids = Journal(self.root).keys(RUN, "identity")
+        if restart:
+            cause = "the run that --restart would set aside"
+        elif owner.run in ids:
+            return owner
+        elif ids or not self.traits or find_checkpoints(self.root):
+            cause = f"another run than the one in {self.root}"
+        elif changed := sorted({key for key, _ in self.traits.items() ^ owner.traits.items()}):
+            values = (f"{key} {owner.traits.get(key, 'unset')}, not {self.traits.get(key, 'unset')}" for key in changed)
+            cause = f"another run ({few(values)}). To carry that one on, use its settings"
+        else:
+            return owner
+        raise InputError(f"{store.url}: holds {cause}. For a new run, name a new destination.")

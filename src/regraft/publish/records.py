@@ -1,0 +1,33 @@
+"""The small JSON files that regraft keeps at a destination."""
+
+import json
+from contextlib import suppress
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from regraft.publish.store import Store
+from regraft.publish.transfer import read_small
+from regraft.storage import json_bytes, refuse_later_format
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(self.model_dump())
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+def read_record(store: Store, name: str, kind: type[Kind]) -> Kind | None:
+    """None also if it is damaged, as when its writer was killed."""
+    raw = read_small(store, name)
+    with suppress(ValueError, RecursionError, AttributeError):
+        content = json.loads(raw or b"")
+        refuse_later_format(f"{store.url}/{name}", content.get("format_version"), FORMAT_VERSION)
+        return kind.model_validate(content)
+    return None

@@ -1,0 +1,84 @@
+"""Gives the machine back, once nothing is at work on it and nothing would be lost."""
+
+import logging
+import os
+import shlex
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from regraft.checkpoints.discovery import find_checkpoints, newest_complete
+from regraft.errors import BusyError, RegraftError, UsageError, explaining_os_errors
+from regraft.process.calls import call_in_child
+from regraft.process.supervisor import Command, describe_status, started
+from regraft.publish.activity import our_open_files, why_in_use
+from regraft.publish.owner import Sender
+from regraft.publish.settings import PublishSettings
+from regraft.publish.wiping import HeldBackError, secure
+from regraft.root.journal import lock_in
+
+_TRAINERS_LOCK = "trainer-0"
+_SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
+_COMMAND_SECONDS = 600
+
+log = logging.getLogger(__name__)
+
+
+def release_commands(settings: PublishSettings) -> list[list[str]]:
+    """The command, and for RunPod its spelling in runpodctl before version 2. Raises if it cannot be run."""
+    if isinstance(settings.release, list):
+        commands = [settings.release]
+    elif pod := os.environ.get("RUNPOD_POD_ID", "").strip():
+        verb, older = ("stop", "stop") if settings.release == "stop" else ("delete", "remove")
+        commands = [["runpodctl", "pod", verb, pod], ["runpodctl", older, "pod", pod]]
+    else:
+        raise UsageError("publish.release: RUNPOD_POD_ID is not set, so this is no pod. Give a command, as a list.")
+    if not shutil.which(commands[0][0]):
+        raise UsageError(f"publish.release: there is no program {commands[0][0]}. Install it, or give its whole path.")
+    return commands
+
+
+def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[[], None]) -> None:
+    """`top` is ROOT, or the folder that holds it and its logs. `last_words` is called when nothing is in the way."""
+    root, commands = sender.root, release_commands(sender.settings)
+    newest = newest_complete(checkpoints := find_checkpoints(root))
+    if not checkpoints:
+        raise HeldBackError(f"{root} holds no checkpoint, so the trainer may have saved elsewhere")
+    may_be_training = not trained_here and not (newest and newest.is_end_of_run)
+    try:
+        with explaining_os_errors(root), lock_in(root, _TRAINERS_LOCK, root):
+            _require_quiet(root, may_be_training)
+            call_in_child("the last copies", partial(secure, sender, top, our_open_files()), threading.Event())
+            _require_quiet(root, may_be_training)
+            last_words()
+            os.sync()
+            _run(commands)
+    except BusyError:
+        raise HeldBackError(f"a trainer is alive in {root}") from None
+
+
+def _require_quiet(root: Path, may_be_training: bool) -> None:
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while reason := why_in_use(root, [_TRAINERS_LOCK], may_be_training):
+        if time.monotonic() > deadline:
+            raise HeldBackError(reason)
+        time.sleep(0.5)
+
+
+def _run(commands: list[list[str]]) -> None:
+    for argv in commands:
+        log.info("%s", shlex.join(argv))
+        lines, deadline = [], time.monotonic() + _COMMAND_SECONDS
+        with started(Command(argv)) as child:
+            for new_lines in child.ticks():
+                lines += new_lines
+                if time.monotonic() > deadline:
+                    child.kill()
+        if not child.status:  # Its output is left unsaid: runpodctl prints the pod's variables.
+            return
+        if not any("unknown command" in line for line in lines):
+            break
+    raise RegraftError(f"`{shlex.join(argv)}` {describe_status(child.status or 0)}: {' '.join(lines[-3:])}")

@@ -1,0 +1,114 @@
+"""What a release would wipe, and the copies that must exist first."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from regraft.errors import UnfinishedError, explaining_os_errors
+from regraft.graft.manifest import MANIFEST
+from regraft.publish.backup import COPY, Copy, copy_files
+from regraft.publish.grafts import has_intact_copy
+from regraft.publish.owner import Sender
+from regraft.publish.records import read_record
+from regraft.publish.settings import PublishSettings
+from regraft.publish.transfer import is_intact, reaching
+from regraft.root.journal import Journal
+from regraft.root.survey import survey
+from regraft.root.uploads import Uploads, files_key
+from regraft.wording import few, size_text
+
+POD_VOLUME = Path("/workspace")
+_REST = "rest"
+_NOT_WORTH_A_COPY = ("locks", "marks-v1", "nodes", "tokens")  # In .regraft.
+
+
+class HeldBackError(UnfinishedError):
+    """Releasing the machine could lose something."""
+
+
+def survives(location: str | Path, settings: PublishSettings) -> bool:
+    """Whether a path, a URL or a hub id outlives the release. In doubt, it does not."""
+    if not str(location).startswith("/"):
+        return True
+    path, lasting = Path(location).resolve(), [Path(folder).resolve() for folder in settings.lasting_folders]
+    if settings.release in ("stop", "delete"):
+        existing = next(each for each in (path, *path.parents) if each.exists())
+        if existing.stat().st_dev == Path("/").stat().st_dev:  # The container's disk: a volume is not mounted there.
+            return False
+        # Stopping keeps the pod's volume. Deleting keeps only a network volume, which takes its place.
+        lasting += [POD_VOLUME] * bool(settings.release == "stop" or os.environ.get("RUNPOD_VOLUME_ID"))
+    return any(map(path.is_relative_to, lasting))
+
+
+def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
+    """Returns once every file under `top` that would be wiped has a verified copy. Makes those that are missing."""
+    settings = sender.settings
+    with explaining_os_errors(top):
+        at_stake = _at_stake(top, settings, left_out)
+        before = files_key(top, map(str, at_stake))
+        if rest := sorted(at_stake - _copied(sender, at_stake)):
+            if not settings.backup or not survives(settings.backup, settings):
+                fix = f"{settings.backup} would be wiped too" if settings.backup else "publish.backup is not set"
+                names = dict.fromkeys(path.relative_to(top).parts[0] for path in rest)
+                size = size_text(sum(path.stat().st_size for path in rest))
+                raise HeldBackError(
+                    f"{size} in {top} has no verified copy elsewhere ({few(names)}), and {fix}. "
+                    "If a folder outlives the release, name it in publish.lasting_folders"
+                )
+            with sender.claiming(settings.backup) as store:
+                for folder, names_there in _by_folder(top, rest).items():
+                    copy_files(store, _REST, folder, names_there)
+        if files_key(top, map(str, _at_stake(top, settings, left_out))) != before:
+            raise HeldBackError(f"{top} changed while it was copied, so something is still writing there")
+
+
+def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) -> set[Path]:
+    real_top, seen = top.resolve(), set()
+
+    def walk(path: Path) -> Iterator[Path]:
+        real = path.resolve()
+        is_second_name = path != top and path.is_symlink() and real.is_relative_to(real_top)
+        if is_second_name or real in left_out or (path.parent.name == ".regraft" and path.name in _NOT_WORTH_A_COPY):
+            return
+        if path.is_dir() and real not in seen:
+            seen.add(real)
+            for child in path.iterdir():
+                yield from walk(child)
+        elif path.is_file() and not survives(real, settings):
+            yield path
+
+    return set(walk(top))
+
+
+def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
+    """The files of each published graft, and of the backed-up checkpoint, whose copy is still whole."""
+    root, uploads = sender.root, Uploads(sender.root)
+    copied: set[Path] = set()
+    for entry in survey(root, None):
+        receipt = uploads.published(entry)
+        if receipt and entry.manifest and survives(receipt.url, sender.settings) and entry.graft / MANIFEST in at_stake:
+            if not has_intact_copy(entry, receipt):
+                Journal(root).forget(entry.name, "published")
+                raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
+            copied |= {entry.graft / name for name in (MANIFEST, *entry.manifest.files)}
+        receipt, files = (
+            uploads.backed_up(entry.checkpoint),
+            {entry.checkpoint.path / name for name in entry.checkpoint.files},
+        )
+        if receipt and survives(receipt.url, sender.settings) and files & at_stake:
+            with reaching(receipt.url) as store:
+                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
+                if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
+                    Journal(root).forget(entry.name, "backed-up")
+                    raise HeldBackError(f"the backup of {entry.name} at {receipt.url} has changed. Run it again")
+            copied |= {entry.checkpoint.path / name for name in copy.files}
+    return copied
+
+
+def _by_folder(top: Path, paths: list[Path]) -> dict[Path, list[str]]:
+    """Each subfolder is a copy of its own, so that one that has not changed is not sent twice."""
+    groups: dict[Path, list[str]] = {}
+    for path in paths:
+        first, *others = path.relative_to(top).parts
+        groups.setdefault(top / first if others else top, []).append("/".join(others) or first)
+    return groups

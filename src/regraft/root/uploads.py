@@ -1,0 +1,101 @@
+"""What is to be uploaded, and what has been. It is in the journal, so that every command holds the same files back."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.root.journal import RUN, Journal, MarkKind
+from regraft.root.scores import best_of, content_key
+from regraft.root.survey import Entry, State, cards_of
+from regraft.storage import key_of
+
+
+class Receipt(NamedTuple):
+    """For a copy that was verified."""
+
+    url: str
+    folder: str
+    seal: str
+
+
+def files_key(folder: Path, names: Iterable[str]) -> str:
+    statuses = ((name, (folder / name).stat()) for name in sorted(names))
+    return key_of([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+
+
+class Uploads:
+    def __init__(self, root: Path, journal: Journal | None = None) -> None:
+        self._journal = journal or Journal(root)
+
+    def expect(self, to: str | None, grafts: str, backup: str | None, *, only_these: bool) -> None:
+        """Without `only_these`, a destination that is left out stays expected."""
+        wishes: dict[MarkKind, str | None] = {
+            "publishing": to and f"{key_of(to)}-{grafts}",
+            "backing-up": backup and key_of(backup),
+        }
+        for kind, key in wishes.items():
+            if (key or only_these) and self._journal.keys(RUN, kind) != {key}:
+                self._journal.forget(RUN, kind)
+                if key:
+                    self._journal.mark(RUN, kind, key)
+
+    def unpublished(self, entries: list[Entry]) -> list[Entry]:
+        """The grafts that are still to be published, including those that may yet pass the gate."""
+        if not (wish := self._wish("publishing")):
+            return []
+        best = best_of(cards_of(entries))
+        return [
+            entry
+            for entry in entries
+            if entry.state in (State.GRAFTED, State.FINAL)
+            and not (entry.card and entry.card.gate_failures)
+            and (wish.endswith("-all") or entry.name == best)
+            and not self.published(entry)
+        ]
+
+    def published(self, entry: Entry) -> Receipt | None:
+        is_known = entry.manifest and self._journal.keys(entry.name, "published")
+        return self._receipt(entry.name, "published", self._graft_key(entry)) if is_known else None
+
+    def note_published(self, entry: Entry, receipt: Receipt) -> None:
+        self._journal.forget(entry.name, "published")
+        self._journal.mark(entry.name, "published", self._graft_key(entry), json.dumps(receipt))
+
+    def backed_up(self, checkpoint: Checkpoint) -> Receipt | None:
+        if self._journal.keys(checkpoint.name, "backed-up"):
+            with suppress(FileNotFoundError):
+                key = files_key(checkpoint.path, checkpoint.files)
+                return self._receipt(checkpoint.name, "backed-up", f"{self._wish('backing-up')}-{key}")
+        return None
+
+    def note_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
+        for earlier in self._journal.names("backed-up"):
+            self._journal.forget(earlier, "backed-up")
+        self._journal.mark(name, "backed-up", f"{key_of(receipt.url)}-{key}", json.dumps(receipt))
+
+    def ahead_of_backup(self, checkpoints: list[Checkpoint], resume: Checkpoint | None) -> list[Checkpoint]:
+        """Those after the last that was backed up, through the resume checkpoint."""
+        if not (wish := self._wish("backing-up")) or resume is None:
+            return []
+        ahead: list[Checkpoint] = []
+        for checkpoint in checkpoints[: checkpoints.index(resume) + 1]:
+            is_backed_up = any(key.startswith(wish) for key in self._journal.keys(checkpoint.name, "backed-up"))
+            ahead = [] if is_backed_up else [*ahead, checkpoint]
+        return ahead
+
+    def _wish(self, kind: MarkKind) -> str:
+        return min(self._journal.keys(RUN, kind), default="")
+
+    def _graft_key(self, entry: Entry) -> str:
+        """With the scores', since the model card gives them."""
+        assert entry.manifest
+        scores = entry.card.measured_with if entry.card else ""
+        return f"{self._wish('publishing')}-{content_key(entry.manifest)}-{scores}"
+
+    def _receipt(self, name: str, kind: MarkKind, key: str) -> Receipt | None:
+        with suppress(ValueError, TypeError):
+            return Receipt(*json.loads(self._journal.text(name, kind, key)))
+        return None

@@ -1,0 +1,172 @@
+"""Has the children that graft and verify started on the nodes of a Ray cluster, by prefect-ray's task runner.
+
+The runner lives in a child of ours. Ray ends a process that loses its cluster, and the flow's may have a trainer.
+"""
+
+import logging
+import os
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from prefect.context import hydrated_context, serialize_context
+
+from regraft.errors import BusyError, InputError, PassingError, RegraftError, StoppedError, UsageError
+from regraft.graft.sources import Donors
+from regraft.process.calls import Result, call_in_child
+from regraft.root.journal import lock_in
+from regraft.tasks.policy import step
+from regraft.wording import counted
+
+_CONNECT_SECONDS = 10
+
+log = logging.getLogger(__name__)
+Lines = list[tuple[int, str]]  # Log records: each one's level and text.
+
+
+class Cluster:
+    """A `Caller`. Each call goes to the node that has the fewest, or to any other if that one is gone."""
+
+    def __init__(self, address: str, root: Path, donors: Donors, stop: threading.Event) -> None:
+        if not find_spec("prefect_ray"):
+            raise UsageError("graft.cluster needs prefect-ray. In a checkout: pip install '.[ray]'")
+        self._address, self._choosing = address, threading.Lock()
+        root.mkdir(parents=True, exist_ok=True)
+        lock = f"cluster-{os.urandom(4).hex()}"
+        with lock_in(root, lock, root):
+            check = partial(_check_node, root, lock, donors, version("regraft"))
+            nodes = call_in_child(address, partial(_checked_nodes, address, _context(), check), stop)
+        self._calls, self.size = Counter(dict.fromkeys(nodes, 0)), len(nodes)
+        log.info("grafting on %s of the Ray cluster %s", counted(self.size, "node"), address)
+
+    def __call__(
+        self,
+        subject: str,
+        call: Callable[[], Result],
+        stop: threading.Event,
+        *,
+        python: str | None,
+        background: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Result:
+        with self._choosing:
+            node = min(self._calls, key=self._calls.__getitem__)
+            self._calls[node] += 1
+        try:
+            there = partial(_in_child, subject, call, python, background)
+            outcome: Result | RegraftError = call_in_child(
+                subject, partial(_on_node, self._address, _context(), node, subject, there), stop
+            )
+        except StoppedError:
+            raise
+        except RegraftError as error:  # The call's own errors come back as its outcome.
+            raise PassingError(f"{subject}: the Ray cluster failed: {error}") from None
+        finally:
+            with self._choosing:
+                self._calls[node] -= 1
+        if isinstance(outcome, RegraftError):
+            raise outcome
+        return outcome
+
+
+def _context() -> bytes:
+    return bytes(cloudpickle.dumps(serialize_context()))
+
+
+@contextmanager
+def _task_runner(address: str, context: bytes) -> Iterator[Any]:
+    from prefect_ray.task_runners import RayTaskRunner
+
+    try:
+        if address != "auto":  # Ray would keep trying for many minutes.
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        # Given `auto` as its own address, the runner would start a new cluster.
+        runner = RayTaskRunner(init_kwargs={"address": address, "log_to_driver": False})
+        with hydrated_context(cloudpickle.loads(context)), runner:
+            yield runner
+    except (OSError, OverflowError) as error:
+        raise PassingError(
+            f"{address}: no Ray cluster answers ({error}). Start it, or correct graft.cluster."
+        ) from None
+
+
+def _submit(runner: Any, node: str, subject: str, call: Callable[[], object], *, or_another: bool) -> Any:
+    from prefect_ray.context import remote_options
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # Ray itself runs a task again whose worker dies.
+    with remote_options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=or_another)):
+        return runner.submit(on_a_node, {"subject": subject, "call": call})
+
+
+def _outcome(future: Any) -> Any:
+    try:
+        outcome, lines = future.result()
+    except Exception as error:  # Ray has many kinds, for lost workers and for code that a node cannot load.
+        cause = str(error).strip().rpartition("\n")[2]
+        raise PassingError(f"{type(error).__name__}: {cause} Is every node up, with regraft installed?") from None
+    for level, text in lines:
+        log.log(level, "%s", text)
+    return outcome
+
+
+def _on_node(address: str, context: bytes, node: str, subject: str, call: Callable[[], object]) -> Any:
+    with _task_runner(address, context) as runner:
+        return _outcome(_submit(runner, node, subject, call, or_another=True))
+
+
+def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> list[str]:
+    """Those with CPUs: a head that is started with none is not meant to work."""
+    import ray
+
+    with _task_runner(address, context) as runner:
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        if not nodes:
+            raise PassingError(f"{address}: has no node with a CPU. Start a worker with `ray start --address`.")
+        for future in [_submit(runner, node, "check", check, or_another=False) for node in nodes]:
+            if error := _outcome(future):
+                raise error
+    return nodes
+
+
+@step("{subject} on a node")
+def on_a_node(subject: str, call: Callable[[], object]) -> tuple[object, Lines]:
+    """The log goes back with the outcome, since a node may not reach Prefect's server."""
+    ours, kept = logging.getLogger("regraft"), BufferingHandler(10_000)
+    ours.handlers = [kept]
+    ours.setLevel(logging.INFO)
+    try:
+        outcome = call()
+    except RegraftError as error:
+        outcome = error
+    return outcome, [(record.levelno, record.getMessage()) for record in kept.buffer]
+
+
+def _in_child(subject: str, call: Callable[[], Result], python: str | None, background: bool) -> Result:
+    import ray
+
+    log.info("%s: on node %s (%s)", subject, ray.get_runtime_context().get_node_id()[:8], socket.gethostname())
+    return call_in_child(subject, call, threading.Event(), python=python, background=background)
+
+
+def _check_node(root: Path, lock: str, donors: Donors, our_version: str) -> None:
+    node = f"the Ray node {socket.gethostname()}"
+    if version("regraft") != our_version:
+        raise InputError(f"{node} has regraft {version('regraft')}, not {our_version}. Install the same on all.")
+    for source in donors.by_role().values():
+        if not source.folder.is_dir():
+            raise InputError(f"{source.folder}: {node} does not see it. Put it, or HF_HOME, on the shared storage.")
+    with suppress(BusyError):  # As it should be: the flow holds this lock.
+        with suppress(OSError), lock_in(root, lock, root):
+            pass
+        raise InputError(f"{root}: {node} does not share it, or its locks. Mount it there at this path, with flock.")

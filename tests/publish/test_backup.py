@@ -1,0 +1,108 @@
+import shutil
+
+import pytest
+
+from regraft import RegraftError
+from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.config import load_run_config
+from regraft.launch.traits import traits_of
+from regraft.publish import backup, file_stores
+from regraft.publish.owner import Sender
+from regraft.publish.settings import PublishSettings
+from tests.support.commands import sabotage
+from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
+
+
+@pytest.fixture
+def sender(root, tmp_path):
+    return Sender(root, PublishSettings(backup=tmp_path / "backup"), {"model.base": "b"})
+
+
+def back_up(sender):
+    return backup.back_up(sender, resume_point(find_checkpoints(sender.root)))
+
+
+def copies(folder):
+    return sorted(path.parent.name.partition(".")[0] for path in folder.glob("backup/resume/*/regraft-copy.json"))
+
+
+def test_a_run_that_is_killed_and_wiped_ends_with_the_same_weights(flow, train, config, family, tmp_path, cli):
+    steps, root = ("train.args.max_steps=8", "train.args.save_steps=4"), tmp_path / "out"
+    train(config(*steps, "output_dir=calm"))
+    path = config(*steps, "retention={}", "publish={to: ./published, backup: ./backup}")
+    command = flow("run", path, env=sabotage(tmp_path, hang_in_step=6))
+    command.wait_for("checkpoint-4 is backed up")
+    command.kill_all()
+    shutil.rmtree(root)
+
+    other = cli("preflight", path, "--set", "train.args.learning_rate=0.1", status=1)
+    assert "holds another run (train.args.learning_rate 0.0001, not 0.1)" in other
+    assert "resuming from checkpoint-4" in flow("run", path).finish()
+    assert_same(weights(root / "checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))
+    assert copies(tmp_path) == ["checkpoint-8"]
+    assert sorted(each.name for each in tmp_path.glob("published/checkpoint*")) == ["checkpoint-4", "checkpoint-8"]
+    assert "--restart would set aside" in cli("preflight", path, "--restart", status=1)
+
+
+def test_the_older_copy_goes_only_once_the_newer_is_verified(sender, root, family, tmp_path, monkeypatch):
+    back_up(sender)
+    older = snapshot(tmp_path / "backup")
+    add_checkpoint(root, family, 200)
+    with monkeypatch.context() as patch:
+        patch.setattr(file_stores, "drop_from_cache", lambda path: path.name == "optimizer.pt" and flip_byte(path))
+        with pytest.raises(RegraftError, match=r"optimizer\.pt came back changed"):
+            back_up(sender)
+    assert older.items() <= snapshot(tmp_path / "backup").items()
+    assert copies(tmp_path) == ["checkpoint-100"]
+    back_up(sender)
+    assert [path.name.partition(".")[0] for path in (tmp_path / "backup/resume").iterdir()] == ["checkpoint-200"]
+
+
+def test_a_failing_backup_holds_every_checkpoint_since_the_last_copy(merge, root, tmp_path):
+    (tmp_path / "backup").write_text("a file is in the way")
+    before = snapshot(root)
+    with pytest.raises(RegraftError, match="the backup"):
+        merge(publish={"backup": tmp_path / "backup"}, retention={})
+    assert before.items() <= snapshot(root).items()
+
+
+def test_a_restore_brings_back_every_file_and_its_time_or_nothing(sender, root, tmp_path):
+    (root / "checkpoint-100/my state").mkdir()
+    (root / "checkpoint-100/my state/empty").touch()
+    folder = back_up(sender)
+    before, time = snapshot(root / "checkpoint-100"), (root / "checkpoint-100/optimizer.pt").stat().st_mtime_ns
+    shutil.rmtree(root)
+    damaged = tmp_path / folder / "files/scheduler.pt"
+    flip_byte(damaged)
+    with pytest.raises(RegraftError, match=r"scheduler\.pt: is missing, or does not match"):
+        backup.restore(sender)
+    assert not find_checkpoints(root)
+    flip_byte(damaged)
+    (tmp_path / folder / "files/optimizer.pt").unlink()  # It has arrived already, and is not asked for again.
+    assert backup.restore(sender) == "checkpoint-100"
+    assert snapshot(root / "checkpoint-100") == before
+    assert (root / "checkpoint-100/optimizer.pt").stat().st_mtime_ns == time
+    assert backup.restore(sender) is None
+
+
+def test_a_disk_that_is_behind_takes_the_backup_and_never_replaces_it(sender, root):
+    back_up(sender)
+    (root / "checkpoint-100/optimizer.pt").unlink()
+    with pytest.raises(RegraftError, match="holds checkpoint-100, which is newer than checkpoint-10"):
+        back_up(sender)
+    assert backup.restore(sender) == "checkpoint-100"
+    assert resume_point(find_checkpoints(root)).name == "checkpoint-100"
+    assert list(root.glob("set-aside/*/checkpoint-100/model.safetensors"))
+
+
+def test_a_run_is_known_by_its_models_data_and_settings_not_by_its_machine(config, family, tmp_path):
+    def traits(*assignments):
+        return traits_of(load_run_config(config(*assignments)).job())
+
+    first = traits()
+    shutil.copytree(family.base, tmp_path / "elsewhere", copy_function=shutil.copyfile)
+    assert first == traits("model.base=elsewhere", "output_dir=other", "train.args.max_steps=9", "train.processes=2")
+    assert first != traits("model.base=instruct")
+    assert first != traits("train.args.seed=1")
+    (tmp_path / "corpus.jsonl").write_text('{"text": "other"}')
+    assert first != traits()

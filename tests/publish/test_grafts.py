@@ -1,0 +1,176 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from regraft import RegraftError, verify_output
+from regraft.errors import UsageError
+from regraft.graft.manifest import read_manifest
+from regraft.publish.card import model_card
+from regraft.publish.owner import Sender
+from regraft.publish.settings import PublishSettings
+from regraft.root.scores import Measure, Scorecard, content_key, write_card
+from tests.support.hub import READ_TOKEN, REPOSITORY, TOKEN, serving_hub
+from tests.support.models import flip_byte, load_whole, snapshot
+
+NAMES = ["checkpoint-9", "checkpoint-10", "checkpoint-100"]
+
+
+@pytest.fixture
+def to(tmp_path):
+    return tmp_path / "published"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with serving_hub() as fake:
+        for name, value in fake.env.items():
+            monkeypatch.setenv(name, value)
+        yield fake
+
+
+def score(root, **losses):
+    """Verdicts, as an earlier evaluation left them. None fails the gate."""
+    for name, loss in losses.items():
+        name = name.replace("_", "-")
+        card = Scorecard(
+            metrics={"domain_loss": Measure(value=loss or 0, low=0, high=9)},
+            model=content_key(read_manifest(root / name / "residued")),
+            gate_failures=[] if loss else ["it is broken"],
+            **dict.fromkeys(("judged_with", "measured_with"), "exam"),
+            ranked_by="domain_loss",
+        )
+        write_card(root, name, card)
+
+
+def test_each_graft_is_published_once_with_its_card_and_then_cleaned_up(merge, root, to, cli, states):
+    merge(publish={"to": to}, retention={})
+    for name in NAMES:
+        assert verify_output(to / name) == read_manifest(root / name / "residued")
+        assert max((to / name).iterdir(), key=lambda path: (path.stat().st_mtime_ns, path.name)).name == "regraft.json"
+    load_whole(to / NAMES[0])
+    card = (to / NAMES[0] / "README.md").read_text()
+    assert "| instruct | instruct |" in card
+    assert str(root) not in card
+    assert list(states(root).values()) == ["final", "final", "grafted"]
+    assert f"published: {to / NAMES[0]}" in cli("status", root)
+    times = {path: path.stat().st_mtime_ns for path in to.rglob("*")}
+    merge(publish={"to": to})
+    assert times == {path: path.stat().st_mtime_ns for path in to.rglob("*")}
+
+    assert "verified" in cli("verify", f"file://{to}/{NAMES[0]}")
+    flip_byte(to / NAMES[0] / "model.safetensors")
+    assert "model.safetensors is missing, or does not match" in cli("verify", f"file://{to}/{NAMES[0]}", status=1)
+
+
+def test_a_failed_upload_holds_its_checkpoint_from_every_command(merge, root, to, cli):
+    to.write_text("a file is in the way")
+    before = snapshot(root)
+    with pytest.raises(RegraftError, match=r"3 failed(.|\n)*the upload of checkpoint-9"):
+        merge(publish={"to": to}, retention={})
+    assert "its graft is not published yet" in cli("clean", root)
+    merge(retention={})
+    assert before.items() <= snapshot(root).items()
+    assert "from 2 checkpoints" in cli("clean", root, "--set", "retention.allow_unpublished=true")
+
+
+def test_a_published_graft_is_never_replaced(merge, to):
+    merge(publish={"to": to})
+    before = snapshot(to)
+    merge(publish={"to": to}, graft={"scale": 0.5})
+    assert before.items() <= snapshot(to).items()
+    assert verify_output(to / "checkpoint-9.2").options.scale == 0.5
+
+
+def test_a_graft_that_rotted_on_the_disk_is_made_again_before_it_counts(merge, root, to):
+    merge()
+    flip_byte(root / "checkpoint-9/residued/model.safetensors")
+    merge(publish={"to": to})
+    assert verify_output(to / "checkpoint-9") == verify_output(root / "checkpoint-9/residued")
+
+
+def test_a_graft_that_failed_the_gate_is_not_published(merge, root, to):
+    merge()
+    score(root, checkpoint_9=2.5, checkpoint_10=None, checkpoint_100=3)
+    merge(publish={"to": to})
+    assert sorted(path.name for path in to.glob("checkpoint-*")) == ["checkpoint-100", "checkpoint-9"]
+    assert "| domain_loss | 2.500 (0.000 to 9.000) |" in (to / "checkpoint-9/README.md").read_text()
+
+
+def test_a_destination_with_another_run_or_other_files_is_refused(merge, root, to, tmp_path):
+    merge(publish={"to": to})
+    other = shutil.copytree(root, tmp_path / "other", ignore=shutil.ignore_patterns(".regraft"))
+    for url, cause in ((to, "holds another run"), (tmp_path / "base", "config.json"), (other / "x", "own folder")):
+        with pytest.raises(RegraftError, match=cause):
+            Sender(other, PublishSettings(to=url)).check(str(url))
+
+
+def test_the_best_goes_to_the_top_of_a_private_repository_and_an_interrupted_upload_carries_on(merge, root, hub):
+    merge()
+    score(root, checkpoint_9=3, checkpoint_10=2, checkpoint_100=4)
+    publish = {"to": REPOSITORY, "grafts": "best"}
+    hub.refuses_weights = True
+    with pytest.raises(RegraftError, match="the upload of checkpoint-10"):
+        merge(publish=publish)
+    assert "regraft.json" not in hub.files
+    hub.refuses_weights = False
+    merge(publish=publish)
+    assert (hub.private, len(hub.uploads)) == (True, 1)
+    assert snapshot(root / "checkpoint-10/residued").items() <= hub.files.items()
+    assert hub.commits[-2:] == [["regraft.json"], ["regraft-best.json"]]
+
+    # As after a restore: the winner is on no disk here, and a worse graft must not take its place.
+    shutil.rmtree(root / "checkpoint-10")
+    merge(publish=publish)
+    assert json.loads(hub.files["regraft-best.json"])["name"] == "checkpoint-10"
+    assert "checkpoint-9/regraft.json" in hub.files
+
+
+def test_a_public_repository_or_a_token_that_cannot_write_is_refused(merging, hub, start):
+    hub.private = False
+    assert "is public" in merging(to=REPOSITORY).finish(1)
+    output = merging(to=REPOSITORY, private=False, env={"HF_TOKEN": READ_TOKEN}).finish(1)
+    assert "403" in output
+    assert READ_TOKEN not in output
+    assert not hub.commits
+
+
+def test_a_token_comes_from_a_secret_block_and_is_never_shown(merging, hub, start, server, monkeypatch):
+    save = f"from prefect.blocks.system import Secret; Secret(value={TOKEN!r}).save('hub-token', overwrite=True)"
+    start("python", "-c", save, env={"PREFECT_API_URL": server}).finish()
+    monkeypatch.delenv("HF_TOKEN")
+    output = merging(to=f"hf://{REPOSITORY}", secrets={"HF_TOKEN": "hub-token"}).finish()
+    assert "it published 3" in output
+    assert TOKEN not in output
+    assert b"subfolder='checkpoint-" in hub.files["README.md"]
+    verify = start("regraft", "verify", f"hf://{REPOSITORY}/checkpoint-9", env={"HF_TOKEN": TOKEN})
+    assert "verified" in verify.finish()
+
+
+def test_a_users_text_stays_text_in_the_card(merge, root):
+    merge()
+    manifest = read_manifest(root / "checkpoint-9/residued")
+    manifest.report.warnings.append("<script>x</script> | [a](b)\n# c")
+    _, metadata, body = model_card("*run*", manifest, {}, None, "").decode().split("---\n", 2)
+    assert yaml.safe_load(metadata)["library_name"] == "transformers"
+    assert not any(markup in body for markup in ("<script", "[a]", "\n# c", "*run*"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("to=s3://key:hunter2/x@bucket/run", "credentials"),
+        ("backup=az://box/run?sig=hunter2", "credentials"),
+        ("backup=hf://me/model", "history"),
+        ("to=https://example.org/x", "can be written"),
+        ("grafts=best", "evaluate"),
+        ("release=poweroff", "as a list"),
+        ("release=[halt, --token, hunter2]", "in clear"),
+        ("secrets={HF_TOKEN: hf_hunter2}", "never the secret itself"),
+    ],
+)
+def test_a_wrong_setting_is_wrong_usage_and_echoes_no_secret(cli, config, setting, cause):
+    output = cli("run", config(), "--set", f"publish.{setting}", "--dry-run", status=UsageError.exit_status)
+    assert cause in output
+    assert "hunter2" not in output
