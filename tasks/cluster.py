@@ -40,11 +40,12 @@ class Cluster:
         if not find_spec("prefect_ray"):
             raise UsageError("graft.cluster needs prefect-ray. In a checkout: pip install '.[ray]'")
         self._address, self._choosing = address, threading.Lock()
+        self._context = cloudpickle.dumps(serialize_context())  # The flow's. A task's holds the run, and its locks.
         root.mkdir(parents=True, exist_ok=True)
         lock = f"cluster-{os.urandom(4).hex()}"
         with lock_in(root, lock, root):
             check = partial(_check_node, root, lock, donors, version("regraft"))
-            nodes = call_in_child(address, partial(_checked_nodes, address, _context(), check), stop)
+            nodes = call_in_child(address, partial(_checked_nodes, address, self._context, check), stop)
         self._calls, self.size = Counter(dict.fromkeys(nodes, 0)), len(nodes)
         log.info("grafting on %s of the Ray cluster %s", counted(self.size, "node"), address)
 
@@ -64,7 +65,7 @@ class Cluster:
         try:
             there = partial(_in_child, subject, call, python, background)
             outcome: Result | RegraftError = call_in_child(
-                subject, partial(_on_node, self._address, _context(), node, subject, there), stop
+                subject, partial(_on_node, self._address, self._context, node, subject, there), stop
             )
         except StoppedError:
             raise
@@ -76,10 +77,6 @@ class Cluster:
         if isinstance(outcome, RegraftError):
             raise outcome
         return outcome
-
-
-def _context() -> bytes:
-    return bytes(cloudpickle.dumps(serialize_context()))
 
 
 @contextmanager

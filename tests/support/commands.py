@@ -77,7 +77,11 @@ class Started:
         return self.output
 
     def kill_all(self):
-        for process in self.processes():
+        processes = self.processes()
+        for process in list(processes):  # One that sets its own title, as Ray's do, hides its variables.
+            with suppress(psutil.Error):
+                processes += process.children(recursive=True)
+        for process in processes:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
