@@ -31,8 +31,12 @@ CONFIGS = {
     # 29,952 experts' matrices of 64 kB each, and 705 others.
     "30000-tensors": Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],
-        **{"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 128, "num_hidden_layers": 78},
-        **{"num_attention_heads": 4, "num_key_value_heads": 2},
+        hidden_size=256,
+        moe_intermediate_size=128,
+        num_experts=128,
+        num_hidden_layers=78,
+        num_attention_heads=4,
+        num_key_value_heads=2,
         **COMMON,
     ),
 }

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -59,3 +60,14 @@ def test_a_merge_without_a_residual_or_a_root_says_what_to_give(cli, root):
     assert "--residual DIR" in cli("merge", root, status=2)
     assert "ROOT" in cli("merge", status=2)
     assert "no such folder" in cli("status", root / "typo", status=1)
+
+
+def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli("init")
+    assert "nothing is deleted" in cli("run", "regraft.yaml", "--dry-run")
+    text = re.sub(r"^# (?= |\w+:)", "", (path := tmp_path / "regraft.yaml").read_text(), flags=re.MULTILINE)
+    path.write_text(text)
+    assert "s3://bucket/run-backup" in cli("run", path, "--dry-run")
+    assert "is there already" in cli("init", status=2)
+    assert path.read_text() == text

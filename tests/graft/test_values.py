@@ -20,6 +20,7 @@ from tests.support.models import (
     moved,
     rewrite,
     save,
+    tokenizer,
     weights,
 )
 
@@ -148,3 +149,25 @@ def test_a_checkpoint_trained_from_the_instruct_model_is_warned_of(family, graft
     report = graft().report
     assert report.doubtful_lineage
     assert "twice" in report.warnings[0]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_rows_past_the_bases_vocabulary_in_the_packages_residual_are_the_instruct_models(family, graft, out, file):
+    instruct = load_whole(family.instruct)
+    instruct.resize_token_embeddings(34, mean_resizing=False)
+    residual = torch.load(family.residual / "adapter_model.bin")
+    for name in (EMBEDDING, "lm_head.weight"):
+        residual[name] = torch.cat([residual[name], instruct.state_dict()[name][32:]])
+    (family.residual / "adapter_model.bin").unlink()
+    (save_file if file.endswith("safetensors") else torch.save)(residual, family.residual / file)
+    (family.residual / "config.json").write_text('{"residuals_version": "0.3.2"}')
+    tokenizer(chat=True, added=["<|tool|>", "<|end|>"], eos="<|end|>").save_pretrained(family.residual)
+    graft(residual=family.residual, save_dtype="fp32")
+    grafted = load_whole(out)
+    assert torch.equal(grafted.state_dict()[EMBEDDING][32:], instruct.state_dict()[EMBEDDING][32:])
+    assert 33 in grafted.generation_config.eos_token_id
+
+
+def test_a_residual_with_no_chat_settings_says_that_the_instruct_model_would_add_them(family, graft):
+    assert "Add --instruct I" in graft(residual=family.residual).report.warnings[0]
+    assert not graft(residual=family.residual, instruct=family.instruct).report.warnings

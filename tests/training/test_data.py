@@ -103,3 +103,9 @@ def test_a_hub_id_is_read_through_the_datasets_library(load, words, tmp_path, mo
     assert [words.decode(row["input_ids"]) for row in load("org/set")[0]] == ["w1 w2 w3 </s>", "w4 w5 </s>"]
     with pytest.raises(InputError, match=r"org/set.*the split"):
         load({"path": "org/set", "split": "typo"})
+
+
+def test_a_record_past_the_limit_is_refused_by_its_line(tmp_path):
+    (tmp_path / "long.jsonl").write_text('{"text": "w1"}\n' + "x" * (MAX_RECORD_CHARACTERS + 1))
+    with pytest.raises(InputError, match=r"long.jsonl, line 2: is longer than the limit"):
+        list(json_rows(tmp_path / "long.jsonl"))

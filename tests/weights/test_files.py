@@ -4,13 +4,13 @@ from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from regraft.errors import InputError
 from regraft.storage import drop_from_cache
-from regraft.weights import direct
+from regraft.weights import direct, header
 from regraft.weights.index import open_weights
 
 TENSORS = {
@@ -95,6 +95,60 @@ def test_changed_bytes_give_whole_tensors_or_our_error(tmp_path_factory, name, e
     with suppress(InputError):
         for tensor in open_weights(path.parent).tensors.values():
             assert len(tensor.read(0, tensor.count)) == tensor.count * tensor.dtype.size
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+SIZE = st.integers(0, 4)
+ENTRIES = st.fixed_dictionaries(
+    {
+        "dtype": st.sampled_from(["U8", "BF16", "F4"]) | JSON,
+        "shape": st.lists(SIZE, max_size=2) | JSON,
+        "data_offsets": st.lists(SIZE, min_size=2, max_size=2) | JSON,
+    }
+)
+
+
+@given(entries=st.dictionaries(st.sampled_from(["a", "b", "__metadata__"]), ENTRIES | JSON, max_size=2), size=SIZE)
+@example(entries={"a": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}}, size=4)
+def test_any_header_gives_tensors_that_fill_the_file_or_our_error(tmp_path_factory, entries, size):
+    path = tmp_path_factory.mktemp("fuzz") / "model.safetensors"
+    path.write_bytes(with_header(json.dumps(entries), bytes(size)))
+    with suppress(InputError):
+        assert sum(len(each.read(0, each.count)) for each in open_weights(path).tensors.values()) == size
+
+
+SHARDS = st.sampled_from(["a.safetensors", "../a.safetensors", "/", "", ".", "a\0", "model.safetensors.index.json"])
+
+
+@given(
+    index=st.dictionaries(st.sampled_from([*TENSORS, "x"]), SHARDS | JSON, max_size=3).map(
+        lambda each: {"weight_map": each}
+    )
+    | JSON
+)
+@example(index={"weight_map": {"ids": "a.safetensors"}})
+def test_any_index_gives_the_shards_beside_it_or_our_error(tmp_path_factory, index):
+    folder = tmp_path_factory.mktemp("fuzz") / "model"
+    folder.mkdir()
+    save_file(TENSORS, folder / "a.safetensors")
+    save_file({"x": torch.ones(1)}, folder.parent / "a.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with suppress(InputError):
+        assert_reads_as(folder, TENSORS)
+
+
+def test_too_many_tensors_are_refused_before_they_are_parsed_or_opened(tmp_path):
+    count = header.MAX_TENSORS + 1
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(range(count), "a")}))
+    with pytest.raises(InputError, match=r"index.json: has 500,001 tensors, and the limit is 500,000"):
+        open_weights(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(with_header('"data_offsets"' * count))
+    with pytest.raises(InputError, match=r"model.safetensors: has 500,001 tensors"):
+        open_weights(tmp_path)
 
 
 def test_a_file_that_is_not_cached_reads_the_same_and_stays_out_of_the_cache(tmp_path):

@@ -19,6 +19,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         subparser.set_defaults(handler=handler)
         return subparser
 
+    init = command("init", "starting:init", "write a commented starter config")
+    init.add_argument("config", metavar="FILE", nargs="?", default=".", help="default: regraft.yaml")
+
     run = command("run", "training:run", "preflight, train, and graft each checkpoint, as a Prefect flow")
     run.add_argument("config", metavar="CONFIG")
     _run_options(run)

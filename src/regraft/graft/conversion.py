@@ -4,6 +4,7 @@ The table is a list of torch operations. It is run on tensors that have no value
 a view, so that the values can later be streamed from where they lie.
 """
 
+import json
 from typing import Any
 
 import torch
@@ -28,11 +29,11 @@ def in_one_spelling(
     if model is None:
         return target, donors
     spelling = _Spelling(model)
-    target = spelling.as_on_disk(target)
+    target = spelling.as_on_disk(spelling.unwrapped(target))
     names = {spelling.key(name): name for name in target}
     renamed = {}
     for role, donor in donors.items():
-        tensors = spelling.as_on_disk(donor)
+        tensors = spelling.as_on_disk(spelling.unwrapped(donor))
         # A multimodal model's fused experts, where the target is its language model alone.
         strays = {spelling.key(name): name for name in tensors if spelling.key(name) not in names}
         fused = {key: tensors[name] for key, name in strays.items() if key in spelling.only_in_memory}
@@ -45,14 +46,19 @@ def in_one_spelling(
     return target, renamed
 
 
+def tied_names(config: dict[str, Any]) -> dict[str, str]:
+    """Each second name of a tensor, with the name that it is saved under."""
+    return dict(getattr(empty_model(config), "all_tied_weights_keys", None) or {})
+
+
 def empty_model(config: dict[str, Any]) -> Any:
     """The architecture with no weights, or None unless transformers itself has its code."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
-            {key: value for key, value in config.items() if key != "quantization_config"}
-        )
+        plain = json.loads(json.dumps(config), object_hook=_with_special_floats)
+        plain.pop("quantization_config", None)
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(plain)
         # FSDP and DeepSpeed saves can name a wrapper class here.
         named = getattr(transformers, (config.get("architectures") or ["unnamed"])[0], None)
         with torch.device("meta"):
@@ -61,6 +67,11 @@ def empty_model(config: dict[str, Any]) -> Any:
         return None
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def _with_special_floats(section: dict[str, Any]) -> Any:
+    """transformers saves infinity, which state-space models have as a limit, as `{"__float__": "Infinity"}`."""
+    return float(section["__float__"]) if section.keys() == {"__float__"} else section
 
 
 class _Spelling:
@@ -75,6 +86,15 @@ class _Spelling:
         if name in self._in_memory:
             return name
         return str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
+
+    def unwrapped(self, tensors: Tensors) -> Tensors:
+        """A wrapper such as a Lightning module holds the model as an attribute, whose name starts all the others."""
+        for depth in (1, 2) if self._in_memory.keys().isdisjoint(tensors) else ():
+            inner = {name.split(".", depth)[-1]: tensor for name, tensor in tensors.items()}
+            prefixes = {tuple(name.split(".")[:depth]) for name in tensors}
+            if len(prefixes) == 1 and not self._in_memory.keys().isdisjoint(inner):
+                return inner
+        return tensors
 
     def as_on_disk(self, tensors: Tensors) -> Tensors:
         if self.only_in_memory.isdisjoint(tensors):

@@ -1,7 +1,7 @@
 """regraft.json: what an output was made from, and what its files must hold."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -67,7 +67,12 @@ class Manifest:
         return sum(record.size for record in self.files.values())
 
     def to_bytes(self) -> bytes:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        # The report is plain already, and asdict would copy each of its names.
+        content = {
+            "format_version": FORMAT_VERSION,
+            **asdict(replace(self, report=Report())),
+            "report": vars(self.report),
+        }
         return json_bytes(content | {"checksum": _checksum(content)})
 
 

@@ -9,6 +9,7 @@ from regraft.weights.samples import are_equal, look_alike
 from regraft.weights.tensors import Tensor
 
 Tensors = dict[str, Tensor]
+_MOST_TIES = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,37 @@ def match(
         donor_tied = is_tied(donor_configs[role]) if donor_configs[role] else tied
         aligned[role] = _with_ties_resolved(donor, donor_tied, target, tied)
         second_names |= donor.keys() - aligned[role].keys()
-    return Matched(target, aligned, sorted(second_names))
+    matched = Matched(target, aligned, sorted(second_names))
+    if any(_has_a_twin(*pair) for donor in aligned.values() for pair in ((target, donor), (donor, target))):
+        from regraft.graft.conversion import tied_names
+
+        return _with_declared_ties(matched, tied_names(config))
+    return matched
+
+
+def _has_a_twin(tensors: Tensors, other: Tensors) -> bool:
+    """Whether one that `other` lacks has the values of another: a tie under a name that says nothing of it."""
+    strays = [name for name in tensors if name not in other and not is_computed_buffer(name)]
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype.floating} if strays else {}
+    return len(strays) <= _MOST_TIES and any(
+        name != stray and look_alike(floats[stray], floats[name]) for stray in floats.keys() & strays for name in floats
+    )
+
+
+def _with_declared_ties(matched: Matched, ties: dict[str, str]) -> Matched:
+    target, donors = dict(matched.target), {role: dict(donor) for role, donor in matched.donors.items()}
+    second_names = set(matched.tied)
+    for second, first in ties.items():
+        if second in target and first in target and are_equal(target[second], target[first]):
+            del target[second]
+        for donor in donors.values():
+            for name, twin in ((first, second), (second, first)):
+                if name in target and twin in donor:
+                    donor.setdefault(name, donor[twin])
+            if second not in target and first in target:
+                donor.pop(second, None)
+                second_names.add(second)
+    return Matched(target, donors, sorted(second_names))
 
 
 def _spelled_differently(target: Tensors, donor: Tensors) -> bool:

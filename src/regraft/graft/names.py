@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
 from regraft.errors import InputError
 from regraft.weights.tensors import Tensor
@@ -27,7 +29,8 @@ _LAYER_LISTS = ("layers", "layer", "blocks", "block", "h")
 
 
 def without_wrappers(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+    """A quick look first, since a model can have a hundred thousand names."""
+    return _WRAPPERS.sub("", name) if "._" in name or name.startswith(("_", "module", "model_")) else name
 
 
 def plain_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -39,24 +42,44 @@ def plain_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return plain
 
 
+class _Role(NamedTuple):
+    is_head: bool
+    is_vocabulary: bool
+    is_computed_buffer: bool
+    may_pass_through: bool
+
+
+@lru_cache(maxsize=4096)
+def _role_of_ending(*parts: str) -> _Role:
+    ending = ".".join(parts)
+    head, embedding, computed, passing = (
+        each.search(ending) is not None for each in (_HEAD, _INPUT_EMBEDDING, _COMPUTED_BUFFER, _MAY_PASS_THROUGH)
+    )
+    return _Role(head, head or embedding, computed, head or embedding or computed or passing)
+
+
+@lru_cache(maxsize=1 << 17)
+def _role(name: str) -> _Role:
+    """No pattern looks past a name's last three parts, which thousands of experts share."""
+    return _role_of_ending(*name.rsplit(".", 3)[-3:])
+
+
 def is_head(name: str) -> bool:
-    return _HEAD.search(name) is not None
+    return _role(name).is_head
 
 
 def is_vocabulary(name: str) -> bool:
     """Whether the tensor has one row for each token."""
-    return is_head(name) or _INPUT_EMBEDDING.search(name) is not None
+    return _role(name).is_vocabulary
 
 
 def is_computed_buffer(name: str) -> bool:
-    return _COMPUTED_BUFFER.search(name) is not None
+    return _role(name).is_computed_buffer
 
 
 def needs_residual(name: str, tensor: Tensor) -> bool:
     """Whether this is a layer's weight matrix: without its residual, the result is a half-graft."""
-    if len(tensor.shape) < 2 or not tensor.dtype.floating:
-        return False
-    return not (is_vocabulary(name) or is_computed_buffer(name) or _MAY_PASS_THROUGH.search(name))
+    return len(tensor.shape) >= 2 and tensor.dtype.floating and not _role(name).may_pass_through
 
 
 def in_absent_submodules(strays: Collection[str], present: Collection[str], extra_layers: range) -> set[str]:

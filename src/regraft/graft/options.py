@@ -61,4 +61,7 @@ class GraftOptions:
 
     def rule_for(self, name: str) -> Rule | None:
         """The first rule that fits."""
-        return next((rule for rule in self.rules if fnmatchcase(name, rule.match)), None)
+        for rule in self.rules:
+            if fnmatchcase(name, rule.match):
+                return rule
+        return None

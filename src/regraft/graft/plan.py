@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from regraft.checkpoints.model_files import ADAPTER_CONFIG
@@ -34,7 +35,7 @@ class Plan:
     side_files: dict[str, bytes]
     report: Report
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors) + sum(map(len, self.side_files.values()))
 

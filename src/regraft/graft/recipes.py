@@ -20,8 +20,7 @@ _PROBLEMS_SHOWN = 5
 
 def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | None:
     """Only a vocabulary tensor may differ, and only in its number of rows."""
-    resized = is_vocabulary(name) and ours.count and theirs.count and ours.shape[1:] == theirs.shape[1:]
-    if ours.shape == theirs.shape or (resized and len(ours.shape) == len(theirs.shape)):
+    if ours.shape == theirs.shape or (is_vocabulary(name) and _differ_only_in_rows(ours, theirs)):
         return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
     if ours.shape == (0,):
         return f"{name} is empty, as ZeRO-3 saves it ungathered. Copy `latest` and the shards' folder beside it."
@@ -29,6 +28,14 @@ def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | N
     return (
         f"{name} is {shape_text(ours.shape)}, {owner} is {shape_text(theirs.shape)} ({theirs.origin}). "
         "Is one of them for another model size?"
+    )
+
+
+def _differ_only_in_rows(ours: Tensor, theirs: Tensor) -> bool:
+    return (
+        bool(ours.count and theirs.count)
+        and len(ours.shape) == len(theirs.shape)
+        and ours.shape[1:] == theirs.shape[1:]
     )
 
 
@@ -77,9 +84,10 @@ class Recipes:
             elif needs_residual(name, ours):
                 self._without_residual.append(name)
             return self._copy(name, ours, self.report.passed_through)
-        if problem := next(filter(None, (shape_problem(name, ours, donors[role], role) for role in roles)), None):
-            self.problems.append(problem)
-            return self._copy(name, ours, [])
+        for role, theirs in donors.items():
+            if problem := shape_problem(name, ours, theirs, role):
+                self.problems.append(problem)
+                return self._copy(name, ours, [])
         scale = self.options.scale if rule is None or rule.scale is None else rule.scale
         if is_vocabulary(name) and ours.shape and ours.count:
             return self._vocabulary_recipe(name, ours, donors, keep or "grafted", scale)
@@ -136,8 +144,9 @@ class Recipes:
     def _place_strays(self, extra_layers: range) -> list[OutputTensor]:
         """Deal with the donors' tensors that the checkpoint lacks."""
         target = self.matched.target
-        strays = {name: tensor for role in self._roles for name, tensor in self.matched.donors[role].items()}
-        strays = {name: tensor for name, tensor in strays.items() if name not in target}
+        strays = {
+            name: each for role in self._roles for name, each in self.matched.donors[role].items() if name not in target
+        }
         in_submodules = in_absent_submodules(strays, target, extra_layers)
         outputs, homeless = [], []
         for name, tensor in strays.items():

@@ -3,7 +3,10 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import pairwise
+from json.encoder import encode_basestring_ascii
+from operator import attrgetter
 from typing import Any
 
 from regraft.errors import InputError
@@ -11,20 +14,33 @@ from regraft.weights.dtypes import BY_NAME, DType
 from regraft.weights.tensors import Shape, SourceFile, StoredTensor
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_TENSORS = 500_000  # Memory grows with their number, though not with their size.
 _MAX_AXES = 32
 _METADATA = "__metadata__"
 
 
 def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping[str, str]) -> bytes:
-    header: dict[str, object] = {_METADATA: dict(metadata)}
-    offset = 0
+    @cache
+    def layout(dtype: DType, shape: Shape) -> tuple[str, int]:
+        return f'"dtype":"{dtype.name}","shape":{_compact(shape)}', math.prod(shape) * dtype.size
+
+    parts, offset = [f'"{_METADATA}":{_compact(dict(metadata))}'], 0
     for name, dtype, shape in entries:
-        end = offset + math.prod(shape) * dtype.size
-        header[name] = {"dtype": dtype.name, "shape": shape, "data_offsets": (offset, end)}
-        offset = end
-    text = json.dumps(header, separators=(",", ":")).encode()
+        about, size = layout(dtype, shape)
+        parts.append(f'{encode_basestring_ascii(name)}:{{{about},"data_offsets":[{offset},{offset + size}]}}')
+        offset += size
+    text = f"{{{','.join(parts)}}}".encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _compact(content: object) -> str:
+    return json.dumps(content, separators=(",", ":"))
+
+
+def refuse_too_many(path: object, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise InputError(f"{path}: has {count:,} tensors, and the limit is {MAX_TENSORS:,}. Is it the right file?")
 
 
 def read_safetensors(file: SourceFile) -> tuple[dict[str, StoredTensor], dict[str, str]]:
@@ -35,8 +51,9 @@ def read_safetensors(file: SourceFile) -> tuple[dict[str, StoredTensor], dict[st
         raise _damaged(file, "its metadata is not a JSON object")
     end = 8 + length
     tensors = {name: _tensor(file, name, entry, end) for name, entry in header.items()}
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].count)):
+    for tensor in sorted(tensors.values(), key=attrgetter("offset", "count")):
         if tensor.offset != end:
+            name = next(name for name, each in tensors.items() if each is tensor)
             raise _damaged(file, f"{name} does not start where the tensor before it ends")
         end += tensor.count * tensor.dtype.size
     if end != file.size:
@@ -56,8 +73,12 @@ def _parse(file: SourceFile) -> tuple[int, dict[str, Any]]:
         raise _damaged(file, f"its header would have {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
     if 8 + length > file.size:
         raise _damaged(file, "it is truncated inside its header")
+    raw = file.read(8, length)
+    refuse_too_many(file.path, entries := raw.count(b'"data_offsets"'))
     try:
-        header = json.loads(file.read(8, length).decode(), object_pairs_hook=_without_duplicates)
+        header = json.loads(raw.decode())
+        if isinstance(header, dict) and len(header) - (_METADATA in header) != entries:
+            json.loads(raw.decode(), object_pairs_hook=_without_duplicates)  # Twice as slow, so only if in doubt.
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"its header does not parse ({error})") from None
     if not isinstance(header, dict):
@@ -77,7 +98,8 @@ def _tensor(file: SourceFile, name: str, entry: Any, data_start: int) -> StoredT
     try:
         dtype_name, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         sound = type(dtype_name) is str and type(shape) is list and len(shape) <= _MAX_AXES
-        sound = sound and all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end))
+        for number in (*shape, begin, end):
+            sound = sound and type(number) is int and 0 <= number < 1 << 63
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:

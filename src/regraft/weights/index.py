@@ -7,7 +7,7 @@ from typing import Any
 
 from regraft.errors import InputError
 from regraft.storage import read_json
-from regraft.weights.header import read_safetensors
+from regraft.weights.header import read_safetensors, refuse_too_many
 from regraft.weights.tensors import SourceFile, Tensor
 from regraft.wording import few
 
@@ -61,6 +61,7 @@ def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = Fa
             raise InputError(f"{shard}: {few(twice)} is in another shard too. Are these shards of one save?")
         tensors |= found
         metadata |= shard_metadata
+        refuse_too_many(entry, len(tensors))
     if not tensors and not may_be_empty:
         raise InputError(f"{entry}: holds no tensors. Is it the right file?")
     return Weights(tensors, metadata, entry.name)
@@ -83,6 +84,7 @@ def _shards(index: Path) -> dict[Path, list[str]]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise InputError(f"{index}: has no weight_map from tensor names to files. Copy or download it again.")
+    refuse_too_many(index, len(weight_map))
     names: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
         names.setdefault(shard, []).append(name)

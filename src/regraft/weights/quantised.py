@@ -1,17 +1,16 @@
 """FP8 weights are widened with their scales. Other quantised weights are refused: their raw values mean nothing."""
 
 import math
-import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from regraft.errors import InputError
-from regraft.weights.dtypes import F8_E4M3, F8_E5M2, F32, DType
+from regraft.weights.dtypes import F8_E4M3, F32, DType
 from regraft.weights.samples import values
 from regraft.weights.tensors import Tensor
 
-_PACKED = re.compile(r"(\.(qweight|qzeros|weight_packed|absmax|SCB|W_q)|\.quant_state\..*|_proj_blocks)$")
+_PACKED_ENDINGS = (".qweight", ".qzeros", ".weight_packed", ".absmax", ".SCB", ".W_q", "_proj_blocks")
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _ACTIVATION_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
@@ -20,12 +19,13 @@ def widened(tensors: dict[str, Tensor], quantisation: Mapping[str, Any]) -> dict
     """`tensors` with each FP8 weight and its scales as one fp32 tensor. `quantisation` is from config.json."""
     result, any_fp8 = dict(tensors), False
     for name, tensor in tensors.items():
-        if _PACKED.search(name) or (name.endswith("weight") and not tensor.dtype.floating and len(tensor.shape) > 1):
+        is_packed = name.endswith(_PACKED_ENDINGS) or ".quant_state." in name
+        if is_packed or (not tensor.dtype.floating and name.endswith("weight") and len(tensor.shape) > 1):
             raise InputError(
                 f"{tensor.origin}: {name} is quantised to 4 or 8 bits, and cannot be added to other weights. "
                 "Use the model's bf16, fp16 or fp32 weights."
             )
-        if tensor.dtype in (F8_E4M3, F8_E5M2):
+        if tensor.dtype.floating and tensor.dtype.size == 1:
             scale_name = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in tensors), None)
             if scale_name is None:
                 raise InputError(f"{tensor.origin}: {name} is FP8 and has no {name}_scale_inv. Use bf16 weights.")

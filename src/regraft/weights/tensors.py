@@ -49,6 +49,8 @@ class SourceFile:
 class Tensor(ABC):
     """Values in row-major order. `origin` is the file to name in an error."""
 
+    __slots__ = ("count", "dtype", "origin", "shape")
+
     def __init__(self, dtype: DType, shape: Shape, origin: Path) -> None:
         self.dtype, self.shape, self.origin = dtype, shape, origin
         self.count = math.prod(shape)
@@ -66,8 +68,11 @@ class Tensor(ABC):
 class StoredTensor(Tensor):
     """Values that lie end to end in a file."""
 
+    __slots__ = ("file", "offset")
+
     def __init__(self, dtype: DType, shape: Shape, file: SourceFile, offset: int) -> None:
-        super().__init__(dtype, shape, file.path)
+        # Not through Tensor's own: this runs for each of up to half a million tensors.
+        self.dtype, self.shape, self.origin, self.count = dtype, shape, file.path, math.prod(shape)
         self.file, self.offset = file, offset
 
     def read_into(self, start: int, buffer: memoryview) -> None:

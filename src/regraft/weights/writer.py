@@ -1,14 +1,16 @@
 """Streams output tensors into safetensors files. Each thread reads, computes, writes and hashes whole blocks."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
+from regraft.errors import InputError
 from regraft.storage import json_bytes, write_synced
 from regraft.weights.blocks import Advance, BlockWork, FileRecord, process_blocks, record_of_bytes
 from regraft.weights.compute import Computer
 from regraft.weights.direct import open_blocks
+from regraft.weights.fusing import fused
 from regraft.weights.header import encode_header
 from regraft.weights.recipe import Kernel, OutputTensor
 
@@ -37,11 +39,12 @@ def _split(tensors: Sequence[OutputTensor]) -> list[list[OutputTensor]]:
     shards: list[list[OutputTensor]] = [[]]
     filled = 0
     for tensor in tensors:
-        if filled and filled + tensor.size > SHARD_BYTES:
+        size = tensor.size
+        if filled and filled + size > SHARD_BYTES:
             shards.append([])
             filled = 0
         shards[-1].append(tensor)
-        filled += tensor.size
+        filled += size
     return shards
 
 
@@ -51,27 +54,41 @@ def _write_file(
     # Widest dtype first: every value is then aligned, and none straddles two blocks.
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
     header = encode_header([(tensor.name, tensor.dtype, tensor.shape) for tensor in ordered], metadata)
-    starts = list(accumulate((tensor.size for tensor in ordered), initial=len(header)))
+    size, fill = len(header) + sum(tensor.size for tensor in ordered), _filler(header, list(fused(ordered)))
 
     def new_worker() -> BlockWork:
         computer = Computer(kernel)
 
         def write_block(offset: int, block: memoryview) -> None:
-            header_part = header[offset : offset + len(block)]
-            block[: len(header_part)] = header_part
-            position, end = offset + len(header_part), offset + len(block)
-            while position < end:
-                index = bisect_right(starts, position) - 1
-                tensor, stop = ordered[index], min(end, starts[index + 1])
-                first_value = (position - starts[index]) // tensor.dtype.size
-                computer.fill(tensor, first_value, block[position - offset : stop - offset])
-                position = stop
+            try:
+                fill(computer, offset, block)
+            except InputError:
+                _filler(header, ordered)(computer, offset, block)  # One by one, so that the error names the right one.
+                raise
             file.write(offset, block)
 
         return write_block
 
     with open_blocks(path, create=True) as file:
-        file.reserve(starts[-1])
-        record = process_blocks(starts[-1], new_worker, advance)
+        file.reserve(size)
+        record = process_blocks(size, new_worker, advance)
         file.sync()
     return record
+
+
+def _filler(header: bytes, tensors: Sequence[OutputTensor]) -> Callable[[Computer, int, memoryview], None]:
+    """A function that makes the file's bytes at any offset."""
+    starts = list(accumulate((tensor.size for tensor in tensors), initial=len(header)))
+
+    def fill(computer: Computer, offset: int, block: memoryview) -> None:
+        header_part = header[offset : offset + len(block)]
+        block[: len(header_part)] = header_part
+        position, end = offset + len(header_part), offset + len(block)
+        while position < end:
+            index = bisect_right(starts, position) - 1
+            tensor, stop = tensors[index], min(end, starts[index + 1])
+            first_value = (position - starts[index]) // tensor.dtype.size
+            computer.fill(tensor, first_value, block[position - offset : stop - offset])
+            position = stop
+
+    return fill
