@@ -1,80 +1,88 @@
-"""One graft of a 1.9 GB model, against the floor and three peers: `make bench-graft`."""
+"""One graft, against the floor and three peers, for four models: `make bench-graft`."""
 
-import argparse
 import json
 import shutil
-import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
-from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed, warm
+from benchmarks.families import FLOORS, evict, family, floor, parser_for, timed_with_cache
+from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed
 
-FLOORS = ("cached 2", "direct 4", "direct 8")  # How it writes, and in how many threads.
+DONORS = {"stored": ["residual"], "pair": ["base", "instruct"]}
+MOST_TIMES_THE_FLOOR = {"1.9GB": 1.3, "7GB": 1.15, "30000-tensors": 1.15}
 
 
-def prepared(work):
-    if not (work / "ready").exists():
-        shutil.rmtree(work / "residual", ignore_errors=True)
-        subprocess.run([sys.executable, "-m", "benchmarks.models", work], check=True)
-    return [work / name for name in ("checkpoint", "base", "instruct", "residual")]
+def against_the_floor(folder, donors, cache, rounds):
+    """The two take turns, so that a disk that drifts treats both alike."""
+    out, inputs = folder / "out", [folder / role for role in ("checkpoint", *DONORS[donors])]
+    evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in inputs))
+    options = [word for role in DONORS[donors] for word in (f"--{role}", folder / role)]
+    way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
+    contenders = [floor(way, out, inputs), [REGRAFT, "graft", inputs[0], "--out", out, *options]]
+    timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
+    return [summary(each) for each in zip(*timings, strict=True)]
+
+
+def peers_of(name, folder, peers):
+    """Each one's name, donors, target and command. The first two hold the model in fp32, so 7 GB would not fit."""
+    out, recipe, inputs = folder / "out", folder / "mergekit.yaml", [folder / "checkpoint", folder / "residual"]
+    if name == "1.9GB":
+        yield "a plain script", "stored", 5, [sys.executable, CONTENDERS / "plain.py", out, *inputs]
+        yield "residuals", "stored", 3, [peers / "bin/python", CONTENDERS / "residuals_package.py", out, *inputs]
+    if name == "7GB":
+        models = [{"model": str(folder / role), "parameters": {"weight": 1}} for role in ("checkpoint", "instruct")]
+        settings = {"merge_method": "task_arithmetic", "dtype": "float32", "out_dtype": "bfloat16"}
+        recipe.write_text(json.dumps({**settings, "base_model": str(folder / "base"), "models": models}))
+        yield "mergekit", "pair", 6, [peers / "bin/mergekit-yaml", recipe, out]
+
+
+def plot(ratios, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3), dpi=130, layout="constrained")
+    axes, names = figure.subplots(), list(dict.fromkeys(name for name, *_ in ratios))
+    for index, (case, colour) in enumerate(
+        zip(product(DONORS, FLOORS), ("#2166ac", "#92c5de", "#e08214", "#fdd9a5"), strict=True)
+    ):
+        places = [place + 0.2 * index - 0.3 for place in range(len(names))]
+        bars = axes.bar(places, [ratios[name, *case] for name in names], 0.19, color=colour, label=", ".join(case))
+        axes.bar_label(bars, fmt="%.2f", fontsize=7)
+    axes.axhline(1.15, color="#555555", linestyle=":", zorder=0, label="1.15")
+    axes.set(xticks=range(len(names)), xticklabels=names, ylabel="regraft's time / the floor's")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=8)
+    figure.savefig(path)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="needs 12 GB")
+    parser = parser_for(__doc__, ["0.7GB", *MOST_TIMES_THE_FLOOR])
     parser.add_argument("--peers", type=Path, help="an environment with mergekit and residuals; else they are left out")
-    parser.add_argument("--rounds", type=int, default=2, help="the floor and regraft run five times in each")
-    arguments = parser.parse_args()
-    work, peers = arguments.work.resolve(), arguments.peers
-    checkpoint, base, instruct, residual = prepared(work)
-    out, recipe = work / "out", work / "mergekit.yaml"
-    models = [{"model": str(model), "parameters": {"weight": 1}} for model in (checkpoint, instruct)]
-    settings = {"merge_method": "task_arithmetic", "base_model": str(base), "dtype": "float32", "out_dtype": "bfloat16"}
-    recipe.write_text(json.dumps({**settings, "models": models}))
-
-    quick = {}
-    for inputs, folders, options in (
-        ("stored", [residual], ["--residual", residual]),
-        ("pair", [base, instruct], ["--base", base, "--instruct", instruct]),
-    ):
-        for way in FLOORS:
-            quick[f"floor, {way}, {inputs}"] = [
-                sys.executable,
-                CONTENDERS / "floor.py",
-                *way.split(),
-                out,
-                checkpoint,
-                *folders,
-            ]
-        quick[f"regraft, {inputs}"] = [REGRAFT, "graft", checkpoint, "--out", out, *options]
-    slow = {}
-    if peers:
-        slow = {
-            "plain script, stored": [sys.executable, CONTENDERS / "plain.py", out, checkpoint, residual],
-            "residuals, stored": [peers / "bin/python", CONTENDERS / "residuals_package.py", out, checkpoint, residual],
-            "mergekit, pair": [peers / "bin/mergekit-yaml", recipe, out],
-        }
-    timings = {name: [] for name in quick | slow}
-    for name, argv in ([*quick.items()] * 5 + [*slow.items()]) * arguments.rounds:
-        shutil.rmtree(out, ignore_errors=True)
-        warm(checkpoint, *([residual] if "stored" in name else [base, instruct]))
-        timings[name].append(timed(argv, synced=out))
-    shutil.rmtree(out)
-
-    results = {name: summary(runs) for name, runs in timings.items()}
-    print(f"{'':26}{'median s':>9}{'range':>14}{'CPU s':>8}{'peak MB':>9}")
-    for name, result in results.items():
-        spread = f"{min(run.seconds for run in timings[name]):.2f}-{max(run.seconds for run in timings[name]):.2f}"
-        print(f"{name:26}{result.seconds:9.2f}{spread:>14}{result.cpu_seconds:8.2f}{result.peak_mb:9.0f}")
-    targets = []
-    for inputs in ("stored", "pair"):
-        ours = results[f"regraft, {inputs}"]
-        ratio = ours.seconds / min(results[f"floor, {way}, {inputs}"].seconds for way in FLOORS)
-        targets.append((f"{inputs}: at most 1.3× the floor", f"{ratio:.2f}×", ratio <= 1.3))
-        targets.append((f"{inputs}: under 300 MB", f"{ours.peak_mb:.0f} MB", ours.peak_mb < 300))
-    for name, wanted in zip(slow, (5, 3, 5), strict=False):
-        ratio = results[name].seconds / results[f"regraft, {name.split(', ')[1]}"].seconds
-        targets.append((f"at least {wanted}× faster than {name}", f"{ratio:.1f}×", ratio >= wanted))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, ratios = parser.parse_args(), {}
+    seconds = summary([timed([REGRAFT, "--help"]) for _ in range(10)]).seconds
+    targets = [("--help: under 0.3 s", f"{seconds:.2f} s", seconds < 0.3)]
+    for name in arguments.models:
+        with family(arguments, name) as folder:
+            ours = {}
+            for case in product(DONORS, FLOORS):
+                least, ours[case] = against_the_floor(folder, *case, arguments.rounds)
+                ratio = ratios[name, *case] = ours[case].seconds / least.seconds
+                print(name, *case, f"regraft {ours[case]}; the floor {least}", flush=True)
+                if most := MOST_TIMES_THE_FLOOR.get(name):
+                    targets.append(
+                        (f"{name}, {', '.join(case)}: at most {most}× the floor", f"{ratio:.2f}×", ratio <= most)
+                    )
+            peak = max(each.peak_mb for each in ours.values())
+            targets.append((f"{name}: under 300 MB", f"{peak:.0f} MB", peak < 300))
+            for peer, donors, wanted, argv in peers_of(name, folder, arguments.peers) if arguments.peers else ():
+                inputs = [folder / role for role in ("checkpoint", *DONORS[donors])]
+                theirs = summary([timed_with_cache(argv, "warm", inputs, folder / "out") for _ in range(2)])
+                print(name, peer, theirs, flush=True)
+                ratio = theirs.seconds / ours[donors, "warm"].seconds
+                targets.append((f"{name}: at least {wanted}× faster than {peer}", f"{ratio:.1f}×", ratio >= wanted))
+            shutil.rmtree(folder / "out")
+    plot(ratios, arguments.work / "graft.png")
     report_targets(targets)
 
 

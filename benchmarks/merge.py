@@ -1,25 +1,25 @@
 """Eight 2 GB checkpoints through `regraft merge --cleanup`, against the plain script run eight times."""
 
-import argparse
 import json
-import os
 import shutil
 import sys
-from pathlib import Path
 
-from benchmarks.graft import prepared
+from benchmarks.families import CHECKPOINTS, evict, family, parser_for
 from benchmarks.runs import add_training_state, without_a_server
 from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, timed, warm
 
-CHECKPOINTS = 8
-
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="needs 45 GB")
-    work = parser.parse_args().work.resolve()
-    checkpoint, _, _, residual = prepared(work)
-    root, home = work / "merge", work / "merge-prefect"
+    arguments = parser_for(__doc__, ["1.9GB"]).parse_args()
+    with family(arguments, "1.9GB") as work:
+        plain, ours = compare(work)
+    print(f"plain script, eight times: {plain:.1f} s")
+    print(f"regraft merge --cleanup, with Prefect's first start: {ours:.1f} s")
+    report_targets([("at least 3× faster", f"{plain / ours:.1f}×", plain >= 3 * ours)])
+
+
+def compare(work):
+    checkpoint, residual, root, home = (work / name for name in ("checkpoint", "residual", "merge", "merge-prefect"))
     for folder in (root, home):
         shutil.rmtree(folder, ignore_errors=True)
     folders = [root / f"checkpoint-{step}" for step in range(1, CHECKPOINTS + 1)]
@@ -28,10 +28,7 @@ def main():
 
     def read_from_disk():
         """Eight checkpoints fit only some machines' page cache, so neither side finds them there."""
-        os.sync()
-        for folder in folders:
-            with (folder / "model.safetensors").open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(*folders)
         warm(residual)
 
     read_from_disk()
@@ -46,10 +43,7 @@ def main():
     states = [json.loads((folder / "residued/regraft.json").read_text())["kind"] for folder in folders]
     sources = [folder.name for folder in folders if (folder / "model.safetensors").exists()]
     assert (states, sources) == (["graft"] * CHECKPOINTS, [folders[-1].name])
-    shutil.rmtree(root)
-    print(f"plain script, eight times: {plain:.1f} s")
-    print(f"regraft merge --cleanup, with Prefect's first start: {ours.seconds:.1f} s")
-    report_targets([("at least 3× faster", f"{plain / ours.seconds:.1f}×", plain >= 3 * ours.seconds)])
+    return plain, ours.seconds
 
 
 if __name__ == "__main__":

@@ -19,6 +19,9 @@ class Timing:
     cpu_seconds: float
     peak_mb: float
 
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.cpu_seconds:.2f} s of CPU, {self.peak_mb:.0f} MB"
+
 
 def timed(argv, *, synced=None, env=None):
     """Run `argv` to its end; then, still on the clock, fsync whatever it wrote under `synced`."""

@@ -9,6 +9,7 @@ import pytest
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError
 from regraft.training import dataset
+from regraft.training.records import MAX_RECORD_CHARACTERS, json_rows
 from regraft.training.settings import DataSettings
 from regraft.training.tokens import load_tokenizer
 
