@@ -6,8 +6,9 @@ from prefect import flow
 
 from regraft.checkpoints.megatron import is_megatron_run
 from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
-from regraft.merging.work import only_scheduled_merge, require_folder
+from regraft.merging.work import only_scheduled_merge
 from regraft.settings import LocalPath, PathOrHubId
+from regraft.storage import require_folder
 from regraft.tasks import merging
 from regraft.tasks.publishing import check_destinations, releasing
 from regraft.tasks.run import running

@@ -40,7 +40,7 @@ class Cluster:
         if not find_spec("prefect_ray"):
             raise UsageError("graft.cluster needs prefect-ray. In a checkout: pip install '.[ray]'")
         self._address, self._choosing = address, threading.Lock()
-        self._context = cloudpickle.dumps(serialize_context())  # The flow's. A task's holds the run, and its locks.
+        self._context = cloudpickle.dumps(serialize_context())  # The flow's: a task's cannot be pickled.
         root.mkdir(parents=True, exist_ok=True)
         lock = f"cluster-{os.urandom(4).hex()}"
         with lock_in(root, lock, root):

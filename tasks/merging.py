@@ -4,10 +4,10 @@ import logging
 from functools import partial
 
 from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.errors import BusyError, RegraftError, StoppedError
 from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.report import write_report
-from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import Manifest
 from regraft.graft.settings import ModelSettings
 from regraft.merging.background import Background

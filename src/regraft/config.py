@@ -42,10 +42,11 @@ class MergeConfig(Settings):
     notify: list[str] = []
     """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
 
-    def require_a_ranking(self) -> None:
+    @property
+    def clash(self) -> str | None:
         """Not a validator of this class, which also holds one layer of several."""
-        if self.publish.grafts == "best" and self.evaluate is None and self.graft.scale != "auto":
-            raise UsageError("publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`.")
+        is_unranked = self.publish.grafts == "best" and self.evaluate is None and self.graft.scale != "auto"
+        return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
     def exam(self, root: Path) -> Exam | None:
         if self.evaluate is None and self.graft.scale != "auto":
@@ -62,7 +63,8 @@ class RunConfig(MergeConfig):
 
     @model_validator(mode="after")
     def _has_what_training_needs(self) -> Self:
-        self.require_a_ranking()
+        if self.clash:
+            raise ValueError(self.clash)
         if self.train.is_megatron:
             return self
         if self.model.base is None:
@@ -149,7 +151,8 @@ def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
             layer = overlay({"model": {"residual": None}}, layer)
         settings = overlay(settings, layer)
     config = validated(MergeConfig, settings, Path.cwd(), "the settings")
-    config.require_a_ranking()
+    if config.clash:
+        raise UsageError(f"{config.clash}.")
     return config
 
 

@@ -22,6 +22,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def require_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise InputError(f"{path}: no such folder. Check the path.")
+
+
 def read_small_file(path: Path) -> bytes:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path}: larger than the limit of {size_text(MAX_JSON_BYTES)}. Is it the right file?")

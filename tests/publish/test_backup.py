@@ -69,8 +69,11 @@ def test_a_failing_backup_holds_every_checkpoint_since_the_last_copy(merge, root
 def test_a_restore_brings_back_every_file_and_its_time_or_nothing(sender, root, tmp_path):
     (root / "checkpoint-100/my state").mkdir()
     (root / "checkpoint-100/my state/empty").touch()
+    before = snapshot(root / "checkpoint-100")
+    (root / "checkpoint-100/my state").rename(tmp_path / "another disk")
+    (root / "checkpoint-100/my state").symlink_to(tmp_path / "another disk")
     folder = back_up(sender)
-    before, time = snapshot(root / "checkpoint-100"), (root / "checkpoint-100/optimizer.pt").stat().st_mtime_ns
+    time = (root / "checkpoint-100/optimizer.pt").stat().st_mtime_ns
     shutil.rmtree(root)
     damaged = tmp_path / folder / "files/scheduler.pt"
     flip_byte(damaged)
@@ -106,3 +109,19 @@ def test_a_run_is_known_by_its_models_data_and_settings_not_by_its_machine(confi
     assert first != traits("train.args.seed=1")
     (tmp_path / "corpus.jsonl").write_text('{"text": "other"}')
     assert first != traits()
+
+
+def test_preflight_lets_a_disk_with_nothing_resumable_be_restored(cli, config, root, tmp_path):
+    path = config("output_dir=run", "publish.backup=./backup")
+    back_up(Sender(root, load_run_config(path).publish))
+    for optimizer in root.glob("*/optimizer.pt"):
+        optimizer.unlink()
+    assert f"will be fetched from {tmp_path}/backup" in cli("preflight", path)
+
+
+def test_a_copy_carries_the_file_in_root_that_names_its_checkpoint(tmp_path):
+    (tmp_path / "global_step5").mkdir()
+    (tmp_path / "global_step5/mp_rank_00_model_states.pt").touch()
+    (tmp_path / "megatron/iter_0000007").mkdir(parents=True)
+    assert find_checkpoints(tmp_path)[0].pointers == {"latest": "global_step5"}
+    assert find_checkpoints(tmp_path / "megatron")[0].pointers == {"latest_checkpointed_iteration.txt": "7"}

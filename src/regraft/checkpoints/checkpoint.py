@@ -2,12 +2,13 @@
 
 import copy
 import os
+import stat
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from regraft.checkpoints.model_files import is_model_file, is_training_file
+from regraft.checkpoints.model_files import is_graft_or_its_sibling, is_model_file, is_training_file
 from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, PassingError
 from regraft.weights import dcp, zero
@@ -63,7 +64,13 @@ class Checkpoint(ABC):
     @property
     def files(self) -> list[str]:
         """All that a copy needs: also a callback's own state, and what is behind a symlink."""
-        return [name for name in self.contents if (self.path / name).is_file()]
+        links = [self.path / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
+        behind = [str(path.relative_to(self.path)) for link in links for path in link.rglob("*")]
+        return [name for name in (*self.contents, *behind) if (self.path / name).is_file()]
+
+    @property
+    def size(self) -> int:
+        return sum(status.st_size for status in self.own_files.values())
 
     @property
     def pointers(self) -> dict[str, str]:
@@ -144,7 +151,7 @@ def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:
     except (FileNotFoundError, NotADirectoryError):
         return
     for entry in entries:
-        if entry.name.removeprefix(".").startswith("residued"):
+        if is_graft_or_its_sibling(entry.name):
             continue
         try:
             if entry.is_dir(follow_symlinks=False):

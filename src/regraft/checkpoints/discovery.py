@@ -9,7 +9,7 @@ from pathlib import Path
 from regraft.checkpoints import loop, megatron
 from regraft.checkpoints.accelerator import FIRST_RANDOM_STATE, AcceleratorCheckpoint
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import is_model_file, is_training_file
+from regraft.checkpoints.model_files import GRAFT_FOLDER, is_model_file, is_training_file
 from regraft.checkpoints.plain import PlainCheckpoint
 from regraft.checkpoints.sharded import DistributedCheckpoint, ZeroCheckpoint
 from regraft.checkpoints.trainer import ARGUMENTS, STATE, TrainerCheckpoint
@@ -48,9 +48,8 @@ def _is_checkpoint(folder: Path) -> bool:
     # `step_100` might as well hold the user's plots.
     names = [path.name for path in folder.glob("*")]
     is_saved = any(test(name) for name in names for test in (is_model_file, is_training_file, is_named_like_weights))
-    return (
-        is_saved or "residued" in names or dcp.metadata_folder(folder) is not None or any(folder.glob("*/*_states.pt"))
-    )
+    has_shards = dcp.metadata_folder(folder) is not None or any(folder.glob("*/*_states.pt"))
+    return is_saved or GRAFT_FOLDER in names or has_shards
 
 
 def _of_one_layout(steps: Mapping[Path, int | None]) -> list[Checkpoint]:

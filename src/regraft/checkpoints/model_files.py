@@ -8,6 +8,8 @@ import xxhash
 
 from regraft.weights.index import is_named_like_weights
 
+GRAFT_FOLDER = "residued"
+LOG_FILE = "merge.log"
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -35,6 +37,11 @@ _TRAINING_FILE = re.compile(
 )
 
 
+def is_graft_or_its_sibling(name: str) -> bool:
+    """Its siblings are the hidden folder that it is written in, and older outputs that were renamed aside."""
+    return name.removeprefix(".").startswith(GRAFT_FOLDER)
+
+
 def is_training_file(name: str) -> bool:
     return _TRAINING_FILE.fullmatch(name) is not None
 
@@ -55,7 +62,7 @@ def _stamps(folder: Path, *, top: bool) -> list[str]:
             name = entry.name
             if entry.is_dir():
                 # A ZeRO tag can have any name.
-                may_hold_shards = top and not name.removeprefix(".").startswith("residued")
+                may_hold_shards = top and not is_graft_or_its_sibling(name)
                 stamps += _stamps(Path(entry.path), top=False) if may_hold_shards and os.access(entry, os.R_OK) else ()
             elif entry.is_file() and (
                 re.fullmatch(_SHARD, name) or (top and (is_model_file(name) or is_named_like_weights(name)))

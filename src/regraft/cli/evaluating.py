@@ -19,8 +19,8 @@ from regraft.evaluate.exam import Exam
 from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.vocabulary import Tokenizer
-from regraft.merging.work import require_folder
 from regraft.root.survey import survey
+from regraft.storage import require_folder
 from regraft.training.settings import DataSettings
 
 

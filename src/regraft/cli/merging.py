@@ -16,7 +16,6 @@ from regraft.cli.variables import merge_variables, switch, variable
 from regraft.config import Layer, MergeConfig, assignment, load_merge_config, merge_layer, overlay, section, validated
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.graft.sources import Donors
-from regraft.merging.work import require_folder
 from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.policy import Decision
@@ -25,6 +24,7 @@ from regraft.retention.settings import RetentionSettings
 from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, Wanted, survey
 from regraft.root.uploads import Receipt, Uploads
+from regraft.storage import require_folder
 from regraft.wording import counted, few, size_text
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.errors import InputError, RegraftError, explaining_os_errors
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.exam import Exam
 from regraft.evaluate.movement import movement
 from regraft.evaluate.verdicts import Point, gate_failures, winning_scale
-from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import read_manifest
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft

@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
+from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.checkpoints.reading import has_whole_weights
 from regraft.errors import PassingError, UsageError
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.storage import free_bytes
 from regraft.wording import few, size_text
-
-GRAFT_FOLDER = "residued"
 
 
 def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from regraft.checkpoints.model_files import LOG_FILE
 from regraft.errors import PassingError
 from regraft.graft.destination import refuse_overlap, refuse_unless_replaceable, refuse_unless_room
 from regraft.graft.manifest import MANIFEST, MARKER, Manifest
@@ -15,8 +16,6 @@ from regraft.weights.blocks import FileRecord, Progress, counting, record_of_byt
 from regraft.weights.recipe import Kernel
 from regraft.weights.writer import write_weights
 from regraft.wording import counted, few, size_text
-
-LOG_FILE = "merge.log"
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from regraft.graft.model_config import sections
 from regraft.weights.dtypes import F32
 from regraft.weights.tensors import Tensor
 
-_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Also in models that bring their own code.
+ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Also in models that bring their own code.
 _DECLARATION = re.compile(r"_keep_in_fp32_modules_strict = \[(.*?)\]", re.DOTALL)
 _SMALL_SHARE = 0.1
 
@@ -23,7 +23,7 @@ def kept_in_fp32(models: Iterable[Mapping[str, Tensor]], config: dict[str, Any])
         if sum(wide.values()) < _SMALL_SHARE * sum(tensor.count for tensor in tensors.values()):
             kept |= wide.keys()
         elif wide:
-            declared = re.compile("|".join([*_ROUTER_BIASES, *_declared_by_architecture(config)]))
+            declared = re.compile("|".join([*ROUTER_BIASES, *_declared_by_architecture(config)]))
             kept |= {name for name in wide if declared.search(name)}
     return kept
 

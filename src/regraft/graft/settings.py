@@ -21,8 +21,13 @@ class ModelSettings(Settings):
     """A stored residual."""
 
     @property
+    def lender(self) -> str | None:
+        """Whichever has the chat settings."""
+        return self.instruct or self.residual
+
+    @property
     def grafts(self) -> bool:
-        return bool(self.instruct or self.residual)
+        return bool(self.lender)
 
 
 class RuleSettings(Settings):

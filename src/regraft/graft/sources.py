@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from regraft import hub
 from regraft.checkpoints.megatron_twin import is_megatron, read_twin
-from regraft.checkpoints.model_files import CONFIG, fingerprint
+from regraft.checkpoints.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE, fingerprint
 from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
@@ -103,7 +103,7 @@ def open_tensors(source: Source, role: str, weights: Weights | None = None) -> d
     weights = weights or open_model(folder)
     # The marker in the weights outlives a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
-    is_old_scripts_output = kind is None and folder.name == "residued" and (folder / "merge.log").exists()
+    is_old_scripts_output = kind is None and folder.name == GRAFT_FOLDER and (folder / LOG_FILE).exists()
     if role == "checkpoint" and (kind == "graft" or is_old_scripts_output):
         raise InputError(
             f"{folder}: is already grafted, and a second graft would add the residual twice. "

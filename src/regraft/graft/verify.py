@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.errors import DamagedOutputError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
+from regraft.storage import require_folder
 from regraft.weights.blocks import Progress, counting, record_of_file
 
 _FIX = "Restore the file from a copy, or make the output again."
@@ -17,8 +18,7 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
     """
     path = Path(folder).expanduser()
     with explaining_os_errors(path):
-        if not path.is_dir():
-            raise InputError(f"{path}: no such folder. Check the path.")
+        require_folder(path)
         manifest = read_manifest(path)
         check_sizes(path, manifest)
         advance = counting(manifest.size, progress)

@@ -26,7 +26,7 @@ from regraft.launch.plan import plan_launch
 from regraft.launch.supervision import Ending, Supervisor
 from regraft.process.ports import free_port
 from regraft.root.claim import plan_start, set_aside
-from regraft.root.journal import RUN, Journal, lock_in
+from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
 from regraft.root.run_file import write_run_settings
 from regraft.training.tokens import template_lender
 
@@ -52,7 +52,7 @@ def new_job_id(job: Job) -> str:
 
 
 def attempt_for(job: Job, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
-    base, lender = job.model.base or "", job.model.instruct or job.model.residual
+    base, lender = job.model.base or "", job.model.lender
     if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
         base = str(hub.locate(base, weights=not job.train.from_scratch))
         lender = str(template_lender(lender) or "") or None
@@ -84,7 +84,7 @@ class Session:
         with ExitStack() as stack:
             with explaining_os_errors(root):
                 root.mkdir(parents=True, exist_ok=True)
-                self._locks = [stack.enter_context(lock_in(root, f"trainer-{train.node_rank}", root))]
+                self._locks = [stack.enter_context(lock_in(root, trainer_lock(train.node_rank), root))]
                 if train.node_rank == 0:
                     set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:

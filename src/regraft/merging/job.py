@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import fingerprint
+from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
 from regraft.errors import DamagedOutputError, InputError, PassingError, RegraftError, explaining_os_errors
 from regraft.evaluate.judge import Judge
-from regraft.graft.destination import GRAFT_FOLDER, foreign_files
+from regraft.graft.destination import foreign_files
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, read_manifest
 from regraft.graft.plan import plan_graft

@@ -22,15 +22,21 @@ log = logging.getLogger(__name__)
 
 
 def table(work: Work, entries: list[Entry], failures: Mapping[str, str]) -> list[dict[str, str]]:
+    def upload(entry: Entry) -> str:
+        return failures.get(upload_of(entry)) or work.published.get(entry.name, "")
+
     return [
         {
             "checkpoint": entry.name,
             "state": State.FAILED.value if entry.state is State.PENDING and entry.name in failures else entry.label,
-            "size": size_text(sum(found.st_size for found in entry.checkpoint.own_files.values())),
+            "size": size_text(entry.checkpoint.size),
             "graft size": size_text(entry.manifest.size) if entry.manifest else "",
             "graft time": f"{work.seconds[entry.name]:.1f} s" if entry.name in work.seconds else "",
             "freed": size_text(work.freed.get(entry.name, 0)),
-            "note": failures.get(entry.name, entry.detail),
+            "note": failures.get(entry.name)
+            or failures.get(upload_of(entry))
+            or entry.detail
+            or work.published.get(entry.name, ""),
         }
         for entry in entries
     ]

@@ -14,6 +14,7 @@ from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.discovery import newest_complete, resume_point
 from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
 from regraft.merging.background import Background
+from regraft.merging.other_trainer import may_be_running, rotation_warning
 from regraft.merging.work import Work, upload_of
 from regraft.publish import backup, grafts
 from regraft.retention.delete import Cleaned
@@ -267,30 +268,12 @@ class Watcher:
     def _note_trainer(self, entries: list[Entry], training: bool) -> None:
         """Keeps `trainer_needs` up to date. A trainer that is not ours counts as running while we watch for it."""
         newest = newest_complete([entry.checkpoint for entry in entries]) if training or self._mode != "once" else None
-        if newest and not training and (self._trainer or newest.is_end_of_run or not self._may_be_running(newest)):
+        quiet_limit = 0 if self._mode == "watch" else self._work.settings.idle_limit_seconds
+        if newest and not training and (self._trainer or not may_be_running(newest, quiet_limit)):
             newest = None
-        sizes = (found.st_size for found in newest.own_files.values()) if newest else ()
-        self._work.trainer_needs = max(sum(sizes), int(training))
-        if newest and not self._trainer:
-            self._warn_of_rotation(newest)
-
-    def _may_be_running(self, newest: Checkpoint) -> bool:
-        quiet_limit = self._work.settings.idle_limit_seconds or math.inf
-        return self._mode == "watch" or time.time() - newest.last_change < quiet_limit
-
-    def _warn_of_rotation(self, newest: Checkpoint) -> None:
-        limit, is_known = newest.trainer_setting("save_total_limit"), newest.trainer_setting("output_dir") is not None
-        if limit or not is_known:
-            cause = (
-                f"The trainer has save_total_limit={limit}, so it"
-                if limit
-                else "If the trainer sets save_total_limit, it"
-            )
-            self._say_once(
-                f"{cause} deletes whole checkpoint folders, grafted or not, and their grafts with them. "
-                "Unset it, and let --cleanup free the space.",
-                level=logging.WARNING,
-            )
+        self._work.trainer_needs = max(newest.size if newest else 0, int(training))
+        if newest and not self._trainer and (warning := rotation_warning(newest)):
+            self._say_once(warning, level=logging.WARNING)
 
     def _note_news(self, entries: list[Entry]) -> None:
         outline = [

@@ -238,11 +238,6 @@ def only_scheduled_merge(root: Path) -> Iterator[bool]:
             yield True
 
 
-def require_folder(root: Path) -> None:
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder. Check the path.")
-
-
 def _check_interpreter(python: str) -> None:
     try:
         subprocess.run([python, "-P", "-c", "import regraft.merging.job"], check=True, capture_output=True)

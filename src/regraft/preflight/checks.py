@@ -56,12 +56,6 @@ def run_preflight(subject: Subject) -> Report:
     findings += machine.check_thresholds(job, settings)
     findings += machine.check_port(job)
     findings += machine.check_file_system(job.root)
-    if leads:
-        with check("resume"):
-            findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, subject.restart))
-    if subject.exam and leads:
-        with check("evaluate"):
-            subject.exam.check(job.model, subject.graft)
     for url in subject.publish.destinations if leads else ():
         with check("publish"):
             findings += publishing.check_destination(
@@ -70,6 +64,12 @@ def run_preflight(subject: Subject) -> Report:
     if subject.publish.release and leads:
         with check("release"):
             findings += publishing.check_release(job, subject.publish, subject.retention is not None)
+    if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
+        with check("resume"):
+            findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, subject.restart))
+    if subject.exam and leads:
+        with check("evaluate"):
+            subject.exam.check(job.model, subject.graft)
     (_check_megatron if job.train.is_megatron else _check_model_and_data)(subject, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each

@@ -3,7 +3,7 @@
 import math
 
 from regraft import hub
-from regraft.checkpoints.model_files import CONFIG, TOKENIZER_FILES
+from regraft.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES
 from regraft.errors import InputError
 from regraft.estimates.workload import ModelSize
 from regraft.graft.conversion import empty_model
@@ -16,7 +16,7 @@ def measure_model(name: str) -> ModelSize:
     """From the config alone where transformers knows the architecture; else from the weights' headers."""
     folder = hub.locate(name, weights=False)
     if not (folder / CONFIG).is_file():
-        adapter = " It is an adapter: name its base model." * (folder / "adapter_config.json").exists()
+        adapter = " It is an adapter: name its base model." * (folder / ADAPTER_CONFIG).exists()
         raise InputError(f"{folder}: has no {CONFIG}, so it is no model.{adapter or ' Check model.base.'}")
     config = read_json(folder / CONFIG)
     # As the trainer loads it: a multimodal model often comes without its vision tower.

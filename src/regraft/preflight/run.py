@@ -122,7 +122,7 @@ def check_source(job: Job, data: DataSettings, source: DataSource, characters: l
         yield Finding("ok", "data", f"{source.path}: {read}, {length:,} characters.")
         characters += [length] * is_local
     if conversations:
-        lender = job.model.instruct or job.model.residual
+        lender = job.model.lender
         tokenizer = load_tokenizer(
             hub.locate(job.base, weights=False), hub.locate(lender, weights=False) if lender else None
         )

@@ -16,7 +16,7 @@ from regraft.publish.records import Record, read_record
 from regraft.publish.store import Store
 from regraft.publish.transfer import fetch, put_small, reaching, seal, send
 from regraft.root.claim import set_aside
-from regraft.root.journal import RUN, Journal, lock_in
+from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
 from regraft.root.uploads import Receipt, Uploads, files_key
 from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, tree_bytes
 from regraft.weights.blocks import FileRecord, record_of_file
@@ -116,7 +116,7 @@ def restore(sender: Sender) -> str | None:
     root, url = sender.root, sender.settings.backup
     with explaining_os_errors(root):
         root.mkdir(parents=True, exist_ok=True)
-        with lock_in(root, "trainer-0", root):
+        with lock_in(root, trainer_lock(), root):
             sender.adopt()
             if url is None:
                 return None

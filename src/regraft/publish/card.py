@@ -20,7 +20,7 @@ def model_card(
         each.location.partition("@")[0] for role, each in manifest.inputs.items() if role in ("base", "instruct")
     ]
     metadata = {"library_name": "transformers", "tags": ["regraft"]}
-    if on_the_hub := [parent for parent in parents if not parent.startswith("/")]:
+    if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
         metadata["base_model"] = on_the_hub
     is_graft, options = manifest.kind == "graft", manifest.options
     origin = [[role, _origin(record)] for role, record in manifest.inputs.items()]

@@ -18,9 +18,8 @@ from regraft.publish.activity import our_open_files, why_in_use
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
 from regraft.publish.wiping import HeldBackError, secure
-from regraft.root.journal import lock_in
+from regraft.root.journal import lock_in, trainer_lock
 
-_TRAINERS_LOCK = "trainer-0"
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
 _COMMAND_SECONDS = 600
 
@@ -49,7 +48,7 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
         raise HeldBackError(f"{root} holds no checkpoint, so the trainer may have saved elsewhere")
     may_be_training = not trained_here and not (newest and newest.is_end_of_run)
     try:
-        with explaining_os_errors(root), lock_in(root, _TRAINERS_LOCK, root):
+        with explaining_os_errors(root), lock_in(root, trainer_lock(), root):
             _require_quiet(root, may_be_training)
             call_in_child("the last copies", partial(secure, sender, top, our_open_files()), threading.Event())
             _require_quiet(root, may_be_training)
@@ -62,7 +61,7 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
 
 def _require_quiet(root: Path, may_be_training: bool) -> None:
     deadline = time.monotonic() + _SETTLING_SECONDS
-    while reason := why_in_use(root, [_TRAINERS_LOCK], may_be_training):
+    while reason := why_in_use(root, [trainer_lock()], may_be_training):
         if time.monotonic() > deadline:
             raise HeldBackError(reason)
         time.sleep(0.5)

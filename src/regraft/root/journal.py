@@ -79,6 +79,10 @@ class Journal:
         return self._folder / f"{name}@{kind}@{key}"
 
 
+def trainer_lock(node: int = 0) -> str:
+    return f"trainer-{node}"
+
+
 @contextmanager
 def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> Iterator[int]:
     """The lock of a checkpoint, by its name, or of a role such as `trainer`."""

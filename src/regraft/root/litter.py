@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft.checkpoints.discovery import find_checkpoints
+from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.errors import BusyError
-from regraft.graft.destination import GRAFT_FOLDER
 from regraft.root.journal import lock_in
 from regraft.storage import has_litter, owning
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from regraft.graft.destination import GRAFT_FOLDER
+from regraft.checkpoints.model_files import GRAFT_FOLDER, LOG_FILE
 from regraft.graft.manifest import Manifest
 from regraft.storage import key_of, replace_file
 
@@ -50,7 +50,7 @@ def higher_is_better(metric: str) -> bool:
 
 
 def content_key(manifest: Manifest) -> str:
-    files = sorted((name, record.hash) for name, record in manifest.files.items() if name != "merge.log")
+    files = sorted((name, record.hash) for name, record in manifest.files.items() if name != LOG_FILE)
     return key_of(files)
 
 

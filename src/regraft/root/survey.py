@@ -9,9 +9,8 @@ from typing import Self
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.discovery import find_checkpoints
-from regraft.checkpoints.model_files import fingerprint
+from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
 from regraft.errors import RegraftError
-from regraft.graft.destination import GRAFT_FOLDER
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings, ModelSettings

@@ -10,8 +10,7 @@ import torch.distributed as distributed
 from transformers import TrainerCallback
 
 from regraft.errors import InputError
-
-_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+from regraft.graft.precision import ROUTER_BIASES
 
 
 class RouterBalancer(TrainerCallback):  # type: ignore[misc]
@@ -23,7 +22,7 @@ class RouterBalancer(TrainerCallback):  # type: ignore[misc]
         self._tokens: dict[str, torch.Tensor] = {}  # For each expert, in this step.
         self._since_report: dict[str, torch.Tensor] = {}
         for name, block in model.named_modules():
-            holders = ((each, key) for each in block.modules() for key in _BIAS_NAMES if hasattr(each, key))
+            holders = ((each, key) for each in block.modules() for key in ROUTER_BIASES if hasattr(each, key))
             if hasattr(block, "experts") and (router := next(holders, None)):
                 if rate and hasattr(getattr(*router), "ds_id"):
                     raise InputError(f"ZeRO-3 shards the bias of {name}. Use ZeRO-2, or set train.router_bias_rate: 0.")
