@@ -4,11 +4,11 @@ import copy
 import os
 import stat
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from regraft.checkpoints.model_files import is_graft_or_its_sibling, is_model_file, is_training_file
+from regraft.checkpoints.model_files import fingerprint, is_graft_or_its_sibling, is_model_file, is_training_file
 from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, PassingError
 from regraft.weights import dcp, zero
@@ -79,7 +79,8 @@ class Checkpoint(ABC):
 
     @cached_property
     def value_count(self) -> int:
-        return open_model(self.path).value_count
+        changes = [(name, status.st_size, status.st_ctime_ns) for name, status in self.contents.items()]
+        return _value_count(self.path, fingerprint(self.path), hash(frozenset(changes)))
 
     @property
     def last_change(self) -> float:
@@ -143,6 +144,12 @@ class Checkpoint(ABC):
 
     def _owns(self, name: str) -> bool:
         return is_model_file(name) or is_training_file(name)
+
+
+@lru_cache(maxsize=4096)
+def _value_count(folder: Path, *version: object) -> int:
+    """A watcher looks at every waiting checkpoint again and again, and a header can take a second to parse."""
+    return open_model(folder).value_count
 
 
 def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:

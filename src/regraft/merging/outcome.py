@@ -33,10 +33,7 @@ def table(work: Work, entries: list[Entry], failures: Mapping[str, str]) -> list
             "graft size": size_text(entry.manifest.size) if entry.manifest else "",
             "graft time": f"{work.seconds[entry.name]:.1f} s" if entry.name in work.seconds else "",
             "freed": size_text(work.freed.get(entry.name, 0)),
-            "note": failures.get(entry.name)
-            or failures.get(upload_of(entry))
-            or entry.detail
-            or work.published.get(entry.name, ""),
+            "note": failures.get(entry.name) or entry.detail or upload(entry),
         }
         for entry in entries
     ]
