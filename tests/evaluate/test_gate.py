@@ -20,7 +20,7 @@ def in_this_process(monkeypatch):
     """Spares each evaluation the import of torch. The flow's test has real children."""
     loading = threading.Lock()  # transformers sets torch's default dtype while it loads.
 
-    def call_here(self, subject, call, progress=None):
+    def call_here(self, subject, call, progress=None, caller=None):
         with loading:
             return call()
 

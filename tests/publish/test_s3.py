@@ -68,7 +68,7 @@ def test_a_lost_pod_is_replaced_and_the_new_one_is_deleted_at_the_end(
     assert_same(weights(root / "checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))
     assert runpodctl() == ["pod delete pod123"]
     assert set(snapshot(root).values()) <= set(s3.client.cat(s3.url, recursive=True, on_error="omit").values())
-    assert len(s3.client.ls(f"{s3.url}/backup/resume")) == 1
+    assert all("/resume/checkpoint-8." in path for path in s3.client.find(f"{s3.url}/backup/resume"))
 
 
 def test_wrong_credentials_or_a_missing_bucket_show_in_preflight(start, config, s3):
