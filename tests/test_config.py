@@ -60,11 +60,13 @@ def test_a_file_as_people_save_it_gives_the_clean_result(load, saved):
         (CLEAN + "    hub_token: hf_abc", "set the HF_TOKEN variable"),
         ("output_dir: x", "model.base is missing"),
         ("", "holds no settings"),
+        (CLEAN + "  strategy:", "train.strategy: has no value"),
+        (f"```yaml\n{CLEAN}```", "starts with a Markdown fence"),
         ("a: " + "[" * 5000, "deeper than the limit"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "past the limit"),
         (json.dumps({"a": "x" * 2_000_000}), "larger than a config's limit"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_wrong_config_names_the_file_the_cause_and_the_fix(load, text, message):
     with pytest.raises(UsageError, match=f"run.yaml.*{message}") as raised:

@@ -207,6 +207,8 @@ def _explained(model: type[BaseModel], problem: Any) -> str:
         return f"{key}: no such key. {_suggestion(model, problem['loc'])}"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+    if problem["input"] is None:
+        return f"{key}: has no value. Give one, or remove the line."
     wanted = "should be a section of `key: value` lines" if problem["type"] == "model_type" else problem["msg"]
     return f"{key}: {wanted.replace('Input should', 'should')}, not {str(problem['input'])[:60]!r}."
 

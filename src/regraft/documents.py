@@ -123,6 +123,8 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def _parse(text: str, suffix: str) -> Any:
+    if text.lstrip().startswith("```"):
+        raise ValueError("it starts with a Markdown fence. Remove the lines with ```")
     if suffix == ".toml":
         return tomllib.loads(text)
     if suffix == ".json":
