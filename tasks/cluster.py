@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 from prefect.context import hydrated_context, serialize_context
+from prefect.settings import PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
 
 from regraft.errors import BusyError, InputError, PassingError, RegraftError, StoppedError, UsageError
 from regraft.graft.sources import Donors
@@ -40,7 +41,9 @@ class Cluster:
         if not find_spec("prefect_ray"):
             raise UsageError("graft.cluster needs prefect-ray. In a checkout: pip install '.[ray]'")
         self._address, self._choosing = address, threading.Lock()
-        self._context = cloudpickle.dumps(serialize_context())  # The flow's: a task's cannot be pickled.
+        # Other machines cannot reach a server on loopback, and only this check would stop a task there.
+        with temporary_settings({PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}):
+            self._context = cloudpickle.dumps(serialize_context())  # The flow's: a task's cannot be pickled.
         root.mkdir(parents=True, exist_ok=True)
         lock = f"cluster-{os.urandom(4).hex()}"
         with lock_in(root, lock, root):

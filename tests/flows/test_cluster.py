@@ -26,7 +26,10 @@ def cluster(start, monkeypatch):
         "ray", "start", "--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}", *common
     )
     head.wait_for("block forever")
-    other = start("ray", "start", f"--address=127.0.0.1:{port}", *common)
+    # As another machine, it cannot reach a Prefect server on our loopback.
+    cut_off = dict.fromkeys(("http_proxy", "HTTP_PROXY"), f"http://127.0.0.1:{free_port()}")
+    cut_off |= {"no_proxy": "", "NO_PROXY": ""}
+    other = start("ray", "start", f"--address=127.0.0.1:{port}", *common, env=cut_off)
     other.wait_for("block forever")
     yield f"127.0.0.1:{port}", head, other
     for node in (other, head):
