@@ -147,6 +147,11 @@ class Watcher:
         if cleaned.busy:
             self._not_before[_CLEANING, ""] = time.monotonic() + _BUSY_SECONDS
 
+    @property
+    def _awaiting_redo(self) -> set[str]:
+        """Their present grafts are about to be replaced, so nothing is built on them."""
+        return set() if self._work.settings.skip_done else self.awaited - self._looked_at
+
     def _is_due(self, name: str, key: str) -> bool:
         wait = self._not_before.get((name, key), 0) - time.monotonic()
         has_failed = name in self.failures or name in self.cleanup_failures
@@ -186,9 +191,8 @@ class Watcher:
             return
         for entry in (each for each in entries if each.awaits_scores and each.name not in self._running):
             name = entry.name
-            awaits_redo = not work.settings.skip_done and name in self.awaited - self._looked_at
             failed_otherwise = name in self.failures and (name, _SCORING) not in self._not_before
-            if not (awaits_redo or failed_otherwise) and self._is_due(name, _SCORING):
+            if not (name in self._awaiting_redo or failed_otherwise) and self._is_due(name, _SCORING):
                 self.awaited.add(name)
                 self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
                 return
@@ -211,8 +215,7 @@ class Watcher:
             return
         for entry in Uploads(work.root).unpublished(entries):
             name, key = upload_of(entry), entry.manifest.created if entry.manifest else ""
-            awaits_redo = not work.settings.skip_done and entry.name in self.awaited - self._looked_at
-            if entry.awaits_scores or awaits_redo or {name, entry.name} & self._running.keys():
+            if entry.awaits_scores or entry.name in self._awaiting_redo or {name, entry.name} & self._running.keys():
                 continue
             if not work.uploading.are_taken and self._is_due(name, key) and self._is_free(grafts.LOCK):
                 work.uploading.active.add(name)
@@ -255,9 +258,7 @@ class Watcher:
         work = self._work
         if work.retention is None or _CLEANING in self._running:
             return None
-        skip = {*self._running, *self.cleanup_failures}
-        if not work.settings.skip_done:
-            skip |= self.awaited - self._looked_at
+        skip = {*self._running, *self.cleanup_failures, *self._awaiting_redo}
         plan = plan_for(work.root, entries, work.wanted(), work.retention, skip)
         return skip if plan.deletions and self._is_due(_CLEANING, "") else None
 
