@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from regraft import Checkpointing, RegraftError
 from regraft.checkpointing import loop
 from regraft.checkpoints.discovery import find_checkpoints, resume_point
-from tests.support.commands import REPOSITORY, two_ranks
+from tests.support.commands import REPOSITORY, Started, two_ranks
 from tests.support.models import assert_same, build, flip_byte, load_whole, weights
 
 LOOP = REPOSITORY / "tests/support/loop.py"
@@ -227,3 +227,19 @@ def test_a_failure_on_rank_0_raises_on_every_rank(tmp_path):
     output = two_ranks(LOOP, tmp_path, "fail").finish()
     assert re.search("rank 0 raised: .*No space left", output)
     assert re.search("rank 1 raised: rank 0 failed: .*No space left", output)
+
+
+# It holds the GIL to the end, so that gloo's thread still waits for it, as on a busy machine.
+ENDS_BEFORE_GLOO = """
+import sys, time, torch, regraft
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+regraft.Checkpointing(torch.nn.Linear(2, 2), sys.argv[1]).save_checkpoint(0, 1)
+sys.setswitchinterval(0.5)
+torch.distributed.all_reduce(torch.ones(1 << 24), async_op=True)
+end = time.monotonic() + 0.2
+while time.monotonic() < end: pass
+"""
+
+
+def test_a_loop_that_ends_before_gloo_has_freed_its_tensors_exits_with_0(tmp_path):
+    Started("python", "-c", ENDS_BEFORE_GLOO, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)

@@ -18,6 +18,8 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.training import arguments
 
+from regraft.process.gloo import let_gloo_finish_at_exit
+
 ON_A_CPU = (
     "--transformer-impl local --use-cpu-initialization --no-persist-layer-norm --no-gradient-accumulation-fusion "
     "--moe-token-dispatcher-type allgather --no-bias-swiglu-fusion --no-bias-dropout-fusion"
@@ -89,6 +91,7 @@ def write(argv, out, in_shards=False, engine_names=False):
 if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_text())
     torch.distributed.init_process_group("gloo")
+    let_gloo_finish_at_exit()
     stub_the_device()
     for job in jobs:
         (write if "out" in job else parsed)(**job)

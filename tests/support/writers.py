@@ -22,6 +22,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from transformers import AutoModelForCausalLM
 
+from regraft.process.gloo import let_gloo_finish_at_exit
+
 
 def loss_of(model):
     tokens = torch.arange(8)[None] + distributed.get_rank()
@@ -85,6 +87,7 @@ def start():
     for name in deepspeed.ops.__compatible_ops__:  # This one would take minutes to compile.
         deepspeed.ops.__compatible_ops__[name] &= "shm" not in name
     deepspeed.init_distributed("gloo")
+    let_gloo_finish_at_exit()
 
 
 if __name__ == "__main__":

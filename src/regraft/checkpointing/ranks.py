@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as distributed
 
 from regraft.errors import RegraftError
+from regraft.process.gloo import let_gloo_finish_at_exit
 
 Result = TypeVar("Result")
 
@@ -26,6 +27,7 @@ def on_all(action: Callable[[], Result]) -> list[Result]:
     """Every rank's result, which must pickle."""
     if not is_distributed():
         return [action()]
+    let_gloo_finish_at_exit()
     result, error = None, None
     try:
         result = action()

@@ -9,6 +9,7 @@ import torch.distributed as distributed
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from regraft.errors import InputError
+from regraft.process.gloo import let_gloo_finish_at_exit
 from regraft.training.spec import ALREADY_FINISHED
 
 _REPORT_SECONDS = 1.0
@@ -80,6 +81,7 @@ class SupervisedTrainer(Trainer):  # type: ignore[misc]
         except _AlreadyFinishedError:
             print(f"{ALREADY_FINISHED}{resume}", flush=True)
         if distributed.is_initialized():
+            let_gloo_finish_at_exit()
             distributed.barrier()
             distributed.destroy_process_group()
 
