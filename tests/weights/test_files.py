@@ -35,6 +35,16 @@ def test_the_librarys_files_open(tmp_path):
     assert_reads_as(tmp_path, TENSORS)
 
 
+def test_files_with_the_same_header_are_each_checked_and_give_their_own_values(tmp_path):
+    path = tmp_path / "model.safetensors"
+    for tensors in (TENSORS, TENSORS | {"matrix": -TENSORS["matrix"]}):
+        save_file(tensors, path)
+        assert_reads_as(tmp_path, tensors)
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(InputError, match="truncated"):
+        open_weights(tmp_path)
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_torch_files_open_with_their_views(tmp_path, zipped):
     big = torch.randn(300, 400)

@@ -2,12 +2,15 @@
 
 import json
 import math
+import threading
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from json.encoder import encode_basestring_ascii
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache, cached
 
 from regraft.errors import InputError
 from regraft.weights.dtypes import BY_NAME, DType
@@ -16,7 +19,21 @@ from regraft.weights.tensors import Shape, SourceFile, StoredTensor
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_TENSORS = 500_000  # Memory grows with their number, though not with their size.
 _MAX_AXES = 32
+_REMEMBERED_HEADER_BYTES = 16_000_000  # Of about 130,000 tensors.
 _METADATA = "__metadata__"
+
+_Entry = tuple[str, DType, Shape, int, int]  # With its first byte and its end, counted from the end of the header.
+
+
+class _Layout(NamedTuple):
+    entries: list[_Entry]
+    data_size: int
+    metadata: dict[str, str]
+    header_size: int
+
+
+class _UnknownDTypeError(Exception):
+    pass
 
 
 def encode_header(entries: Iterable[tuple[str, DType, Shape]], metadata: Mapping[str, str]) -> bytes:
@@ -45,24 +62,23 @@ def refuse_too_many(path: object, count: int) -> None:
 
 def read_safetensors(file: SourceFile) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The tensors and the metadata of a file whose header is sound and accounts for every byte."""
-    length, header = _parse(file)
-    metadata = header.pop(_METADATA, None) or {}
-    if not isinstance(metadata, dict):
-        raise _damaged(file, "its metadata is not a JSON object")
-    end = 8 + length
-    tensors = {name: _tensor(file, name, entry, end) for name, entry in header.items()}
-    for tensor in sorted(tensors.values(), key=attrgetter("offset", "count")):
-        if tensor.offset != end:
-            name = next(name for name, each in tensors.items() if each is tensor)
-            raise _damaged(file, f"{name} does not start where the tensor before it ends")
-        end += tensor.count * tensor.dtype.size
-    if end != file.size:
+    raw = _header_of(file)
+    count, start = raw.count(b'"data_offsets"'), 8 + len(raw)
+    refuse_too_many(file.path, count)
+    try:
+        entries, data_size, metadata, _ = _layout(raw, count)
+    except ValueError as error:
+        raise _damaged(file, str(error)) from None
+    except _UnknownDTypeError as error:
+        raise InputError(f"{file.path}: {error}, which cannot be grafted. Use bf16 weights.") from None
+    if (end := start + data_size) != file.size:
         state = "truncated" if file.size < end else "too long"
         raise _damaged(file, f"it is {state}: its header describes {end:,} bytes and it has {file.size:,}")
-    return tensors, metadata
+    tensors = {name: StoredTensor(dtype, shape, file, start + begin) for name, dtype, shape, begin, _ in entries}
+    return tensors, dict(metadata)
 
 
-def _parse(file: SourceFile) -> tuple[int, dict[str, Any]]:
+def _header_of(file: SourceFile) -> bytes:
     start = bytes(file.read(0, min(file.size, 64)))
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{file.path}: a Git LFS pointer, not weights. Run `git lfs pull`.")
@@ -73,17 +89,29 @@ def _parse(file: SourceFile) -> tuple[int, dict[str, Any]]:
         raise _damaged(file, f"its header would have {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
     if 8 + length > file.size:
         raise _damaged(file, "it is truncated inside its header")
-    raw = file.read(8, length)
-    refuse_too_many(file.path, entries := raw.count(b'"data_offsets"'))
+    return bytes(file.read(8, length))
+
+
+@cached(LRUCache(_REMEMBERED_HEADER_BYTES, attrgetter("header_size")), lock=threading.Lock())
+def _layout(raw: bytes, count: int) -> _Layout:
+    """Kept, since a model's checkpoints, base and instruct sibling mostly have the same headers, byte for byte."""
     try:
         header = json.loads(raw.decode())
-        if isinstance(header, dict) and len(header) - (_METADATA in header) != entries:
+        if isinstance(header, dict) and len(header) - (_METADATA in header) != count:
             json.loads(raw.decode(), object_pairs_hook=_without_duplicates)  # Twice as slow, so only if in doubt.
     except (ValueError, RecursionError) as error:
-        raise _damaged(file, f"its header does not parse ({error})") from None
+        raise ValueError(f"its header does not parse ({error})") from None
     if not isinstance(header, dict):
-        raise _damaged(file, "its header is not a JSON object")
-    return length, header
+        raise ValueError("its header is not a JSON object")
+    metadata = header.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict):
+        raise ValueError("its metadata is not a JSON object")
+    entries, filled = list(map(_entry, header, header.values())), 0
+    for name, _, _, begin, end in sorted(entries, key=itemgetter(3, 4)):
+        if begin != filled:
+            raise ValueError(f"{name} does not start where the tensor before it ends")
+        filled = end
+    return _Layout(entries, filled, metadata, len(raw))
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -94,22 +122,28 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _tensor(file: SourceFile, name: str, entry: Any, data_start: int) -> StoredTensor:
+def _entry(name: str, entry: Any) -> _Entry:
     try:
         dtype_name, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        sound = type(dtype_name) is str and type(shape) is list and len(shape) <= _MAX_AXES
-        for number in (*shape, begin, end):
-            sound = sound and type(number) is int and 0 <= number < 1 << 63
+        is_sound = type(shape) is list and type(begin) is type(end) is int and 0 <= begin <= end < 1 << 63
+        kind = _kind(dtype_name, *shape) if is_sound else None
     except (KeyError, TypeError, ValueError):
-        sound = False
-    if not sound:
-        raise _damaged(file, f"the header's entry for {name} is malformed")
-    if dtype_name not in BY_NAME:
-        raise InputError(f"{file.path}: {name} has the dtype {dtype_name}, which cannot be grafted. Use bf16 weights.")
-    tensor = StoredTensor(BY_NAME[dtype_name], tuple(shape), file, data_start + begin)
-    if tensor.count * tensor.dtype.size != end - begin:
-        raise _damaged(file, f"the shape of {name} does not fit its {end - begin:,} bytes")
-    return tensor
+        kind = None
+    if kind is None:
+        raise ValueError(f"the header's entry for {name} is malformed")
+    dtype, axes, count = kind
+    if dtype is None:
+        raise _UnknownDTypeError(f"{name} has the dtype {dtype_name}")
+    if count * dtype.size != end - begin:
+        raise ValueError(f"the shape of {name} does not fit its {end - begin:,} bytes")
+    return name, dtype, axes, begin, end
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _kind(dtype_name: object, *shape: int) -> tuple[DType | None, Shape, int] | None:
+    """Thousands of experts are of a few kinds. None if it is malformed."""
+    is_shape = len(shape) <= _MAX_AXES and all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
+    return (BY_NAME.get(dtype_name), shape, math.prod(shape)) if is_shape and type(dtype_name) is str else None
 
 
 def _damaged(file: SourceFile, cause: str) -> InputError:
