@@ -2,23 +2,33 @@
 
 import os
 import shutil
+import time
 
 from benchmarks.families import CHECKPOINTS, evict, family, floor, parser_for
 from benchmarks.runs import add_training_state, without_a_server
 from benchmarks.timing import REGRAFT, report_targets, timed, warm
+from regraft.storage import sync
 
 # The checkpoints are links to one file, and only the newest graft is kept, so that they fit on a small disk.
 KEEP_ONE_GRAFT = f"--set=retention={{checkpoints: {{latest: {CHECKPOINTS}}}, grafts: {{latest: 1}}}}"
 
 
 def floor_seconds(folder):
-    """Like a merge, it reads each checkpoint from the disk, and each output back."""
-    out, inputs, seconds = folder / "out", [folder / "checkpoint", folder / "residual"], 0
+    """Like a merge, it reads each checkpoint from the disk and each output back, and deletes all outputs but the last.
+
+    Returns the whole time, and the part of it that went on deleting.
+    """
+    out, inputs = folder / "out", [folder / "checkpoint", folder / "residual"]
+    copying, deletions = 0, []
     for _ in range(CHECKPOINTS):
         evict(inputs[0])
-        seconds += timed(floor("cached direct 4", out, inputs)).seconds + timed(floor("direct direct 4", out)).seconds
+        copying += timed(floor("cached direct 4", out, inputs)).seconds + timed(floor("direct direct 4", out)).seconds
+        started = time.perf_counter()
         shutil.rmtree(out)
-    return seconds
+        sync(folder)
+        deletions.append(time.perf_counter() - started)
+    deleting = sum(deletions[:-1])
+    return copying + deleting, deleting
 
 
 def merge_seconds(folder):
@@ -45,8 +55,9 @@ def main():
                 for contender in (floor_seconds, merge_seconds):
                     prepare(folder / "residual")
                     times.append(contender(folder))
-                least, ours = times
-                print(f"{name}, {cache} residual: regraft {ours:.1f} s, the floor {least:.1f} s", flush=True)
+                (least, deleting), ours = times
+                floors = f"the floor {least:.1f} s, of which {deleting:.1f} s deleting"
+                print(f"{name}, {cache} residual: regraft {ours:.1f} s, {floors}", flush=True)
                 targets.append(
                     (f"{name}, {cache}: at most 1.15× the floor", f"{ours / least:.2f}×", ours <= 1.15 * least)
                 )
