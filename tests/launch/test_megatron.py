@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from regraft import graft_checkpoint
@@ -132,6 +134,16 @@ def test_two_nodes_fail_together_then_resume_and_export(flow, recipe, family, tm
     }
     assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in next(logs.glob("ENV-*.log")).read_text()
     assert not [each for each in logs.iterdir() if each.is_file() and "hush" in each.read_text()]
+
+
+def test_a_run_that_is_wiped_resumes_from_its_backup(flow, recipe, tmp_path, states):
+    path = recipe("publish.backup=./backup", "train.retries=0", "model.base=base")
+    flow("run", path, env={"FATE": "fail:0:3"}).finish(1)
+    shutil.rmtree(tmp_path / "out")
+    output = flow("run", path).finish()
+    assert "resuming from iter_0000002" in output
+    assert "iteration        2/" not in output
+    assert states(root_of(path)) == {"iter_0000002": "exported", "iter_0000004": "exported"}
 
 
 def test_exit_0_before_the_last_step_is_unfinished_and_a_damaged_newest_is_passed_over(train, recipe, export):

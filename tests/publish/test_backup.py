@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 
-from regraft import RegraftError
+from regraft import RegraftError, graft_checkpoint
 from regraft.checkpoints.discovery import find_checkpoints, resume_point
 from regraft.config import load_run_config
 from regraft.launch.traits import traits_of
 from regraft.publish import backup, file_stores
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
-from tests.support.commands import sabotage
+from tests.support.commands import REPOSITORY, sabotage
 from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
 
 
@@ -119,9 +119,17 @@ def test_preflight_lets_a_disk_with_nothing_resumable_be_restored(cli, config, r
     assert f"will be fetched from {tmp_path}/backup" in cli("preflight", path)
 
 
-def test_a_copy_carries_the_file_in_root_that_names_its_checkpoint(tmp_path):
-    (tmp_path / "global_step5").mkdir()
-    (tmp_path / "global_step5/mp_rank_00_model_states.pt").touch()
-    (tmp_path / "megatron/iter_0000007").mkdir(parents=True)
-    assert find_checkpoints(tmp_path)[0].pointers == {"latest": "global_step5"}
-    assert find_checkpoints(tmp_path / "megatron")[0].pointers == {"latest_checkpointed_iteration.txt": "7"}
+def test_a_deepspeed_loop_that_is_wiped_finds_its_latest_file_and_ends_the_same(flow, train, config, family, tmp_path):
+    own = {
+        "script": str(REPOSITORY / "tests/support/zero_loop.py"),
+        "script_args": ["--model", "{model}", "--out", "{output_dir}"],
+    }
+    sections = {"data": None, "train": own | {"device": "cpu", "strategy": "zero2", "processes": 2, "retries": 0}}
+    train(config("output_dir=calm", **sections))
+    graft_checkpoint(tmp_path / "calm/global_step4", tmp_path / "expected", **family.pair)
+    path = config("publish.backup=./backup", **sections)
+    flow("run", path, env={"FAIL_IN_STEP": 3}).finish(1)
+    shutil.rmtree(tmp_path / "out")
+    assert "DeepSpeed starts from step 2" in flow("run", path).finish()
+    assert_same(weights(tmp_path / "out/global_step4/residued"), weights(tmp_path / "expected"))
+    assert copies(tmp_path) == ["global_step4"]
