@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from regraft.errors import BusyError, InputError
 from regraft.wording import size_text
 
@@ -59,11 +57,6 @@ def leaves_folder(name: str) -> bool:
 
 def json_bytes(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def key_of(facts: object) -> str:
-    """A short name for plain values. Such keys are stored, so the way that they are made must not change."""
-    return xxhash.xxh3_64_hexdigest(ascii(facts).encode())
 
 
 def sync(path: Path) -> None:

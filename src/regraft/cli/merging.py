@@ -22,8 +22,9 @@ from regraft.retention.policy import Decision
 from regraft.retention.records import CleanupPlan, plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.litter import remove_litter
-from regraft.root.survey import Entry, Wanted, survey
+from regraft.root.survey import Entry, survey
 from regraft.root.uploads import Receipt, Uploads
+from regraft.root.wanted import Wanted
 from regraft.storage import require_folder
 from regraft.wording import counted, few, size_text
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.keys import Key, key_of, literal_key
 from regraft.root.run_file import read_run_settings
-from regraft.storage import key_of
 from regraft.training.records import NOT_UNICODE, files_of, first_bad_character, json_rows, read_records
 from regraft.training.settings import DataSettings, DataSource
 
@@ -54,7 +54,7 @@ class Exam:
     def ranked_by(self) -> str:
         return self.settings.best_by or ("domain_loss" if "domain_loss" in self.texts else "instructions")
 
-    def measuring_key(self) -> str:
+    def measuring_key(self) -> Key:
         """Changes when scores would."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
         own = [source for sources in self.texts.values() for source in sources if source.path != str(_GENERAL_TEXT)]
@@ -62,11 +62,15 @@ class Exam:
         files += [Path(self.settings.questions)] if self.settings.questions else []
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
         stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
-        return key_of((settings, share, [(each.path, each.split) for each in own], stamps))
+        sources = [(each.path, each.split) for each in own]
+        # Version 1 told a `validation_fraction` of 0 from one of 0.0.
+        older = (literal_key((settings, each, sources, stamps)) for each in ((0, 0.0) if share == 0 else (share,)))
+        return Key(key_of((settings, share or None, sources, stamps)), *older)
 
-    def judging_key(self) -> str:
-        gate = self.settings.gate
-        return key_of((self.measuring_key(), gate and gate.model_dump(exclude_defaults=True), self.ranked_by))
+    def judging_key(self) -> Key:
+        current, *older = self.measuring_key().spellings
+        rule = (self.settings.gate and self.settings.gate.model_dump(exclude_defaults=True), self.ranked_by)
+        return Key(key_of((current, *rule)), *(literal_key((each, *rule)) for each in older))
 
     def questions(self) -> list[Question]:
         if self.settings.questions is None:

@@ -20,7 +20,9 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import Donors, Source
+from regraft.keys import fits
 from regraft.root.scores import Scorecard, Scores, content_key, expect_card, read_card, reference_name, write_card
+from regraft.root.wanted import inputs_key
 from regraft.weights.index import open_weights
 
 if TYPE_CHECKING:
@@ -81,12 +83,12 @@ class Judge:
         elif base and residual:
             options = GraftOptions(allow_partial=True, allow_unrelated=True)
             loads["instruct"] = lambda: self._loader.from_plan(plan_graft(base.with_weights(), self.donors, options))
-        key = ascii(sorted(self.donors.records().items()))
+        key = inputs_key(self.donors.records())
         return {role: self._card(reference_name(role), key, load) for role, load in loads.items()}
 
     def _card(self, name: str, model: str, load: "Callable[[], Candidate]") -> Scorecard:
         card, key = read_card(self.root, name), self.exam.measuring_key()
-        if card is None or (card.model, card.measured_with) != (model, key):
+        if card is None or not (fits(model, card.model) and fits(key, card.measured_with)):
             log.info("scoring %s on %s", name, self._loader.device)
             card = Scorecard(**dict(self._measure(load())), model=model, measured_with=key)
             write_card(self.root, name, card)

@@ -10,8 +10,8 @@ from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.documents import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
+from regraft.keys import Key, key_of, literal_key
 from regraft.launch.settings import TrainSettings
-from regraft.storage import key_of
 from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8
@@ -104,13 +104,13 @@ class Job:
         return None
 
     @cached_property
-    def key(self) -> str:
+    def key(self) -> Key:
         """Changes when a finished run may have more to train."""
         train = self.train
         data = self.data and self.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
         budget = train.megatron.steps if train.is_megatron else train.tokens
         what = (self.model.base, data, train.args, budget, train.script, train.script_args, self.script_settings)
-        return key_of(what)
+        return Key(key_of(what), literal_key(what))
 
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:
         """Whether it is of the run's last step. None if nothing says."""

@@ -43,7 +43,8 @@ def place_here(job: Job) -> Placement:
 def remembered_batch(job: Job) -> Batch | None:
     """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
     with suppress(ValueError, TypeError):
-        return Batch(*json.loads(Journal(job.root).text(RUN, "launched", job.key)))
+        journal = Journal(job.root)
+        return Batch(*json.loads(journal.text(RUN, "launched", journal.find(RUN, "launched", job.key) or "")))
     return None
 
 
@@ -249,9 +250,9 @@ def finished_at(job: Job) -> str | None:
     newest, journal = newest_complete(find_checkpoints(job.root)), Journal(job.root)
     if newest is None:
         return None
-    if job.key in journal.keys(newest.name, "finished"):
+    if journal.find(newest.name, "finished", job.key):
         return newest.name
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
     launched = journal.keys(RUN, "launched")
-    ended_well = not launched or (launched == {job.key} and not newest.why_not_resumable)
+    ended_well = not launched or (launched <= {*job.key.spellings} and not newest.why_not_resumable)
     return newest.name if job.train.script and job.ends_at(newest) and ended_well else None

@@ -8,8 +8,8 @@ from pathlib import Path
 import xxhash
 
 from regraft.checkpoints.model_files import is_model_file
+from regraft.keys import Key, canonical_json, key_of, literal_key
 from regraft.launch.job import Job
-from regraft.storage import key_of
 from regraft.training.records import files_of
 
 # These change with the machine, or when a run is extended, and it is the same run still.
@@ -34,16 +34,24 @@ def traits_of(job: Job) -> dict[str, str]:
         sources = [
             (_content(files_of(each)) or each.path, each.weight, each.name, each.split) for each in job.data.train
         ]
-        traits |= {"data.train": key_of(sources), "data.max_length": str(job.data.max_length)}
+        traits |= {"data.train": _key(sources), "data.max_length": str(job.data.max_length)}
     if train.script:
-        traits |= {"train.script": Path(train.script).name, "train.script_args": key_of(train.script_args)}
+        traits |= {"train.script": Path(train.script).name, "train.script_args": literal_key(train.script_args)}
     if train.script_config:  # By its key, since the user's own file may hold a secret.
-        traits["train.script_config"] = key_of(_essentials(job.script_settings))
+        traits["train.script_config"] = _key(_essentials(job.script_settings))
     if train.from_scratch:
         traits["train.from_scratch"] = "true"
     for section, settings in (("args", train.args), ("megatron", train.megatron.model_dump(exclude_defaults=True))):
-        traits |= {f"train.{section}.{key}": str(value) for key, value in _essentials(settings)}
+        traits |= {f"train.{section}.{key}": _shown(value) for key, value in _essentials(settings)}
     return traits
+
+
+def _key(facts: object) -> Key:
+    return Key(key_of(facts), literal_key(facts))
+
+
+def _shown(value: object) -> Key:
+    return Key(value if isinstance(value, str) else canonical_json(value), str(value))
 
 
 def _essentials(settings: dict[str, object]) -> list[tuple[str, object]]:
@@ -60,4 +68,4 @@ def _content(files: Iterable[Path]) -> str:
             with path.open("rb") as file:
                 ends = file.read(_SAMPLE_BYTES) + os.pread(file.fileno(), _SAMPLE_BYTES, max(size - _SAMPLE_BYTES, 0))
         samples.append((size, xxhash.xxh3_64_hexdigest(ends)))
-    return f"files {key_of(samples)}" if samples else ""
+    return f"files {literal_key(samples)}" if samples else ""

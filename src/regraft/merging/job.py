@@ -21,7 +21,8 @@ from regraft.graft.sources import Donors, Source
 from regraft.graft.verify import verify_output
 from regraft.root.journal import Journal, lock_in
 from regraft.root.scores import expect_card
-from regraft.root.survey import State, Wanted, examine, manifest_key
+from regraft.root.survey import State, examine, manifest_key
+from regraft.root.wanted import Wanted
 from regraft.storage import drop_from_cache, owning, sync
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel

@@ -33,8 +33,9 @@ from regraft.retention.delete import Cleaned, clean
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import lock_in
 from regraft.root.scores import Scorecard, best_of, link_best
-from regraft.root.survey import Entry, Wanted, cards_of, survey
+from regraft.root.survey import Entry, cards_of, survey
 from regraft.root.uploads import Uploads
+from regraft.root.wanted import Wanted
 from regraft.storage import free_bytes, tree_bytes
 from regraft.weights.blocks import Progress
 from regraft.weights.dtypes import SAVE_DTYPES

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError, UsageError
+from regraft.keys import fits
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import PublishSettings
 from regraft.publish.store import Store
@@ -80,9 +81,13 @@ class Sender:
             return owner
         elif ids or not self.traits or find_checkpoints(self.root):
             cause = f"another run than the one in {self.root}"
-        elif changed := sorted({key for key, _ in self.traits.items() ^ owner.traits.items()}):
+        elif changed := _changed(self.traits, owner.traits):
             values = (f"{key} {owner.traits.get(key, 'unset')}, not {self.traits.get(key, 'unset')}" for key in changed)
             cause = f"another run ({few(values)}). To carry that one on, use its settings"
         else:
             return owner
         raise InputError(f"{store.url}: holds {cause}. For a new run, name a new destination.")
+
+
+def _changed(ours: Traits, stored: Traits) -> list[str]:
+    return sorted(key for key in {*ours, *stored} if key not in ours or not fits(ours[key], stored.get(key)))

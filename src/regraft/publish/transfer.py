@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from regraft.errors import InputError, PassingError, RegraftError
+from regraft.keys import literal_key
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, cause_of, inside
-from regraft.storage import MAX_JSON_BYTES, key_of
+from regraft.storage import MAX_JSON_BYTES
 from regraft.weights.blocks import BLOCK_BYTES, FileRecord, block_digests, record_of_digests
 from regraft.wording import counted, few, size_text
 
@@ -117,7 +118,9 @@ def seal(store: Store, folder: str, names: Collection[str]) -> str:
     """The same for as long as these files are untouched. Empty if the store cannot tell."""
     listing = store.listing(folder)
     stored = [listing.get(name) for name in sorted(names)]
-    return key_of([tuple(each) for each in stored if each]) if all(each and each.version for each in stored) else ""
+    return (
+        literal_key([tuple(each) for each in stored if each]) if all(each and each.version for each in stored) else ""
+    )
 
 
 def is_intact(store: Store, folder: str, records: Records, earlier_seal: str) -> bool:

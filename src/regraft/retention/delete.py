@@ -17,7 +17,8 @@ from regraft.retention.policy import Decision
 from regraft.retention.records import deletable_files, plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import Journal, lock_in
-from regraft.root.survey import Entry, State, Wanted, examine, manifest_key, survey
+from regraft.root.survey import Entry, State, examine, manifest_key, survey
+from regraft.root.wanted import Wanted
 from regraft.storage import owning, sync
 from regraft.wording import few, size_text
 

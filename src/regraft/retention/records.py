@@ -12,8 +12,9 @@ from regraft.retention.policy import Decision, Record, plan_cleanup
 from regraft.retention.settings import RetentionSettings
 from regraft.root.journal import Journal
 from regraft.root.scores import best_of, higher_is_better
-from regraft.root.survey import Entry, State, Wanted, cards_of
+from regraft.root.survey import Entry, State, cards_of
 from regraft.root.uploads import Uploads
+from regraft.root.wanted import Wanted
 from regraft.storage import tree_bytes
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, cast
 
 from regraft.errors import BusyError
+from regraft.keys import Key
 from regraft.storage import locked, sync
 
 MarkKind = Literal[
@@ -45,6 +46,10 @@ class Journal:
 
     def keys(self, name: str, kind: MarkKind) -> set[str]:
         return self._keys.get((name, kind), set())
+
+    def find(self, name: str, kind: MarkKind, key: Key) -> str | None:
+        """The spelling of `key` that is marked, if any."""
+        return next((each for each in key.spellings if each in self.keys(name, kind)), None)
 
     def names(self, kind: MarkKind) -> set[str]:
         return {name for (name, found), keys in self._keys.items() if found == kind and keys}

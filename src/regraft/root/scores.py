@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from regraft.checkpoints.model_files import GRAFT_FOLDER, LOG_FILE
 from regraft.graft.manifest import Manifest
-from regraft.storage import key_of, replace_file
+from regraft.keys import literal_key
+from regraft.storage import replace_file
 
 BEST = "best"
 
@@ -51,7 +52,7 @@ def higher_is_better(metric: str) -> bool:
 
 def content_key(manifest: Manifest) -> str:
     files = sorted((name, record.hash) for name, record in manifest.files.items() if name != LOG_FILE)
-    return key_of(files)
+    return literal_key(files)
 
 
 def read_card(root: Path, name: str) -> Scorecard | None:

@@ -5,20 +5,17 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.discovery import find_checkpoints
 from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
 from regraft.errors import RegraftError
-from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
-from regraft.graft.options import GraftOptions
-from regraft.graft.settings import GraftSettings, ModelSettings
-from regraft.graft.sources import Source
+from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.verify import check_sizes, verify_output
+from regraft.keys import fits
 from regraft.root.journal import Journal
 from regraft.root.scores import Scorecard, content_key, read_card
-from regraft.storage import key_of
+from regraft.root.wanted import Wanted
 from regraft.weights.index import open_weights
 
 
@@ -31,41 +28,6 @@ class State(StrEnum):
     LEGACY = "legacy"  # Only an output without a manifest is left.
     DAMAGED = "damaged"  # Neither a whole source nor a whole graft.
     PRUNED = "pruned"  # Retention removed the graft, or the source that never had one.
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """Today's inputs and settings. An empty fingerprint is unknown, and fits any."""
-
-    inputs: dict[str, InputRecord]
-    options: GraftOptions
-    exam: str | None = None  # The key of today's evaluation and gate, if grafts are to be scored.
-
-    @classmethod
-    def offline(cls, model: ModelSettings, graft: GraftSettings, exam: str | None = None) -> Self:
-        """Without asking the hub which commit an id stands for."""
-        inputs = {}
-        for role, location in model.model_dump(exclude_none=True).items():
-            is_local = location.startswith("/") and Path(location).is_dir()
-            inputs[role] = Source(location, Path(location)).record() if is_local else InputRecord(location, "")
-        return cls(inputs, graft.options(), exam)
-
-    def key(self, checkpoint_fingerprint: str) -> str:
-        settings = key_of((sorted(self.inputs.items()), self.options))
-        return f"{checkpoint_fingerprint}-{settings}"
-
-    def difference(self, manifest: Manifest) -> str | None:
-        if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
-            return None
-        if manifest.options != (
-            replace(self.options, scale=manifest.options.scale) if self.options.search else self.options
-        ):
-            return "its graft was made with other settings"
-        for role in sorted({*self.inputs, *manifest.inputs} - {"checkpoint"}):
-            ours, theirs = self.inputs.get(role), manifest.inputs.get(role)
-            if not ours or not theirs or ours not in (theirs, replace(theirs, fingerprint="")):
-                return f"its graft was made with another {role}"
-        return None
 
 
 @dataclass(frozen=True)
@@ -118,7 +80,8 @@ def examine(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | None) -> 
     if entry.manifest is None or entry.state not in (State.GRAFTED, State.FINAL):
         return entry
     card, exam = read_card(journal.root, entry.name), wanted.exam if wanted else None
-    if card and card.judged_with and card.model == content_key(entry.manifest) and exam in (None, card.judged_with):
+    is_judged = card and card.judged_with and (exam is None or fits(exam, card.judged_with))
+    if card and is_judged and card.model == content_key(entry.manifest):
         return replace(entry, card=card, detail="; ".join(card.gate_failures))
     return replace(entry, awaits_scores=bool(card or exam))
 
@@ -149,7 +112,7 @@ def _examine_files(checkpoint: Checkpoint, journal: Journal, wanted: Wanted | No
             return entry(State.PRUNED, "its graft was pruned")
         is_exact = wanted is not None and all(record.fingerprint for record in wanted.inputs.values())
         for key in journal.keys(name, "failed"):
-            if key.startswith(wanted.key(current) if wanted and is_exact else current):
+            if key.startswith(wanted.key(current).spellings if wanted and is_exact else current):
                 return entry(State.FAILED, journal.text(name, "failed", key))
         if manifest and not (flaw or stale):
             return entry(State.PENDING, "it changed after its graft was made")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.keys import literal_key
 from regraft.root.journal import RUN, Journal, MarkKind
 from regraft.root.scores import best_of, content_key
 from regraft.root.survey import Entry, State, cards_of
-from regraft.storage import key_of
 
 
 class Receipt(NamedTuple):
@@ -23,7 +23,7 @@ class Receipt(NamedTuple):
 
 def files_key(folder: Path, names: Iterable[str]) -> str:
     statuses = ((name, (folder / name).stat()) for name in sorted(names))
-    return key_of([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+    return literal_key([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
 
 
 class Uploads:
@@ -33,8 +33,8 @@ class Uploads:
     def expect(self, to: str | None, grafts: str, backup: str | None, *, only_these: bool) -> None:
         """Without `only_these`, a destination that is left out stays expected."""
         wishes: dict[MarkKind, str | None] = {
-            "publishing": to and f"{key_of(to)}-{grafts}",
-            "backing-up": backup and key_of(backup),
+            "publishing": to and f"{literal_key(to)}-{grafts}",
+            "backing-up": backup and literal_key(backup),
         }
         for kind, key in wishes.items():
             if (key or only_these) and self._journal.keys(RUN, kind) != {key}:
@@ -74,7 +74,7 @@ class Uploads:
     def note_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
         for earlier in self._journal.names("backed-up"):
             self._journal.forget(earlier, "backed-up")
-        self._journal.mark(name, "backed-up", f"{key_of(receipt.url)}-{key}", json.dumps(receipt))
+        self._journal.mark(name, "backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
 
     def ahead_of_backup(self, checkpoints: list[Checkpoint], resume: Checkpoint | None) -> list[Checkpoint]:
         """Those after the last that was backed up, through the resume checkpoint."""

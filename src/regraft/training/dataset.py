@@ -9,7 +9,8 @@ import pyarrow.compute
 import torch
 
 from regraft.errors import InputError
-from regraft.storage import key_of, locked, sync
+from regraft.keys import key_of, literal_key
+from regraft.storage import locked, sync
 from regraft.training.records import files_of, read_records
 from regraft.training.settings import DataSettings, DataSource
 from regraft.training.tokens import sequences
@@ -66,7 +67,8 @@ def _tokenised(source: DataSource, settings: DataSettings, tokenizer: Any, cache
         *(settings.max_length, settings.text_field, settings.messages_field),
         [(sorted(each.get_vocab().items()), each.chat_template, each.bos_token, each.eos_token) for each in tokenizers],
     )
-    path = cache / f"{key_of(identity)}.arrow"
+    older = cache / f"{literal_key(identity)}.arrow"
+    path = older if older.exists() else cache / f"{key_of(identity)}.arrow"
     if not path.exists():
         print(f"tokenising {source.path}", flush=True)
         draft = path.with_suffix(".draft")

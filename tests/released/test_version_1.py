@@ -1,0 +1,74 @@
+"""What the first release stored opens whole, is not made again, and carries on."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from regraft import Checkpointing, graft_checkpoint, verify_output
+from regraft.keys import key_of
+from regraft.storage import locked
+from tests.released.write_version_1 import ARCHIVE, HERE
+from tests.support.models import assert_same, load_whole, weights
+
+RULES = "--set=graft.rules=[{match: '*.mlp.*', scale: 0.5}]"
+
+
+@pytest.fixture
+def stored():
+    with locked(HERE.with_suffix(".lock"), HERE, wait=True):
+        shutil.rmtree(HERE, ignore_errors=True)
+        HERE.mkdir()
+        subprocess.run(["tar", "--no-same-owner", "-xf", ARCHIVE, "-C", HERE], check=True)
+        yield HERE
+        shutil.rmtree(HERE)
+
+
+def times(*folders):
+    return {path: path.stat().st_mtime_ns for folder in folders for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_opens_whole(stored, cli, tmp_path):
+    rows = json.loads(cli("status", stored / "run", "--json"))["checkpoints"]
+    assert [row["state"] for row in rows] == ["final", "grafted", "grafted"]
+    assert all(row["published"] and row["scores"] for row in rows)
+    assert rows[-1]["backup"]
+    outputs = [*stored.glob("*/*/residued"), *stored.glob("published/checkpoint-*"), stored / "residual"]
+    assert len(list(map(verify_output, outputs))) == 9
+    rules = [{"match": "*.mlp.*", "scale": 0.5}]
+    graft_checkpoint(stored / "merged/checkpoint-3", tmp_path / "out", residual=stored / "residual", rules=rules)
+    assert_same(weights(tmp_path / "out"), weights(stored / "merged/checkpoint-3/residued"))
+    model = load_whole(stored / "base")
+    saver = Checkpointing(model, stored / "loop", torch.optim.SGD(model.parameters()))
+    assert saver.load_model_states() == saver.load_training_states()
+    assert (saver.step, saver.best_val_loss) == (1, 2.0)
+    assert_same(model.state_dict(), weights(stored / "checkpoint"))
+
+
+def test_a_fault_that_it_remembered_is_not_tried_again(stored, cli):
+    output = cli("status", stored / "merged", "--json", f"--set=model.residual={stored}/residual", RULES)
+    assert [row["state"] for row in json.loads(output)["checkpoints"]] == ["final", "failed", "grafted"]
+
+
+def test_nothing_done_is_done_again(stored, flow):
+    done = [*stored.glob("run/checkpoint-*"), *(stored / name for name in ("run/.regraft/scores-v1", "published"))]
+    before = times(*done, stored / "backup/resume")
+    output = flow("run", stored / "run.yaml").finish()
+    assert "training had already finished" in output
+    assert times(*done, stored / "backup/resume") == before
+
+
+def test_its_backup_is_restored_onto_an_empty_disk_and_training_carries_on(stored, flow, states):
+    shutil.rmtree(stored / "run")
+    settings = ("train.args.max_steps=8", "evaluate=null", "retention.checkpoints.latest=1")
+    output = flow("run", stored / "run.yaml", *(f"--set={each}" for each in settings)).finish()
+    assert "resuming from checkpoint-6" in output
+    assert states(stored / "run") == {"checkpoint-6": "final", "checkpoint-8": "grafted"}
+    assert [path.name.partition(".")[0] for path in stored.glob("backup/resume/*")] == ["checkpoint-8"]
+
+
+def test_a_new_key_does_not_depend_on_how_python_spells_the_facts():
+    assert key_of({"a": 0, "b": (1.5, None)}) == key_of({"b": [1.5, None], "a": 0.0}) == "e84fc27bc2c8378c"
+    assert len({key_of(each) for each in (0, False, "0", None, 0.5)}) == 5
