@@ -1,6 +1,8 @@
-"""The fault campaign: real `regraft merge --cleanup` processes meet faults at random points. Nothing may be lost.
+"""The fault campaign: regraft meets faults at random points, with clean-up on. Nothing may be lost.
 
-Each round puts several faults in a row on one run's folder, checks it after each, and then lets one run finish.
+Each round puts several faults in a row on one run's folder, asks the oracle after each, and then lets one run finish.
+Some rounds run the whole flow, with Prefect and child processes. The others run the same code in one process, which
+is many times quicker, and so reaches many more of its changes to the disk.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from benchmarks.forked import Forked
 from benchmarks.timing import report_targets
@@ -24,9 +27,23 @@ from regraft import RegraftError, verify_output
 from regraft.process.ports import free_port
 from regraft.tasks.servers import api_url, embedded_command, serving
 from tests.support.commands import Started
-from tests.support.models import add_checkpoint, assert_same, expected_graft, flip_byte, make_family, snapshot, weights
+from tests.support.direct import Direct
+from tests.support.models import add_checkpoint, assert_same, expected_graft, flip_byte, make_family, rewrite, weights
+from tests.support.oracle import Save
 
-FAULTS = ("kill child", "kill flow", "disk full", "flipped byte", "two merges", "vanishes", "still written")
+FAULTS = (
+    "kill child",
+    "kill flow",
+    "kill redo",
+    "disk full",
+    "flipped byte",
+    "two merges",
+    "vanishes",
+    "still written",
+)
+DIRECT_FAULTS = [
+    f"{fault} in {command}" for fault in ("kill", "ENOSPC", "EIO") for command in ("merge", "clean", "redo")
+]
 CHILDREN = "regraft.process.calls"
 # As PYTHON_BIN: if the file `armed` is there, the first child to make that many changes to the disk meets the fault.
 INTERPRETER = """#!{python}
@@ -50,10 +67,13 @@ if sys.argv[2] == "-m":
 
 
 class Round:
-    def __init__(self, folder, family, server, seed, start):
+    def __init__(self, folder, family, server, seed, start=Started):
         self.root, self.armed, self.family = folder / "run", folder / "armed", family
         self.random, self.step = random.Random(seed), 0
         self.sources, self.grafts, self.start = {}, {}, start
+        self.dtype, undo = self.random.choice([(torch.bfloat16, "rounded"), (torch.float32, "exact")])
+        self.undo = f"--set=retention.undo={undo}"
+        self.inputs = ["--base", family.base, "--instruct", family.instruct]
         python = folder / "python"
         faults = str(Path(__file__).parents[1] / "tests/support/faults.py")
         python.write_text(INTERPRETER.format(python=sys.executable, faults=faults, armed=str(self.armed)))
@@ -63,14 +83,21 @@ class Round:
     def save(self):
         self.step += 1
         folder = add_checkpoint(self.root, self.family, self.step)
+        rewrite(folder, lambda tensors: {name: each.to(self.dtype) for name, each in tensors.items()})
         (folder / "notes.txt").write_text("the user's own")
-        self.sources[folder], self.grafts[folder] = snapshot(folder), expected_graft(folder, **self.family.pair)
+        self.sources[folder] = Save.of(folder, may_be_rounded=False)
+        self.grafts[folder] = expected_graft(folder, **self.family.pair)
         return folder
 
     def merge(self, *flags):
-        pair = ["--base", self.family.base, "--instruct", self.family.instruct]
-        retries = f"merge.retries={self.random.randrange(2)}"
-        return self.start("regraft", "merge", self.root, *pair, "--cleanup", "--set", retries, *flags, env=self.env)
+        retries = f"--set=merge.retries={self.random.randrange(2)}"
+        return self.start("regraft", *self.merging(), retries, *flags, env=self.env)
+
+    def merging(self):
+        return ["merge", self.root, *self.inputs, "--cleanup", self.undo]
+
+    def redoing(self):
+        return ["--redo-final", "--scale", round(self.random.uniform(0.5, 0.9), 3)]
 
     def pause_into(self, command, longest):
         """Waits until the flow is at work, and then a random while."""
@@ -81,10 +108,10 @@ class Round:
         """Whether the fault struck while the merge was at work."""
         older = self.save() if fault in ("flipped byte", "vanishes") else None
         newest = self.save()
-        if fault in ("kill child", "disk full"):
-            kind = "kill" if fault == "kill child" else self.random.choice(["ENOSPC", "EDQUOT"])
-            self.armed.write_text(f"{kind} {self.random.randint(1, 26 if kind == 'kill' else 13)}")
-            self.merge().finish(None)
+        if fault in ("kill child", "kill redo", "disk full"):
+            kind = self.random.choice(["ENOSPC", "EDQUOT"]) if fault == "disk full" else "kill"
+            self.armed.write_text(f"{kind} {self.random.randint(1, 80 if kind == 'kill' else 35)}")
+            self.merge(*self.redoing() if fault == "kill redo" else ()).finish(None)
             struck = not self.armed.exists()
             self.armed.unlink(missing_ok=True)
             return struck
@@ -142,16 +169,13 @@ class Round:
         self.pause_into(command, 0)
         struck = command.process.poll() is None
         for name in order:
-            content = self.sources[folder][name]
+            content = self.sources[folder].files[name]
             for length in (self.random.randrange(len(content)), len(content)):
                 assert not (folder / "residued").exists(), f"{folder} was grafted while it was written"
                 (folder / name).write_bytes(content[:length])
                 time.sleep(self.random.uniform(0, 0.25) * (length < len(content)))
         command.finish(None)
         return struck
-
-    def is_whole(self, folder):
-        return self.sources[folder].items() <= snapshot(folder).items()
 
     def has_graft(self, folder):
         try:
@@ -162,20 +186,45 @@ class Round:
         return (folder / "notes.txt").exists()
 
     def lost(self):
-        *older, newest = self.sources
-        lost = [folder for folder in older if not (self.is_whole(folder) or self.has_graft(folder))]
-        return lost + [newest] * (not self.is_whole(newest))
+        newest = list(self.sources)[-1]
+        lost = [folder for folder, saved in self.sources.items() if not saved.can_be_had_back(self.root)]
+        return lost + [newest] * (not self.sources[newest].is_whole(self.root))
+
+    def run_to_the_end(self):
+        self.merge("--redo-final").finish(0)
 
     def finish(self):
-        self.merge().finish(0)
+        self.run_to_the_end()
         assert all(map(self.has_graft, self.sources)), self.root
+        assert not self.lost(), self.root
+        assert all(len(list(folder.glob("residued.undo-*"))) == 1 for folder in list(self.sources)[:-1]), self.root
         assert [folder for folder in self.sources if (folder / "optimizer.pt").exists()] == list(self.sources)[-1:]
         assert not list(self.root.glob("*/.*")), f"litter in {self.root}"
 
 
-def play(folder, family, server, seed, faults, start=Started):
+class DirectRound(Round):
+    def __init__(self, folder, family, seed, product):
+        super().__init__(folder, family, None, seed, None)
+        self.product = product
+
+    def suffer(self, fault):
+        fault, _, command = fault.split()
+        self.save()
+        if command != "merge":  # So that there is something to clean up, or to redo.
+            self.product.run(*self.merging(), *["--no-cleanup"] * (command == "clean"))
+        arguments = {"merge": self.merging(), "redo": [*self.merging(), *self.redoing()]}
+        at = self.random.randint(1, 120 if fault == "kill" else 50)
+        status, _ = self.product.run(*arguments.get(command, ["clean", self.root, self.undo]), fault=fault, at=at)
+        return status is not None
+
+    def run_to_the_end(self):
+        status, output = self.product.run(*self.merging(), "--redo-final")
+        assert status == 0, output
+
+
+def play(game, faults):
     """The faults that struck, and the checkpoints that were lost."""
-    game, struck, lost = Round(folder, family, server, seed, start), Counter(), set()
+    struck, lost = Counter(), set()
     for fault in faults:
         struck[fault] += game.suffer(fault)
         lost |= set(game.lost())
@@ -186,7 +235,8 @@ def play(folder, family, server, seed, faults, start=Started):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=500, help="how many must strike")
+    parser.add_argument("--faults", type=int, default=2000, help="how many must strike")
+    parser.add_argument("--in-flows", type=int, default=400, help="how many of them must strike the whole flow")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     work, port = Path(tempfile.mkdtemp(prefix="regraft-faults-")), free_port()
@@ -196,13 +246,18 @@ def main():
 
     def keep_playing(first_seed):
         seed = first_seed
-        while struck.total() < arguments.faults and not lost:
-            (folder := work / f"round-{seed}").mkdir()
-            more, gone = play(folder, family, api_url(port), seed, random.Random(seed).choices(FAULTS, k=8), Forked)
-            struck.update(more)
-            lost.update(gone)
-            print(f"round {seed}: {struck.total()} faults so far", flush=True)
-            seed += 2
+        with Direct() as product:
+            while struck.total() < arguments.faults and not lost:
+                (folder := work / f"round-{seed}").mkdir()
+                if sum(struck[fault] for fault in FAULTS) < arguments.in_flows:
+                    game, faults = Round(folder, family, api_url(port), seed, Forked), FAULTS
+                else:
+                    game, faults = DirectRound(folder, family, seed, product), DIRECT_FAULTS
+                more, gone = play(game, random.Random(seed).choices(faults, k=6))
+                struck.update(more)
+                lost.update(gone)
+                print(f"round {seed}: {struck.total()} faults so far", flush=True)
+                seed += 2
 
     with serving(embedded_command(port), port, work / "prefect"), ThreadPoolExecutor(2) as pool:
         list(pool.map(keep_playing, (arguments.seed, arguments.seed + 1)))

@@ -26,6 +26,7 @@ def merge(
     cleanup: bool | None = None,
     scheduled: bool = False,
     config: MergeConfig | LocalPath | None = None,
+    redo_final: bool = False,
 ) -> str:
     """Graft, verify, score, publish and clean up every checkpoint under a folder.
 
@@ -42,12 +43,13 @@ def merge(
         cleanup: Delete what the retention policy lets go. Left out: only if there is a `retention` section.
         scheduled: Succeed when nothing is ready, and yield to a scheduled merge that is still at work.
         config: Further settings, or the absolute path of their YAML file.
+        redo_final: Also graft again what is cleaned up, from its undo record, if today's inputs or settings differ.
     """
     given = section("model", residual=residual, base=base, instruct=instruct)
     given |= section("graft", scale=scale, save_dtype=save_dtype)
     settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
     with running("merge", Path(root), settings, settings.retention, settings.exam(Path(root))) as run:
-        run.is_news = not scheduled
+        run.is_news, run.work.redo_final = not scheduled, redo_final
         run.owes_release &= not scheduled  # A schedule has no end.
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(run.work.root)

@@ -61,7 +61,14 @@ def publish(run: Run, entry: Entry) -> None:
 @step("back up {checkpoint.name}")
 def back_up(run: Run, checkpoint: Checkpoint) -> None:
     run.is_news = True
-    run.reporter.event("checkpoint.backed-up", checkpoint.path, url=run.work.back_up(checkpoint))
+    if url := run.work.back_up(checkpoint):
+        run.reporter.event("checkpoint.backed-up", checkpoint.path, url=url)
+
+
+@step("back up the undo records")
+def back_up_undo(run: Run) -> None:
+    run.is_news = True
+    run.work.back_up_undo()
 
 
 @step("report")
@@ -105,6 +112,8 @@ def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
         evaluate=run.with_retries(evaluate),
         publish=run.with_retries(publish),
         back_up=run.with_retries(back_up),
+        back_up_undo=run.with_retries(back_up_undo),
+        verify=run.with_retries(verify),
         report=lambda entries: run.show_checkpoints(entries, watcher.failures),
     )
     watcher = Watcher(run.work, steps, mode, trainer)

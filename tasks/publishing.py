@@ -11,7 +11,7 @@ from regraft.launch.traits import traits_of
 from regraft.merging.outcome import uploads_left
 from regraft.process.calls import call_in_child
 from regraft.publish import backup, release
-from regraft.publish.wiping import HeldBackError
+from regraft.publish.wiping import HeldBackError, why_undo_ends
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
 from regraft.wording import few
@@ -60,7 +60,8 @@ def releasing(run: Run, top: Path, *, trained_here: bool, allowed: bool = True) 
         errors.append(error)
 
     def last_words() -> None:
-        run.notify(next(iter(errors), None), "The machine is being released.")
+        ending = why_undo_ends(run.work.sender, top)
+        run.notify(next(iter(errors), None), "The machine is being released" + (f"; {ending}." if ending else "."))
         run.reporter.event("machine.releasing", run.work.root)
         run.reporter.flush()
 

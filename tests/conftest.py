@@ -159,12 +159,14 @@ def merge(root, family):
         model=None,
         publish=None,
         before_graft=lambda checkpoint: None,
+        redo_final=False,
+        root=root,
         **settings,
     ):
         retention = None if retention is None else RetentionSettings(**retention)
         exam = None if evaluate is None else Exam.of(EvaluateSettings(**evaluate), root=root)
         work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, exam)
-        work.publishing = PublishSettings.model_validate(publish or {})
+        work.publishing, work.redo_final = PublishSettings.model_validate(publish or {}), redo_final
         work.prepare(ModelSettings.model_validate(model or family.pair))
 
         def graft_and_verify(checkpoint):

@@ -15,6 +15,10 @@ class InputError(RegraftError):
     """A lasting fault: trying again is useless until an input changes."""
 
 
+class LaterFormatError(InputError):
+    """A later release wrote it, so this one must leave it as it is."""
+
+
 class PassingError(RegraftError):
     """A fault that may be gone at the next try: a full disk, an I/O error, a killed child."""
 

@@ -3,15 +3,16 @@
 import ctypes
 import errno
 import fcntl
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import BusyError, InputError
+from regraft.errors import BusyError, InputError, LaterFormatError
 from regraft.wording import size_text
 
 MAX_JSON_BYTES = 200_000_000
@@ -47,7 +48,7 @@ def parse_json(raw: bytes, path: object) -> dict[str, Any]:
 
 def refuse_later_format(path: object, version: object, known: int) -> None:
     if isinstance(version, int) and version > known:
-        raise InputError(f"{path}: has format {version}, and this regraft reads up to {known}. Upgrade it.")
+        raise LaterFormatError(f"{path}: has format {version}, and this regraft reads up to {known}. Upgrade it.")
 
 
 def leaves_folder(name: str) -> bool:
@@ -72,6 +73,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def folders_of(top: Path, names: Iterable[str]) -> list[Path]:
+    """The folders that hold `names`, deepest first and `top` last."""
+    return sorted({top, *(top / parent for name in names for parent in Path(name).parents)}, reverse=True)
+
+
+def sync_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top):
+        sync(Path(folder))
+
+
 def drop_from_cache(path: Path) -> None:
     """Evict a file from the page cache, so that the next read comes from the disk."""
     with path.open("rb") as file:
@@ -87,6 +98,14 @@ def write_synced(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def copy_synced(content: Path | bytes, path: Path) -> None:
+    if isinstance(content, bytes):
+        write_synced(path, content)
+    else:
+        shutil.copyfile(content, path)
+        sync(path)
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that readers see the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +116,11 @@ def replace_file(path: Path, content: bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def unused_sibling(path: Path, suffix: str) -> Path:
+    names = (f"{path.name}.{suffix}-{number}" for number in itertools.count(1))
+    return next(sibling for name in names if not os.path.lexists(sibling := path.with_name(name)))
 
 
 def free_bytes(path: Path) -> int:
@@ -154,7 +178,7 @@ def owning(folder: Path) -> Iterator[None]:
 
 def has_litter(folder: Path) -> bool:
     """Whether a writer is at work on `folder`, or was killed at it."""
-    return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old"))
+    return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old", "undo"))
 
 
 @contextmanager
@@ -164,8 +188,7 @@ def staged(folder: Path) -> Iterator[Path]:
     new.mkdir()
     try:
         yield new
-        for subfolder, _, _ in os.walk(new):
-            sync(Path(subfolder))
+        sync_folders(new)
         if not folder.exists():
             new.rename(folder)
         elif not _exchange(new, folder):
@@ -187,6 +210,6 @@ def _tidy(folder: Path) -> None:
     old, new = hidden_sibling(folder, "old"), hidden_sibling(folder, "new")
     if old.exists() and not folder.exists():
         old.rename(folder)
-    for litter in (old, new):
+    for litter in (old, new, hidden_sibling(folder, "undo")):
         if litter.exists():
             shutil.rmtree(litter)

@@ -3,15 +3,16 @@ import json
 import re
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from regraft import Checkpointing, RegraftError
+from regraft import Checkpointing, RegraftError, graft_checkpoint
 from regraft.checkpointing import loop
 from regraft.checkpoints.discovery import find_checkpoints, resume_point
-from tests.support.commands import REPOSITORY, Started, two_ranks
+from tests.support.commands import REPOSITORY, Started, two_ranks, wait_until
 from tests.support.models import assert_same, build, flip_byte, load_whole, weights
 
 LOOP = REPOSITORY / "tests/support/loop.py"
@@ -123,6 +124,39 @@ def test_nothing_is_deleted_unless_asked_and_then_by_the_projects_policies(tmp_p
     saver = Checkpointing(tied(), tmp_path / "some")
     saver.load_model_states("best")
     assert value_of(saver) == 2
+
+
+def test_a_diverged_save_neither_succeeds_the_last_good_one_nor_is_resumed(tmp_path):
+    saver = Checkpointing(tied(1), tmp_path, retention={})
+    saver.save_checkpoint(0, 1)
+    torch.nn.init.constant_(saver.model[0].weight, torch.nan)
+    saver.save_checkpoint(0, 2)
+    assert "step_000000001" in saver.load_model_states()
+    assert value_of(saver) == 1
+
+
+def test_retention_says_once_that_a_graft_makes_it_keep_the_others(family, tmp_path, caplog):
+    saver = Checkpointing(load_whole(family.checkpoint), tmp_path / "run", retention={"checkpoints": {"latest": 2}})
+    saver.save_checkpoint(0, 1)
+    first = tmp_path / "run" / names(tmp_path / "run")[0]
+    graft_checkpoint(first, first / "residued", **family.pair)
+    for step in (2, 3, 4):
+        saver.save_checkpoint(0, step)
+    assert len(list(tmp_path.glob("run/*/optimizer.pt"))) == 3
+    assert caplog.text.count(f"since {first.name} has a graft. Run `regraft merge`") == 1
+
+
+def test_beside_a_watch_nothing_goes_ungrafted(merge, family, tmp_path):
+    root, may_graft = tmp_path / "loop", threading.Event()
+    saver = Checkpointing(load_whole(family.checkpoint), root, retention={})
+    settings = {"root": root, "poll_seconds": 0.05, "idle_limit_seconds": 2, "before_graft": lambda _: may_graft.wait()}
+    with ThreadPoolExecutor() as pool:
+        watch = pool.submit(merge, "watch", **settings)
+        wait_until(lambda: any(root.glob(".regraft/locks/watch-*")))
+        for step in (1, 2, 3):
+            saver.save_checkpoint(0, step)
+        may_graft.set()
+        assert len(watch.result()) == 3
 
 
 def test_a_background_save_returns_early_keeps_that_moments_weights_and_reports_its_failure(tmp_path, monkeypatch):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from regraft import RegraftError, graft_checkpoint
+from regraft.checkpointing.loading import read_state
 from regraft.checkpoints.discovery import find_checkpoints, resume_point
 from tests.support.commands import REPOSITORY, two_ranks
-from tests.support.models import assert_same, build, load_whole, make_family, rewrite, snapshot, weights
+from tests.support.models import assert_same, build, left_in, load_whole, make_family, rewrite, snapshot, weights
+from tests.support.oracle import are_same, rounded
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -64,9 +66,28 @@ def test_merge_status_clean_and_resume_know_the_layout(merge, root, states):
     before = snapshot(newer.path)
     assert merge(retention={}) == [older.name, newer.name]
     assert states(root) == {older.name: "final", newer.name: "grafted"}
-    assert [path.name for path in older.path.iterdir()] == ["residued"]
+    assert left_in(older.path) == ["residued"]
     assert before.items() <= snapshot(newer.path).items()
     assert resume_point(find_checkpoints(root)).name == newer.name
+
+
+@pytest.mark.parametrize(("architecture", "undo"), [("tied", "rounded"), ("experts", "exact")])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layouts_weights_come_back_and_load(written, cli, tmp_path, architecture, undo, layout):
+    family = written[architecture]
+    older, _ = find_checkpoints(shutil.copytree(family.base.parent / layout, tmp_path / "run"))
+    saved = read_state(older.path)
+    graft_checkpoint(older.path, older.path / "residued", **family.pair)
+    cli("clean", tmp_path / "run", f"--set=retention.undo={undo}")
+    cli("ungraft", older.path, "--out", tmp_path / "back")
+    assert are_same(weights(tmp_path / "back"), saved if undo == "exact" else rounded(saved))
+    shutil.copy(family.base / "config.json", tmp_path / "back")
+    load_whole(tmp_path / "back")
+
+
+@pytest.mark.parametrize("layout", ["zero2", "zero3"])
+def test_zeros_optimizer_files_are_weights_and_make_no_room(root):
+    assert all(not each.optimizer_files and len(each.weight_files) >= 3 for each in find_checkpoints(root))
 
 
 @pytest.mark.parametrize("harm", ["missing", "truncated"])

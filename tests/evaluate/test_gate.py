@@ -4,9 +4,10 @@ import threading
 import pytest
 import torch
 
-from regraft import RegraftError
+from regraft import RegraftError, verify_output
+from regraft.evaluate.verdicts import gate_failures
 from regraft.merging.work import Work
-from regraft.root.scores import Sample, read_card, write_card
+from regraft.root.scores import Measure, Sample, read_card, write_card
 from tests.support import api
 from tests.support.browser import browser_page
 from tests.support.models import assert_same, rewrite, snapshot, weights
@@ -143,3 +144,20 @@ def test_the_report_in_a_browser(report):
         assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 4
         assert page.get_by_role("cell", name=HOSTILE).count() == 2
         assert (page.title(), requests) == ("regraft: run", [report.as_uri()])
+
+
+def test_by_default_a_graft_whose_replies_never_stop_is_gated():
+    def scores(stops):
+        values = {"instructions": 0.45, "general_loss": 2.9, "stops": stops}
+        return {name: Measure(value=each, low=0, high=9) for name, each in values.items()}
+
+    assert gate_failures(None, scores(0.45), scores(0.6)) == []
+    assert "stops is 0.000" in gate_failures(None, scores(0), scores(0.6))[0]
+
+
+def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(in_this_process, merge, root, domain):
+    merge(retention={})
+    search = {"scale": "auto", "search": {"scales": [0.5, 2], "keep": 0}}
+    assert len(merge(evaluate=QUICK | {"domain": domain}, graft=search, redo_final=True)) == 3
+    assert len(verify_output(root / "checkpoint-9/residued").report.scale_curve) == 2
+    assert read_card(root, "checkpoint-9").movement

@@ -11,17 +11,11 @@ from tests.support.models import (
     TEMPLATE,
     edit_json,
     load_whole,
+    resize,
     rewrite,
-    save,
     tokenizer,
     weights,
 )
-
-
-def resize(folder, rows, words):
-    model = load_whole(folder)
-    model.resize_token_embeddings(rows, mean_resizing=False)
-    save(model, folder, words)
 
 
 def test_the_output_has_the_instruct_models_template_stop_ids_and_cache_setting(family, graft, out):

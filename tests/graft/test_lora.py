@@ -1,22 +1,10 @@
 import shutil
 
-import peft
 import pytest
-import torch
 
 from regraft import graft_checkpoint
-from tests.support.models import assert_same, build, edit_json, load_whole, save, use_architecture, weights
-
-
-def train_adapter(family, **settings):
-    """Replaces the checkpoint, and returns the folder of peft's own merge."""
-    model = peft.get_peft_model(load_whole(family.base), peft.LoraConfig(r=4, lora_alpha=6, **settings))
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.01 * torch.randn_like(weight) * weight.requires_grad
-    shutil.rmtree(family.checkpoint)
-    model.save_pretrained(family.checkpoint)
-    return save(model.merge_and_unload(), family.base.parent / "merged")
+from tests.support.lora import train_adapter
+from tests.support.models import assert_same, build, edit_json, load_whole, use_architecture, weights
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

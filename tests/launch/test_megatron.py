@@ -175,15 +175,25 @@ def test_an_export_justifies_a_deletion_only_if_the_user_says_so_and_the_tracker
     assert list(states(root).values()) == ["exported", "exported", "exported", "incomplete"]
     cli("clean", root, "--set", "retention.allow_exported=true")
     assert list(states(root).values()) == ["final", "final", "exported", "incomplete"]
+    cli("ungraft", root / "iter_0000001", "--out", tmp_path / "back")
+    assert_same(weights(tmp_path / "back"), weights(root / "iter_0000001/residued"))
+    load_whole(tmp_path / "back")
 
 
-def test_with_a_residual_it_is_grafted(tmp_path):
+def test_with_a_residual_it_is_grafted_and_can_be_undone(tmp_path, cli):
     graft_checkpoint(pretrain_gpt.save(tmp_path / "run", 0), tmp_path / "start", save_dtype="fp32")
     family = make_family(tmp_path, load_whole(tmp_path / "start"))
     folder = pretrain_gpt.save(tmp_path / "run", 5)
     graft_checkpoint(folder, tmp_path / "export", save_dtype="fp32")
     graft_checkpoint(folder, tmp_path / "graft", **family.pair)
     assert_same(weights(tmp_path / "graft"), expected_graft(tmp_path / "export", **family.pair))
+    graft_checkpoint(folder, folder / "residued", **family.pair)
+    pretrain_gpt.save(tmp_path / "run", 6)
+    cli("clean", tmp_path / "run", "--set=retention.undo=exact")
+    graft_checkpoint(folder, tmp_path / "again", **family.pair)
+    assert_same(weights(tmp_path / "again"), weights(tmp_path / "graft"))
+    cli("ungraft", folder, "--out", tmp_path / "back")
+    assert_same({name: each.float() for name, each in weights(tmp_path / "back").items()}, weights(tmp_path / "export"))
 
 
 def test_an_architecture_with_no_twin_is_refused_but_can_still_be_resumed(cli, tmp_path):

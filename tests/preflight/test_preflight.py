@@ -110,8 +110,14 @@ def test_every_expert_counts_and_retention_lowers_the_peak(preflight, config, fa
     use_architecture(family, model)
     kept, cleaned = (preflight(config("train.args.max_steps=20", *more)) for more in ((), ("retention={}",)))
     assert f"{model.num_parameters():,} parameters" in kept["ok"]
-    one = kept["predicted"]["checkpoint_bytes"]
-    assert kept["predicted"]["peak_disk_bytes"] - cleaned["predicted"]["peak_disk_bytes"] == 8 * one
+    one, record = kept["predicted"]["checkpoint_bytes"], cleaned["predicted"]["undo_bytes"]
+    assert 0 == kept["predicted"]["undo_bytes"] < record
+    assert kept["predicted"]["peak_disk_bytes"] - cleaned["predicted"]["peak_disk_bytes"] == 8 * one - 9 * record
+    assert "retention.undo: exact" in cleaned["ok"]
+
+
+def test_a_swapped_pair_is_refused(cli, config):
+    assert "swapped" in cli("preflight", config("model={base: instruct, instruct: base}"), status=1)
 
 
 @pytest.mark.parametrize(

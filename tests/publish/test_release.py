@@ -88,7 +88,10 @@ def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow, co
 
 def test_it_is_held_back_while_files_have_no_copy_that_outlives_it(held, merge, safe, tmp_path):
     merge(publish=safe | {"backup": None}, retention={})
-    held(r"no verified copy elsewhere \(checkpoint-100\), and publish.backup is not set", backup=None)
+    held(
+        r"no verified copy elsewhere \(checkpoint-10, checkpoint-100, checkpoint-9\), and publish.backup is not set",
+        backup=None,
+    )
     held("would be wiped too", backup=tmp_path / "backup")
 
 
@@ -154,3 +157,12 @@ def test_preflight_proves_the_destinations_and_foresees_a_release_that_is_held_b
     assert f"error   publish: {tmp_path}/file/x" in output
     assert "so it will be held back" in output
     assert not runpodctl()
+
+
+def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, let_go, merge, safe, family, caplog):
+    merge(publish=safe, retention={})
+    ending = f"ends the undo of checkpoint-9, checkpoint-10, unless you have a copy of {family.instruct}, {family.base}"
+    held(ending, hold_for_undo=True)
+    let_go()
+    assert ending in caplog.text
+    assert not list(safe["backup"].glob("rest/checkpoint-*")), "the records are in the backup already"

@@ -72,3 +72,13 @@ def test_its_backup_is_restored_onto_an_empty_disk_and_training_carries_on(store
 def test_a_new_key_does_not_depend_on_how_python_spells_the_facts():
     assert key_of({"a": 0, "b": (1.5, None)}) == key_of({"b": [1.5, None], "a": 0.0}) == "e84fc27bc2c8378c"
     assert len({key_of(each) for each in (0, False, "0", None, 0.5)}) == 5
+
+
+def test_what_it_cleaned_up_has_no_record_and_what_it_grafted_gets_one(stored, cli, tmp_path):
+    assert "no undo record" in cli("ungraft", stored / "run/checkpoint-2", "--out", tmp_path / "back", status=1)
+    cli("ungraft", stored / "run/checkpoint-2", "--out", tmp_path / "approximate", "--approximate")
+    load_whole(tmp_path / "approximate")
+    saved = weights(stored / "run/checkpoint-4")
+    cli("clean", stored / "run", "--set=retention={undo: exact, checkpoints: {latest: 1}}")
+    cli("ungraft", stored / "run/checkpoint-4", "--out", tmp_path / "back")
+    assert_same(weights(tmp_path / "back"), saved)

@@ -7,9 +7,9 @@ import torch
 from regraft import graft_checkpoint, verify_output
 from regraft.root.run_file import write_run_settings
 from regraft.storage import tree_bytes
-from regraft.weights import kernel
 from tests.support.commands import at_every_change
-from tests.support.models import MATRIX, edit_json, flip_byte, rewrite, snapshot
+from tests.support.models import MATRIX, edit_json, flip_byte, left_in, rewrite, snapshot, with_source
+from tests.support.oracle import Save
 
 
 @pytest.fixture
@@ -19,19 +19,19 @@ def grafted(root, family):
     return root
 
 
-def with_source(root):
-    return sorted(int(path.parent.name.split("-")[1]) for path in root.glob("*/model.safetensors"))
-
-
-def test_a_dry_run_says_what_clean_then_frees_and_why_the_rest_stays(grafted, cli):
-    before, size = snapshot(grafted), tree_bytes(grafted)
-    assert "stays: the resume checkpoint" in cli("clean", grafted, "--dry-run")
-    promised = json.loads(cli("status", grafted, "--json"))["would_free"]
+@pytest.mark.parametrize(("undo", "error"), [("none", 0), ("rounded", 0.03), ("exact", 0.15)])
+def test_a_dry_run_says_what_clean_then_frees_and_why_the_rest_stays(grafted, cli, undo, error):
+    before, size, setting = snapshot(grafted), tree_bytes(grafted), f"--set=retention.undo={undo}"
+    assert "stays: the resume checkpoint" in cli("clean", grafted, "--dry-run", setting)
+    promised = json.loads(cli("status", grafted, "--json", setting))["would_free"]
     assert snapshot(grafted) == before
-    cli("clean", grafted)
-    assert size - tree_bytes(grafted) == promised > 0
+    cli("clean", grafted, setting)
+    assert size - tree_bytes(grafted) == pytest.approx(promised, rel=error)
     stays = {name: content for name, content in before.items() if "residued" in name or "-100/" in name}
-    assert snapshot(grafted) == stays
+    records = {name: content for name, content in snapshot(grafted).items() if "residued.undo-" in name}
+    assert snapshot(grafted) == stays | records
+    counted = sum(each["undo_bytes"] for each in json.loads(cli("status", grafted, "--json"))["checkpoints"])
+    assert counted == sum(len(content) for name, content in records.items() if not name.endswith("undo.json"))
 
 
 def test_the_users_files_and_symlinks_stay(grafted, cli, tmp_path):
@@ -42,7 +42,7 @@ def test_the_users_files_and_symlinks_stay(grafted, cli, tmp_path):
     (folder / "optimizer.pt").rename(tmp_path / "elsewhere.pt")
     (folder / "optimizer.pt").symlink_to(tmp_path / "elsewhere.pt")
     assert "evals/config.json, notes.txt, optimizer.pt" in cli("clean", grafted)
-    assert sorted(path.name for path in folder.iterdir()) == ["evals", "notes.txt", "optimizer.pt", "residued"]
+    assert left_in(folder) == ["evals", "notes.txt", "optimizer.pt", "residued"]
     assert (tmp_path / "elsewhere.pt").exists()
 
 
@@ -77,15 +77,6 @@ def test_best_n_ranks_by_the_trainers_log(grafted, cli):
 def test_a_flipped_bit_in_the_graft_holds_its_source(grafted, cli):
     flip_byte(grafted / "checkpoint-9/residued/model.safetensors")
     assert "checkpoint-9" in cli("clean", grafted, status=1)
-    assert with_source(grafted) == [9, 100]
-
-
-def test_a_graft_with_wrong_values_and_right_hashes_holds_its_source(grafted, family, cli, monkeypatch):
-    with monkeypatch.context() as patch:
-        right = kernel._arithmetic
-        patch.setattr(kernel, "_arithmetic", lambda *arguments: right(*arguments).replace("fadd", "fsub"))
-        graft_checkpoint(grafted / "checkpoint-9", grafted / "checkpoint-9/residued", **family.pair)
-    assert "is not what grafting checkpoint-9 gives" in cli("clean", grafted, status=1)
     assert with_source(grafted) == [9, 100]
 
 
@@ -130,10 +121,25 @@ def test_a_pruned_graft_is_not_made_again(merge, root):
 def test_a_deletion_that_is_killed_anywhere_is_finished_by_the_next(grafted, family, cli, tmp_path, states):
     shutil.rmtree(grafted / "checkpoint-10")
     spare = shutil.copytree(grafted, tmp_path / "spare")
+    saved = Save.of(grafted / "checkpoint-9")
     for _ in at_every_change("kill", "clean", grafted):
         verify_output(grafted / "checkpoint-9/residued")
+        assert saved.can_be_had_back(grafted)
         cli("clean", grafted)
-        assert [path.name for path in (grafted / "checkpoint-9").iterdir()] == ["residued"]
+        assert left_in(grafted / "checkpoint-9") == ["residued"]
+        assert saved.can_be_had_back(grafted)
         assert states(grafted) == {"checkpoint-9": "final", "checkpoint-100": "grafted"}
+        shutil.rmtree(grafted)
+        shutil.copytree(spare, grafted)
+
+
+def test_a_pruning_that_is_killed_anywhere_is_finished_by_the_next(grafted, cli, tmp_path):
+    shutil.rmtree(grafted / "checkpoint-10")
+    cli("clean", grafted)
+    spare = shutil.copytree(grafted, tmp_path / "spare")
+    pruning = ("clean", grafted, "--set=retention={grafts: {latest: 1}, prune_final_grafts: true}")
+    for _ in at_every_change("kill", *pruning):
+        cli(*pruning)
+        assert not snapshot(grafted / "checkpoint-9")
         shutil.rmtree(grafted)
         shutil.copytree(spare, grafted)

@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 
 from regraft.process.ports import free_port
-from tests.support.faults import NEVER_REACHED
+from tests.support.direct import REPOSITORY as REPOSITORY
+from tests.support.direct import Direct
 
 BIN = Path(sys.executable).parent
-REPOSITORY = Path(__file__).parents[2]
 _MARK = "STARTED_BY_TEST"
 
 
@@ -89,14 +89,13 @@ class Started:
 
 def at_every_change(fault, *arguments):
     """Runs a regraft command again and again, with the fault one change later each time, and yields each result."""
-    script = Path(__file__).with_name("faults.py")
-    for change in itertools.count(1):
-        argv = [sys.executable, "-P", script, fault, change, *arguments]
-        result = subprocess.run(list(map(str, argv)), capture_output=True, text=True)
-        if result.returncode == NEVER_REACHED:
-            assert change > 5, result.stderr
-            return
-        yield result
+    with Direct() as product:
+        for change in itertools.count(1):
+            status, output = product.run(*arguments, fault=fault, at=change)
+            if status is None:
+                assert change > 5, output
+                return
+            yield subprocess.CompletedProcess(arguments, status, stderr=output)
 
 
 def two_ranks(script, *arguments, env=None):

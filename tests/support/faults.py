@@ -1,16 +1,8 @@
-"""`faults.py FAULT N ARGUMENT…` runs a regraft command that meets FAULT at its Nth change to the disk.
-
-FAULT is `kill`, or the name of an errno. The exit status is 99 if the command made fewer than N changes.
-"""
+"""Makes this process meet a fault at its Nth change to the disk: `kill`, or the name of an errno."""
 
 import errno
 import os
 import signal
-import sys
-
-from regraft.cli import main
-
-NEVER_REACHED = 99
 
 
 def arm(fault, countdown):
@@ -26,10 +18,3 @@ def arm(fault, countdown):
 
     for name in ("fsync", "pwritev", *(("rename", "unlink", "rmdir", "mkdir") if fault == "kill" else ())):
         setattr(os, name, guarded(getattr(os, name)))
-
-
-if __name__ == "__main__":
-    changes_left = iter(range(int(sys.argv[2]), 0, -1))
-    arm(sys.argv[1], changes_left)
-    status = main(sys.argv[3:])
-    sys.exit(NEVER_REACHED if next(changes_left, None) else status)

@@ -162,3 +162,19 @@ def use_architecture(family, model):
     for folder in vars(family).values():
         shutil.rmtree(folder)
     make_family(family.base.parent, model)
+
+
+def resize(folder, rows, words):
+    model = load_whole(folder)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    save(model, folder, words)
+
+
+def with_source(root):
+    """The steps of the checkpoints that still have their own weights."""
+    return sorted(int(path.parent.name.split("-")[1]) for path in root.glob("checkpoint-[0-9]*/model.safetensors"))
+
+
+def left_in(checkpoint):
+    """But for its undo record."""
+    return sorted(path.name for path in checkpoint.iterdir() if not path.name.startswith("residued.undo-"))

@@ -11,6 +11,7 @@ from regraft.weights.blocks import BLOCK_BYTES
 from regraft.weights.compute import CHUNK_VALUES, choose_kernel
 from regraft.weights.dtypes import BY_TORCH_NAME
 from regraft.weights.index import open_weights
+from regraft.weights.numpy_kernel import NumpyKernel
 from regraft.weights.recipe import Formula, OutputTensor, Span
 from regraft.weights.writer import write_weights
 
@@ -61,21 +62,23 @@ def test_every_formula_agrees_with_torch_at_any_size_and_scale(compute, count, d
     for formula, used, expected in (
         (Formula.COPY, 1, a),
         (Formula.ADD, 2, a + scale * b),
+        (Formula.ADD_DIFFERENCE, 3, a + scale * (b - c)),
         (Formula.PAIR, 3, (a - b) + c),
         (Formula.SCALED_PAIR, 3, (a - b) + (scale * c + (1 - scale) * b)),
     ):
-        if expected.to(dtypes[3]).isfinite().all():
-            actual = compute(formula, inputs[:used], dtypes[3], scale)
+        for kernel in (FUSED, NumpyKernel(), choose_kernel("cpu")) if expected.to(dtypes[3]).isfinite().all() else ():
+            actual = compute(formula, inputs[:used], dtypes[3], scale, kernel)
             assert torch.equal(bits(actual), bits(expected.to(dtypes[3]))), formula
 
 
+@pytest.mark.parametrize("kernel", [FUSED, NumpyKernel()])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_every_tie_rounds_to_even_subnormals_too(compute, dtype):
+def test_every_tie_rounds_to_even_subnormals_too(compute, dtype, kernel):
     every = torch.arange(-(1 << 15), (1 << 15) - 1, dtype=torch.int16)
     lower, upper = every.view(dtype), (every + 1).view(dtype)
     finite = lower.isfinite() & upper.isfinite()
     lower, half_step = lower[finite], (upper[finite].float() - lower[finite].float()) / 2
-    actual = compute(Formula.ADD, [lower, half_step], dtype)
+    actual = compute(Formula.ADD, [lower, half_step], dtype, kernel=kernel)
     assert torch.equal(bits(actual), bits((lower.float() + half_step).to(dtype)))
     assert not (bits(actual) & 1).any()
 

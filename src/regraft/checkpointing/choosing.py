@@ -31,7 +31,11 @@ def choose(root: Path, wanted: str) -> Path | None:
         return root / wanted  # One that the user has renamed.
     problems = []
     for checkpoint in reversed(fitting):
-        if not (problem := checkpoint.why_damaged()):
+        if wanted == checkpoint.name:  # Someone may want to look into a run that diverged.
+            problem = checkpoint.why_damaged()
+        else:
+            problem = checkpoint.why_damaged() or checkpoint.why_diverged()
+        if not problem:
             return checkpoint.path
         log.warning("%s is damaged, and is passed over: %s", checkpoint.path, problem)
         problems.append(f"{checkpoint.name}: {problem}")

@@ -10,19 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from safetensors.torch import save_file
 
 from regraft.checkpointing import ranks, states
 from regraft.checkpointing.background import BackgroundSave
-from regraft.checkpointing.choosing import best_loss, choose, saved_in
+from regraft.checkpointing.choosing import best_loss, choose
 from regraft.checkpointing.loading import fit, read_state, unwrapped
+from regraft.checkpointing.pruning import Pruner
 from regraft.checkpointing.saving import Save, write_save
 from regraft.checkpoints.trainer import STATE
 from regraft.errors import InputError, RegraftError, UsageError, explaining_os_errors
-from regraft.retention.delete import clean
-from regraft.retention.settings import RetentionSettings
-from regraft.root.run_file import read_run_settings
 from regraft.storage import read_json
 
 _SCORES = ("train_loss", "val_loss", "train_acc", "val_acc")
@@ -59,7 +56,7 @@ class Checkpointing:
         self.val_acc: float | None = None
         self.val_loss = math.inf
         self._root = Path(checkpoint_dir).expanduser().absolute()
-        self._background, self._retention = background, _retention(retention)
+        self._background, self._pruner = background, None if retention is None else Pruner(self._root, retention)
         self._saving: BackgroundSave | None = None
         self._chosen: dict[str, Path | None] = {}  # So that weights and optimizer come from one folder.
         with explaining_os_errors(self._root):
@@ -177,12 +174,8 @@ class Checkpointing:
 
     def _write(self, save: Save) -> None:
         write_save(self._root, save)
-        if retention := self._retention:
-            models = read_run_settings(self._root).get("model") or {}
-            if models.get("instruct") or models.get("residual"):  # `regraft run` is about to graft them.
-                retention = retention.model_copy(update={"prune_ungrafted": False})
-            epochs = [each.name for each in saved_in(self._root) if each.kind == "epoch"]
-            clean(self._root, None, retention, skip=epochs)  # What it cannot delete, it logs and keeps.
+        if self._pruner:
+            self._pruner.prune()
 
     def _choose(self, wanted: str) -> Path | None:
         self.wait()
@@ -214,14 +207,6 @@ class Checkpointing:
         for name in _SCORES:
             setattr(self, name, progress.get(name))
         self.val_loss = math.inf if self.val_loss is None else self.val_loss
-
-
-def _retention(given: Mapping[str, Any] | None) -> RetentionSettings | None:
-    try:
-        return None if given is None else RetentionSettings.model_validate({"prune_ungrafted": True, **given})
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        raise UsageError(f"retention: {'; '.join(problems)}. Write it as {{'checkpoints': {{'latest': 3}}}}.") from None
 
 
 def _save_filtered(weights: dict[str, torch.Tensor], path: Path) -> None:

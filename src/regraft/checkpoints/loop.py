@@ -45,7 +45,7 @@ class LoopCheckpoint(Checkpoint):
 
     def why_damaged(self) -> str | None:
         """Reads every file back, where there are hashes."""
-        if problem := self.why_not_resumable if self.kind == "recent" else self.why_incomplete:
+        if problem := self.why_state_is_not_whole if self.kind == "recent" else self.why_incomplete:
             return problem
         for name, expected in _record(self.path).get("files", {}).items():
             if vars(record_of_file(self.path / name)) != expected:

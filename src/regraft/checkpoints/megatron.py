@@ -11,6 +11,7 @@ from regraft.checkpoints.megatron_twin import END_MARKER, model_tensors, saved_a
 from regraft.errors import InputError
 from regraft.storage import read_json, replace_file
 from regraft.weights import dcp
+from regraft.weights.tensors import Tensor
 
 PREFIX = "iter_"
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -19,12 +20,7 @@ _OWN_FILE = re.compile(r"[^/]+\.distcp|\.metadata|metadata\.json|common\.pt|trai
 
 
 class MegatronCheckpoint(Checkpoint):
-    end_markers = (END_MARKER,)
-
-    @cached_property
-    def value_count(self) -> int:
-        """Also of an architecture that has no twin, which can still be resumed and pruned."""
-        return sum(tensor.count for tensor in model_tensors(self._entries).values())
+    end_markers = (dcp.METADATA, END_MARKER)
 
     @property
     def pointers(self) -> dict[str, str]:
@@ -42,6 +38,11 @@ class MegatronCheckpoint(Checkpoint):
         with suppress(InputError, OSError):
             return saved_arguments(self.path, self._entries)
         return {}
+
+    @staticmethod
+    def _tensors(folder: Path) -> dict[str, Tensor]:
+        """Also of an architecture that has no twin, which can still be resumed and pruned."""
+        return model_tensors(dcp.read_dcp(folder))
 
     def _check_complete(self) -> str | None:
         if any(self.path.glob("mp_rank_*")):

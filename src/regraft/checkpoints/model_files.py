@@ -2,11 +2,12 @@
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 
 import xxhash
 
-from regraft.weights.index import is_named_like_weights
+from regraft.weights.index import files_read, find_entry_file, is_named_like_weights
 
 GRAFT_FOLDER = "residued"
 LOG_FILE = "merge.log"
@@ -25,7 +26,7 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
-_SETTINGS_FILES = {CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES}
+SETTINGS_FILES = {CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES}
 _WEIGHT_FILE = re.compile(r"(pytorch_|adapter_)?model([-.].*\d)?\.(safetensors|bin)(\.index\.json)?")
 
 _SHARD = r"\w+_(model|optim)_states\.pt|[^/]+\.distcp|\.metadata"
@@ -47,7 +48,24 @@ def is_training_file(name: str) -> bool:
 
 
 def is_model_file(name: str) -> bool:
-    return name in _SETTINGS_FILES or _WEIGHT_FILE.fullmatch(name) is not None
+    return name in SETTINGS_FILES or _WEIGHT_FILE.fullmatch(name) is not None
+
+
+def may_hold_weights(name: str) -> bool:
+    return _WEIGHT_FILE.fullmatch(name) is not None or is_named_like_weights(name)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The gathered weights that a graft reads, with the entry file first. Their look-alikes are the user's."""
+    if (entry := find_entry_file(folder)) is None:
+        return []
+    status = entry.stat()
+    return _files_read(entry, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=256)
+def _files_read(entry: Path, *version: int) -> list[str]:
+    return files_read(entry)
 
 
 def fingerprint(folder: Path) -> str:

@@ -49,7 +49,11 @@ class TrainerCheckpoint(Checkpoint):
     @property
     def needed_by_trainer(self) -> str | None:
         best = self.state.get("best_model_checkpoint")
-        return Path(best).name if isinstance(best, str) and not self.is_end_of_run else None
+        if not isinstance(best, str) or (
+            self.is_end_of_run and self.trainer_setting("load_best_model_at_end") is False
+        ):
+            return None
+        return Path(best).name
 
     def scores(self, metric: str) -> dict[int, float]:
         history = self.state.get("log_history")

@@ -1,6 +1,7 @@
-"""graft, extract and verify: one output each, without Prefect."""
+"""graft, ungraft, extract and verify: one output each, without Prefect."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import regraft
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
@@ -15,6 +16,18 @@ def graft(arguments: Namespace) -> None:
     print(f"{arguments.out}: {manifest.kind}ed, {size_text(manifest.size)}")
 
 
+def ungraft(arguments: Namespace) -> None:
+    from regraft.graft.undo.ungraft import ungraft
+
+    folder, out = Path(arguments.checkpoint).expanduser(), Path(arguments.out).expanduser()
+    record = Path(arguments.record).expanduser() if arguments.record else None
+    with progress_bar("ungrafting") as progress:
+        manifest = ungraft(folder, out, given(arguments, *MODEL_OPTIONS), record, arguments.approximate, progress)
+    print(
+        f"{arguments.out}: {'approximate ' if arguments.approximate else ''}weights written, {size_text(manifest.size)}"
+    )
+
+
 def extract(arguments: Namespace) -> None:
     options = given(arguments, "base", "instruct", "out", "dtype", "allow_unrelated", "device")
     with progress_bar("extracting") as progress:
@@ -23,6 +36,13 @@ def extract(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
+    from regraft.graft.undo.record import RECORD
+
+    if ((folder := Path(arguments.folder).expanduser().absolute()) / RECORD).is_file():
+        from regraft.graft.undo.recording import verify_record
+
+        print(f"{arguments.folder}: verified; with {verify_record(folder)}, it rebuilds the checkpoint's weights")
+        return
     if "://" in arguments.folder:
         from regraft.publish.grafts import verify_published
 

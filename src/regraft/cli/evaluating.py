@@ -4,11 +4,11 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 from regraft import hub
-from regraft.checkpoints.reading import open_model
 from regraft.cli.parser import given
 from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
@@ -18,6 +18,8 @@ from regraft.evaluate.devices import choose_device
 from regraft.evaluate.exam import Exam
 from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.settings import EvaluateSettings
+from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
+from regraft.graft.undo.ungraft import plan_ungraft
 from regraft.graft.vocabulary import Tokenizer
 from regraft.root.survey import survey
 from regraft.storage import require_folder
@@ -34,20 +36,26 @@ def evaluate(arguments: Namespace) -> None:
     exam = Exam.of((config.evaluate or EvaluateSettings()).model_copy(update={"gate": None, "best_by": None}), data)
     exam.check()
 
-    folders = [hub.locate(name) for name in arguments.models]
+    given_inputs = config.model.model_dump(exclude_none=True)
+    sources = [locate_checkpoint(name) for name in arguments.models]
+    sources = [replace(each, given=given_inputs) if isinstance(each, Cleaned) else each for each in sources]
     named = arguments.template_from or config.model.instruct
-    lenders = [hub.locate(named, weights=False)] if named else folders
+    lenders = [hub.locate(named, weights=False)] if named else [source.folder for source in sources]
     lender = next((folder for folder in lenders if Tokenizer(folder).template_text), None)
-    largest = max(open_model(folder).value_count for folder in folders)
+    largest = max(source.weights().value_count for source in sources)
     device = choose_device(exam.settings.device, largest)
 
     results = []
-    for name, folder in zip(arguments.models, folders, strict=True):
+    for name, source in zip(arguments.models, sources, strict=True):
         with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
             from regraft.evaluate.measuring import measure
             from regraft.evaluate.models import Loader
 
-            scores = measure(Loader(device, exam.settings.trust_remote_code).from_folder(folder, lender), exam)
+            loader = Loader(device, exam.settings.trust_remote_code)
+            if isinstance(source, Cleaned) and not source.is_kept_whole:
+                scores = measure(loader.from_plan(plan_ungraft(source), lender), exam)
+            else:
+                scores = measure(loader.from_folder(source.folder, lender), exam)
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)

@@ -11,16 +11,28 @@ from typing import Any
 
 from regraft.checkpoints.megatron import is_megatron_run
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
+from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.terminal import print_table
 from regraft.cli.variables import merge_variables, switch, variable
-from regraft.config import Layer, MergeConfig, assignment, load_merge_config, merge_layer, overlay, section, validated
+from regraft.config import (
+    Layer,
+    MergeConfig,
+    assignment,
+    load_merge_config,
+    merge_layer,
+    overlay,
+    section,
+    validated,
+    with_cleanup,
+)
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.graft.sources import Donors
 from regraft.publish.store import inside
 from regraft.retention import delete
+from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
 from regraft.retention.policy import Decision
-from regraft.retention.records import CleanupPlan, plan_for
 from regraft.retention.settings import RetentionSettings
+from regraft.root.classify import State
 from regraft.root.litter import remove_litter
 from regraft.root.survey import Entry, survey
 from regraft.root.uploads import Receipt, Uploads
@@ -68,7 +80,11 @@ def merge(arguments: Namespace) -> None:
         require_folder(root)
     if watch and not config.publish.release and (pod := os.environ.get("RUNPOD_POD_ID")):
         log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends. --release stops it", pod)
-    print(run_flow("merge", root=str(root), watch=watch, cleanup=cleanup, config=config))
+    print(
+        run_flow(
+            "merge", root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=bool(arguments.redo_final)
+        )
+    )
 
 
 def schedule(arguments: Namespace) -> None:
@@ -91,13 +107,13 @@ def _exam_key(config: MergeConfig, root: Path) -> str | None:
     return None
 
 
-def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, RetentionSettings, CleanupPlan]:
+def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, MergeConfig, CleanupPlan]:
     root = _root(arguments.root)
     require_folder(root)
-    config = load_merge_config(root, [_from_file(arguments), _flags(arguments)])
+    config = with_cleanup(load_merge_config(root, [_from_file(arguments), _flags(arguments)]), True)
     wanted = Wanted.offline(config.model, config.graft, _exam_key(config, root)) if config.model.grafts else None
-    retention = config.retention or RetentionSettings()
-    return root, wanted, retention, plan_for(root, survey(root, wanted), wanted, retention)
+    assert config.retention
+    return root, wanted, config, plan_for(root, survey(root, wanted), wanted, config.retention)
 
 
 def _facts(entry: Entry, decision: Decision, uploads: Uploads) -> dict[str, Any]:
@@ -108,7 +124,13 @@ def _facts(entry: Entry, decision: Decision, uploads: Uploads) -> dict[str, Any]
         "detail": entry.detail,
         "bytes": decision.record.source_bytes or 0,
         "graft_bytes": entry.manifest.size if entry.manifest else 0,
+        "undo_bytes": decision.record.undo_bytes,
+        "undo": str(entry.undo) if entry.undo else None,
+        "read_back": entry.manifest is not None
+        and entry.state in (State.GRAFTED, State.FINAL)
+        and not entry.awaits_read_back,
         "would_free": decision.freed,
+        "would_record": decision.record.undo_needs if decision.deletes_source and not decision.deletes_graft else 0,
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
         "published": _place(uploads.published(entry)),
@@ -123,27 +145,47 @@ def _place(receipt: Receipt | None) -> str | None:
 
 
 def _fate(decision: Decision) -> str:
-    parts = []
-    if decision.record.source_bytes is not None:
-        parts.append(f"stays: {decision.source_stays}" if decision.source_stays else "its own files would go")
+    parts, record = [], decision.record
+    if decision.source_stays:
+        parts.append(f"stays: {decision.source_stays}")
+    elif record.undo_needs and decision.deletes_source and not decision.deletes_graft:
+        parts.append(f"its own files would go, for an undo record of about {size_text(record.undo_needs)}")
+    elif decision.deletes_source:
+        parts.append("its own files would go")
     if decision.deletes_graft:
-        parts.append("its graft would go")
+        parts.append("its graft would go" if decision.source_stays else "its graft would go, which ends its undo")
     elif decision.graft_stays and decision.graft_stays != decision.source_stays:
         parts.append(f"graft stays: {decision.graft_stays}")
     return "; ".join(parts)
 
 
-def _print_plan(root: Path, plan: CleanupPlan) -> None:
-    rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "FREES", "CLEAN-UP"]]
+def _undo_note(entry: Entry) -> str | None:
+    record = entry.facts.graft.record
+    if entry.state is not State.FINAL or entry.facts.graft.record_flaw:
+        return None
+    if record is None:
+        return "it has no undo record, so its weights cannot be had back"
+    places = (each.location for each in record.inputs.values())
+    gone = [place for place in places if place.startswith("/") and not os.path.isdir(place)]
+    return f"its undo needs a copy of {few(gone)}, which is not there" if gone else None
+
+
+def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | None) -> None:
+    rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "UNDO", "FREES", "CLEAN-UP"]]
     uploads, notes = Uploads(root), []
     for entry, decision in plan.items:
         facts = _facts(entry, decision, uploads)
-        notes += [f"{entry.name}: {entry.detail}"] * bool(entry.detail)
+        unread = "its graft has not been read back yet. `regraft merge` does that" if entry.awaits_read_back else None
+        notes += [f"{entry.name}: {note}" for note in (entry.detail, unread, _undo_note(entry)) if note]
         notes += [f"{entry.name}: {key}: {facts[key]}" for key in ("published", "backup") if facts[key]]
-        sizes = [size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "would_free")]
+        sizes = [
+            size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "undo_bytes", "would_free")
+        ]
         rows.append([entry.name, entry.label, *sizes, _fate(decision)])
     if plan.items:
         print_table(rows)
+    if retention and plan.rounds_fp32(retention):
+        notes.append(FP32_GOES)
     for note in notes:
         print(note)
     count = counted(len(plan.items), "checkpoint")
@@ -151,25 +193,33 @@ def _print_plan(root: Path, plan: CleanupPlan) -> None:
 
 
 def status(arguments: Namespace) -> None:
-    root, _, _, plan = _planned(arguments)
+    root, _, config, plan = _planned(arguments)
     if arguments.json:
         uploads = Uploads(root)
         checkpoints = [_facts(entry, decision, uploads) for entry, decision in plan.items]
         print(json.dumps({"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}, indent=2))
     else:
-        _print_plan(root, plan)
+        _print_plan(root, plan, config.retention)
 
 
 def clean(arguments: Namespace) -> None:
-    root, wanted, retention, plan = _planned(arguments)
+    root, wanted, config, plan = _planned(arguments)
+    assert config.retention
     if not arguments.dry_run:
         remove_litter(root)
     if arguments.dry_run or not plan.deletions:
-        _print_plan(root, plan)
+        _print_plan(root, plan, config.retention)
         return
-    cleaned = delete.clean(root, wanted, retention)
+    if not config.retention.allow_unpublished:
+        from regraft.publish.receipts import audit_receipts
+
+        with secrets_from_blocks(config.publish.secrets):
+            audit_receipts(root)
+    cleaned = delete.clean(root, wanted, config.retention)
     print(f"{root}: freed {size_text(sum(cleaned.freed.values()))} from {counted(len(cleaned.freed), 'checkpoint')}")
     if cleaned.failures:
-        raise RegraftError(f"{few(cleaned.failures)} failed the checks above, and kept all files. Run `regraft merge`.")
+        raise RegraftError(
+            f"{few(cleaned.failures)} failed the checks above, and kept the weights. Run `regraft merge`."
+        )
     if cleaned.busy:
         raise UnfinishedError(f"another process is working on {few(cleaned.busy)}. Run the same command again later.")

@@ -34,6 +34,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     merge = command("merge", "merging:merge", "graft every checkpoint under ROOT, as a Prefect flow")
     merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
+    _switch(merge, "--redo-final", "also graft again what is cleaned up, if today's inputs or settings differ")
     _release_option(merge)
     _merge_options(merge)
 
@@ -41,6 +42,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     graft.add_argument("checkpoint", metavar="CKPT", help="a folder or a hub id")
     graft.add_argument("--out", required=True, metavar="DIR", help="where the grafted model goes")
     _graft_options(graft)
+
+    _ungraft_options(command("ungraft", "engine:ungraft", "write a cleaned-up checkpoint's weights back"))
 
     extract = command("extract", "engine:extract", "store a residual, with the instruct model's chat settings")
     extract.add_argument("--base", required=True, metavar="B", help="a folder or a hub id")
@@ -50,7 +53,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _shared_engine_options(extract)
 
     verify = command("verify", "engine:verify", "read an output back from the disk, and compare it with its manifest")
-    verify.add_argument("folder", metavar="DIR", help="a folder, or the URL of a published graft")
+    verify.add_argument("folder", metavar="DIR", help="an output, an undo record, or the URL of a published graft")
 
     status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
     _switch(status, "--json", "print JSON")
@@ -127,6 +130,17 @@ def _train_flags(parser: ArgumentParser) -> None:
     add("--strategy", choices=["auto", "single", "ddp", "zero2", "zero3"])
     add("--mixed-precision", choices=["bf16", "fp16", "no"], help="default: bf16 on GPUs")
     _switch(parser, "--auto-tune", "pick micro-batch, accumulation and checkpointing for the hardware")
+
+
+def _ungraft_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", help="the checkpoint's folder, or its graft's")
+    add("--out", required=True, metavar="DIR", help="where the weights go")
+    for role, name in (("residual", "DIR"), ("base", "B"), ("instruct", "I")):
+        add(f"--{role}", metavar=name, help=f"where the graft's {role} is now; default: where it was")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--record", metavar="DIR", help="the undo record, if it is not beside the graft")
+    way.add_argument("--approximate", action="store_true", help="use no record: only take the residual off again")
 
 
 def _evaluate_options(parser: ArgumentParser) -> None:

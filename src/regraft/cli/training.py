@@ -5,12 +5,13 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 
 from regraft import hub
+from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.variables import megatron_variables, variable
 from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay, section
 from regraft.documents import parse_value, read_document
@@ -43,14 +44,8 @@ def train(arguments: Namespace) -> None:
 
 def preflight(arguments: Namespace) -> None:
     config = _config(arguments, _megatron_layers(arguments))
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # Libraries print as they load; the JSON must stand alone.
-        if config.publish.secrets:
-            from regraft.tasks.blocks import secrets_in_environment
-            from regraft.tasks.embedded import some_server
-
-            stack.enter_context(some_server())
-            stack.enter_context(secrets_in_environment(config.publish.secrets))
+    # Libraries print as they load, and the JSON must stand alone.
+    with redirect_stdout(sys.stderr), secrets_from_blocks(config.publish.secrets):
         report = config.subject(bool(arguments.restart)).check()
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]

@@ -6,6 +6,9 @@ from regraft.estimates.workload import Workload
 
 _SMALL_FILES = 100_000
 _UNKNOWN_SAVES = 2
+# An undo record's bytes for each value: a little above what docs/performance.md gives for a trained model.
+_CORRECTION_16_BITS, _CORRECTION_FP32 = 0.16, {"rounded": 0.3, "exact": 2.3}
+_RECORD_INDEX = 2_000
 
 
 def checkpoint_bytes(workload: Workload) -> int:
@@ -18,10 +21,21 @@ def checkpoint_bytes(workload: Workload) -> int:
     return weights + workload.optimizer_bytes + model.side_file_bytes + _SMALL_FILES
 
 
+def correction_bytes(values: int, fp32_share: float, undo: str) -> int:
+    """An undo record, without the small files that it keeps whole."""
+    if undo == "none":
+        return 0
+    return int(values * ((1 - fp32_share) * _CORRECTION_16_BITS + fp32_share * _CORRECTION_FP32[undo])) + _RECORD_INDEX
+
+
 @dataclass(frozen=True)
 class Held:
     checkpoints: int
     grafts: int
+    undo_records: int
+
+    def size(self, checkpoint: int, graft: int, undo_record: int) -> int:
+        return self.checkpoints * checkpoint + self.grafts * graft + self.undo_records * undo_record
 
 
 def most_held(saves: int | None, kept_checkpoints: int | None, kept_grafts: int | None, grafts: bool) -> Held:
@@ -33,4 +47,6 @@ def most_held(saves: int | None, kept_checkpoints: int | None, kept_grafts: int 
     def peak(kept: int | None) -> int:
         return min(saves or kept + 1, kept + 1) if kept else saves or _UNKNOWN_SAVES
 
-    return Held(peak(kept_checkpoints), peak(kept_grafts) if grafts else 0)
+    grafted = peak(kept_grafts) if grafts else 0
+    # A record is written before its checkpoint goes, so only those that the policy keeps have none.
+    return Held(peak(kept_checkpoints), grafted, max(grafted - kept_checkpoints, 0) if kept_checkpoints else 0)

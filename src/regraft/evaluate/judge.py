@@ -20,6 +20,7 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import Donors, Source
+from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.keys import fits
 from regraft.root.scores import Scorecard, Scores, content_key, expect_card, read_card, reference_name, write_card
 from regraft.root.wanted import inputs_key
@@ -47,9 +48,9 @@ class Judge:
             manifest = read_manifest(graft)
             self._parameters = open_weights(graft).value_count
             card = self._card(checkpoint.name, content_key(manifest), lambda: self._loader.from_folder(graft))
-            with suppress(RegraftError):  # Its source may be cleaned up.
+            with suppress(RegraftError):  # Its source may be gone.
                 card.movement = card.movement or movement(
-                    plan_graft(Source.locate(checkpoint.path), self.donors, manifest.options)
+                    plan_graft(locate_checkpoint(checkpoint.path, self.donors), self.donors, manifest.options)
                 )
             instruct = self._references(graft).get("instruct", Scores())
             if not instruct.metrics and self.exam.settings.gate is None:
@@ -59,16 +60,18 @@ class Judge:
             write_card(self.root, checkpoint.name, card)
         return card
 
-    def search(self, folder: Path, options: GraftOptions, search: SearchSettings) -> tuple[float, list[Point]]:
+    def search(self, source: Source, options: GraftOptions, search: SearchSettings) -> tuple[float, list[Point]]:
         """The winning scale, and the curve."""
         curve = []
         for scale in sorted(set(search.scales)):
-            plan = plan_graft(Source.locate(folder), self.donors, replace(options, scale=scale))
+            plan = plan_graft(source, self.donors, replace(options, scale=scale))
             self._parameters = sum(tensor.size // tensor.dtype.size for tensor in plan.tensors)
             needs_harness = any("/" in name for name in (search.metric, *search.keeping))
             metrics = self._measure(self._loader.from_plan(plan), harness=needs_harness).metrics
             if search.metric not in metrics:
-                raise InputError(f"{folder}: {search.metric} could not be measured. Correct graft.search.metric.")
+                raise InputError(
+                    f"{source.location}: {search.metric} could not be measured. Correct graft.search.metric."
+                )
             curve.append({"scale": scale, **{name: each.value for name, each in metrics.items()}})
             log.info("scale %g: %s", scale, ", ".join(f"{name} {each.value:.3f}" for name, each in metrics.items()))
         return winning_scale(curve, search), curve

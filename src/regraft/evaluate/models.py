@@ -10,6 +10,7 @@ import transformers
 
 from regraft.errors import InputError, UsageError
 from regraft.graft.plan import Plan
+from regraft.storage import copy_synced
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.compute import Computer, choose_kernel
 from regraft.wording import few
@@ -30,7 +31,7 @@ class Loader:
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
 
-    def from_plan(self, plan: Plan) -> Candidate:
+    def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:
         """With the very values that `execute` would write."""
         computer, state, name = Computer(choose_kernel(None)), {}, plan.inputs["checkpoint"].location
         for tensor in plan.tensors:
@@ -38,10 +39,10 @@ class Loader:
             computer.fill(tensor, 0, values.view(torch.uint8).numpy().data)
             state[tensor.name] = values.reshape(tensor.shape)
         with tempfile.TemporaryDirectory() as folder:
-            for file, content in plan.side_files.items():
+            for file, content in (plan.copied | plan.side_files).items():
                 Path(folder, file).parent.mkdir(exist_ok=True)
-                Path(folder, file).write_bytes(content)
-            return Candidate(name, self._model(Path(folder), name, state), load_tokenizer(Path(folder), None))
+                copy_synced(content, Path(folder, file))
+            return Candidate(name, self._model(Path(folder), name, state), load_tokenizer(Path(folder), template_from))
 
     def _model(self, folder: Path, name: str, state: dict[str, torch.Tensor] | None) -> Any:
         transformers.logging.disable_progress_bar()

@@ -47,4 +47,4 @@ class EvaluateSettings(Settings):
     best_by: str | None = None
     """The metric that picks ROOT/best. Left out: `domain_loss`, or `instructions` with no domain text."""
     gate: Gate | None = None
-    """Left out: at least half of the instruct model's `instructions`, and at most 1.5 times its `general_loss`."""
+    """Left out: half the instruct model's `instructions`, a quarter of its `stops`, 1.5 times its `general_loss`."""

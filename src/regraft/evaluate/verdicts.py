@@ -7,7 +7,7 @@ from regraft.graft.settings import SearchSettings
 from regraft.root.scores import Measure, higher_is_better
 
 Point = dict[str, float]  # A `scale`, and each metric's value at it.
-_ONLY_IF_BROKEN = Gate(min_of_instruct={"instructions": 0.5}, max_of_instruct={"general_loss": 1.5})
+_ONLY_IF_BROKEN = Gate(min_of_instruct={"instructions": 0.5, "stops": 0.25}, max_of_instruct={"general_loss": 1.5})
 
 
 def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:

@@ -1,15 +1,20 @@
 """Whether a folder may be written as an output, and whether the output will fit."""
 
+import logging
 import os
 from pathlib import Path
 
 from regraft.checkpoints.model_files import GRAFT_FOLDER
-from regraft.checkpoints.reading import has_whole_weights
 from regraft.errors import PassingError, UsageError
-from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
+from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Source
-from regraft.storage import free_bytes
+from regraft.graft.undo.cleaned import is_intact
+from regraft.graft.undo.record import records_in
+from regraft.graft.verify import changed_files, edited_files, small_files
+from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 from regraft.wording import few, size_text
+
+log = logging.getLogger(__name__)
 
 
 def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
@@ -20,8 +25,8 @@ def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
             raise UsageError(f"{out}: holds the {role}, {source.folder}, which it would replace. Choose another --out.")
 
 
-def refuse_unless_replaceable(out: Path) -> None:
-    """Only an empty folder may be replaced, or an output of ours that can be made again."""
+def refuse_unless_replaceable(out: Path, checkpoint: InputRecord | None) -> None:
+    """Only an empty folder may be replaced, or an output of ours that can be made again, as from `checkpoint`."""
     if not os.path.lexists(out):
         return
     if not out.is_dir():
@@ -33,10 +38,10 @@ def refuse_unless_replaceable(out: Path) -> None:
         raise UsageError(
             f"{out}: holds files that regraft did not write ({few(strangers)}). Move them, or choose another --out."
         )
-    if manifest and is_final(out, manifest):
+    if manifest and is_final(out, manifest, checkpoint):
         raise UsageError(
-            f"{out}: its checkpoint, {manifest.inputs['checkpoint'].location}, is gone, so this graft is the only "
-            "copy of that training and is never replaced. Choose another --out."
+            f"{out}: its checkpoint, {manifest.inputs['checkpoint'].location}, is gone, so this may be the only "
+            "copy of that training, and is never replaced. Choose another --out, or use `regraft merge --redo-final`."
         )
 
 
@@ -46,13 +51,31 @@ def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
     return sorted(name for name in found if name not in ours)
 
 
-def is_final(out: Path, manifest: Manifest) -> bool:
+def is_final(out: Path, manifest: Manifest, checkpoint: InputRecord | None) -> bool:
     """Whether the graft's source has been cleaned up."""
     if manifest.kind == "residual" or not os.path.isabs(location := manifest.inputs["checkpoint"].location):
         return False
     # A run's folder may have moved since, and its grafts with it.
-    beside = out.name == GRAFT_FOLDER and out.parent.name == Path(location).name
-    return not has_whole_weights(out.parent if beside else Path(location))
+    if out.name == GRAFT_FOLDER and (out.parent.name == Path(location).name or records_in(out.parent)):
+        return not is_intact(out.parent)
+    # A cleaned-up checkpoint that is being read once more is evidently not gone.
+    return manifest.inputs["checkpoint"] != checkpoint and not is_intact(Path(location))
+
+
+def keep_edits_aside(out: Path) -> None:
+    """Before `out` is replaced, copy each of its small files that is not as regraft wrote it."""
+    if not (out / MANIFEST).is_file():
+        return
+    manifest = read_manifest(out)
+    if changed := changed_files(out, small_files(out, manifest)):
+        aside = unused_sibling(out, "edited")
+        for name in changed:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            copy_synced(out / name, aside / name)
+        sync_folders(aside)
+        sync(out.parent)
+        cause = "edited" if changed == edited_files(out, manifest) else "edited or damaged"
+        log.warning("%s: %s was %s, and is kept in %s", out, few(changed, 10), cause, aside)
 
 
 def refuse_unless_room(out: Path, size: int) -> None:

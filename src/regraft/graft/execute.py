@@ -8,11 +8,11 @@ from pathlib import Path
 
 from regraft.checkpoints.model_files import LOG_FILE
 from regraft.errors import PassingError
-from regraft.graft.destination import refuse_overlap, refuse_unless_replaceable, refuse_unless_room
+from regraft.graft.destination import keep_edits_aside, refuse_overlap, refuse_unless_replaceable, refuse_unless_room
 from regraft.graft.manifest import MANIFEST, MARKER, Manifest
 from regraft.graft.plan import Plan
-from regraft.storage import owning, staged, write_synced
-from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes
+from regraft.storage import copy_synced, owning, staged, write_synced
+from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes, record_of_file
 from regraft.weights.recipe import Kernel
 from regraft.weights.writer import write_weights
 from regraft.wording import counted, few, size_text
@@ -25,9 +25,12 @@ def execute(
     out: Path,
     kernel: Kernel,
     progress: Progress | None = None,
-    make_way: Callable[[Path], None] | None = None,
+    make_way: Callable[[Path, Manifest], None] | None = None,
 ) -> Manifest:
-    """Write the plan's output to `out`. `make_way` may move what is there aside, just before the swap."""
+    """Write the plan's output to `out`.
+
+    `make_way` is given the finished folder just before the swap. It may refuse it, or move what is at `out` aside.
+    """
     out = out.resolve()
     refuse_overlap(out, plan.sources)
     for line in describe(plan, few):
@@ -35,18 +38,20 @@ def execute(
     for warning in plan.report.warnings:
         log.warning("%s", warning)
     log_lines = [*describe(plan, ", ".join), *(f"warning: {warning}" for warning in plan.report.warnings)]
-    files = plan.side_files | {LOG_FILE: "".join(f"{line}\n" for line in log_lines).encode(errors="backslashreplace")}
+    log_text = "".join(f"{line}\n" for line in log_lines).encode(errors="backslashreplace")
+    files: dict[str, Path | bytes] = {**plan.copied, **plan.side_files, LOG_FILE: log_text}
     if make_way is None:
         out.parent.mkdir(parents=True, exist_ok=True)
     with owning(out):
         if make_way is None:
-            refuse_unless_replaceable(out)
+            refuse_unless_replaceable(out, plan.inputs.get("checkpoint"))
         refuse_unless_room(out, plan.size)
         with staged(out) as folder:
             metadata, weight_bytes = {"format": "pt", MARKER: plan.kind}, sum(tensor.size for tensor in plan.tensors)
             with ThreadPoolExecutor(1) as beside:  # Each small file's fsync is mostly a wait.
                 small = beside.submit(_write_small_files, folder, files)
-                records = write_weights(folder, plan.tensors, metadata, kernel, counting(weight_bytes, progress))
+                advance = counting(weight_bytes, progress)
+                records = write_weights(folder, plan.tensors, metadata, kernel, advance) if plan.tensors else {}
             records |= small.result()
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
@@ -54,16 +59,22 @@ def execute(
             created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             manifest = Manifest(plan.kind, created, plan.inputs, plan.options, records, plan.report)
             write_synced(folder / MANIFEST, manifest.to_bytes())
-            # Again, because the swap deletes what is there, and a long graft leaves time to put something there.
-            (make_way or refuse_unless_replaceable)(out)
+            if make_way:
+                make_way(folder, manifest)
+            else:  # Again, because the swap deletes what is there, and a long graft leaves time to put something there.
+                refuse_unless_replaceable(out, plan.inputs.get("checkpoint"))
+            keep_edits_aside(out)
     return manifest
 
 
-def _write_small_files(folder: Path, files: dict[str, bytes]) -> dict[str, FileRecord]:
+def _write_small_files(folder: Path, files: dict[str, Path | bytes]) -> dict[str, FileRecord]:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        write_synced(folder / name, content)
-    return {name: record_of_bytes(content) for name, content in files.items()}
+        copy_synced(content, folder / name)
+    return {
+        name: record_of_bytes(each) if isinstance(each, bytes) else record_of_file(folder / name)
+        for name, each in files.items()
+    }
 
 
 def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
@@ -72,8 +83,11 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     lines = [f"{role}: {record.location}" for role, record in plan.inputs.items()]
     lines += [f"reading {report.read_from}"] * bool(report.read_from)
     count = counted(len(report.grafted or plan.tensors), "tensor")
-    verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}[plan.kind]
-    lines.append(f"{verb} {count}{scale}: {size_text(plan.size)}, {options.save_dtype}")
+    verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}.get(plan.kind)
+    if verb:
+        lines.append(f"{verb} {count}{scale}: {size_text(plan.size)}, {options.save_dtype}")
+    else:
+        lines.append(f"writing back {count if plan.tensors else 'the adapter'}: {size_text(plan.size)}")
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]
     lists = {
         "passed through": report.passed_through,

@@ -15,13 +15,14 @@ from regraft.graft.vocabulary import Tokenizer
 from regraft.storage import json_bytes
 from regraft.weights.dcp import read_dcp
 from regraft.weights.dtypes import F32, SAVE_DTYPES
+from regraft.weights.index import Weights
 from regraft.weights.recipe import Formula, OutputTensor, Span
 
 
 def exported(
     checkpoint: Source, donors: Donors, options: GraftOptions, report: Report
-) -> tuple[list[OutputTensor], dict[str, bytes]]:
-    """The output's tensors, and the files beside them."""
+) -> tuple[Weights, list[OutputTensor], dict[str, bytes]]:
+    """The checkpoint's weights, the output's tensors, and the files beside them."""
     if not is_megatron(checkpoint.folder):
         raise InputError(
             f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
@@ -39,7 +40,7 @@ def exported(
     if not tokenizer.has_vocabulary:
         report.warnings.append("its tokenizer was not found, so the export has none. Name one with --base.")
     config |= {f"{role}_token_id": tokenizer.special_id(f"{role}_token") for role in ("bos", "eos", "pad")}
-    return tensors, tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
+    return weights, tensors, tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
 
 
 def _tokenizer(folder: Path, base: Source | None) -> Tokenizer:

@@ -12,7 +12,7 @@ from regraft.graft.matching import Tensors, match
 from regraft.graft.model_config import extra_layers
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary
 from regraft.graft.options import GraftOptions
-from regraft.graft.plan import Plan
+from regraft.graft.plan import Plan, why_swapped
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import refusal, shape_problem
 from regraft.graft.sources import INSTRUCT_CONFIG, Donors, Name, Source, open_tensors
@@ -65,7 +65,9 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
     mismatch = lineage.mismatch(list(probes.values()), base_name, base_name, stored=False)
     if mismatch and not options.allow_unrelated:
         raise InputError(f"{mismatch} To extract all the same, pass --allow-unrelated.")
-    report.warnings += filter(None, [mismatch or lineage.doubt(list(probes.values()), base_name)])
+    report.warnings += filter(
+        None, [mismatch or why_swapped(sources) or lineage.doubt(list(probes.values()), base_name)]
+    )
 
     fp32_names = kept_in_fp32([instruct], config)
     tensors = []

@@ -1,10 +1,11 @@
 """regraft.json: what an output was made from, and what its files must hold."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import xxhash
 
@@ -20,7 +21,8 @@ MANIFEST = "regraft.json"
 FORMAT_VERSION = 1
 MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
 
-Kind = Literal["graft", "residual", "export"]
+Kind = Literal["graft", "residual", "export", "checkpoint"]  # The last is what `ungraft` writes.
+Listing = TypeVar("Listing")  # A dataclass with `files`.
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,8 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         # The report is plain already, and asdict would copy each of its names.
-        content = {
-            "format_version": FORMAT_VERSION,
-            **asdict(replace(self, report=Report())),
-            "report": vars(self.report),
-        }
-        return json_bytes(content | {"checksum": _checksum(content)})
+        fields = asdict(replace(self, report=Report()))
+        return sealed({"format_version": FORMAT_VERSION, **fields, "report": vars(self.report)})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -85,20 +83,28 @@ def read_manifest(folder: Path) -> Manifest:
 
 def parse_manifest(raw: bytes, path: object) -> Manifest:
     damaged = DamagedOutputError(f"{path}: is damaged or was edited. Restore it, or make the output again.")
+    return parse_sealed(raw, path, Manifest, FORMAT_VERSION, damaged)
+
+
+def sealed(content: dict[str, Any]) -> bytes:
+    return json_bytes(content | {"checksum": _checksum(content)})
+
+
+def parse_sealed(raw: bytes, path: object, kind: type[Listing], version: int, damaged: Exception) -> Listing:
     try:
         content = parse_json(raw, path)
     except InputError:
         raise damaged from None
-    refuse_later_format(path, content.get("format_version"), FORMAT_VERSION)
+    refuse_later_format(path, content.get("format_version"), version)
     if content.pop("checksum", None) != _checksum(content):
         raise damaged
     try:
-        manifest = _adapter().validate_python(content)
+        listing: Listing = _adapter(cast(Hashable, kind)).validate_python(content)
     except (ValueError, UsageError):
         raise damaged from None
-    if any(map(leaves_folder, manifest.files)):
+    if any(map(leaves_folder, content["files"])):
         raise damaged
-    return manifest
+    return listing
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -106,7 +112,7 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 @cache
-def _adapter() -> "TypeAdapter[Manifest]":
+def _adapter(kind: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
-    return TypeAdapter(Manifest)
+    return TypeAdapter(kind)

@@ -1,13 +1,13 @@
 """Plans a graft from headers and a small sample of values. Every mismatch is found here, and nothing is written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from regraft.checkpoints.model_files import ADAPTER_CONFIG
-from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError
 from regraft.graft import lineage
 from regraft.graft.chat import Chat, read_chat, side_files
@@ -20,9 +20,24 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
 from regraft.graft.sources import Donors, Source, open_tensors
+from regraft.graft.vocabulary import Tokenizer
+from regraft.weights.index import Weights
 from regraft.weights.recipe import OutputTensor
 from regraft.weights.tensors import Tensor
 from regraft.wording import few
+
+_USUAL_SCALES = (0.25, 2.0)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The inputs' tensors as they are stored, and under the output's names. The undo record joins the two."""
+
+    weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's.
+    opened: dict[str, Tensors] = field(default_factory=dict)  # The donors', by role.
+    target: Tensors = field(default_factory=dict)
+    donors: dict[str, Tensors] = field(default_factory=dict)
+    is_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,20 +49,32 @@ class Plan:
     tensors: Sequence[OutputTensor]
     side_files: dict[str, bytes]
     report: Report
+    lineup: Lineup = field(default_factory=Lineup)
+    copied: dict[str, Path] = field(default_factory=dict)  # Further files, which may be too large to hold.
 
     @cached_property
     def size(self) -> int:
-        return sum(tensor.size for tensor in self.tensors) + sum(map(len, self.side_files.values()))
+        beside = [*map(len, self.side_files.values()), *(path.stat().st_size for path in self.copied.values())]
+        return sum(tensor.size for tensor in self.tensors) + sum(beside)
 
 
-def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Plan:
+def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions, *, read_once: bool = True) -> Plan:
     sources = {"checkpoint": checkpoint, **donors.by_role()}
     inputs = {role: source.record() for role, source in sources.items()}
     report = Report()
     if not (donors.residual or donors.instruct):
-        return Plan("export", sources, inputs, options, *exported(checkpoint, donors, options, report), report)
-    target, report.read_from = _open_checkpoint(checkpoint, donors)
-    roles = ["base", "instruct"] if donors.residual is None else ["residual"]
+        weights, tensors, files = exported(checkpoint, donors, options, report)
+        return Plan("export", sources, inputs, options, tensors, files, report, Lineup(weights, {}, weights.tensors))
+    weights = checkpoint.weights(read_once=read_once)
+    is_adapter = weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file()
+    if is_adapter:
+        from regraft.graft.lora import adapted_base
+
+        target = adapted_base(checkpoint, donors.base)
+        report.read_from = f"the base model, with the LoRA adapter in {weights.read_from}"
+    else:
+        target, report.read_from = open_tensors(checkpoint, "checkpoint", weights), weights.read_from
+    roles = list(donors.roles)
     if donors.residual and options.takes_instruct_values:
         roles.append("instruct")
     opened = {role: open_tensors(sources[role], role) for role in roles}
@@ -66,18 +93,11 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions) -> Pla
 
     _check_lineage(sources, _probes(matched, report, opened.get("residual", {}), stored), options, report)
     _report_drift(matched, chat, options, report)
+    _report_odd_scales(options, report)
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
-    return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report)
-
-
-def _open_checkpoint(checkpoint: Source, donors: Donors) -> tuple[Tensors, str]:
-    weights = open_model(checkpoint.folder, read_once=True)
-    if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
-        from regraft.graft.lora import adapted_base
-
-        return adapted_base(checkpoint, donors.base), f"the base model, with the LoRA adapter in {weights.read_from}"
-    return open_tensors(checkpoint, "checkpoint", weights), weights.read_from
+    lineup = Lineup(weights, {role: opened[role] for role in donors.roles}, matched.target, matched.donors, is_adapter)
+    return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report, lineup)
 
 
 def _probes(matched: Matched, report: Report, as_opened: Tensors, stored: dict[str, Any]) -> list[lineage.Probe]:
@@ -106,9 +126,28 @@ def _check_lineage(
     mismatch = lineage.mismatch(probes, checkpoint, donor, stored="residual" in sources)
     if mismatch and not options.allow_unrelated:
         raise InputError(f"{mismatch} To graft all the same, pass --allow-unrelated.")
-    if doubt := mismatch or lineage.doubt(probes, checkpoint):
+    if doubt := mismatch or why_swapped(sources) or lineage.doubt(probes, checkpoint):
         report.doubtful_lineage = True
         report.warnings.append(doubt)
+
+
+def why_swapped(sources: dict[str, Source]) -> str | None:
+    """Values cannot tell: I − B and B − I are equally plausible residuals."""
+    base, instruct = sources.get("base"), sources.get("instruct")
+    if not (base and instruct) or Tokenizer(instruct.folder).template_text or not Tokenizer(base.folder).template_text:
+        return None
+    return (
+        f"the base and the instruct model seem to be swapped: {base.location} has a chat template, "
+        f"and {instruct.location} has none."
+    )
+
+
+def _report_odd_scales(options: GraftOptions, report: Report) -> None:
+    """A rule may well turn the residual down for a few tensors."""
+    least, most = _USUAL_SCALES
+    odd = [rule.scale for rule in options.rules if rule.scale is not None and abs(rule.scale) > most]
+    for scale in odd if least <= options.scale <= most else [options.scale, *odd]:
+        report.warnings.append(f"a scale of {scale:g} is far from 1, which adds the whole residual. Is it a typo?")
 
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import Manifest
-from regraft.graft.plan import plan_graft
-from regraft.graft.sources import Donors, Source
+from regraft.graft.plan import Plan
+from regraft.graft.sources import Donors
 from regraft.storage import read_json
-from regraft.weights.compute import Computer, choose_kernel, scratch
 from regraft.weights.index import open_weights
+from regraft.weights.numpy_kernel import NumpyKernel
+from regraft.weights.recipe import Span
 from regraft.weights.samples import windows
 
 _WINDOW = 1024
@@ -22,8 +23,8 @@ def donors_of(manifest: Manifest) -> Donors:
     )
 
 
-def check_against_source(folder: Path, manifest: Manifest, checkpoint: Path, donors: Donors) -> None:
-    plan = plan_graft(Source.locate(checkpoint), donors, manifest.options)
+def check_against_source(folder: Path, manifest: Manifest, plan: Plan) -> None:
+    """With another kernel than any that writes grafts, and none of the code that feeds those."""
     try:
         written = open_weights(folder).tensors
         for name in manifest.files:
@@ -31,16 +32,24 @@ def check_against_source(folder: Path, manifest: Manifest, checkpoint: Path, don
                 read_json(folder / name)
     except InputError as error:
         raise DamagedOutputError(str(error)) from None
-    computer, buffer = Computer(choose_kernel(None)), scratch(8 * 3 * _WINDOW)
+    kernel, checkpoint = NumpyKernel(), Path(plan.inputs["checkpoint"].location).name
     for tensor in plan.tensors:
         stored = written.get(tensor.name)
         if stored is None or (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
-            raise DamagedOutputError(f"{folder}: lacks {tensor.name} as {checkpoint.name} has it.")
-        places = windows(stored.count, _WINDOW)
-        if stored.count > _WINDOW:
-            places.append((random.randrange(stored.count - _WINDOW), _WINDOW))
-        for start, count in places:
-            expected = buffer[: count * tensor.dtype.size]
-            computer.fill(tensor, start, expected)
-            if stored.read(start, count) != bytes(expected):
-                raise DamagedOutputError(f"{folder}: {tensor.name} is not what grafting {checkpoint.name} gives.")
+            raise DamagedOutputError(f"{folder}: lacks {tensor.name} as {checkpoint} has it.")
+        for span in tensor.spans:
+            for start, count in _places(span):
+                inputs = [memoryview(each.read(start, count)) for each in span.inputs]
+                expected = memoryview(bytearray(count * tensor.dtype.size)) if tensor.dtype.floating else inputs[0]
+                if tensor.dtype.floating:
+                    kernel(span, inputs, tensor.dtype, expected)
+                if stored.read(start, count) != expected.obj:
+                    raise DamagedOutputError(f"{folder}: {tensor.name} is not what grafting {checkpoint} gives.")
+
+
+def _places(span: Span) -> list[tuple[int, int]]:
+    length = span.stop - span.start
+    places = windows(length, _WINDOW)
+    if len(places) > 1:
+        places.append((random.randrange(length - _WINDOW), _WINDOW))
+    return [(span.start + start, count) for start, count in places if count]

@@ -10,7 +10,8 @@ from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest
 from regraft.graft.options import GraftOptions, Rule, Side
 from regraft.graft.plan import plan_graft
-from regraft.graft.sources import Donors, Name, Source
+from regraft.graft.sources import Donors, Name
+from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 
@@ -36,6 +37,7 @@ def graft_checkpoint(
 
     Give a stored `residual`, or `base` and `instruct`: each a folder or a hub id. A rule is a mapping such as
     `{"match": "*.mlp.*", "scale": 0.8}` or `{"match": "lm_head.*", "keep": "instruct"}`; the first that fits wins.
+    A checkpoint that was cleaned up is read through its undo record.
     With no residual, a Megatron checkpoint is only exported.
     `progress` is called with the bytes done and the total. Raises RegraftError, and then `out` is as it was.
     """
@@ -46,5 +48,5 @@ def graft_checkpoint(
     options = GraftOptions(scale, save_dtype, parsed_rules, allow_partial, allow_unrelated, rope, special_token_rows)
     with explaining_os_errors(out):
         donors = Donors.locate(residual, base, instruct, options, is_megatron(Path(checkpoint).expanduser()))
-        plan = plan_graft(Source.locate(checkpoint), donors, options)
+        plan = plan_graft(locate_checkpoint(checkpoint, donors), donors, options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)

@@ -38,6 +38,9 @@ class Source:
         is_local = os.path.isabs(self.location)
         return InputRecord(self.location, fingerprint(self.folder) if is_local else self.folder.name)
 
+    def weights(self, *, read_once: bool = False) -> Weights:
+        return open_model(self.folder, read_once=read_once)
+
     def with_weights(self) -> Self:
         """Beside a stored residual, a hub model has so far lent only its config. This is the same commit, whole."""
         return self.locate(self.record().pinned)
@@ -89,9 +92,17 @@ class Donors:
             raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
         return donors
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Those whose values make up the residual."""
+        return ("residual",) if self.residual else ("base", "instruct") if self.instruct else ()
+
     def by_role(self) -> dict[str, Source]:
         roles = {"residual": self.residual, "base": self.base, "instruct": self.instruct}
         return {role: source for role, source in roles.items() if source}
+
+    def pinned(self) -> dict[str, str]:
+        return {role: record.pinned for role, record in self.records().items()}
 
     def records(self) -> dict[str, InputRecord]:
         return {role: source.record() for role, source in self.by_role().items()}
@@ -100,7 +111,7 @@ class Donors:
 def open_tensors(source: Source, role: str, weights: Weights | None = None) -> dict[str, Tensor]:
     """The source's tensors under plain names. Refuses a source that cannot play `role`."""
     folder = source.folder
-    weights = weights or open_model(folder)
+    weights = weights or source.weights()
     # The marker in the weights outlives a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
     is_old_scripts_output = kind is None and folder.name == GRAFT_FOLDER and (folder / LOG_FILE).exists()

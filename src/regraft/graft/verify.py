@@ -1,14 +1,19 @@
 """`regraft.verify_output`."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError, explaining_os_errors
+from regraft.checkpoints.model_files import may_hold_weights
+from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
-from regraft.storage import require_folder
-from regraft.weights.blocks import Progress, counting, record_of_file
+from regraft.storage import read_json, require_folder
+from regraft.weights.blocks import Advance, FileRecord, Progress, counting, record_of_file
 
 _FIX = "Restore the file from a copy, or make the output again."
+
+Files = Mapping[str, FileRecord]
 
 
 def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest:
@@ -17,28 +22,72 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
     Raises RegraftError, naming each file that differs.
     """
     path = Path(folder).expanduser()
+    manifest = verify_unedited(path, progress)
     with explaining_os_errors(path):
-        require_folder(path)
-        manifest = read_manifest(path)
-        check_sizes(path, manifest)
-        advance = counting(manifest.size, progress)
-        changed = []
-        for name, record in manifest.files.items():
-            if record_of_file(path / name, advance) != record:
-                changed.append(f"{path / name}: its content does not match the hash in {MANIFEST}.")
-        _raise_if_any(changed)
+        _raise_if_any([f"{path / name}: was edited." for name in edited_files(path, manifest)])
     return manifest
 
 
-def check_sizes(folder: Path, manifest: Manifest) -> None:
-    problems = []
-    for name, record in manifest.files.items():
-        path = folder / name
-        if not path.is_file():
-            problems.append(f"{path}: is missing.")
-        elif (size := path.stat().st_size) != record.size:
-            problems.append(f"{path}: has {size:,} bytes, and {MANIFEST} says {record.size:,}.")
-    _raise_if_any(problems)
+def verify_unedited(path: Path, progress: Progress | None = None) -> Manifest:
+    """Passes over the small files that the user has edited."""
+    with explaining_os_errors(path):
+        require_folder(path)
+        manifest = read_manifest(path)
+        edited = edited_files(path, manifest)
+        check_files(path, {name: each for name, each in manifest.files.items() if name not in edited}, progress)
+    return manifest
+
+
+def check_files(folder: Path, files: Files, progress: Progress | None = None) -> None:
+    check_sizes(folder, files)
+    changed = changed_files(folder, files, counting(sum(each.size for each in files.values()), progress))
+    _raise_if_any([f"{folder / name}: its content does not match the hash in {MANIFEST}." for name in changed])
+
+
+def check_sizes(folder: Path, files: Files) -> None:
+    _raise_if_any(
+        [
+            f"{path}: has {path.stat().st_size:,} bytes, and {MANIFEST} says {files[name].size:,}."
+            if (path := folder / name).is_file()
+            else f"{path}: is missing."
+            for name in wrong_sizes(folder, files)
+        ]
+    )
+
+
+def wrong_sizes(folder: Path, files: Files) -> list[str]:
+    """With those that are missing."""
+    return [name for name in files if not (path := folder / name).is_file() or path.stat().st_size != files[name].size]
+
+
+def changed_files(folder: Path, files: Files, advance: Advance = lambda size: None) -> list[str]:
+    return [
+        name for name in files if not (path := folder / name).is_file() or record_of_file(path, advance) != files[name]
+    ]
+
+
+def small_files(folder: Path, manifest: Manifest) -> Files:
+    """Those that hold no weights, and are there."""
+    return {
+        name: each for name, each in manifest.files.items() if not may_hold_weights(name) and (folder / name).is_file()
+    }
+
+
+def edited_files(folder: Path, manifest: Manifest) -> list[str]:
+    """A disk that fails leaves a file's size and time as they were, and a copy that is cut short leaves no JSON."""
+    written, small = (folder / MANIFEST).stat().st_mtime_ns, small_files(folder, manifest)
+    touched = {
+        name: each
+        for name, each in small.items()
+        if ((status := (folder / name).stat()).st_mtime_ns, status.st_size != each.size) > (written, False)
+    }
+    return [name for name in changed_files(folder, touched) if _parses(folder / name)]
+
+
+def _parses(path: Path) -> bool:
+    with suppress(InputError):
+        return path.suffix != ".json" or read_json(path) is not None
+    return False
 
 
 def _raise_if_any(problems: list[str]) -> None:

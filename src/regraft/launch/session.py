@@ -27,6 +27,7 @@ from regraft.launch.supervision import Ending, Supervisor
 from regraft.process.ports import free_port
 from regraft.root.claim import plan_start, set_aside
 from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
+from regraft.root.resuming import settle
 from regraft.root.run_file import write_run_settings
 from regraft.training.tokens import template_lender
 
@@ -87,6 +88,8 @@ class Session:
                 root.mkdir(parents=True, exist_ok=True)
                 self._locks = [stack.enter_context(lock_in(root, trainer_lock(train.node_rank), root))]
                 if train.node_rank == 0:
+                    if not restart and not finished_at(self.job):
+                        settle(root)
                     set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:
                         Journal(root).forget_all()
@@ -118,6 +121,7 @@ class Session:
             raise UnfinishedError(f"{reason}. Run the same command again to carry on.")
         if finished := finished_at(job):
             return f"training had already finished, at {finished}"
+        settle(root)
         start = plan_start(root, job.model.base)
         set_aside(root, start.in_the_way)
         if job.train.is_megatron:

@@ -1,40 +1,59 @@
 """One checkpoint's graft, and its read-back, each under the checkpoint's lock."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
-from regraft.errors import DamagedOutputError, InputError, PassingError, RegraftError, explaining_os_errors
+from regraft.errors import DamagedOutputError, InputError, PassingError, explaining_os_errors
 from regraft.evaluate.judge import Judge
 from regraft.graft.destination import foreign_files
 from regraft.graft.execute import execute
-from regraft.graft.manifest import Manifest, read_manifest
-from regraft.graft.plan import plan_graft
+from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
+from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Donors, Source
-from regraft.graft.verify import verify_output
+from regraft.graft.undo.cleaned import find_cleaned, no_record
+from regraft.graft.undo.record import discard, record_folder, superseded
+from regraft.graft.verify import verify_unedited
+from regraft.root.classify import State
+from regraft.root.facts import manifest_key, read_back_key
 from regraft.root.journal import Journal, lock_in
+from regraft.root.resuming import prove_finite
 from regraft.root.scores import expect_card
-from regraft.root.survey import State, examine, manifest_key
+from regraft.root.survey import Entry, examine
 from regraft.root.wanted import Wanted
-from regraft.storage import drop_from_cache, owning, sync
+from regraft.storage import drop_from_cache, owning, sync, unused_sibling
 from regraft.weights.blocks import Progress
-from regraft.weights.compute import choose_kernel
+from regraft.weights.compute import NotFiniteError, choose_kernel
+from regraft.wording import few
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Redo:
+    """What is to be grafted again although it has a graft, or a fault."""
+
+    done: bool = False
+    final: bool = False
+
+    def wants(self, entry: Entry) -> bool:
+        if entry.state in (State.FINAL, State.DAMAGED):
+            return self.final and bool(entry.outdated or (self.done and entry.state is State.FINAL))
+        return entry.state is State.PENDING or (self.done and entry.state in (State.GRAFTED, State.FAILED))
 
 
 def graft_in_place(
     checkpoint: Checkpoint,
     donors: Donors,
     settings: GraftSettings,
-    redo: bool,
+    redo: Redo,
     progress: Progress | None,
     judge: Judge | None,
 ) -> Manifest | None:
@@ -44,49 +63,91 @@ def graft_in_place(
         with owning(folder / GRAFT_FOLDER):  # Puts back an older graft, if a writer was killed in mid-swap.
             journal, wanted = Journal(root), Wanted(donors.records(), settings.options())
             entry = examine(checkpoint.afresh(), journal, wanted)
-        if entry.state not in (State.PENDING, *((State.GRAFTED, State.FAILED) if redo else ())):
+        if not redo.wants(entry):
             return None
-        remembering = partial(_remembering_lasting_faults, journal, checkpoint, entry.fingerprint, wanted)
+        is_final = entry.state in (State.FINAL, State.DAMAGED)
+        source = _cleaned(entry, donors) if is_final else Source.locate(folder)
+        remembering = partial(_remembering_lasting_faults, journal, entry, wanted)
         with remembering():
-            plan = plan_graft(Source.locate(folder), donors, wanted.options)
+            plan = plan_graft(source, donors, wanted.options)
         if judge:
             expect_card(root, checkpoint.name)
         if judge and settings.scale == "auto":  # Its faults may lie in the evaluation's data, so none is remembered.
-            scale, curve = judge.search(folder, wanted.options, settings.search)
-            plan = plan_graft(Source.locate(folder), donors, replace(wanted.options, scale=scale))
+            scale, curve = judge.search(source, wanted.options, settings.search)
+            plan = plan_graft(source, donors, replace(wanted.options, scale=scale))
             plan.report.scale_curve = curve
         with remembering():
-            make_way = partial(_make_way, cleaned_fingerprints=journal.keys(checkpoint.name, "cleaned"))
+            make_way = partial(_record_and_make_way, plan, entry) if is_final else partial(_make_way, entry)
             manifest = execute(plan, entry.graft, choose_kernel(settings.device), progress, make_way)
-        journal.forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned")
+        journal.forget(checkpoint.name, "failed", "damaged", "read-back", "pruned", "pruning")
+        if is_final:
+            journal.mark(checkpoint.name, "read-back", read_back_key(entry.graft, manifest))
+        else:
+            journal.forget(checkpoint.name, "cleaned", "deleting", "recorded", "left")
+        with owning(entry.graft):
+            for older in superseded(folder, manifest):
+                discard(older)
         return manifest
 
 
+def _cleaned(entry: Entry, donors: Donors) -> Source:
+    if (cleaned := find_cleaned(str(entry.checkpoint.path), entry.graft, None)) is None:
+        raise no_record(entry.checkpoint.path)
+    return replace(cleaned, given=donors.pinned())
+
+
 @contextmanager
-def _remembering_lasting_faults(
-    journal: Journal, checkpoint: Checkpoint, before: str, wanted: Wanted
-) -> Iterator[None]:
+def _remembering_lasting_faults(journal: Journal, entry: Entry, wanted: Wanted) -> Iterator[None]:
+    checkpoint = entry.checkpoint
     try:
         yield
     except InputError as error:
-        if fingerprint(checkpoint.path) != before:
+        if entry.state in (State.FINAL, State.DAMAGED):  # It is tried only when the user asks.
+            raise
+        if fingerprint(checkpoint.path) != entry.fingerprint:
             raise PassingError(f"{checkpoint.path}: changed while it was read. Is something writing it?") from error
         with suppress(OSError):  # The fault itself is the news.
             journal.forget(checkpoint.name, "failed")
-            journal.mark(checkpoint.name, "failed", wanted.key(before), str(error))
+            journal.mark(checkpoint.name, "failed", wanted.key(entry.fingerprint), str(error))
+            if isinstance(error, NotFiniteError):
+                prove_finite(checkpoint, journal)
         raise
 
 
-def _make_way(out: Path, cleaned_fingerprints: set[str]) -> None:
-    """Rename aside whatever is at `out`, unless it is wholly ours and can be made again."""
+def _record_and_make_way(plan: Plan, entry: Entry, new: Path, manifest: Manifest) -> None:
+    """The old graft and its record are all there is of the checkpoint, until the new pair has rebuilt its weights."""
+    from regraft.graft.recompute import check_against_source
+    from regraft.graft.undo.recording import Recording
+
+    verify_unedited(new)
+    check_against_source(new, manifest, plan)
+    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(entry.checkpoint.path, manifest)
+    if folder.is_dir():  # The weights have not changed, or an interrupted run got this far.
+        recording.prove(folder)
+    else:
+        recording.commit(folder)
+    _make_way(entry, new, manifest)
+
+
+def _make_way(entry: Entry, new: Path, manifest: Manifest) -> None:
+    """Rename aside whatever is in the graft's place, unless it is wholly ours and stands for no other checkpoint."""
+    out, graft = entry.graft, entry.facts.graft
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    with suppress(RegraftError):
-        manifest = read_manifest(out)
-        source = manifest.inputs.get("checkpoint")
-        if source and source.fingerprint not in cleaned_fingerprints and not foreign_files(out, manifest):
-            return
-    aside = next(path for number in count(1) if not (path := out.with_name(f"{out.name}.old-{number}")).exists())
+    with suppress(DamagedOutputError):
+        older = read_manifest(out) if (out / MANIFEST).is_file() else None
+        is_same_source = graft.made_from == manifest.inputs["checkpoint"].fingerprint
+        was_cleaned = graft.record or graft.record_flaw or graft.made_from in entry.facts.cleaned
+        if older and older == graft.manifest and (is_same_source or not was_cleaned):
+            if not (strangers := foreign_files(out, older)):
+                return
+            if entry.state in (State.FINAL, State.DAMAGED):  # With the graft aside, a kill would leave none in place.
+                kept = unused_sibling(out, "edited")
+                for name in strangers:
+                    os.renames(out / name, kept / name)
+                log.warning("%s: %s, which regraft did not write, is now in %s", out, few(strangers), kept.name)
+                return
+    aside = unused_sibling(out, "old")
     out.rename(aside)
     sync(out.parent)
     log.warning("%s: what was there is now in %s", out, aside.name)
@@ -97,13 +158,14 @@ def read_back(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
     root, graft = checkpoint.path.parent, checkpoint.path / GRAFT_FOLDER
     with explaining_os_errors(graft), lock_in(root, checkpoint.name, checkpoint.path, wait=True):
         journal = Journal(root)
-        if journal.keys(checkpoint.name, "pruned"):  # Another process's retention got here first.
-            return
+        if journal.keys(checkpoint.name, "pruned") and not (graft / MANIFEST).exists():
+            return  # Another process's retention got here first.
         try:
-            verify_output(graft, progress=progress)
+            manifest = verify_unedited(graft, progress)
         except DamagedOutputError:
             journal.mark(checkpoint.name, "damaged", manifest_key(graft))
             raise
+        journal.mark(checkpoint.name, "read-back", read_back_key(graft, manifest))
 
 
 def drop_caches(checkpoint: Checkpoint, donors: Donors) -> None:

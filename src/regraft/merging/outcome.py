@@ -4,19 +4,21 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
-from regraft.checkpoints.discovery import resume_point
+from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.errors import InputError, RegraftError, UnfinishedError
-from regraft.merging.watcher import BACKING_UP, Mode, Watcher
+from regraft.merging.watcher import AUDITING, BACKING_UP, BACKING_UP_UNDO, Mode, Watcher
 from regraft.merging.work import Work, upload_of
-from regraft.retention.records import plan_for
+from regraft.retention.plan import plan_for
 from regraft.retention.settings import RetentionSettings
 from regraft.root.claim import was_set_aside
+from regraft.root.classify import State
 from regraft.root.journal import Journal
+from regraft.root.resuming import resume_in
 from regraft.root.scores import best_of
-from regraft.root.survey import Entry, State, cards_of
+from regraft.root.survey import Entry, cards_of
 from regraft.root.uploads import Uploads
 from regraft.storage import tree_bytes
-from regraft.wording import size_text
+from regraft.wording import few, size_text
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ def announce_retention(work: Work) -> None:
         log.info("nothing will be deleted. To free space as grafts are verified: --cleanup, CLEANUP=1 or `retention`")
     else:
         log.info("clean-up is on: an older checkpoint's files go once the policy lets them and their checks pass")
+        if work.retention.undo == "none":
+            log.warning("with `retention.undo: none`, the weights of a cleaned-up checkpoint cannot be had back")
 
 
 def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = False) -> str:
@@ -52,16 +56,24 @@ def conclude(work: Work, watcher: Watcher, mode: Mode, trained_here: bool = Fals
     summary = _summary(work, entries)
     log.info("%s", summary)
     _report_space(work, entries)
+    if not work.redo_final and (outdated := [each.name for each in entries if each.outdated and each.undo]):
+        log.info("%s is cleaned up, so its graft stays as it was made. --redo-final makes it again", few(outdated))
     failed, unfinished = _failed(work, watcher, entries, mode), []
-    if work.publishing.backup and entries and not resume_point([entry.checkpoint for entry in entries]):
+    if work.publishing.backup and entries and not _resume(work, entries):
         unfinished.append("no checkpoint can be resumed, so there is no backup")
     for entry in entries:
         if entry.state is State.LEGACY:
             log.info("%s is legacy: %s", entry.name, entry.detail)
+        if entry.state is State.FINAL and entry.detail and entry.name not in failed:
+            log.warning("%s: %s", entry.name, entry.detail)
         if entry.state is State.INCOMPLETE:
             unfinished.append(f"{entry.name} is incomplete: {entry.detail}")
         elif entry.state is State.PENDING and work.donors and entry.name not in failed:
             unfinished.append(f"{entry.name} is not grafted yet")
+        elif work.redo_final and entry.outdated and entry.name not in failed:
+            unfinished.append(f"{entry.name} is not grafted again yet")
+        elif entry.awaits_read_back and work.donors and entry.name not in failed:
+            unfinished.append(f"{entry.name} is not read back yet")
         elif entry.awaits_scores and work.exam and entry.name not in failed:
             unfinished.append(f"{entry.name} is not scored yet")
     for upload in uploads_left(work, entries):
@@ -87,16 +99,23 @@ def uploads_left(work: Work, entries: list[Entry]) -> list[str]:
     """By the names that they run under."""
     uploads = Uploads(work.root)
     left = [upload_of(entry) for entry in uploads.unpublished(entries)] if work.publishing.to else []
-    resume = resume_point([entry.checkpoint for entry in entries]) if work.publishing.backup else None
-    return left + [BACKING_UP] * bool(resume and not uploads.backed_up(resume))
+    if work.publishing.backup and (resume := _resume(work, entries)) and not uploads.backed_up(resume):
+        left.append(BACKING_UP)
+    if work.publishing.backup and uploads.undo_to_back_up(entries):
+        left.append(BACKING_UP_UNDO)
+    return left
+
+
+def _resume(work: Work, entries: list[Entry]) -> Checkpoint | None:
+    return resume_in(Journal(work.root), [entry.checkpoint for entry in entries])
 
 
 def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> dict[str, str]:
-    failed = dict(watcher.cleanup_failures)
+    failed = watcher.cleanup_failures | {name: text for name, text in watcher.failures.items() if name == AUDITING}
     for entry in entries:
         # A fault is moot if another process has made the graft since.
         is_settled = entry.state in (State.GRAFTED, State.FINAL, State.PRUNED) and work.settings.skip_done
-        is_settled &= not entry.awaits_scores
+        is_settled &= not (entry.awaits_scores or entry.awaits_read_back or (work.redo_final and entry.outdated))
         if entry.name in watcher.failures and not (is_settled and entry.name not in work.seconds):
             failed[entry.name] = watcher.failures[entry.name]
         elif (
@@ -106,7 +125,7 @@ def _failed(work: Work, watcher: Watcher, entries: list[Entry], mode: Mode) -> d
             and (mode != "scheduled" or entry.name in watcher.awaited)
         ):
             failed[entry.name] = f"its graft failed the gate, so it and its checkpoint are kept: {entry.detail}."
-        elif entry.state in (State.FAILED, State.DAMAGED):
+        elif entry.state in (State.FAILED, State.DAMAGED, State.REFUSED):
             again = " It is tried again once its inputs change, or with SKIP_DONE=0." * (entry.state is State.FAILED)
             if mode == "scheduled" and entry.name not in watcher.awaited:
                 log.warning("%s is still %s: %s", entry.name, entry.state, entry.detail)

@@ -3,30 +3,36 @@
 import logging
 import math
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import newest_complete, resume_point
+from regraft.checkpoints.discovery import newest_complete
 from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
 from regraft.merging.background import Background
 from regraft.merging.other_trainer import may_be_running, rotation_warning
 from regraft.merging.work import Work, upload_of
 from regraft.publish import backup, grafts
 from regraft.retention.delete import Cleaned
-from regraft.retention.records import plan_for
-from regraft.root.journal import lock_in
+from regraft.retention.plan import plan_for
+from regraft.root.classify import State
+from regraft.root.journal import WATCH_LOCK, Journal, lock_in
 from regraft.root.litter import remove_litter
-from regraft.root.survey import Entry, State
+from regraft.root.resuming import resume_in
+from regraft.root.survey import Entry
 from regraft.root.uploads import Uploads
 
 _CLEANING = "clean-up"
 _SCORING = "scoring"
 BACKING_UP = "the backup"
+BACKING_UP_UNDO = "the backup of the undo records"
+AUDITING = "the check of the copies"
+_ROOT_SECONDS = 0.1  # Between looks for a ROOT that is not there yet.
 _BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
 _BESIDE_TRAINER_SECONDS = 2.0
 
@@ -42,6 +48,9 @@ class Steps:
     publish: Callable[[Entry], object]
     back_up: Callable[[Checkpoint], object]
     report: Callable[[list[Entry]], None] = lambda entries: None
+    # Left out: Work's own.
+    verify: Callable[[Checkpoint], object] | None = None  # Of a graft that was there already.
+    back_up_undo: Callable[[], object] | None = None
 
 
 class Watcher:
@@ -55,6 +64,8 @@ class Watcher:
         self._looked_at: set[str] = set()
         self._said: set[str] = set()
         self._outline: object = None
+        self._reading_back = ""  # One at a time.
+        self._presence, self._is_present = ExitStack(), False
         self._last_news = time.monotonic()
         self._next_look = math.inf
         self.failures: dict[str, str] = {}
@@ -63,11 +74,18 @@ class Watcher:
 
     def run(self) -> None:
         work = self._work
-        with explaining_os_errors(work.root):
+        with explaining_os_errors(work.root), self._presence:
+            self._show_presence()
             remove_litter(work.root)
             work.expect_uploads(only_these=self._trainer is not None)
+            try:
+                if work.publishing.destinations:
+                    work.audit_receipts()
+            except PassingError as error:
+                self.failures[AUDITING] = str(error)
             while True:
                 work.wake.clear()
+                self._show_presence()
                 training = self._trainer is not None and not self._trainer.done
                 started, self._next_look = time.monotonic(), math.inf
                 self._collect()
@@ -75,6 +93,7 @@ class Watcher:
                 self._note_trainer(entries, training)
                 self._note_news(entries)
                 self._start_grafts(entries)
+                self._start_read_backs(entries)
                 self._start_scoring(entries)
                 self._start_backup(entries)
                 self._start_publishing(entries, training)
@@ -86,6 +105,13 @@ class Watcher:
                 # Looking takes at most half of the time, however many checkpoints there are.
                 time.sleep(time.monotonic() - started)
                 work.wake.wait(wait)
+
+    def _show_presence(self) -> None:
+        """A loop that prunes its own checkpoints looks for this lock, and then leaves them to be grafted."""
+        if not self._is_present and self._work.donors:
+            with suppress(OSError):
+                self._presence.enter_context(lock_in(self._work.root, WATCH_LOCK + uuid.uuid4().hex, self._work.root))
+                self._is_present = True
 
     def _wait(self, training: bool) -> float | None:
         """How long to sleep, or None if it is time to end."""
@@ -100,7 +126,7 @@ class Watcher:
             return None
         if idle_left > 0:
             retry = min((when - now for when in self._not_before.values() if when > now), default=math.inf)
-            return min(settings.poll_seconds, idle_left, retry)
+            return min(settings.poll_seconds if self._work.root.exists() else _ROOT_SECONDS, idle_left, retry)
         log.info("nothing new for %g s, so the watch ends", settings.idle_limit_seconds)
         self._mode = "once"  # One more look: a graft that waited for the trainer's sake may now go ahead.
         return 0
@@ -152,6 +178,12 @@ class Watcher:
         """Their present grafts are about to be replaced, so nothing is built on them."""
         return set() if self._work.settings.skip_done else self.awaited - self._looked_at
 
+    def _is_unsettled(self, entry: Entry) -> bool:
+        """Its graft may yet be replaced."""
+        is_checked = not (entry.awaits_read_back and self._work.donors)
+        is_outdated = self._work.redo_final and entry.outdated and entry.name not in self.failures
+        return entry.name in self._awaiting_redo or not is_checked or bool(is_outdated)
+
     def _is_due(self, name: str, key: str) -> bool:
         wait = self._not_before.get((name, key), 0) - time.monotonic()
         has_failed = name in self.failures or name in self.cleanup_failures
@@ -164,8 +196,8 @@ class Watcher:
     def _start_grafts(self, entries: list[Entry]) -> None:
         work, wanted = self._work, self._work.wanted()
         for entry in entries:
-            redo = not work.settings.skip_done and entry.name not in self._looked_at
-            if wanted is None or entry.state not in (State.PENDING, *((State.GRAFTED, State.FAILED) if redo else ())):
+            redo = replace(work.redo, done=False) if entry.name in self._looked_at else work.redo
+            if wanted is None or not redo.wants(entry):
                 continue
             self.awaited.add(entry.name)
             if {entry.name, upload_of(entry)} & self._running.keys() or work.grafting.are_taken:
@@ -177,12 +209,24 @@ class Watcher:
                 and self._is_free(entry.name)
                 and self._has_room(entry, entries)
             ):
-                if entry.detail:
-                    log.info("%s is grafted again: %s", entry.name, entry.detail)
+                if reason := entry.outdated or entry.detail:
+                    log.info("%s is grafted again: %s", entry.name, reason)
                 if self._damage[entry.name] <= max(work.settings.retries, 1):
                     self.cleanup_failures.pop(entry.name, None)
                 work.grafting.active.add(entry.name)
                 self._running[entry.name] = Background(partial(self._steps.graft, entry.checkpoint), work.wake), key
+
+    def _start_read_backs(self, entries: list[Entry]) -> None:
+        """Of grafts whose maker was killed before it read them back, or never did."""
+        work, wanted = self._work, self._work.wanted()
+        for entry in (each for each in entries if each.awaits_read_back and each.name not in self._awaiting_redo):
+            if wanted is None or {self._reading_back, entry.name} & self._running.keys():
+                continue
+            key = wanted.key(entry.fingerprint)
+            if self._is_due(entry.name, key) and self._is_free(entry.name):
+                self._reading_back = entry.name
+                verify = partial(self._steps.verify or work.verify, entry.checkpoint)
+                self._running[entry.name] = Background(verify, work.wake), key
 
     def _start_scoring(self, entries: list[Entry]) -> None:
         """One at a time, since each holds a whole model."""
@@ -192,7 +236,7 @@ class Watcher:
         for entry in (each for each in entries if each.awaits_scores and each.name not in self._running):
             name = entry.name
             failed_otherwise = name in self.failures and (name, _SCORING) not in self._not_before
-            if not (name in self._awaiting_redo or failed_otherwise) and self._is_due(name, _SCORING):
+            if not (self._is_unsettled(entry) or failed_otherwise) and self._is_due(name, _SCORING):
                 self.awaited.add(name)
                 self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
                 return
@@ -200,13 +244,19 @@ class Watcher:
     def _start_backup(self, entries: list[Entry]) -> None:
         """Always of the newest, so that a slow link skips checkpoints and never falls further behind."""
         work = self._work
-        if not work.publishing.backup or BACKING_UP in self._running:
+        if not work.publishing.backup or {BACKING_UP, BACKING_UP_UNDO} & self._running.keys():
             return
-        resume = resume_point([entry.checkpoint for entry in entries])
-        if resume is None or Uploads(work.root).backed_up(resume):
-            return
-        if self._is_due(BACKING_UP, resume.name) and self._is_free(backup.LOCK):
-            self._running[BACKING_UP] = Background(partial(self._steps.back_up, resume), work.wake), resume.name
+        uploads, resume = Uploads(work.root), resume_in(Journal(work.root), [entry.checkpoint for entry in entries])
+        records = " ".join(each.undo.name for each in uploads.undo_to_back_up(entries) if each.undo)
+        copies: list[tuple[str, str, Callable[[], object]]] = []
+        if resume and not uploads.backed_up(resume):
+            copies.append((BACKING_UP, resume.name, partial(self._steps.back_up, resume)))
+        if records:
+            copies.append((BACKING_UP_UNDO, records, self._steps.back_up_undo or work.back_up_undo))
+        for name, key, step in copies:
+            if self._is_due(name, key) and self._is_free(backup.LOCK):
+                self._running[name] = Background(step, work.wake), key
+                return
 
     def _start_publishing(self, entries: list[Entry], training: bool) -> None:
         work = self._work
@@ -215,7 +265,7 @@ class Watcher:
             return
         for entry in Uploads(work.root).unpublished(entries):
             name, key = upload_of(entry), entry.manifest.created if entry.manifest else ""
-            if entry.awaits_scores or entry.name in self._awaiting_redo or {name, entry.name} & self._running.keys():
+            if entry.awaits_scores or self._is_unsettled(entry) or {name, entry.name} & self._running.keys():
                 continue
             if not work.uploading.are_taken and self._is_due(name, key) and self._is_free(grafts.LOCK):
                 work.uploading.active.add(name)

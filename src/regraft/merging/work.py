@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import ADAPTER_CONFIG
+from regraft.checkpoints.model_files import ADAPTER_CONFIG, GRAFT_FOLDER
 from regraft.checkpoints.reading import open_model
 from regraft.errors import BusyError, InputError, PassingError, StoppedError, UsageError
 from regraft.evaluate.exam import Exam
@@ -24,9 +24,10 @@ from regraft.merging import job
 from regraft.merging.background import Turns
 from regraft.merging.settings import MergeSettings
 from regraft.process.calls import Caller, Result, call_in_child, send_progress
-from regraft.publish.backup import back_up
+from regraft.publish.backup import back_up, back_up_undo_records
 from regraft.publish.grafts import publish_graft
 from regraft.publish.owner import Sender, Traits
+from regraft.publish.receipts import audit_receipts, has_receipts
 from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import MismatchError
 from regraft.retention.delete import Cleaned, clean
@@ -54,6 +55,7 @@ class Work:
     exam: Exam | None = None  # None: nothing is scored.
     publishing: PublishSettings = field(default_factory=PublishSettings)
     traits: Traits | None = None
+    redo_final: bool = False
     trainers_gpus: frozenset[str] = frozenset()
     stop: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # Set when it is worth looking at ROOT again.
@@ -86,6 +88,10 @@ class Work:
     def sender(self) -> Sender:
         return Sender(self.root, self.publishing, self.traits)
 
+    @property
+    def redo(self) -> job.Redo:
+        return job.Redo(done=not self.settings.skip_done, final=self.redo_final)
+
     def wanted(self) -> Wanted | None:
         return Wanted(self.donors.records(), self.graft_settings.options(), self._exam_key) if self.donors else None
 
@@ -94,7 +100,8 @@ class Work:
 
     def why_no_room(self, checkpoint: Checkpoint) -> str | None:
         """A graft must leave room for the trainer's next checkpoint, on the disk and within the budget."""
-        count = checkpoint.value_count
+        is_cleaned = bool(checkpoint.why_incomplete) and (checkpoint.path / GRAFT_FOLDER).is_dir()
+        count = (open_model(checkpoint.path / GRAFT_FOLDER) if is_cleaned else checkpoint).value_count
         if (
             self.donors
             and ADAPTER_CONFIG in checkpoint.contents
@@ -114,13 +121,12 @@ class Work:
 
     def graft(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Manifest | None:
         assert self.donors
-        redo = not self.settings.skip_done
         call = partial(
             job.graft_in_place,
             checkpoint.afresh(),
             self.donors,
             self.graft_settings,
-            redo,
+            self.redo,
             send_progress,
             self._judge(),
         )
@@ -170,11 +176,20 @@ class Work:
                 raise
         return self.published[entry.name]
 
-    def back_up(self, checkpoint: Checkpoint) -> str:
+    def back_up_undo(self) -> None:
+        self._call("the undo records", partial(back_up_undo_records, self.sender))
+
+    def back_up(self, checkpoint: Checkpoint) -> str | None:
         return self._call(checkpoint.name, partial(back_up, self.sender, checkpoint.afresh()))
+
+    def audit_receipts(self) -> None:
+        if has_receipts(self.root):
+            self._call("the copies", partial(audit_receipts, self.root))
 
     def clean_up(self, skip: set[str]) -> Cleaned:
         assert self.retention
+        if not self.retention.allow_unpublished:
+            self.audit_receipts()
         cleaned = self._call("clean-up", partial(clean, self.root, self.wanted(), self.retention, self.donors, skip))
         for name, size in cleaned.freed.items():
             self.freed[name] = self.freed.get(name, 0) + size

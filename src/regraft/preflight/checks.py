@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from regraft import hub
 from regraft.errors import RegraftError, UsageError, explaining_os_errors
-from regraft.estimates.disk import checkpoint_bytes
+from regraft.estimates.disk import checkpoint_bytes, correction_bytes
 from regraft.estimates.workload import ModelSize
 from regraft.graft.sources import Source, open_tensors
 from regraft.launch.job import Batch, Job
@@ -21,6 +21,7 @@ from regraft.preflight.findings import Finding, Report
 from regraft.preflight.model_size import measure_model
 from regraft.preflight.subject import Subject
 from regraft.publish.owner import Sender
+from regraft.retention.plan import FP32_GOES
 from regraft.root.claim import plan_start
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.dtypes import SAVE_DTYPES
@@ -63,7 +64,8 @@ def run_preflight(subject: Subject) -> Report:
             )
     if subject.publish.release and leads:
         with check("release"):
-            findings += publishing.check_release(job, subject.publish, subject.retention is not None)
+            records_undo = bool(subject.graft and subject.retention and subject.retention.undo != "none")
+            findings += publishing.check_release(job, subject.publish, subject.retention is not None, records_undo)
     if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
         with check("resume"):
             findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, subject.restart))
@@ -93,7 +95,7 @@ def _check_megatron(subject: Subject, placement: Placement | None, check: Check,
     if job.train.node_rank == 0 and (subject.restart or not finished_at(job)):
         with check("predictions"):
             total, _ = megatron.parameters(recipe)
-            _predict_disk(subject, ModelSize(total), total * megatron.BYTES_A_PARAMETER, recipe.saves, report)
+            _predict_disk(subject, ModelSize(total), total * megatron.BYTES_A_PARAMETER, recipe.saves, False, report)
 
 
 def _check_model_and_data(subject: Subject, placement: Placement | None, check: Check, report: Report) -> None:
@@ -138,13 +140,23 @@ def _predict(subject: Subject, placement: Placement, model: ModelSize, character
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
         saves = predictions.count_saves(job, workload, characters)
-        _predict_disk(subject, model, checkpoint_bytes(workload), saves, report)
+        # Without gathered weights, a graft reads ZeRO's fp32 master weights.
+        is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
+        _predict_disk(subject, model, checkpoint_bytes(workload), saves, is_fp32, report)
 
 
-def _predict_disk(subject: Subject, model: ModelSize, one: int, saves: int | None, report: Report) -> None:
+def _predict_disk(
+    subject: Subject, model: ModelSize, one: int, saves: int | None, is_fp32: bool, report: Report
+) -> None:
     graft = (
         model.parameters * SAVE_DTYPES[subject.graft.save_dtype].size + model.side_file_bytes if subject.graft else 0
     )
-    report.findings += predictions.check_disk(subject.job, one, graft, saves, subject.retention, report.predicted)
+    undo = subject.retention.undo if subject.retention and graft else "none"
+    record = correction_bytes(model.parameters, float(is_fp32), undo) + (0 if undo == "none" else model.side_file_bytes)
+    if is_fp32 and undo == "rounded":
+        report.findings.append(Finding("ok", "undo", f"{FP32_GOES}."))
+    report.findings += predictions.check_disk(
+        subject.job, one, graft, record, saves, subject.retention, report.predicted
+    )
     peak = report.predicted["peak_disk_bytes"]
     report.findings += predictions.check_disk_threshold(peak, subject.settings.min_free_disk_gb)

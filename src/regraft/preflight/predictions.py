@@ -99,9 +99,15 @@ def count_saves(job: Job, workload: Workload, characters: int | None) -> int | N
 
 
 def check_disk(
-    job: Job, one: int, graft: int, saves: int | None, retention: RetentionSettings | None, predicted: dict[str, int]
+    job: Job,
+    one: int,
+    graft: int,
+    undo: int,
+    saves: int | None,
+    retention: RetentionSettings | None,
+    predicted: dict[str, int],
 ) -> Iterator[Finding]:
-    """`one` is a checkpoint's size, and `graft` its graft's: 0 in a run that grafts nothing."""
+    """`one` is a checkpoint's size, `graft` its graft's and `undo` its undo record's: 0 where there is none."""
 
     def kept(keep: Keep | None) -> int | None:
         return keep.latest + keep.best + ((saves or 0) // keep.every if keep.every else 0) if keep else None
@@ -114,17 +120,20 @@ def check_disk(
         checkpoints = min(checkpoints or limit, limit)
     grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
     held = most_held(saves, checkpoints, grafts, bool(graft))
-    peak = held.checkpoints * one + held.grafts * graft
-    predicted |= {"checkpoint_bytes": one, "graft_bytes": graft, "peak_disk_bytes": peak}
+    undo = undo if prunes else 0
+    peak = held.size(one, graft, undo)
+    predicted |= {"checkpoint_bytes": one, "graft_bytes": graft, "undo_bytes": undo, "peak_disk_bytes": peak}
     there = sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(job.root))
     room, limited_by = free_bytes(job.root) + there, f"{job.root} has room for"
     if retention and retention.disk_budget and retention.disk_budget < room:
         # Over its budget, retention gives up what it would rather keep.
         room, limited_by = retention.disk_budget, "retention.disk_budget is"
         least = most_held(saves, 1 if prunes else None, 1 if retention.prune_final_grafts else None, bool(graft))
-        peak = min(peak, max(room, least.checkpoints * one + least.grafts * graft))
+        peak = min(peak, max(room, least.size(one, graft, undo)))
     parts = f"{counted(held.checkpoints, 'checkpoint')} of {size_text(one)}"
     parts += f" and {counted(held.grafts, 'graft')} of {size_text(graft)}" * bool(graft)
+    if undo and held.undo_records:
+        parts += f", with {counted(held.undo_records, 'undo record')} of about {size_text(undo)}"
     amount = size_text(peak) if saves else f"at least {size_text(peak)}"
     message = f"the run is predicted to hold {amount} ({parts}); {limited_by} {size_text(room)}."
     level: Level = "error" if peak > room else "ok"

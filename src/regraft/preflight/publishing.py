@@ -23,7 +23,7 @@ def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Findi
             yield Finding("ok", "restore", f"{found[1].name}, {size_text(found[1].size)}, will be fetched from {url}.")
 
 
-def check_release(job: Job, settings: PublishSettings, cleans_up: bool) -> Iterator[Finding]:
+def check_release(job: Job, settings: PublishSettings, cleans_up: bool, records_undo: bool) -> Iterator[Finding]:
     yield Finding("ok", "release", f"the run ends with `{' '.join(release_commands(settings)[0])}`.")
     if not survives(job.root, settings):
         if not settings.backup or not survives(settings.backup, settings):
@@ -32,6 +32,13 @@ def check_release(job: Job, settings: PublishSettings, cleans_up: bool) -> Itera
         elif not cleans_up:
             message = f"every checkpoint will first be copied to {settings.backup}."
             yield Finding("warning", "release", message, "add `retention: {}` to keep fewer.")
+    if records_undo and (
+        ends := [each for each in job.model.model_dump().values() if each and not survives(each, settings)]
+    ):
+        message = f"a cleaned-up checkpoint cannot be undone without {few(ends)}, which it may wipe."
+        if settings.hold_for_undo:
+            message += " publish.hold_for_undo will hold it back."
+        yield Finding("warning", "release", message, "use hub ids, or a folder that outlives the release.")
     inputs = [
         *job.model.model_dump().values(),
         job.train.script,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from regraft import hub
 from regraft.checkpoints.trainer import TrainerCheckpoint
-from regraft.graft.plan import plan_graft
+from regraft.graft.plan import plan_graft, why_swapped
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
 from regraft.launch.job import Job
@@ -93,7 +93,13 @@ def check_token(job: Job) -> Iterator[Finding]:
 
 def check_residual(job: Job, settings: GraftSettings) -> Iterator[Finding]:
     """Plans a graft onto the base, which has the shapes that every checkpoint will have."""
-    plan = plan_graft(Source.locate(job.base), locate_donors(job.model, settings), settings.options())
+    donors = locate_donors(job.model, settings)
+    if (swapped := why_swapped(donors.by_role())) and not settings.allow_unrelated:
+        yield Finding(
+            "error", "residual", swapped, "exchange model.base and model.instruct, or set graft.allow_unrelated."
+        )
+        return
+    plan = plan_graft(Source.locate(job.base), donors, settings.options())
     yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
     for warning in plan.report.warnings:
         yield Finding("warning", "residual", warning)

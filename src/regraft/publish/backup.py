@@ -1,4 +1,4 @@
-"""Mirrors the resume checkpoint, and fetches it onto a new machine. A copy's record goes last."""
+"""Mirrors the resume checkpoint and the undo records, and restores a run. A copy's record goes last."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError, PassingError, explaining_os_errors
 from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
@@ -17,14 +17,16 @@ from regraft.publish.store import Store
 from regraft.publish.transfer import fetch, put_small, reaching, seal, send
 from regraft.root.claim import set_aside
 from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
-from regraft.root.uploads import Receipt, Uploads, files_key
-from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, tree_bytes
+from regraft.root.resuming import prove_finite, resume_in
+from regraft.root.survey import survey
+from regraft.root.uploads import Receipt, Uploads, files_key, undo_files
+from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, sync_folders, tree_bytes
 from regraft.weights.blocks import FileRecord, record_of_file
 from regraft.wording import size_text
 
 LOCK = "backing-up"
 COPY = "regraft-copy.json"
-_RESUME = "resume"
+_RESUME, _UNDO = "resume", "undo"
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,10 @@ class Copy(Record):
     launches: dict[RelativeName, str] = {}  # The journal's: a resumed run is exact only with the same batch.
 
     @property
+    def written_ns(self) -> int:
+        return min(self.times.values(), default=0)
+
+    @property
     def size(self) -> int:
         return sum(record.size for record in self.files.values())
 
@@ -66,48 +72,78 @@ def copy_files(store: Store, area: str, source: Path, names: Collection[str], **
     return folder, copy
 
 
-def back_up(sender: Sender, checkpoint: Checkpoint) -> str:
-    """Returns where the copy is."""
+def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
+    """Returns where the copy is. None if the checkpoint turns out to have diverged, and so is not the one."""
     root, url = sender.root, sender.settings.backup
     assert url
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
         if problem := checkpoint.why_not_resumable:
             raise PassingError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
-        if (newest := newest_copy(store)) and newest[1].step > (checkpoint.step or 0):
+        journal, earlier = Journal(root), _copies(store)
+        names = {copy.name for copy in earlier.values() if copy.step > (checkpoint.step or 0)}
+        for passed_over in (each for each in find_checkpoints(root) if each.name in names and not each.why_incomplete):
+            prove_finite(passed_over, journal)
+        if not prove_finite(checkpoint, journal):
+            return None
+        if (newest := _newest(earlier, journal)) and newest[1].step > (checkpoint.step or 0):
             raise InputError(
                 f"{url}: holds {newest[1].name}, which is newer than {checkpoint.name}. "
                 "Is the run going on elsewhere? `regraft run` fetches it."
             )
-        journal, key = Journal(root), files_key(checkpoint.path, checkpoint.files)
+        key = files_key(checkpoint.path, checkpoint.files)
         launches = {each: journal.text(RUN, "launched", each) for each in journal.keys(RUN, "launched")}
         about = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
         folder, copy = copy_files(store, _RESUME, checkpoint.path, checkpoint.files, **about)
-        names = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
-        older = [name for name in names if not name.startswith(f"{folder}/")]
-        store.change(
-            {}, sorted(older, key=lambda name: not name.endswith(COPY))
-        )  # A record must not outlive its files.
-        Uploads(root).note_backed_up(
-            checkpoint.name, key, Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
-        )
+        staying = [folder]
+        for other, each in (item for item in earlier.items() if item[1].files != copy.files):
+            if each.written_ns > max(copy.times.values()) and not journal.keys(each.name, "diverged"):
+                log.warning("%s/%s was written after %s, so it stays. Is it another run's?", url, other, copy.name)
+                staying.append(other)
+        there = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
+        older = [name for name in there if not name.startswith(tuple(f"{each}/" for each in staying))]
+        # A record must not outlive its files.
+        store.change({}, sorted(older, key=lambda name: not name.endswith(COPY)))
+        receipt = Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
+        Uploads(root).note_backed_up(checkpoint.name, key, receipt)
     log.info("%s is backed up and verified: %s/%s", checkpoint.name, url, folder)
     return f"{url}/{folder}"
 
 
-def newest_copy(store: Store) -> tuple[str, Copy] | None:
-    """With its folder."""
+def back_up_undo_records(sender: Sender) -> None:
+    """None is ever removed there: with a published graft, it gives back a checkpoint that is on no disk."""
+    root, url = sender.root, sender.settings.backup
+    assert url
+    with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
+        for entry in Uploads(root).undo_to_back_up(survey(root, None)):
+            assert entry.undo
+            key = files_key(entry.undo, names := undo_files(entry))
+            folder, copy = copy_files(store, f"{_UNDO}/{entry.name}", entry.undo, names)
+            receipt = Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
+            Uploads(root).note_undo_backed_up(entry.name, key, receipt)
+            log.info("the undo record of %s is backed up and verified: %s/%s", entry.name, url, folder)
+
+
+def _copies(store: Store) -> dict[str, Copy]:
+    """By folder."""
     folders = [
         f"{_RESUME}/{name.partition('/')[0]}" for name in store.listing(_RESUME) if name.partition("/")[2] == COPY
     ]
-    copies = [(folder, copy) for folder in folders if (copy := read_record(store, f"{folder}/{COPY}", Copy))]
+    copies = {folder: copy for folder in folders if (copy := read_record(store, f"{folder}/{COPY}", Copy))}
     if folders and not copies:  # Starting afresh would end in deleting what may be a whole checkpoint.
         raise InputError(f"{store.url}/{folders[0]}/{COPY}: is damaged. Fetch the files beside it, and remove it.")
-    return max(copies, key=lambda each: each[1].step, default=None)
+    return copies
+
+
+def _newest(copies: dict[str, Copy], journal: Journal) -> tuple[str, Copy] | None:
+    """The first release also copied a checkpoint that had diverged."""
+    sound = (each for each in copies.items() if not journal.keys(each[1].name, "diverged"))
+    return max(sound, key=lambda each: each[1].step, default=None)
 
 
 def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:
     """The backup, if it is ahead of the disk."""
-    newest, resume = newest_copy(store), resume_point(find_checkpoints(root))
+    journal = Journal(root)
+    newest, resume = _newest(_copies(store), journal), resume_in(journal, find_checkpoints(root))
     return newest if newest and (resume is None or newest[1].step > (resume.step or 0)) else None
 
 
@@ -153,6 +189,5 @@ def _fetched(store: Store, folder: str, copy: Copy, root: Path) -> Path:
                 )
         if time := copy.times.get(name):
             os.utime(path, ns=(time, time))
-    for subfolder, _, _ in os.walk(draft):
-        sync(Path(subfolder))
+    sync_folders(draft)
     return draft

@@ -39,6 +39,11 @@ def publish_graft(sender: Sender, entry: Entry) -> str:
     root, settings, manifest = sender.root, sender.settings, entry.manifest
     assert settings.to
     assert manifest
+    if edited := entry.facts.graft.edited:
+        raise InputError(
+            f"{entry.graft}: {few(edited)} was edited, so it is not the graft that its manifest describes. "
+            "`regraft merge --redo-final` keeps the edit aside, and makes a graft that can be published."
+        )
     repository = hub_repository(settings.to)
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(settings.to) as store:
         is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, entry)

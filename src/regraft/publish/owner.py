@@ -1,8 +1,9 @@
 """Whose a destination is. Two runs in one would replace each other's files, or resume from them."""
 
+import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from regraft.publish.settings import PublishSettings
 from regraft.publish.store import Store
 from regraft.publish.transfer import put_small, reaching
 from regraft.root.journal import RUN, Journal, lock_in
+from regraft.root.run_file import read_run_settings
+from regraft.root.survey import survey
+from regraft.root.uploads import Uploads
 from regraft.wording import few
 
 OWNER = "regraft-owner.json"
@@ -25,6 +29,7 @@ Traits = dict[str, str]  # What tells one run's training from another's, on any 
 class Owner(Record):
     run: str
     traits: Traits
+    root: str = ""  # In a backup: where the run was when it last wrote here.
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ class Sender:
                 owner, journal = self._owner(store), Journal(self.root)
                 run = min(journal.keys(RUN, "identity"), default=owner.run if owner else uuid.uuid4().hex)
                 journal.mark(RUN, "identity", run)
-                ours = Owner(run=run, traits=self.traits or (owner.traits if owner else {}))
+                home = str(self.root) if url == self.settings.backup else owner.root if owner else ""
+                ours = Owner(run=run, traits=self.traits or (owner.traits if owner else {}), root=home)
                 if ours != owner:
                     put_small(store, {OWNER: ours.to_bytes()})
             yield store
@@ -78,6 +84,11 @@ class Sender:
         if restart:
             cause = "the run that --restart would set aside"
         elif owner.run in ids:
+            if store.url == self.settings.backup and (original := self._original(owner, store.url)):
+                raise InputError(
+                    f"{store.url}: is the backup of {original}, of which {self.root} is a copy. Each would replace the "
+                    f"other's. Name a new publish.backup for the copy; or, if the run has moved, rename {original}."
+                )
             return owner
         elif ids or not self.traits or find_checkpoints(self.root):
             cause = f"another run than the one in {self.root}"
@@ -87,6 +98,22 @@ class Sender:
         else:
             return owner
         raise InputError(f"{store.url}: holds {cause}. For a new run, name a new destination.")
+
+    def _original(self, owner: Owner, url: str) -> Path | None:
+        """Another folder that is this very run, and backs up to `url`. Version 1 does not say where its run was."""
+        places = [owner.root] if owner.root else _earlier_places(self.root)
+        for folder in map(Path, dict.fromkeys(filter(None, places))):
+            with suppress(OSError):
+                journal = Journal(folder)
+                is_this_run = owner.run in journal.keys(RUN, "identity") and Uploads(folder, journal).backs_up_to(url)
+                if is_this_run and not folder.samefile(self.root) and find_checkpoints(folder):
+                    return folder
+        return None
+
+
+def _earlier_places(root: Path) -> list[str]:
+    grafted = (entry.manifest.inputs["checkpoint"].location for entry in survey(root, None) if entry.manifest)
+    return [*map(os.path.dirname, grafted), str(read_run_settings(root).get("output_dir") or "")]
 
 
 def _changed(ours: Traits, stored: Traits) -> list[str]:

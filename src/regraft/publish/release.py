@@ -17,7 +17,7 @@ from regraft.process.supervisor import Command, describe_status, started
 from regraft.publish.activity import our_open_files, why_in_use
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
-from regraft.publish.wiping import HeldBackError, secure
+from regraft.publish.wiping import HeldBackError, secure, why_undo_ends
 from regraft.root.journal import lock_in, trainer_lock
 
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
@@ -46,6 +46,10 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
     newest = newest_complete(checkpoints := find_checkpoints(root))
     if not checkpoints:
         raise HeldBackError(f"{root} holds no checkpoint, so the trainer may have saved elsewhere")
+    if ending := why_undo_ends(sender, top):
+        if sender.settings.hold_for_undo:
+            raise HeldBackError(f"{ending}. Copy that elsewhere, and then turn publish.hold_for_undo off")
+        log.warning("%s. publish.hold_for_undo would hold the release back", ending)
     may_be_training = not trained_here and not (newest and newest.is_end_of_run)
     try:
         with explaining_os_errors(root), lock_in(root, trainer_lock(), root):

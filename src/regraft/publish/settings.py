@@ -48,9 +48,11 @@ class PublishSettings(Settings):
     private: bool = True
     """Whether a hub repository must be private."""
     backup: Destination | None = None
-    """An fsspec URL or a folder that mirrors the resume checkpoint. A run on an empty disk carries on from it."""
+    """An fsspec URL or a folder for the resume checkpoint and the undo records. An empty disk carries on from it."""
     release: Literal["stop", "delete"] | list[str] | None = None
     """At the end, stop or delete the RunPod pod, or run this command."""
+    hold_for_undo: bool = False
+    """Hold the release back while it would wipe a model or residual that an undo record needs."""
     lasting_folders: list[LocalPath] = []
     """Folders that the release does not wipe, such as a mounted share."""
     secrets: dict[str, str] = {}

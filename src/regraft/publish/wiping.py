@@ -12,9 +12,9 @@ from regraft.publish.owner import Sender
 from regraft.publish.records import read_record
 from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import is_intact, reaching
-from regraft.root.journal import Journal
+from regraft.root.journal import Journal, MarkKind
 from regraft.root.survey import survey
-from regraft.root.uploads import Uploads, files_key
+from regraft.root.uploads import Receipt, Uploads, files_key
 from regraft.wording import few, size_text
 
 POD_VOLUME = Path("/workspace")
@@ -38,6 +38,19 @@ def survives(location: str | Path, settings: PublishSettings) -> bool:
         # Stopping keeps the pod's volume. Deleting keeps only a network volume, which takes its place.
         lasting += [POD_VOLUME] * bool(settings.release == "stop" or os.environ.get("RUNPOD_VOLUME_ID"))
     return any(map(path.is_relative_to, lasting))
+
+
+def why_undo_ends(sender: Sender, top: Path) -> str | None:
+    """`secure` copies each graft and record, but of their inputs only those under `top`."""
+    needed: dict[str, list[str]] = {}
+    for entry in survey(sender.root, None):
+        for each in entry.facts.graft.record.inputs.values() if entry.undo and entry.facts.graft.record else ():
+            if not survives(each.location, sender.settings) and not Path(each.location).is_relative_to(top):
+                needed.setdefault(each.location, []).append(entry.name)
+    if not needed:
+        return None
+    names = list(dict.fromkeys(name for each in needed.values() for name in each))
+    return f"the release ends the undo of {few(names, 10)}, unless you have a copy of {few(needed, 10)}, which it wipes"
 
 
 def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
@@ -81,7 +94,7 @@ def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) 
 
 
 def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
-    """The files of each published graft, and of the backed-up checkpoint, whose copy is still whole."""
+    """The files of each published graft, backed-up checkpoint and undo record whose copy is still whole."""
     root, uploads = sender.root, Uploads(sender.root)
     copied: set[Path] = set()
     for entry in survey(root, None):
@@ -90,18 +103,20 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
             if not has_intact_copy(entry, receipt):
                 Journal(root).forget(entry.name, "published")
                 raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
-            copied |= {entry.graft / name for name in (MANIFEST, *entry.manifest.files)}
-        receipt, files = (
-            uploads.backed_up(entry.checkpoint),
-            {entry.checkpoint.path / name for name in entry.checkpoint.files},
-        )
-        if receipt and survives(receipt.url, sender.settings) and files & at_stake:
-            with reaching(receipt.url) as store:
-                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
-                if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
-                    Journal(root).forget(entry.name, "backed-up")
-                    raise HeldBackError(f"the backup of {entry.name} at {receipt.url} has changed. Run it again")
-            copied |= {entry.checkpoint.path / name for name in copy.files}
+            copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
+        checkpoint = entry.checkpoint
+        backups: list[tuple[MarkKind, Receipt | None, Path]] = [
+            ("backed-up", uploads.backed_up(checkpoint), checkpoint.path)
+        ]
+        backups += [("undo-backed-up", uploads.undo_backed_up(entry), entry.undo)] if entry.undo else []
+        for kind, receipt, folder in backups:
+            if receipt and survives(receipt.url, sender.settings) and not at_stake.isdisjoint(folder.rglob("*")):
+                with reaching(receipt.url) as store:
+                    copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
+                    if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
+                        Journal(root).forget(entry.name, kind)
+                        raise HeldBackError(f"the backup of {entry.name} at {receipt.url} has changed. Run it again")
+                copied |= {folder / name for name in copy.files}
     return copied
 
 

@@ -1,25 +1,28 @@
-"""The one place that deletes a checkpoint's files or a graft. Each deletion is earned just before, under the lock."""
+"""The one place that deletes a checkpoint's files or a graft: only what it has listed, once that is earned."""
 
 import logging
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
+from regraft.checkpoints.model_files import may_hold_weights
+from regraft.errors import BusyError, PassingError, RegraftError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST
-from regraft.graft.recompute import check_against_source, donors_of
 from regraft.graft.sources import Donors
-from regraft.graft.verify import verify_output
+from regraft.graft.undo.record import RECORD, record_folder
+from regraft.retention.plan import plan_for
 from regraft.retention.policy import Decision
-from regraft.retention.records import deletable_files, plan_for
 from regraft.retention.settings import RetentionSettings
+from regraft.retention.surroundings import deletable_files
+from regraft.root.classify import State
 from regraft.root.journal import Journal, lock_in
-from regraft.root.survey import Entry, State, examine, manifest_key, survey
+from regraft.root.listing import Listing, left_key, listing_of, write_down
+from regraft.root.resuming import is_known_finite, prove_finite
+from regraft.root.survey import Entry, examine, survey
 from regraft.root.wanted import Wanted
-from regraft.storage import owning, sync
+from regraft.storage import folders_of, owning, sync, tree_bytes
 from regraft.wording import few, size_text
 
 log = logging.getLogger(__name__)
@@ -40,8 +43,14 @@ def clean(
     skip: Collection[str] = (),
 ) -> Cleaned:
     """Apply the policy. A checkpoint that fails its checks keeps its files, and stops no other."""
-    plan, result = plan_for(root, survey(root, wanted), wanted, settings, skip), Cleaned()
+    result = Cleaned()
+    with explaining_os_errors(root):
+        plan = plan_for(root, survey(root, wanted), wanted, settings, skip)
+        while plan.deletions and plan.successor and not is_known_finite(plan.successor.checkpoint, Journal(root)):
+            prove_finite(plan.successor.checkpoint, Journal(root))
+            plan = plan_for(root, survey(root, wanted), wanted, settings, skip)
     for planned, decision in plan.deletions:
+        assert plan.successor
         path = planned.checkpoint.path
         try:
             with explaining_os_errors(path), lock_in(root, planned.name, path), owning(planned.graft):
@@ -49,88 +58,117 @@ def clean(
                 entry = examine(planned.checkpoint.afresh(), journal, wanted)
                 if _outline(entry) != _outline(planned):
                     raise BusyError(f"{path}: changed since the plan was made")
-                _earn(entry, decision, plan.successors, journal, donors)
-                result.freed[entry.name] = _delete(entry, decision, journal)
+                deletion = _Deletion(entry, plan.successor, journal)
+                result.freed[entry.name] = deletion.carry_out(decision, settings, donors)
             with suppress(OSError):
                 path.rmdir()
         except BusyError:
             result.busy.append(planned.name)
         except RegraftError as error:
-            log.error("%s keeps its files: %s", planned.name, error)
+            log.error("%s keeps its weights: %s", planned.name, error)
             result.failures[planned.name] = str(error)
     return result
 
 
 def _outline(entry: Entry) -> tuple[object, ...]:
-    return entry.state, entry.fingerprint, entry.manifest, entry.has_remnants, entry.card, entry.awaits_scores
+    judged = entry.state, entry.remnants, entry.card, entry.awaits_scores
+    return *judged, entry.fingerprint, entry.manifest, entry.facts.saved
 
 
-def _earn(
-    entry: Entry, decision: Decision, successors: list[Checkpoint], journal: Journal, donors: Donors | None
-) -> None:
-    before = _stamps(entry.checkpoint)
-    if decision.deletes_source and entry.manifest and entry.state in (State.GRAFTED, State.FINAL):
-        try:
-            manifest = verify_output(entry.graft)
-            if entry.state is State.GRAFTED:
-                check_against_source(entry.graft, manifest, entry.checkpoint.path, donors or donors_of(manifest))
-        except DamagedOutputError:
-            journal.mark(entry.name, "damaged", manifest_key(entry.graft))
-            raise
-    for planned in successors:
-        successor = planned.afresh()
-        if problem := successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable):
-            raise PassingError(f"{successor.path}: was to succeed it, but {problem}.")
-        for path in (
-            *(successor.path / name for name in successor.own_files),
-            *_folders(successor.path, successor.own_files),
-        ):
-            sync(path)
-        sync(successor.path.parent)
-    if _stamps(entry.checkpoint.afresh()) != before:
-        raise PassingError(f"{entry.checkpoint.path}: changed while its graft was checked. Is something writing it?")
+@dataclass
+class _Deletion:
+    entry: Entry
+    successor: Entry
+    journal: Journal
+    freed: int = 0
 
+    def carry_out(self, decision: Decision, settings: RetentionSettings, donors: Donors | None) -> int:
+        parts = []
+        if decision.deletes_source:
+            parts.append(self._delete_source(settings, donors, keeps_graft=not decision.deletes_graft))
+        if decision.deletes_graft:
+            parts.append(self._delete_graft())
+        log.info("%s: deleted %s, and freed %s", self.entry.name, " and ".join(parts), size_text(self.freed))
+        return self.freed
 
-def _stamps(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
-    return {name: (found.st_size, found.st_mtime_ns) for name, found in checkpoint.own_files.items()}
+    def _delete_source(self, settings: RetentionSettings, donors: Donors | None, *, keeps_graft: bool) -> str:
+        from regraft.retention import earning  # It imports numpy, which a mere plan does not need.
 
+        entry, journal, checkpoint = self.entry, self.journal, self.entry.checkpoint
+        names, keeps_weights = deletable_files(entry)
+        listing = listing_of(checkpoint.path, names)
+        undo = record_folder(checkpoint.path, entry.manifest) if entry.manifest else None
+        undo_before = tree_bytes(undo) if undo else 0
 
-def _delete(entry: Entry, decision: Decision, journal: Journal) -> int:
-    """Each mark comes before its deletion, so that a run that is killed here is finished by the next."""
-    folder, freed = entry.checkpoint.path, 0
-    if decision.deletes_source:
-        journal.mark(entry.name, "cleaned", entry.fingerprint)
-        # The end markers go first: from then on, nothing takes the folder for a checkpoint.
-        names = sorted(deletable_files(entry), key=lambda name: name not in entry.checkpoint.end_markers)
-        freed += _unlink(folder, names)
-        if others := sorted(entry.checkpoint.contents.keys() - set(names)):
-            log.info("%s: left in place, as they are not the trainer's: %s", entry.name, few(others, 10))
-    if decision.deletes_graft and entry.manifest:
-        journal.mark(entry.name, "pruned", entry.manifest.inputs["checkpoint"].fingerprint)
-        freed += _unlink(folder, [f"{entry.graft.name}/{name}" for name in (*entry.manifest.files, MANIFEST)])
-    parts = [
-        part
-        for part, goes in (("its own files", decision.deletes_source), ("its graft", decision.deletes_graft))
-        if goes
-    ]
-    log.info("%s: deleted %s, %s", entry.name, " and ".join(parts), size_text(freed))
-    return freed
+        def confirm() -> None:
+            earning.check_successor(self.successor.checkpoint, journal)
+            if listing_of(checkpoint.path, listing) != listing:
+                raise PassingError(f"{checkpoint.path}: changed while its graft was checked. Is something writing it?")
 
+        def make_room() -> None:
+            confirm()
+            self._unlink({name: listing.pop(name) for name in checkpoint.optimizer_files if name in listing})
 
-def _unlink(folder: Path, names: list[str]) -> int:
-    freed, real_folder = 0, folder.resolve()
-    for name in names:
-        path = real_folder / name
-        if path.resolve() == path and path.is_file():  # No symlink, at the end or on the way.
-            freed += path.stat().st_size * (path.stat().st_nlink == 1)
-            path.unlink()
-    for subfolder in _folders(real_folder, names)[:-1]:
-        with suppress(OSError):
-            os.rmdir(subfolder)
-    sync(real_folder)
-    return freed
+        if entry.state is State.GRAFTED:
+            way_back = settings if keeps_graft and not keeps_weights else settings.model_copy(update={"undo": "none"})
+            earning.earn_source(entry, way_back, donors, journal, make_room)
+        elif entry.state is State.FINAL:
+            earning.earn_remnants(entry, donors, journal)
+        confirm()
+        others = sorted(checkpoint.contents.keys() - {*names})
+        if keeps_weights:
+            self._unlink(listing)
+            log.info("%s: its weights stay, as they are behind a symlink or have a name of your own", entry.name)
+            return "its optimizer state"
+        if not entry.remnants:
+            journal.mark(entry.name, "cleaned", entry.fingerprint)
+            journal.mark_all(entry.name, "recorded", [entry.fingerprint] if undo and undo.is_dir() else [])
+            weight_like = filter(may_hold_weights, others)
+            journal.mark_all(
+                entry.name, "left", [left_key(name, checkpoint.contents[name].st_size) for name in weight_like]
+            )
+            write_down(journal, "deleting", checkpoint.path, listing)
+        self._unlink(listing)
+        journal.forget(entry.name, "deleting", "recorded", "finite")
+        if others:
+            log.info(
+                "%s: left in place, as they were not read and are no training state: %s", entry.name, few(others, 10)
+            )
+        if not (undo and undo.is_dir()):
+            return "its own files"
+        self.freed -= tree_bytes(undo) - undo_before
+        return f"its own files, kept an undo record of {size_text(tree_bytes(undo))}"
 
+    def _delete_graft(self) -> str:
+        from regraft.retention import earning
 
-def _folders(top: Path, names: Iterable[str]) -> list[Path]:
-    """The folders that hold `names`, deepest first and `top` last."""
-    return sorted({top, *(top / parent for name in names for parent in Path(name).parents)}, reverse=True)
+        entry, folder, graft = self.entry, self.entry.checkpoint.path, self.entry.facts.graft
+        earning.check_successor(self.successor.checkpoint, self.journal)
+        if entry.state is State.PRUNED:
+            listing = listing_of(folder, entry.facts.pruning)
+        else:
+            assert graft.manifest
+            assert graft.made_from
+            # The weights go first, so that it is no longer taken for whole, and the manifest last.
+            unedited = sorted({*graft.manifest.files} - {*graft.edited}, key=lambda name: not may_hold_weights(name))
+            undo = record_folder(folder, graft.manifest).name
+            names = [f"{entry.graft.name}/{name}" for name in unedited]
+            names += [f"{undo}/{name}" for name in (*graft.record.files, RECORD)] if graft.record else []
+            listing = listing_of(folder, [*names, f"{entry.graft.name}/{MANIFEST}"])
+            self.journal.mark(entry.name, "pruned", graft.made_from)
+            write_down(self.journal, "pruning", folder, listing)
+        self._unlink(listing)
+        self.journal.forget(entry.name, "pruning", "read-back")
+        return "its graft and its undo record" if graft.record else "its graft"
+
+    def _unlink(self, listing: Listing) -> None:
+        folder = self.entry.checkpoint.path
+        for name, key in listing.items():
+            if listing_of(folder, [name]) == {name: key}:
+                status = (folder / name).stat()
+                (folder / name).unlink()
+                self.freed += status.st_size * (status.st_nlink == 1)
+        for subfolder in folders_of(folder, listing)[:-1]:
+            with suppress(OSError):
+                os.rmdir(subfolder)
+        sync(folder)

@@ -21,6 +21,8 @@ class Record:
     graft_was_pruned: bool = False
     source_half_gone: bool = False  # An interrupted deletion is finished, whatever the policy is now.
     graft_half_gone: bool = False
+    undo_bytes: int = 0  # Its undo record, which goes with its graft.
+    undo_needs: int = 0  # The record that deleting the source would add.
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Decision:
     @property
     def freed(self) -> int:
         record = self.record
-        return (record.source_bytes or 0) * self.deletes_source + (record.graft_bytes or 0) * self.deletes_graft
+        source = (record.source_bytes or 0) if self.deletes_source else 0
+        if self.deletes_graft:
+            return source + (record.graft_bytes or 0) + record.undo_bytes
+        return max(source - record.undo_needs, 0)
 
 
 def keep_latest(records: Sequence[Record], count: int) -> dict[str, str]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError
-from regraft.root.journal import Journal, lock_in
+from regraft.root.journal import Journal, MarkKind, lock_in
+from regraft.root.resuming import resume_in
 from regraft.root.run_file import RUN_FILE, read_run_settings
 from regraft.root.scores import forget_card
 from regraft.storage import sync
@@ -17,6 +18,10 @@ from regraft.wording import few
 
 SET_ASIDE = "set-aside"
 _RESTART = f"Choose another output_dir, or pass --restart to move the old run into {SET_ASIDE}/ and start afresh."
+_OF_THE_FOLDER: tuple[MarkKind, ...] = (
+    *("failed", "damaged", "read-back", "finite", "finished", "backed-up", "undo-backed-up"),
+    *("cleaned", "recorded", "deleting", "left", "pruned", "pruning"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +41,15 @@ def plan_start(root: Path, base: str | None, restart: bool = False) -> Start:
     earlier_base = (read_run_settings(root).get("model") or {}).get("base")
     if earlier_base and base and earlier_base != base:
         raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
-    resume = resume_point(checkpoints)
+    resume = resume_in(Journal(root), checkpoints)
     if resume:
         return Start(resume, [each for each in checkpoints if (each.step or 0) > (resume.step or 0)], len(checkpoints))
     # Our own trainer, killed during its very first save, has nothing to lose.
     if (root / RUN_FILE).exists() and len(checkpoints) == 1 and checkpoints[0].why_incomplete:
         return Start(None, checkpoints, 1)
     newest = checkpoints[-1]
-    raise InputError(
-        f"{root}: none of its checkpoints can be resumed ({newest.name}: {newest.why_not_resumable}). {_RESTART}"
-    )
+    cause = newest.why_not_resumable or "it holds NaN or infinity"
+    raise InputError(f"{root}: none of its checkpoints can be resumed ({newest.name}: {cause}). {_RESTART}")
 
 
 def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
@@ -58,7 +62,7 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
     for checkpoint in checkpoints:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
             checkpoint.path.rename(folder / checkpoint.name)
-            Journal(root).forget(checkpoint.name, "failed", "damaged", "cleaned", "pruned", "finished", "backed-up")
+            Journal(root).forget(checkpoint.name, *_OF_THE_FOLDER)
             forget_card(root, checkpoint.name)
     for changed in (folder, folder.parent, root):
         sync(changed)

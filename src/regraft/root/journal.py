@@ -6,7 +6,7 @@ when clean-up is needed.
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, cast
@@ -18,8 +18,15 @@ from regraft.storage import locked, sync
 MarkKind = Literal[
     "failed",  # A lasting fault. The key covers all inputs and settings; the file holds the message.
     "damaged",  # The graft failed a read-back. The key names its manifest.
-    "cleaned",  # Deleting the checkpoint's own files has begun. The key is their fingerprint.
-    "pruned",  # Deleting the graft has begun. The key is its checkpoint's fingerprint.
+    "read-back",  # The graft passed one. The key names its manifest and its files.
+    "finite",  # All of its values were read, and are numbers. The key is its fingerprint.
+    "diverged",  # Or they are not.
+    "cleaned",  # Deleting the checkpoint's own files was earned. The key is their fingerprint.
+    "recorded",  # That was with an undo record, and is not finished. The same key.
+    "deleting",  # One for each file that is to go. The key covers its name, size and time.
+    "left",  # One for each file that stays and might be taken for the weights. The key covers its name and size.
+    "pruned",  # Deleting the graft was decided. The key is its checkpoint's fingerprint.
+    "pruning",  # As `deleting`, for the files of the graft and its undo record.
     "launched",  # Training was started. The key covers its settings; the file holds the batch in use.
     "finished",  # Training reached its end here. The key covers its settings.
     "identity",  # The key is the id under which the run's destinations know it.
@@ -27,6 +34,7 @@ MarkKind = Literal[
     "backing-up",  # The resume checkpoint is to be backed up. The key covers where.
     "published",  # The key covers the destination, the graft and its scores; the file holds the receipt.
     "backed-up",  # The key covers the destination and the checkpoint's files; the file holds the receipt.
+    "undo-backed-up",  # The same of its undo record.
 ]
 RUN = "run"  # The name for marks that concern no one checkpoint.
 
@@ -71,6 +79,13 @@ class Journal:
         sync(self._folder)
         self._keys[name, kind].add(key)
 
+    def mark_all(self, name: str, kind: MarkKind, keys: Iterable[str]) -> None:
+        for key in (keys := list(keys)):
+            self._path(name, kind, key).touch()
+            self._keys[name, kind].add(key)
+        if keys:
+            sync(self._folder)
+
     def forget(self, name: str, *kinds: MarkKind) -> None:
         for kind in kinds:
             for key in self._keys.pop((name, kind), ()):
@@ -82,6 +97,9 @@ class Journal:
 
     def _path(self, name: str, kind: MarkKind, key: str) -> Path:
         return self._folder / f"{name}@{kind}@{key}"
+
+
+WATCH_LOCK = "watch-"  # Each merge that watches ROOT holds one that starts so.
 
 
 def trainer_lock(node: int = 0) -> str:
@@ -97,8 +115,8 @@ def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> It
         yield descriptor
 
 
-def held_locks(root: Path) -> Iterator[str]:
-    for path in sorted(root.glob(".regraft/locks/*")):
+def held_locks(root: Path, prefix: str = "") -> Iterator[str]:
+    for path in sorted(root.glob(f".regraft/locks/{prefix}*")):
         try:
             with locked(path, path):
                 pass

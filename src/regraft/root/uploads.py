@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.graft.undo.record import RECORD
 from regraft.keys import literal_key
+from regraft.root.classify import State
 from regraft.root.journal import RUN, Journal, MarkKind
 from regraft.root.scores import best_of, content_key
-from regraft.root.survey import Entry, State, cards_of
+from regraft.root.survey import Entry, cards_of
 
 
 class Receipt(NamedTuple):
@@ -24,6 +26,11 @@ class Receipt(NamedTuple):
 def files_key(folder: Path, names: Iterable[str]) -> str:
     statuses = ((name, (folder / name).stat()) for name in sorted(names))
     return literal_key([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+
+
+def undo_files(entry: Entry) -> list[str]:
+    assert entry.facts.graft.record
+    return [*entry.facts.graft.record.files, RECORD]
 
 
 class Uploads:
@@ -41,6 +48,9 @@ class Uploads:
                 self._journal.forget(RUN, kind)
                 if key:
                     self._journal.mark(RUN, kind, key)
+
+    def backs_up_to(self, url: str) -> bool:
+        return self._wish("backing-up") == literal_key(url)
 
     def unpublished(self, entries: list[Entry]) -> list[Entry]:
         """The grafts that are still to be published, including those that may yet pass the gate."""
@@ -76,14 +86,32 @@ class Uploads:
             self._journal.forget(earlier, "backed-up")
         self._journal.mark(name, "backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
 
-    def ahead_of_backup(self, checkpoints: list[Checkpoint], resume: Checkpoint | None) -> list[Checkpoint]:
+    def undo_backed_up(self, entry: Entry) -> Receipt | None:
+        if entry.undo and self._journal.keys(entry.name, "undo-backed-up"):
+            with suppress(FileNotFoundError):
+                key = files_key(entry.undo, undo_files(entry))
+                return self._receipt(entry.name, "undo-backed-up", f"{self._wish('backing-up')}-{key}")
+        return None
+
+    def note_undo_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
+        self._journal.forget(name, "undo-backed-up")
+        self._journal.mark(name, "undo-backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
+
+    def undo_to_back_up(self, entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry.undo and not self.undo_backed_up(entry)]
+
+    def ahead_of_backup(self, entries: list[Entry], resume: Checkpoint | None) -> list[Entry]:
         """Those after the last that was backed up, through the resume checkpoint."""
         if not (wish := self._wish("backing-up")) or resume is None:
             return []
-        ahead: list[Checkpoint] = []
-        for checkpoint in checkpoints[: checkpoints.index(resume) + 1]:
-            is_backed_up = any(key.startswith(wish) for key in self._journal.keys(checkpoint.name, "backed-up"))
-            ahead = [] if is_backed_up else [*ahead, checkpoint]
+        ahead: list[Entry] = []
+        for entry in entries:
+            is_marked = any(key.startswith(wish) for key in self._journal.keys(entry.name, "backed-up"))
+            # Another checkpoint may have taken the name of the one that was backed up.
+            is_backed_up = is_marked and (not entry.facts.saved or self.backed_up(entry.checkpoint))
+            ahead = [] if is_backed_up else [*ahead, entry]
+            if entry.name == resume.name:
+                break
         return ahead
 
     def _wish(self, kind: MarkKind) -> str:

@@ -13,7 +13,7 @@ from regraft.weights.compute import scratch
 from regraft.weights.direct import open_blocks
 
 BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
-_THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of them are waiting for the disk at any moment.
+THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of them are waiting for the disk at any moment.
 _REPORT_SECONDS = 0.25
 
 Progress = Callable[[int, int], None]  # Told the bytes done and the total.
@@ -80,7 +80,7 @@ def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Adva
             failures.append(error)
             halt.set()
 
-    threads = [threading.Thread(target=work) for _ in range(min(_THREADS, len(offsets)))]
+    threads = [threading.Thread(target=work) for _ in range(min(THREADS, len(offsets)))]
     reported = 0
     try:
         for thread in threads:

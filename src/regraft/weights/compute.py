@@ -10,6 +10,10 @@ from regraft.weights.samples import values
 CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
 
 
+class NotFiniteError(InputError):
+    """An input holds NaN or infinity."""
+
+
 def choose_kernel(device: str | None) -> Kernel:
     """The fused kernel, or torch on `device` if one is named."""
     if device is None:
@@ -30,8 +34,8 @@ def scratch(size: int) -> memoryview:
 class Computer:
     """One for each thread."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, *, refuse_non_finite: bool = True) -> None:
+        self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
         self._buffers = [scratch(8 * CHUNK_VALUES) for _ in range(3)]
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
@@ -53,14 +57,14 @@ class Computer:
         for source, buffer in zip(span.inputs, self._buffers, strict=False):
             inputs.append(buffer[: count * source.dtype.size])
             source.read_into(first, inputs[-1])
-        if not self._kernel(span, inputs, tensor.dtype, out):
+        if not self._kernel(span, inputs, tensor.dtype, out) and self._refuse_non_finite:
             raise _not_finite(tensor, span, first, count)
 
 
 def _not_finite(tensor: OutputTensor, span: Span, first: int, count: int) -> InputError:
     for source in span.inputs:
         if not all(map(math.isfinite, values(source, first, count))):
-            return InputError(
+            return NotFiniteError(
                 f"{source.origin}: {tensor.name} holds NaN or infinity. "
                 "The file is corrupt or its training diverged: use another."
             )

@@ -1,6 +1,7 @@
 """One index over a folder's weights, whatever their format and however many shards they have."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,14 @@ def _entry_file(folder: Path) -> Path:
         fix = "Its shards lack their index file." if shards else "Name the folder that holds the weights."
         raise InputError(f"{folder}: no weights: none of {', '.join(WEIGHT_FILES)} or their index is there. {fix}")
     return entry
+
+
+def files_read(entry: Path) -> list[str]:
+    """The entry file and, if it is an index, the shards that it names, whether or not they are there."""
+    with suppress(InputError, AttributeError, TypeError):
+        if entry.name.endswith(INDEX_SUFFIX):
+            return [entry.name, *sorted({*read_json(entry).get("weight_map", {}).values()})]
+    return [entry.name]
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:

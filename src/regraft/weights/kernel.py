@@ -125,6 +125,7 @@ def _arithmetic(formula: Formula, floats: str) -> str:
     steps = {
         Formula.COPY: ["%sum = bitcast {0} %a.f to {0}"],
         Formula.ADD: ["%sb = fmul {0} %s.all, %b.f", "%sum = fadd {0} %a.f, %sb"],
+        Formula.ADD_DIFFERENCE: ["%d = fsub {0} %b.f, %c.f", "%sd = fmul {0} %s.all, %d", "%sum = fadd {0} %a.f, %sd"],
         Formula.PAIR: ["%learned = fsub {0} %a.f, %b.f", "%sum = fadd {0} %learned, %c.f"],
         Formula.SCALED_PAIR: [
             "%learned = fsub {0} %a.f, %b.f",

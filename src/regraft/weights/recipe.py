@@ -13,6 +13,7 @@ class Formula(Enum):
 
     COPY = "a"
     ADD = "a + s * b"
+    ADD_DIFFERENCE = "a + s * (b - c)"
     PAIR = "(a - b) + c"
     SCALED_PAIR = "(a - b) + (s * c + (1 - s) * b)"
 
@@ -36,6 +37,12 @@ class OutputTensor(NamedTuple):
     @property
     def size(self) -> int:
         return self.spans[-1].stop * self.dtype.size if self.spans else 0
+
+
+def verbatim(name: str, tensor: Tensor) -> OutputTensor:
+    """The same bytes. Calling its dtype an integer keeps them out of the kernel."""
+    dtype = tensor.dtype._replace(floating=False)
+    return OutputTensor(name, dtype, tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),))
 
 
 class Kernel(Protocol):

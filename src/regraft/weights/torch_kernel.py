@@ -26,6 +26,8 @@ class TorchKernel:
         match span.formula, others:
             case Formula.ADD, [b]:
                 a = a + span.scale * b
+            case Formula.ADD_DIFFERENCE, [b, c]:
+                a = a + span.scale * (b - c)
             case Formula.PAIR, [b, c]:
                 a = (a - b) + c
             case Formula.SCALED_PAIR, [b, c]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate
 
 from regraft.weights.tensors import Shape, Tensor
@@ -88,6 +88,17 @@ def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
     if offset + math.prod(shape) > source.count:
         raise ValueError("a tensor reaches past the end of its data")
     return StridedView(source, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+def place_in(view: Tensor, tensors: Container[Tensor]) -> tuple[Tensor, int] | None:
+    """The one of `tensors` in which the view's values lie end to end, and the flat index of the first."""
+    offset = 0
+    while view not in tensors:
+        if not isinstance(view, StridedView) or view._axes:
+            return None
+        offset += view._offset
+        view = view._source
+    return view, offset
 
 
 class Zeros(Tensor):

@@ -54,7 +54,7 @@ def _write_file(
     # Widest dtype first: every value is then aligned, and none straddles two blocks.
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
     header = encode_header([(tensor.name, tensor.dtype, tensor.shape) for tensor in ordered], metadata)
-    size, fill = len(header) + sum(tensor.size for tensor in ordered), _filler(header, list(fused(ordered)))
+    size, fill = len(header) + sum(tensor.size for tensor in ordered), filler(header, list(fused(ordered)))
 
     def new_worker() -> BlockWork:
         computer = Computer(kernel)
@@ -63,7 +63,7 @@ def _write_file(
             try:
                 fill(computer, offset, block)
             except InputError:
-                _filler(header, ordered)(computer, offset, block)  # One by one, so that the error names the right one.
+                filler(header, ordered)(computer, offset, block)  # One by one, so that the error names the right one.
                 raise
             file.write(offset, block)
 
@@ -76,7 +76,7 @@ def _write_file(
     return record
 
 
-def _filler(header: bytes, tensors: Sequence[OutputTensor]) -> Callable[[Computer, int, memoryview], None]:
+def filler(header: bytes, tensors: Sequence[OutputTensor]) -> Callable[[Computer, int, memoryview], None]:
     """A function that makes the file's bytes at any offset."""
     starts = list(accumulate((tensor.size for tensor in tensors), initial=len(header)))
 

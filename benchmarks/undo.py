@@ -1,0 +1,108 @@
+"""The undo record: its size for a model that was really trained, and the time and memory of writing and using it."""
+
+import json
+import os
+import shutil
+import subprocess
+
+from benchmarks.families import CHECKPOINTS, FLOORS, evict, family, floor, parser_for, timed_with_cache
+from benchmarks.runs import add_training_state, without_a_server
+from benchmarks.timing import REGRAFT, report_targets, summary, timed, warm
+from benchmarks.training import MODEL, write_config
+
+SPARE_MB = 50
+STEPS = 20
+
+
+def record_shares(work):
+    """The record over the checkpoint's weights: trained with bf16 weights, and with fp32 ones as the demo does."""
+    pair = ["--base", MODEL, "--instruct", f"{MODEL}-Instruct"]
+    arguments = {"max_steps": STEPS + 1, "save_steps": STEPS, "learning_rate": 1e-4, "per_device_train_batch_size": 2}
+    for dtype, modes in (("bf16", ["rounded"]), ("fp32", ["rounded", "exact"])):
+        if not (trained := work / f"trained-{dtype}").exists():
+            config = write_config(trained, MODEL, 128, arguments, weights_dtype=dtype)
+            subprocess.run([REGRAFT, "train", config], check=True, env=without_a_server(work / "prefect"))
+        for undo in modes:
+            root = shutil.copytree(trained / "run", work / "copy", copy_function=os.link)
+            folder = root / f"checkpoint-{STEPS}"
+            size = (folder / "model.safetensors").stat().st_size
+            timed([REGRAFT, "graft", folder, "--out", folder / "residued", *pair])
+            timed([REGRAFT, "clean", root, f"--set=retention.undo={undo}"])
+            status = json.loads(subprocess.check_output([REGRAFT, "status", root, "--json"]))
+            yield dtype, undo, status["checkpoints"][0]["undo_bytes"] / size
+            shutil.rmtree(root)
+
+
+def new_run(folder, count):
+    root = folder / "undo"
+    shutil.rmtree(root, ignore_errors=True)
+    for step in range(1, count + 1):
+        add_training_state(shutil.copytree(folder / "checkpoint", root / f"checkpoint-{step}"), step)
+    evict(*root.iterdir())
+    warm(folder / "base", folder / "instruct")
+    return root
+
+
+def merges(folder, pair, rounds):
+    """With a record and without, in turns."""
+
+    def one(undo):
+        argv = [REGRAFT, "merge", new_run(folder, CHECKPOINTS), *pair, "--cleanup", f"--set=retention.undo={undo}"]
+        return timed(argv, env=without_a_server(folder / "prefect"))
+
+    timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))  # Its first start.
+    return [summary(each) for each in zip(*([one("rounded"), one("none")] for _ in range(rounds)), strict=True)]
+
+
+def one_checkpoint(folder, pair, rounds):
+    """A graft's timing, a clean-up's, and for each state of the cache an ungraft's and the floor's."""
+    root, out = new_run(folder, 2), folder / "out"
+    checkpoint = root / "checkpoint-1"
+    graft = timed([REGRAFT, "graft", checkpoint, "--out", checkpoint / "residued", *pair])
+    clean, ungrafts = timed([REGRAFT, "clean", root]), {}
+    inputs = [checkpoint / "residued", folder / "base", folder / "instruct"]
+    for cache, ways in FLOORS.items():
+        way = min(ways, key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
+        contenders = [floor(way, out, inputs), [REGRAFT, "ungraft", checkpoint, "--out", out]]
+        timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
+        ungrafts[cache] = [summary(each) for each in zip(*timings, strict=True)]
+    for each in (root, out):
+        shutil.rmtree(each)
+    return graft, clean, ungrafts
+
+
+def main():
+    parser = parser_for(__doc__, ["0.7GB", "1.9GB", "7GB", "30000-tensors"])
+    parser.add_argument("--parts", nargs="+", default=(parts := ["size", "ungraft", "merge"]), choices=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, targets = parser.parse_args(), []
+    for dtype, undo, share in record_shares(arguments.work) if "size" in arguments.parts else ():
+        print(f"{dtype}, undo {undo}: the record is {share:.1%} of the weights", flush=True)
+        if dtype == "bf16":
+            targets.append(("the record is at most 10% of a bf16 checkpoint", f"{share:.1%}", share <= 0.1))
+    for name in arguments.models if {"ungraft", "merge"} & {*arguments.parts} else ():
+        with family(arguments, name) as folder:
+            pair = ["--base", folder / "base", "--instruct", folder / "instruct"]
+            if "ungraft" in arguments.parts:
+                graft, clean, ungrafts = one_checkpoint(folder, pair, arguments.rounds)
+                print(name, f"graft {graft}; clean {clean}", flush=True)
+                for cache, (least, ours) in ungrafts.items():
+                    print(name, cache, f"ungraft {ours}; the floor {least}", flush=True)
+                    ratio = ours.seconds / least.seconds
+                    targets.append((f"{name}, {cache}: ungraft within 1.5× the floor", f"{ratio:.2f}×", ratio <= 1.5))
+                for command, peak in (("clean", clean), ("ungraft", ungrafts["warm"][1])):
+                    more = peak.peak_mb - graft.peak_mb
+                    targets.append(
+                        (f"{name}: {command} within {SPARE_MB} MB of a graft", f"{more:+.0f}", more <= SPARE_MB)
+                    )
+            if "merge" in arguments.parts and name == "1.9GB":
+                recording, plain = merges(folder, pair, arguments.rounds)
+                shutil.rmtree(folder / "undo")
+                print(name, f"merge with records {recording}; without {plain}", flush=True)
+                ratio = recording.seconds / plain.seconds
+                targets.append(("merge --cleanup within 1.6× `undo: none`", f"{ratio:.2f}×", ratio <= 1.6))
+    report_targets(targets)
+
+
+if __name__ == "__main__":
+    main()

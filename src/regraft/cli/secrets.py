@@ -1,0 +1,17 @@
+"""For the commands that reach a destination without running a flow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def secrets_from_blocks(secrets: dict[str, str]) -> Iterator[None]:
+    """Prefect is imported, and a server started, only if there are any."""
+    if not secrets:
+        yield
+        return
+    from regraft.tasks.blocks import secrets_in_environment
+    from regraft.tasks.embedded import some_server
+
+    with some_server(), secrets_in_environment(secrets):
+        yield

@@ -1,0 +1,1 @@
+"""The undo record: what clean-up leaves beside a graft, so that the checkpoint's weights can be had back."""

@@ -1,0 +1,154 @@
+"""Opens a record as tensors. Each block is predicted, corrected and held against its hash as it is read."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+
+from cachetools import LRUCache, cached
+
+from regraft.errors import DamagedOutputError, InputError, RegraftError
+from regraft.graft.manifest import MANIFEST, read_manifest
+from regraft.graft.matching import Tensors
+from regraft.graft.sources import Source, open_tensors
+from regraft.graft.undo import prediction
+from regraft.graft.undo.prediction import Described, Filler
+from regraft.graft.undo.record import CORRECTIONS, TENSORS, UndoRecord, check_files, damaged
+from regraft.graft.verify import changed_files
+from regraft.storage import read_small_file
+from regraft.weights.blocks import BLOCK_BYTES, THREADS
+from regraft.weights.compute import Computer, choose_kernel
+from regraft.weights.corrections import CorrectionReader
+from regraft.weights.index import open_weights
+from regraft.weights.tensors import SourceFile, Tensor
+from regraft.wording import few
+
+Inputs = dict[str, str]  # Each role's folder or hub id.
+
+
+def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> list[Inputs]:
+    """The given ones first. Then, unless `only_given`, also the record's own in their place."""
+    stored = {role: each.pinned for role, each in record.inputs.items()}
+    choices = {
+        role: list(dict.fromkeys(filter(None, (given.get(role), None if only_given and role in given else own))))
+        for role in ("residual", "base", "instruct")
+        for own in [stored.get(role)]
+    }
+    residuals = [{"residual": each} for each in choices["residual"]]
+    pairs = [{"base": base, "instruct": tuned} for base, tuned in product(choices["base"], choices["instruct"])]
+    prefers_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
+    if only_given and (prefers_pair or "residual" in given):
+        return pairs if prefers_pair else residuals
+    return ([*pairs, *residuals] if prefers_pair else [*residuals, *pairs]) if stored else [{}]
+
+
+class Rebuilder:
+    """A checkpoint's weights, from its graft, its record, and whichever of `candidates` gives the record's hashes."""
+
+    def __init__(self, folder: Path, record: UndoRecord, graft: Path, candidates: Sequence[Inputs]) -> None:
+        self._folder, self._record, self._graft, self._candidates = folder, record, graft, candidates
+        check_files(folder, record)
+        raw = read_small_file(folder / TENSORS)
+        self.groups = dict(prediction.by_word_size(prediction.described_from_bytes(raw)))
+        self.sizes = {size: prediction.stream_bytes(group) for size, group in self.groups.items()}
+        self._first_block, blocks = {}, 0
+        for size, length in self.sizes.items():
+            self._first_block[size], blocks = blocks, blocks - length // -BLOCK_BYTES
+        self._corrections = CorrectionReader(SourceFile(folder / CORRECTIONS))
+        self._kernel, self._local, self._opening = choose_kernel(None), threading.local(), threading.Lock()
+        self._predictors: list[dict[int, Filler]] = []
+        self._untried, self._problems = self._open_candidates(), list[str]()
+        # A reader's blocks straddle ours, so two threads want each one at about the same time.
+        self.block = cached(LRUCache(2 * THREADS), condition=threading.Condition())(self._new_block)
+
+    def tensors(self) -> Tensors:
+        tensors: Tensors = {}
+        for group in self.groups.values():
+            offset = 0
+            for each in group:
+                tensors[each.name] = tensor = _Rebuilt(each, self._folder, self, offset)
+                offset += tensor.count * each.dtype.size
+        return tensors
+
+    def fill(self, word_size: int, offset: int, block: memoryview) -> None:
+        """One whole block, of the tensors of that width."""
+        if not hasattr(self._local, "computer"):
+            self._local.computer = Computer(self._kernel, refuse_non_finite=False)
+        number, tried = self._first_block[word_size] + offset // BLOCK_BYTES, list[object]()
+        while predictor := self._next_predictor(tried):
+            predictor[word_size](self._local.computer, offset, block)
+            if self._corrections.correct(number, word_size, block):
+                return
+            tried.append(predictor)
+        with self._opening:
+            raise self._failure
+
+    def _new_block(self, word_size: int, offset: int) -> memoryview:
+        block = memoryview(bytearray(min(BLOCK_BYTES, self.sizes[word_size] - offset)))
+        self.fill(word_size, offset, block)
+        return block
+
+    def _next_predictor(self, tried: list[object]) -> dict[int, Filler] | None:
+        """The one that was opened last comes first, since it was opened when the others failed."""
+        with self._opening:
+            if not (left := [each for each in self._predictors if each not in tried]):
+                self._predictors += (left := [each for each in [next(self._untried, None)] if each])
+            return left[-1] if left else None
+
+    def _open_candidates(self) -> Iterator[dict[int, Filler]]:
+        """One by one, since opening one may mean a download."""
+        for inputs in self._candidates:
+            try:
+                graft = open_weights(self._graft).tensors
+                donors = {role: open_tensors(Source.locate(name), role) for role, name in inputs.items()}
+                predictors = {size: prediction.predictor(each, graft, donors) for size, each in self.groups.items()}
+            except RegraftError as error:
+                self._problems.append(str(error))
+            except (LookupError, ValueError):
+                self._problems.append(f"{' and '.join(inputs.values())}: not this model's tensors.")
+            else:
+                self._problems.append(f"{' and '.join(inputs.values())}: not the values that it was grafted with.")
+                yield predictors
+
+    @cached_property
+    def _failure(self) -> RegraftError:
+        """A wrong hash does not say which of the three parts is at fault, so the two that have hashes are read."""
+        if changed := changed_files(self._folder, {CORRECTIONS: self._record.files[CORRECTIONS]}):
+            return damaged(self._folder, changed)
+        if not self._graft.is_dir():
+            return InputError(f"{self._graft}: is gone, and the undo record needs it. Put it back, or a copy of it.")
+        if (self._graft / MANIFEST).is_file():
+            manifest = read_manifest(self._graft)
+            files = {name: each for name, each in manifest.files.items() if ".safetensors" in name}
+            if changed := changed_files(self._graft, files):
+                return DamagedOutputError(
+                    f"{self._graft}: {few(changed)} does not match {MANIFEST}, so the checkpoint's weights cannot be "
+                    "rebuilt. Restore the graft from a copy."
+                )
+        wanted = ", ".join(f"--{role} (it was {each.pinned})" for role, each in self._record.inputs.items())
+        return InputError(
+            "\n  ".join(
+                [
+                    f"{self._folder.parent}: its weights cannot be rebuilt: the graft's inputs are wrong or gone.",
+                    *dict.fromkeys(self._problems),
+                    f"Put them back, or give `regraft ungraft` a copy of them: {wanted}.",
+                ]
+            )
+        )
+
+
+class _Rebuilt(Tensor):
+    __slots__ = ("_offset", "_rebuilder")
+
+    def __init__(self, described: Described, origin: Path, rebuilder: Rebuilder, offset: int) -> None:
+        super().__init__(described.dtype, described.shape, origin)
+        self._rebuilder, self._offset = rebuilder, offset
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        position = self._offset + start * self.dtype.size
+        while buffer:
+            within = position % BLOCK_BYTES
+            part = self._rebuilder.block(self.dtype.size, position - within)[within : within + len(buffer)]
+            buffer[: len(part)] = part
+            buffer, position = buffer[len(part) :], position + len(part)

@@ -1,0 +1,101 @@
+"""A record's folder and its undo.json. Imports nothing heavy.
+
+The folder is named after the checkpoint, and the graft and inputs that rebuild it. So a new pair can be written beside
+an old one, and one rename, the graft's, switches between them.
+"""
+
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from regraft.checkpoints.model_files import GRAFT_FOLDER
+from regraft.errors import DamagedOutputError
+from regraft.graft.manifest import InputRecord, Manifest, parse_sealed, sealed
+from regraft.graft.verify import changed_files, wrong_sizes
+from regraft.keys import key_of
+from regraft.storage import hidden_sibling, read_small_file
+from regraft.weights.blocks import FileRecord
+from regraft.wording import few
+
+FORMAT_VERSION = 1
+PREFIX = f"{GRAFT_FOLDER}.undo-"
+RECORD = "undo.json"
+TENSORS = "tensors.json.zst"
+CORRECTIONS = "corrections"
+KEPT = "files"  # The checkpoint's small files as they were, or a LoRA adapter whole.
+
+
+@dataclass(frozen=True)
+class UndoRecord:
+    checkpoint: str  # Its fingerprint.
+    graft: str  # The hash of the graft's weight files.
+    inputs: dict[str, InputRecord]  # Those that the prediction reads, and where they were.
+    read_from: str
+    rounded: bool  # Whether fp32 values come back as bf16.
+    files: dict[str, FileRecord]
+    left: dict[str, int]  # The sizes of weight files that lay in the checkpoint, were not read, and so stayed.
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+    @property
+    def kept(self) -> list[str]:
+        return [name.removeprefix(f"{KEPT}/") for name in self.files if name.startswith(f"{KEPT}/")]
+
+    def to_bytes(self) -> bytes:
+        return sealed({"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def graft_hash(manifest: Manifest) -> str:
+    """Of the weights alone: the record needs nothing else of the graft."""
+    return key_of({name: record.hash for name, record in manifest.files.items() if name.endswith(".safetensors")})
+
+
+def record_folder(checkpoint: Path, manifest: Manifest) -> Path:
+    """Where the record of this graft is, or would be."""
+    inputs = {role: [each.location, each.fingerprint] for role, each in manifest.inputs.items()}
+    return checkpoint / f"{_prefix_of(manifest)}{key_of([graft_hash(manifest), inputs])}"
+
+
+def records_in(checkpoint: Path) -> list[Path]:
+    """Also those of grafts that were set aside."""
+    return sorted(path.parent for path in checkpoint.glob(f"{PREFIX}*/{RECORD}"))
+
+
+def read_record(folder: Path) -> UndoRecord:
+    path = folder / RECORD
+    if not path.is_file():
+        raise damaged(folder, [RECORD])
+    return parse_sealed(read_small_file(path), path, UndoRecord, FORMAT_VERSION, damaged(folder, [RECORD]))
+
+
+def check_files(folder: Path, record: UndoRecord) -> None:
+    """All but the values of the corrections, which are checked block by block as they are used."""
+    small = {name: each for name, each in record.files.items() if name != CORRECTIONS}
+    if changed := changed_files(folder, small) or wrong_sizes(folder, record.files):
+        raise damaged(folder, changed)
+
+
+def damaged(folder: Path, names: list[str]) -> DamagedOutputError:
+    return DamagedOutputError(f"{folder}: {few(names)} is missing or damaged. Restore the undo record from the backup.")
+
+
+def superseded(checkpoint: Path, manifest: Manifest) -> list[Path]:
+    """Other records of the very checkpoint that this graft is of."""
+    return [path for path in checkpoint.glob(f"{_prefix_of(manifest)}*") if path != record_folder(checkpoint, manifest)]
+
+
+def discard(folder: Path) -> None:
+    """Use inside `owning` the graft. By way of the name that it is staged under, so that it is whole or absent."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(staging_folder(folder.parent)))
+
+
+def staging_folder(checkpoint: Path) -> Path:
+    return hidden_sibling(checkpoint / GRAFT_FOLDER, "undo")
+
+
+def _prefix_of(manifest: Manifest) -> str:
+    return f"{PREFIX}{manifest.inputs['checkpoint'].fingerprint[:12]}-"

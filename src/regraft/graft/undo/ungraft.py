@@ -1,0 +1,107 @@
+"""`regraft ungraft`: writes a cleaned-up checkpoint's weights back."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from regraft.checkpoints.model_files import SETTINGS_FILES
+from regraft.errors import InputError, UsageError
+from regraft.graft.execute import execute
+from regraft.graft.manifest import MANIFEST, Manifest, Report, read_manifest
+from regraft.graft.matching import match
+from regraft.graft.options import GraftOptions
+from regraft.graft.plan import Plan
+from regraft.graft.sources import Donors, Source, open_tensors
+from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
+from regraft.graft.undo.record import RECORD, graft_hash, records_in
+from regraft.graft.verify import verify_unedited
+from regraft.storage import require_folder
+from regraft.weights.blocks import Progress
+from regraft.weights.compute import choose_kernel
+from regraft.weights.index import open_weights
+from regraft.weights.recipe import Formula, OutputTensor, Span, verbatim
+from regraft.wording import few
+
+
+def ungraft(
+    folder: Path, out: Path, given: dict[str, str], record: Path | None, approximate: bool, progress: Progress | None
+) -> Manifest:
+    """`folder` is the checkpoint's, or a graft's. `given` are inputs by role, in place of those that were used."""
+    require_folder(folder)
+    is_graft = (folder / MANIFEST).is_file() and not graft_in(folder).is_dir() and not records_in(folder)
+    graft = folder.resolve() if is_graft else graft_in(folder.absolute())
+    if approximate:
+        plan = _plan_approximation(graft, given)
+    else:
+        plan = plan_ungraft(replace(_cleaned(graft, record), given=given, only_given=True))
+    for part in (graft, plan.sources["checkpoint"].folder):
+        if out.resolve().is_relative_to(part.resolve()) or part.resolve().is_relative_to(out.resolve()):
+            raise UsageError(f"{out}: overlaps {part}, which the weights are rebuilt from. Choose another --out.")
+    return execute(plan, out, choose_kernel(None), progress)
+
+
+def plan_ungraft(cleaned: Cleaned) -> Plan:
+    weights, record = cleaned.weights(), cleaned.undo
+    tensors = [] if cleaned.is_kept_whole else [verbatim(name, each) for name, each in weights.tensors.items()]
+    report = Report(read_from=f"the undo record of {record.read_from}")
+    if record.rounded:
+        report.warnings.append("its fp32 weights come back rounded to bf16, as `retention.undo: rounded` kept them.")
+    inputs, copied = {"checkpoint": cleaned.record()}, {name: cleaned.folder / name for name in record.kept}
+    return Plan("checkpoint", {"checkpoint": cleaned}, inputs, GraftOptions(), tensors, {}, report, copied=copied)
+
+
+def _cleaned(graft: Path, record: Path | None) -> Cleaned:
+    checkpoint = graft.parent
+    if record and not (record / RECORD).is_file():
+        raise InputError(f"{record}: has no {RECORD}, so it is no undo record. Name the folder that holds one.")
+    if cleaned := find_cleaned(str(checkpoint), graft, record):
+        if record and (graft / MANIFEST).is_file() and cleaned.undo.graft != graft_hash(read_manifest(graft)):
+            raise InputError(f"{record}: is the record of another graft than {graft}. Name that graft, or its record.")
+        return cleaned
+    manifest = read_manifest(graft) if (graft / MANIFEST).is_file() else None
+    if is_intact(checkpoint):
+        raise InputError(f"{checkpoint}: is not cleaned up, so there is nothing to undo. Use its own weights.")
+    if manifest is None or manifest.kind not in ("graft", "export"):
+        raise InputError(f"{graft}: is no graft of regraft's. Name a checkpoint that was cleaned up, or its graft.")
+    raise no_record(checkpoint if graft == graft_in(checkpoint) else graft)
+
+
+def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
+    """G − s·R, with no correction, and no hash to tell whether the inputs are the right ones."""
+    manifest = verify_unedited(graft)
+    stored = {role: each.pinned for role, each in manifest.inputs.items()}
+    is_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
+    names = given if is_pair else stored | given
+    donors = Donors.locate(names.get("residual"), names.get("base"), names.get("instruct"), GraftOptions(), True)
+    roles = donors.roles[::-1]
+    source, sources, was = Source(str(graft), graft), donors.by_role(), manifest.report
+    opened = {role: open_tensors(sources[role], role) for role in roles}
+    ours = open_weights(graft).tensors
+    matched = match(ours, source.model_config(), opened, {role: sources[role].model_config() for role in roles})
+    changed, tensors = {*was.grafted, *was.partly_grafted, *was.from_instruct}, []
+    for name, tensor in matched.target.items():
+        theirs = [matched.donors[role][name] for role in roles if name in matched.donors[role] and name in changed]
+        if (len(theirs) < len(roles) and name in was.grafted) or any(
+            each.shape[1:] != tensor.shape[1:] for each in theirs
+        ):
+            raise InputError(f"{few(names[role] for role in roles)}: lacks the graft's {name}. Name its own inputs.")
+        if not theirs or len(theirs) < len(roles) or not tensor.dtype.floating:
+            tensors.append(verbatim(name, tensor))
+            continue
+        rule, common = manifest.options.rule_for(name), min(each.count for each in (tensor, *theirs))
+        scale = manifest.options.scale if rule is None else 1.0 if rule.keep == "instruct" else rule.scale or 0.0
+        formula = Formula.ADD if donors.residual else Formula.ADD_DIFFERENCE
+        spans = (
+            Span(0, common, formula, (tensor, *theirs), -scale),
+            Span(common, tensor.count, Formula.COPY, (tensor,)),
+        )
+        tensors.append(OutputTensor(name, tensor.dtype, tensor.shape, spans))
+    report = Report(read_from="the graft, with the residual taken off")
+    report.warnings.append("these weights are approximate, and the config and the tokenizer are the graft's.")
+    if was.from_instruct:
+        report.warnings.append(f"the graft holds nothing of what {few(was.from_instruct)} learned in training.")
+    for role in roles:
+        if role not in manifest.inputs or sources[role].record().fingerprint != manifest.inputs[role].fingerprint:
+            report.warnings.append(f"nothing shows that {sources[role].location} is the {role} that it was made with.")
+    kept = [name for name in manifest.files if name in SETTINGS_FILES or name.endswith((".py", ".jinja"))]
+    inputs, copied = {"checkpoint": source.record()}, {name: graft / name for name in kept}
+    return Plan("checkpoint", {"checkpoint": source}, inputs, GraftOptions(), tensors, {}, report, copied=copied)

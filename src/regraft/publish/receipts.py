@@ -1,0 +1,63 @@
+"""A receipt counts only while its copy is still there."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.graft.manifest import MANIFEST
+from regraft.publish.backup import COPY
+from regraft.publish.store import inside
+from regraft.publish.transfer import reaching
+from regraft.root.journal import Journal, MarkKind
+from regraft.root.survey import Entry, survey
+from regraft.root.uploads import Receipt, Uploads, undo_files
+
+_KINDS: tuple[MarkKind, ...] = ("published", "backed-up", "undo-backed-up")
+
+log = logging.getLogger(__name__)
+
+
+class _Claim(NamedTuple):
+    name: str
+    kind: MarkKind
+    what: str
+    receipt: Receipt
+    sizes: Mapping[str, int | None]  # By each file's name at the destination. None: any size.
+
+
+def has_receipts(root: Path) -> bool:
+    return any(map(Journal(root).names, _KINDS))
+
+
+def audit_receipts(root: Path) -> None:
+    """Forget each receipt whose files are missing there, or of another size. It takes one listing a destination."""
+    uploads = Uploads(root)
+    claims = [claim for entry in survey(root, None) for claim in _claims(entry, uploads)] if has_receipts(root) else []
+    for url, group in groupby(sorted(claims, key=lambda claim: claim.receipt.url), lambda claim: claim.receipt.url):
+        with reaching(url) as store:
+            there = store.listing("")
+        for claim in group:
+            if any(name not in there or size not in (None, there[name].size) for name, size in claim.sizes.items()):
+                log.warning("%s is no longer whole at %s, so it is to be sent again", claim.what, url)
+                Journal(root).forget(claim.name, claim.kind)
+
+
+def _claims(entry: Entry, uploads: Uploads) -> Iterator[_Claim]:
+    def of_backup(receipt: Receipt, folder: Path, names: list[str]) -> dict[str, int | None]:
+        sizes = {f"{receipt.folder}/files/{name}": (folder / name).stat().st_size for name in names}
+        return {**sizes, f"{receipt.folder}/{COPY}": None}
+
+    name, checkpoint = entry.name, entry.checkpoint
+    if entry.manifest and (receipt := uploads.published(entry)):
+        sizes = {inside(receipt.folder, file): record.size for file, record in entry.manifest.files.items()}
+        yield _Claim(
+            name, "published", f"the graft of {name}", receipt, {**sizes, inside(receipt.folder, MANIFEST): None}
+        )
+    if receipt := uploads.backed_up(checkpoint):
+        sizes_there = of_backup(receipt, checkpoint.path, checkpoint.files)
+        yield _Claim(name, "backed-up", f"the backup of {name}", receipt, sizes_there)
+    if entry.undo and (receipt := uploads.undo_backed_up(entry)):
+        sizes_there = of_backup(receipt, entry.undo, undo_files(entry))
+        yield _Claim(name, "undo-backed-up", f"the undo record of {name}", receipt, sizes_there)

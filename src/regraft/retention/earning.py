@@ -1,0 +1,109 @@
+"""The checks that earn a deletion, and the undo record that they leave. All of it runs under the checkpoint's lock."""
+
+import errno
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.errors import DamagedOutputError, PassingError, RegraftError
+from regraft.graft.plan import plan_graft
+from regraft.graft.recompute import check_against_source, donors_of
+from regraft.graft.sources import Donors, Source
+from regraft.graft.undo.cleaned import find_cleaned
+from regraft.graft.undo.record import discard, record_folder, superseded
+from regraft.graft.undo.recording import Recording, check_record
+from regraft.graft.verify import verify_unedited
+from regraft.retention.plan import FP32_GOES
+from regraft.retention.settings import RetentionSettings
+from regraft.root.facts import manifest_key, read_back_key
+from regraft.root.journal import Journal
+from regraft.root.resuming import is_known_finite
+from regraft.root.survey import Entry
+from regraft.storage import folders_of, free_bytes, sync
+from regraft.wording import size_text
+
+log = logging.getLogger(__name__)
+
+
+def check_successor(planned: Checkpoint, journal: Journal) -> None:
+    """It is still what the plan took it for, and is on the disk."""
+    successor = planned.afresh()
+    problem = successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable)
+    if problem := problem or (not is_known_finite(successor, journal) and "it has changed"):
+        raise PassingError(f"{successor.path}: was to succeed it, but {problem}.")
+    names = {*successor.own_files, *successor.weight_files}
+    for path in (*(successor.path / name for name in names), *folders_of(successor.path, names), successor.path.parent):
+        sync(path)
+
+
+def earn_source(
+    entry: Entry, settings: RetentionSettings, donors: Donors | None, journal: Journal, make_room: Callable[[], None]
+) -> None:
+    """The graft is whole and is the checkpoint's, and with its record gives the checkpoint's weights back."""
+    assert entry.manifest
+    manifest, source = entry.manifest, Source.locate(entry.checkpoint.path)
+    try:
+        verify_unedited(entry.graft)
+        plan = plan_graft(source, donors or donors_of(manifest), manifest.options, read_once=False)
+        check_against_source(entry.graft, manifest, plan)
+    except DamagedOutputError:
+        journal.mark(entry.name, "damaged", manifest_key(entry.graft))
+        raise
+    journal.mark(entry.name, "read-back", read_back_key(entry.graft, manifest))
+    folder, recording = (
+        record_folder(source.folder, manifest),
+        Recording(plan, entry.graft, manifest, settings.undo == "exact"),
+    )
+    if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
+        discard(folder)
+    if settings.undo != "none" and not folder.is_dir():
+        _record(recording, folder, entry.checkpoint, make_room)
+    for older in superseded(source.folder, manifest):
+        discard(older)
+    if recording.rounded and settings.undo == "rounded":
+        log.warning("%s: %s", entry.name, FP32_GOES)
+
+
+def earn_remnants(entry: Entry, donors: Donors | None, journal: Journal) -> None:
+    """A deletion was earned, and interrupted. Since then, what stays may have been harmed."""
+    try:
+        verify_unedited(entry.graft)
+    except DamagedOutputError:
+        journal.mark(entry.name, "damaged", manifest_key(entry.graft))
+        raise
+    if cleaned := find_cleaned(str(entry.checkpoint.path), entry.graft, None):
+        check_record(replace(cleaned, given=donors.pinned() if donors else {}))
+    elif entry.facts.graft.made_from in journal.keys(entry.name, "recorded"):
+        raise RegraftError(
+            f"{entry.checkpoint.path}: its undo record is gone. Put it back, or delete the rest yourself."
+        )
+
+
+def _is_sound(recording: Recording, folder: Path) -> bool:
+    with suppress(RegraftError):
+        recording.prove(folder)
+        return True
+    return False
+
+
+def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_room: Callable[[], None]) -> None:
+    try:
+        recording.commit(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        needed, free = recording.measure(), free_bytes(folder.parent)
+        statuses = [checkpoint.contents[name] for name in checkpoint.optimizer_files]
+        spare = sum(status.st_size for status in statuses if status.st_nlink == 1)
+        # Room that is said to be free and is not, as under a quota, does not count.
+        if spare + (free if free < needed else 0) < needed:
+            raise PassingError(
+                f"{folder.parent}: its undo record needs {size_text(needed)}, the disk is full, and its files that "
+                f"hold no weights would free only {size_text(spare)}. Free some space, or set `retention.undo: none`."
+            ) from None
+        make_room()
+        log.warning("%s: the disk is full, so its optimizer state went first, for the undo record", checkpoint.name)
+        recording.commit(folder)

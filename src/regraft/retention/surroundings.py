@@ -1,0 +1,178 @@
+"""Reads all that bears on a deletion beyond a checkpoint's own state, and judges nothing."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import natural_order, newest_complete
+from regraft.checkpoints.model_files import SETTINGS_FILES, is_graft_or_its_sibling, weight_files
+from regraft.checkpoints.trainer import STATE
+from regraft.root.classify import State
+from regraft.root.journal import Journal
+from regraft.root.resuming import resume_in, successor_in
+from regraft.root.survey import Entry
+from regraft.root.uploads import Uploads
+from regraft.root.wanted import Wanted
+
+_LINK_DEPTH = 3  # In ROOT's other folders, which may hold a whole data set.
+
+
+@dataclass(frozen=True)
+class Own:
+    """One checkpoint's files, and its place in the run."""
+
+    step: int | None
+    ordinal: int = 0  # 1 for the run's first checkpoint, whether or not that is still there.
+    written_ns: int = 0
+    files: dict[str, int] = field(default_factory=dict)  # Those that could go, each with its share of the bytes.
+    keeps_weights: bool = False  # They are not among those, so it stays complete.
+    small_bytes: int = 0  # Of the files that an undo record keeps whole.
+    is_adapter: bool = False
+    is_behind_link: bool = False
+    logged_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    own: dict[str, Own]  # Oldest first.
+    resume: str | None = None
+    successor: str | None = None  # The resume checkpoint, or else the newest with sound weights.
+    newest: str | None = None  # The newest that is complete.
+    trainers_best: frozenset[str] = frozenset()
+    linked: dict[str, str] = field(default_factory=dict)  # A link that leads to each checkpoint's own files.
+    linked_grafts: dict[str, str] = field(default_factory=dict)
+    inputs: frozenset[str] = frozenset()  # Those that other checkpoints are grafted with.
+    ahead_of_backup: frozenset[str] = frozenset()
+    unpublished: frozenset[str] = frozenset()
+    fp32_share: float = 0.0  # Of the successor's values, which stand for the run's.
+    value_count: int = 0
+
+
+def read_surroundings(root: Path, entries: list[Entry], wanted: Wanted | None, metric: str) -> Surroundings:
+    journal, checkpoints = Journal(root), [entry.checkpoint for entry in entries]
+    candidates = with_source(entries)
+    newest, resume, successor = (
+        newest_complete(candidates),
+        resume_in(journal, candidates),
+        successor_in(journal, candidates),
+    )
+    known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
+    ordinals, history = (
+        {name: ordinal for ordinal, name in enumerate(known, 1)},
+        newest.scores(metric) if newest else {},
+    )
+    own = {entry.name: _own(entry, ordinals[entry.name], history, metric) for entry in entries}
+    # A trainer that was started again in this folder has a best of its own.
+    last_written = max(candidates, key=lambda each: own[each.name].written_ns, default=None)
+    trainers = [each for each in (newest, last_written) if each and not each.why_incomplete]
+    uploads, (linked, linked_grafts) = Uploads(root, journal), _links(root, checkpoints)
+    glance = successor.glance if successor else None
+    return Surroundings(
+        own=own,
+        resume=resume.name if resume else None,
+        successor=successor.name if successor else None,
+        newest=newest.name if newest else None,
+        trainers_best=frozenset(filter(None, (_best_in_use(each, journal) for each in trainers))),
+        linked=linked,
+        linked_grafts=linked_grafts,
+        inputs=inputs_among(entries, wanted),
+        ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(entries, resume)),
+        unpublished=frozenset(each.name for each in uploads.unpublished(entries)),
+        fp32_share=glance.fp32_values / glance.values if glance else 0.0,
+        value_count=glance.values if glance else 0,
+    )
+
+
+def with_source(entries: list[Entry]) -> list[Checkpoint]:
+    """What clean-up left can look like a checkpoint, in a layout that has no end marker."""
+    return [entry.checkpoint for entry in entries if entry.facts.saved or entry.state in (State.PENDING, State.GRAFTED)]
+
+
+def inputs_among(entries: list[Entry], wanted: Wanted | None) -> frozenset[str]:
+    users = [each for each in (*(entry.manifest for entry in entries), wanted) if each]
+    locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
+    folders = {folder for each in locations if each.startswith("/") for folder in [Path(each).resolve()]}
+    folders |= {folder.parent for folder in folders}
+    return frozenset(entry.name for entry in entries if entry.checkpoint.path.resolve() in folders)
+
+
+def deletable_files(entry: Entry) -> tuple[list[str], bool]:
+    """In the order of deletion, and whether the weights stay. A symlink is the user's doing, and stays."""
+    checkpoint = entry.checkpoint
+    if entry.remnants:
+        return list(entry.remnants), False
+    own = {name for name in entry.facts.saved & checkpoint.own_files.keys() if _is_file(checkpoint, name)}
+    weights = {*checkpoint.weight_files} if own else set()
+    is_read = {*checkpoint.gathered_files} or weights
+    if not is_read or not is_read <= own:
+        return [name for name in checkpoint.optimizer_files if name in own and "/" not in name], True
+    # The end markers go first: from then on, nothing takes the folder for a checkpoint.
+    markers = checkpoint.end_markers
+    return [
+        *(each for each in markers if each in own),
+        *sorted(own - {*markers}, key=lambda name: (name not in weights, name)),
+    ], False
+
+
+def _own(entry: Entry, ordinal: int, history: dict[int, float], metric: str) -> Own:
+    checkpoint, (names, keeps_weights) = entry.checkpoint, deletable_files(entry)
+    found = checkpoint.contents
+    is_adapter = any(name.startswith("adapter_") for name in checkpoint.gathered_files)
+    kept = (*SETTINGS_FILES, STATE, *(checkpoint.gathered_files if is_adapter else ()))
+    return Own(
+        step=checkpoint.step,
+        ordinal=checkpoint.ordinal or ordinal,
+        written_ns=checkpoint.written_ns if entry.facts.saved else 0,
+        files={name: found[name].st_size // max(found[name].st_nlink, 1) for name in names},
+        keeps_weights=keeps_weights,
+        small_bytes=sum(found[name].st_size for name in kept if name in found),
+        is_adapter=is_adapter,
+        is_behind_link=checkpoint.path.is_symlink() or entry.graft.is_symlink(),
+        logged_score=history.get(checkpoint.step or -1, checkpoint.own_score(metric)),
+    )
+
+
+def _best_in_use(newest: Checkpoint, journal: Journal) -> str | None:
+    """Trainer loads its best after the last save. That is over once we saw it exit, or it has saved its final model."""
+    if not (best := newest.needed_by_trainer) or not newest.is_end_of_run:
+        return best
+    final = [(journal.root / name).stat().st_mtime_ns for name in weight_files(journal.root)[:1]]
+    return None if max([journal.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
+
+
+def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], dict[str, str]]:
+    """By the name of the checkpoint that they lead to: those to its own files, and those to its graft."""
+    names, real_root = {each.name for each in checkpoints}, root.resolve()
+    links = [each.path / name for each in checkpoints for name in _links_in(each)]
+    links += _links_under(root, {*names, ".regraft"}, _LINK_DEPTH)
+    to_sources: dict[str, str] = {}
+    to_grafts: dict[str, str] = {}
+    for link in links:
+        target = Path(os.path.realpath(link))
+        parts = target.relative_to(real_root).parts if target.is_relative_to(real_root) and target.exists() else ()
+        if parts and parts[0] in names:
+            is_graft = len(parts) > 1 and is_graft_or_its_sibling(parts[1])
+            for found in [to_grafts] if is_graft else [to_sources] if parts[1:] else [to_sources, to_grafts]:
+                found.setdefault(parts[0], str(link.relative_to(root)))
+    return to_sources, to_grafts
+
+
+def _links_in(checkpoint: Checkpoint) -> list[str]:
+    return [name for name, status in checkpoint.contents.items() if stat.S_ISLNK(status.st_mode)]
+
+
+def _links_under(folder: Path, left_out: set[str], depth: int) -> Iterator[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in list(entries):
+            if entry.is_symlink():
+                yield Path(entry.path)
+            elif depth > 1 and entry.name not in left_out and entry.is_dir():
+                yield from _links_under(Path(entry.path), set(), depth - 1)
+
+
+def _is_file(checkpoint: Checkpoint, name: str) -> bool:
+    return stat.S_ISREG(checkpoint.contents[name].st_mode)

@@ -1,0 +1,53 @@
+"""The checkpoint that a run can go on from: whole, and not diverged. Reading all of its values is done once."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.checkpoints.discovery import find_checkpoints, resume_point
+from regraft.checkpoints.model_files import fingerprint
+from regraft.root.journal import Journal, MarkKind
+
+log = logging.getLogger(__name__)
+
+
+def resume_in(journal: Journal, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """By what is known so far."""
+    return resume_point([each for each in checkpoints if not _is_marked(each, journal, "diverged")])
+
+
+def successor_in(journal: Journal, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The one that makes older ones dispensable: the resume checkpoint, or else the newest with sound weights."""
+    numbered = (each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete)
+    sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, journal, "diverged"))
+    return resume_in(journal, checkpoints) or next(sound, None)
+
+
+def settle(root: Path) -> None:
+    """Read the resume checkpoint's values, and those of the one before for as long as they are not finite."""
+    journal, checkpoints = Journal(root), find_checkpoints(root)
+    while (chosen := resume_in(journal, checkpoints)) and not prove_finite(chosen, journal):
+        checkpoints.remove(chosen)
+
+
+def is_known_finite(checkpoint: Checkpoint, journal: Journal) -> bool:
+    return _is_marked(checkpoint, journal, "finite")
+
+
+def prove_finite(checkpoint: Checkpoint, journal: Journal) -> bool:
+    if is_known_finite(checkpoint, journal):
+        return True
+    before = fingerprint(checkpoint.path)
+    if problem := checkpoint.why_diverged():
+        log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
+    journal.forget(checkpoint.name, "finite", "diverged")
+    journal.mark(checkpoint.name, "diverged" if problem else "finite", before)
+    return not problem
+
+
+def _is_marked(checkpoint: Checkpoint, journal: Journal, kind: MarkKind) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(keys := journal.keys(checkpoint.name, kind)) and fingerprint(checkpoint.path) in keys
+    return False

@@ -1,0 +1,81 @@
+"""The arithmetic once more, in numpy. It shares no code with the other kernels, so it can check what they wrote."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from regraft.weights.dtypes import BF16, DType
+from regraft.weights.recipe import Formula, Span
+
+_STEP = 1 << 17  # Values at a time: the temporaries then stay in the CPU's cache.
+
+
+class NumpyKernel:
+    """Unlike the others, it does not look for results that are not finite."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
+        if not hasattr(self._local, "floats"):
+            self._local.floats = np.empty((4, _STEP), np.float32)
+        stored = [_as_array(buffer, tensor.dtype) for buffer, tensor in zip(inputs, span.inputs, strict=True)]
+        results = _as_array(out, dtype)
+        with np.errstate(all="ignore"):
+            for start in range(0, len(results), _STEP):
+                result = results[start : start + _STEP]
+                a, b, c, spare = self._local.floats[:, : len(result)]
+                for source, floats in zip(stored, (a, b, c), strict=False):
+                    _widen(source[start : start + _STEP], floats)
+                _compute(span, a, b, c)
+                _narrow(a, result, spare)
+        return True
+
+
+def _as_array(buffer: memoryview, dtype: DType) -> Any:
+    """numpy has no bf16, so those values are 16-bit words."""
+    return np.frombuffer(buffer, np.uint16 if dtype == BF16 else dtype.torch_name)
+
+
+def _widen(stored: Any, floats: Any) -> None:
+    if stored.dtype == np.uint16:
+        bits = floats.view(np.uint32)
+        bits[:] = stored
+        bits <<= 16
+    else:
+        floats[:] = stored
+
+
+def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
+    """Leaves the result in `a`."""
+    scale = np.float32(span.scale)
+    match span.formula:
+        case Formula.ADD | Formula.ADD_DIFFERENCE:
+            if span.formula is Formula.ADD_DIFFERENCE:
+                b -= c
+            b *= scale
+            a += b
+        case Formula.PAIR:
+            a -= b
+            a += c
+        case Formula.SCALED_PAIR:
+            a -= b
+            c *= scale
+            b *= np.float32(1 - span.scale)
+            c += b
+            a += c
+
+
+def _narrow(floats: Any, result: Any, spare: Any) -> None:
+    if result.dtype != np.uint16:
+        result[:] = floats
+        return
+    bits, is_odd = floats.view(np.uint32), spare.view(np.uint32)
+    np.right_shift(bits, 16, out=is_odd)
+    is_odd &= 1
+    bits += is_odd
+    bits += 0x7FFF
+    bits >>= 16
+    result[:] = bits

@@ -1,0 +1,104 @@
+"""Runs commands with no Prefect and no children, each in a fork of one warm process, so that thousands
+are affordable. It imports no torch, and also runs the first release."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+_NEVER_REACHED = 99
+
+
+class Direct:
+    """`source` is the `src` folder of another checkout to run."""
+
+    def __init__(self, source=None):
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | ({"PYTHONPATH": str(source)} if source else {})
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._server = subprocess.Popen([sys.executable, "-m", __name__], cwd=REPOSITORY, env=env, **pipes)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._server.communicate()
+
+    def run(self, *arguments, fault=None, at=0):
+        """Its exit status and output. With a `fault`, as in faults.py, the status is None if that was never reached."""
+        print(json.dumps([list(map(str, arguments)), fault, at]), file=self._server.stdin, flush=True)
+        status, output = json.loads(self._server.stdout.readline())
+        assert "Traceback" not in output, output
+        return None if status == _NEVER_REACHED else status, output
+
+
+def merge_here(name, root, watch, cleanup, config, redo_final=False):
+    """In place of `run_flow`."""
+    from regraft.config import with_cleanup
+    from regraft.merging.outcome import conclude
+    from regraft.merging.watcher import Steps, Watcher
+    from regraft.merging.work import Work
+
+    config = with_cleanup(config, cleanup)
+    work = Work(Path(root), None, config.graft, config.merge, config.retention, None, config.publish)
+    work.redo_final, work._call = redo_final, lambda subject, call, *_, **__: call()
+    work.prepare(config.model)
+
+    def graft(checkpoint):
+        return work.graft(checkpoint) and work.verify(checkpoint)
+
+    watcher = Watcher(work, Steps(graft, work.clean_up, work.evaluate, work.publish, work.back_up))
+    watcher.run()
+    return conclude(work, watcher, "once")
+
+
+def _in_a_fork(arguments, fault, at, output):
+    from regraft.cli import main
+    from tests.support.faults import arm
+
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    changes_left = iter(range(at, 0, -1))
+    if fault:
+        arm(fault, changes_left)
+    try:
+        status = main(arguments)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    os._exit(_NEVER_REACHED if next(changes_left, None) else status)
+
+
+def _serve():
+    import gc
+    import pkgutil
+    from importlib import import_module
+    from types import SimpleNamespace
+
+    import regraft.cli.merging
+    from regraft.config import MergeConfig
+    from regraft.merging import work
+
+    sys.modules["regraft.tasks.embedded"] = SimpleNamespace(run_flow=merge_here)
+    work.send_progress = None
+    for package in ("merging", "retention", "weights"):
+        for module in pkgutil.iter_modules([str(Path(regraft.__file__).with_name(package))]):
+            if module.name not in ("low_rank", "torch_kernel"):
+                import_module(f"regraft.{package}.{module.name}")
+    MergeConfig().model_dump()
+    gc.freeze()
+    for line in sys.stdin:
+        with tempfile.TemporaryFile() as output:
+            if not (child := os.fork()):
+                _in_a_fork(*json.loads(line), output)
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            output.seek(0)
+            print(json.dumps([status, output.read().decode(errors="replace")]), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
