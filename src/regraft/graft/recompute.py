@@ -38,13 +38,15 @@ def check_against_source(folder: Path, manifest: Manifest, plan: Plan) -> None:
         if stored is None or (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
             raise DamagedOutputError(f"{folder}: lacks {tensor.name} as {checkpoint} has it.")
         for span in tensor.spans:
-            for start, count in _places(span):
-                inputs = [memoryview(each.read(start, count)) for each in span.inputs]
-                expected = memoryview(bytearray(count * tensor.dtype.size)) if tensor.dtype.floating else inputs[0]
-                if tensor.dtype.floating:
-                    kernel(span, inputs, tensor.dtype, expected)
-                if stored.read(start, count) != expected.obj:
-                    raise DamagedOutputError(f"{folder}: {tensor.name} is not what grafting {checkpoint} gives.")
+            places = _places(span)
+            actual, *inputs = (
+                bytearray().join(each.read(*place) for place in places) for each in (stored, *span.inputs)
+            )
+            expected = bytearray(len(actual)) if tensor.dtype.floating else inputs[0]
+            if tensor.dtype.floating:
+                kernel(span, [memoryview(each) for each in inputs], tensor.dtype, memoryview(expected))
+            if actual != expected:
+                raise DamagedOutputError(f"{folder}: {tensor.name} is not what grafting {checkpoint} gives.")
 
 
 def _places(span: Span) -> list[tuple[int, int]]:

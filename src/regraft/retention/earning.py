@@ -53,10 +53,9 @@ def earn_source(
         journal.mark(entry.name, "damaged", manifest_key(entry.graft))
         raise
     journal.mark(entry.name, "read-back", read_back_key(entry.graft, manifest))
-    folder, recording = (
-        record_folder(source.folder, manifest),
-        Recording(plan, entry.graft, manifest, settings.undo == "exact"),
-    )
+    folder = record_folder(source.folder, manifest)
+    recording = Recording(plan, entry.graft, manifest, exact=settings.undo == "exact")
+    del plan  # With many tensors, the record needs its memory.
     if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
         discard(folder)
     if settings.undo != "none" and not folder.is_dir():

@@ -55,7 +55,9 @@ def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileReco
         return process_blocks(path.stat().st_size, lambda: file.read, advance)
 
 
-def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Advance) -> FileRecord:
+def process_blocks(
+    size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int = THREADS
+) -> FileRecord:
     """Run a worker for each thread over all blocks of a file of `size` bytes, and hash what they produce."""
     offsets = range(0, size, BLOCK_BYTES)
     digests = bytearray(16 * len(offsets))
@@ -80,7 +82,7 @@ def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Adva
             failures.append(error)
             halt.set()
 
-    threads = [threading.Thread(target=work) for _ in range(min(THREADS, len(offsets)))]
+    threads = [threading.Thread(target=work) for _ in range(min(most_threads, len(offsets)))]
     reported = 0
     try:
         for thread in threads:

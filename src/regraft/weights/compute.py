@@ -34,9 +34,10 @@ def scratch(size: int) -> memoryview:
 class Computer:
     """One for each thread."""
 
-    def __init__(self, kernel: Kernel, *, refuse_non_finite: bool = True) -> None:
+    def __init__(self, kernel: Kernel, *, refuse_non_finite: bool = True, chunk_values: int = CHUNK_VALUES) -> None:
         self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
-        self._buffers = [scratch(8 * CHUNK_VALUES) for _ in range(3)]
+        self._chunk_values = chunk_values
+        self._buffers = [scratch(8 * chunk_values) for _ in range(3)]
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
         """Fill `out` with the tensor's values from flat index `start` on."""
@@ -44,8 +45,8 @@ class Computer:
         stop = start + len(out) // size
         for span in tensor.spans:
             span_stop = min(stop, span.stop)
-            for first in range(max(start, span.start), span_stop, CHUNK_VALUES):
-                count = min(CHUNK_VALUES, span_stop - first)
+            for first in range(max(start, span.start), span_stop, self._chunk_values):
+                count = min(self._chunk_values, span_stop - first)
                 self._fill_chunk(tensor, span, first, out[(first - start) * size :][: count * size])
 
     def _fill_chunk(self, tensor: OutputTensor, span: Span, first: int, out: memoryview) -> None:

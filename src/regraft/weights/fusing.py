@@ -1,24 +1,26 @@
 """Joins small neighbours into one long tensor. With thousands of experts, calls cost more than the values do."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice, zip_longest
 
 from regraft.weights.compute import CHUNK_VALUES
 from regraft.weights.recipe import OutputTensor, Span
 from regraft.weights.tensors import StoredTensor, Tensor
 from regraft.weights.views import joined
 
+_MOST_JOINED = 1024  # So that tensors which are made as they are asked for are not all held at once.
 
-def fused(tensors: Sequence[OutputTensor]) -> Iterator[OutputTensor]:
+
+def fused(tensors: Iterable[OutputTensor]) -> Iterator[OutputTensor]:
     """The same bytes, end to end."""
     for kind, group in groupby(tensors, _kind):
         if kind is None:
             yield from group
             continue
-        members = list(group)
-        inputs = tuple(map(_end_to_end, zip(*[each.spans[0].inputs for each in members], strict=True)))
-        first, count = members[0].spans[0], inputs[0].count
-        yield members[0]._replace(shape=(count,), spans=(Span(0, count, first.formula, inputs, first.scale),))
+        while members := list(islice(group, _MOST_JOINED)):
+            inputs = tuple(map(_end_to_end, zip(*[each.spans[0].inputs for each in members], strict=True)))
+            first, count = members[0].spans[0], inputs[0].count
+            yield members[0]._replace(shape=(count,), spans=(Span(0, count, first.formula, inputs, first.scale),))
 
 
 def _kind(tensor: OutputTensor) -> object:

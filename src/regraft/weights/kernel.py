@@ -6,12 +6,12 @@ half second of start-up, which is as long as a 2 GB graft takes on a fast disk.
 
 import ctypes
 import platform
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 
 from regraft.weights.dtypes import BF16, F16, F32, F64, DType
+from regraft.weights.jit import Jit, address
 from regraft.weights.recipe import Formula, Span
 
 _LANES = 16
@@ -30,29 +30,12 @@ def supports_this_cpu() -> bool:
 
 class FusedKernel:
     def __init__(self) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
-        )
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._compiled: dict[_Variant, Callable[..., int]] = {}
-        self._compiling = threading.Lock()
+        self._jit = Jit()
 
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
         variant = (span.formula, dtype, tuple([tensor.dtype for tensor in span.inputs]))
-        function = self._compiled.get(variant) or self._compile(variant)
-        addresses = [ctypes.addressof(ctypes.c_char.from_buffer(buffer)) for buffer in (out, *inputs)]
+        function, addresses = self._jit.function(_module, variant, _SIGNATURE), map(address, (out, *inputs))
         return not function(len(out) // dtype.size, span.scale, 1 - span.scale, *addresses, *[0] * (3 - len(inputs)))
-
-    def _compile(self, variant: _Variant) -> Callable[..., int]:
-        with self._compiling:
-            if variant not in self._compiled:
-                name = f"kernel{len(self._compiled)}"
-                self._engine.add_module(llvm.parse_assembly(_module(name, variant)))
-                self._engine.finalize_object()
-                self._compiled[variant] = _SIGNATURE(self._engine.get_function_address(name))
-        return self._compiled[variant]
 
 
 def _module(name: str, variant: _Variant) -> str:

@@ -55,8 +55,11 @@ def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
         case Formula.ADD | Formula.ADD_DIFFERENCE:
             if span.formula is Formula.ADD_DIFFERENCE:
                 b -= c
-            b *= scale
-            a += b
+            if scale == -1:
+                a -= b
+            else:
+                b *= scale
+                a += b
         case Formula.PAIR:
             a -= b
             a += c

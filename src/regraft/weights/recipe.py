@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from regraft.weights.dtypes import DType
+from regraft.weights.dtypes import BY_NAME, DType
 from regraft.weights.tensors import Shape, Tensor
+
+_AS_INTEGERS = {name: dtype._replace(floating=False) for name, dtype in BY_NAME.items()}
 
 
 class Formula(Enum):
@@ -41,8 +43,9 @@ class OutputTensor(NamedTuple):
 
 def verbatim(name: str, tensor: Tensor) -> OutputTensor:
     """The same bytes. Calling its dtype an integer keeps them out of the kernel."""
-    dtype = tensor.dtype._replace(floating=False)
-    return OutputTensor(name, dtype, tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),))
+    return OutputTensor(
+        name, _AS_INTEGERS[tensor.dtype.name], tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
+    )
 
 
 class Kernel(Protocol):

@@ -16,7 +16,7 @@ class StridedView(Tensor):
 
     def __init__(self, source: Tensor, offset: int, shape: Shape, strides: Shape) -> None:
         super().__init__(source.dtype, shape, source.origin)
-        self._source, self._offset = source, offset
+        self.source, self._offset = source, offset
         # Innermost first. The leading axes whose values are adjacent make up one run.
         self._axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1][::-1]
         self._run = 1
@@ -28,14 +28,19 @@ class StridedView(Tensor):
             self._gather(start, buffer)
             return
         while buffer:
-            outer, within = divmod(start, self._run)
-            position = self._offset + within
-            for size, stride in self._axes:
-                outer, index = divmod(outer, size)
-                position += index * stride
-            piece = buffer[: (self._run - within) * self.dtype.size]
-            self._source.read_into(position, piece)
+            position, adjacent = self.place_of(start)
+            piece = buffer[: adjacent * self.dtype.size]
+            self.source.read_into(position, piece)
             buffer, start = buffer[len(piece) :], start + len(piece) // self.dtype.size
+
+    def place_of(self, start: int) -> tuple[int, int]:
+        """Where that value lies in `source`, and how many from there on are adjacent in both."""
+        outer, within = divmod(start, self._run)
+        position = self._offset + within
+        for size, stride in self._axes:
+            outer, index = divmod(outer, size)
+            position += index * stride
+        return position, self._run - within
 
     def _gather(self, start: int, buffer: memoryview) -> None:
         import numpy as np
@@ -53,7 +58,7 @@ class StridedView(Tensor):
         while done < len(out):
             first = int(positions[done])
             stop = int(np.searchsorted(positions, first + _GATHER_WINDOW))
-            window = np.frombuffer(self._source.read(first, int(positions[stop - 1]) - first + 1), words)
+            window = np.frombuffer(self.source.read(first, int(positions[stop - 1]) - first + 1), words)
             out[order[done:stop]] = window[positions[done:stop] - first]
             done = stop
 
@@ -92,13 +97,15 @@ def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
 
 def place_in(view: Tensor, tensors: Container[Tensor]) -> tuple[Tensor, int] | None:
     """The one of `tensors` in which the view's values lie end to end, and the flat index of the first."""
-    offset = 0
+    start, count = 0, view.count
     while view not in tensors:
-        if not isinstance(view, StridedView) or view._axes:
+        if not isinstance(view, StridedView) or not count:
             return None
-        offset += view._offset
-        view = view._source
-    return view, offset
+        start, adjacent = view.place_of(start)
+        if adjacent < count:
+            return None
+        view = view.source
+    return view, start
 
 
 class Zeros(Tensor):

@@ -3,27 +3,30 @@
 The record lists the pieces by name and offset, so reading it needs neither the graft's plan nor transformers.
 """
 
+import io
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import groupby
+from functools import lru_cache
+from itertools import groupby, starmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import zstandard
 
 from regraft.graft.matching import Tensors
 from regraft.graft.plan import Plan
-from regraft.weights.compute import Computer
+from regraft.weights.compute import CHUNK_VALUES, Computer
 from regraft.weights.dtypes import BF16, BY_NAME, F32, SAVE_DTYPES, DType
 from regraft.weights.fusing import fused
-from regraft.weights.recipe import Formula, OutputTensor, Span, verbatim
+from regraft.weights.recipe import Formula, Kernel, OutputTensor, Span, verbatim
 from regraft.weights.samples import look_alike
 from regraft.weights.tensors import Shape, Tensor
 from regraft.weights.views import Zeros, part_of, place_in
 from regraft.weights.writer import filler
 
-Place = tuple[str, int]  # A tensor's name, and a flat index in it.
+Place = tuple[str | None, int]  # A tensor's name, or None if it is the checkpoint's own; and a flat index in it.
+Shared = TypeVar("Shared")
 Filler = Callable[[Computer, int, memoryview], None]
 
 
@@ -46,6 +49,11 @@ class Described(NamedTuple):
     pieces: Sequence[Piece]
 
 
+def computer(kernel: Kernel) -> Computer:
+    """A prediction may overflow, and is then merely a poor one."""
+    return Computer(kernel, refuse_non_finite=False, chunk_values=CHUNK_VALUES // 2)
+
+
 def roles_in(plan: Plan) -> tuple[str, ...]:
     """In the order of a piece's `donors`."""
     return tuple(plan.lineup.opened)[::-1]
@@ -56,18 +64,31 @@ def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
     own, pieces = plan.lineup.weights.tensors, _pieces(plan)
     described = []
     for name, tensor in own.items():
-        dtype, found = BF16 if name in rounded else tensor.dtype, pieces.get(tensor, [])
+        dtype, found = BF16 if name in rounded else tensor.dtype, pieces.get(name, ())
         if dtype not in SAVE_DTYPES.values():
-            found = []
+            found = ()
         elif not found and plan.report.tied and len(tensor.shape) == 2:  # The graft stores a tied head once.
-            found = next((each for twin, each in pieces.items() if look_alike(twin, tensor)), [])
-        described.append(Described(name, dtype, tensor.shape, sorted(found)))
+            twins = (twin for twin in pieces if look_alike(own[twin], tensor))
+            found = next((tuple(_of(twin, piece) for piece in pieces[twin]) for twin in twins), ())
+        described.append(Described(name, dtype, tensor.shape, _shared(tuple(sorted(found)))))
     return sorted(described, key=lambda each: -each.dtype.size)
 
 
-def _pieces(plan: Plan) -> dict[Tensor, list[Piece]]:
+def _of(name: str, piece: Piece) -> Piece:
+    """With that tensor's name spelled out, so that the piece can serve another."""
+    graft, *donors = ((other or name, offset) for other, offset in (piece.graft, *piece.donors))
+    return piece._replace(graft=graft, donors=tuple(donors))
+
+
+@lru_cache(maxsize=1024)
+def _shared(value: Shared) -> Shared:
+    """Thousands of experts have the same few shapes and pieces, so one object serves them all."""
+    return value
+
+
+def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
     lineup, roles = plan.lineup, roles_in(plan)
-    own = {*lineup.weights.tensors.values()}
+    own = {tensor: name for name, tensor in lineup.weights.tensors.items()}
     names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in roles}
 
     def donors_at(name: str, span: Span) -> tuple[Place, ...]:
@@ -82,7 +103,7 @@ def _pieces(plan: Plan) -> dict[Tensor, list[Piece]]:
             places.append((names[role][found[0]], found[1] + span.start))
         return tuple(places)
 
-    pieces: dict[Tensor, list[Piece]] = {}
+    pieces: dict[str, tuple[Piece, ...]] = {}
     for output in plan.tensors:
         ours = lineup.target.get(output.name)
         if ours is None or not output.dtype.floating or (found := place_in(ours, own)) is None:
@@ -93,9 +114,13 @@ def _pieces(plan: Plan) -> dict[Tensor, list[Piece]]:
             # Where the graft has the instruct model's values, taking all of the residual off gives the base's.
             scale = (0.0 if span.inputs[0] is ours else 1.0) if is_copy else span.scale
             if span.start < span.stop:
-                donors = donors_at(output.name, span) if scale else ()
-                piece = Piece(found[1] + span.start, span.stop - span.start, scale, (output.name, span.start), donors)
-                pieces.setdefault(found[0], []).append(piece)
+                name, places = (
+                    own[found[0]],
+                    [(output.name, span.start), *(donors_at(output.name, span) if scale else ())],
+                )
+                graft, *donors = ((None if other == name else other, offset) for other, offset in places)
+                piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(donors))
+                pieces[name] = _shared((*pieces.get(name, ()), piece))
     return pieces
 
 
@@ -106,17 +131,17 @@ def by_word_size(described: Sequence[Described]) -> Iterator[tuple[int, list[Des
 
 def predictor(group: Sequence[Described], graft: Tensors, donors: Mapping[str, Tensors]) -> Filler:
     """Raises LookupError or ValueError if a tensor that it needs is missing, or too small."""
-    return filler(b"", list(fused([part for each in group for part in _predicted(each, graft, donors)])))
+    return filler(b"", list(fused(part for each in group for part in _predicted(each, graft, donors))))
 
 
 def truth(group: Sequence[Described], own: Tensors) -> Filler:
     """The checkpoint's values, as they are to come back."""
-    outputs = [
+    outputs = (
         verbatim(each.name, tensor)
         if (tensor := own[each.name]).dtype != F32 or each.dtype == F32
         else OutputTensor(each.name, each.dtype, each.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),))
         for each in group
-    ]
+    )
     return filler(b"", list(fused(outputs)))
 
 
@@ -128,20 +153,20 @@ def _predicted(tensor: Described, graft: Tensors, donors: Mapping[str, Tensors])
     for piece in tensor.pieces:
         if piece.start > reached:
             yield zeros(piece.start - reached)
-        span = undoing(piece, graft, donors)
+        span = _undoing(tensor.name, piece, graft, donors)
         yield OutputTensor(tensor.name, tensor.dtype, (piece.count,), (span,))
         reached = piece.start + piece.count
     if rest := math.prod(tensor.shape) - reached:
         yield zeros(rest)
 
 
-def undoing(piece: Piece, graft: Tensors, donors: Mapping[str, Tensors]) -> Span:
+def _undoing(name: str, piece: Piece, graft: Tensors, donors: Mapping[str, Tensors]) -> Span:
     """A pair and the fp32 residual that was extracted from it give the same bits, so either can stand for the other."""
 
     def stretch(tensors: Tensors, place: Place) -> Tensor:
-        tensor = tensors[place[0]]
+        tensor = tensors[place[0] or name]
         if not tensor.dtype.floating:
-            raise ValueError(f"{place[0]} holds integers")
+            raise ValueError(f"{name} holds integers")
         return tensor if (place[1], piece.count) == (0, tensor.count) else part_of(tensor, place[1], (piece.count,))
 
     inputs, formula = [stretch(graft, piece.graft)], Formula.COPY
@@ -158,12 +183,16 @@ def stream_bytes(group: Sequence[Described]) -> int:
 
 
 def described_to_bytes(described: Sequence[Described]) -> bytes:
+    """A line of JSON for each."""
     rows = ([each.name, each.dtype.name, each.shape, each.pieces] for each in described)
-    return zstandard.compress(f"[{','.join(map(json.dumps, rows))}]".encode())
+    return zstandard.compress("\n".join(map(json.dumps, rows)).encode())
 
 
 def described_from_bytes(raw: bytes) -> list[Described]:
+    def piece(start: int, count: int, scale: float, graft: list[Any], donors: list[Any]) -> Piece:
+        return Piece(start, count, scale, tuple(graft), tuple(map(tuple, donors)))
+
     return [
-        Described(name, BY_NAME[dtype], tuple(shape), [Piece(*each) for each in pieces])
-        for name, dtype, shape, pieces in json.loads(zstandard.decompress(raw))
+        Described(name, BY_NAME[dtype], _shared(tuple(shape)), _shared(tuple(starmap(piece, pieces))))
+        for name, dtype, shape, pieces in map(json.loads, io.BytesIO(zstandard.decompress(raw)))
     ]

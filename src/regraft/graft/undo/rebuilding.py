@@ -18,7 +18,7 @@ from regraft.graft.undo.record import CORRECTIONS, TENSORS, UndoRecord, check_fi
 from regraft.graft.verify import changed_files
 from regraft.storage import read_small_file
 from regraft.weights.blocks import BLOCK_BYTES, THREADS
-from regraft.weights.compute import Computer, choose_kernel
+from regraft.weights.compute import choose_kernel
 from regraft.weights.corrections import CorrectionReader
 from regraft.weights.index import open_weights
 from regraft.weights.tensors import SourceFile, Tensor
@@ -60,7 +60,7 @@ class Rebuilder:
         self._predictors: list[dict[int, Filler]] = []
         self._untried, self._problems = self._open_candidates(), list[str]()
         # A reader's blocks straddle ours, so two threads want each one at about the same time.
-        self.block = cached(LRUCache(2 * THREADS), condition=threading.Condition())(self._new_block)
+        self.block = cached(LRUCache(THREADS + 2), condition=threading.Condition())(self._new_block)
 
     def tensors(self) -> Tensors:
         tensors: Tensors = {}
@@ -74,7 +74,7 @@ class Rebuilder:
     def fill(self, word_size: int, offset: int, block: memoryview) -> None:
         """One whole block, of the tensors of that width."""
         if not hasattr(self._local, "computer"):
-            self._local.computer = Computer(self._kernel, refuse_non_finite=False)
+            self._local.computer = prediction.computer(self._kernel)
         number, tried = self._first_block[word_size] + offset // BLOCK_BYTES, list[object]()
         while predictor := self._next_predictor(tried):
             predictor[word_size](self._local.computer, offset, block)

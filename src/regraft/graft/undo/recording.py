@@ -1,16 +1,9 @@
-"""Writes a record, and proves it: the weights are rebuilt from what will stay, and compared with the source.
-
-One kernel predicts for the writing and another for the proof, so a fault in either cannot pass.
-"""
+"""Writes a record, and proves it: the weights are rebuilt from what will stay, and compared with the source."""
 
 import os
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from regraft.checkpoints.model_files import (
     CONFIG,
@@ -24,12 +17,12 @@ from regraft.checkpoints.model_files import (
 from regraft.checkpoints.trainer import STATE
 from regraft.errors import InputError, PassingError
 from regraft.graft.manifest import MANIFEST, Manifest
-from regraft.graft.matching import Tensors
 from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
+from regraft.graft.sources import open_tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned
-from regraft.graft.undo.prediction import Described, Filler
+from regraft.graft.undo.correcting import compare_with_hashes, compare_with_source, write_corrections
 from regraft.graft.undo.rebuilding import Rebuilder, inputs_to_try
 from regraft.graft.undo.record import (
     CORRECTIONS,
@@ -43,41 +36,44 @@ from regraft.graft.undo.record import (
     staging_folder,
 )
 from regraft.storage import copy_synced, drop_from_cache, json_bytes, sync, sync_folders, write_synced
-from regraft.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks, record_of_file
-from regraft.weights.compute import Computer, choose_kernel, scratch
-from regraft.weights.corrections import CorrectionWriter
+from regraft.weights.blocks import record_of_file
 from regraft.weights.dtypes import F32
 from regraft.weights.index import open_weights
-from regraft.weights.numpy_kernel import NumpyKernel
 
 _BLOCK_OF_DISK = 4096
 
 
-@dataclass(frozen=True)
 class Recording:
-    """The record for the graft in `graft`, which `plan` made or would make. Unless `exact`, fp32 is rounded."""
+    """The record for the graft in `graft`, which `plan` made or would make. Unless `exact`, fp32 is rounded.
 
-    plan: Plan
-    graft: Path
-    manifest: Manifest
-    exact: bool
+    It holds on to little of the plan, which with many tensors is most of a graft's memory.
+    """
 
-    @cached_property
-    def rounded(self) -> set[str]:
-        """What a model keeps in fp32 on purpose, such as a router's bias, is not rounded."""
-        if self.exact or self.plan.lineup.is_adapter:
-            return set()
-        own = self.plan.lineup.weights.tensors
-        wide = {name for name, tensor in own.items() if tensor.dtype == F32}
-        return wide and wide - kept_in_fp32([own], self.plan.sources["checkpoint"].model_config())
+    def __init__(self, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
+        source, lineup = plan.sources["checkpoint"], plan.lineup
+        self._graft, self._own, self._kept = graft, lineup.weights.tensors, _kept_files(plan)
+        self._donors = {} if lineup.is_adapter else {role: plan.sources[role] for role in prediction.roles_in(plan)}
+        wide = set() if exact or lineup.is_adapter else {name for name, each in self._own.items() if each.dtype == F32}
+        # What a model keeps in fp32 on purpose, such as a router's bias, is not rounded.
+        self.rounded = wide and wide - kept_in_fp32([self._own], source.model_config())
+        self._described = None if lineup.is_adapter else prediction.describe(plan, self.rounded)
+        earlier = source.undo if isinstance(source, Cleaned) else None
+        self._record = UndoRecord(
+            checkpoint=plan.inputs["checkpoint"].fingerprint,
+            graft=graft_hash(manifest),
+            inputs={role: plan.inputs[role] for role in self._donors},
+            read_from=lineup.weights.read_from,
+            rounded=bool(self.rounded or (earlier and earlier.rounded)),
+            files={},
+            left=earlier.left if earlier else _unread_weights(source.folder),
+        )
 
     def measure(self) -> int:
         """The room that it needs. This takes as long as writing it does."""
         kept = (len(each) if isinstance(each, bytes) else each.stat().st_size for each in self._kept.values())
         sizes = [*kept, *[_BLOCK_OF_DISK] * 3]  # And two folders, and undo.json.
-        if not self.plan.lineup.is_adapter:
-            corrections, described = self._correct(None)
-            sizes += corrections, len(prediction.described_to_bytes(described))
+        if self._described:
+            sizes += self._correct(None), len(prediction.described_to_bytes(self._described))
         return sum(size + -size % _BLOCK_OF_DISK for size in sizes)
 
     def commit(self, folder: Path) -> None:
@@ -98,25 +94,14 @@ class Recording:
         for name, content in self._kept.items():
             (folder / KEPT / name).parent.mkdir(exist_ok=True)
             copy_synced(content, folder / KEPT / name)
-        roles: tuple[str, ...] = ()
-        if not self.plan.lineup.is_adapter:
+        if self._described:
             with (folder / CORRECTIONS).open("xb", buffering=0) as file:
-                _, described = self._correct(file.fileno())
+                self._correct(file.fileno())
                 os.fsync(file.fileno())
-            write_synced(folder / TENSORS, prediction.described_to_bytes(described))
-            roles = prediction.roles_in(self.plan)
-        source, names = self.plan.sources["checkpoint"], (path for path in folder.rglob("*") if path.is_file())
-        earlier = source.undo if isinstance(source, Cleaned) else None
-        record = UndoRecord(
-            checkpoint=self.plan.inputs["checkpoint"].fingerprint,
-            graft=graft_hash(self.manifest),
-            inputs={role: self.plan.inputs[role] for role in roles},
-            read_from=self.plan.lineup.weights.read_from,
-            rounded=bool(self.rounded or (earlier and earlier.rounded)),
-            files={str(path.relative_to(folder)): record_of_file(path) for path in sorted(names)},
-            left=earlier.left if earlier else _unread_weights(source.folder),
-        )
-        write_synced(folder / RECORD, record.to_bytes())
+            write_synced(folder / TENSORS, prediction.described_to_bytes(self._described))
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {str(path.relative_to(folder)): record_of_file(path) for path in paths}
+        write_synced(folder / RECORD, replace(self._record, files=files).to_bytes())
 
     def prove(self, folder: Path) -> None:
         """Raises unless the record in `folder`, as it is on the disk, gives the source back."""
@@ -125,80 +110,37 @@ class Recording:
         for name, content in self._kept.items():
             if isinstance(content, Path) and record.files.get(f"{KEPT}/{name}") != record_of_file(content):
                 raise differs
-        if self.plan.lineup.is_adapter:
+        if not self._described:
             check_files(folder, record)
             return
         drop_from_cache(folder / CORRECTIONS)
-        own, rebuilder = self.plan.lineup.weights.tensors, _rebuilder(folder, record, self.graft, {})
-        back = {each.name: each for group in rebuilder.groups.values() for each in group}
-        if back.keys() != own.keys() or not all(
-            each.shape == own[name].shape and (each.dtype == own[name].dtype) != (name in self.rounded)
-            for name, each in back.items()
-        ):
-            raise differs
-        kernel = choose_kernel(None)
+        compare_with_source(_rebuilder(folder, record, self._graft, {}), self._own, self.rounded, differs)
 
-        def comparing(size: int, true: Filler) -> BlockWork:
-            computer, buffer = Computer(kernel, refuse_non_finite=False), scratch(BLOCK_BYTES)
+    def _correct(self, descriptor: int | None) -> int:
+        assert self._described
+        donors = {role: open_tensors(source, role) for role, source in self._donors.items()}
+        return write_corrections(descriptor, self._described, self._own, open_weights(self._graft).tensors, donors)
 
-            def compare(offset: int, block: memoryview) -> None:
-                rebuilder.fill(size, offset, block)
-                true(computer, offset, expected := buffer[: len(block)])
-                if not np.array_equal(np.frombuffer(block, np.uint8), np.frombuffer(expected, np.uint8)):
-                    raise differs
 
-            return compare
-
-        for size, group in rebuilder.groups.items():
-            _over_blocks(rebuilder.sizes[size], partial(comparing, size, prediction.truth(group, own)))
-
-    def _correct(self, descriptor: int | None) -> tuple[int, list[Described]]:
-        """Writes the corrections, and returns their size."""
-        described, kernel = prediction.describe(self.plan, self.rounded), NumpyKernel()
-        groups = dict(prediction.by_word_size(described))
-        blocks = {size: -(prediction.stream_bytes(group) // -BLOCK_BYTES) for size, group in groups.items()}
-        writer, first_block = CorrectionWriter(descriptor, sum(blocks.values())), 0
-        graft, own = open_weights(self.graft).tensors, self.plan.lineup.weights.tensors
-        donors: dict[str, Tensors] = {role: self.plan.lineup.opened[role] for role in prediction.roles_in(self.plan)}
-
-        def correcting(size: int, first: int, true: Filler, predicted: Filler) -> BlockWork:
-            computer, buffer = Computer(kernel), scratch(BLOCK_BYTES)
-
-            def correct(offset: int, block: memoryview) -> None:
-                true(computer, offset, block)
-                predicted(computer, offset, guess := buffer[: len(block)])
-                writer.add(first + offset // BLOCK_BYTES, size, block, guess)
-
-            return correct
-
-        for size, group in groups.items():
-            fillers = prediction.truth(group, own), prediction.predictor(group, graft, donors)
-            _over_blocks(prediction.stream_bytes(group), partial(correcting, size, first_block, *fillers))
-            first_block += blocks[size]
-        return writer.size, described
-
-    @cached_property
-    def _kept(self) -> dict[str, Path | bytes]:
-        """All that a graft reads beside the weights, and the trainer's log."""
-        source, lineup = self.plan.sources["checkpoint"], self.plan.lineup
-        paths = [source.folder / name for name in (*SETTINGS_FILES, STATE)]
-        paths += source.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
-        if "auto_map" in source.model_config():
-            paths += (path for path in source.folder.glob("*.py") if not is_training_file(path.name))
-        if lineup.is_adapter:
-            paths += (source.folder / name for name in weight_files(source.folder))
-        kept: dict[str, Path | bytes] = {str(each.relative_to(source.folder)): each for each in paths if each.is_file()}
-        return kept | ({CONFIG: json_bytes(lineup.weights.config)} if lineup.weights.config else {})
+def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
+    """All that a graft reads beside the weights, and the trainer's log."""
+    source, lineup = plan.sources["checkpoint"], plan.lineup
+    paths = [source.folder / name for name in (*SETTINGS_FILES, STATE)]
+    paths += source.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
+    if "auto_map" in source.model_config():
+        paths += (path for path in source.folder.glob("*.py") if not is_training_file(path.name))
+    if lineup.is_adapter:
+        paths += (source.folder / name for name in weight_files(source.folder))
+    kept: dict[str, Path | bytes] = {str(each.relative_to(source.folder)): each for each in paths if each.is_file()}
+    return kept | ({CONFIG: json_bytes(lineup.weights.config)} if lineup.weights.config else {})
 
 
 def check_record(cleaned: Cleaned) -> None:
     """With no source to compare with: raises unless every block is rebuilt with the hash that the source had."""
     if cleaned.is_kept_whole:
         check_files(cleaned.undo_folder, cleaned.undo)
-        return
-    rebuilder = _rebuilder(cleaned.undo_folder, cleaned.undo, cleaned.graft, cleaned.given)
-    for size, length in rebuilder.sizes.items():
-        _over_blocks(length, partial(partial, rebuilder.fill, size))
+    else:
+        compare_with_hashes(_rebuilder(cleaned.undo_folder, cleaned.undo, cleaned.graft, cleaned.given))
 
 
 def verify_record(folder: Path) -> Path:
@@ -214,10 +156,6 @@ def verify_record(folder: Path) -> Path:
 
 def _rebuilder(folder: Path, record: UndoRecord, graft: Path, given: dict[str, str]) -> Rebuilder:
     return Rebuilder(folder, record, graft, inputs_to_try(record, given, only_given=False))
-
-
-def _over_blocks(length: int, new_worker: Callable[[], BlockWork]) -> None:
-    process_blocks(length, new_worker, lambda size: None)
 
 
 def _unread_weights(folder: Path) -> dict[str, int]:

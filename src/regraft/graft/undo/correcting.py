@@ -1,0 +1,79 @@
+"""The passes over a checkpoint's values: one writes the corrections, and one proves them against the source.
+
+One kernel predicts for the first and another for the second, so a fault in either cannot pass.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+import numpy as np
+
+from regraft.graft.matching import Tensors
+from regraft.graft.undo import prediction
+from regraft.graft.undo.prediction import Described, Filler
+from regraft.graft.undo.rebuilding import Rebuilder
+from regraft.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks
+from regraft.weights.compute import choose_kernel, scratch
+from regraft.weights.corrections import CorrectionWriter
+from regraft.weights.numpy_kernel import NumpyKernel
+
+_THREADS = 4  # Each holds twice the buffers of a graft's thread.
+
+
+def write_corrections(
+    descriptor: int | None, described: Sequence[Described], own: Tensors, graft: Tensors, donors: dict[str, Tensors]
+) -> int:
+    """Returns their size. With no `descriptor`, that is all it does."""
+    groups, kernel = dict(prediction.by_word_size(described)), NumpyKernel()
+    blocks = {size: math.ceil(prediction.stream_bytes(group) / BLOCK_BYTES) for size, group in groups.items()}
+    writer, first_block = CorrectionWriter(descriptor, sum(blocks.values())), 0
+
+    def correcting(size: int, first: int, true: Filler, predicted: Filler) -> BlockWork:
+        computer, buffer = prediction.computer(kernel), scratch(BLOCK_BYTES)
+
+        def correct(offset: int, block: memoryview) -> None:
+            true(computer, offset, block)
+            predicted(computer, offset, guess := buffer[: len(block)])
+            writer.add(first + offset // BLOCK_BYTES, size, block, guess)
+
+        return correct
+
+    for size, group in groups.items():
+        fillers = prediction.truth(group, own), prediction.predictor(group, graft, donors)
+        _over_blocks(prediction.stream_bytes(group), partial(correcting, size, first_block, *fillers))
+        first_block += blocks[size]
+    return writer.size
+
+
+def compare_with_source(rebuilder: Rebuilder, own: Tensors, rounded: Collection[str], differs: Exception) -> None:
+    back = {each.name: each for group in rebuilder.groups.values() for each in group}
+    if back.keys() != own.keys():
+        raise differs
+    for name, each in back.items():
+        if each.shape != own[name].shape or (each.dtype == own[name].dtype) == (name in rounded):
+            raise differs
+    kernel = choose_kernel(None)
+
+    def comparing(size: int, true: Filler) -> BlockWork:
+        computer, buffer = prediction.computer(kernel), scratch(BLOCK_BYTES)
+
+        def compare(offset: int, block: memoryview) -> None:
+            rebuilder.fill(size, offset, block)
+            true(computer, offset, expected := buffer[: len(block)])
+            if not np.array_equal(np.frombuffer(block, f"u{size}"), np.frombuffer(expected, f"u{size}")):
+                raise differs
+
+        return compare
+
+    for size, group in rebuilder.groups.items():
+        _over_blocks(rebuilder.sizes[size], partial(comparing, size, prediction.truth(group, own)))
+
+
+def compare_with_hashes(rebuilder: Rebuilder) -> None:
+    for size, length in rebuilder.sizes.items():
+        _over_blocks(length, partial(partial, rebuilder.fill, size))
+
+
+def _over_blocks(length: int, new_worker: Callable[[], BlockWork]) -> None:
+    process_blocks(length, new_worker, lambda size: None, _THREADS)

@@ -1,0 +1,35 @@
+"""Compiles LLVM IR for this CPU, in a few milliseconds. The functions run outside the GIL."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+class Jit:
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+        )
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self._compiled: dict[Hashable, Callable[..., int]] = {}
+        self._compiling = threading.Lock()
+
+    def function(self, write: Callable[[str, Any], str], variant: Hashable, signature: Any) -> Callable[..., int]:
+        """`write` is given a name and the `variant`, and returns a module with a function of that name."""
+        if (key := (write, variant)) not in self._compiled:
+            with self._compiling:
+                if key not in self._compiled:
+                    name = f"function{len(self._compiled)}"
+                    self._engine.add_module(llvm.parse_assembly(write(name, variant)))
+                    self._engine.finalize_object()
+                    self._compiled[key] = signature(self._engine.get_function_address(name))
+        return self._compiled[key]
+
+
+def address(buffer: memoryview | bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
