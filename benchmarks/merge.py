@@ -39,7 +39,8 @@ def compare(work):
         ).seconds
         shutil.rmtree(work / "out")
     read_from_disk()
-    ours = timed([REGRAFT, "merge", root, "--residual", residual, "--cleanup"], env=without_a_server(home))
+    no_undo = "--set=retention.undo=none"  # The script keeps no way back either. benchmarks/undo.py times that.
+    ours = timed([REGRAFT, "merge", root, "--residual", residual, "--cleanup", no_undo], env=without_a_server(home))
     states = [json.loads((folder / "residued/regraft.json").read_text())["kind"] for folder in folders]
     sources = [folder.name for folder in folders if (folder / "model.safetensors").exists()]
     assert (states, sources) == (["graft"] * CHECKPOINTS, [folders[-1].name])

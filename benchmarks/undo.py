@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 from benchmarks.families import CHECKPOINTS, FLOORS, evict, family, floor, parser_for, timed_with_cache
 from benchmarks.runs import add_training_state, without_a_server
@@ -12,6 +13,13 @@ from benchmarks.training import MODEL, write_config
 
 SPARE_MB = 50
 STEPS = 20
+# As PYTHON_BIN: each child of a merge notes its peak memory.
+INTERPRETER = """#!{python}
+import resource, runpy, sys
+if sys.argv[2] == "-m":
+    runpy.run_module(sys.argv[3], run_name="__main__")
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6, file=open({peaks!r}, "a"), flush=True)
+"""
 
 
 def record_shares(work):
@@ -54,12 +62,21 @@ def merges(folder, pair, rounds):
     return [summary(each) for each in zip(*([one("rounded"), one("none")] for _ in range(rounds)), strict=True)]
 
 
+def peak_of_children(folder, *arguments):
+    python, peaks = folder / "python", folder / "peaks"
+    python.write_text(INTERPRETER.format(python=sys.executable, peaks=str(peaks)))
+    python.chmod(0o755)
+    peaks.write_text("")
+    timed([REGRAFT, "merge", *arguments], env=without_a_server(folder / "prefect") | {"PYTHON_BIN": str(python)})
+    return max(map(float, peaks.read_text().split()))
+
+
 def one_checkpoint(folder, pair, rounds):
-    """A graft's timing, a clean-up's, and for each state of the cache an ungraft's and the floor's."""
+    """Peak memory, ours and a graft's; and for each state of the cache, the floor's timing and an ungraft's."""
     root, out = new_run(folder, 2), folder / "out"
     checkpoint = root / "checkpoint-1"
-    graft = timed([REGRAFT, "graft", checkpoint, "--out", checkpoint / "residued", *pair])
-    clean, ungrafts = timed([REGRAFT, "clean", root]), {}
+    graft, ungrafts = timed([REGRAFT, "graft", checkpoint, "--out", checkpoint / "residued", *pair]), {}
+    grafting, cleaning = (peak_of_children(folder, root, *pair, *flags) for flags in ([], ["--cleanup"]))
     inputs = [checkpoint / "residued", folder / "base", folder / "instruct"]
     for cache, ways in FLOORS.items():
         way = min(ways, key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
@@ -68,7 +85,8 @@ def one_checkpoint(folder, pair, rounds):
         ungrafts[cache] = [summary(each) for each in zip(*timings, strict=True)]
     for each in (root, out):
         shutil.rmtree(each)
-    return graft, clean, ungrafts
+    peaks = {"clean-up's child": (cleaning, grafting), "ungraft": (ungrafts["warm"][1].peak_mb, graft.peak_mb)}
+    return peaks, ungrafts
 
 
 def main():
@@ -84,17 +102,14 @@ def main():
         with family(arguments, name) as folder:
             pair = ["--base", folder / "base", "--instruct", folder / "instruct"]
             if "ungraft" in arguments.parts:
-                graft, clean, ungrafts = one_checkpoint(folder, pair, arguments.rounds)
-                print(name, f"graft {graft}; clean {clean}", flush=True)
+                peaks, ungrafts = one_checkpoint(folder, pair, arguments.rounds)
                 for cache, (least, ours) in ungrafts.items():
                     print(name, cache, f"ungraft {ours}; the floor {least}", flush=True)
                     ratio = ours.seconds / least.seconds
                     targets.append((f"{name}, {cache}: ungraft within 1.5× the floor", f"{ratio:.2f}×", ratio <= 1.5))
-                for command, peak in (("clean", clean), ("ungraft", ungrafts["warm"][1])):
-                    more = peak.peak_mb - graft.peak_mb
-                    targets.append(
-                        (f"{name}: {command} within {SPARE_MB} MB of a graft", f"{more:+.0f}", more <= SPARE_MB)
-                    )
+                for what, (ours, grafts) in peaks.items():
+                    figure, is_met = f"{ours:.0f} against {grafts:.0f}", ours <= grafts + SPARE_MB
+                    targets.append((f"{name}: {what} within {SPARE_MB} MB of a graft's", figure, is_met))
             if "merge" in arguments.parts and name == "1.9GB":
                 recording, plain = merges(folder, pair, arguments.rounds)
                 shutil.rmtree(folder / "undo")

@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from regraft.errors import explaining_os_errors
 from regraft.graft.manifest import MANIFEST
 from regraft.publish.backup import COPY
 from regraft.publish.store import inside
@@ -34,7 +35,9 @@ def has_receipts(root: Path) -> bool:
 def audit_receipts(root: Path) -> None:
     """Forget each receipt whose files are missing there, or of another size. It takes one listing a destination."""
     uploads = Uploads(root)
-    claims = [claim for entry in survey(root, None) for claim in _claims(entry, uploads)] if has_receipts(root) else []
+    with explaining_os_errors(root):
+        entries = survey(root, None) if has_receipts(root) else []
+        claims = [claim for entry in entries for claim in _claims(entry, uploads)]
     for url, group in groupby(sorted(claims, key=lambda claim: claim.receipt.url), lambda claim: claim.receipt.url):
         with reaching(url) as store:
             there = store.listing("")
