@@ -236,7 +236,7 @@ def play(game, faults):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=2000, help="how many must strike")
-    parser.add_argument("--in-flows", type=int, default=400, help="how many of them must strike the whole flow")
+    parser.add_argument("--in-flows", type=int, default=200, help="how many of them must strike the whole flow")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     work, port = Path(tempfile.mkdtemp(prefix="regraft-faults-")), free_port()

@@ -28,7 +28,7 @@ graft:
 
 # evaluate: {}  # Score each graft, and link the winner as `best`.
 
-# retention: {}  # Delete an older checkpoint's files once its graft is verified.
+# retention: {}  # Delete an older checkpoint's files once its graft is verified. `regraft ungraft` undoes it.
 
 # publish:
 #   to: hf://OWNER/NAME  # Or s3://bucket/run, or a folder.

@@ -74,6 +74,14 @@ def test_a_new_key_does_not_depend_on_how_python_spells_the_facts():
     assert len({key_of(each) for each in (0, False, "0", None, 0.5)}) == 5
 
 
+def test_an_undo_record_of_version_1_gives_its_weights_back(stored, cli, tmp_path):
+    """`regraft clean --set retention.undo=exact` wrote it, for this checkpoint."""
+    folder, record = stored / "run/checkpoint-4", tmp_path / "record"
+    shutil.unpack_archive(ARCHIVE.with_name("undo-record-1.tar.gz"), record, filter="data")
+    cli("ungraft", folder, "--record", record, "--out", tmp_path / "back")
+    assert_same(weights(tmp_path / "back"), weights(folder))
+
+
 def test_what_it_cleaned_up_has_no_record_and_what_it_grafted_gets_one(stored, cli, tmp_path):
     assert "no undo record" in cli("ungraft", stored / "run/checkpoint-2", "--out", tmp_path / "back", status=1)
     cli("ungraft", stored / "run/checkpoint-2", "--out", tmp_path / "approximate", "--approximate")

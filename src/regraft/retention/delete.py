@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regraft.checkpoints.model_files import may_hold_weights
+from regraft.checkpoints.model_files import fingerprint, may_hold_weights
 from regraft.errors import BusyError, PassingError, RegraftError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.sources import Donors
@@ -88,8 +88,9 @@ class _Deletion:
             parts.append(self._delete_source(settings, donors, keeps_graft=not decision.deletes_graft))
         if decision.deletes_graft:
             parts.append(self._delete_graft())
-        log.info("%s: deleted %s, and freed %s", self.entry.name, " and ".join(parts), size_text(self.freed))
-        return self.freed
+        freed = max(self.freed, 0)  # Weights that another folder shares free less than their record takes.
+        log.info("%s: deleted %s, and freed %s", self.entry.name, " and ".join(parts), size_text(freed))
+        return freed
 
     def _delete_source(self, settings: RetentionSettings, donors: Donors | None, *, keeps_graft: bool) -> str:
         from regraft.retention import earning  # It imports numpy, which a mere plan does not need.
@@ -97,6 +98,8 @@ class _Deletion:
         entry, journal, checkpoint = self.entry, self.journal, self.entry.checkpoint
         names, keeps_weights = deletable_files(entry)
         listing = listing_of(checkpoint.path, names)
+        if fingerprint(checkpoint.path) != entry.fingerprint:
+            raise BusyError(f"{checkpoint.path}: changed since the plan was made")
         undo = record_folder(checkpoint.path, entry.manifest) if entry.manifest else None
         undo_before = tree_bytes(undo) if undo else 0
 
@@ -123,17 +126,13 @@ class _Deletion:
         if not entry.remnants:
             journal.mark(entry.name, "cleaned", entry.fingerprint)
             journal.mark_all(entry.name, "recorded", [entry.fingerprint] if undo and undo.is_dir() else [])
-            weight_like = filter(may_hold_weights, others)
-            journal.mark_all(
-                entry.name, "left", [left_key(name, checkpoint.contents[name].st_size) for name in weight_like]
-            )
+            left = [left_key(name, checkpoint.contents[name].st_size) for name in others if may_hold_weights(name)]
+            journal.mark_all(entry.name, "left", left)
             write_down(journal, "deleting", checkpoint.path, listing)
         self._unlink(listing)
         journal.forget(entry.name, "deleting", "recorded", "finite")
-        if others:
-            log.info(
-                "%s: left in place, as they were not read and are no training state: %s", entry.name, few(others, 10)
-            )
+        if listed := few(others, 50):
+            log.info("%s: left in place, as they were not read and are no training state: %s", entry.name, listed)
         if not (undo and undo.is_dir()):
             return "its own files"
         self.freed -= tree_bytes(undo) - undo_before

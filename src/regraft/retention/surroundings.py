@@ -54,21 +54,16 @@ class Surroundings:
 
 def read_surroundings(root: Path, entries: list[Entry], wanted: Wanted | None, metric: str) -> Surroundings:
     journal, checkpoints = Journal(root), [entry.checkpoint for entry in entries]
-    candidates = with_source(entries)
-    newest, resume, successor = (
-        newest_complete(candidates),
-        resume_in(journal, candidates),
-        successor_in(journal, candidates),
-    )
+    candidates = _with_source(entries)
+    newest = newest_complete(candidates)
+    resume, successor = resume_in(journal, candidates), successor_in(journal, candidates)
     known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
-    ordinals, history = (
-        {name: ordinal for ordinal, name in enumerate(known, 1)},
-        newest.scores(metric) if newest else {},
-    )
+    ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
+    history = newest.scores(metric) if newest else {}
     own = {entry.name: _own(entry, ordinals[entry.name], history, metric) for entry in entries}
     # A trainer that was started again in this folder has a best of its own.
-    last_written = max(candidates, key=lambda each: own[each.name].written_ns, default=None)
-    trainers = [each for each in (newest, last_written) if each and not each.why_incomplete]
+    last_written = newest_complete(sorted(candidates, key=lambda each: own[each.name].written_ns))
+    trainers = filter(None, (newest, last_written))
     uploads, (linked, linked_grafts) = Uploads(root, journal), _links(root, checkpoints)
     glance = successor.glance if successor else None
     return Surroundings(
@@ -79,7 +74,7 @@ def read_surroundings(root: Path, entries: list[Entry], wanted: Wanted | None, m
         trainers_best=frozenset(filter(None, (_best_in_use(each, journal) for each in trainers))),
         linked=linked,
         linked_grafts=linked_grafts,
-        inputs=inputs_among(entries, wanted),
+        inputs=_inputs_among(entries, wanted),
         ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(entries, resume)),
         unpublished=frozenset(each.name for each in uploads.unpublished(entries)),
         fp32_share=glance.fp32_values / glance.values if glance else 0.0,
@@ -87,15 +82,15 @@ def read_surroundings(root: Path, entries: list[Entry], wanted: Wanted | None, m
     )
 
 
-def with_source(entries: list[Entry]) -> list[Checkpoint]:
+def _with_source(entries: list[Entry]) -> list[Checkpoint]:
     """What clean-up left can look like a checkpoint, in a layout that has no end marker."""
     return [entry.checkpoint for entry in entries if entry.facts.saved or entry.state in (State.PENDING, State.GRAFTED)]
 
 
-def inputs_among(entries: list[Entry], wanted: Wanted | None) -> frozenset[str]:
+def _inputs_among(entries: list[Entry], wanted: Wanted | None) -> frozenset[str]:
     users = [each for each in (*(entry.manifest for entry in entries), wanted) if each]
     locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
-    folders = {folder for each in locations if each.startswith("/") for folder in [Path(each).resolve()]}
+    folders = {Path(each).resolve() for each in locations if each.startswith("/")}
     folders |= {folder.parent for folder in folders}
     return frozenset(entry.name for entry in entries if entry.checkpoint.path.resolve() in folders)
 
@@ -111,11 +106,8 @@ def deletable_files(entry: Entry) -> tuple[list[str], bool]:
     if not is_read or not is_read <= own:
         return [name for name in checkpoint.optimizer_files if name in own and "/" not in name], True
     # The end markers go first: from then on, nothing takes the folder for a checkpoint.
-    markers = checkpoint.end_markers
-    return [
-        *(each for each in markers if each in own),
-        *sorted(own - {*markers}, key=lambda name: (name not in weights, name)),
-    ], False
+    markers = [each for each in checkpoint.end_markers if each in own]
+    return markers + sorted(own - {*markers}, key=lambda name: (name not in weights, name)), False
 
 
 def _own(entry: Entry, ordinal: int, history: dict[int, float], metric: str) -> Own:
@@ -156,8 +148,10 @@ def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], d
         parts = target.relative_to(real_root).parts if target.is_relative_to(real_root) and target.exists() else ()
         if parts and parts[0] in names:
             is_graft = len(parts) > 1 and is_graft_or_its_sibling(parts[1])
-            for found in [to_grafts] if is_graft else [to_sources] if parts[1:] else [to_sources, to_grafts]:
-                found.setdefault(parts[0], str(link.relative_to(root)))
+            if not is_graft:
+                to_sources.setdefault(parts[0], str(link.relative_to(root)))
+            if is_graft or len(parts) == 1:
+                to_grafts.setdefault(parts[0], str(link.relative_to(root)))
     return to_sources, to_grafts
 
 

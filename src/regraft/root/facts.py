@@ -12,7 +12,7 @@ from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
 from regraft.errors import LaterFormatError, RegraftError
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
-from regraft.graft.verify import check_files, check_sizes, edited_files, wrong_sizes
+from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.root.journal import Journal
 from regraft.root.listing import left_key, unfinished_deletion
 from regraft.root.scores import Scorecard, content_key, read_card
@@ -118,7 +118,8 @@ def _read_graft(graft: Path, journal: Journal) -> GraftFacts:
         record, record_flaw = _read_record(record_folder(graft.parent, manifest))
         if manifest_key(graft) in journal.keys(name, "damaged"):
             raise RegraftError(f"{graft}: failed its read-back.")
-        edited = edited_files(graft, manifest)
+        versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))
+        edited = _cached_edits(graft, *versions)
         check_sizes(graft, files := {each: found for each, found in manifest.files.items() if each not in edited})
         # The manifest is written last, so a newer file has been changed or copied since.
         written = (graft / MANIFEST).stat().st_mtime_ns
@@ -161,6 +162,11 @@ def _cached_manifest(graft: Path, *version: int) -> Manifest:
 @lru_cache(maxsize=4096)
 def _cached_record(folder: Path, *version: int) -> UndoRecord:
     return read_record(folder)
+
+
+@lru_cache(maxsize=4096)
+def _cached_edits(graft: Path, *versions: tuple[int, ...]) -> list[str]:
+    return edited_files(graft, _cached_manifest(graft, *versions[0]))
 
 
 @lru_cache(maxsize=4096)

@@ -114,10 +114,8 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
             # Where the graft has the instruct model's values, taking all of the residual off gives the base's.
             scale = (0.0 if span.inputs[0] is ours else 1.0) if is_copy else span.scale
             if span.start < span.stop:
-                name, places = (
-                    own[found[0]],
-                    [(output.name, span.start), *(donors_at(output.name, span) if scale else ())],
-                )
+                name = own[found[0]]
+                places = [(output.name, span.start), *(donors_at(output.name, span) if scale else ())]
                 graft, *donors = ((None if other == name else other, offset) for other, offset in places)
                 piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(donors))
                 pieces[name] = _shared((*pieces.get(name, ()), piece))

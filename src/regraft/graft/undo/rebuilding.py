@@ -1,5 +1,6 @@
 """Opens a record as tensors. Each block is predicted, corrected and held against its hash as it is read."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -30,13 +31,13 @@ Inputs = dict[str, str]  # Each role's folder or hub id.
 def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> list[Inputs]:
     """The given ones first. Then, unless `only_given`, also the record's own in their place."""
     stored = {role: each.pinned for role, each in record.inputs.items()}
-    choices = {
-        role: list(dict.fromkeys(filter(None, (given.get(role), None if only_given and role in given else own))))
-        for role in ("residual", "base", "instruct")
-        for own in [stored.get(role)]
-    }
-    residuals = [{"residual": each} for each in choices["residual"]]
-    pairs = [{"base": base, "instruct": tuned} for base, tuned in product(choices["base"], choices["instruct"])]
+
+    def choices(role: str) -> list[str]:
+        own = None if only_given and role in given else stored.get(role)
+        return list(dict.fromkeys(filter(None, (given.get(role), own))))
+
+    residuals = [{"residual": each} for each in choices("residual")]
+    pairs = [{"base": base, "instruct": tuned} for base, tuned in product(choices("base"), choices("instruct"))]
     prefers_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
     if only_given and (prefers_pair or "residual" in given):
         return pairs if prefers_pair else residuals
@@ -54,7 +55,8 @@ class Rebuilder:
         self.sizes = {size: prediction.stream_bytes(group) for size, group in self.groups.items()}
         self._first_block, blocks = {}, 0
         for size, length in self.sizes.items():
-            self._first_block[size], blocks = blocks, blocks - length // -BLOCK_BYTES
+            self._first_block[size] = blocks
+            blocks += math.ceil(length / BLOCK_BYTES)
         self._corrections = CorrectionReader(SourceFile(folder / CORRECTIONS))
         self._kernel, self._local, self._opening = choose_kernel(None), threading.local(), threading.Lock()
         self._predictors: list[dict[int, Filler]] = []
@@ -92,9 +94,10 @@ class Rebuilder:
     def _next_predictor(self, tried: list[object]) -> dict[int, Filler] | None:
         """The one that was opened last comes first, since it was opened when the others failed."""
         with self._opening:
-            if not (left := [each for each in self._predictors if each not in tried]):
-                self._predictors += (left := [each for each in [next(self._untried, None)] if each])
-            return left[-1] if left else None
+            predictor = next((each for each in reversed(self._predictors) if each not in tried), None)
+            if predictor is None and (predictor := next(self._untried, None)):
+                self._predictors.append(predictor)
+            return predictor
 
     def _open_candidates(self) -> Iterator[dict[int, Filler]]:
         """One by one, since opening one may mean a download."""

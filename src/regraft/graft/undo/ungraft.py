@@ -1,9 +1,10 @@
 """`regraft ungraft`: writes a cleaned-up checkpoint's weights back."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.checkpoints.model_files import SETTINGS_FILES
+from regraft.checkpoints.model_files import SETTINGS_FILES, fingerprint
 from regraft.errors import InputError, UsageError
 from regraft.graft.execute import execute
 from regraft.graft.manifest import MANIFEST, Manifest, Report, read_manifest
@@ -20,6 +21,8 @@ from regraft.weights.compute import choose_kernel
 from regraft.weights.index import open_weights
 from regraft.weights.recipe import Formula, OutputTensor, Span, verbatim
 from regraft.wording import few
+
+log = logging.getLogger(__name__)
 
 
 def ungraft(
@@ -56,9 +59,11 @@ def _cleaned(graft: Path, record: Path | None) -> Cleaned:
     if cleaned := find_cleaned(str(checkpoint), graft, record):
         if record and (graft / MANIFEST).is_file() and cleaned.undo.graft != graft_hash(read_manifest(graft)):
             raise InputError(f"{record}: is the record of another graft than {graft}. Name that graft, or its record.")
+        if not record and is_intact(checkpoint) and fingerprint(checkpoint) != cleaned.undo.checkpoint:
+            log.warning("%s has weights of its own again. These are the ones that were cleaned up there", checkpoint)
         return cleaned
     manifest = read_manifest(graft) if (graft / MANIFEST).is_file() else None
-    if is_intact(checkpoint):
+    if graft == graft_in(checkpoint) and is_intact(checkpoint):
         raise InputError(f"{checkpoint}: is not cleaned up, so there is nothing to undo. Use its own weights.")
     if manifest is None or manifest.kind not in ("graft", "export"):
         raise InputError(f"{graft}: is no graft of regraft's. Name a checkpoint that was cleaned up, or its graft.")
@@ -77,12 +82,12 @@ def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
     opened = {role: open_tensors(sources[role], role) for role in roles}
     ours = open_weights(graft).tensors
     matched = match(ours, source.model_config(), opened, {role: sources[role].model_config() for role in roles})
-    changed, tensors = {*was.grafted, *was.partly_grafted, *was.from_instruct}, []
+    grafted = {*was.grafted}
+    changed, tensors = {*grafted, *was.partly_grafted, *was.from_instruct}, []
     for name, tensor in matched.target.items():
         theirs = [matched.donors[role][name] for role in roles if name in matched.donors[role] and name in changed]
-        if (len(theirs) < len(roles) and name in was.grafted) or any(
-            each.shape[1:] != tensor.shape[1:] for each in theirs
-        ):
+        is_missing = len(theirs) < len(roles) and name in grafted
+        if is_missing or any(each.shape[1:] != tensor.shape[1:] for each in theirs):
             raise InputError(f"{few(names[role] for role in roles)}: lacks the graft's {name}. Name its own inputs.")
         if not theirs or len(theirs) < len(roles) or not tensor.dtype.floating:
             tensors.append(verbatim(name, tensor))
