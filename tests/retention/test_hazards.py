@@ -11,6 +11,7 @@ import torch
 
 from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.graft.undo import recording
+from regraft.graft.undo.record import records_in
 from regraft.retention import earning
 from regraft.root.claim import plan_start
 from regraft.root.journal import Journal
@@ -198,6 +199,46 @@ def test_pruning_a_graft_ends_its_undo_and_the_dry_run_says_so(merge, root, cli)
     shutil.copytree(spare, root / "checkpoint-9")
     cli("clean", root)
     assert snapshot(root / "checkpoint-9") == snapshot(spare)
+
+
+def test_a_graft_of_an_earlier_save_stays_even_with_no_mark_or_record_but_a_copy_leaves_none(merge, root, family):
+    merge(retention={"undo": "none"})
+    shutil.rmtree(root / ".regraft")
+    before, draft = snapshot(root / "checkpoint-9/residued"), add_checkpoint(root.parent / "draft", family, 9)
+    rewrite(draft, lambda tensors: tensors[MATRIX].mul_(1.1))
+    shutil.copytree(draft, root / "checkpoint-9", dirs_exist_ok=True)
+    os.utime(root / "checkpoint-100/model.safetensors")
+    assert len(merge()) == 2
+    assert [snapshot(path) for path in root.glob("*/residued.old-*")] == [before]
+
+
+@pytest.mark.parametrize("harm", ["no graft", "another graft", "no record", "a flipped bit", "a new file"])
+def test_an_interrupted_deletion_is_finished_only_while_what_earned_it_holds(root, family, cli, monkeypatch, harm):
+    folder, unlink = root / "checkpoint-9", os.unlink
+    graft_checkpoint(folder, folder / "residued", **family.pair)
+
+    def fail_at_the_weights(path, **options):
+        if str(path).endswith("model.safetensors"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", fail_at_the_weights)
+        cli("clean", root, status=1)
+    (record,) = records_in(folder)
+    if harm.endswith("graft"):
+        shutil.rmtree(folder / "residued")
+    if harm == "another graft":
+        graft_checkpoint(root / "checkpoint-10", folder / "residued", **family.pair)
+    elif harm == "no record":
+        shutil.rmtree(record)
+    elif harm == "a flipped bit":
+        flip_byte(record / "corrections", 20)
+    elif harm == "a new file":
+        os.utime(folder / "model.safetensors")
+    before = snapshot(folder)
+    cli("clean", root, status=int(harm == "a flipped bit"))
+    assert snapshot(folder) == before
 
 
 @pytest.fixture

@@ -222,6 +222,8 @@ def test_a_new_save_in_a_cleaned_up_folder_loses_neither(merge, root, family, un
     draft = add_checkpoint(root.parent / "draft", family, 9)
     rewrite(draft, lambda tensors: tensors[MATRIX].mul_(1.01))
     shutil.copytree(draft, root / "checkpoint-9", dirs_exist_ok=True)
+    with pytest.raises(RegraftError, match="never replaced"):
+        graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
     add_checkpoint(root, family, 200)
     merge(retention={})
     assert are_same(ungraft(root / "checkpoint-9"), rounded(weights(draft)))

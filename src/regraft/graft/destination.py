@@ -4,12 +4,12 @@ import logging
 import os
 from pathlib import Path
 
-from regraft.checkpoints.model_files import GRAFT_FOLDER
+from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
 from regraft.errors import PassingError, UsageError
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import is_intact
-from regraft.graft.undo.record import records_in
+from regraft.graft.undo.record import record_folder, records_in
 from regraft.graft.verify import changed_files, edited_files, small_files
 from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 from regraft.wording import few, size_text
@@ -57,7 +57,8 @@ def is_final(out: Path, manifest: Manifest, checkpoint: InputRecord | None) -> b
         return False
     # A run's folder may have moved since, and its grafts with it.
     if out.name == GRAFT_FOLDER and (out.parent.name == Path(location).name or records_in(out.parent)):
-        return not is_intact(out.parent)
+        is_of_an_earlier_save = manifest.inputs["checkpoint"].fingerprint != fingerprint(out.parent)
+        return not is_intact(out.parent) or (is_of_an_earlier_save and record_folder(out.parent, manifest).is_dir())
     # A cleaned-up checkpoint that is being read once more is evidently not gone.
     return manifest.inputs["checkpoint"] != checkpoint and not is_intact(Path(location))
 

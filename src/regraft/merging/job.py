@@ -19,7 +19,7 @@ from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Donors, Source
 from regraft.graft.undo.cleaned import find_cleaned, no_record
-from regraft.graft.undo.record import discard, record_folder, superseded
+from regraft.graft.undo.record import discard, graft_hash, record_folder, superseded
 from regraft.graft.verify import verify_unedited
 from regraft.root.classify import State
 from regraft.root.facts import manifest_key, read_back_key
@@ -83,7 +83,7 @@ def graft_in_place(
         if is_final:
             journal.mark(checkpoint.name, "read-back", read_back_key(entry.graft, manifest))
         else:
-            journal.forget(checkpoint.name, "cleaned", "deleting", "recorded", "left")
+            journal.forget(checkpoint.name, "cleaned", "deleting", "earned", "left")
         with owning(entry.graft):
             for older in superseded(folder, manifest):
                 discard(older)
@@ -138,7 +138,9 @@ def _make_way(entry: Entry, new: Path, manifest: Manifest) -> None:
         older = read_manifest(out) if (out / MANIFEST).is_file() else None
         is_same_source = graft.made_from == manifest.inputs["checkpoint"].fingerprint
         was_cleaned = graft.record or graft.record_flaw or graft.made_from in entry.facts.cleaned
-        if older and older == graft.manifest and (is_same_source or not was_cleaned):
+        # Other times and the same values: the run was copied.
+        is_same_source |= bool(older and not was_cleaned and graft_hash(older) == graft_hash(manifest))
+        if older and older == graft.manifest and is_same_source:
             if not (strangers := foreign_files(out, older)):
                 return
             if entry.state in (State.FINAL, State.DAMAGED):  # With the graft aside, a kill would leave none in place.

@@ -18,7 +18,7 @@ from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import deletable_files
 from regraft.root.classify import State
 from regraft.root.journal import Journal, lock_in
-from regraft.root.listing import Listing, left_key, listing_of, write_down
+from regraft.root.listing import Listing, earned_key, left_key, listing_of, write_down
 from regraft.root.resuming import is_known_finite, prove_finite
 from regraft.root.survey import Entry, examine, survey
 from regraft.root.wanted import Wanted
@@ -125,12 +125,13 @@ class _Deletion:
             return "its optimizer state"
         if not entry.remnants:
             journal.mark(entry.name, "cleaned", entry.fingerprint)
-            journal.mark_all(entry.name, "recorded", [entry.fingerprint] if undo and undo.is_dir() else [])
+            journal.forget(entry.name, "earned")
             left = [left_key(name, checkpoint.contents[name].st_size) for name in others if may_hold_weights(name)]
             journal.mark_all(entry.name, "left", left)
             write_down(journal, "deleting", checkpoint.path, listing)
+            journal.mark(entry.name, "earned", earned_key(entry.facts.graft.made_from, bool(undo and undo.is_dir())))
         self._unlink(listing)
-        journal.forget(entry.name, "deleting", "recorded", "finite")
+        journal.forget(entry.name, "earned", "deleting", "finite")
         if listed := few(others, 50):
             log.info("%s: left in place, as they were not read and are no training state: %s", entry.name, listed)
         if not (undo and undo.is_dir()):

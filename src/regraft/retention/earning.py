@@ -75,10 +75,6 @@ def earn_remnants(entry: Entry, donors: Donors | None, journal: Journal) -> None
         raise
     if cleaned := find_cleaned(str(entry.checkpoint.path), entry.graft, None):
         check_record(replace(cleaned, given=donors.pinned() if donors else {}))
-    elif entry.facts.graft.made_from in journal.keys(entry.name, "recorded"):
-        raise RegraftError(
-            f"{entry.checkpoint.path}: its undo record is gone. Put it back, or delete the rest yourself."
-        )
 
 
 def _is_sound(recording: Recording, folder: Path) -> bool:

@@ -20,7 +20,7 @@ SET_ASIDE = "set-aside"
 _RESTART = f"Choose another output_dir, or pass --restart to move the old run into {SET_ASIDE}/ and start afresh."
 _OF_THE_FOLDER: tuple[MarkKind, ...] = (
     *("failed", "damaged", "read-back", "finite", "finished", "backed-up", "undo-backed-up"),
-    *("cleaned", "recorded", "deleting", "left", "pruned", "pruning"),
+    *("cleaned", "earned", "deleting", "left", "pruned", "pruning"),
 )
 
 log = logging.getLogger(__name__)

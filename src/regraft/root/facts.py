@@ -14,7 +14,7 @@ from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.root.journal import Journal
-from regraft.root.listing import left_key, unfinished_deletion
+from regraft.root.listing import earned_key, left_key, unfinished_deletion
 from regraft.root.scores import Scorecard, content_key, read_card
 from regraft.weights.index import open_weights
 
@@ -53,7 +53,8 @@ class Facts:
 def read_facts(checkpoint: Checkpoint, journal: Journal) -> Facts:
     name, current = checkpoint.name, fingerprint(checkpoint.path)
     graft, cleaned = _read_graft(checkpoint.path / GRAFT_FOLDER, journal), frozenset(journal.keys(name, "cleaned"))
-    deleting = unfinished_deletion(journal, "deleting", checkpoint.path, checkpoint.contents)
+    is_earned = earned_key(graft.made_from, graft.record is not None) in journal.keys(name, "earned")
+    deleting = unfinished_deletion(journal, "deleting", checkpoint.path, checkpoint.contents) if is_earned else ()
     graft_files = checkpoint.path.glob(f"{GRAFT_FOLDER}*/**/*") if journal.keys(name, "pruning") else ()
     pruning = [str(path.relative_to(checkpoint.path)) for path in graft_files]
     # Its weights were whole when they were grafted, and have not changed since.

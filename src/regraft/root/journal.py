@@ -22,7 +22,7 @@ MarkKind = Literal[
     "finite",  # All of its values were read, and are numbers. The key is its fingerprint.
     "diverged",  # Or they are not.
     "cleaned",  # Deleting the checkpoint's own files was earned. The key is their fingerprint.
-    "recorded",  # That was with an undo record, and is not finished. The same key.
+    "earned",  # It is not finished. The key says what stands for the files: a graft, with its record or not.
     "deleting",  # One for each file that is to go. The key covers its name, size and time.
     "left",  # One for each file that stays and might be taken for the weights. The key covers its name and size.
     "pruned",  # Deleting the graft was decided. The key is its checkpoint's fingerprint.

@@ -41,6 +41,11 @@ def unfinished_deletion(journal: Journal, kind: ListKind, folder: Path, names: I
     return listed if len(listed) < len(keys) else ()
 
 
+def earned_key(made_from: str | None, has_record: bool) -> str:
+    """A list holds only while what earned it is in place. `made_from` is None if there was no graft."""
+    return key_of([made_from, has_record])
+
+
 def left_key(name: str, size: int) -> str:
     """Without the time, which a copy may lose."""
     return key_of([name, size])
