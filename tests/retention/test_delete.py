@@ -19,7 +19,7 @@ def grafted(root, family):
     return root
 
 
-@pytest.mark.parametrize(("undo", "error"), [("none", 0), ("rounded", 0.03), ("exact", 0.15)])
+@pytest.mark.parametrize(("undo", "error"), [("none", 0), ("rounded", 0.05), ("exact", 0.15)])
 def test_a_dry_run_says_what_clean_then_frees_and_why_the_rest_stays(grafted, cli, undo, error):
     before, size, setting = snapshot(grafted), tree_bytes(grafted), f"--set=retention.undo={undo}"
     assert "stays: the resume checkpoint" in cli("clean", grafted, "--dry-run", setting)

@@ -78,11 +78,6 @@ class Watcher:
             self._show_presence()
             remove_litter(work.root)
             work.expect_uploads(only_these=self._trainer is not None)
-            try:
-                if work.publishing.destinations:
-                    work.audit_receipts()
-            except PassingError as error:
-                self.failures[AUDITING] = str(error)
             while True:
                 work.wake.clear()
                 self._show_presence()
@@ -95,6 +90,7 @@ class Watcher:
                 self._start_grafts(entries)
                 self._start_read_backs(entries)
                 self._start_scoring(entries)
+                self._start_audit()
                 self._start_backup(entries)
                 self._start_publishing(entries, training)
                 self._start_cleaning(entries)
@@ -240,6 +236,12 @@ class Watcher:
                 self.awaited.add(name)
                 self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
                 return
+
+    def _start_audit(self) -> None:
+        """Once. What it finds missing is then sent like anything else."""
+        is_wanted = self._work.publishing.destinations and AUDITING not in {*self._running, *self._looked_at}
+        if is_wanted and self._is_due(AUDITING, ""):
+            self._running[AUDITING] = Background(self._work.audit_receipts, self._work.wake), ""
 
     def _start_backup(self, entries: list[Entry]) -> None:
         """Always of the newest, so that a slow link skips checkpoints and never falls further behind."""

@@ -96,7 +96,7 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
         folder, copy = copy_files(store, _RESUME, checkpoint.path, checkpoint.files, **about)
         staying = [folder]
         for other, each in (item for item in earlier.items() if item[1].files != copy.files):
-            if each.written_ns > max(copy.times.values()) and not journal.keys(each.name, "diverged"):
+            if each.written_ns > max(copy.times.values()) and not _has_diverged(other, each, journal):
                 log.warning("%s/%s was written after %s, so it stays. Is it another run's?", url, other, copy.name)
                 staying.append(other)
         there = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
@@ -135,9 +135,13 @@ def _copies(store: Store) -> dict[str, Copy]:
 
 
 def _newest(copies: dict[str, Copy], journal: Journal) -> tuple[str, Copy] | None:
-    """The first release also copied a checkpoint that had diverged."""
-    sound = (each for each in copies.items() if not journal.keys(each[1].name, "diverged"))
+    sound = (each for each in copies.items() if not _has_diverged(*each, journal))
     return max(sound, key=lambda each: each[1].step, default=None)
+
+
+def _has_diverged(folder: str, copy: Copy, journal: Journal) -> bool:
+    """The first release copied such a checkpoint too."""
+    return folder.rpartition(".")[2] in journal.keys(copy.name, "diverged")
 
 
 def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:

@@ -55,9 +55,8 @@ def _claims(entry: Entry, uploads: Uploads) -> Iterator[_Claim]:
     name, checkpoint = entry.name, entry.checkpoint
     if entry.manifest and (receipt := uploads.published(entry)):
         sizes = {inside(receipt.folder, file): record.size for file, record in entry.manifest.files.items()}
-        yield _Claim(
-            name, "published", f"the graft of {name}", receipt, {**sizes, inside(receipt.folder, MANIFEST): None}
-        )
+        sizes_there = {**sizes, inside(receipt.folder, MANIFEST): None}
+        yield _Claim(name, "published", f"the graft of {name}", receipt, sizes_there)
     if receipt := uploads.backed_up(checkpoint):
         sizes_there = of_backup(receipt, checkpoint.path, checkpoint.files)
         yield _Claim(name, "backed-up", f"the backup of {name}", receipt, sizes_there)

@@ -20,7 +20,7 @@ MarkKind = Literal[
     "damaged",  # The graft failed a read-back. The key names its manifest.
     "read-back",  # The graft passed one. The key names its manifest and its files.
     "finite",  # All of its values were read, and are numbers. The key is its fingerprint.
-    "diverged",  # Or they are not.
+    "diverged",  # Or they are not. A second key is the one that a copy in the backup would have.
     "cleaned",  # Deleting the checkpoint's own files was earned. The key is their fingerprint.
     "earned",  # It is not finished. The key says what stands for the files: a graft, with its record or not.
     "deleting",  # One for each file that is to go. The key covers its name, size and time.

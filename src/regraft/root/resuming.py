@@ -9,6 +9,7 @@ from regraft.checkpoints.checkpoint import Checkpoint
 from regraft.checkpoints.discovery import find_checkpoints, resume_point
 from regraft.checkpoints.model_files import fingerprint
 from regraft.root.journal import Journal, MarkKind
+from regraft.root.uploads import files_key
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ def is_known_finite(checkpoint: Checkpoint, journal: Journal) -> bool:
 def prove_finite(checkpoint: Checkpoint, journal: Journal) -> bool:
     if is_known_finite(checkpoint, journal):
         return True
-    before = fingerprint(checkpoint.path)
+    before, as_copied = fingerprint(checkpoint.path), files_key(checkpoint.path, checkpoint.files)
     if problem := checkpoint.why_diverged():
         log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
     journal.forget(checkpoint.name, "finite", "diverged")
-    journal.mark(checkpoint.name, "diverged" if problem else "finite", before)
+    for key in (before, as_copied) if problem else (before,):
+        journal.mark(checkpoint.name, "diverged" if problem else "finite", key)
     return not problem
 
 
