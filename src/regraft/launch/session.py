@@ -30,9 +30,12 @@ from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
 from regraft.root.resuming import settle
 from regraft.root.run_file import write_run_settings
 from regraft.training.tokens import template_lender
+from regraft.wording import few
 
 MOST_HALVINGS = 16
 _OTHER_NODES_SECONDS = 5.0
+_OVERRULED = "node 0 ended the attempt"
+_NODES_QUOTED = 8
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +168,9 @@ class Session:
                 time.sleep(0.1)
             faults += self._nodes.faults(order.attempt)
         fault = max(faults, key=lambda each: (each.lasting, each.out_of_memory))
+        if not (fault.lasting or fault.out_of_memory):  # Nothing tells which node failed first, so each is quoted.
+            causes = dict.fromkeys(each.cause for each in faults if not each.cause.endswith(_OVERRULED))
+            fault = Fault(cause=few(causes, _NODES_QUOTED))
         if fault.lasting:
             return InputError(fault.cause)
         if fault.out_of_memory:
@@ -202,7 +208,7 @@ class Session:
     def _overruled(self, order: Order) -> Fault | None:
         current = self._nodes.current()
         is_over = current not in (None, order) and current and current.verdict in (None, "failed")
-        return Fault(cause="node 0 ended the attempt") if is_over else None
+        return Fault(cause=_OVERRULED) if is_over else None
 
     def _run(self, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
         assert order.batch
