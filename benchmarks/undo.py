@@ -1,7 +1,6 @@
 """The undo record: its size for a model that was really trained, and the time and memory of writing and using it."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from benchmarks.training import MODEL, write_config
 
 SPARE_MB = 50
 STEPS = 20
+TO_BF16 = """import sys; from safetensors.torch import load_file, save_file
+save_file({name: each.bfloat16() for name, each in load_file(sys.argv[1]).items()}, sys.argv[1], {"format": "pt"})"""
 # As PYTHON_BIN: each child of a merge notes its peak memory.
 INTERPRETER = """#!{python}
 import resource, runpy, sys
@@ -23,22 +24,25 @@ if sys.argv[2] == "-m":
 
 
 def record_shares(work):
-    """The record over the checkpoint's weights: trained with bf16 weights, and with fp32 ones as the demo does."""
-    pair = ["--base", MODEL, "--instruct", f"{MODEL}-Instruct"]
+    """The record over the checkpoint's weights. Not every CPU can train in bf16, so those are the fp32 ones, rounded
+    as a mixed-precision trainer saves them."""
+    pair, trained = ["--base", MODEL, "--instruct", f"{MODEL}-Instruct"], work / "trained"
     arguments = {"max_steps": STEPS + 1, "save_steps": STEPS, "learning_rate": 1e-4, "per_device_train_batch_size": 2}
-    for dtype, modes in (("bf16", ["rounded"]), ("fp32", ["rounded", "exact"])):
-        if not (trained := work / f"trained-{dtype}").exists():
-            config = write_config(trained, MODEL, 128, arguments, weights_dtype=dtype)
-            subprocess.run([REGRAFT, "train", config], check=True, env=without_a_server(work / "prefect"))
-        for undo in modes:
-            root = shutil.copytree(trained / "run", work / "copy", copy_function=os.link)
-            folder = root / f"checkpoint-{STEPS}"
-            size = (folder / "model.safetensors").stat().st_size
-            timed([REGRAFT, "graft", folder, "--out", folder / "residued", *pair])
-            timed([REGRAFT, "clean", root, f"--set=retention.undo={undo}"])
-            status = json.loads(subprocess.check_output([REGRAFT, "status", root, "--json"]))
-            yield dtype, undo, status["checkpoints"][0]["undo_bytes"] / size
-            shutil.rmtree(root)
+    if not trained.exists():
+        config = write_config(trained, MODEL, 128, arguments)
+        subprocess.run([REGRAFT, "train", config], check=True, env=without_a_server(work / "prefect"))
+    for dtype, undo in (("bf16", "rounded"), ("fp32", "rounded"), ("fp32", "exact")):
+        root = shutil.copytree(trained / "run", work / "copy")
+        folder = root / f"checkpoint-{STEPS}"
+        if dtype == "bf16":
+            subprocess.run([sys.executable, "-c", TO_BF16, folder / "model.safetensors"], check=True)
+        size = (folder / "model.safetensors").stat().st_size
+        timed([REGRAFT, "graft", folder, "--out", folder / "residued", *pair])
+        timed([REGRAFT, "clean", root, f"--set=retention.undo={undo}"])
+        status = json.loads(subprocess.check_output([REGRAFT, "status", root, "--json"]))
+        assert status["checkpoints"][0]["state"] == "final"
+        yield dtype, undo, status["checkpoints"][0]["undo_bytes"] / size
+        shutil.rmtree(root)
 
 
 def new_run(folder, count):
