@@ -18,7 +18,9 @@ logging.getLogger("regraft").addHandler(logging.NullHandler())
 
 
 def rounded(tensors):
-    return {name: each.bfloat16() if each.dtype == torch.float32 else each for name, each in tensors.items()}
+    """A tensor that holds NaN or infinity is not rounded."""
+    wide = {name for name, each in tensors.items() if each.dtype == torch.float32 and each.isfinite().all()}
+    return {name: each.bfloat16() if name in wide else each for name, each in tensors.items()}
 
 
 def are_same(first, second):

@@ -87,6 +87,16 @@ def test_no_rule_or_scale_loses_a_trained_value(cleaned, ungraft, family, option
     assert are_same(ungraft(cleaned("undo=exact", **options)), weights(family.checkpoint))
 
 
+def test_nan_that_a_rule_kept_out_of_the_graft_comes_back_as_it_was(ungraft, family, cli, tmp_path):
+    folder = add_checkpoint(tmp_path / "run", family, 1)
+    rewrite(folder, lambda tensors: tensors[MATRIX].view(torch.int32)[0, :1].fill_(0x7FFFFFFF))
+    saved = weights(folder)
+    graft_checkpoint(folder, folder / "residued", **family.pair, rules=[{"match": MATRIX, "keep": "instruct"}])
+    add_checkpoint(folder.parent, family, 2)
+    cli("clean", folder.parent)
+    assert are_same(ungraft(folder), rounded(saved))
+
+
 def test_a_residual_that_was_simply_wrong_is_undone(cleaned, ungraft, family):
     path = family.residual / "adapter_model.bin"
     torch.save({name: 0.005 * torch.randn_like(each) for name, each in torch.load(path).items()}, path)

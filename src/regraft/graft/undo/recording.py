@@ -38,6 +38,7 @@ from regraft.graft.undo.record import (
 from regraft.storage import copy_synced, drop_from_cache, json_bytes, sync, sync_folders, write_synced
 from regraft.weights.blocks import record_of_file
 from regraft.weights.dtypes import F32
+from regraft.weights.finite import find_divergence
 from regraft.weights.index import open_weights
 
 _BLOCK_OF_DISK = 4096
@@ -56,6 +57,9 @@ class Recording:
         wide = set() if exact or lineup.is_adapter else {name for name, each in self._own.items() if each.dtype == F32}
         # What a model keeps in fp32 on purpose, such as a router's bias, is not rounded.
         self.rounded = wide and wide - kept_in_fp32([self._own], source.model_config())
+        if plan.report.from_instruct or plan.report.partly_grafted:
+            # The graft has not vouched for every value, and rounding can turn NaN into a number.
+            self.rounded = {name for name in self.rounded if not find_divergence({name: self._own[name]})}
         self._described = None if lineup.is_adapter else prediction.describe(plan, self.rounded)
         earlier = source.undo if isinstance(source, Cleaned) else None
         self._record = UndoRecord(
