@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.runs import without_a_server
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
 from regraft import graft_checkpoint
-from regraft.checkpoints.trainer import TrainerCheckpoint
+from regraft.layouts.trainer import TrainerCheckpoint
 from regraft.merging.job import read_back
 from tests.support.models import add_checkpoint, make_family
 

@@ -199,7 +199,7 @@ class Round:
         assert not self.lost(), self.root
         assert all(len(list(folder.glob("residued.undo-*"))) == 1 for folder in list(self.sources)[:-1]), self.root
         assert [folder for folder in self.sources if (folder / "optimizer.pt").exists()] == list(self.sources)[-1:]
-        assert not list(self.root.glob("*/.*")), f"litter in {self.root}"
+        assert not list(self.root.glob("*/.*")), f"staging files in {self.root}"
 
 
 class DirectRound(Round):

@@ -9,15 +9,15 @@ from pathlib import Path
 from benchmarks.families import FLOORS, evict, family, floor, parser_for, timed_with_cache
 from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed
 
-DONORS = {"stored": ["residual"], "pair": ["base", "instruct"]}
+ROLES = {"stored": ["residual"], "pair": ["base", "instruct"]}
 MOST_TIMES_THE_FLOOR = {"1.9GB": 1.3, "7GB": 1.15, "30000-tensors": 1.15}
 
 
-def against_the_floor(folder, donors, cache, rounds):
+def against_the_floor(folder, form, cache, rounds):
     """The two take turns, so that a disk that drifts treats both alike."""
-    out, inputs = folder / "out", [folder / role for role in ("checkpoint", *DONORS[donors])]
+    out, inputs = folder / "out", [folder / role for role in ("checkpoint", *ROLES[form])]
     evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in inputs))
-    options = [word for role in DONORS[donors] for word in (f"--{role}", folder / role)]
+    options = [word for role in ROLES[form] for word in (f"--{role}", folder / role)]
     way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
     contenders = [floor(way, out, inputs), [REGRAFT, "graft", inputs[0], "--out", out, *options]]
     timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
@@ -25,7 +25,7 @@ def against_the_floor(folder, donors, cache, rounds):
 
 
 def peers_of(name, folder, peers):
-    """Each one's name, donors, target and command. The first two hold the model in fp32, so 7 GB would not fit."""
+    """Each one's name, form of the residual, target and command. The first two hold the model in fp32, so 7 GB would not fit."""
     out, recipe, inputs = folder / "out", folder / "mergekit.yaml", [folder / "checkpoint", folder / "residual"]
     if name == "1.9GB":
         yield "a plain script", "stored", 5, [sys.executable, CONTENDERS / "plain.py", out, *inputs]
@@ -43,7 +43,7 @@ def plot(ratios, path):
     figure = Figure(figsize=(7, 3), dpi=130, layout="constrained")
     axes, names = figure.subplots(), list(dict.fromkeys(name for name, *_ in ratios))
     for index, (case, colour) in enumerate(
-        zip(product(DONORS, FLOORS), ("#2166ac", "#92c5de", "#e08214", "#fdd9a5"), strict=True)
+        zip(product(ROLES, FLOORS), ("#2166ac", "#92c5de", "#e08214", "#fdd9a5"), strict=True)
     ):
         places = [place + 0.2 * index - 0.3 for place in range(len(names))]
         bars = axes.bar(places, [ratios[name, *case] for name in names], 0.19, color=colour, label=", ".join(case))
@@ -65,7 +65,7 @@ def main():
     for name in arguments.models:
         with family(arguments, name) as folder:
             ours = {}
-            for case in product(DONORS, FLOORS):
+            for case in product(ROLES, FLOORS):
                 least, ours[case] = against_the_floor(folder, *case, arguments.rounds)
                 ratio = ratios[name, *case] = ours[case].seconds / least.seconds
                 print(name, *case, f"regraft {ours[case]}; the floor {least}", flush=True)
@@ -75,11 +75,11 @@ def main():
                     )
             peak = max(each.peak_mb for each in ours.values())
             targets.append((f"{name}: under 300 MB", f"{peak:.0f} MB", peak < 300))
-            for peer, donors, wanted, argv in peers_of(name, folder, arguments.peers) if arguments.peers else ():
-                inputs = [folder / role for role in ("checkpoint", *DONORS[donors])]
+            for peer, form, wanted, argv in peers_of(name, folder, arguments.peers) if arguments.peers else ():
+                inputs = [folder / role for role in ("checkpoint", *ROLES[form])]
                 theirs = summary([timed_with_cache(argv, "warm", inputs, folder / "out") for _ in range(2)])
                 print(name, peer, theirs, flush=True)
-                ratio = theirs.seconds / ours[donors, "warm"].seconds
+                ratio = theirs.seconds / ours[form, "warm"].seconds
                 targets.append((f"{name}: at least {wanted}× faster than {peer}", f"{ratio:.1f}×", ratio >= wanted))
             shutil.rmtree(folder / "out")
     plot(ratios, arguments.work / "graft.png")

@@ -4,8 +4,8 @@ from typing import Literal
 
 from prefect import flow
 
-from regraft.checkpoints.megatron import is_megatron_run
 from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
+from regraft.layouts.megatron import is_megatron_run
 from regraft.merging.work import only_scheduled_merge
 from regraft.settings import LocalPath, PathOrHubId
 from regraft.storage import require_folder
@@ -40,7 +40,7 @@ def merge(
         scale: How much of the residual to add, or auto.
         save_dtype: bf16, fp16 or fp32.
         watch: Keep looking for new checkpoints, until the idle limit.
-        cleanup: Delete what the retention policy lets go. Left out: only if there is a `retention` section.
+        cleanup: Delete what the retention policy allows deleting. Left out: only if there is a `retention` section.
         scheduled: Succeed when nothing is ready, and yield to a scheduled merge that is still at work.
         config: Further settings, or the absolute path of their YAML file.
         redo_final: Also graft again what is cleaned up, from its undo record, if today's inputs or settings differ.
@@ -48,9 +48,9 @@ def merge(
     given = section("model", residual=residual, base=base, instruct=instruct)
     given |= section("graft", scale=scale, save_dtype=save_dtype)
     settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
-    with running("merge", Path(root), settings, settings.retention, settings.exam(Path(root))) as run:
-        run.is_news, run.work.redo_final = not scheduled, redo_final
-        run.owes_release &= not scheduled  # A schedule has no end.
+    with running("merge", Path(root), settings, settings.retention, settings.suite(Path(root))) as run:
+        run.should_notify, run.work.redo_final = not scheduled, redo_final
+        run.release_pending &= not scheduled  # A schedule has no end.
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(run.work.root)
         if settings.publish.destinations and not scheduled:

@@ -19,16 +19,16 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
         restart: Move the checkpoints that are in `output_dir` aside, and start from the base model.
     """
     settings = as_run_config(config)
-    subject = settings.subject(restart)
-    with running("pipeline", subject.job.root, settings, subject.retention, subject.exam) as run:
-        report = preflight(run, subject)
+    request = settings.preflight_request(restart)
+    with running("pipeline", request.job.root, settings, request.retention, request.suite) as run:
+        report = preflight(run, request)
         if restored(run, settings):
-            report = preflight(run, subject)
+            report = preflight(run, request)
         leads = settings.train.node_rank == 0
         if not settings.model.grafts:
-            what = "trains and exports" if subject.graft else "trains"
+            what = "trains and exports" if request.graft else "trains"
             get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only %s", what)
-        if leads and subject.graft:
+        if leads and request.graft:
             prepare(run, settings.model, may_export=True)
         with (
             releasing(run, Path(settings.output_dir), trained_here=True, allowed=leads),

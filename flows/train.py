@@ -19,11 +19,11 @@ def train(config: RunConfig | LocalPath, restart: bool = False) -> str:
         restart: Move the checkpoints that are in `output_dir` aside, and start from the base model.
     """
     settings = as_run_config(config)
-    subject = settings.subject(restart, graft=False)
-    with running("train", subject.job.root, settings, subject.retention, subject.exam) as run:
-        report = preflight(run, subject)
+    request = settings.preflight_request(restart, graft=False)
+    with running("train", request.job.root, settings, request.retention, request.suite) as run:
+        report = preflight(run, request)
         if restored(run, settings):
-            report = preflight(run, subject)
+            report = preflight(run, request)
         leads = settings.train.node_rank == 0
         with (
             releasing(run, Path(settings.output_dir), trained_here=True, allowed=leads),

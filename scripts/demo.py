@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from regraft import RegraftError, hub
-from regraft.checkpoints.discovery import find_checkpoints
+from regraft.layouts.discovery import find_checkpoints
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 QUESTION = "What is a tide mill? Answer in one sentence."

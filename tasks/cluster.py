@@ -21,12 +21,12 @@ import cloudpickle
 from prefect.context import hydrated_context, serialize_context
 from prefect.settings import PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
 
-from regraft.errors import BusyError, InputError, PassingError, RegraftError, StoppedError, UsageError
-from regraft.graft.sources import Donors
+from regraft.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, UsageError
+from regraft.formatting import counted
+from regraft.graft.sources import ResidualSource
 from regraft.process.calls import Result, call_in_child
-from regraft.root.journal import lock_in
+from regraft.rundir.markers import lock_in
 from regraft.tasks.policy import step
-from regraft.wording import counted
 
 _CONNECT_SECONDS = 10
 
@@ -37,7 +37,7 @@ Lines = list[tuple[int, str]]  # Log records: each one's level and text.
 class Cluster:
     """A `Caller`. Each call goes to the node that has the fewest, or to any other if that one is gone."""
 
-    def __init__(self, address: str, root: Path, donors: Donors, stop: threading.Event) -> None:
+    def __init__(self, address: str, root: Path, residual_source: ResidualSource, stop: threading.Event) -> None:
         if not find_spec("prefect_ray"):
             raise UsageError("graft.cluster needs prefect-ray. In a checkout: pip install '.[ray]'")
         self._address, self._choosing = address, threading.Lock()
@@ -47,7 +47,7 @@ class Cluster:
         root.mkdir(parents=True, exist_ok=True)
         lock = f"cluster-{os.urandom(4).hex()}"
         with lock_in(root, lock, root):
-            check = partial(_check_node, root, lock, donors, version("regraft"))
+            check = partial(_check_node, root, lock, residual_source, version("regraft"))
             nodes = call_in_child(address, partial(_checked_nodes, address, self._context, check), stop)
         self._calls, self.size = Counter(dict.fromkeys(nodes, 0)), len(nodes)
         log.info("grafting on %s of the Ray cluster %s", counted(self.size, "node"), address)
@@ -73,7 +73,7 @@ class Cluster:
         except StoppedError:
             raise
         except RegraftError as error:  # The call's own errors come back as its outcome.
-            raise PassingError(f"{subject}: the Ray cluster failed: {error}") from None
+            raise TransientError(f"{subject}: the Ray cluster failed: {error}") from None
         finally:
             with self._choosing:
                 self._calls[node] -= 1
@@ -95,7 +95,7 @@ def _task_runner(address: str, context: bytes) -> Iterator[Any]:
         with hydrated_context(cloudpickle.loads(context)), runner:
             yield runner
     except (OSError, OverflowError) as error:
-        raise PassingError(
+        raise TransientError(
             f"{address}: no Ray cluster answers ({error}). Start it, or correct graft.cluster."
         ) from None
 
@@ -114,7 +114,7 @@ def _outcome(future: Any) -> Any:
         outcome, lines = future.result()
     except Exception as error:  # Ray has many kinds, for lost workers and for code that a node cannot load.
         cause = str(error).strip().rpartition("\n")[2]
-        raise PassingError(f"{type(error).__name__}: {cause} Is every node up, with regraft installed?") from None
+        raise TransientError(f"{type(error).__name__}: {cause} Is every node up, with regraft installed?") from None
     for level, text in lines:
         log.log(level, "%s", text)
     return outcome
@@ -132,7 +132,7 @@ def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> l
     with _task_runner(address, context) as runner:
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
-            raise PassingError(f"{address}: has no node with a CPU. Start a worker with `ray start --address`.")
+            raise TransientError(f"{address}: has no node with a CPU. Start a worker with `ray start --address`.")
         for future in [_submit(runner, node, "check", check, or_another=False) for node in nodes]:
             if error := _outcome(future):
                 raise error
@@ -159,11 +159,11 @@ def _in_child(subject: str, call: Callable[[], Result], python: str | None, back
     return call_in_child(subject, call, threading.Event(), python=python, background=background)
 
 
-def _check_node(root: Path, lock: str, donors: Donors, our_version: str) -> None:
+def _check_node(root: Path, lock: str, residual_source: ResidualSource, our_version: str) -> None:
     node = f"the Ray node {socket.gethostname()}"
     if version("regraft") != our_version:
         raise InputError(f"{node} has regraft {version('regraft')}, not {our_version}. Install the same on all.")
-    for source in donors.by_role().values():
+    for source in residual_source.by_role().values():
         if not source.folder.is_dir():
             raise InputError(f"{source.folder}: {node} does not see it. Put it, or HF_HOME, on the shared storage.")
     with suppress(BusyError):  # As it should be: the flow holds this lock.

@@ -3,18 +3,18 @@
 import logging
 from functools import partial
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.errors import BusyError, RegraftError, StoppedError
 from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.report import write_report
 from regraft.graft.manifest import Manifest
 from regraft.graft.settings import ModelSettings
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.merging.background import Background
 from regraft.merging.outcome import announce_retention, conclude
 from regraft.merging.watcher import Mode, Steps, Watcher
 from regraft.retention.delete import Cleaned
-from regraft.root.survey import Entry
+from regraft.rundir.scan import CheckpointStatus
 from regraft.tasks.cluster import Cluster
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 def prepare(run: Run, model: ModelSettings, may_export: bool) -> None:
     work = run.work
     work.prepare(model, may_export)
-    if work.graft_settings.cluster and work.donors:
-        cluster = Cluster(work.graft_settings.cluster, work.root, work.donors, work.stop)
+    if work.graft_settings.cluster and work.residual_source:
+        cluster = Cluster(work.graft_settings.cluster, work.root, work.residual_source, work.stop)
         work.spread(cluster, cluster.size)
 
 
@@ -42,32 +42,32 @@ def verify(run: Run, checkpoint: Checkpoint) -> None:
 
 @step("evaluate {checkpoint.name}")
 def evaluate(run: Run, checkpoint: Checkpoint) -> None:
-    run.is_news = True
-    card = run.work.evaluate(checkpoint)
-    for metric, text in cells(card).items():
+    run.should_notify = True
+    scores = run.work.evaluate(checkpoint)
+    for metric, text in cells(scores).items():
         log.info("%s: %s", metric, text)
-    if card.gate_failures:
-        log.warning("%s failed the gate: %s", checkpoint.name, "; ".join(card.gate_failures))
-    scores = {metric: measure.value for metric, measure in card.metrics.items()}
-    run.reporter.event("graft.scored", checkpoint.path, scores=scores, gate_failures=card.gate_failures)
+    if scores.gate_failures:
+        log.warning("%s failed the gate: %s", checkpoint.name, "; ".join(scores.gate_failures))
+    scores = {metric: measure.value for metric, measure in scores.metrics.items()}
+    run.reporter.event("graft.scored", checkpoint.path, scores=scores, gate_failures=scores.gate_failures)
 
 
 @step("publish {entry.name}")
-def publish(run: Run, entry: Entry) -> None:
-    run.is_news = True
-    run.reporter.event("graft.published", entry.checkpoint.path, url=run.work.publish(entry))
+def publish(run: Run, status: CheckpointStatus) -> None:
+    run.should_notify = True
+    run.reporter.event("graft.published", status.checkpoint.path, url=run.work.publish(status))
 
 
 @step("back up {checkpoint.name}")
 def back_up(run: Run, checkpoint: Checkpoint) -> None:
-    run.is_news = True
+    run.should_notify = True
     if url := run.work.back_up(checkpoint):
         run.reporter.event("checkpoint.backed-up", checkpoint.path, url=url)
 
 
 @step("back up the undo records")
 def back_up_undo(run: Run) -> None:
-    run.is_news = True
+    run.should_notify = True
     run.work.back_up_undo()
 
 
@@ -76,7 +76,7 @@ def report(run: Run) -> None:
     from regraft.evaluate.plots import plots
 
     run.work.link_best()
-    overview = overview_of(run.work.root, run.work.survey())
+    overview = overview_of(run.work.root, run.work.scan())
     pictures = plots(overview)
     run.reporter.table("scores", overview.table(), "Scores")
     for title, url in pictures.items():
@@ -90,7 +90,7 @@ def clean_up(run: Run, skip: set[str]) -> Cleaned:
 
 
 def graft_and_verify(run: Run, checkpoint: Checkpoint) -> None:
-    run.is_news = True
+    run.should_notify = True
     try:
         if manifest := run.with_retries(graft)(checkpoint):
             run.with_retries(verify)(checkpoint)
@@ -114,14 +114,14 @@ def watch(run: Run, mode: Mode, trainer: Background | None = None) -> str:
         back_up=run.with_retries(back_up),
         back_up_undo=run.with_retries(back_up_undo),
         verify=run.with_retries(verify),
-        report=lambda entries: run.show_checkpoints(entries, watcher.failures),
+        report=lambda statuses: run.show_checkpoints(statuses, watcher.failures),
     )
     watcher = Watcher(run.work, steps, mode, trainer)
     watcher.run()
-    run.is_news |= bool(run.work.freed)
-    if run.is_news:
-        run.show_checkpoints(run.work.survey(), watcher.cleanup_failures | watcher.failures, final=True)
-    if run.work.exam and run.is_news and run.work.survey():
+    run.should_notify |= bool(run.work.freed)
+    if run.should_notify:
+        run.show_checkpoints(run.work.scan(), watcher.cleanup_failures | watcher.failures, final=True)
+    if run.work.suite and run.should_notify and run.work.scan():
         report(run)
     run.summary = conclude(run.work, watcher, mode, trained_here=trainer is not None)
     return run.summary

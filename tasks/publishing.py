@@ -7,14 +7,14 @@ from pathlib import Path
 
 from regraft.config import RunConfig
 from regraft.errors import RegraftError, StoppedError, UnfinishedError, together
-from regraft.launch.traits import traits_of
+from regraft.formatting import few
+from regraft.launch.fingerprint import run_fingerprint
 from regraft.merging.outcome import uploads_left
 from regraft.process.calls import call_in_child
 from regraft.publish import backup, release
 from regraft.publish.wiping import HeldBackError, why_undo_ends
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
-from regraft.wording import few
 
 
 @step("check destinations")
@@ -32,13 +32,13 @@ def restored(run: Run, config: RunConfig) -> bool:
     """Whether the backup was ahead of the disk, and has been fetched."""
     if config.train.node_rank or not config.publish.destinations:
         return False
-    run.work.traits = traits_of(config.job())
+    run.work.traits = run_fingerprint(config.job())
     return run.with_retries(restore)() is not None
 
 
 @step("release")
 def release_machine(run: Run, top: Path, trained_here: bool, last_words: Callable[[], None]) -> None:
-    if left := uploads_left(run.work, run.work.survey()):
+    if left := uploads_left(run.work, run.work.scan()):
         raise HeldBackError(f"{few(left)} is not done")
     release.release(run.work.sender, top, trained_here, last_words)
 
@@ -46,8 +46,8 @@ def release_machine(run: Run, top: Path, trained_here: bool, last_words: Callabl
 @contextmanager
 def releasing(run: Run, top: Path, *, trained_here: bool, allowed: bool = True) -> Iterator[None]:
     """Releases the machine after the body, even if that failed. Not if it was stopped: someone is at the machine."""
-    run.owes_release &= allowed
-    if not run.owes_release:
+    run.release_pending &= allowed
+    if not run.release_pending:
         yield
         return
     release.release_commands(run.work.publishing)
@@ -72,7 +72,7 @@ def releasing(run: Run, top: Path, *, trained_here: bool, allowed: bool = True) 
         kind = UnfinishedError if isinstance(error, HeldBackError) else RegraftError
         errors.append(kind(f"the machine was not released: {str(error).rstrip('.')}."))
     else:
-        run.owes_release, run.has_said_goodbye = False, True
+        run.release_pending, run.has_said_goodbye = False, True
         run.summary += "; the machine is released"
     if errors:
         raise together(errors)

@@ -10,11 +10,11 @@ from typing import Any
 
 from regraft.config import MergeConfig
 from regraft.errors import RegraftError, UnfinishedError, explaining_os_errors
-from regraft.evaluate.exam import Exam
+from regraft.evaluate.suite import EvalSuite
 from regraft.merging.outcome import table
 from regraft.merging.work import Work
 from regraft.retention.settings import RetentionSettings
-from regraft.root.survey import Entry
+from regraft.rundir.scan import CheckpointStatus
 from regraft.tasks.blocks import load_blocks, secrets_in_environment
 from regraft.tasks.reporting import Reporter, logs_in_prefect
 
@@ -31,8 +31,8 @@ class Run:
         self.work = work
         self.reporter = Reporter()
         self.summary = ""
-        self.is_news = True  # False for a scheduled merge that found nothing to do.
-        self.owes_release = bool(work.publishing.release)
+        self.should_notify = True  # False for a scheduled merge that found nothing to do.
+        self.release_pending = bool(work.publishing.release)
         self.has_said_goodbye = False  # The notification went out ahead of the release.
         self._flow_name, self._blocks = flow_name, blocks
         self._table: list[dict[str, str]] = []
@@ -51,10 +51,12 @@ class Run:
         for block in self._blocks:
             self.reporter.later(object(), partial(block.notify, f"{text or subject}\n{postscript}".strip(), subject))
 
-    def show_checkpoints(self, entries: list[Entry], failures: dict[str, str], *, final: bool = False) -> None:
+    def show_checkpoints(
+        self, statuses: list[CheckpointStatus], failures: dict[str, str], *, final: bool = False
+    ) -> None:
         """Each sending is a new artifact, so a long watch sends one only now and then, and only if it differs."""
         if final or time.monotonic() - self._table_sent > _TABLE_SECONDS:
-            rows = table(self.work, entries, failures)
+            rows = table(self.work, statuses, failures)
             if rows and rows != self._table:
                 self._table, self._table_sent = rows, time.monotonic()
                 self.reporter.table("checkpoints", rows, "Checkpoints")
@@ -62,10 +64,10 @@ class Run:
 
 @contextmanager
 def running(
-    flow_name: str, root: Path, config: MergeConfig, retention: RetentionSettings | None, exam: Exam | None
+    flow_name: str, root: Path, config: MergeConfig, retention: RetentionSettings | None, suite: EvalSuite | None
 ) -> Iterator[Run]:
     with logs_in_prefect(), secrets_in_environment(config.publish.secrets):
-        work = Work(root, None, config.graft, config.merge, retention, exam, config.publish)
+        work = Work(root, None, config.graft, config.merge, retention, suite, config.publish)
         run, error = Run(flow_name, work, load_blocks(config.notify)), None
         try:
             with explaining_os_errors(root):
@@ -76,8 +78,8 @@ def running(
         finally:
             # A cancel reaches only the flow's own thread: the tasks learn of it here.
             work.end()
-            if run.owes_release:
+            if run.release_pending:
                 log.warning("%s", STILL_BILLED)
-            if (run.is_news or error) and not run.has_said_goodbye:
-                run.notify(error, STILL_BILLED * run.owes_release)
+            if (run.should_notify or error) and not run.has_said_goodbye:
+                run.notify(error, STILL_BILLED * run.release_pending)
             run.reporter.close()

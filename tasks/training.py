@@ -11,7 +11,7 @@ from regraft.launch.job import Batch
 from regraft.launch.session import MOST_HALVINGS, Session, place_here
 from regraft.merging.background import Background
 from regraft.preflight.findings import Report
-from regraft.preflight.subject import Subject
+from regraft.preflight.request import PreflightRequest
 from regraft.process.calls import call_in_child
 from regraft.tasks.policy import step
 from regraft.tasks.run import Run
@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 
 
 @step("preflight", retries=1)
-def preflight(run: Run, subject: Subject) -> Report:
+def preflight(run: Run, request: PreflightRequest) -> Report:
     """In a child, so that the flow never holds torch's memory."""
-    report = call_in_child("preflight", subject.check, run.work.stop)
+    report = call_in_child("preflight", request.check, run.work.stop)
     for finding in report.findings:
         log.log(_LEVELS[finding.level], "%s", finding)
     run.reporter.table("preflight", [vars(finding) for finding in report.findings], "Preflight")

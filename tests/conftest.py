@@ -15,9 +15,9 @@ from hypothesis import settings
 from regraft.cli import main
 from regraft.cli.variables import MERGE_VARIABLES
 from regraft.config import assignment, load_run_config, overlay
-from regraft.errors import PassingError
-from regraft.evaluate.exam import Exam
+from regraft.errors import TransientError
 from regraft.evaluate.settings import EvaluateSettings
+from regraft.evaluate.suite import EvalSuite
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.session import Session
 from regraft.merging.outcome import conclude
@@ -164,8 +164,8 @@ def merge(root, family):
         **settings,
     ):
         retention = None if retention is None else RetentionSettings(**retention)
-        exam = None if evaluate is None else Exam.of(EvaluateSettings(**evaluate), root=root)
-        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, exam)
+        suite = None if evaluate is None else EvalSuite.of(EvaluateSettings(**evaluate), root=root)
+        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, suite)
         work.publishing, work.redo_final = PublishSettings.model_validate(publish or {}), redo_final
         work.prepare(ModelSettings.model_validate(model or family.pair))
 
@@ -233,7 +233,7 @@ def train():
             while True:
                 try:
                     return session.train()
-                except PassingError as error:
+                except TransientError as error:
                     logging.getLogger("regraft").warning("retrying: %s", error)
 
     return run

@@ -8,19 +8,19 @@ from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from regraft.documents import parse_value, read_document
+from regraft.config_files import parse_value, read_document
 from regraft.errors import InputError, UsageError
-from regraft.evaluate.exam import Exam
 from regraft.evaluate.settings import EvaluateSettings
+from regraft.evaluate.suite import EvalSuite
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.job import Job
 from regraft.launch.settings import TrainSettings
 from regraft.merging.settings import MergeSettings
+from regraft.preflight.request import PreflightRequest
 from regraft.preflight.settings import PreflightSettings
-from regraft.preflight.subject import Subject
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import Keep, RetentionSettings
-from regraft.root.run_file import RUN_FILE, read_run_settings
+from regraft.rundir.run_file import RUN_FILE, read_run_settings
 from regraft.settings import LocalPath, Settings
 from regraft.training.settings import DataSettings
 
@@ -48,10 +48,10 @@ class MergeConfig(Settings):
         is_unranked = self.publish.grafts == "best" and self.evaluate is None and self.graft.scale != "auto"
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
-    def exam(self, root: Path) -> Exam | None:
+    def suite(self, root: Path) -> EvalSuite | None:
         if self.evaluate is None and self.graft.scale != "auto":
             return None
-        return Exam.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
+        return EvalSuite.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
 
 
 class RunConfig(MergeConfig):
@@ -89,17 +89,17 @@ class RunConfig(MergeConfig):
         prunes = retention.prune_ungrafted or not self.model.grafts
         return retention.model_copy(update={"checkpoints": keep, "prune_ungrafted": prunes})
 
-    def subject(self, restart: bool = False, *, graft: bool = True) -> Subject:
+    def preflight_request(self, restart: bool = False, *, graft: bool = True) -> PreflightRequest:
         """With `graft` off, checkpoints that a later merge will want are not pruned."""
         retention = self.retention_in_force() if graft or not self.model.grafts else None
         converts = graft and (self.model.grafts or self.train.is_megatron)
-        return Subject(
+        return PreflightRequest(
             self.job(),
             self.preflight,
             self.graft if converts else None,
             retention,
             restart,
-            self.exam(self.job().root) if converts else None,
+            self.suite(self.job().root) if converts else None,
             self.publish,
         )
 

@@ -12,18 +12,18 @@ class RegraftError(Exception):
 
 
 class InputError(RegraftError):
-    """A lasting fault: trying again is useless until an input changes."""
+    """A permanent error: trying again is useless until an input changes."""
 
 
 class LaterFormatError(InputError):
     """A later release wrote it, so this one must leave it as it is."""
 
 
-class PassingError(RegraftError):
+class TransientError(RegraftError):
     """A fault that may be gone at the next try: a full disk, an I/O error, a killed child."""
 
 
-class BusyError(PassingError):
+class BusyError(TransientError):
     """Another process holds the lock."""
 
 
@@ -61,12 +61,12 @@ _FIXES: dict[int | None, str] = {
 
 @contextmanager
 def explaining_os_errors(subject: object) -> Iterator[None]:
-    """Turn an OSError into a PassingError that names its file, or else `subject`."""
+    """Turn an OSError into a TransientError that names its file, or else `subject`."""
     try:
         yield
     except OSError as error:
         fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
-        raise PassingError(f"{error.filename or subject}: {error.strerror or error}. {fix}") from error
+        raise TransientError(f"{error.filename or subject}: {error.strerror or error}. {fix}") from error
 
 
 def together(errors: list[BaseException]) -> BaseException:

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from regraft.errors import InputError, PassingError
+from regraft.errors import InputError, TransientError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 _SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "merge.log"]
@@ -60,7 +60,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         absent = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise (InputError if isinstance(error, absent) else PassingError)(
+        raise (InputError if isinstance(error, absent) else TransientError)(
             f"{name}: no such folder, and the hub cannot serve it ({cause}). "
             "Check the name and the network, set HF_TOKEN for a private or gated model, or name a local folder."
         ) from error

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import BusyError, InputError, LaterFormatError
-from regraft.wording import size_text
+from regraft.formatting import size_text
 
 MAX_JSON_BYTES = 200_000_000
 
@@ -176,7 +176,7 @@ def owning(folder: Path) -> Iterator[None]:
         yield
 
 
-def has_litter(folder: Path) -> bool:
+def has_staging_files(folder: Path) -> bool:
     """Whether a writer is at work on `folder`, or was killed at it."""
     return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old", "undo"))
 
@@ -210,6 +210,6 @@ def _tidy(folder: Path) -> None:
     old, new = hidden_sibling(folder, "old"), hidden_sibling(folder, "new")
     if old.exists() and not folder.exists():
         old.rename(folder)
-    for litter in (old, new, hidden_sibling(folder, "undo")):
-        if litter.exists():
-            shutil.rmtree(litter)
+    for stale in (old, new, hidden_sibling(folder, "undo")):
+        if stale.exists():
+            shutil.rmtree(stale)

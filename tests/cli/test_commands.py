@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from regraft.root.run_file import write_run_settings
+from regraft.rundir.run_file import write_run_settings
 from regraft.tasks import embedded
 from tests.support.commands import REPOSITORY
 

@@ -7,7 +7,7 @@ import torch
 from regraft import RegraftError, verify_output
 from regraft.evaluate.verdicts import gate_failures
 from regraft.merging.work import Work
-from regraft.root.scores import Measure, Sample, read_card, write_card
+from regraft.rundir.scores import Measure, Sample, read_scores, write_scores
 from tests.support import api
 from tests.support.browser import browser_page
 from tests.support.models import assert_same, rewrite, snapshot, weights
@@ -40,8 +40,8 @@ def test_a_damaged_residual_is_stopped_by_the_gate_and_its_checkpoints_survive(f
     torch.save(residual | {"lm_head.weight": 3000 * residual["lm_head.weight"]}, path)
     (root / "checkpoint-10").rename(root.parent / "unused")
     before = snapshot(root)
-    donors = ["--residual", family.residual, "--instruct", family.instruct]
-    output = flow("merge", root, *donors, "--cleanup", "--set", f"evaluate={json.dumps(QUICK)}").finish(1)
+    inputs = ["--residual", family.residual, "--instruct", family.instruct]
+    output = flow("merge", root, *inputs, "--cleanup", "--set", f"evaluate={json.dumps(QUICK)}").finish(1)
     assert "failed the gate, so it and its checkpoint are kept: general_loss is" in output
     assert output.count("scoring reference-instruct") == 1
     assert "failed the gate" in cli("clean", root)  # Which was not told of the evaluation.
@@ -60,7 +60,7 @@ def test_scores_pick_the_best_link_and_retentions_best(in_this_process, merge, r
     merge(evaluate=QUICK | {"domain": domain, "gate": {}}, retention={"checkpoints": {"best": 1}})
     assert (root / "best").resolve() == root / "checkpoint-9/residued"
     assert list(states(root).values()) == ["grafted", "final", "grafted"]
-    moved = read_card(root, "checkpoint-9").movement
+    moved = read_scores(root, "checkpoint-9").movement
     assert (moved["training"]["0"], moved["residual"]["1"]) == pytest.approx((0.05, 0.1), rel=0.1)
 
 
@@ -93,7 +93,7 @@ def test_auto_writes_only_the_winner_records_the_curve_and_is_done(in_this_proce
     manifest = json.loads((graft / "regraft.json").read_text())
     winner = min(manifest["report"]["scale_curve"], key=lambda point: point["domain_loss"])
     assert manifest["options"]["scale"] == winner["scale"]
-    assert read_card(root, "checkpoint-9").metrics["domain_loss"].value == winner["domain_loss"]
+    assert read_scores(root, "checkpoint-9").metrics["domain_loss"].value == winner["domain_loss"]
     cli(
         "graft",
         graft.parent,
@@ -121,8 +121,8 @@ def report(in_this_process, merge, root, domain, cli):
     state = {"global_step": 100, "log_history": [{"step": step, "loss": 9 / step} for step in (1, 50, 100)]}
     (root / "checkpoint-100/trainer_state.json").write_text(json.dumps(state))
     merge(evaluate=QUICK | {"domain": domain}, graft={"scale": "auto", "search": {"scales": [0.5, 1]}})
-    card = read_card(root, "reference-base")
-    write_card(
+    card = read_scores(root, "reference-base")
+    write_scores(
         root, "reference-base", card.model_copy(update={"samples": [Sample(prompt="a", reply=HOSTILE, passed=True)]})
     )
     cli("report", root)
@@ -160,4 +160,4 @@ def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(in_this_process
     search = {"scale": "auto", "search": {"scales": [0.5, 2], "keep": 0}}
     assert len(merge(evaluate=QUICK | {"domain": domain}, graft=search, redo_final=True)) == 3
     assert len(verify_output(root / "checkpoint-9/residued").report.scale_curve) == 2
-    assert read_card(root, "checkpoint-9").movement
+    assert read_scores(root, "checkpoint-9").movement

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from regraft import graft_checkpoint
-from regraft.errors import PassingError
+from regraft.errors import TransientError
 from regraft.evaluate import intervals
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.models import Loader
@@ -15,8 +15,8 @@ from regraft.evaluate.verdicts import gate_failures, winning_scale
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
-from regraft.graft.sources import Donors, Source
-from regraft.root.scores import Measure
+from regraft.graft.sources import ResidualSource, Source
+from regraft.rundir.scores import Measure
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,
@@ -135,7 +135,9 @@ def test_the_winning_scale_has_the_lowest_loss_of_those_that_still_chat():
 def test_a_graft_in_memory_is_the_one_that_is_written(family, tmp_path):
     use_architecture(family, build("mixtral", num_local_experts=3, tie_word_embeddings=True))
     options = GraftOptions(scale=0.7)
-    plan = plan_graft(Source.locate(family.checkpoint), Donors.locate(None, *family.pair.values(), options), options)
+    plan = plan_graft(
+        Source.locate(family.checkpoint), ResidualSource.locate(None, *family.pair.values(), options), options
+    )
     graft_checkpoint(family.checkpoint, tmp_path / "out", **family.pair, scale=0.7)
     model = Loader("cpu").from_plan(plan).model
     assert_same(model.state_dict(), load_whole(tmp_path / "out").float().state_dict())
@@ -149,7 +151,7 @@ def test_scoring_takes_no_gpu_of_the_trainers_and_no_memory_that_is_not_there(gp
     assert choose_device("auto", 1000, {"GPU-11aabbcc", "GPU-22aabbcc"}) == "cpu"
     assert choose_device("auto", 1000, {"GPU-11aabbcc"}) == "cuda"
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-22aabbcc"
-    with pytest.raises(PassingError, match="of memory"):
+    with pytest.raises(TransientError, match="of memory"):
         choose_device("auto", 10**13)
 
 

@@ -12,9 +12,9 @@ import httpx
 import pytest
 
 from regraft import verify_output
-from regraft.checkpoints.discovery import find_checkpoints
+from regraft.layouts.discovery import find_checkpoints
 from regraft.process.ports import free_port
-from regraft.root.journal import lock_in
+from regraft.rundir.markers import lock_in
 from regraft.tasks.servers import api_url
 from tests.support import api
 from tests.support.browser import browser_page

@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from regraft.checkpoints.discovery import find_checkpoints
+from regraft.layouts.discovery import find_checkpoints
 from regraft.process.ports import free_port
 from tests.support import api
 from tests.support.commands import sabotage, wait_until

@@ -25,8 +25,8 @@ def test_a_graft_has_the_weights_and_logits_of_one_made_in_memory(tmp_path, out,
     plain = load_whole(family.checkpoint, kind)
     ungrafted = logits(plain)
 
-    def check(expected, **donors):
-        assert not graft_checkpoint(family.checkpoint, out, **donors, save_dtype="fp32").report.passed_through
+    def check(expected, **inputs):
+        assert not graft_checkpoint(family.checkpoint, out, **inputs, save_dtype="fp32").report.passed_through
         grafted = load_whole(out, kind)
         assert_same(grafted.state_dict(), expected)
         plain.load_state_dict(expected)

@@ -21,9 +21,9 @@ from tests.support.models import assert_same, build, edit_json, load_whole, use_
 def test_an_adapters_graft_is_that_of_pefts_own_merge(family, graft, out, tmp_path, architecture, settings, stored):
     use_architecture(family, build(**architecture))
     merged = train_adapter(family, **settings)
-    donors = {"base": family.base, "residual": family.residual} if stored else family.pair
-    assert "LoRA" in graft(**donors, save_dtype="fp32").report.read_from
-    graft_checkpoint(merged, tmp_path / "theirs", **donors, save_dtype="fp32")
+    inputs = {"base": family.base, "residual": family.residual} if stored else family.pair
+    assert "LoRA" in graft(**inputs, save_dtype="fp32").report.read_from
+    graft_checkpoint(merged, tmp_path / "theirs", **inputs, save_dtype="fp32")
     assert_same(weights(out), weights(tmp_path / "theirs"))
     load_whole(out)
 

@@ -35,8 +35,8 @@ def test_a_multimodal_base_that_was_trained_as_a_language_model(tmp_path, out, a
         for folder in (family.checkpoint, *family.pair.values())
     )
     ours.save_pretrained(tmp_path / "trained")
-    donors = {"residual": family.residual} if stored else family.pair
-    graft_checkpoint(tmp_path / "trained", out, **donors, save_dtype="fp32")
+    inputs = {"residual": family.residual} if stored else family.pair
+    graft_checkpoint(tmp_path / "trained", out, **inputs, save_dtype="fp32")
     for name, tensor in transformers.AutoModelForCausalLM.from_pretrained(out).state_dict().items():
         torch.testing.assert_close(
             tensor, ours.state_dict()[name] - base.state_dict()[name] + instruct.state_dict()[name]

@@ -3,12 +3,12 @@ import shutil
 import pytest
 
 from regraft import graft_checkpoint
-from regraft.checkpoints.discovery import find_checkpoints
-from regraft.checkpoints.megatron import TRACKER
 from regraft.cli.variables import MEGATRON_VARIABLES
 from regraft.config import load_run_config
 from regraft.errors import UnfinishedError
 from regraft.launch.output import Output
+from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.megatron import TRACKER
 from regraft.process.ports import free_port
 from tests.support import pretrain_gpt
 from tests.support.commands import REPOSITORY
@@ -162,7 +162,7 @@ def test_a_nan_iteration_is_noticed():
     output = Output()
     output.read(" [time] iteration        7/      29 | consumed samples: 28 | number of nan iterations:   1 |")
     assert (output.step, output.total) == (7, 29)
-    assert "NaN" in output.lasting_fault
+    assert "NaN" in output.permanent_error
 
 
 def test_an_export_justifies_a_deletion_only_if_the_user_says_so_and_the_tracker_rules(cli, tmp_path, states):
@@ -196,7 +196,7 @@ def test_with_a_residual_it_is_grafted_and_can_be_undone(tmp_path, cli):
     assert_same({name: each.float() for name, each in weights(tmp_path / "back").items()}, weights(tmp_path / "export"))
 
 
-def test_an_architecture_with_no_twin_is_refused_but_can_still_be_resumed(cli, tmp_path):
+def test_an_architecture_with_no_equivalent_is_refused_but_can_still_be_resumed(cli, tmp_path):
     folder = pretrain_gpt.save(tmp_path / "run", 1, multi_latent_attention=True)
-    assert "multi_latent_attention=True has no twin" in cli("graft", folder, "--out", tmp_path / "out", status=1)
+    assert "multi_latent_attention=True has no equivalent" in cli("graft", folder, "--out", tmp_path / "out", status=1)
     assert find_checkpoints(tmp_path / "run")[0].why_not_resumable is None

@@ -9,7 +9,7 @@ import pytest
 
 from regraft import RegraftError
 from regraft.errors import BusyError, InputError, UnfinishedError
-from regraft.root.journal import lock_in
+from regraft.rundir.markers import lock_in
 from tests.support.models import add_checkpoint, snapshot
 
 PREAMBLE = """

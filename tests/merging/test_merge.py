@@ -5,11 +5,11 @@ import time
 import pytest
 
 from regraft import RegraftError, verify_output
-from regraft.checkpoints.discovery import find_checkpoints
-from regraft.errors import InputError, PassingError, UnfinishedError
+from regraft.errors import InputError, TransientError, UnfinishedError
 from regraft.graft.settings import GraftSettings
+from regraft.layouts.discovery import find_checkpoints
 from regraft.merging import work
-from regraft.root.journal import lock_in
+from regraft.rundir.markers import lock_in
 from tests.support.commands import wait_until
 from tests.support.models import (
     MATRIX,
@@ -67,7 +67,7 @@ def test_a_final_graft_is_never_replaced(merge, root):
     assert snapshot(root / "checkpoint-9") == before
 
 
-def test_a_lasting_fault_is_not_tried_again_until_its_inputs_change(merge, root, family):
+def test_a_permanent_error_is_not_tried_again_until_its_inputs_change(merge, root, family):
     save(build(hidden_size=64), root / "checkpoint-9")
     tried = []
     for _ in range(2):
@@ -137,13 +137,13 @@ def test_a_watch_grafts_a_checkpoint_only_once_it_is_complete_and_warns_of_rotat
 def test_stable_seconds_holds_a_checkpoint_that_just_changed(merge, root):
     ages = []
     (root / "checkpoint-9/scheduler.pt").touch()
-    merge(stable_seconds=1.5, before_graft=lambda each: ages.append(time.time() - each.afresh().last_change))
+    merge(stable_seconds=1.5, before_graft=lambda each: ages.append(time.time() - each.reload().last_change))
     assert len(ages) == 3
     assert min(ages) >= 1.5
 
 
 def test_in_a_watch_a_checkpoint_that_waits_to_be_retried_delays_no_other(merge):
-    faults = [PassingError("disk full")]
+    faults = [TransientError("disk full")]
 
     def fail_once(checkpoint):
         if faults:

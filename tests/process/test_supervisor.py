@@ -7,7 +7,7 @@ from functools import partial
 import psutil
 import pytest
 
-from regraft.errors import PassingError
+from regraft.errors import TransientError
 from regraft.process.calls import call_in_child
 from regraft.process.supervisor import Command, started
 
@@ -58,6 +58,6 @@ def test_a_background_call_has_the_lowest_priority():
     assert call_in_child("graft", partial(os.nice, 0), threading.Event(), background=True) == 19
 
 
-def test_a_killed_child_is_a_passing_fault():
-    with pytest.raises(PassingError, match="graft: its process was killed by SIGKILL"):
+def test_a_killed_child_is_a_transient_error():
+    with pytest.raises(TransientError, match="graft: its process was killed by SIGKILL"):
         call_in_child("graft", partial(signal.raise_signal, signal.SIGKILL), threading.Event())

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from regraft import RegraftError, graft_checkpoint
-from regraft.checkpoints.discovery import find_checkpoints, resume_point
 from regraft.config import load_run_config
-from regraft.launch.traits import traits_of
+from regraft.launch.fingerprint import run_fingerprint
+from regraft.layouts.discovery import find_checkpoints, resume_point
 from regraft.publish import backup, file_stores
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
@@ -99,16 +99,18 @@ def test_a_disk_that_is_behind_takes_the_backup_and_never_replaces_it(sender, ro
 
 
 def test_a_run_is_known_by_its_models_data_and_settings_not_by_its_machine(config, family, tmp_path):
-    def traits(*assignments):
-        return traits_of(load_run_config(config(*assignments)).job())
+    def fingerprint(*assignments):
+        return run_fingerprint(load_run_config(config(*assignments)).job())
 
-    first = traits()
+    first = fingerprint()
     shutil.copytree(family.base, tmp_path / "elsewhere", copy_function=shutil.copyfile)
-    assert first == traits("model.base=elsewhere", "output_dir=other", "train.args.max_steps=9", "train.processes=2")
-    assert first != traits("model.base=instruct")
-    assert first != traits("train.args.seed=1")
+    assert first == fingerprint(
+        "model.base=elsewhere", "output_dir=other", "train.args.max_steps=9", "train.processes=2"
+    )
+    assert first != fingerprint("model.base=instruct")
+    assert first != fingerprint("train.args.seed=1")
     (tmp_path / "corpus.jsonl").write_text('{"text": "other"}')
-    assert first != traits()
+    assert first != fingerprint()
 
 
 def test_preflight_lets_a_disk_with_nothing_resumable_be_restored(cli, config, root, tmp_path):

@@ -7,10 +7,10 @@ import yaml
 from regraft import RegraftError, verify_output
 from regraft.errors import UsageError
 from regraft.graft.manifest import read_manifest
-from regraft.publish.card import model_card
+from regraft.publish.model_card import model_card
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
-from regraft.root.scores import Measure, Scorecard, content_key, write_card
+from regraft.rundir.scores import Measure, Scores, content_key, write_scores
 from tests.support.hub import READ_TOKEN, REPOSITORY, TOKEN, serving_hub
 from tests.support.models import flip_byte, load_whole, snapshot
 
@@ -34,14 +34,14 @@ def score(root, **losses):
     """Verdicts, as an earlier evaluation left them. None fails the gate."""
     for name, loss in losses.items():
         name = name.replace("_", "-")
-        card = Scorecard(
+        card = Scores(
             metrics={"domain_loss": Measure(value=loss or 0, low=0, high=9)},
             model=content_key(read_manifest(root / name / "residued")),
             gate_failures=[] if loss else ["it is broken"],
             **dict.fromkeys(("judged_with", "measured_with"), "exam"),
             ranked_by="domain_loss",
         )
-        write_card(root, name, card)
+        write_scores(root, name, card)
 
 
 def test_each_graft_is_published_once_with_its_card_and_then_cleaned_up(merge, root, to, cli, states):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from regraft import RegraftError, verify_output
-from regraft.checkpoints.discovery import find_checkpoints
+from regraft.layouts.discovery import find_checkpoints
 from regraft.publish import backup
 from regraft.publish.owner import OWNER, Sender
 from regraft.publish.settings import PublishSettings

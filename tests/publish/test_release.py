@@ -8,8 +8,8 @@ from regraft.config import load_merge_config
 from regraft.publish import release, wiping
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
-from regraft.root.journal import lock_in
-from regraft.root.run_file import write_run_settings
+from regraft.rundir.markers import lock_in
+from regraft.rundir.run_file import write_run_settings
 from tests.support.commands import wait_until
 from tests.support.hub import REPOSITORY, serving_hub
 from tests.support.models import edit_json, flip_byte, snapshot

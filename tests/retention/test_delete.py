@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from regraft import graft_checkpoint, verify_output
-from regraft.root.run_file import write_run_settings
+from regraft.rundir.run_file import write_run_settings
 from regraft.storage import tree_bytes
 from tests.support.commands import at_every_change
 from tests.support.models import MATRIX, edit_json, flip_byte, left_in, rewrite, snapshot, with_source

@@ -13,8 +13,8 @@ from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.graft.undo import recording
 from regraft.graft.undo.record import records_in
 from regraft.retention import earning
-from regraft.root.claim import plan_start
-from regraft.root.journal import Journal
+from regraft.rundir.claim import plan_start
+from regraft.rundir.markers import Markers
 from regraft.weights import kernel
 from tests.support.models import MATRIX, add_checkpoint, edit_json, flip_byte, rewrite, snapshot, with_source
 from tests.support.oracle import Save
@@ -105,7 +105,7 @@ def test_the_trainers_best_stays_after_the_last_save_until_it_has_been_loaded(me
     if end == "its final model":
         shutil.copyfile(family.checkpoint / "model.safetensors", root / "model.safetensors")
     elif end == "we saw it exit":
-        Journal(root).mark("checkpoint-100", "finished", "key")
+        Markers(root).mark("checkpoint-100", "finished", "key")
     else:
         torch.save(Namespace(load_best_model_at_end=False), root / "checkpoint-100/training_args.bin")
     merge(retention={})

@@ -54,13 +54,13 @@ def build(model_type="llama", seed=0, **settings):
 
 def moved(model, distance, seed):
     """A copy, as if it had been trained a little."""
-    twin = type(model)(model.config.from_dict(model.config.to_dict()))
-    twin.load_state_dict(model.state_dict())
+    duplicate = type(model)(model.config.from_dict(model.config.to_dict()))
+    duplicate.load_state_dict(model.state_dict())
     torch.manual_seed(seed)
     with torch.no_grad():
-        for weight in twin.parameters():
+        for weight in duplicate.parameters():
             weight += distance * torch.randn_like(weight)
-    return twin
+    return duplicate
 
 
 def save(model, folder, words=None, **options):

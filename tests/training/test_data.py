@@ -6,8 +6,8 @@ import lzma
 import pyarrow.parquet
 import pytest
 
-from regraft.checkpoints.discovery import find_checkpoints
 from regraft.errors import InputError
+from regraft.layouts.discovery import find_checkpoints
 from regraft.training import dataset
 from regraft.training.records import MAX_RECORD_CHARACTERS, json_rows
 from regraft.training.settings import DataSettings

@@ -6,7 +6,7 @@ from pathlib import Path
 import regraft
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.terminal import progress_bar
-from regraft.wording import counted, size_text
+from regraft.formatting import counted, size_text
 
 
 def graft(arguments: Namespace) -> None:

@@ -12,16 +12,16 @@ from regraft import hub
 from regraft.cli.parser import given
 from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
-from regraft.documents import read_document
+from regraft.config_files import read_document
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
-from regraft.evaluate.exam import Exam
 from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.settings import EvaluateSettings
+from regraft.evaluate.suite import EvalSuite
 from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
 from regraft.graft.undo.ungraft import plan_ungraft
 from regraft.graft.vocabulary import Tokenizer
-from regraft.root.survey import survey
+from regraft.rundir.scan import scan
 from regraft.storage import require_folder
 from regraft.training.settings import DataSettings
 
@@ -33,17 +33,19 @@ def evaluate(arguments: Namespace) -> None:
     config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
     section = read_document(path).get("data") if path else None
     data = validated(DataSettings, section, path.absolute().parent, path) if path and section else None
-    exam = Exam.of((config.evaluate or EvaluateSettings()).model_copy(update={"gate": None, "best_by": None}), data)
-    exam.check()
+    suite = EvalSuite.of(
+        (config.evaluate or EvaluateSettings()).model_copy(update={"gate": None, "best_by": None}), data
+    )
+    suite.check()
 
     given_inputs = config.model.model_dump(exclude_none=True)
     sources = [locate_checkpoint(name) for name in arguments.models]
     sources = [replace(each, given=given_inputs) if isinstance(each, Cleaned) else each for each in sources]
     named = arguments.template_from or config.model.instruct
-    lenders = [hub.locate(named, weights=False)] if named else [source.folder for source in sources]
-    lender = next((folder for folder in lenders if Tokenizer(folder).template_text), None)
+    chat_sources = [hub.locate(named, weights=False)] if named else [source.folder for source in sources]
+    chat_source = next((folder for folder in chat_sources if Tokenizer(folder).template_text), None)
     largest = max(source.weights().value_count for source in sources)
-    device = choose_device(exam.settings.device, largest)
+    device = choose_device(suite.settings.device, largest)
 
     results = []
     for name, source in zip(arguments.models, sources, strict=True):
@@ -51,11 +53,11 @@ def evaluate(arguments: Namespace) -> None:
             from regraft.evaluate.measuring import measure
             from regraft.evaluate.models import Loader
 
-            loader = Loader(device, exam.settings.trust_remote_code)
+            loader = Loader(device, suite.settings.trust_remote_code)
             if isinstance(source, Cleaned) and not source.is_kept_whole:
-                scores = measure(loader.from_plan(plan_ungraft(source), lender), exam)
+                scores = measure(loader.from_plan(plan_ungraft(source), chat_source), suite)
             else:
-                scores = measure(loader.from_folder(source.folder, lender), exam)
+                scores = measure(loader.from_folder(source.folder, chat_source), suite)
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)
@@ -70,7 +72,7 @@ def report(arguments: Namespace) -> None:
 
     root = Path(arguments.root).expanduser().resolve()
     require_folder(root)
-    overview = overview_of(root, survey(root, None))
+    overview = overview_of(root, scan(root, None))
     if not overview.entries:
         raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")
     print(write_report(overview, plots(overview)))

@@ -9,7 +9,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from regraft.checkpoints.megatron import is_megatron_run
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.terminal import print_table
@@ -26,19 +25,20 @@ from regraft.config import (
     with_cleanup,
 )
 from regraft.errors import RegraftError, UnfinishedError, UsageError
-from regraft.graft.sources import Donors
+from regraft.formatting import counted, few, size_text
+from regraft.graft.sources import ResidualSource
+from regraft.layouts.megatron import is_megatron_run
 from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
 from regraft.retention.policy import Decision
 from regraft.retention.settings import RetentionSettings
-from regraft.root.classify import State
-from regraft.root.litter import remove_litter
-from regraft.root.survey import Entry, survey
-from regraft.root.uploads import Receipt, Uploads
-from regraft.root.wanted import Wanted
+from regraft.rundir.classify import State
+from regraft.rundir.scan import CheckpointStatus, scan
+from regraft.rundir.spec import GraftSpec
+from regraft.rundir.staging import remove_stale_staging_files
+from regraft.rundir.uploads import Receipt, Uploads
 from regraft.storage import require_folder
-from regraft.wording import counted, few, size_text
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,11 @@ def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
     """Wrong usage shows before a server is started."""
     config = load_merge_config(root, layers)
     if config.model.grafts or not is_megatron_run(root):
-        Donors.check_names(config.model.residual, config.model.base, config.model.instruct, config.graft.options())
-    if exam := config.exam(root):
-        exam.check(config.model, config.graft)
+        ResidualSource.check_names(
+            config.model.residual, config.model.base, config.model.instruct, config.graft.options()
+        )
+    if suite := config.suite(root):
+        suite.check(config.model, config.graft)
     return config
 
 
@@ -100,43 +102,43 @@ def schedule(arguments: Namespace) -> None:
     print(f"{deployments.SCHEDULED} now merges {root} at `{arguments.cron}`")
 
 
-def _exam_key(config: MergeConfig, root: Path) -> str | None:
+def _suite_key(config: MergeConfig, root: Path) -> str | None:
     """Without the evaluation's data at hand, the verdicts that are on the disk stand."""
     with suppress(RegraftError, OSError):
-        return exam.judging_key() if (exam := config.exam(root)) else None
+        return suite.verdict_key() if (suite := config.suite(root)) else None
     return None
 
 
-def _planned(arguments: Namespace) -> tuple[Path, Wanted | None, MergeConfig, CleanupPlan]:
+def _planned(arguments: Namespace) -> tuple[Path, GraftSpec | None, MergeConfig, CleanupPlan]:
     root = _root(arguments.root)
     require_folder(root)
     config = with_cleanup(load_merge_config(root, [_from_file(arguments), _flags(arguments)]), True)
-    wanted = Wanted.offline(config.model, config.graft, _exam_key(config, root)) if config.model.grafts else None
+    spec = GraftSpec.offline(config.model, config.graft, _suite_key(config, root)) if config.model.grafts else None
     assert config.retention
-    return root, wanted, config, plan_for(root, survey(root, wanted), wanted, config.retention)
+    return root, spec, config, plan_for(root, scan(root, spec), spec, config.retention)
 
 
-def _facts(entry: Entry, decision: Decision, uploads: Uploads) -> dict[str, Any]:
+def _facts(status: CheckpointStatus, decision: Decision, uploads: Uploads) -> dict[str, Any]:
     return {
-        "name": entry.name,
-        "step": entry.checkpoint.step,
-        "state": entry.label,
-        "detail": entry.detail,
+        "name": status.name,
+        "step": status.checkpoint.step,
+        "state": status.label,
+        "detail": status.detail,
         "bytes": decision.record.source_bytes or 0,
-        "graft_bytes": entry.manifest.size if entry.manifest else 0,
+        "graft_bytes": status.manifest.size if status.manifest else 0,
         "undo_bytes": decision.record.undo_bytes,
-        "undo": str(entry.undo) if entry.undo else None,
-        "read_back": entry.manifest is not None
-        and entry.state in (State.GRAFTED, State.FINAL)
-        and not entry.awaits_read_back,
+        "undo": str(status.undo) if status.undo else None,
+        "read_back": status.manifest is not None
+        and status.state in (State.GRAFTED, State.FINAL)
+        and not status.awaits_read_back,
         "would_free": decision.freed,
         "would_record": decision.record.undo_needs if decision.deletes_source and not decision.deletes_graft else 0,
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
-        "published": _place(uploads.published(entry)),
-        "backup": _place(uploads.backed_up(entry.checkpoint)),
-        "scores": {name: each.value for name, each in entry.card.metrics.items()} if entry.card else {},
-        "warnings": entry.manifest.report.warnings if entry.manifest else [],
+        "published": _place(uploads.published(status)),
+        "backup": _place(uploads.backed_up(status.checkpoint)),
+        "scores": {name: each.value for name, each in status.scores.metrics.items()} if status.scores else {},
+        "warnings": status.manifest.report.warnings if status.manifest else [],
     }
 
 
@@ -159,9 +161,9 @@ def _fate(decision: Decision) -> str:
     return "; ".join(parts)
 
 
-def _undo_note(entry: Entry) -> str | None:
-    record = entry.facts.graft.record
-    if entry.state is not State.FINAL or entry.facts.graft.record_flaw:
+def _undo_note(status: CheckpointStatus) -> str | None:
+    record = status.facts.graft.record
+    if status.state is not State.FINAL or status.facts.graft.record_flaw:
         return None
     if record is None:
         return "it has no undo record, so its weights cannot be had back"
@@ -173,15 +175,15 @@ def _undo_note(entry: Entry) -> str | None:
 def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | None) -> None:
     rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "UNDO", "FREES", "CLEAN-UP"]]
     uploads, notes = Uploads(root), []
-    for entry, decision in plan.items:
-        facts = _facts(entry, decision, uploads)
-        unread = "its graft has not been read back yet. `regraft merge` does that" if entry.awaits_read_back else None
-        notes += [f"{entry.name}: {note}" for note in (entry.detail, unread, _undo_note(entry)) if note]
-        notes += [f"{entry.name}: {key}: {facts[key]}" for key in ("published", "backup") if facts[key]]
+    for status, decision in plan.items:
+        facts = _facts(status, decision, uploads)
+        unread = "its graft has not been read back yet. `regraft merge` does that" if status.awaits_read_back else None
+        notes += [f"{status.name}: {note}" for note in (status.detail, unread, _undo_note(status)) if note]
+        notes += [f"{status.name}: {key}: {facts[key]}" for key in ("published", "backup") if facts[key]]
         sizes = [
             size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "undo_bytes", "would_free")
         ]
-        rows.append([entry.name, entry.label, *sizes, _fate(decision)])
+        rows.append([status.name, status.label, *sizes, _fate(decision)])
     if plan.items:
         print_table(rows)
     if retention and plan.rounds_fp32(retention):
@@ -196,17 +198,17 @@ def status(arguments: Namespace) -> None:
     root, _, config, plan = _planned(arguments)
     if arguments.json:
         uploads = Uploads(root)
-        checkpoints = [_facts(entry, decision, uploads) for entry, decision in plan.items]
+        checkpoints = [_facts(status, decision, uploads) for status, decision in plan.items]
         print(json.dumps({"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}, indent=2))
     else:
         _print_plan(root, plan, config.retention)
 
 
 def clean(arguments: Namespace) -> None:
-    root, wanted, config, plan = _planned(arguments)
+    root, spec, config, plan = _planned(arguments)
     assert config.retention
     if not arguments.dry_run:
-        remove_litter(root)
+        remove_stale_staging_files(root)
     if arguments.dry_run or not plan.deletions:
         _print_plan(root, plan, config.retention)
         return
@@ -215,7 +217,7 @@ def clean(arguments: Namespace) -> None:
 
         with secrets_from_blocks(config.publish.secrets):
             audit_receipts(root)
-    cleaned = delete.clean(root, wanted, config.retention)
+    cleaned = delete.clean(root, spec, config.retention)
     print(f"{root}: freed {size_text(sum(cleaned.freed.values()))} from {counted(len(cleaned.freed), 'checkpoint')}")
     if cleaned.failures:
         raise RegraftError(

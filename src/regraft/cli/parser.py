@@ -57,7 +57,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
     status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
     _switch(status, "--json", "print JSON")
-    clean = command("clean", "merging:clean", "delete what the retention policy lets go")
+    clean = command("clean", "merging:clean", "delete what the retention policy allows deleting")
     _switch(clean, "--dry-run", "only say what would go, and why the rest stays")
     for subparser in (status, clean):
         subparser.add_argument("root", metavar="ROOT")
@@ -149,7 +149,7 @@ def _evaluate_options(parser: ArgumentParser) -> None:
     add("--domain", metavar="FILE", help="held-out domain text")
     add("--general", metavar="FILE", help="general text, in place of the built-in")
     add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
-    add("--template-from", metavar="MODEL", help="lends its chat template; default: the first MODEL that has one")
+    add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
     add("--device", help="default: a GPU that nothing uses, else the CPU")
     add("--config", metavar="FILE", help="a config, for its `evaluate` section and its validation data")
     _assignments(parser, "evaluate.max_new_tokens=128")
@@ -163,7 +163,9 @@ def _root_settings(parser: ArgumentParser) -> None:
 
 
 def _merge_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cleanup", action=BooleanOptionalAction, help="delete what the retention policy lets go")
+    parser.add_argument(
+        "--cleanup", action=BooleanOptionalAction, help="delete what the retention policy allows deleting"
+    )
     _graft_options(parser)
     _root_settings(parser)
 
@@ -183,8 +185,8 @@ def _keep_rule(side: str, glob: str) -> dict[str, str]:
 def _graft_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--residual", metavar="DIR", help="a stored residual: a folder or a hub id")
-    add("--base", metavar="B", help="the base model; beside --residual it only lends its config")
-    add("--instruct", metavar="I", help="the instruct model; beside --residual it only lends its chat settings")
+    add("--base", metavar="B", help="the base model; beside --residual it only supplies its config")
+    add("--instruct", metavar="I", help="the instruct model; beside --residual it only supplies its chat settings")
     add("--save-dtype", metavar="D", help="bf16 (default), fp16 or fp32")
     add("--scale", type=scale, metavar="S", help="how much of the residual to add (default 1); for a merge, also auto")
     for side, whose in (("checkpoint", "the checkpoint's"), ("instruct", "the instruct model's")):

@@ -14,7 +14,7 @@ from regraft import hub
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.variables import megatron_variables, variable
 from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay, section
-from regraft.documents import parse_value, read_document
+from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.settings import is_data_file
 
@@ -46,7 +46,7 @@ def preflight(arguments: Namespace) -> None:
     config = _config(arguments, _megatron_layers(arguments))
     # Libraries print as they load, and the JSON must stand alone.
     with redirect_stdout(sys.stderr), secrets_from_blocks(config.publish.secrets):
-        report = config.subject(bool(arguments.restart)).check()
+        report = config.preflight_request(bool(arguments.restart)).check()
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))
@@ -108,7 +108,7 @@ def _start(flow: str, config: RunConfig, arguments: Namespace) -> None:
     if arguments.dry_run:
         from regraft.preflight.dry_run import describe_run
 
-        print(describe_run(config.subject(restart, graft=flow == "pipeline")))
+        print(describe_run(config.preflight_request(restart, graft=flow == "pipeline")))
         return
     from regraft.launch.session import place_here
     from regraft.tasks.embedded import run_flow

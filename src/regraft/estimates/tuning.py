@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from regraft.estimates.memory import predict_memory
 from regraft.estimates.workload import Workload
-from regraft.wording import size_text
+from regraft.formatting import size_text
 
 _HEADROOM = 0.85
 

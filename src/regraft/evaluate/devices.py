@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import psutil
 
-from regraft.errors import PassingError
+from regraft.errors import TransientError
+from regraft.formatting import size_text
 from regraft.hardware.gpus import list_gpus, visible
 from regraft.hardware.memory import memory_limit
-from regraft.wording import size_text
 
 _HEADROOM = 1.3  # For activations and the attention cache.
 
@@ -27,7 +27,7 @@ def choose_device(setting: str, parameters: int, reserved: Collection[str] = ())
         return setting
     needed, room = 4 * parameters * _HEADROOM, min(psutil.virtual_memory().available, memory_limit())
     if needed > room:
-        raise PassingError(
+        raise TransientError(
             f"scoring this model on the CPU needs {size_text(needed)} of memory, and {size_text(room)} is free. "
             "Leave a GPU free for it, or run `regraft merge` when training has ended."
         )

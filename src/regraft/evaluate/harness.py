@@ -8,11 +8,11 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from regraft.errors import InputError
-from regraft.evaluate.exam import QUICK_EXAMPLES
 from regraft.evaluate.intervals import Z
 from regraft.evaluate.models import Candidate
 from regraft.evaluate.settings import EvaluateSettings
-from regraft.root.scores import Measure
+from regraft.evaluate.suite import QUICK_EXAMPLES
+from regraft.rundir.scores import Measure
 
 
 def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Measure]:

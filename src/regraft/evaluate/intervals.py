@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from regraft.root.scores import Measure
+from regraft.rundir.scores import Measure
 
 Z = 1.96
 _RESAMPLES = 1000

@@ -11,16 +11,16 @@ import torch
 from regraft import hub
 from regraft.errors import InputError
 from regraft.evaluate import intervals
-from regraft.evaluate.exam import QUICK_EXAMPLES, Exam
 from regraft.evaluate.models import Candidate
 from regraft.evaluate.prompts import PROMPTS, says
-from regraft.root.run_file import read_run_settings
-from regraft.root.scores import Measure, Sample, Scores
+from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite
+from regraft.rundir.run_file import read_run_settings
+from regraft.rundir.scores import Measure, Measurements, Sample
 from regraft.training.dataset import collate, load_sets
 from regraft.training.records import read_records
 from regraft.training.settings import DataSource
 from regraft.training.spec import TOKEN_CACHE
-from regraft.training.tokens import load_tokenizer, sequences, template_lender
+from regraft.training.tokens import load_tokenizer, sequences, template_source
 
 _SAMPLED_FROM = 100  # Times as much text as is scored.
 _TOKENS_A_BATCH = 1024  # Each has a row of logits as long as the vocabulary.
@@ -29,15 +29,15 @@ _FEW_SEQUENCES, _STRETCH = 8, 16  # So few give no interval, so stretches of the
 
 
 @torch.no_grad()
-def measure(candidate: Candidate, exam: Exam, *, harness: bool = True) -> Scores:
+def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True) -> Measurements:
     """A model with no chat template, of its own or borrowed, gets only the losses."""
-    scores = Scores(metrics={name: _loss(candidate, exam, sources) for name, sources in exam.texts.items()})
+    scores = Measurements(metrics={name: _loss(candidate, suite, sources) for name, sources in suite.texts.items()})
     chatting = getattr(candidate.tokenizer, "borrowed", candidate.tokenizer)
     if chatting.chat_template:
-        limit = QUICK_EXAMPLES if exam.settings.quick else None
-        prompts, questions = PROMPTS[:limit], exam.questions()[:limit]
+        limit = QUICK_EXAMPLES if suite.settings.quick else None
+        prompts, questions = PROMPTS[:limit], suite.questions()[:limit]
         texts = [each.text for each in prompts] + [each.text for each in questions]
-        replies, stops = _replies(candidate.model, chatting, texts, exam)
+        replies, stops = _replies(candidate.model, chatting, texts, suite)
         followed = [
             Sample(prompt=each.text, reply=reply, passed=each.is_followed_by(reply))
             for each, reply in zip(prompts, replies, strict=False)
@@ -50,15 +50,15 @@ def measure(candidate: Candidate, exam: Exam, *, harness: bool = True) -> Scores
         outcomes["questions"] = [each.passed for each in answered]
         scores.metrics |= {name: intervals.share(each) for name, each in outcomes.items() if each}
         scores.samples = answered[:_SAMPLES_KEPT] + followed[:_SAMPLES_KEPT]
-    if harness and exam.settings.tasks:
+    if harness and suite.settings.tasks:
         from regraft.evaluate.harness import run_tasks
 
-        scores.metrics |= run_tasks(candidate, exam.settings)
+        scores.metrics |= run_tasks(candidate, suite.settings)
     return scores
 
 
-def _loss(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> Measure:
-    rows, model = _sampled(candidate, exam, sources), candidate.model
+def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) -> Measure:
+    rows, model = _sampled(candidate, suite, sources), candidate.model
     size, totals = max(_TOKENS_A_BATCH // max(len(row["input_ids"]) for row in rows), 1), []
     for start in range(0, len(rows), size):
         batch = collate(rows[start : start + size])
@@ -70,28 +70,28 @@ def _loss(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> Measur
             totals += [(each.sum().item(), len(each)) for each in stretches]
     if not all(math.isfinite(loss) for loss, _ in totals):
         raise InputError(f"{candidate.name}: its loss is NaN or infinite. The model is broken: do not use it.")
-    return intervals.mean_loss(totals, exam.settings.seed)
+    return intervals.mean_loss(totals, suite.settings.seed)
 
 
-def _sampled(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> list[Any]:
+def _sampled(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) -> list[Any]:
     """The same sequences for every model that has the same tokenizer."""
     settings, positions = (
-        exam.settings,
+        suite.settings,
         getattr(candidate.model.config.get_text_config(), "max_position_embeddings", None),
     )
     length = min(settings.max_length, positions or settings.max_length)
     count = math.ceil(settings.max_tokens / length)
     if sources:
-        records = chain.from_iterable(read_records(source, exam.fields, streaming=True) for source in sources)
+        records = chain.from_iterable(read_records(source, suite.fields, streaming=True) for source in sources)
         # The base and the instruct model end a text with different tokens, so no end is scored.
         rows = list(islice(sequences(records, candidate.tokenizer, length, mark_ends=False), _SAMPLED_FROM * count))
     else:
-        assert exam.root
+        assert suite.root
         held_out = load_sets(
-            exam.fields, _trainers_tokenizer(exam.root) or candidate.tokenizer, exam.root / TOKEN_CACHE
+            suite.fields, _trainers_tokenizer(suite.root) or candidate.tokenizer, suite.root / TOKEN_CACHE
         )[1]
         rows = list(islice(held_out, _SAMPLED_FROM * count))
-        count = math.ceil(settings.max_tokens / exam.fields.max_length)
+        count = math.ceil(settings.max_tokens / suite.fields.max_length)
     if not rows:
         raise InputError(f"{Path(sources[0].path)}: gives no tokens to score. Is it empty?")
     return random.Random(settings.seed).sample(rows, min(count, len(rows)))
@@ -100,11 +100,13 @@ def _sampled(candidate: Candidate, exam: Exam, sources: list[DataSource]) -> lis
 def _trainers_tokenizer(root: Path) -> Any:
     """Another end-of-text token would move every sequence's edges, and so put trained text among the held-out."""
     models = read_run_settings(root).get("model") or {}
-    lender = models.get("instruct") or models.get("residual")
-    return models.get("base") and load_tokenizer(hub.locate(models["base"], weights=False), template_lender(lender))
+    chat_source = models.get("instruct") or models.get("residual")
+    return models.get("base") and load_tokenizer(
+        hub.locate(models["base"], weights=False), template_source(chat_source)
+    )
 
 
-def _replies(model: Any, tokenizer: Any, prompts: list[str], exam: Exam) -> tuple[list[str], list[bool]]:
+def _replies(model: Any, tokenizer: Any, prompts: list[str], suite: EvalSuite) -> tuple[list[str], list[bool]]:
     """Greedy, so that a score does not depend on luck. Also whether each stopped by itself."""
     own = model.generation_config.eos_token_id
     stop_ids = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
@@ -112,15 +114,15 @@ def _replies(model: Any, tokenizer: Any, prompts: list[str], exam: Exam) -> tupl
     encoded = [tokenizer.apply_chat_template([{"role": "user", "content": text}], **options) for text in prompts]
     order = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))
     replies, stops = [""] * len(prompts), [False] * len(prompts)
-    for start in range(0, len(order), exam.settings.batch_size):
-        batch = order[start : start + exam.settings.batch_size]
+    for start in range(0, len(order), suite.settings.batch_size):
+        batch = order[start : start + suite.settings.batch_size]
         width = len(encoded[batch[-1]])
         padding = [width - len(encoded[index]) for index in batch]
         ids = torch.tensor([[0] * pad + encoded[index] for pad, index in zip(padding, batch, strict=True)])
         rows = model.generate(
             input_ids=ids.to(model.device),
             attention_mask=(torch.arange(width) >= torch.tensor(padding)[:, None]).long().to(model.device),
-            max_new_tokens=exam.settings.max_new_tokens,
+            max_new_tokens=suite.settings.max_new_tokens,
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,

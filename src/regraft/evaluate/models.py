@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from regraft.errors import InputError, UsageError
+from regraft.formatting import few
 from regraft.graft.plan import Plan
 from regraft.storage import copy_synced
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.compute import Computer, choose_kernel
-from regraft.wording import few
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ def movement(plan: Plan) -> dict[str, dict[str, float]]:
         found, span = _LAYER.search(tensor.name), tensor.spans[0]
         if not found or len(tensor.shape) < 2 or span.formula is Formula.COPY or "vision" in tensor.name:
             continue
-        ours, *donors = (sample(each, span.stop, _WINDOW) for each in span.inputs)
+        ours, *operands = (sample(each, span.stop, _WINDOW) for each in span.inputs)
         if span.formula is Formula.ADD:
-            lengths = {"size": math.hypot(*ours), "residual": math.hypot(*donors[0])}
+            lengths = {"size": math.hypot(*ours), "residual": math.hypot(*operands[0])}
         else:
-            base, instruct = donors
+            base, instruct = operands
             lengths = {
                 "size": math.hypot(*base),
                 "training": math.dist(ours, base),

@@ -43,17 +43,17 @@ def _training_loss(axes: Axes, overview: Overview) -> None:
 
 
 def _trade_off(axes: Axes, overview: Overview) -> None:
-    cards = overview.references | overview.cards
-    loss = "domain_loss" if any("domain_loss" in card.metrics for card in cards.values()) else "general_loss"
-    for name, card in cards.items():
-        if (x := card.metrics.get(loss)) and (y := card.metrics.get("instructions")):
+    all_scores = overview.references | overview.all_scores
+    loss = "domain_loss" if any("domain_loss" in scores.metrics for scores in all_scores.values()) else "general_loss"
+    for name, scores in all_scores.items():
+        if (x := scores.metrics.get(loss)) and (y := scores.metrics.get("instructions")):
             is_reference = name in overview.references
             colour = (
-                _GREY if is_reference else _RED if card.gate_failures else _ORANGE if name == overview.best else _BLUE
+                _GREY if is_reference else _RED if scores.gate_failures else _ORANGE if name == overview.best else _BLUE
             )
             spread = [[max(y.value - y.low, 0)], [max(y.high - y.value, 0)]]
             axes.errorbar(x.value, y.value, yerr=spread, fmt="s" if is_reference else "o", color=colour, elinewidth=0.6)
-            if len(cards) <= _MOST_LABELS or is_reference or name == overview.best:
+            if len(all_scores) <= _MOST_LABELS or is_reference or name == overview.best:
                 label = name.removeprefix("checkpoint-")[:30] + " (best)" * (name == overview.best)
                 axes.annotate(
                     label,
@@ -67,13 +67,13 @@ def _trade_off(axes: Axes, overview: Overview) -> None:
 
 
 def _scale_curve(axes: Axes, overview: Overview) -> None:
-    entry = overview.shown
-    if not (entry and entry.manifest and (curve := entry.manifest.report.scale_curve)):
+    status = overview.shown
+    if not (status and status.manifest and (curve := status.manifest.report.scale_curve)):
         return
     scales, loss = [each["scale"] for each in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
     axes.plot(scales, [each[loss] for each in curve], "o-", color=_BLUE)
-    axes.axvline(entry.manifest.options.scale, color=_GREY, linestyle=":")
-    axes.set(xlabel="scale (dotted: chosen)", title=entry.name[:60])
+    axes.axvline(status.manifest.options.scale, color=_GREY, linestyle=":")
+    axes.set(xlabel="scale (dotted: chosen)", title=status.name[:60])
     axes.set_ylabel(loss, color=_BLUE)
     shares = axes.twinx()
     for name, style in (("instructions", "s-"), ("stops", "^--")):
@@ -83,13 +83,13 @@ def _scale_curve(axes: Axes, overview: Overview) -> None:
 
 
 def _movement(axes: Axes, overview: Overview) -> None:
-    entry = overview.shown
-    if not (entry and entry.card and entry.card.movement):
+    status = overview.shown
+    if not (status and status.scores and status.scores.movement):
         return
-    for cause, layers in entry.card.movement.items():
+    for cause, layers in status.scores.movement.items():
         percentages = [100 * share for share in layers.values()]
         axes.plot(
             list(map(int, layers)), percentages, ".-", label=cause, color=_BLUE if cause == "training" else _ORANGE
         )
-    axes.set(xlabel="layer", ylabel="% of the layer's norm", title=entry.name[:60], ylim=(0, None))
+    axes.set(xlabel="layer", ylabel="% of the layer's norm", title=status.name[:60], ylim=(0, None))
     axes.legend(frameon=False)

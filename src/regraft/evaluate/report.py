@@ -12,8 +12,10 @@ REPORT = "report.html"
 
 def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     shown = overview.shown
-    speakers = overview.references | ({shown.name: shown.card} if shown and shown.card else {})
-    replies = {name: {each.prompt: each for each in card.samples} for name, card in speakers.items() if card.samples}
+    speakers = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
+    replies = {
+        name: {each.prompt: each for each in scores.samples} for name, scores in speakers.items() if scores.samples
+    }
     template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
     page = template.render(run=overview, table=overview.table(), pictures=pictures, replies=replies, prompts=prompts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from regraft.evaluate.settings import Gate
 from regraft.graft.settings import SearchSettings
-from regraft.root.scores import Measure, higher_is_better
+from regraft.rundir.scores import Measure, higher_is_better
 
 Point = dict[str, float]  # A `scale`, and each metric's value at it.
 _ONLY_IF_BROKEN = Gate(min_of_instruct={"instructions": 0.5, "stops": 0.25}, max_of_instruct={"general_loss": 1.5})

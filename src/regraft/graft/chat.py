@@ -4,13 +4,13 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from regraft.checkpoints.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from regraft.errors import InputError
 from regraft.graft.manifest import Report
 from regraft.graft.model_config import ROPE_KEYS, rope_differences, rope_settings, sections, setting
 from regraft.graft.options import GraftOptions
-from regraft.graft.sources import Donors, Source
+from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.tokenizer import ChatTokenizer, plan_tokenizer
+from regraft.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from regraft.storage import json_bytes, read_small_file
 from regraft.weights.dtypes import SAVE_DTYPES
 
@@ -19,7 +19,7 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 @dataclass(frozen=True)
 class Chat:
-    lenders: list[Source]  # Where a file that the checkpoint lacks is looked for, in order.
+    chat_sources: list[Source]  # Where a file that the checkpoint lacks is looked for, in order.
     config_source: Source
     config: dict[str, Any]
     instruct_config: dict[str, Any]
@@ -31,27 +31,37 @@ class Chat:
         return _as_list(self.generation.get("eos_token_id"))
 
 
-def read_chat(checkpoint: Source, donors: Donors, report: Report) -> Chat:
-    lenders = [source for source in (checkpoint, donors.base, donors.instruct, donors.residual) if source]
-    config_source = next((source for source in lenders if source.model_config()), None)
+def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Report) -> Chat:
+    chat_sources = [
+        source
+        for source in (checkpoint, residual_source.base, residual_source.instruct, residual_source.residual)
+        if source
+    ]
+    config_source = next((source for source in chat_sources if source.model_config()), None)
     if config_source is None:
         raise InputError(
             f"{checkpoint.folder}: has no {CONFIG}, so the graft could not be loaded. Add --base B to take the base's."
         )
-    instruct = donors.instruct or donors.residual
+    instruct = residual_source.instruct or residual_source.residual
     assert instruct
-    tokenizer = plan_tokenizer(checkpoint.folder, donors.base.folder if donors.base else None, instruct.folder)
+    tokenizer = plan_tokenizer(
+        checkpoint.folder, residual_source.base.folder if residual_source.base else None, instruct.folder
+    )
     if not tokenizer.has_template:
-        fix = "" if donors.instruct else " Add --instruct I to take it, with the stop tokens, from the instruct model."
+        fix = (
+            ""
+            if residual_source.instruct
+            else " Add --instruct I to take it, with the stop tokens, from the instruct model."
+        )
         report.warnings.append(f"{instruct.location} has no chat template, so the graft has none.{fix}")
-    elif not donors.instruct and not tokenizer.instruct_size:
+    elif not residual_source.instruct and not tokenizer.instruct_size:
         report.warnings.append(
             f"{instruct.location} has no chat settings, so the graft keeps the checkpoint's. "
             "Add --instruct I to take the instruct model's."
         )
     instruct_config = instruct.model_config()
     generation = _generation(checkpoint, instruct, instruct_config, tokenizer)
-    return Chat(lenders, config_source, config_source.model_config(), instruct_config, generation, tokenizer)
+    return Chat(chat_sources, config_source, config_source.model_config(), instruct_config, generation, tokenizer)
 
 
 def _generation(
@@ -85,8 +95,8 @@ def side_files(chat: Chat, options: GraftOptions, grown_to: int | None, report: 
     if not files:
         report.warnings.append("no input has a tokenizer, so the graft has none. Add --instruct I to take its own.")
     for name in PROCESSOR_FILES:
-        if lender := next((source for source in chat.lenders if (source.folder / name).is_file()), None):
-            files[name] = read_small_file(lender.folder / name)
+        if chat_source := next((source for source in chat.chat_sources if (source.folder / name).is_file()), None):
+            files[name] = read_small_file(chat_source.folder / name)
     if "auto_map" in chat.config:  # The model's own code is copied, never run.
         files |= {path.name: read_small_file(path) for path in sorted(chat.config_source.folder.glob("*.py"))}
     if chat.generation:

@@ -14,26 +14,25 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
 from regraft.errors import InputError
-from regraft.graft.matching import Tensors
-from regraft.weights.tensors import Tensor
+from regraft.weights.tensors import Tensor, Tensors
 from regraft.weights.views import Concatenation, StridedView
 
 _aten = torch.ops.aten
 
 
 def in_one_spelling(
-    target: Tensors, donors: dict[str, Tensors], config: dict[str, Any]
+    target: Tensors, operands: dict[str, Tensors], config: dict[str, Any]
 ) -> tuple[Tensors, dict[str, Tensors]]:
-    """All tensors laid out as on disk, and the donors' under the target's names. Unchanged for an unknown model."""
+    """All tensors laid out as on disk, and the operands' under the target's names. Unchanged for an unknown model."""
     model = empty_model(config)
     if model is None:
-        return target, donors
+        return target, operands
     spelling = _Spelling(model)
     target = spelling.as_on_disk(spelling.unwrapped(target))
     names = {spelling.key(name): name for name in target}
     renamed = {}
-    for role, donor in donors.items():
-        tensors = spelling.as_on_disk(spelling.unwrapped(donor))
+    for role, operand in operands.items():
+        tensors = spelling.as_on_disk(spelling.unwrapped(operand))
         # A multimodal model's fused experts, where the target is its language model alone.
         strays = {spelling.key(name): name for name in tensors if spelling.key(name) not in names}
         fused = {key: tensors[name] for key, name in strays.items() if key in spelling.only_in_memory}
@@ -41,7 +40,7 @@ def in_one_spelling(
         tensors = others | spelling.as_on_disk(fused)
         renamed[role] = {names.get(spelling.key(name), name): tensor for name, tensor in tensors.items()}
         if len(renamed[role]) != len(tensors):
-            origin = next(iter(donor.values())).origin
+            origin = next(iter(operand.values())).origin
             raise InputError(f"{origin}: holds some tensors twice, under two spellings of their names. Save one model.")
     return target, renamed
 

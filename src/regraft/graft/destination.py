@@ -4,15 +4,15 @@ import logging
 import os
 from pathlib import Path
 
-from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
-from regraft.errors import PassingError, UsageError
+from regraft.errors import TransientError, UsageError
+from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import record_folder, records_in
 from regraft.graft.verify import changed_files, edited_files, small_files
+from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
 from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
-from regraft.wording import few, size_text
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def keep_edits_aside(out: Path) -> None:
 def refuse_unless_room(out: Path, size: int) -> None:
     free = free_bytes(out.parent)
     if free < size:
-        raise PassingError(
+        raise TransientError(
             f"{out}: needs {size_text(size)}, and its disk has {size_text(free)} free. "
             "Free some space, or write it to another disk."
         )

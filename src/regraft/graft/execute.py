@@ -6,16 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from regraft.checkpoints.model_files import LOG_FILE
-from regraft.errors import PassingError
+from regraft.errors import TransientError
+from regraft.formatting import counted, few, size_text
 from regraft.graft.destination import keep_edits_aside, refuse_overlap, refuse_unless_replaceable, refuse_unless_room
 from regraft.graft.manifest import MANIFEST, MARKER, Manifest
 from regraft.graft.plan import Plan
+from regraft.layouts.model_files import LOG_FILE
 from regraft.storage import copy_synced, owning, staged, write_synced
 from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes, record_of_file
 from regraft.weights.recipe import Kernel
 from regraft.weights.writer import write_weights
-from regraft.wording import counted, few, size_text
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def execute(
             records |= small.result()
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
-                    raise PassingError(f"{source.location}: changed while it was read. Wait until it is written.")
+                    raise TransientError(f"{source.location}: changed while it was read. Wait until it is written.")
             created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             manifest = Manifest(plan.kind, created, plan.inputs, plan.options, records, plan.report)
             write_synced(folder / MANIFEST, manifest.to_bytes())

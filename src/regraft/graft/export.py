@@ -4,14 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft import hub
-from regraft.checkpoints.megatron_twin import is_megatron, read_twin, saved_arguments
-from regraft.checkpoints.model_files import CONFIG
 from regraft.errors import InputError, RegraftError
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
-from regraft.graft.sources import Donors, Source
+from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.vocabulary import Tokenizer
+from regraft.layouts.megatron_model import is_megatron, read_equivalent, saved_arguments
+from regraft.layouts.model_files import CONFIG
 from regraft.storage import json_bytes
 from regraft.weights.dcp import read_dcp
 from regraft.weights.dtypes import F32, SAVE_DTYPES
@@ -20,14 +20,14 @@ from regraft.weights.recipe import Formula, OutputTensor, Span
 
 
 def exported(
-    checkpoint: Source, donors: Donors, options: GraftOptions, report: Report
+    checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, report: Report
 ) -> tuple[Weights, list[OutputTensor], dict[str, bytes]]:
     """The checkpoint's weights, the output's tensors, and the files beside them."""
     if not is_megatron(checkpoint.folder):
         raise InputError(
             f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
         )
-    weights, dtype = read_twin(checkpoint.folder), SAVE_DTYPES[options.save_dtype]
+    weights, dtype = read_equivalent(checkpoint.folder), SAVE_DTYPES[options.save_dtype]
     config = {**(weights.config or {}), "dtype": dtype.torch_name}
     wide = kept_in_fp32([weights.tensors], config)
     report.read_from = weights.read_from
@@ -36,7 +36,7 @@ def exported(
         OutputTensor(name, F32 if name in wide else dtype, each.shape, (Span(0, each.count, Formula.COPY, (each,)),))
         for name, each in weights.tensors.items()
     ]
-    tokenizer = _tokenizer(checkpoint.folder, donors.base)
+    tokenizer = _tokenizer(checkpoint.folder, residual_source.base)
     if not tokenizer.has_vocabulary:
         report.warnings.append("its tokenizer was not found, so the export has none. Name one with --base.")
     config |= {f"{role}_token_id": tokenizer.special_id(f"{role}_token") for role in ("bos", "eos", "pad")}

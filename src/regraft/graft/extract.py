@@ -3,26 +3,27 @@
 import json
 from pathlib import Path
 
-from regraft.checkpoints.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from regraft.errors import InputError, explaining_os_errors
+from regraft.formatting import few
 from regraft.graft import lineage
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, Report
-from regraft.graft.matching import Tensors, match
+from regraft.graft.matching import match
 from regraft.graft.model_config import extra_layers
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan, why_swapped
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import refusal, shape_problem
-from regraft.graft.sources import INSTRUCT_CONFIG, Donors, Name, Source, open_tensors
+from regraft.graft.sources import INSTRUCT_CONFIG, Name, ResidualSource, Source, open_tensors
 from regraft.graft.vocabulary import Tokenizer
+from regraft.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from regraft.storage import read_small_file
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 from regraft.weights.dtypes import F32, SAVE_DTYPES
 from regraft.weights.recipe import Formula, OutputTensor, Span
-from regraft.wording import few
+from regraft.weights.tensors import Tensors
 
 
 def extract_residual(
@@ -38,7 +39,7 @@ def extract_residual(
     """Store `instruct` minus `base` in `out`. Raises RegraftError, and then `out` is as it was."""
     options = GraftOptions(save_dtype=dtype, allow_unrelated=allow_unrelated)
     with explaining_os_errors(out):
-        plan = plan_residual(Donors.locate(None, base, instruct, options).by_role(), options)
+        plan = plan_residual(ResidualSource.locate(None, base, instruct, options).by_role(), options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)
 
 
@@ -51,7 +52,7 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
         {"base": open_tensors(sources["base"], "base")},
         {"base": sources["base"].model_config()},
     )
-    instruct, base = matched.target, matched.donors["base"]
+    instruct, base = matched.target, matched.operands["base"]
     shared = {name: tensor for name, tensor in instruct.items() if name in base and tensor.dtype.floating}
     problems = [found for name in shared if (found := shape_problem(name, instruct[name], base[name], "base"))]
     problems += _unpaired(instruct, base, "base", extra_layers(config))

@@ -42,23 +42,23 @@ def probe_pair(checkpoint: Tensor, base: Tensor, instruct: Tensor) -> Probe:
     return Probe(probe_values(checkpoint), _minus(probe_values(instruct), base_values), base_values)
 
 
-def mismatch(probes: Sequence[Probe], checkpoint: str, donor: str, *, stored: bool) -> str | None:
-    """Why the graft would be noise, if it would. `donor` names the stored residual, or the base of the pair."""
+def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: bool) -> str | None:
+    """Why the graft would be noise, if it would. `origin` names the stored residual, or the base of the pair."""
     if sum(len(probe.checkpoint) for probe in probes) < _FEWEST_VALUES:
         return None
     ratio = _median(_ratio(math.hypot(*probe.residual), math.hypot(*probe.checkpoint)) for probe in probes)
     if stored and ratio > _WHOLE_MODEL_RATIO:
         return (
-            f"{donor}: its values are {ratio:.0%} the size of the checkpoint's, where a residual's are about 10%. "
+            f"{origin}: its values are {ratio:.0%} the size of the checkpoint's, where a residual's are about 10%. "
             "Is it a whole model? Then give it as --instruct, with its base as --base."
         )
     with_base = [(probe, probe.base) for probe in probes if probe.base]
     if _median(_cosine(probe.checkpoint, base) for probe, base in with_base) < _RELATED_COSINE:
-        base_name = f"the base model of {donor}" if stored else donor
+        base_name = f"the base model of {origin}" if stored else origin
         return f"{checkpoint}: its values are unrelated to those of {base_name}. Was it trained from another model?"
     instruct_cosines = (_cosine([*map(sum, zip(base, p.residual, strict=True))], base) for p, base in with_base)
     if _median(instruct_cosines) < _RELATED_COSINE:
-        return f"{donor}: the instruct model's values are unrelated to the base's. Was it tuned from another base?"
+        return f"{origin}: the instruct model's values are unrelated to the base's. Was it tuned from another base?"
     return None
 
 

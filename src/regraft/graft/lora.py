@@ -4,17 +4,16 @@ import math
 import re
 from typing import Any
 
-from regraft.checkpoints.model_files import ADAPTER_CONFIG
 from regraft.errors import InputError
-from regraft.graft.matching import Tensors
+from regraft.formatting import few, shape_text
 from regraft.graft.model_config import is_tied
 from regraft.graft.names import is_vocabulary, plain_names
 from regraft.graft.sources import Source, open_tensors
+from regraft.layouts.model_files import ADAPTER_CONFIG
 from regraft.weights.index import open_weights
 from regraft.weights.low_rank import LowRank, Sum
-from regraft.weights.tensors import Tensor
+from regraft.weights.tensors import Tensor, Tensors
 from regraft.weights.views import StridedView
-from regraft.wording import few, shape_text
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 _NOT_A_PLAIN_SUM = (

@@ -7,24 +7,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from regraft.checkpoints.model_files import ADAPTER_CONFIG
 from regraft.errors import InputError
+from regraft.formatting import few
 from regraft.graft import lineage
 from regraft.graft.chat import Chat, read_chat, side_files
 from regraft.graft.export import exported
 from regraft.graft.manifest import InputRecord, Kind, Report
-from regraft.graft.matching import Matched, Tensors, match
+from regraft.graft.matching import Matched, match
 from regraft.graft.model_config import extra_layers, setting
 from regraft.graft.names import is_vocabulary
 from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
-from regraft.graft.sources import Donors, Source, open_tensors
+from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.vocabulary import Tokenizer
+from regraft.layouts.model_files import ADAPTER_CONFIG
 from regraft.weights.index import Weights
 from regraft.weights.recipe import OutputTensor
-from regraft.weights.tensors import Tensor
-from regraft.wording import few
+from regraft.weights.tensors import Tensor, Tensors
 
 _USUAL_SCALES = (0.25, 2.0)
 
@@ -34,9 +34,9 @@ class Lineup:
     """The inputs' tensors as they are stored, and under the output's names. The undo record joins the two."""
 
     weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's.
-    opened: dict[str, Tensors] = field(default_factory=dict)  # The donors', by role.
+    opened: dict[str, Tensors] = field(default_factory=dict)  # The operands', by role.
     target: Tensors = field(default_factory=dict)
-    donors: dict[str, Tensors] = field(default_factory=dict)
+    operands: dict[str, Tensors] = field(default_factory=dict)
     is_adapter: bool = False
 
 
@@ -58,34 +58,38 @@ class Plan:
         return sum(tensor.size for tensor in self.tensors) + sum(beside)
 
 
-def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions, *, read_once: bool = True) -> Plan:
-    sources = {"checkpoint": checkpoint, **donors.by_role()}
+def plan_graft(
+    checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, *, read_once: bool = True
+) -> Plan:
+    sources = {"checkpoint": checkpoint, **residual_source.by_role()}
     inputs = {role: source.record() for role, source in sources.items()}
     report = Report()
-    if not (donors.residual or donors.instruct):
-        weights, tensors, files = exported(checkpoint, donors, options, report)
+    if not (residual_source.residual or residual_source.instruct):
+        weights, tensors, files = exported(checkpoint, residual_source, options, report)
         return Plan("export", sources, inputs, options, tensors, files, report, Lineup(weights, {}, weights.tensors))
     weights = checkpoint.weights(read_once=read_once)
     is_adapter = weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file()
     if is_adapter:
         from regraft.graft.lora import adapted_base
 
-        target = adapted_base(checkpoint, donors.base)
+        target = adapted_base(checkpoint, residual_source.base)
         report.read_from = f"the base model, with the LoRA adapter in {weights.read_from}"
     else:
         target, report.read_from = open_tensors(checkpoint, "checkpoint", weights), weights.read_from
-    roles = list(donors.roles)
-    if donors.residual and options.takes_instruct_values:
+    roles = list(residual_source.roles)
+    if residual_source.residual and options.takes_instruct_values:
         roles.append("instruct")
     opened = {role: open_tensors(sources[role], role) for role in roles}
-    chat = read_chat(checkpoint, donors, report)
+    chat = read_chat(checkpoint, residual_source, report)
     matched = match(target, chat.config, opened, {role: sources[role].model_config() for role in roles})
     report.tied = matched.tied
 
-    stored = donors.residual.json(lineage.BASE_SAMPLE) if donors.residual else {}
-    models = [matched.target, *(matched.donors[role] for role in roles if role == "instruct")]
+    stored = residual_source.residual.json(lineage.BASE_SAMPLE) if residual_source.residual else {}
+    models = [matched.target, *(matched.operands[role] for role in roles if role == "instruct")]
     fp32_names = kept_in_fp32(models, chat.config) | set(stored.get("instruct_fp32", ()))
-    base_rows = stored.get("rows") or (setting(donors.base.model_config(), "vocab_size") if donors.base else None)
+    base_rows = stored.get("rows") or (
+        setting(residual_source.base.model_config(), "vocab_size") if residual_source.base else None
+    )
     recipes = Recipes(matched, options, chat.tokenizer, fp32_names, base_rows, report)
     tensors = recipes.build(extra_layers(chat.config, chat.instruct_config))
     if recipes.problems:
@@ -96,16 +100,18 @@ def plan_graft(checkpoint: Source, donors: Donors, options: GraftOptions, *, rea
     _report_odd_scales(options, report)
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
-    lineup = Lineup(weights, {role: opened[role] for role in donors.roles}, matched.target, matched.donors, is_adapter)
+    lineup = Lineup(
+        weights, {role: opened[role] for role in residual_source.roles}, matched.target, matched.operands, is_adapter
+    )
     return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report, lineup)
 
 
 def _probes(matched: Matched, report: Report, as_opened: Tensors, stored: dict[str, Any]) -> list[lineage.Probe]:
     grafted = {name: matched.target[name] for name in report.grafted}
-    if "residual" not in matched.donors:
-        base, instruct = matched.donors["base"], matched.donors["instruct"]
+    if "residual" not in matched.operands:
+        base, instruct = matched.operands["base"], matched.operands["instruct"]
         return [lineage.probe_pair(grafted[name], base[name], instruct[name]) for name in lineage.probed_names(grafted)]
-    residual = matched.donors["residual"]
+    residual = matched.operands["residual"]
     # By tensor, since matching may have changed the names.
     base_values: dict[Tensor, list[float]] = {
         as_opened[name]: numbers for name, numbers in stored.get("values", {}).items() if name in as_opened
@@ -122,8 +128,8 @@ def _probes(matched: Matched, report: Report, as_opened: Tensors, stored: dict[s
 def _check_lineage(
     sources: dict[str, Source], probes: list[lineage.Probe], options: GraftOptions, report: Report
 ) -> None:
-    checkpoint, donor = sources["checkpoint"].location, (sources.get("residual") or sources["base"]).location
-    mismatch = lineage.mismatch(probes, checkpoint, donor, stored="residual" in sources)
+    checkpoint, origin = sources["checkpoint"].location, (sources.get("residual") or sources["base"]).location
+    mismatch = lineage.mismatch(probes, checkpoint, origin, stored="residual" in sources)
     if mismatch and not options.allow_unrelated:
         raise InputError(f"{mismatch} To graft all the same, pass --allow-unrelated.")
     if doubt := mismatch or why_swapped(sources) or lineage.doubt(probes, checkpoint):
@@ -152,10 +158,10 @@ def _report_odd_scales(options: GraftOptions, report: Report) -> None:
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:
     """The base never trained its chat tokens' rows, so movement there is noise that can keep a reply from ending."""
-    if "base" not in matched.donors or options.special_token_rows == "instruct":
+    if "base" not in matched.operands or options.special_token_rows == "instruct":
         return
     for name in filter(is_vocabulary, [*report.grafted, *report.partly_grafted]):
-        trio = [matched.target[name], *(matched.donors[role].get(name) for role in ("base", "instruct"))]
+        trio = [matched.target[name], *(matched.operands[role].get(name) for role in ("base", "instruct"))]
         tensors = [tensor for tensor in trio if tensor and len(tensor.shape) == 2]
         if len(tensors) < 3:
             continue
@@ -200,5 +206,5 @@ def _check_vocabulary(checkpoint: Source, tensors: Sequence[OutputTensor], targe
             f"{checkpoint.location}: the instruct model ends a reply with token {few(beyond)}, but the graft would "
             f"have only {count} rows. Graft with --base and --instruct, which supplies the missing rows."
         )
-    # The config may be a lender's, whose vocabulary is not the checkpoint's.
+    # The config may be another input's, whose vocabulary is not the checkpoint's.
     return count if count != size and len(set(rows.values())) == 1 and isinstance(size, int) else None

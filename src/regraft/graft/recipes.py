@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from regraft.errors import InputError
+from regraft.formatting import counted, few, shape_text
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary, needs_residual
@@ -13,7 +14,6 @@ from regraft.graft.tokenizer import ChatTokenizer
 from regraft.weights.dtypes import F32, SAVE_DTYPES
 from regraft.weights.recipe import Formula, OutputTensor, Span
 from regraft.weights.tensors import Shape, Tensor
-from regraft.wording import counted, few, shape_text
 
 _PROBLEMS_SHOWN = 5
 
@@ -57,8 +57,8 @@ class Recipes:
     problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._roles = ("residual",) if "residual" in self.matched.donors else ("base", "instruct")
-        self._instruct: Mapping[str, Tensor] = self.matched.donors.get("instruct", {})
+        self._roles = ("residual",) if "residual" in self.matched.operands else ("base", "instruct")
+        self._instruct: Mapping[str, Tensor] = self.matched.operands.get("instruct", {})
         self._without_residual: list[str] = []
 
     def build(self, extra_layers: range) -> list[OutputTensor]:
@@ -75,39 +75,39 @@ class Recipes:
         rule = self.options.rule_for(name)
         keep = rule.keep if rule else None
         roles = ("instruct",) if keep == "instruct" else self._roles
-        donors = {role: self.matched.donors[role][name] for role in roles if name in self.matched.donors[role]}
+        operands = {role: self.matched.operands[role][name] for role in roles if name in self.matched.operands[role]}
         if not ours.dtype.floating or (keep == "checkpoint" and not is_vocabulary(name)):
             return self._copy(name, ours, self.report.passed_through)
-        if len(donors) < len(roles):
+        if len(operands) < len(roles):
             if keep == "instruct":
                 self.problems.append(f"{name} is to be kept from the instruct model, which lacks it. Narrow the rule.")
             elif needs_residual(name, ours):
                 self._without_residual.append(name)
             return self._copy(name, ours, self.report.passed_through)
-        for role, theirs in donors.items():
+        for role, theirs in operands.items():
             if problem := shape_problem(name, ours, theirs, role):
                 self.problems.append(problem)
                 return self._copy(name, ours, [])
         scale = self.options.scale if rule is None or rule.scale is None else rule.scale
         if is_vocabulary(name) and ours.shape and ours.count:
-            return self._vocabulary_recipe(name, ours, donors, keep or "grafted", scale)
+            return self._vocabulary_recipe(name, ours, operands, keep or "grafted", scale)
         if keep == "instruct":
-            return self._copy(name, donors["instruct"], self.report.from_instruct)
+            return self._copy(name, operands["instruct"], self.report.from_instruct)
         self.report.grafted.append(name)
-        return self._output(name, ours, ours.shape, [_grafted(0, ours.count, ours, donors, scale)])
+        return self._output(name, ours, ours.shape, [_grafted(0, ours.count, ours, operands, scale)])
 
     def _vocabulary_recipe(
-        self, name: str, ours: Tensor, donors: dict[str, Tensor], shared: Origin, scale: float
+        self, name: str, ours: Tensor, operands: dict[str, Tensor], shared: Origin, scale: float
     ) -> OutputTensor:
-        tuned = donors.get("instruct") or donors["residual"]
+        tuned = operands.get("instruct") or operands["residual"]
         rows, tuned_rows = ours.shape[0], tuned.shape[0]
         needed = self.tokenizer.instruct_size > rows
-        if "residual" in donors:
+        if "residual" in operands:
             base_rows = self.base_rows or (min(rows, tuned_rows) if needed else tuned_rows)
             grow = rows >= base_rows
         else:
-            base_rows = donors.get("base", ours).shape[0]
-            grow = needed or ("base" in donors and tuned_rows > base_rows)
+            base_rows = operands.get("base", ours).shape[0]
+            grow = needed or ("base" in operands and tuned_rows > base_rows)
         special: Collection[int] = ()
         if self.options.special_token_rows == "instruct" and name in self._instruct:
             if problem := shape_problem(name, ours, self._instruct[name], "instruct"):
@@ -127,7 +127,7 @@ class Recipes:
         spans = []
         for start, stop, origin in runs:
             if origin == "grafted":
-                spans.append(_grafted(start * width, stop * width, ours, donors, scale))
+                spans.append(_grafted(start * width, stop * width, ours, operands, scale))
             else:
                 source = ours if origin == "checkpoint" else self._instruct[name] if start in special else tuned
                 spans.append(Span(start * width, stop * width, Formula.COPY, (source,)))
@@ -142,13 +142,16 @@ class Recipes:
         lists[runs[0].origin].append(name)
 
     def _place_strays(self, extra_layers: range) -> list[OutputTensor]:
-        """Deal with the donors' tensors that the checkpoint lacks."""
+        """Deal with the operands' tensors that the checkpoint lacks."""
         target = self.matched.target
         strays = {
-            name: each for role in self._roles for name, each in self.matched.donors[role].items() if name not in target
+            name: each
+            for role in self._roles
+            for name, each in self.matched.operands[role].items()
+            if name not in target
         }
         in_submodules = in_absent_submodules(strays, target, extra_layers)
-        outputs, homeless = [], []
+        outputs, unmatched = [], []
         for name, tensor in strays.items():
             rule = self.options.rule_for(name)
             keep = rule.keep if rule else None
@@ -158,10 +161,10 @@ class Recipes:
                 continue
             self.report.dropped.append(name)
             if not (keep or name in in_submodules or is_computed_buffer(name) or not tensor.dtype.floating):
-                homeless.append(name)
-        if homeless:
-            count, origin = counted(len(homeless), "tensor"), strays[homeless[0]].origin
-            self._half_graft(f"no home for {count} of {origin}: {few(homeless)}.")
+                unmatched.append(name)
+        if unmatched:
+            count, origin = counted(len(unmatched), "tensor"), strays[unmatched[0]].origin
+            self._half_graft(f"no tensor of the checkpoint matches {count} of {origin}: {few(unmatched)}.")
         return outputs
 
     def _half_graft(self, problem: str) -> None:
@@ -186,6 +189,6 @@ class Recipes:
         return OutputTensor(name, dtype, shape, tuple(spans))
 
 
-def _grafted(start: int, stop: int, ours: Tensor, donors: dict[str, Tensor], scale: float) -> Span:
-    formula = Formula.ADD if "residual" in donors else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
-    return Span(start, stop, formula, (ours, *donors.values()), scale)
+def _grafted(start: int, stop: int, ours: Tensor, operands: dict[str, Tensor], scale: float) -> Span:
+    formula = Formula.ADD if "residual" in operands else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
+    return Span(start, stop, formula, (ours, *operands.values()), scale)

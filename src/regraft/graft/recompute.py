@@ -6,7 +6,7 @@ from pathlib import Path
 from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import Manifest
 from regraft.graft.plan import Plan
-from regraft.graft.sources import Donors
+from regraft.graft.sources import ResidualSource
 from regraft.storage import read_json
 from regraft.weights.index import open_weights
 from regraft.weights.numpy_kernel import NumpyKernel
@@ -16,9 +16,9 @@ from regraft.weights.samples import windows
 _WINDOW = 1024
 
 
-def donors_of(manifest: Manifest) -> Donors:
+def residual_source_of(manifest: Manifest) -> ResidualSource:
     names = {role: record.pinned for role, record in manifest.inputs.items()}
-    return Donors.locate(
+    return ResidualSource.locate(
         names.get("residual"), names.get("base"), names.get("instruct"), manifest.options, may_export=True
     )
 

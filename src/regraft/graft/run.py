@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from regraft.checkpoints.megatron_twin import is_megatron
 from regraft.errors import UsageError, explaining_os_errors
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest
 from regraft.graft.options import GraftOptions, Rule, Side
 from regraft.graft.plan import plan_graft
-from regraft.graft.sources import Donors, Name
+from regraft.graft.sources import Name, ResidualSource
 from regraft.graft.undo.cleaned import locate_checkpoint
+from regraft.layouts.megatron_model import is_megatron
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 
@@ -47,6 +47,8 @@ def graft_checkpoint(
         raise UsageError("a rule is a mapping with the key `match`, and either `keep` or `scale`") from None
     options = GraftOptions(scale, save_dtype, parsed_rules, allow_partial, allow_unrelated, rope, special_token_rows)
     with explaining_os_errors(out):
-        donors = Donors.locate(residual, base, instruct, options, is_megatron(Path(checkpoint).expanduser()))
-        plan = plan_graft(locate_checkpoint(checkpoint, donors), donors, options)
+        residual_source = ResidualSource.locate(
+            residual, base, instruct, options, is_megatron(Path(checkpoint).expanduser())
+        )
+        plan = plan_graft(locate_checkpoint(checkpoint, residual_source), residual_source, options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)

@@ -16,18 +16,18 @@ class ModelSettings(Settings):
     base: PathOrHubId | None = None
     """The base model, which training starts from: a folder or a hub id."""
     instruct: PathOrHubId | None = None
-    """Its instruct sibling. Beside `residual`, it only lends its chat settings."""
+    """Its instruct sibling. Beside `residual`, it only supplies its chat settings."""
     residual: PathOrHubId | None = None
     """A stored residual."""
 
     @property
-    def lender(self) -> str | None:
+    def chat_source(self) -> str | None:
         """Whichever has the chat settings."""
         return self.instruct or self.residual
 
     @property
     def grafts(self) -> bool:
-        return bool(self.lender)
+        return bool(self.chat_source)
 
 
 class RuleSettings(Settings):
@@ -65,7 +65,7 @@ class GraftSettings(Settings):
     rules: list[RuleSettings] = []
     """Exceptions by tensor name. The first that fits wins."""
     allow_partial: bool = False
-    """Graft even if weight matrices get no residual, or the residual has tensors that find no home."""
+    """Graft even if weight matrices get no residual, or the residual has tensors that match no tensor of the checkpoint."""
     allow_unrelated: bool = False
     """Graft even if the inputs' values say that they do not belong together."""
     rope: Side = "checkpoint"

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from regraft import hub
-from regraft.checkpoints.megatron_twin import is_megatron, read_twin
-from regraft.checkpoints.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE, fingerprint
-from regraft.checkpoints.reading import open_model
 from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions
+from regraft.layouts.megatron_model import is_megatron, read_equivalent
+from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE, fingerprint
+from regraft.layouts.reading import open_model
 from regraft.storage import read_json
 from regraft.weights.index import Weights
 from regraft.weights.quantised import widened
@@ -42,7 +42,7 @@ class Source:
         return open_model(self.folder, read_once=read_once)
 
     def with_weights(self) -> Self:
-        """Beside a stored residual, a hub model has so far lent only its config. This is the same commit, whole."""
+        """Beside a stored residual, a hub model has so far supplied only its config. This is the same commit, whole."""
         return self.locate(self.record().pinned)
 
     def json(self, name: str) -> dict[str, Any]:
@@ -51,13 +51,13 @@ class Source:
     def model_config(self) -> dict[str, Any]:
         """Empty if there is none, or if config.json describes something other than a model."""
         if is_megatron(self.folder):
-            return read_twin(self.folder).config or {}
+            return read_equivalent(self.folder).config or {}
         config = self.json(INSTRUCT_CONFIG) or self.json(CONFIG)
         return {} if "residuals_version" in config else config
 
 
 @dataclass(frozen=True)
-class Donors:
+class ResidualSource:
     """Where the residual comes from: a stored one, or else the pair. With neither, a checkpoint is only exported."""
 
     residual: Source | None
@@ -83,14 +83,19 @@ class Donors:
         if may_export and not (residual or instruct):
             return cls(None, Source.locate(base, weights=False) if base else None, None)
         cls.check_names(residual, base, instruct, options)
-        donors = cls(
+        residual_source = cls(
             Source.locate(residual) if residual else None,
             Source.locate(base, weights=not residual) if base else None,
             Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
         )
-        if not residual and donors.base and donors.instruct and donors.base.folder.samefile(donors.instruct.folder):
+        if (
+            not residual
+            and residual_source.base
+            and residual_source.instruct
+            and residual_source.base.folder.samefile(residual_source.instruct.folder)
+        ):
             raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
-        return donors
+        return residual_source
 
     @property
     def roles(self) -> tuple[str, ...]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from regraft.checkpoints.model_files import VOCABULARY_FILES
 from regraft.errors import InputError
 from regraft.graft.vocabulary import Tokenizer
+from regraft.layouts.model_files import VOCABULARY_FILES
 from regraft.storage import json_bytes
 
 # Base models ship spare tokens, to which their instruct siblings give a name.

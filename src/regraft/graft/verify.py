@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from regraft.checkpoints.model_files import may_hold_weights
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
+from regraft.layouts.model_files import may_hold_weights
 from regraft.storage import read_json, require_folder
 from regraft.weights.blocks import Advance, FileRecord, Progress, counting, record_of_file
 

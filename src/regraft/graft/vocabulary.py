@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from regraft.checkpoints.model_files import TEMPLATE_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
 from regraft.errors import InputError
+from regraft.layouts.model_files import TEMPLATE_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
 from regraft.storage import parse_json, read_small_file
 
 _MERGES = re.compile(rb',\s*"merges"\s*:\s*\[')

@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.documents import parse_value, read_document
+from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.keys import Key, key_of, literal_key
 from regraft.launch.settings import TrainSettings
+from regraft.layouts.checkpoint import Checkpoint
 from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8

@@ -30,7 +30,7 @@ class Order(BaseModel):
 class Fault(BaseModel):
     cause: str
     out_of_memory: bool = False
-    lasting: bool = False
+    permanent: bool = False
 
 
 class Nodes:

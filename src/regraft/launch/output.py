@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from regraft.process.supervisor import describe_status
-from regraft.training.spec import ALREADY_FINISHED, LASTING_FAULT
+from regraft.training.spec import ALREADY_FINISHED, PERMANENT_ERROR
 
 _OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
 _MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|(?: consumed samples: +(\d+))?")
@@ -34,7 +34,7 @@ class Output:
     step: int = 0
     total: int = 0
     loss: float | None = None
-    lasting_fault: str | None = None
+    permanent_error: str | None = None
     out_of_memory: bool = False
     already_finished: bool = False
     exception: str | None = None
@@ -48,9 +48,9 @@ class Output:
         if found := _LOSS.search(line):
             self.loss = float(found[1])
         if (self.loss is not None and not math.isfinite(self.loss)) or _HIDDEN_NAN.search(line):
-            self.lasting_fault = self.lasting_fault or "the loss became NaN or infinite. Lower the learning rate."
-        if LASTING_FAULT in line:
-            self.lasting_fault = line.partition(LASTING_FAULT)[2]
+            self.permanent_error = self.permanent_error or "the loss became NaN or infinite. Lower the learning rate."
+        if PERMANENT_ERROR in line:
+            self.permanent_error = line.partition(PERMANENT_ERROR)[2]
         self.already_finished |= ALREADY_FINISHED in line
         self.out_of_memory |= _OUT_OF_MEMORY.search(line) is not None
         if (found := _EXCEPTION.fullmatch(line.strip())) and not any(name in line for name in _FROM_THE_LAUNCHER):

@@ -13,9 +13,8 @@ from functools import partial
 from typing import Any
 
 from regraft import hub
-from regraft.checkpoints.discovery import find_checkpoints, newest_complete
-from regraft.checkpoints.megatron import point_trackers_at
-from regraft.errors import InputError, PassingError, RegraftError, UnfinishedError, explaining_os_errors
+from regraft.errors import InputError, RegraftError, TransientError, UnfinishedError, explaining_os_errors
+from regraft.formatting import few
 from regraft.hardware.gpus import list_gpus
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
 from regraft.launch.job import Batch, Job
@@ -24,13 +23,14 @@ from regraft.launch.output import Output
 from regraft.launch.placement import Placement, place
 from regraft.launch.plan import plan_launch
 from regraft.launch.supervision import Ending, Supervisor
+from regraft.layouts.discovery import find_checkpoints, newest_complete
+from regraft.layouts.megatron import point_trackers_at
 from regraft.process.ports import free_port
-from regraft.root.claim import plan_start, set_aside
-from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
-from regraft.root.resuming import settle
-from regraft.root.run_file import write_run_settings
-from regraft.training.tokens import template_lender
-from regraft.wording import few
+from regraft.rundir.claim import plan_start, set_aside
+from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
+from regraft.rundir.resuming import settle
+from regraft.rundir.run_file import write_run_settings
+from regraft.training.tokens import template_source
 
 MOST_HALVINGS = 16
 _OTHER_NODES_SECONDS = 5.0
@@ -47,8 +47,8 @@ def place_here(job: Job) -> Placement:
 def remembered_batch(job: Job) -> Batch | None:
     """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
     with suppress(ValueError, TypeError):
-        journal = Journal(job.root)
-        return Batch(*json.loads(journal.text(RUN, "launched", journal.find(RUN, "launched", job.key) or "")))
+        markers = Markers(job.root)
+        return Batch(*json.loads(markers.text(RUN, "launched", markers.find(RUN, "launched", job.key) or "")))
     return None
 
 
@@ -57,13 +57,13 @@ def new_job_id(job: Job) -> str:
 
 
 def attempt_for(job: Job, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
-    base, lender = job.model.base or "", job.model.lender
+    base, chat_source = job.model.base or "", job.model.chat_source
     if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
         base = str(hub.locate(base, weights=not job.train.from_scratch))
-        lender = str(template_lender(lender) or "") or None
+        chat_source = str(template_source(chat_source) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, lender, job_id)
+    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, chat_source, job_id)
 
 
 class Session:
@@ -95,24 +95,24 @@ class Session:
                         settle(root)
                     set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:
-                        Journal(root).forget_all()
+                        Markers(root).forget_all()
                     write_run_settings(root, settings)
                     if train.nodes > 1:
                         stack.enter_context(self._nodes.leading())
             yield
 
     def train(self) -> str:
-        """One attempt on node 0; all of them on another. A PassingError asks for a retry."""
+        """One attempt on node 0; all of them on another. A TransientError asks for a retry."""
         with explaining_os_errors(self.job.root):
             if self.job.train.node_rank:
                 return self._follow()
             try:
                 ending = self._lead()
             except _RetryError as error:
-                raise PassingError(str(error)) from None
+                raise TransientError(str(error)) from None
             except BaseException as error:
                 self._announce("unfinished" if isinstance(error, UnfinishedError) else "failed")
-                if isinstance(error, PassingError):  # The retries are used up, or the others have been told to go.
+                if isinstance(error, TransientError):  # The retries are used up, or the others have been told to go.
                     raise RegraftError(str(error)) from None
                 raise
             self._announce("finished")
@@ -132,7 +132,7 @@ class Session:
         order = Order(
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
-        Journal(root).mark(RUN, "launched", job.key, json.dumps(self.batch))
+        Markers(root).mark(RUN, "launched", job.key, json.dumps(self.batch))
         if job.train.nodes > 1:
             self._nodes.give(order)
         ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
@@ -155,7 +155,7 @@ class Session:
             raise UnfinishedError(
                 f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
             )
-        Journal(root).mark(newest.name, "finished", job.key)
+        Markers(root).mark(newest.name, "finished", job.key)
         return f"training finished, at {newest.name}"
 
     def _failure(self, fault: Fault, order: Order) -> Exception:
@@ -167,11 +167,11 @@ class Session:
             while len(self._nodes.faults(order.attempt)) < train.nodes - 1 and time.monotonic() < deadline:
                 time.sleep(0.1)
             faults += self._nodes.faults(order.attempt)
-        fault = max(faults, key=lambda each: (each.lasting, each.out_of_memory))
-        if not (fault.lasting or fault.out_of_memory):  # Nothing tells which node failed first, so each is quoted.
+        fault = max(faults, key=lambda each: (each.permanent, each.out_of_memory))
+        if not (fault.permanent or fault.out_of_memory):  # Nothing tells which node failed first, so each is quoted.
             causes = dict.fromkeys(each.cause for each in faults if not each.cause.endswith(_OVERRULED))
             fault = Fault(cause=few(causes, _NODES_QUOTED))
-        if fault.lasting:
+        if fault.permanent:
             return InputError(fault.cause)
         if fault.out_of_memory:
             smaller = self.batch.halved()
@@ -257,12 +257,12 @@ class _RetryError(Exception):
 
 def finished_at(job: Job) -> str | None:
     """The last checkpoint's name, if these settings have been trained to their end."""
-    newest, journal = newest_complete(find_checkpoints(job.root)), Journal(job.root)
+    newest, markers = newest_complete(find_checkpoints(job.root)), Markers(job.root)
     if newest is None:
         return None
-    if journal.find(newest.name, "finished", job.key):
+    if markers.find(newest.name, "finished", job.key):
         return newest.name
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
-    launched = journal.keys(RUN, "launched")
+    launched = markers.keys(RUN, "launched")
     ended_well = not launched or (launched <= {*job.key.spellings} and not newest.why_not_resumable)
     return newest.name if job.train.script and job.ends_at(newest) and ended_well else None

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from regraft.checkpoints.discovery import find_checkpoints
 from regraft.launch.nodes import Fault
 from regraft.launch.output import Output, is_progress_bar, is_save
 from regraft.launch.plan import LaunchPlan
+from regraft.layouts.discovery import find_checkpoints
 from regraft.process.supervisor import Command, started
 
 _CHECK_SECONDS = 0.25
@@ -68,10 +68,10 @@ class Supervisor:
                     last_progress = now
                     if before == saving:
                         fault = Fault(cause=f"the trainer made no progress for {self.stall_seconds:g} s, and was ended")
-                if fault := fault or _lasting(output) or (None if stopped else self.why_abandon()):
+                if fault := fault or _permanent(output) or (None if stopped else self.why_abandon()):
                     child.kill()  # With no chance to save: its state is not worth keeping.
         assert child.status is not None
-        fault = fault or _lasting(output)
+        fault = fault or _permanent(output)
         if not fault and child.status:
             fault = Fault(cause=f"{output.cause(child.status)} (see {log_file})", out_of_memory=output.out_of_memory)
         return Ending(fault, stopped)
@@ -97,5 +97,5 @@ class Supervisor:
         return next(folder / name for name in names if not (folder / name).exists())
 
 
-def _lasting(output: Output) -> Fault | None:
-    return Fault(cause=output.lasting_fault, lasting=True) if output.lasting_fault else None
+def _permanent(output: Output) -> Fault | None:
+    return Fault(cause=output.permanent_error, permanent=True) if output.permanent_error else None

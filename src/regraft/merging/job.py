@@ -8,30 +8,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
-from regraft.errors import DamagedOutputError, InputError, PassingError, explaining_os_errors
-from regraft.evaluate.judge import Judge
+from regraft.errors import DamagedOutputError, InputError, TransientError, explaining_os_errors
+from regraft.evaluate.evaluator import Evaluator
+from regraft.formatting import few
 from regraft.graft.destination import foreign_files
 from regraft.graft.execute import execute
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.settings import GraftSettings
-from regraft.graft.sources import Donors, Source
+from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.undo.cleaned import find_cleaned, no_record
 from regraft.graft.undo.record import discard, graft_hash, record_folder, superseded
 from regraft.graft.verify import verify_unedited
-from regraft.root.classify import State
-from regraft.root.facts import manifest_key, read_back_key
-from regraft.root.journal import Journal, lock_in
-from regraft.root.resuming import prove_finite
-from regraft.root.scores import expect_card
-from regraft.root.survey import Entry, examine
-from regraft.root.wanted import Wanted
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.rundir.classify import State
+from regraft.rundir.facts import manifest_key, read_back_key
+from regraft.rundir.markers import Markers, lock_in
+from regraft.rundir.resuming import prove_finite
+from regraft.rundir.scan import CheckpointStatus, scan_one
+from regraft.rundir.scores import expect_scores
+from regraft.rundir.spec import GraftSpec
 from regraft.storage import drop_from_cache, owning, sync, unused_sibling
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import NotFiniteError, choose_kernel
-from regraft.wording import few
 
 log = logging.getLogger(__name__)
 
@@ -43,107 +43,109 @@ class Redo:
     done: bool = False
     final: bool = False
 
-    def wants(self, entry: Entry) -> bool:
-        if entry.state in (State.FINAL, State.DAMAGED):
-            return self.final and bool(entry.outdated or (self.done and entry.state is State.FINAL))
-        return entry.state is State.PENDING or (self.done and entry.state in (State.GRAFTED, State.FAILED))
+    def wants(self, status: CheckpointStatus) -> bool:
+        if status.state in (State.FINAL, State.DAMAGED):
+            return self.final and bool(status.outdated or (self.done and status.state is State.FINAL))
+        return status.state is State.PENDING or (self.done and status.state in (State.GRAFTED, State.FAILED))
 
 
 def graft_in_place(
     checkpoint: Checkpoint,
-    donors: Donors,
+    residual_source: ResidualSource,
     settings: GraftSettings,
     redo: Redo,
     progress: Progress | None,
-    judge: Judge | None,
+    evaluator: Evaluator | None,
 ) -> Manifest | None:
     """Graft into the checkpoint's own folder. None if it turns out not to need it."""
     folder, root = checkpoint.path, checkpoint.path.parent
     with explaining_os_errors(folder), lock_in(root, checkpoint.name, folder):
         with owning(folder / GRAFT_FOLDER):  # Puts back an older graft, if a writer was killed in mid-swap.
-            journal, wanted = Journal(root), Wanted(donors.records(), settings.options())
-            entry = examine(checkpoint.afresh(), journal, wanted)
-        if not redo.wants(entry):
+            markers, spec = Markers(root), GraftSpec(residual_source.records(), settings.options())
+            status = scan_one(checkpoint.reload(), markers, spec)
+        if not redo.wants(status):
             return None
-        is_final = entry.state in (State.FINAL, State.DAMAGED)
-        source = _cleaned(entry, donors) if is_final else Source.locate(folder)
-        remembering = partial(_remembering_lasting_faults, journal, entry, wanted)
+        is_final = status.state in (State.FINAL, State.DAMAGED)
+        source = _cleaned(status, residual_source) if is_final else Source.locate(folder)
+        remembering = partial(_remembering_permanent_errors, markers, status, spec)
         with remembering():
-            plan = plan_graft(source, donors, wanted.options)
-        if judge:
-            expect_card(root, checkpoint.name)
-        if judge and settings.scale == "auto":  # Its faults may lie in the evaluation's data, so none is remembered.
-            scale, curve = judge.search(source, wanted.options, settings.search)
-            plan = plan_graft(source, donors, replace(wanted.options, scale=scale))
+            plan = plan_graft(source, residual_source, spec.options)
+        if evaluator:
+            expect_scores(root, checkpoint.name)
+        if (
+            evaluator and settings.scale == "auto"
+        ):  # Its faults may lie in the evaluation's data, so none is remembered.
+            scale, curve = evaluator.search(source, spec.options, settings.search)
+            plan = plan_graft(source, residual_source, replace(spec.options, scale=scale))
             plan.report.scale_curve = curve
         with remembering():
-            make_way = partial(_record_and_make_way, plan, entry) if is_final else partial(_make_way, entry)
-            manifest = execute(plan, entry.graft, choose_kernel(settings.device), progress, make_way)
-        journal.forget(checkpoint.name, "failed", "damaged", "read-back", "pruned", "pruning")
+            make_way = partial(_record_and_make_way, plan, status) if is_final else partial(_make_way, status)
+            manifest = execute(plan, status.graft, choose_kernel(settings.device), progress, make_way)
+        markers.forget(checkpoint.name, "failed", "damaged", "read-back", "pruned", "pruning")
         if is_final:
-            journal.mark(checkpoint.name, "read-back", read_back_key(entry.graft, manifest))
+            markers.mark(checkpoint.name, "read-back", read_back_key(status.graft, manifest))
         else:
-            journal.forget(checkpoint.name, "cleaned", "deleting", "earned", "left")
-        with owning(entry.graft):
+            markers.forget(checkpoint.name, "cleaned", "deleting", "earned", "left")
+        with owning(status.graft):
             for older in superseded(folder, manifest):
                 discard(older)
         return manifest
 
 
-def _cleaned(entry: Entry, donors: Donors) -> Source:
-    if (cleaned := find_cleaned(str(entry.checkpoint.path), entry.graft, None)) is None:
-        raise no_record(entry.checkpoint.path)
-    return replace(cleaned, given=donors.pinned())
+def _cleaned(status: CheckpointStatus, residual_source: ResidualSource) -> Source:
+    if (cleaned := find_cleaned(str(status.checkpoint.path), status.graft, None)) is None:
+        raise no_record(status.checkpoint.path)
+    return replace(cleaned, given=residual_source.pinned())
 
 
 @contextmanager
-def _remembering_lasting_faults(journal: Journal, entry: Entry, wanted: Wanted) -> Iterator[None]:
-    checkpoint = entry.checkpoint
+def _remembering_permanent_errors(markers: Markers, status: CheckpointStatus, spec: GraftSpec) -> Iterator[None]:
+    checkpoint = status.checkpoint
     try:
         yield
     except InputError as error:
-        if entry.state in (State.FINAL, State.DAMAGED):  # It is tried only when the user asks.
+        if status.state in (State.FINAL, State.DAMAGED):  # It is tried only when the user asks.
             raise
-        if fingerprint(checkpoint.path) != entry.fingerprint:
-            raise PassingError(f"{checkpoint.path}: changed while it was read. Is something writing it?") from error
+        if fingerprint(checkpoint.path) != status.fingerprint:
+            raise TransientError(f"{checkpoint.path}: changed while it was read. Is something writing it?") from error
         with suppress(OSError):  # The fault itself is the news.
-            journal.forget(checkpoint.name, "failed")
-            journal.mark(checkpoint.name, "failed", wanted.key(entry.fingerprint), str(error))
+            markers.forget(checkpoint.name, "failed")
+            markers.mark(checkpoint.name, "failed", spec.key(status.fingerprint), str(error))
             if isinstance(error, NotFiniteError):
-                prove_finite(checkpoint, journal)
+                prove_finite(checkpoint, markers)
         raise
 
 
-def _record_and_make_way(plan: Plan, entry: Entry, new: Path, manifest: Manifest) -> None:
+def _record_and_make_way(plan: Plan, status: CheckpointStatus, new: Path, manifest: Manifest) -> None:
     """The old graft and its record are all there is of the checkpoint, until the new pair has rebuilt its weights."""
     from regraft.graft.recompute import check_against_source
     from regraft.graft.undo.recording import Recording
 
     verify_unedited(new)
     check_against_source(new, manifest, plan)
-    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(entry.checkpoint.path, manifest)
+    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(status.checkpoint.path, manifest)
     if folder.is_dir():  # The weights have not changed, or an interrupted run got this far.
         recording.prove(folder)
     else:
         recording.commit(folder)
-    _make_way(entry, new, manifest)
+    _make_way(status, new, manifest)
 
 
-def _make_way(entry: Entry, new: Path, manifest: Manifest) -> None:
+def _make_way(status: CheckpointStatus, new: Path, manifest: Manifest) -> None:
     """Rename aside whatever is in the graft's place, unless it is wholly ours and stands for no other checkpoint."""
-    out, graft = entry.graft, entry.facts.graft
+    out, graft = status.graft, status.facts.graft
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     with suppress(DamagedOutputError):
         older = read_manifest(out) if (out / MANIFEST).is_file() else None
         is_same_source = graft.made_from == manifest.inputs["checkpoint"].fingerprint
-        was_cleaned = graft.record or graft.record_flaw or graft.made_from in entry.facts.cleaned
+        was_cleaned = graft.record or graft.record_flaw or graft.made_from in status.facts.cleaned
         # Other times and the same values: the run was copied.
         is_same_source |= bool(older and not was_cleaned and graft_hash(older) == graft_hash(manifest))
         if older and older == graft.manifest and is_same_source:
             if not (strangers := foreign_files(out, older)):
                 return
-            if entry.state in (State.FINAL, State.DAMAGED):  # With the graft aside, a kill would leave none in place.
+            if status.state in (State.FINAL, State.DAMAGED):  # With the graft aside, a kill would leave none in place.
                 kept = unused_sibling(out, "edited")
                 for name in strangers:
                     os.renames(out / name, kept / name)
@@ -159,22 +161,22 @@ def read_back(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
     """A graft that fails is marked, and so is made again."""
     root, graft = checkpoint.path.parent, checkpoint.path / GRAFT_FOLDER
     with explaining_os_errors(graft), lock_in(root, checkpoint.name, checkpoint.path, wait=True):
-        journal = Journal(root)
-        if journal.keys(checkpoint.name, "pruned") and not (graft / MANIFEST).exists():
+        markers = Markers(root)
+        if markers.keys(checkpoint.name, "pruned") and not (graft / MANIFEST).exists():
             return  # Another process's retention got here first.
         try:
             manifest = verify_unedited(graft, progress)
         except DamagedOutputError:
-            journal.mark(checkpoint.name, "damaged", manifest_key(graft))
+            markers.mark(checkpoint.name, "damaged", manifest_key(graft))
             raise
-        journal.mark(checkpoint.name, "read-back", read_back_key(graft, manifest))
+        markers.mark(checkpoint.name, "read-back", read_back_key(graft, manifest))
 
 
-def drop_caches(checkpoint: Checkpoint, donors: Donors) -> None:
+def drop_caches(checkpoint: Checkpoint, residual_source: ResidualSource) -> None:
     for folder in (
         checkpoint.path,
         checkpoint.path / GRAFT_FOLDER,
-        *(each.folder for each in donors.by_role().values()),
+        *(each.folder for each in residual_source.by_role().values()),
     ):
         with suppress(OSError):
             for path in folder.iterdir():

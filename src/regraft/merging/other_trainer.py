@@ -2,7 +2,7 @@
 
 import time
 
-from regraft.checkpoints.checkpoint import Checkpoint
+from regraft.layouts.checkpoint import Checkpoint
 
 
 def may_be_running(newest: Checkpoint, quiet_limit: float) -> bool:

@@ -15,7 +15,7 @@ class MergeSettings(Settings):
     skip_done: bool = True
     """False: graft again what is done, and try again what failed. Final grafts always stay."""
     retries: int = Field(2, ge=0, le=50)
-    """How often a passing fault is tried again. A watch then starts over, until it is idle."""
+    """How often a transient error is tried again. A watch then starts over, until it is idle."""
     retry_cooldown_seconds: float = Field(120, ge=0)
     """The wait before each retry."""
     parallel: int = Field(1, ge=1)

@@ -11,21 +11,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import newest_complete
-from regraft.errors import BusyError, DamagedOutputError, PassingError, RegraftError, explaining_os_errors
+from regraft.errors import BusyError, DamagedOutputError, RegraftError, TransientError, explaining_os_errors
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import newest_complete
 from regraft.merging.background import Background
 from regraft.merging.other_trainer import may_be_running, rotation_warning
 from regraft.merging.work import Work, upload_of
 from regraft.publish import backup, grafts
 from regraft.retention.delete import Cleaned
 from regraft.retention.plan import plan_for
-from regraft.root.classify import State
-from regraft.root.journal import WATCH_LOCK, Journal, lock_in
-from regraft.root.litter import remove_litter
-from regraft.root.resuming import resume_in
-from regraft.root.survey import Entry
-from regraft.root.uploads import Uploads
+from regraft.rundir.classify import State
+from regraft.rundir.markers import WATCH_LOCK, Markers, lock_in
+from regraft.rundir.resuming import resume_in
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.staging import remove_stale_staging_files
+from regraft.rundir.uploads import Uploads
 
 _CLEANING = "clean-up"
 _SCORING = "scoring"
@@ -45,9 +45,9 @@ class Steps:
     graft: Callable[[Checkpoint], object]  # With its verification, and its retries.
     clean_up: Callable[[set[str]], Cleaned]  # Given the checkpoints to leave alone.
     evaluate: Callable[[Checkpoint], object]
-    publish: Callable[[Entry], object]
+    publish: Callable[[CheckpointStatus], object]
     back_up: Callable[[Checkpoint], object]
-    report: Callable[[list[Entry]], None] = lambda entries: None
+    report: Callable[[list[CheckpointStatus]], None] = lambda statuses: None
     # Left out: Work's own.
     verify: Callable[[Checkpoint], object] | None = None  # Of a graft that was there already.
     back_up_undo: Callable[[], object] | None = None
@@ -76,7 +76,7 @@ class Watcher:
         work = self._work
         with explaining_os_errors(work.root), self._presence:
             self._show_presence()
-            remove_litter(work.root)
+            remove_stale_staging_files(work.root)
             work.expect_uploads(only_these=self._trainer is not None)
             while True:
                 work.wake.clear()
@@ -84,17 +84,17 @@ class Watcher:
                 training = self._trainer is not None and not self._trainer.done
                 started, self._next_look = time.monotonic(), math.inf
                 self._collect()
-                entries = work.survey()
-                self._note_trainer(entries, training)
-                self._note_news(entries)
-                self._start_grafts(entries)
-                self._start_read_backs(entries)
-                self._start_scoring(entries)
+                statuses = work.scan()
+                self._note_trainer(statuses, training)
+                self._note_news(statuses)
+                self._start_grafts(statuses)
+                self._start_read_backs(statuses)
+                self._start_scoring(statuses)
                 self._start_audit()
-                self._start_backup(entries)
-                self._start_publishing(entries, training)
-                self._start_cleaning(entries)
-                self._steps.report(entries)
+                self._start_backup(statuses)
+                self._start_publishing(statuses, training)
+                self._start_cleaning(statuses)
+                self._steps.report(statuses)
                 wait = self._wait(training)
                 if wait is None:
                     return
@@ -104,7 +104,7 @@ class Watcher:
 
     def _show_presence(self) -> None:
         """A loop that prunes its own checkpoints looks for this lock, and then leaves them to be grafted."""
-        if not self._is_present and self._work.donors:
+        if not self._is_present and self._work.residual_source:
             with suppress(OSError):
                 self._presence.enter_context(lock_in(self._work.root, WATCH_LOCK + uuid.uuid4().hex, self._work.root))
                 self._is_present = True
@@ -151,7 +151,7 @@ class Watcher:
         if isinstance(error, DamagedOutputError):
             self._damage[name] += 1
             return 0 if self._damage[name] <= max(settings.retries, 1) else math.inf
-        if isinstance(error, PassingError) and (self._mode == "watch" or self._work.trainer_needs):
+        if isinstance(error, TransientError) and (self._mode == "watch" or self._work.trainer_needs):
             return time.monotonic() + max(settings.retry_cooldown_seconds, _BUSY_SECONDS)
         return math.inf
 
@@ -174,11 +174,11 @@ class Watcher:
         """Their present grafts are about to be replaced, so nothing is built on them."""
         return set() if self._work.settings.skip_done else self.awaited - self._looked_at
 
-    def _is_unsettled(self, entry: Entry) -> bool:
+    def _is_unsettled(self, status: CheckpointStatus) -> bool:
         """Its graft may yet be replaced."""
-        is_checked = not (entry.awaits_read_back and self._work.donors)
-        is_outdated = self._work.redo_final and entry.outdated and entry.name not in self.failures
-        return entry.name in self._awaiting_redo or not is_checked or bool(is_outdated)
+        is_checked = not (status.awaits_read_back and self._work.residual_source)
+        is_outdated = self._work.redo_final and status.outdated and status.name not in self.failures
+        return status.name in self._awaiting_redo or not is_checked or bool(is_outdated)
 
     def _is_due(self, name: str, key: str) -> bool:
         wait = self._not_before.get((name, key), 0) - time.monotonic()
@@ -189,52 +189,52 @@ class Watcher:
         is_draining = self._mode != "watch" and not self._work.trainer_needs
         return wait <= 0 or (has_failed and is_draining and wait < math.inf)
 
-    def _start_grafts(self, entries: list[Entry]) -> None:
-        work, wanted = self._work, self._work.wanted()
-        for entry in entries:
-            redo = replace(work.redo, done=False) if entry.name in self._looked_at else work.redo
-            if wanted is None or not redo.wants(entry):
+    def _start_grafts(self, statuses: list[CheckpointStatus]) -> None:
+        work, spec = self._work, self._work.spec()
+        for status in statuses:
+            redo = replace(work.redo, done=False) if status.name in self._looked_at else work.redo
+            if spec is None or not redo.wants(status):
                 continue
-            self.awaited.add(entry.name)
-            if {entry.name, upload_of(entry)} & self._running.keys() or work.grafting.are_taken:
+            self.awaited.add(status.name)
+            if {status.name, upload_of(status)} & self._running.keys() or work.grafting.are_taken:
                 continue
-            key = wanted.key(entry.fingerprint)
+            key = spec.key(status.fingerprint)
             if (
-                self._is_due(entry.name, key)
-                and self._is_stable(entry)
-                and self._is_free(entry.name)
-                and self._has_room(entry, entries)
+                self._is_due(status.name, key)
+                and self._is_stable(status)
+                and self._is_free(status.name)
+                and self._has_room(status, statuses)
             ):
-                if reason := entry.outdated or entry.detail:
-                    log.info("%s is grafted again: %s", entry.name, reason)
-                if self._damage[entry.name] <= max(work.settings.retries, 1):
-                    self.cleanup_failures.pop(entry.name, None)
-                work.grafting.active.add(entry.name)
-                self._running[entry.name] = Background(partial(self._steps.graft, entry.checkpoint), work.wake), key
+                if reason := status.outdated or status.detail:
+                    log.info("%s is grafted again: %s", status.name, reason)
+                if self._damage[status.name] <= max(work.settings.retries, 1):
+                    self.cleanup_failures.pop(status.name, None)
+                work.grafting.active.add(status.name)
+                self._running[status.name] = Background(partial(self._steps.graft, status.checkpoint), work.wake), key
 
-    def _start_read_backs(self, entries: list[Entry]) -> None:
+    def _start_read_backs(self, statuses: list[CheckpointStatus]) -> None:
         """Of grafts whose maker was killed before it read them back, or never did."""
-        work, wanted = self._work, self._work.wanted()
-        for entry in (each for each in entries if each.awaits_read_back and each.name not in self._awaiting_redo):
-            if wanted is None or {self._reading_back, entry.name} & self._running.keys():
+        work, spec = self._work, self._work.spec()
+        for status in (each for each in statuses if each.awaits_read_back and each.name not in self._awaiting_redo):
+            if spec is None or {self._reading_back, status.name} & self._running.keys():
                 continue
-            key = wanted.key(entry.fingerprint)
-            if self._is_due(entry.name, key) and self._is_free(entry.name):
-                self._reading_back = entry.name
-                verify = partial(self._steps.verify or work.verify, entry.checkpoint)
-                self._running[entry.name] = Background(verify, work.wake), key
+            key = spec.key(status.fingerprint)
+            if self._is_due(status.name, key) and self._is_free(status.name):
+                self._reading_back = status.name
+                verify = partial(self._steps.verify or work.verify, status.checkpoint)
+                self._running[status.name] = Background(verify, work.wake), key
 
-    def _start_scoring(self, entries: list[Entry]) -> None:
+    def _start_scoring(self, statuses: list[CheckpointStatus]) -> None:
         """One at a time, since each holds a whole model."""
         work = self._work
-        if work.exam is None or any(key == _SCORING for _, key in self._running.values()):
+        if work.suite is None or any(key == _SCORING for _, key in self._running.values()):
             return
-        for entry in (each for each in entries if each.awaits_scores and each.name not in self._running):
-            name = entry.name
+        for status in (each for each in statuses if each.awaits_scores and each.name not in self._running):
+            name = status.name
             failed_otherwise = name in self.failures and (name, _SCORING) not in self._not_before
-            if not (self._is_unsettled(entry) or failed_otherwise) and self._is_due(name, _SCORING):
+            if not (self._is_unsettled(status) or failed_otherwise) and self._is_due(name, _SCORING):
                 self.awaited.add(name)
-                self._running[name] = Background(partial(self._steps.evaluate, entry.checkpoint), work.wake), _SCORING
+                self._running[name] = Background(partial(self._steps.evaluate, status.checkpoint), work.wake), _SCORING
                 return
 
     def _start_audit(self) -> None:
@@ -243,13 +243,13 @@ class Watcher:
         if is_wanted and self._is_due(AUDITING, ""):
             self._running[AUDITING] = Background(self._work.audit_receipts, self._work.wake), ""
 
-    def _start_backup(self, entries: list[Entry]) -> None:
+    def _start_backup(self, statuses: list[CheckpointStatus]) -> None:
         """Always of the newest, so that a slow link skips checkpoints and never falls further behind."""
         work = self._work
         if not work.publishing.backup or {BACKING_UP, BACKING_UP_UNDO} & self._running.keys():
             return
-        uploads, resume = Uploads(work.root), resume_in(Journal(work.root), [entry.checkpoint for entry in entries])
-        records = " ".join(each.undo.name for each in uploads.undo_to_back_up(entries) if each.undo)
+        uploads, resume = Uploads(work.root), resume_in(Markers(work.root), [status.checkpoint for status in statuses])
+        records = " ".join(each.undo.name for each in uploads.undo_to_back_up(statuses) if each.undo)
         copies: list[tuple[str, str, Callable[[], object]]] = []
         if resume and not uploads.backed_up(resume):
             copies.append((BACKING_UP, resume.name, partial(self._steps.back_up, resume)))
@@ -260,25 +260,25 @@ class Watcher:
                 self._running[name] = Background(step, work.wake), key
                 return
 
-    def _start_publishing(self, entries: list[Entry], training: bool) -> None:
+    def _start_publishing(self, statuses: list[CheckpointStatus], training: bool) -> None:
         work = self._work
-        may_get_better = training or self._mode == "watch" or any(entry.name in self._running for entry in entries)
+        may_get_better = training or self._mode == "watch" or any(status.name in self._running for status in statuses)
         if not work.publishing.to or (work.publishing.grafts == "best" and may_get_better):
             return
-        for entry in Uploads(work.root).unpublished(entries):
-            name, key = upload_of(entry), entry.manifest.created if entry.manifest else ""
-            if entry.awaits_scores or self._is_unsettled(entry) or {name, entry.name} & self._running.keys():
+        for status in Uploads(work.root).unpublished(statuses):
+            name, key = upload_of(status), status.manifest.created if status.manifest else ""
+            if status.awaits_scores or self._is_unsettled(status) or {name, status.name} & self._running.keys():
                 continue
             if not work.uploading.are_taken and self._is_due(name, key) and self._is_free(grafts.LOCK):
                 work.uploading.active.add(name)
-                self._running[name] = Background(partial(self._steps.publish, entry), work.wake), key
+                self._running[name] = Background(partial(self._steps.publish, status), work.wake), key
 
-    def _is_stable(self, entry: Entry) -> bool:
+    def _is_stable(self, status: CheckpointStatus) -> bool:
         settings = self._work.settings
-        wait = entry.checkpoint.last_change + settings.stable_seconds - time.time() if settings.stable_seconds else 0
+        wait = status.checkpoint.last_change + settings.stable_seconds - time.time() if settings.stable_seconds else 0
         if wait <= 0:
             return True
-        self._say_once(f"{entry.name} is held until its files have not changed for {settings.stable_seconds:g} s")
+        self._say_once(f"{status.name} is held until its files have not changed for {settings.stable_seconds:g} s")
         if self._mode == "watch" or self._trainer or (self._mode == "once" and wait <= settings.poll_seconds):
             self._look_again_in(wait)
         return False
@@ -294,33 +294,35 @@ class Watcher:
             return False
         return True
 
-    def _has_room(self, entry: Entry, entries: list[Entry]) -> bool:
+    def _has_room(self, status: CheckpointStatus, statuses: list[CheckpointStatus]) -> bool:
         """With no trainer to protect and no clean-up to hope for, the graft is tried, and says what it lacks."""
         work = self._work
         with suppress(RegraftError, OSError):
-            problem = work.why_no_room(entry.checkpoint)
-            may_free = problem and work.retention and (self._running or self._cleanable(entries) is not None)
+            problem = work.why_no_room(status.checkpoint)
+            may_free = problem and work.retention and (self._running or self._cleanable(statuses) is not None)
             if problem and (work.trainer_needs or may_free):
-                self._say_once(f"{entry.name} waits: {problem}", key=f"room {entry.name}", level=logging.WARNING)
+                self._say_once(f"{status.name} waits: {problem}", key=f"room {status.name}", level=logging.WARNING)
                 return False
         return True
 
-    def _cleanable(self, entries: list[Entry]) -> set[str] | None:
+    def _cleanable(self, statuses: list[CheckpointStatus]) -> set[str] | None:
         """If there is something to delete now, the checkpoints to leave alone."""
         work = self._work
         if work.retention is None or _CLEANING in self._running:
             return None
         skip = {*self._running, *self.cleanup_failures, *self._awaiting_redo}
-        plan = plan_for(work.root, entries, work.wanted(), work.retention, skip)
+        plan = plan_for(work.root, statuses, work.spec(), work.retention, skip)
         return skip if plan.deletions and self._is_due(_CLEANING, "") else None
 
-    def _start_cleaning(self, entries: list[Entry]) -> None:
-        if (skip := self._cleanable(entries)) is not None:
+    def _start_cleaning(self, statuses: list[CheckpointStatus]) -> None:
+        if (skip := self._cleanable(statuses)) is not None:
             self._running[_CLEANING] = Background(partial(self._steps.clean_up, skip), self._work.wake), ""
 
-    def _note_trainer(self, entries: list[Entry], training: bool) -> None:
+    def _note_trainer(self, statuses: list[CheckpointStatus], training: bool) -> None:
         """Keeps `trainer_needs` up to date. A trainer that is not ours counts as running while we watch for it."""
-        newest = newest_complete([entry.checkpoint for entry in entries]) if training or self._mode != "once" else None
+        newest = (
+            newest_complete([status.checkpoint for status in statuses]) if training or self._mode != "once" else None
+        )
         quiet_limit = 0 if self._mode == "watch" else self._work.settings.idle_limit_seconds
         if newest and not training and (self._trainer or not may_be_running(newest, quiet_limit)):
             newest = None
@@ -328,10 +330,10 @@ class Watcher:
         if newest and not self._trainer and (warning := rotation_warning(newest)):
             self._say_once(warning, level=logging.WARNING)
 
-    def _note_news(self, entries: list[Entry]) -> None:
+    def _note_news(self, statuses: list[CheckpointStatus]) -> None:
         outline = [
-            (entry.name, entry.checkpoint.last_change if entry.state is State.INCOMPLETE else entry.fingerprint)
-            for entry in entries
+            (status.name, status.checkpoint.last_change if status.state is State.INCOMPLETE else status.fingerprint)
+            for status in statuses
         ]
         if outline != self._outline:
             self._outline, self._last_news = outline, time.monotonic()

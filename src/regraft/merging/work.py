@@ -10,37 +10,37 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.model_files import ADAPTER_CONFIG, GRAFT_FOLDER
-from regraft.checkpoints.reading import open_model
-from regraft.errors import BusyError, InputError, PassingError, StoppedError, UsageError
-from regraft.evaluate.exam import Exam
-from regraft.evaluate.judge import Judge
+from regraft.errors import BusyError, InputError, StoppedError, TransientError, UsageError
+from regraft.evaluate.evaluator import Evaluator
+from regraft.evaluate.suite import EvalSuite
+from regraft.formatting import size_text
 from regraft.graft.manifest import Manifest
 from regraft.graft.settings import GraftSettings, ModelSettings
-from regraft.graft.sources import Donors
+from regraft.graft.sources import ResidualSource
 from regraft.hardware.gpus import reset_idle_gpus
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.model_files import ADAPTER_CONFIG, GRAFT_FOLDER
+from regraft.layouts.reading import open_model
 from regraft.merging import job
 from regraft.merging.background import Turns
 from regraft.merging.settings import MergeSettings
 from regraft.process.calls import Caller, Result, call_in_child, send_progress
 from regraft.publish.backup import back_up, back_up_undo_records
 from regraft.publish.grafts import publish_graft
-from regraft.publish.owner import Sender, Traits
+from regraft.publish.owner import RunFingerprint, Sender
 from regraft.publish.receipts import audit_receipts, has_receipts
 from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import MismatchError
 from regraft.retention.delete import Cleaned, clean
 from regraft.retention.settings import RetentionSettings
-from regraft.root.journal import lock_in
-from regraft.root.scores import Scorecard, best_of, link_best
-from regraft.root.survey import Entry, cards_of, survey
-from regraft.root.uploads import Uploads
-from regraft.root.wanted import Wanted
+from regraft.rundir.markers import lock_in
+from regraft.rundir.scan import CheckpointStatus, scan, scores_by_name
+from regraft.rundir.scores import Scores, best_of, link_best
+from regraft.rundir.spec import GraftSpec
+from regraft.rundir.uploads import Uploads
 from regraft.storage import free_bytes, tree_bytes
 from regraft.weights.blocks import Progress
 from regraft.weights.dtypes import SAVE_DTYPES
-from regraft.wording import size_text
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ log = logging.getLogger(__name__)
 @dataclass
 class Work:
     root: Path
-    donors: Donors | None  # None in a run that grafts nothing.
+    residual_source: ResidualSource | None  # None in a run that grafts nothing.
     graft_settings: GraftSettings
     settings: MergeSettings
     retention: RetentionSettings | None  # None: nothing is deleted.
-    exam: Exam | None = None  # None: nothing is scored.
+    suite: EvalSuite | None = None  # None: nothing is scored.
     publishing: PublishSettings = field(default_factory=PublishSettings)
-    traits: Traits | None = None
+    traits: RunFingerprint | None = None
     redo_final: bool = False
     trainers_gpus: frozenset[str] = frozenset()
     stop: threading.Event = field(default_factory=threading.Event)
@@ -67,16 +67,16 @@ class Work:
     def __post_init__(self) -> None:
         self.grafting, self.uploading = Turns(self.settings.parallel, self.wake), Turns(1, self.wake)
         self._on_a_node: Caller | None = None
-        self._exam_key: str | None = None
+        self._suite_key: str | None = None
         self._children = 0
         self._children_changed = threading.Condition()
 
     def prepare(self, model: ModelSettings, may_export: bool = False) -> None:
         """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
-        self.donors = locate_donors(model, self.graft_settings, may_export)
-        if self.exam:
-            self.exam.check(model, self.graft_settings)
-            self._exam_key = self.exam.judging_key()
+        self.residual_source = locate_residual(model, self.graft_settings, may_export)
+        if self.suite:
+            self.suite.check(model, self.graft_settings)
+            self._suite_key = self.suite.verdict_key()
         if python := self.settings.python_bin:
             _check_interpreter(python)
 
@@ -92,20 +92,24 @@ class Work:
     def redo(self) -> job.Redo:
         return job.Redo(done=not self.settings.skip_done, final=self.redo_final)
 
-    def wanted(self) -> Wanted | None:
-        return Wanted(self.donors.records(), self.graft_settings.options(), self._exam_key) if self.donors else None
+    def spec(self) -> GraftSpec | None:
+        return (
+            GraftSpec(self.residual_source.records(), self.graft_settings.options(), self._suite_key)
+            if self.residual_source
+            else None
+        )
 
-    def survey(self) -> list[Entry]:
-        return survey(self.root, self.wanted())
+    def scan(self) -> list[CheckpointStatus]:
+        return scan(self.root, self.spec())
 
     def why_no_room(self, checkpoint: Checkpoint) -> str | None:
         """A graft must leave room for the trainer's next checkpoint, on the disk and within the budget."""
         is_cleaned = bool(checkpoint.why_incomplete) and (checkpoint.path / GRAFT_FOLDER).is_dir()
         count = (open_model(checkpoint.path / GRAFT_FOLDER) if is_cleaned else checkpoint).value_count
         if (
-            self.donors
+            self.residual_source
             and ADAPTER_CONFIG in checkpoint.contents
-            and (whole := self.donors.residual or self.donors.base)
+            and (whole := self.residual_source.residual or self.residual_source.base)
         ):
             count = open_model(whole.folder).value_count
         size = count * SAVE_DTYPES[self.graft_settings.save_dtype].size
@@ -120,67 +124,67 @@ class Work:
         return f"its graft needs {size_text(size)}{trainer}; there is room for {size_text(max(room, 0))}"
 
     def graft(self, checkpoint: Checkpoint, progress: Progress | None = None) -> Manifest | None:
-        assert self.donors
+        assert self.residual_source
         call = partial(
             job.graft_in_place,
-            checkpoint.afresh(),
-            self.donors,
+            checkpoint.reload(),
+            self.residual_source,
             self.graft_settings,
             self.redo,
             send_progress,
-            self._judge(),
+            self._evaluator(),
         )
         with self.grafting.taking(checkpoint.name):
             if self.trainer_needs and (problem := self.why_no_room(checkpoint)):
-                raise PassingError(f"{checkpoint.path}: {problem}. Free some space.")
+                raise TransientError(f"{checkpoint.path}: {problem}. Free some space.")
             started = time.monotonic()
             manifest = self._call(checkpoint.name, call, progress, self._on_a_node)
         if manifest:
             self.seconds[checkpoint.name] = time.monotonic() - started
             if self.settings.drop_caches:
-                job.drop_caches(checkpoint, self.donors)
+                job.drop_caches(checkpoint, self.residual_source)
             if self.settings.gpu_reset and not self.trainer_needs:
                 reset_idle_gpus()
         return manifest
 
     def verify(self, checkpoint: Checkpoint) -> None:
         if self.trainer_needs or self._on_a_node:  # Only a process of its own can have a lower priority.
-            self._call(checkpoint.name, partial(job.read_back, checkpoint.afresh()), caller=self._on_a_node)
+            self._call(checkpoint.name, partial(job.read_back, checkpoint.reload()), caller=self._on_a_node)
         else:
             with self.counted_child():
-                job.read_back(checkpoint.afresh(), self._raise_if_stopped)
+                job.read_back(checkpoint.reload(), self._raise_if_stopped)
 
-    def evaluate(self, checkpoint: Checkpoint) -> Scorecard:
-        judge = self._judge()
-        assert judge
-        card = self._call(checkpoint.name, partial(judge.judge, checkpoint.afresh()))
-        if card.judged_with != self._exam_key:
+    def evaluate(self, checkpoint: Checkpoint) -> Scores:
+        evaluator = self._evaluator()
+        assert evaluator
+        scores = self._call(checkpoint.name, partial(evaluator.evaluate, checkpoint.reload()))
+        if scores.judged_with != self._suite_key:
             raise InputError(f"{checkpoint.path}: the evaluation's data changed during the run. Run it again.")
         self.link_best()
-        return card
+        return scores
 
     def link_best(self) -> None:
-        link_best(self.root, best_of(cards_of(self.survey())))
+        link_best(self.root, best_of(scores_by_name(self.scan())))
 
     def expect_uploads(self, *, only_these: bool) -> None:
         settings = self.publishing
         Uploads(self.root).expect(settings.to, settings.grafts, settings.backup, only_these=only_these)
 
-    def publish(self, entry: Entry) -> str:
-        call = partial(publish_graft, self.sender, replace(entry, checkpoint=entry.checkpoint.afresh()))
-        with self.uploading.taking(upload_of(entry)):
+    def publish(self, status: CheckpointStatus) -> str:
+        call = partial(publish_graft, self.sender, replace(status, checkpoint=status.checkpoint.reload()))
+        with self.uploading.taking(upload_of(status)):
             try:
-                self.published[entry.name] = self._call(entry.name, call)
+                self.published[status.name] = self._call(status.name, call)
             except MismatchError:
-                self.verify(entry.checkpoint)  # The fault may be on this side, and then the graft is made again.
+                self.verify(status.checkpoint)  # The fault may be on this side, and then the graft is made again.
                 raise
-        return self.published[entry.name]
+        return self.published[status.name]
 
     def back_up_undo(self) -> None:
         self._call("the undo records", partial(back_up_undo_records, self.sender))
 
     def back_up(self, checkpoint: Checkpoint) -> str | None:
-        return self._call(checkpoint.name, partial(back_up, self.sender, checkpoint.afresh()))
+        return self._call(checkpoint.name, partial(back_up, self.sender, checkpoint.reload()))
 
     def audit_receipts(self) -> None:
         if has_receipts(self.root):
@@ -190,7 +194,9 @@ class Work:
         assert self.retention
         if not self.retention.allow_unpublished:
             self.audit_receipts()
-        cleaned = self._call("clean-up", partial(clean, self.root, self.wanted(), self.retention, self.donors, skip))
+        cleaned = self._call(
+            "clean-up", partial(clean, self.root, self.spec(), self.retention, self.residual_source, skip)
+        )
         for name, size in cleaned.freed.items():
             self.freed[name] = self.freed.get(name, 0) + size
         return cleaned
@@ -214,9 +220,13 @@ class Work:
                 self._children -= 1
                 self._children_changed.notify_all()
 
-    def _judge(self) -> Judge | None:
+    def _evaluator(self) -> Evaluator | None:
         reserved = self.trainers_gpus if self.trainer_needs else frozenset()
-        return Judge(self.root, self.exam, self.donors, reserved) if self.exam and self.donors else None
+        return (
+            Evaluator(self.root, self.suite, self.residual_source, reserved)
+            if self.suite and self.residual_source
+            else None
+        )
 
     def _raise_if_stopped(self, _done: int, _total: int) -> None:
         if self.stop.is_set():
@@ -232,13 +242,13 @@ class Work:
             )
 
 
-def upload_of(entry: Entry) -> str:
+def upload_of(status: CheckpointStatus) -> str:
     """The name that it runs, and fails, under."""
-    return f"the upload of {entry.name}"
+    return f"the upload of {status.name}"
 
 
-def locate_donors(model: ModelSettings, graft: GraftSettings, may_export: bool = False) -> Donors:
-    return Donors.locate(model.residual, model.base, model.instruct, graft.options(), may_export)
+def locate_residual(model: ModelSettings, graft: GraftSettings, may_export: bool = False) -> ResidualSource:
+    return ResidualSource.locate(model.residual, model.base, model.instruct, graft.options(), may_export)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """The batch settings that a run starts with."""
 
-from regraft.checkpoints.discovery import find_checkpoints
 from regraft.estimates.tuning import tune
 from regraft.estimates.workload import ModelSize
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
 from regraft.launch.session import remembered_batch
+from regraft.layouts.discovery import find_checkpoints
 from regraft.preflight import predictions
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from regraft.errors import InputError, UsageError
+from regraft.formatting import counted
 from regraft.launch.job import Batch
-from regraft.wording import counted
 
 Level = Literal["ok", "warning", "error"]
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import BusyError
+from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
 from regraft.launch.attempt import DEFAULT_PORT
 from regraft.launch.job import Job
@@ -17,7 +18,6 @@ from regraft.preflight.findings import Finding
 from regraft.preflight.settings import PreflightSettings
 from regraft.process.ports import is_free
 from regraft.storage import free_bytes, locked, staged, write_synced
-from regraft.wording import counted, size_text
 
 _MANY_GPUS = 9
 _MIB = 1 << 20

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from regraft.documents import parse_value, read_document
+from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.launch.job import Job
 from regraft.preflight.findings import Finding

@@ -3,11 +3,11 @@
 import math
 
 from regraft import hub
-from regraft.checkpoints.model_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES
 from regraft.errors import InputError
 from regraft.estimates.workload import ModelSize
 from regraft.graft.conversion import empty_model
 from regraft.graft.model_config import setting
+from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES
 from regraft.storage import read_json
 from regraft.weights.index import open_weights
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from regraft.checkpoints.discovery import find_checkpoints
 from regraft.estimates.disk import most_held
 from regraft.estimates.memory import predict_memory
 from regraft.estimates.workload import ModelSize, Workload
+from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
+from regraft.layouts.discovery import find_checkpoints
 from regraft.preflight.findings import Finding, Level
 from regraft.retention.settings import Keep, RetentionSettings
 from regraft.storage import free_bytes, tree_bytes
-from regraft.wording import counted, size_text
 
 _CHARACTERS_A_TOKEN = 4
 _TRAINERS_SAVE_STEPS, _TRAINERS_EPOCHS = 500, 3

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from regraft.formatting import few, size_text
 from regraft.launch.job import Job
 from regraft.preflight.findings import Finding
 from regraft.publish.backup import copy_to_restore
@@ -10,7 +11,6 @@ from regraft.publish.release import release_commands
 from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import reaching
 from regraft.publish.wiping import survives
-from regraft.wording import few, size_text
 
 
 def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Finding]:

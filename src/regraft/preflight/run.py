@@ -6,21 +6,21 @@ from itertools import islice
 from pathlib import Path
 
 from regraft import hub
-from regraft.checkpoints.trainer import TrainerCheckpoint
+from regraft.formatting import counted, few, size_text
 from regraft.graft.plan import plan_graft, why_swapped
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
-from regraft.merging.work import locate_donors
+from regraft.layouts.trainer import TrainerCheckpoint
+from regraft.merging.work import locate_residual
 from regraft.preflight import megatron
 from regraft.preflight.findings import Finding
-from regraft.root.claim import SET_ASIDE, Start
+from regraft.rundir.claim import SET_ASIDE, Start
 from regraft.training.arguments import checked_arguments
 from regraft.training.records import Messages, files_of, read_records
 from regraft.training.settings import DataSettings, DataSource
 from regraft.training.tokens import conversation, load_tokenizer
-from regraft.wording import counted, few, size_text
 
 _BAD_RECORDS_SHOWN = 10
 _HUB_RECORDS_READ = 1000
@@ -93,13 +93,13 @@ def check_token(job: Job) -> Iterator[Finding]:
 
 def check_residual(job: Job, settings: GraftSettings) -> Iterator[Finding]:
     """Plans a graft onto the base, which has the shapes that every checkpoint will have."""
-    donors = locate_donors(job.model, settings)
-    if (swapped := why_swapped(donors.by_role())) and not settings.allow_unrelated:
+    residual_source = locate_residual(job.model, settings)
+    if (swapped := why_swapped(residual_source.by_role())) and not settings.allow_unrelated:
         yield Finding(
             "error", "residual", swapped, "exchange model.base and model.instruct, or set graft.allow_unrelated."
         )
         return
-    plan = plan_graft(Source.locate(job.base), donors, settings.options())
+    plan = plan_graft(Source.locate(job.base), residual_source, settings.options())
     yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
     for warning in plan.report.warnings:
         yield Finding("warning", "residual", warning)
@@ -128,9 +128,9 @@ def check_source(job: Job, data: DataSettings, source: DataSource, characters: l
         yield Finding("ok", "data", f"{source.path}: {read}, {length:,} characters.")
         characters += [length] * is_local
     if conversations:
-        lender = job.model.lender
+        chat_source = job.model.chat_source
         tokenizer = load_tokenizer(
-            hub.locate(job.base, weights=False), hub.locate(lender, weights=False) if lender else None
+            hub.locate(job.base, weights=False), hub.locate(chat_source, weights=False) if chat_source else None
         )
         cut = sum(not any(conversation(*each, tokenizer, data.max_length)["scored"][1:]) for each in conversations)
         if cut:

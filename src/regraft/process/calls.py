@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from regraft.errors import PassingError, RegraftError, StoppedError
+from regraft.errors import RegraftError, StoppedError, TransientError
 from regraft.process.supervisor import Command, describe_status, started
 
 _PREFIX = "regraft-message "
@@ -76,7 +76,7 @@ def call_in_child(
         raise outcome["error"]
     assert child.status is not None
     message = "\n".join([f"{subject}: its process {describe_status(child.status)}.", *other_output])
-    raise PassingError(message) if child.status > 128 else RegraftError(message)
+    raise TransientError(message) if child.status > 128 else RegraftError(message)
 
 
 def send_progress(done: int, total: int) -> None:
@@ -114,7 +114,7 @@ def _serve() -> None:
     except RegraftError as error:
         _send("error", error)
     except MemoryError:
-        _send("error", PassingError("the machine ran out of memory. Free some."))
+        _send("error", TransientError("the machine ran out of memory. Free some."))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGTERM)
 

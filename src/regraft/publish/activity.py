@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from regraft.hardware.gpus import list_gpus
-from regraft.root.journal import held_locks
+from regraft.rundir.markers import held_locks
 
 _COMPUTE_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd")  # In a container, NVML often lists no process.
 

@@ -8,21 +8,21 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import find_checkpoints
-from regraft.errors import InputError, PassingError, explaining_os_errors
+from regraft.errors import InputError, TransientError, explaining_os_errors
+from regraft.formatting import size_text
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import find_checkpoints
 from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.store import Store
 from regraft.publish.transfer import fetch, put_small, reaching, seal, send
-from regraft.root.claim import set_aside
-from regraft.root.journal import RUN, Journal, lock_in, trainer_lock
-from regraft.root.resuming import prove_finite, resume_in
-from regraft.root.survey import survey
-from regraft.root.uploads import Receipt, Uploads, files_key, undo_files
+from regraft.rundir.claim import set_aside
+from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
+from regraft.rundir.resuming import prove_finite, resume_in
+from regraft.rundir.scan import scan
+from regraft.rundir.uploads import Receipt, Uploads, files_key, undo_files
 from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, sync_folders, tree_bytes
 from regraft.weights.blocks import FileRecord, record_of_file
-from regraft.wording import size_text
 
 LOCK = "backing-up"
 COPY = "regraft-copy.json"
@@ -46,7 +46,7 @@ class Copy(Record):
     times: dict[str, int]  # In nanoseconds. A graft's fingerprint of its checkpoint includes them.
     step: int = 0
     pointers: dict[RelativeName, str] = {}
-    launches: dict[RelativeName, str] = {}  # The journal's: a resumed run is exact only with the same batch.
+    launches: dict[RelativeName, str] = {}  # From the markers: a resumed run is exact only with the same batch.
 
     @property
     def written_ns(self) -> int:
@@ -66,7 +66,7 @@ def copy_files(store: Store, area: str, source: Path, names: Collection[str], **
     folder = f"{area}/{source.name}.{key}"
     send(store, f"{folder}/files", source, files)
     if files_key(source, names) != key:
-        raise PassingError(f"{source}: changed while it was copied. Is something writing it?")
+        raise TransientError(f"{source}: changed while it was copied. Is something writing it?")
     copy = Copy.model_validate({"name": source.name, "files": files, "times": times, **about})
     put_small(store, {f"{folder}/{COPY}": copy.to_bytes()})
     return folder, copy
@@ -78,25 +78,25 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
     assert url
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
         if problem := checkpoint.why_not_resumable:
-            raise PassingError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
-        journal, earlier = Journal(root), _copies(store)
+            raise TransientError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
+        markers, earlier = Markers(root), _copies(store)
         names = {copy.name for copy in earlier.values() if copy.step > (checkpoint.step or 0)}
         for passed_over in (each for each in find_checkpoints(root) if each.name in names and not each.why_incomplete):
-            prove_finite(passed_over, journal)
-        if not prove_finite(checkpoint, journal):
+            prove_finite(passed_over, markers)
+        if not prove_finite(checkpoint, markers):
             return None
-        if (newest := _newest(earlier, journal)) and newest[1].step > (checkpoint.step or 0):
+        if (newest := _newest(earlier, markers)) and newest[1].step > (checkpoint.step or 0):
             raise InputError(
                 f"{url}: holds {newest[1].name}, which is newer than {checkpoint.name}. "
                 "Is the run going on elsewhere? `regraft run` fetches it."
             )
         key = files_key(checkpoint.path, checkpoint.files)
-        launches = {each: journal.text(RUN, "launched", each) for each in journal.keys(RUN, "launched")}
+        launches = {each: markers.text(RUN, "launched", each) for each in markers.keys(RUN, "launched")}
         about = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
         folder, copy = copy_files(store, _RESUME, checkpoint.path, checkpoint.files, **about)
         staying = [folder]
         for other, each in (item for item in earlier.items() if item[1].files != copy.files):
-            if each.written_ns > max(copy.times.values()) and not _has_diverged(other, each, journal):
+            if each.written_ns > max(copy.times.values()) and not _has_diverged(other, each, markers):
                 log.warning("%s/%s was written after %s, so it stays. Is it another run's?", url, other, copy.name)
                 staying.append(other)
         there = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
@@ -114,7 +114,7 @@ def back_up_undo_records(sender: Sender) -> None:
     root, url = sender.root, sender.settings.backup
     assert url
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
-        for entry in Uploads(root).undo_to_back_up(survey(root, None)):
+        for entry in Uploads(root).undo_to_back_up(scan(root, None)):
             assert entry.undo
             key = files_key(entry.undo, names := undo_files(entry))
             folder, copy = copy_files(store, f"{_UNDO}/{entry.name}", entry.undo, names)
@@ -134,20 +134,20 @@ def _copies(store: Store) -> dict[str, Copy]:
     return copies
 
 
-def _newest(copies: dict[str, Copy], journal: Journal) -> tuple[str, Copy] | None:
-    sound = (each for each in copies.items() if not _has_diverged(*each, journal))
+def _newest(copies: dict[str, Copy], markers: Markers) -> tuple[str, Copy] | None:
+    sound = (each for each in copies.items() if not _has_diverged(*each, markers))
     return max(sound, key=lambda each: each[1].step, default=None)
 
 
-def _has_diverged(folder: str, copy: Copy, journal: Journal) -> bool:
+def _has_diverged(folder: str, copy: Copy, markers: Markers) -> bool:
     """The first release copied such a checkpoint too."""
-    return folder.rpartition(".")[2] in journal.keys(copy.name, "diverged")
+    return folder.rpartition(".")[2] in markers.keys(copy.name, "diverged")
 
 
 def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:
     """The backup, if it is ahead of the disk."""
-    journal = Journal(root)
-    newest, resume = _newest(_copies(store), journal), resume_in(journal, find_checkpoints(root))
+    markers = Markers(root)
+    newest, resume = _newest(_copies(store), markers), resume_in(markers, find_checkpoints(root))
     return newest if newest and (resume is None or newest[1].step > (resume.step or 0)) else None
 
 
@@ -167,7 +167,7 @@ def restore(sender: Sender) -> str | None:
                 log.info("fetching %s, %s, from %s", copy.name, size_text(copy.size), url)
                 draft = _fetched(store, folder, copy, root)
             for key, text in copy.launches.items():
-                Journal(root).mark(RUN, "launched", key, text)
+                Markers(root).mark(RUN, "launched", key, text)
             set_aside(root, [each for each in find_checkpoints(root) if each.name == copy.name])
             for name, text in copy.pointers.items():
                 replace_file(root / name, text.encode())
@@ -187,7 +187,7 @@ def _fetched(store: Store, folder: str, copy: Copy, root: Path) -> Path:
         if not path.is_file() or record_of_file(path) != record:
             fetch(store, f"{folder}/files/{name}", record, path)
             if record_of_file(path) != record:
-                raise PassingError(
+                raise TransientError(
                     f"{store.url}/{folder}/files/{name}: is missing, or does not match {COPY}. "
                     "Restore it from the store's own versions, or name a new destination to start afresh."
                 )

@@ -5,21 +5,21 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from regraft.checkpoints.discovery import find_checkpoints
-from regraft.checkpoints.model_files import is_model_file
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.formatting import few
 from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
-from regraft.publish.card import CARD, SIGNATURE, model_card
+from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.model_files import is_model_file
+from regraft.publish.model_card import CARD, SIGNATURE, model_card
 from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, inside
 from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
-from regraft.root.journal import lock_in
-from regraft.root.scores import content_key, higher_is_better, references_of
-from regraft.root.survey import Entry
-from regraft.root.uploads import Receipt, Uploads
-from regraft.wording import few
+from regraft.rundir.markers import lock_in
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.scores import content_key, higher_is_better, references_of
+from regraft.rundir.uploads import Receipt, Uploads
 
 LOCK = "publishing"
 BEST = "regraft-best.json"
@@ -34,44 +34,44 @@ class Best(Record):
     value: float
 
 
-def publish_graft(sender: Sender, entry: Entry) -> str:
+def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
     """Returns where it is."""
-    root, settings, manifest = sender.root, sender.settings, entry.manifest
+    root, settings, manifest = sender.root, sender.settings, status.manifest
     assert settings.to
     assert manifest
-    if edited := entry.facts.graft.edited:
+    if edited := status.facts.graft.edited:
         raise InputError(
-            f"{entry.graft}: {few(edited)} was edited, so it is not the graft that its manifest describes. "
+            f"{status.graft}: {few(edited)} was edited, so it is not the graft that its manifest describes. "
             "`regraft merge --redo-final` keeps the edit aside, and makes a graft that can be published."
         )
     repository = hub_repository(settings.to)
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(settings.to) as store:
-        is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, entry)
+        is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, status)
         # Only a repository, with its history, can have a model replaced safely.
-        folder = "" if repository and is_winner else _folder_for(store, entry.name, manifest)
+        folder = "" if repository and is_winner else _folder_for(store, status.name, manifest)
         there = store.listing(folder)
         stale = [name for name in there if name == MANIFEST or (is_model_file(name) and name not in manifest.files)]
-        send(store, folder, entry.graft, manifest.files, stale)
+        send(store, folder, status.graft, manifest.files, stale)
 
-        scores = {"this model": entry.card, **references_of(root)} if entry.card else {}
-        card = model_card(entry.name, manifest, scores, repository, folder)
+        columns = {"this model": status.scores, **references_of(root)} if status.scores else {}
+        readme = model_card(status.name, manifest, columns, repository, folder)
         places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
-        put_small(store, {place: card for place in places if _is_our_card(store, place)})
+        put_small(store, {place: readme for place in places if _is_our_card(store, place)})
         put_small(store, {inside(folder, MANIFEST): manifest.to_bytes()})
-        if is_winner and entry.card:
-            metric = entry.card.ranked_by
-            best = Best(name=entry.name, folder=folder, metric=metric, value=entry.card.metrics[metric].value)
+        if is_winner and status.scores:
+            metric = status.scores.ranked_by
+            best = Best(name=status.name, folder=folder, metric=metric, value=status.scores.metrics[metric].value)
             put_small(store, {BEST: best.to_bytes()})
-        Uploads(root).note_published(entry, Receipt(store.url, folder, seal(store, folder, manifest.files)))
-    log.info("%s is published and verified: %s", entry.name, inside(store.url, folder))
+        Uploads(root).note_published(status, Receipt(store.url, folder, seal(store, folder, manifest.files)))
+    log.info("%s is published and verified: %s", status.name, inside(store.url, folder))
     return inside(store.url, folder)
 
 
-def has_intact_copy(entry: Entry, receipt: Receipt) -> bool:
-    assert entry.manifest
+def has_intact_copy(status: CheckpointStatus, receipt: Receipt) -> bool:
+    assert status.manifest
     with reaching(receipt.url) as store:
-        has_manifest = _manifest_in(store, receipt.folder) == entry.manifest
-        return has_manifest and is_intact(store, receipt.folder, entry.manifest.files, receipt.seal)
+        has_manifest = _manifest_in(store, receipt.folder) == status.manifest
+        return has_manifest and is_intact(store, receipt.folder, status.manifest.files, receipt.seal)
 
 
 def verify_published(url: str) -> Manifest:
@@ -108,12 +108,12 @@ def _is_our_card(store: Store, name: str) -> bool:
     return content is None or SIGNATURE.encode() in content
 
 
-def _beats_earlier_winner(store: Store, root: Path, entry: Entry) -> bool:
+def _beats_earlier_winner(store: Store, root: Path, status: CheckpointStatus) -> bool:
     """After a restore, the winner so far may be on no disk but the destination's."""
     earlier = read_record(store, BEST, Best)
-    if not (earlier and entry.card) or earlier.metric != entry.card.ranked_by:
+    if not (earlier and status.scores) or earlier.metric != status.scores.ranked_by:
         return True
     if any(each.name == earlier.name for each in find_checkpoints(root)):
         return True
-    gain = entry.card.metrics[earlier.metric].value - earlier.value
+    gain = status.scores.metrics[earlier.metric].value - earlier.value
     return gain >= 0 if higher_is_better(earlier.metric) else gain <= 0

@@ -11,9 +11,9 @@ from regraft.graft.manifest import MANIFEST
 from regraft.publish.backup import COPY
 from regraft.publish.store import inside
 from regraft.publish.transfer import reaching
-from regraft.root.journal import Journal, MarkKind
-from regraft.root.survey import Entry, survey
-from regraft.root.uploads import Receipt, Uploads, undo_files
+from regraft.rundir.markers import Markers, MarkKind
+from regraft.rundir.scan import CheckpointStatus, scan
+from regraft.rundir.uploads import Receipt, Uploads, undo_files
 
 _KINDS: tuple[MarkKind, ...] = ("published", "backed-up", "undo-backed-up")
 
@@ -29,37 +29,37 @@ class _Claim(NamedTuple):
 
 
 def has_receipts(root: Path) -> bool:
-    return any(map(Journal(root).names, _KINDS))
+    return any(map(Markers(root).names, _KINDS))
 
 
 def audit_receipts(root: Path) -> None:
     """Forget each receipt whose files are missing there, or of another size. It takes one listing a destination."""
     uploads = Uploads(root)
     with explaining_os_errors(root):
-        entries = survey(root, None) if has_receipts(root) else []
-        claims = [claim for entry in entries for claim in _claims(entry, uploads)]
+        statuses = scan(root, None) if has_receipts(root) else []
+        claims = [claim for status in statuses for claim in _claims(status, uploads)]
     for url, group in groupby(sorted(claims, key=lambda claim: claim.receipt.url), lambda claim: claim.receipt.url):
         with reaching(url) as store:
             there = store.listing("")
         for claim in group:
             if any(name not in there or size not in (None, there[name].size) for name, size in claim.sizes.items()):
                 log.warning("%s is no longer whole at %s, so it is to be sent again", claim.what, url)
-                Journal(root).forget(claim.name, claim.kind)
+                Markers(root).forget(claim.name, claim.kind)
 
 
-def _claims(entry: Entry, uploads: Uploads) -> Iterator[_Claim]:
+def _claims(status: CheckpointStatus, uploads: Uploads) -> Iterator[_Claim]:
     def of_backup(receipt: Receipt, folder: Path, names: list[str]) -> dict[str, int | None]:
         sizes = {f"{receipt.folder}/files/{name}": (folder / name).stat().st_size for name in names}
         return {**sizes, f"{receipt.folder}/{COPY}": None}
 
-    name, checkpoint = entry.name, entry.checkpoint
-    if entry.manifest and (receipt := uploads.published(entry)):
-        sizes = {inside(receipt.folder, file): record.size for file, record in entry.manifest.files.items()}
+    name, checkpoint = status.name, status.checkpoint
+    if status.manifest and (receipt := uploads.published(status)):
+        sizes = {inside(receipt.folder, file): record.size for file, record in status.manifest.files.items()}
         sizes_there = {**sizes, inside(receipt.folder, MANIFEST): None}
         yield _Claim(name, "published", f"the graft of {name}", receipt, sizes_there)
     if receipt := uploads.backed_up(checkpoint):
         sizes_there = of_backup(receipt, checkpoint.path, checkpoint.files)
         yield _Claim(name, "backed-up", f"the backup of {name}", receipt, sizes_there)
-    if entry.undo and (receipt := uploads.undo_backed_up(entry)):
-        sizes_there = of_backup(receipt, entry.undo, undo_files(entry))
+    if status.undo and (receipt := uploads.undo_backed_up(status)):
+        sizes_there = of_backup(receipt, status.undo, undo_files(status))
         yield _Claim(name, "undo-backed-up", f"the undo record of {name}", receipt, sizes_there)

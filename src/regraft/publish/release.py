@@ -10,15 +10,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from regraft.checkpoints.discovery import find_checkpoints, newest_complete
 from regraft.errors import BusyError, RegraftError, UsageError, explaining_os_errors
+from regraft.layouts.discovery import find_checkpoints, newest_complete
 from regraft.process.calls import call_in_child
 from regraft.process.supervisor import Command, describe_status, started
 from regraft.publish.activity import our_open_files, why_in_use
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
 from regraft.publish.wiping import HeldBackError, secure, why_undo_ends
-from regraft.root.journal import lock_in, trainer_lock
+from regraft.rundir.markers import lock_in, trainer_lock
 
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
 _COMMAND_SECONDS = 600

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from regraft.errors import InputError, PassingError, RegraftError
+from regraft.errors import InputError, RegraftError, TransientError
+from regraft.formatting import counted, few, size_text
 from regraft.keys import literal_key
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, cause_of, inside
 from regraft.storage import MAX_JSON_BYTES
 from regraft.weights.blocks import BLOCK_BYTES, FileRecord, block_digests, record_of_digests
-from regraft.wording import counted, few, size_text
 
 _PIECE_BYTES = 16 * BLOCK_BYTES
 _READERS = 8
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Records = Mapping[str, FileRecord]
 
 
-class MismatchError(PassingError):
+class MismatchError(TransientError):
     """A copy is not what its record says."""
 
 
@@ -45,7 +45,7 @@ def reaching(url: str, private: bool | None = None) -> Iterator[Store]:
         raise
     except Exception as error:  # Each store's client has errors of its own.
         fix = "its permissions and its free space" if url.startswith("/") else "the network and the credentials"
-        raise PassingError(f"{url}: {cause_of(error).rstrip('.')}. Check the destination, {fix}.") from None
+        raise TransientError(f"{url}: {cause_of(error).rstrip('.')}. Check the destination, {fix}.") from None
 
 
 def read_small(store: Store, name: str) -> bytes | None:

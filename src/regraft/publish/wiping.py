@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from regraft.errors import UnfinishedError, explaining_os_errors
+from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.publish.backup import COPY, Copy, copy_files
 from regraft.publish.grafts import has_intact_copy
@@ -12,10 +13,9 @@ from regraft.publish.owner import Sender
 from regraft.publish.records import read_record
 from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import is_intact, reaching
-from regraft.root.journal import Journal, MarkKind
-from regraft.root.survey import survey
-from regraft.root.uploads import Receipt, Uploads, files_key
-from regraft.wording import few, size_text
+from regraft.rundir.markers import Markers, MarkKind
+from regraft.rundir.scan import scan
+from regraft.rundir.uploads import Receipt, Uploads, files_key
 
 POD_VOLUME = Path("/workspace")
 _REST = "rest"
@@ -43,7 +43,7 @@ def survives(location: str | Path, settings: PublishSettings) -> bool:
 def why_undo_ends(sender: Sender, top: Path) -> str | None:
     """`secure` copies each graft and record, but of their inputs only those under `top`."""
     needed: dict[str, list[str]] = {}
-    for entry in survey(sender.root, None):
+    for entry in scan(sender.root, None):
         for each in entry.facts.graft.record.inputs.values() if entry.undo and entry.facts.graft.record else ():
             if not survives(each.location, sender.settings) and not Path(each.location).is_relative_to(top):
                 needed.setdefault(each.location, []).append(entry.name)
@@ -97,11 +97,11 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
     """The files of each published graft, backed-up checkpoint and undo record whose copy is still whole."""
     root, uploads = sender.root, Uploads(sender.root)
     copied: set[Path] = set()
-    for entry in survey(root, None):
+    for entry in scan(root, None):
         receipt = uploads.published(entry)
         if receipt and entry.manifest and survives(receipt.url, sender.settings) and entry.graft / MANIFEST in at_stake:
             if not has_intact_copy(entry, receipt):
-                Journal(root).forget(entry.name, "published")
+                Markers(root).forget(entry.name, "published")
                 raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
             copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
         checkpoint = entry.checkpoint
@@ -114,7 +114,7 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
                 with reaching(receipt.url) as store:
                     copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
                     if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
-                        Journal(root).forget(entry.name, kind)
+                        Markers(root).forget(entry.name, kind)
                         raise HeldBackError(f"the backup of {entry.name} at {receipt.url} has changed. Run it again")
                 copied |= {folder / name for name in copy.files}
     return copied

@@ -7,74 +7,78 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.errors import DamagedOutputError, PassingError, RegraftError
+from regraft.errors import DamagedOutputError, RegraftError, TransientError
+from regraft.formatting import size_text
 from regraft.graft.plan import plan_graft
-from regraft.graft.recompute import check_against_source, donors_of
-from regraft.graft.sources import Donors, Source
+from regraft.graft.recompute import check_against_source, residual_source_of
+from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.undo.cleaned import find_cleaned
 from regraft.graft.undo.record import discard, record_folder, superseded
 from regraft.graft.undo.recording import Recording, check_record
 from regraft.graft.verify import verify_unedited
+from regraft.layouts.checkpoint import Checkpoint
 from regraft.retention.plan import FP32_GOES
 from regraft.retention.settings import RetentionSettings
-from regraft.root.facts import manifest_key, read_back_key
-from regraft.root.journal import Journal
-from regraft.root.resuming import is_known_finite
-from regraft.root.survey import Entry
+from regraft.rundir.facts import manifest_key, read_back_key
+from regraft.rundir.markers import Markers
+from regraft.rundir.resuming import is_known_finite
+from regraft.rundir.scan import CheckpointStatus
 from regraft.storage import folders_of, free_bytes, sync
-from regraft.wording import size_text
 
 log = logging.getLogger(__name__)
 
 
-def check_successor(planned: Checkpoint, journal: Journal) -> None:
+def check_successor(planned: Checkpoint, markers: Markers) -> None:
     """It is still what the plan took it for, and is on the disk."""
-    successor = planned.afresh()
+    successor = planned.reload()
     problem = successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable)
-    if problem := problem or (not is_known_finite(successor, journal) and "it has changed"):
-        raise PassingError(f"{successor.path}: was to succeed it, but {problem}.")
+    if problem := problem or (not is_known_finite(successor, markers) and "it has changed"):
+        raise TransientError(f"{successor.path}: was to succeed it, but {problem}.")
     names = {*successor.own_files, *successor.weight_files}
     for path in (*(successor.path / name for name in names), *folders_of(successor.path, names), successor.path.parent):
         sync(path)
 
 
 def earn_source(
-    entry: Entry, settings: RetentionSettings, donors: Donors | None, journal: Journal, make_room: Callable[[], None]
+    status: CheckpointStatus,
+    settings: RetentionSettings,
+    residual_source: ResidualSource | None,
+    markers: Markers,
+    make_room: Callable[[], None],
 ) -> None:
     """The graft is whole and is the checkpoint's, and with its record gives the checkpoint's weights back."""
-    assert entry.manifest
-    manifest, source = entry.manifest, Source.locate(entry.checkpoint.path)
+    assert status.manifest
+    manifest, source = status.manifest, Source.locate(status.checkpoint.path)
     try:
-        verify_unedited(entry.graft)
-        plan = plan_graft(source, donors or donors_of(manifest), manifest.options, read_once=False)
-        check_against_source(entry.graft, manifest, plan)
+        verify_unedited(status.graft)
+        plan = plan_graft(source, residual_source or residual_source_of(manifest), manifest.options, read_once=False)
+        check_against_source(status.graft, manifest, plan)
     except DamagedOutputError:
-        journal.mark(entry.name, "damaged", manifest_key(entry.graft))
+        markers.mark(status.name, "damaged", manifest_key(status.graft))
         raise
-    journal.mark(entry.name, "read-back", read_back_key(entry.graft, manifest))
+    markers.mark(status.name, "read-back", read_back_key(status.graft, manifest))
     folder = record_folder(source.folder, manifest)
-    recording = Recording(plan, entry.graft, manifest, exact=settings.undo == "exact")
+    recording = Recording(plan, status.graft, manifest, exact=settings.undo == "exact")
     del plan  # With many tensors, the record needs its memory.
     if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
         discard(folder)
     if settings.undo != "none" and not folder.is_dir():
-        _record(recording, folder, entry.checkpoint, make_room)
+        _record(recording, folder, status.checkpoint, make_room)
     for older in superseded(source.folder, manifest):
         discard(older)
     if recording.rounded and settings.undo == "rounded":
-        log.warning("%s: %s", entry.name, FP32_GOES)
+        log.warning("%s: %s", status.name, FP32_GOES)
 
 
-def earn_remnants(entry: Entry, donors: Donors | None, journal: Journal) -> None:
+def earn_remnants(status: CheckpointStatus, residual_source: ResidualSource | None, markers: Markers) -> None:
     """A deletion was earned, and interrupted. Since then, what stays may have been harmed."""
     try:
-        verify_unedited(entry.graft)
+        verify_unedited(status.graft)
     except DamagedOutputError:
-        journal.mark(entry.name, "damaged", manifest_key(entry.graft))
+        markers.mark(status.name, "damaged", manifest_key(status.graft))
         raise
-    if cleaned := find_cleaned(str(entry.checkpoint.path), entry.graft, None):
-        check_record(replace(cleaned, given=donors.pinned() if donors else {}))
+    if cleaned := find_cleaned(str(status.checkpoint.path), status.graft, None):
+        check_record(replace(cleaned, given=residual_source.pinned() if residual_source else {}))
 
 
 def _is_sound(recording: Recording, folder: Path) -> bool:
@@ -95,7 +99,7 @@ def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_roo
         spare = sum(status.st_size for status in statuses if status.st_nlink == 1)
         # Room that is said to be free and is not, as under a quota, does not count.
         if spare + (free if free < needed else 0) < needed:
-            raise PassingError(
+            raise TransientError(
                 f"{folder.parent}: its undo record needs {size_text(needed)}, the disk is full, and its files that "
                 f"hold no weights would free only {size_text(spare)}. Free some space, or set `retention.undo: none`."
             ) from None

@@ -9,9 +9,9 @@ from regraft.retention.policy import Decision, plan_cleanup
 from regraft.retention.records import records_of
 from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import Surroundings, read_surroundings
-from regraft.root.scores import higher_is_better
-from regraft.root.survey import Entry, cards_of
-from regraft.root.wanted import Wanted
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import higher_is_better
+from regraft.rundir.spec import GraftSpec
 from regraft.storage import tree_bytes
 
 FP32_GOES = (
@@ -22,13 +22,13 @@ FP32_GOES = (
 
 @dataclass(frozen=True)
 class CleanupPlan:
-    items: list[tuple[Entry, Decision]]
+    items: list[tuple[CheckpointStatus, Decision]]
     around: Surroundings
 
     @property
-    def deletions(self) -> list[tuple[Entry, Decision]]:
+    def deletions(self) -> list[tuple[CheckpointStatus, Decision]]:
         return [
-            (entry, decision) for entry, decision in self.items if decision.deletes_source or decision.deletes_graft
+            (status, decision) for status, decision in self.items if decision.deletes_source or decision.deletes_graft
         ]
 
     @property
@@ -37,24 +37,30 @@ class CleanupPlan:
 
     def rounds_fp32(self, settings: RetentionSettings) -> bool:
         """By the successor's dtype, so that no other checkpoint is opened."""
-        recorded = (entry for entry, each in self.deletions if each.deletes_source and each.record.undo_needs)
+        recorded = (status for status, each in self.deletions if each.deletes_source and each.record.undo_needs)
         rounds = settings.undo == "rounded" and self.around.fp32_share >= SMALL_SHARE
-        return rounds and any(not self.around.own[entry.name].is_adapter for entry in recorded)
+        return rounds and any(not self.around.own[status.name].is_adapter for status in recorded)
 
     @property
-    def successor(self) -> Entry | None:
+    def successor(self) -> CheckpointStatus | None:
         """Why the older ones may go."""
-        return next((entry for entry, _ in self.items if entry.name == self.around.successor), None)
+        return next((status for status, _ in self.items if status.name == self.around.successor), None)
 
 
 def plan_for(
-    root: Path, entries: list[Entry], wanted: Wanted | None, settings: RetentionSettings, busy: Collection[str] = ()
+    root: Path,
+    statuses: list[CheckpointStatus],
+    spec: GraftSpec | None,
+    settings: RetentionSettings,
+    busy: Collection[str] = (),
 ) -> CleanupPlan:
-    metric = settings.metric or next((card.ranked_by for card in reversed(cards_of(entries).values())), "eval_loss")
+    metric = settings.metric or next(
+        (scores.ranked_by for scores in reversed(scores_by_name(statuses).values())), "eval_loss"
+    )
     higher = higher_is_better(metric) if settings.higher_is_better is None else settings.higher_is_better
     settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
-    around = read_surroundings(root, entries, wanted, metric)
-    grafts_nothing = wanted is None and not any(entry.facts.graft.exists for entry in entries)
-    records = records_of(entries, around, settings, grafts_nothing, busy)
+    around = read_surroundings(root, statuses, spec, metric)
+    grafts_nothing = spec is None and not any(status.facts.graft.exists for status in statuses)
+    records = records_of(statuses, around, settings, grafts_nothing, busy)
     decisions = plan_cleanup(records, settings, tree_bytes(root) if settings.disk_budget else 0)
-    return CleanupPlan(list(zip(entries, decisions, strict=True)), around)
+    return CleanupPlan(list(zip(statuses, decisions, strict=True)), around)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from regraft.retention.settings import Keep, RetentionSettings
 
-_NEEDS_CONSENT = "it is the last copy; retention.prune_final_grafts lets it go"
+_NEEDS_CONSENT = "it is the last copy; retention.prune_final_grafts allows deleting it"
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,26 @@ from regraft.estimates.disk import correction_bytes
 from regraft.retention.policy import Record
 from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import Own, Surroundings
-from regraft.root.classify import State
-from regraft.root.scores import best_of, higher_is_better
-from regraft.root.survey import Entry, cards_of
+from regraft.rundir.classify import State
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import best_of, higher_is_better
 
 NOT_GRAFTED = "it has no graft that is done"
 
 
 def records_of(
-    entries: list[Entry], around: Surroundings, settings: RetentionSettings, grafts_nothing: bool, busy: Collection[str]
+    statuses: list[CheckpointStatus],
+    around: Surroundings,
+    settings: RetentionSettings,
+    grafts_nothing: bool,
+    busy: Collection[str],
 ) -> list[Record]:
     protected = protections(around, settings) | dict.fromkeys(busy, "it is being worked on")
-    best, records = best_of(cards_of(entries)), []
-    for entry in entries:
-        own, graft, name = around.own[entry.name], entry.facts.graft, entry.name
-        is_half_pruned = entry.state is State.PRUNED and bool(entry.facts.pruning)
-        has_graft = is_half_pruned or entry.state in (State.GRAFTED, State.FINAL)
+    best, records = best_of(scores_by_name(statuses)), []
+    for status in statuses:
+        own, graft, name = around.own[status.name], status.facts.graft, status.name
+        is_half_pruned = status.state is State.PRUNED and bool(status.facts.pruning)
+        has_graft = is_half_pruned or status.state in (State.GRAFTED, State.FINAL)
         link = "ROOT/best" if name == best else around.linked_grafts.get(name)
         records.append(
             Record(
@@ -30,16 +34,16 @@ def records_of(
                 ordinal=own.ordinal,
                 source_bytes=sum(own.files.values()) if own.files else None,
                 graft_bytes=(graft.manifest.size if graft.manifest else 0) if has_graft else None,
-                score=_score(entry, own, settings.metric or ""),
-                protected=protected.get(name) or _before_the_gate(entry, settings),
+                score=_score(status, own, settings.metric or ""),
+                protected=protected.get(name) or _before_the_gate(status, settings),
                 held=(f"{around.linked[name]} links to it" if name in around.linked else None)
-                or why_held(entry, settings, grafts_nothing),
+                or why_held(status, settings, grafts_nothing),
                 graft_held=link and f"{link} names it",
-                graft_was_pruned=entry.state is State.PRUNED and not entry.remnants,
-                source_half_gone=bool(entry.remnants),
+                graft_was_pruned=status.state is State.PRUNED and not status.remnants,
+                source_half_gone=bool(status.remnants),
                 graft_half_gone=is_half_pruned,
                 undo_bytes=graft.record.size if graft.record else 0,
-                undo_needs=_undo_needs(entry, own, around, settings),
+                undo_needs=_undo_needs(status, own, around, settings),
             )
         )
     return records
@@ -50,7 +54,7 @@ def protections(around: Surroundings, settings: RetentionSettings) -> dict[str, 
     reasons = dict.fromkeys(around.inputs, "it is an input of other checkpoints")
     reasons |= {name: "it is behind a symlink" for name, own in around.own.items() if own.is_behind_link}
     if not settings.allow_unpublished:
-        fix = "retention.allow_unpublished lets it go"
+        fix = "retention.allow_unpublished allows deleting it"
         reasons |= dict.fromkeys(around.ahead_of_backup, f"it is newer than the backup; {fix}")
         reasons |= dict.fromkeys(around.unpublished, f"its graft is not published yet; {fix}")
     if around.successor is None:
@@ -65,45 +69,47 @@ def protections(around: Surroundings, settings: RetentionSettings) -> dict[str, 
     return reasons | ({around.successor: successor} if around.successor != around.newest or around.resume else {})
 
 
-def why_held(entry: Entry, settings: RetentionSettings, grafts_nothing: bool) -> str | None:
+def why_held(status: CheckpointStatus, settings: RetentionSettings, grafts_nothing: bool) -> str | None:
     """Why the source must stay, whatever the policy."""
-    if entry.remnants or entry.state is State.PRUNED:
+    if status.remnants or status.state is State.PRUNED:
         return None
-    if entry.state is State.GRAFTED and entry.manifest:
-        report = entry.manifest.report
-        if entry.manifest.kind == "export" and not settings.allow_exported:
-            return "it is only exported; retention.allow_exported lets it go"
+    if status.state is State.GRAFTED and status.manifest:
+        report = status.manifest.report
+        if status.manifest.kind == "export" and not settings.allow_exported:
+            return "it is only exported; retention.allow_exported allows deleting it"
         if (report.partial or report.doubtful_lineage) and not settings.allow_lossy:
             flaw = "is partial" if report.partial else "was warned of its lineage"
-            return f"its graft {flaw}; retention.allow_lossy lets it go"
+            return f"its graft {flaw}; retention.allow_lossy allows deleting it"
         return None
-    if entry.state is State.PENDING and grafts_nothing:
-        return None if settings.prune_ungrafted else "it has no graft; retention.prune_ungrafted lets it go"
+    if status.state is State.PENDING and grafts_nothing:
+        return None if settings.prune_ungrafted else "it has no graft; retention.prune_ungrafted allows deleting it"
     return {
         State.PENDING: NOT_GRAFTED,
         State.FAILED: "its graft failed",
         State.LEGACY: "a graft without a manifest justifies no deletion",
         State.FINAL: "no deletion has listed what is left of its files",
         State.REFUSED: "a later release wrote its graft",
-    }.get(entry.state, "it is not whole, so its graft cannot be checked against it")
+    }.get(status.state, "it is not whole, so its graft cannot be checked against it")
 
 
-def _undo_needs(entry: Entry, own: Own, around: Surroundings, settings: RetentionSettings) -> int:
+def _undo_needs(status: CheckpointStatus, own: Own, around: Surroundings, settings: RetentionSettings) -> int:
     """An estimate of the record that deleting the source would add."""
-    if settings.undo == "none" or entry.state is not State.GRAFTED or own.keeps_weights or entry.facts.graft.record:
+    if settings.undo == "none" or status.state is not State.GRAFTED or own.keeps_weights or status.facts.graft.record:
         return 0
     corrections = 0 if own.is_adapter else correction_bytes(around.value_count, around.fp32_share, settings.undo)
     return own.small_bytes + corrections
 
 
-def _score(entry: Entry, own: Own, metric: str) -> float | None:
-    if entry.card and metric in entry.card.metrics:
+def _score(status: CheckpointStatus, own: Own, metric: str) -> float | None:
+    if status.scores and metric in status.scores.metrics:
         worst = -math.inf if higher_is_better(metric) else math.inf
-        return worst if entry.card.gate_failures else entry.card.metrics[metric].value
+        return worst if status.scores.gate_failures else status.scores.metrics[metric].value
     return own.logged_score
 
 
-def _before_the_gate(entry: Entry, settings: RetentionSettings) -> str | None:
-    if settings.allow_gated or not (entry.awaits_scores or (entry.card and entry.card.gate_failures)):
+def _before_the_gate(status: CheckpointStatus, settings: RetentionSettings) -> str | None:
+    if settings.allow_gated or not (status.awaits_scores or (status.scores and status.scores.gate_failures)):
         return None
-    return f"its graft {'awaits' if entry.awaits_scores else 'failed'} the gate; retention.allow_gated lets it go"
+    return (
+        f"its graft {'awaits' if status.awaits_scores else 'failed'} the gate; retention.allow_gated allows deleting it"
+    )

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regraft.checkpoints.checkpoint import Checkpoint
-from regraft.checkpoints.discovery import natural_order, newest_complete
-from regraft.checkpoints.model_files import SETTINGS_FILES, is_graft_or_its_sibling, weight_files
-from regraft.checkpoints.trainer import STATE
-from regraft.root.classify import State
-from regraft.root.journal import Journal
-from regraft.root.resuming import resume_in, successor_in
-from regraft.root.survey import Entry
-from regraft.root.uploads import Uploads
-from regraft.root.wanted import Wanted
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import natural_order, newest_complete
+from regraft.layouts.model_files import SETTINGS_FILES, is_graft_or_its_sibling, weight_files
+from regraft.layouts.trainer import STATE
+from regraft.rundir.classify import State
+from regraft.rundir.markers import Markers
+from regraft.rundir.resuming import resume_in, successor_in
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.spec import GraftSpec
+from regraft.rundir.uploads import Uploads
 
 _LINK_DEPTH = 3  # In ROOT's other folders, which may hold a whole data set.
 
@@ -52,55 +52,59 @@ class Surroundings:
     value_count: int = 0
 
 
-def read_surroundings(root: Path, entries: list[Entry], wanted: Wanted | None, metric: str) -> Surroundings:
-    journal, checkpoints = Journal(root), [entry.checkpoint for entry in entries]
-    candidates = _with_source(entries)
+def read_surroundings(
+    root: Path, statuses: list[CheckpointStatus], spec: GraftSpec | None, metric: str
+) -> Surroundings:
+    markers, checkpoints = Markers(root), [status.checkpoint for status in statuses]
+    candidates = _with_source(statuses)
     newest = newest_complete(candidates)
-    resume, successor = resume_in(journal, candidates), successor_in(journal, candidates)
-    known = sorted({*journal.names("cleaned"), *(entry.name for entry in entries)}, key=natural_order)
+    resume, successor = resume_in(markers, candidates), successor_in(markers, candidates)
+    known = sorted({*markers.names("cleaned"), *(status.name for status in statuses)}, key=natural_order)
     ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
     history = newest.scores(metric) if newest else {}
-    own = {entry.name: _own(entry, ordinals[entry.name], history, metric) for entry in entries}
+    own = {status.name: _own(status, ordinals[status.name], history, metric) for status in statuses}
     # A trainer that was started again in this folder has a best of its own.
     last_written = newest_complete(sorted(candidates, key=lambda each: own[each.name].written_ns))
     trainers = filter(None, (newest, last_written))
-    uploads, (linked, linked_grafts) = Uploads(root, journal), _links(root, checkpoints)
+    uploads, (linked, linked_grafts) = Uploads(root, markers), _links(root, checkpoints)
     glance = successor.glance if successor else None
     return Surroundings(
         own=own,
         resume=resume.name if resume else None,
         successor=successor.name if successor else None,
         newest=newest.name if newest else None,
-        trainers_best=frozenset(filter(None, (_best_in_use(each, journal) for each in trainers))),
+        trainers_best=frozenset(filter(None, (_best_in_use(each, markers) for each in trainers))),
         linked=linked,
         linked_grafts=linked_grafts,
-        inputs=_inputs_among(entries, wanted),
-        ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(entries, resume)),
-        unpublished=frozenset(each.name for each in uploads.unpublished(entries)),
+        inputs=_inputs_among(statuses, spec),
+        ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(statuses, resume)),
+        unpublished=frozenset(each.name for each in uploads.unpublished(statuses)),
         fp32_share=glance.fp32_values / glance.values if glance else 0.0,
         value_count=glance.values if glance else 0,
     )
 
 
-def _with_source(entries: list[Entry]) -> list[Checkpoint]:
+def _with_source(statuses: list[CheckpointStatus]) -> list[Checkpoint]:
     """What clean-up left can look like a checkpoint, in a layout that has no end marker."""
-    return [entry.checkpoint for entry in entries if entry.facts.saved or entry.state in (State.PENDING, State.GRAFTED)]
+    return [
+        status.checkpoint for status in statuses if status.facts.saved or status.state in (State.PENDING, State.GRAFTED)
+    ]
 
 
-def _inputs_among(entries: list[Entry], wanted: Wanted | None) -> frozenset[str]:
-    users = [each for each in (*(entry.manifest for entry in entries), wanted) if each]
+def _inputs_among(statuses: list[CheckpointStatus], spec: GraftSpec | None) -> frozenset[str]:
+    users = [each for each in (*(status.manifest for status in statuses), spec) if each]
     locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
     folders = {Path(each).resolve() for each in locations if each.startswith("/")}
     folders |= {folder.parent for folder in folders}
-    return frozenset(entry.name for entry in entries if entry.checkpoint.path.resolve() in folders)
+    return frozenset(status.name for status in statuses if status.checkpoint.path.resolve() in folders)
 
 
-def deletable_files(entry: Entry) -> tuple[list[str], bool]:
+def deletable_files(status: CheckpointStatus) -> tuple[list[str], bool]:
     """In the order of deletion, and whether the weights stay. A symlink is the user's doing, and stays."""
-    checkpoint = entry.checkpoint
-    if entry.remnants:
-        return list(entry.remnants), False
-    own = {name for name in entry.facts.saved & checkpoint.own_files.keys() if _is_file(checkpoint, name)}
+    checkpoint = status.checkpoint
+    if status.remnants:
+        return list(status.remnants), False
+    own = {name for name in status.facts.saved & checkpoint.own_files.keys() if _is_file(checkpoint, name)}
     weights = {*checkpoint.weight_files} if own else set()
     is_read = {*checkpoint.gathered_files} or weights
     if not is_read or not is_read <= own:
@@ -110,30 +114,30 @@ def deletable_files(entry: Entry) -> tuple[list[str], bool]:
     return markers + sorted(own - {*markers}, key=lambda name: (name not in weights, name)), False
 
 
-def _own(entry: Entry, ordinal: int, history: dict[int, float], metric: str) -> Own:
-    checkpoint, (names, keeps_weights) = entry.checkpoint, deletable_files(entry)
+def _own(status: CheckpointStatus, ordinal: int, history: dict[int, float], metric: str) -> Own:
+    checkpoint, (names, keeps_weights) = status.checkpoint, deletable_files(status)
     found = checkpoint.contents
     is_adapter = any(name.startswith("adapter_") for name in checkpoint.gathered_files)
     kept = (*SETTINGS_FILES, STATE, *(checkpoint.gathered_files if is_adapter else ()))
     return Own(
         step=checkpoint.step,
         ordinal=checkpoint.ordinal or ordinal,
-        written_ns=checkpoint.written_ns if entry.facts.saved else 0,
+        written_ns=checkpoint.written_ns if status.facts.saved else 0,
         files={name: found[name].st_size // max(found[name].st_nlink, 1) for name in names},
         keeps_weights=keeps_weights,
         small_bytes=sum(found[name].st_size for name in kept if name in found),
         is_adapter=is_adapter,
-        is_behind_link=checkpoint.path.is_symlink() or entry.graft.is_symlink(),
+        is_behind_link=checkpoint.path.is_symlink() or status.graft.is_symlink(),
         logged_score=history.get(checkpoint.step or -1, checkpoint.own_score(metric)),
     )
 
 
-def _best_in_use(newest: Checkpoint, journal: Journal) -> str | None:
+def _best_in_use(newest: Checkpoint, markers: Markers) -> str | None:
     """Trainer loads its best after the last save. That is over once we saw it exit, or it has saved its final model."""
     if not (best := newest.needed_by_trainer) or not newest.is_end_of_run:
         return best
-    final = [(journal.root / name).stat().st_mtime_ns for name in weight_files(journal.root)[:1]]
-    return None if max([journal.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
+    final = [(markers.root / name).stat().st_mtime_ns for name in weight_files(markers.root)[:1]]
+    return None if max([markers.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
 
 
 def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], dict[str, str]]:
@@ -160,12 +164,12 @@ def _links_in(checkpoint: Checkpoint) -> list[str]:
 
 
 def _links_under(folder: Path, left_out: set[str], depth: int) -> Iterator[Path]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        for entry in list(entries):
-            if entry.is_symlink():
-                yield Path(entry.path)
-            elif depth > 1 and entry.name not in left_out and entry.is_dir():
-                yield from _links_under(Path(entry.path), set(), depth - 1)
+    with suppress(OSError), os.scandir(folder) as statuses:
+        for status in list(statuses):
+            if status.is_symlink():
+                yield Path(status.path)
+            elif depth > 1 and status.name not in left_out and status.is_dir():
+                yield from _links_under(Path(status.path), set(), depth - 1)
 
 
 def _is_file(checkpoint: Checkpoint, name: str) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError, UsageError
-from regraft.training.spec import LASTING_FAULT, TrainerSpec
+from regraft.training.spec import PERMANENT_ERROR, TrainerSpec
 
 
 def train(spec: TrainerSpec) -> None:
@@ -97,7 +97,7 @@ def main() -> int:
     try:
         train(spec)
     except (InputError, UsageError) as error:
-        print(LASTING_FAULT + " ".join(str(error).splitlines()), flush=True)
+        print(PERMANENT_ERROR + " ".join(str(error).splitlines()), flush=True)
         return error.exit_status
     return 0
 

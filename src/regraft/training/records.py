@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from regraft.documents import encoding_of
+from regraft.config_files import encoding_of
 from regraft.errors import InputError
+from regraft.formatting import few
 from regraft.settings import COMPRESSIONS, DATA_SUFFIXES
 from regraft.training.settings import DataSettings, DataSource
-from regraft.wording import few
 
 MAX_RECORD_CHARACTERS = 50_000_000
 _TEXT_PIECE = 1 << 20

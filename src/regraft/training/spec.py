@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from regraft.training.settings import DataSettings
 
 TOKEN_CACHE = ".regraft/tokens"  # Under ROOT.
-LASTING_FAULT = "regraft cannot train: "  # Starts a line. No retry would help.
+PERMANENT_ERROR = "regraft cannot train: "  # Starts a line. No retry would help.
 ALREADY_FINISHED = "nothing is left to train after "
 
 

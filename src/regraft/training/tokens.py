@@ -14,7 +14,7 @@ _BATCH_CHARACTERS = 1 << 20
 Sequence = dict[str, list[int]]  # `input_ids`, and `scored`: empty if every token is.
 
 
-def template_lender(name: str | None) -> Path | None:
+def template_source(name: str | None) -> Path | None:
     """The folder of an instruct model or a residual, if it has a chat template."""
     folder = hub.locate(name, weights=False) if name else None
     return folder if folder and Tokenizer(folder).template_text else None
@@ -26,7 +26,7 @@ def load_tokenizer(base: Path, template_from: Path | None) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
-        if template_from and template_lender(str(template_from)) and not tokenizer.chat_template:
+        if template_from and template_source(str(template_from)) and not tokenizer.chat_template:
             tokenizer.borrowed = AutoTokenizer.from_pretrained(template_from, trust_remote_code=False)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise InputError(f"{base}: its tokenizer, or the instruct model's, does not load ({error}).") from None

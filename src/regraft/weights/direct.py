@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from regraft.errors import PassingError
+from regraft.errors import TransientError
 
 _ALIGNMENT = 4096
 _SYNC_FILE_RANGE_WRITE = 2
@@ -51,7 +51,7 @@ class BlockFile:
         while done < len(block):
             got = os.preadv(self._cached, [block[done:]], offset + done)
             if not got:
-                raise PassingError(f"{self._path}: shrank while it was read. Is something still writing it?")
+                raise TransientError(f"{self._path}: shrank while it was read. Is something still writing it?")
             done += got
 
     def sync(self) -> None:

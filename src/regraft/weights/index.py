@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError
+from regraft.formatting import few
 from regraft.storage import read_json
 from regraft.weights.header import read_safetensors, refuse_too_many
 from regraft.weights.tensors import SourceFile, Tensor
-from regraft.wording import few
 
 # In transformers' order of preference, then the names that residuals go by.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from regraft.errors import PassingError
+from regraft.errors import TransientError
 from regraft.weights.direct import UncachedReader
 from regraft.weights.dtypes import DType
 
@@ -37,7 +37,7 @@ class SourceFile:
                 error.filename = str(self.path)
                 raise
             if not got:
-                raise PassingError(f"{self.path}: shrank while it was read. Is something still writing it?")
+                raise TransientError(f"{self.path}: shrank while it was read. Is something still writing it?")
             buffer, offset = buffer[got:], offset + got
 
     def read(self, offset: int, size: int) -> bytearray:
@@ -63,6 +63,9 @@ class Tensor(ABC):
         content = bytearray(count * self.dtype.size)
         self.read_into(start, memoryview(content))
         return content
+
+
+Tensors = dict[str, Tensor]
 
 
 class StoredTensor(Tensor):

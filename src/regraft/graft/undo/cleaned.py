@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from regraft.checkpoints.model_files import GRAFT_FOLDER, fingerprint
-from regraft.checkpoints.reading import has_whole_weights
 from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
-from regraft.graft.sources import Donors, Name, Source
+from regraft.graft.sources import Name, ResidualSource, Source
 from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_in
+from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.layouts.reading import has_whole_weights
 from regraft.storage import hidden_sibling
 from regraft.weights.index import WEIGHT_FILES, Weights, find_entry_file
 
@@ -46,14 +46,14 @@ class Cleaned(Source):
         )
 
 
-def locate_checkpoint(name: Name, donors: Donors | None = None) -> Source:
-    """Its own files while it has them, and after clean-up its undo record. `donors` may have been its graft's."""
+def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None) -> Source:
+    """Its own files while it has them, and after clean-up its undo record. `residual_source` may have been its graft's."""
     source = Source.locate(name)
     graft = graft_in(source.folder)
     if not (graft.is_dir() or records_in(source.folder)) or is_intact(source.folder):
         return source
     if cleaned := find_cleaned(source.location, graft, None):
-        return replace(cleaned, given=donors.pinned() if donors else {})
+        return replace(cleaned, given=residual_source.pinned() if residual_source else {})
     if _manifest_of(graft):
         raise no_record(source.folder)
     return source

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from regraft.graft.matching import Tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
 from regraft.graft.undo.rebuilding import Rebuilder
@@ -17,12 +16,13 @@ from regraft.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks
 from regraft.weights.compute import choose_kernel, scratch
 from regraft.weights.corrections import CorrectionWriter
 from regraft.weights.numpy_kernel import NumpyKernel
+from regraft.weights.tensors import Tensors
 
 _THREADS = 4  # Each holds twice the buffers of a graft's thread.
 
 
 def write_corrections(
-    descriptor: int | None, described: Sequence[Described], own: Tensors, graft: Tensors, donors: dict[str, Tensors]
+    descriptor: int | None, described: Sequence[Described], own: Tensors, graft: Tensors, operands: dict[str, Tensors]
 ) -> int:
     """Returns their size. With no `descriptor`, that is all it does."""
     groups, kernel = dict(prediction.by_word_size(described)), NumpyKernel()
@@ -40,7 +40,7 @@ def write_corrections(
         return correct
 
     for size, group in groups.items():
-        fillers = prediction.truth(group, own), prediction.predictor(group, graft, donors)
+        fillers = prediction.truth(group, own), prediction.predictor(group, graft, operands)
         _over_blocks(prediction.stream_bytes(group), partial(correcting, size, first_block, *fillers))
         first_block += blocks[size]
     return writer.size

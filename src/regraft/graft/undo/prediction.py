@@ -14,14 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import zstandard
 
-from regraft.graft.matching import Tensors
 from regraft.graft.plan import Plan
 from regraft.weights.compute import CHUNK_VALUES, Computer
 from regraft.weights.dtypes import BF16, BY_NAME, F32, SAVE_DTYPES, DType
 from regraft.weights.fusing import fused
 from regraft.weights.recipe import Formula, Kernel, OutputTensor, Span, verbatim
 from regraft.weights.samples import look_alike
-from regraft.weights.tensors import Shape, Tensor
+from regraft.weights.tensors import Shape, Tensor, Tensors
 from regraft.weights.views import Zeros, part_of, place_in
 from regraft.weights.writer import filler
 
@@ -37,7 +36,7 @@ class Piece(NamedTuple):
     count: int  # type: ignore[assignment]
     scale: float
     graft: Place
-    donors: tuple[Place, ...]  # None of them, the residual, or the instruct model and the base.
+    operands: tuple[Place, ...]  # None of them, the residual, or the instruct model and the base.
 
 
 class Described(NamedTuple):
@@ -55,7 +54,7 @@ def computer(kernel: Kernel) -> Computer:
 
 
 def roles_in(plan: Plan) -> tuple[str, ...]:
-    """In the order of a piece's `donors`."""
+    """In the order of a piece's `operands`."""
     return tuple(plan.lineup.opened)[::-1]
 
 
@@ -68,16 +67,16 @@ def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
         if dtype not in SAVE_DTYPES.values():
             found = ()
         elif not found and plan.report.tied and len(tensor.shape) == 2:  # The graft stores a tied head once.
-            twins = (twin for twin in pieces if look_alike(own[twin], tensor))
-            found = next((tuple(_of(twin, piece) for piece in pieces[twin]) for twin in twins), ())
+            duplicates = (same for same in pieces if look_alike(own[same], tensor))
+            found = next((tuple(_of(same, piece) for piece in pieces[same]) for same in duplicates), ())
         described.append(Described(name, dtype, tensor.shape, _shared(tuple(sorted(found)))))
     return sorted(described, key=lambda each: -each.dtype.size)
 
 
 def _of(name: str, piece: Piece) -> Piece:
     """With that tensor's name spelled out, so that the piece can serve another."""
-    graft, *donors = ((other or name, offset) for other, offset in (piece.graft, *piece.donors))
-    return piece._replace(graft=graft, donors=tuple(donors))
+    graft, *operands = ((other or name, offset) for other, offset in (piece.graft, *piece.operands))
+    return piece._replace(graft=graft, operands=tuple(operands))
 
 
 @lru_cache(maxsize=1024)
@@ -91,14 +90,14 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
     own = {tensor: name for name, tensor in lineup.weights.tensors.items()}
     names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in roles}
 
-    def donors_at(name: str, span: Span) -> tuple[Place, ...]:
-        """Nothing where a donor's values do not lie end to end, as when they are transposed."""
+    def operands_at(name: str, span: Span) -> tuple[Place, ...]:
+        """Nothing where an operand's values do not lie end to end, as when they are transposed."""
         places = []
         for role in roles:
-            donor = lineup.donors[role].get(name)
-            if donor is None or donor.count < span.stop or not donor.dtype.floating:
+            operand = lineup.operands[role].get(name)
+            if operand is None or operand.count < span.stop or not operand.dtype.floating:
                 return ()
-            if (found := place_in(donor, names[role])) is None:
+            if (found := place_in(operand, names[role])) is None:
                 return ()
             places.append((names[role][found[0]], found[1] + span.start))
         return tuple(places)
@@ -115,9 +114,9 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
             scale = (0.0 if span.inputs[0] is ours else 1.0) if is_copy else span.scale
             if span.start < span.stop:
                 name = own[found[0]]
-                places = [(output.name, span.start), *(donors_at(output.name, span) if scale else ())]
-                graft, *donors = ((None if other == name else other, offset) for other, offset in places)
-                piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(donors))
+                places = [(output.name, span.start), *(operands_at(output.name, span) if scale else ())]
+                graft, *operands = ((None if other == name else other, offset) for other, offset in places)
+                piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(operands))
                 pieces[name] = _shared((*pieces.get(name, ()), piece))
     return pieces
 
@@ -127,9 +126,9 @@ def by_word_size(described: Sequence[Described]) -> Iterator[tuple[int, list[Des
     return ((size, list(group)) for size, group in groupby(described, lambda each: each.dtype.size))
 
 
-def predictor(group: Sequence[Described], graft: Tensors, donors: Mapping[str, Tensors]) -> Filler:
+def predictor(group: Sequence[Described], graft: Tensors, operands: Mapping[str, Tensors]) -> Filler:
     """Raises LookupError or ValueError if a tensor that it needs is missing, or too small."""
-    return filler(b"", list(fused(part for each in group for part in _predicted(each, graft, donors))))
+    return filler(b"", list(fused(part for each in group for part in _predicted(each, graft, operands))))
 
 
 def truth(group: Sequence[Described], own: Tensors) -> Filler:
@@ -143,7 +142,7 @@ def truth(group: Sequence[Described], own: Tensors) -> Filler:
     return filler(b"", list(fused(outputs)))
 
 
-def _predicted(tensor: Described, graft: Tensors, donors: Mapping[str, Tensors]) -> Iterator[OutputTensor]:
+def _predicted(tensor: Described, graft: Tensors, operands: Mapping[str, Tensors]) -> Iterator[OutputTensor]:
     def zeros(count: int) -> OutputTensor:
         return verbatim(tensor.name, Zeros(tensor.dtype, (count,), Path()))
 
@@ -151,14 +150,14 @@ def _predicted(tensor: Described, graft: Tensors, donors: Mapping[str, Tensors])
     for piece in tensor.pieces:
         if piece.start > reached:
             yield zeros(piece.start - reached)
-        span = _undoing(tensor.name, piece, graft, donors)
+        span = _undoing(tensor.name, piece, graft, operands)
         yield OutputTensor(tensor.name, tensor.dtype, (piece.count,), (span,))
         reached = piece.start + piece.count
     if rest := math.prod(tensor.shape) - reached:
         yield zeros(rest)
 
 
-def _undoing(name: str, piece: Piece, graft: Tensors, donors: Mapping[str, Tensors]) -> Span:
+def _undoing(name: str, piece: Piece, graft: Tensors, operands: Mapping[str, Tensors]) -> Span:
     """A pair and the fp32 residual that was extracted from it give the same bits, so either can stand for the other."""
 
     def stretch(tensors: Tensors, place: Place) -> Tensor:
@@ -168,10 +167,10 @@ def _undoing(name: str, piece: Piece, graft: Tensors, donors: Mapping[str, Tenso
         return tensor if (place[1], piece.count) == (0, tensor.count) else part_of(tensor, place[1], (piece.count,))
 
     inputs, formula = [stretch(graft, piece.graft)], Formula.COPY
-    if piece.donors and "residual" in donors:
-        inputs, formula = [*inputs, stretch(donors["residual"], piece.donors[0])], Formula.ADD
-    elif piece.donors:
-        inputs += stretch(donors["instruct"], piece.donors[0]), stretch(donors["base"], piece.donors[-1])
+    if piece.operands and "residual" in operands:
+        inputs, formula = [*inputs, stretch(operands["residual"], piece.operands[0])], Formula.ADD
+    elif piece.operands:
+        inputs += stretch(operands["instruct"], piece.operands[0]), stretch(operands["base"], piece.operands[-1])
         formula = Formula.ADD_DIFFERENCE
     return Span(0, piece.count, formula, tuple(inputs), -piece.scale)
 
@@ -187,8 +186,8 @@ def described_to_bytes(described: Sequence[Described]) -> bytes:
 
 
 def described_from_bytes(raw: bytes) -> list[Described]:
-    def piece(start: int, count: int, scale: float, graft: list[Any], donors: list[Any]) -> Piece:
-        return Piece(start, count, scale, tuple(graft), tuple(map(tuple, donors)))
+    def piece(start: int, count: int, scale: float, graft: list[Any], operands: list[Any]) -> Piece:
+        return Piece(start, count, scale, tuple(graft), tuple(map(tuple, operands)))
 
     return [
         Described(name, BY_NAME[dtype], _shared(tuple(shape)), _shared(tuple(starmap(piece, pieces))))

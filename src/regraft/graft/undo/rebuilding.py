@@ -10,8 +10,8 @@ from pathlib import Path
 from cachetools import LRUCache, cached
 
 from regraft.errors import DamagedOutputError, InputError, RegraftError
+from regraft.formatting import few
 from regraft.graft.manifest import MANIFEST, read_manifest
-from regraft.graft.matching import Tensors
 from regraft.graft.sources import Source, open_tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
@@ -22,8 +22,7 @@ from regraft.weights.blocks import BLOCK_BYTES, THREADS
 from regraft.weights.compute import choose_kernel
 from regraft.weights.corrections import CorrectionReader
 from regraft.weights.index import open_weights
-from regraft.weights.tensors import SourceFile, Tensor
-from regraft.wording import few
+from regraft.weights.tensors import SourceFile, Tensor, Tensors
 
 Inputs = dict[str, str]  # Each role's folder or hub id.
 
@@ -104,8 +103,8 @@ class Rebuilder:
         for inputs in self._candidates:
             try:
                 graft = open_weights(self._graft).tensors
-                donors = {role: open_tensors(Source.locate(name), role) for role, name in inputs.items()}
-                predictors = {size: prediction.predictor(each, graft, donors) for size, each in self.groups.items()}
+                operands = {role: open_tensors(Source.locate(name), role) for role, name in inputs.items()}
+                predictors = {size: prediction.predictor(each, graft, operands) for size, each in self.groups.items()}
             except RegraftError as error:
                 self._problems.append(str(error))
             except (LookupError, ValueError):

@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from regraft.checkpoints.model_files import GRAFT_FOLDER
 from regraft.errors import DamagedOutputError
+from regraft.formatting import few
 from regraft.graft.manifest import InputRecord, Manifest, parse_sealed, sealed
 from regraft.graft.verify import changed_files, wrong_sizes
 from regraft.keys import key_of
+from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.storage import hidden_sibling, read_small_file
 from regraft.weights.blocks import FileRecord
-from regraft.wording import few
 
 FORMAT_VERSION = 1
 PREFIX = f"{GRAFT_FOLDER}.undo-"

@@ -5,17 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.checkpoints.model_files import (
-    CONFIG,
-    GRAFT_FOLDER,
-    SETTINGS_FILES,
-    TEMPLATE_FOLDER,
-    is_training_file,
-    may_hold_weights,
-    weight_files,
-)
-from regraft.checkpoints.trainer import STATE
-from regraft.errors import InputError, PassingError
+from regraft.errors import InputError, TransientError
 from regraft.graft.manifest import MANIFEST, Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
@@ -35,6 +25,16 @@ from regraft.graft.undo.record import (
     read_record,
     staging_folder,
 )
+from regraft.layouts.model_files import (
+    CONFIG,
+    GRAFT_FOLDER,
+    SETTINGS_FILES,
+    TEMPLATE_FOLDER,
+    is_training_file,
+    may_hold_weights,
+    weight_files,
+)
+from regraft.layouts.trainer import STATE
 from regraft.storage import copy_synced, drop_from_cache, json_bytes, sync, sync_folders, write_synced
 from regraft.weights.blocks import record_of_file
 from regraft.weights.dtypes import F32
@@ -53,7 +53,7 @@ class Recording:
     def __init__(self, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
         source, lineup = plan.sources["checkpoint"], plan.lineup
         self._graft, self._own, self._kept = graft, lineup.weights.tensors, _kept_files(plan)
-        self._donors = {} if lineup.is_adapter else {role: plan.sources[role] for role in prediction.roles_in(plan)}
+        self._operands = {} if lineup.is_adapter else {role: plan.sources[role] for role in prediction.roles_in(plan)}
         wide = set() if exact or lineup.is_adapter else {name for name, each in self._own.items() if each.dtype == F32}
         # What a model keeps in fp32 on purpose, such as a router's bias, is not rounded.
         self.rounded = wide and wide - kept_in_fp32([self._own], source.model_config())
@@ -65,7 +65,7 @@ class Recording:
         self._record = UndoRecord(
             checkpoint=plan.inputs["checkpoint"].fingerprint,
             graft=graft_hash(manifest),
-            inputs={role: plan.inputs[role] for role in self._donors},
+            inputs={role: plan.inputs[role] for role in self._operands},
             read_from=lineup.weights.read_from,
             rounded=bool(self.rounded or (earlier and earlier.rounded)),
             files={},
@@ -110,7 +110,7 @@ class Recording:
     def prove(self, folder: Path) -> None:
         """Raises unless the record in `folder`, as it is on the disk, gives the source back."""
         drop_from_cache(folder / RECORD)
-        record, differs = read_record(folder), PassingError(f"{folder.parent}: its undo record does not rebuild it.")
+        record, differs = read_record(folder), TransientError(f"{folder.parent}: its undo record does not rebuild it.")
         for name, content in self._kept.items():
             if isinstance(content, Path) and record.files.get(f"{KEPT}/{name}") != record_of_file(content):
                 raise differs
@@ -122,8 +122,8 @@ class Recording:
 
     def _correct(self, descriptor: int | None) -> int:
         assert self._described
-        donors = {role: open_tensors(source, role) for role, source in self._donors.items()}
-        return write_corrections(descriptor, self._described, self._own, open_weights(self._graft).tensors, donors)
+        operands = {role: open_tensors(source, role) for role, source in self._operands.items()}
+        return write_corrections(descriptor, self._described, self._own, open_weights(self._graft).tensors, operands)
 
 
 def _kept_files(plan: Plan) -> dict[str, Path | bytes]:

@@ -4,23 +4,23 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.checkpoints.model_files import SETTINGS_FILES, fingerprint
 from regraft.errors import InputError, UsageError
+from regraft.formatting import few
 from regraft.graft.execute import execute
 from regraft.graft.manifest import MANIFEST, Manifest, Report, read_manifest
 from regraft.graft.matching import match
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan
-from regraft.graft.sources import Donors, Source, open_tensors
+from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
 from regraft.graft.undo.record import RECORD, graft_hash, records_in
 from regraft.graft.verify import verify_unedited
+from regraft.layouts.model_files import SETTINGS_FILES, fingerprint
 from regraft.storage import require_folder
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 from regraft.weights.index import open_weights
 from regraft.weights.recipe import Formula, OutputTensor, Span, verbatim
-from regraft.wording import few
 
 log = logging.getLogger(__name__)
 
@@ -76,16 +76,18 @@ def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
     stored = {role: each.pinned for role, each in manifest.inputs.items()}
     is_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
     names = given if is_pair else stored | given
-    donors = Donors.locate(names.get("residual"), names.get("base"), names.get("instruct"), GraftOptions(), True)
-    roles = donors.roles[::-1]
-    source, sources, was = Source(str(graft), graft), donors.by_role(), manifest.report
+    residual_source = ResidualSource.locate(
+        names.get("residual"), names.get("base"), names.get("instruct"), GraftOptions(), True
+    )
+    roles = residual_source.roles[::-1]
+    source, sources, was = Source(str(graft), graft), residual_source.by_role(), manifest.report
     opened = {role: open_tensors(sources[role], role) for role in roles}
     ours = open_weights(graft).tensors
     matched = match(ours, source.model_config(), opened, {role: sources[role].model_config() for role in roles})
     grafted = {*was.grafted}
     changed, tensors = {*grafted, *was.partly_grafted, *was.from_instruct}, []
     for name, tensor in matched.target.items():
-        theirs = [matched.donors[role][name] for role in roles if name in matched.donors[role] and name in changed]
+        theirs = [matched.operands[role][name] for role in roles if name in matched.operands[role] and name in changed]
         is_missing = len(theirs) < len(roles) and name in grafted
         if is_missing or any(each.shape[1:] != tensor.shape[1:] for each in theirs):
             raise InputError(f"{few(names[role] for role in roles)}: lacks the graft's {name}. Name its own inputs.")
@@ -94,7 +96,7 @@ def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
             continue
         rule, common = manifest.options.rule_for(name), min(each.count for each in (tensor, *theirs))
         scale = manifest.options.scale if rule is None else 1.0 if rule.keep == "instruct" else rule.scale or 0.0
-        formula = Formula.ADD if donors.residual else Formula.ADD_DIFFERENCE
+        formula = Formula.ADD if residual_source.residual else Formula.ADD_DIFFERENCE
         spans = (
             Span(0, common, formula, (tensor, *theirs), -scale),
             Span(common, tensor.count, Formula.COPY, (tensor,)),

@@ -1,0 +1,87 @@
+"""Megatron-LM's `iter_NNNNNNN` folders, in the `torch_dist` format. They are written in place, and the tracker last."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import InputError
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.megatron_model import END_MARKER, model_tensors, saved_arguments
+from regraft.storage import read_json, replace_file
+from regraft.weights import dcp
+from regraft.weights.tensors import Tensor
+
+PREFIX = "iter_"
+TRACKER = "latest_checkpointed_iteration.txt"
+_TRAIN_STATE = "train_state.pt"
+_OWN_FILE = re.compile(r"[^/]+\.distcp|\.metadata|metadata\.json|common\.pt|train_state\.pt|run_config\.yaml")
+
+
+class MegatronCheckpoint(Checkpoint):
+    end_markers = (dcp.METADATA, END_MARKER)
+
+    @property
+    def pointers(self) -> dict[str, str]:
+        return {TRACKER: str(self.step)}
+
+    def trainer_setting(self, name: str) -> Any:
+        return self._arguments.get(name)
+
+    @cached_property
+    def _entries(self) -> dict[str, Any]:
+        return dcp.read_dcp(self.path)
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        with suppress(InputError, OSError):
+            return saved_arguments(self.path, self._entries)
+        return {}
+
+    @staticmethod
+    def _tensors(folder: Path) -> dict[str, Tensor]:
+        """Also of an architecture that has no equivalent, which can still be resumed and pruned."""
+        return model_tensors(dcp.read_dcp(folder))
+
+    def _check_complete(self) -> str | None:
+        if any(self.path.glob("mp_rank_*")):
+            return "it is in Megatron's older format. Save with --ckpt-format torch_dist"
+        if END_MARKER not in self.contents:
+            return f"it has no {END_MARKER}, which Megatron writes after the weights"
+        read_json(self.path / END_MARKER)
+        if self.step is not None and tracked_step(self.path.parent) < self.step:
+            return f"{TRACKER} has not reached it"
+        return self._check_weights()
+
+    def _check_resumable(self) -> str | None:
+        if problem := self.why_incomplete:
+            return problem
+        arguments = saved_arguments(self.path, self._entries)
+        return "it was saved with --no-save-optim" if arguments.get("no_save_optim") else None
+
+    def _owns(self, name: str) -> bool:
+        return _OWN_FILE.fullmatch(name) is not None
+
+
+def tracked_step(root: Path) -> int:
+    with suppress(FileNotFoundError, ValueError):
+        return int((root / TRACKER).read_text())
+    return -1
+
+
+def is_megatron_run(root: Path) -> bool:
+    return (root / TRACKER).exists() or any(root.glob(f"{PREFIX}[0-9]*"))
+
+
+def point_trackers_at(root: Path, resume: Checkpoint | None) -> None:
+    """Megatron is told a folder, and loads what these two files name. They hold nothing that a checkpoint does not."""
+    newer_tracker = root / f"latest_{_TRAIN_STATE}"
+    if resume and (resume.path / _TRAIN_STATE).exists():
+        replace_file(newer_tracker, (resume.path / _TRAIN_STATE).read_bytes())
+    else:
+        newer_tracker.unlink(missing_ok=True)
+    if resume:
+        replace_file(root / TRACKER, str(resume.step).encode())
+    else:
+        (root / TRACKER).unlink(missing_ok=True)

@@ -1,0 +1,67 @@
+"""The model card: where a graft came from, and how it scored."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from regraft.graft.manifest import InputRecord, Manifest
+from regraft.rundir.scores import Scores
+
+CARD = "README.md"
+SIGNATURE = "<!-- Written by regraft. Remove this line to keep your edits. -->"
+
+
+def model_card(
+    name: str, manifest: Manifest, scores: dict[str, Scores], repository: str | None, subfolder: str
+) -> bytes:
+    """`scores` are by column: the graft's, and its references'."""
+    parents = [
+        each.location.partition("@")[0] for role, each in manifest.inputs.items() if role in ("base", "instruct")
+    ]
+    metadata = {"library_name": "transformers", "tags": ["regraft"]}
+    if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
+        metadata["base_model"] = on_the_hub
+    is_graft, options = manifest.kind == "graft", manifest.options
+    origin = [[role, _origin(record)] for role, record in manifest.inputs.items()]
+    origin += [["scale", f"{options.scale:g}"]] * is_graft + [["dtype", options.save_dtype], ["made", manifest.created]]
+    origin += [["rule", f"{rule.match}: {rule.keep or rule.scale}"] for rule in options.rules]
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---\n{SIGNATURE}",
+        f"# {_text(name)}",
+        "A checkpoint of continued training, plus the instruction residual: instruct weights minus base weights."
+        if is_graft
+        else "A Megatron checkpoint, exported to transformers. No instruction residual was added.",
+        _table(["origin", ""], origin),
+        "## Scores",
+        _scores(scores),
+    ]
+    if warnings := manifest.report.warnings:
+        parts += ["## Warnings", "\n".join(f"- {_text(warning)}" for warning in warnings)]
+    if repository:
+        where = f", subfolder={subfolder!r}" * bool(subfolder)
+        parts += ["## Loading", f"    AutoModelForCausalLM.from_pretrained({repository!r}{where})"]
+    return ("\n\n".join(parts) + "\n").encode(errors="replace")
+
+
+def _origin(record: InputRecord) -> str:
+    return Path(record.location).name if record.location.startswith("/") else record.pinned
+
+
+def _scores(scores: dict[str, Scores]) -> str:
+    metrics = next((each.metrics for each in scores.values()), None)
+    if not metrics:
+        return "It was not scored."
+    rows = [[name, *(str(each.metrics.get(name, "")) for each in scores.values())] for name in metrics]
+    return _table(["with 95% intervals", *scores], rows)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _text(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown."""
+    special = r"[\\`*\[\]<>|&#!~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", " ".join(text.split()))

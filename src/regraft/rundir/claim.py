@@ -1,0 +1,73 @@
+"""Makes ROOT safe to train into: a trainer never writes over a checkpoint."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.errors import InputError
+from regraft.formatting import few
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import find_checkpoints
+from regraft.rundir.markers import Markers, MarkKind, lock_in
+from regraft.rundir.resuming import resume_in
+from regraft.rundir.run_file import RUN_FILE, read_run_settings
+from regraft.rundir.scores import forget_scores
+from regraft.storage import sync
+
+SET_ASIDE = "set-aside"
+_RESTART = f"Choose another output_dir, or pass --restart to move the old run into {SET_ASIDE}/ and start afresh."
+_OF_THE_FOLDER: tuple[MarkKind, ...] = (
+    *("failed", "damaged", "read-back", "finite", "finished", "backed-up", "undo-backed-up"),
+    *("cleaned", "earned", "deleting", "left", "pruned", "pruning"),
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    resume: Checkpoint | None
+    in_the_way: list[Checkpoint]
+    count: int  # Of all checkpoints under ROOT.
+
+
+def plan_start(root: Path, base: str | None, restart: bool = False) -> Start:
+    """Where training would start, and what must be moved first. Refuses a ROOT that would lose its run."""
+    checkpoints = find_checkpoints(root)
+    if restart or not checkpoints:
+        return Start(None, checkpoints, len(checkpoints))
+    earlier_base = (read_run_settings(root).get("model") or {}).get("base")
+    if earlier_base and base and earlier_base != base:
+        raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
+    resume = resume_in(Markers(root), checkpoints)
+    if resume:
+        return Start(resume, [each for each in checkpoints if (each.step or 0) > (resume.step or 0)], len(checkpoints))
+    # Our own trainer, killed during its very first save, has nothing to lose.
+    if (root / RUN_FILE).exists() and len(checkpoints) == 1 and checkpoints[0].why_incomplete:
+        return Start(None, checkpoints, 1)
+    newest = checkpoints[-1]
+    cause = newest.why_not_resumable or "it holds NaN or infinity"
+    raise InputError(f"{root}: none of its checkpoints can be resumed ({newest.name}: {cause}). {_RESTART}")
+
+
+def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
+    if not checkpoints:
+        return
+    folder = root / SET_ASIDE / f"{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**9:09d}"
+    folder.mkdir(parents=True)
+    if (root / RUN_FILE).exists():
+        (folder / RUN_FILE).write_bytes((root / RUN_FILE).read_bytes())
+    for checkpoint in checkpoints:
+        with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
+            checkpoint.path.rename(folder / checkpoint.name)
+            Markers(root).forget(checkpoint.name, *_OF_THE_FOLDER)
+            forget_scores(root, checkpoint.name)
+    for changed in (folder, folder.parent, root):
+        sync(changed)
+    log.warning("moved %s to %s, out of the trainer's way", few(each.name for each in checkpoints), folder)
+
+
+def was_set_aside(root: Path, name: str) -> bool:
+    return any((folder / name).exists() for folder in root.glob(f"{SET_ASIDE}/*"))

@@ -1,0 +1,180 @@
+"""Reads what one checkpoint's folder and the markers say, and judges nothing. For one that is done, it opens no file
+but the manifest, the undo record's list and the scores."""
+
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from regraft.errors import LaterFormatError, RegraftError
+from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
+from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
+from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.rundir.listing import earned_key, left_key, unfinished_deletion
+from regraft.rundir.markers import Markers
+from regraft.rundir.scores import Scores, content_key, read_scores
+from regraft.weights.index import open_weights
+
+
+@dataclass(frozen=True)
+class GraftFacts:
+    exists: bool = False
+    manifest: Manifest | None = None
+    flaw: str | None = None  # Why it is not whole. Without a manifest: why its weights are not.
+    edited: tuple[str, ...] = ()
+    refusal: str | None = None  # A later release wrote it, or its record.
+    is_read_back: bool = False
+    record: UndoRecord | None = None
+    record_flaw: str | None = None
+
+    @property
+    def made_from(self) -> str | None:
+        return self.manifest.inputs["checkpoint"].fingerprint if self.manifest else None
+
+
+@dataclass(frozen=True)
+class Facts:
+    fingerprint: str
+    why_incomplete: str | None = None
+    saved: frozenset[str] = frozenset()  # The trainer's files that no clean-up has dealt with.
+    has_newer_weights: bool = False  # Some of those hold weights, and were written after the graft.
+    graft: GraftFacts = GraftFacts()
+    deleting: tuple[str, ...] = ()  # What an interrupted deletion of its own files had listed, and did not reach.
+    pruning: tuple[str, ...] = ()  # The same of its graft and its record.
+    cleaned: frozenset[str] = frozenset()  # The fingerprints of what was cleaned up under this name.
+    pruned: frozenset[str] = frozenset()  # And of the checkpoints whose grafts were pruned.
+    failures: Mapping[str, str] = field(default_factory=dict)  # Each permanent error's message, by its key.
+    scores: Scores | None = None
+
+
+def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
+    name, current = checkpoint.name, fingerprint(checkpoint.path)
+    graft, cleaned = _read_graft(checkpoint.path / GRAFT_FOLDER, markers), frozenset(markers.keys(name, "cleaned"))
+    is_earned = earned_key(graft.made_from, graft.record is not None) in markers.keys(name, "earned")
+    deleting = unfinished_deletion(markers, "deleting", checkpoint.path, checkpoint.contents) if is_earned else ()
+    graft_files = checkpoint.path.glob(f"{GRAFT_FOLDER}*/**/*") if markers.keys(name, "pruning") else ()
+    pruning = [str(path.relative_to(checkpoint.path)) for path in graft_files]
+    # Its weights were whole when they were grafted, and have not changed since.
+    is_as_grafted = graft.made_from == current and all(each in checkpoint.contents for each in checkpoint.end_markers)
+    saved = _saved(checkpoint, markers, graft, graft.made_from in cleaned and not is_as_grafted) - {*deleting}
+    weights = saved & {*checkpoint.weight_files} if graft.manifest and not is_as_grafted else ()
+    return Facts(
+        fingerprint=current,
+        why_incomplete=None if is_as_grafted else checkpoint.why_incomplete,
+        saved=frozenset(saved),
+        has_newer_weights=any(_postdates_graft(checkpoint, each) for each in weights),
+        graft=graft,
+        deleting=deleting,
+        pruning=unfinished_deletion(markers, "pruning", checkpoint.path, pruning),
+        cleaned=cleaned,
+        pruned=frozenset(markers.keys(name, "pruned")),
+        failures={key: markers.text(name, "failed", key) for key in markers.keys(name, "failed")},
+        scores=read_scores(markers.root, name) if graft.manifest else None,
+    )
+
+
+def _saved(checkpoint: Checkpoint, markers: Markers, graft: GraftFacts, is_cleaned: bool) -> set[str]:
+    """Once the weights that were read are gone, another file can look like the model: one that clean-up left."""
+    own = {name for name, status in checkpoint.own_files.items() if stat.S_ISREG(status.st_mode)}
+    gathered = {name for name in checkpoint.gathered_files if name in checkpoint.contents}
+
+    def was_left(name: str) -> bool:
+        size = checkpoint.contents[name].st_size
+        if left_key(name, size) in markers.keys(checkpoint.name, "left"):
+            return True
+        if graft.record and graft.record.left.get(name) == size:
+            return True
+        return is_cleaned and name not in own and not _postdates_graft(checkpoint, name)  # Version 1 lists none.
+
+    return (own | gathered) - {name for name in gathered if was_left(name)}
+
+
+def _postdates_graft(checkpoint: Checkpoint, name: str) -> bool:
+    return checkpoint.contents[name].st_mtime_ns > (checkpoint.path / GRAFT_FOLDER / MANIFEST).stat().st_mtime_ns
+
+
+def manifest_key(graft: Path) -> str:
+    """Tells this writing of the graft from any other."""
+    return str((graft / MANIFEST).stat().st_mtime_ns)
+
+
+def read_back_key(graft: Path, manifest: Manifest) -> str:
+    return f"{manifest_key(graft)}-{content_key(manifest)}"
+
+
+def _read_graft(graft: Path, markers: Markers) -> GraftFacts:
+    name, manifest = graft.parent.name, None
+    record, record_flaw, edited = None, None, list[str]()
+    try:
+        if not (graft / MANIFEST).is_file():
+            if graft.is_dir():
+                open_weights(graft)
+            return GraftFacts(graft.exists())
+        manifest = _cached_manifest(graft, *_version(graft / MANIFEST))
+        if manifest.kind not in ("graft", "export"):
+            return GraftFacts(True, flaw=f"{graft}: holds a {manifest.kind}, not a graft.")
+        record, record_flaw = _read_record(record_folder(graft.parent, manifest))
+        if manifest_key(graft) in markers.keys(name, "damaged"):
+            raise RegraftError(f"{graft}: failed its read-back.")
+        versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))
+        edited = _cached_edits(graft, *versions)
+        check_sizes(graft, files := {each: found for each, found in manifest.files.items() if each not in edited})
+        # The manifest is written last, so a newer file has been changed or copied since.
+        written = (graft / MANIFEST).stat().st_mtime_ns
+        newer = [(each, *_version(graft / each)) for each in files if (graft / each).stat().st_mtime_ns > written]
+        flaw = _cached_flaw(graft, *newer) if newer else None
+        is_read_back = read_back_key(graft, manifest) in markers.keys(name, "read-back")
+    except LaterFormatError as error:
+        return GraftFacts(True, refusal=str(error))
+    except RegraftError as error:
+        flaw, is_read_back = str(error), False
+    except OSError as error:
+        flaw, is_read_back = f"{graft}: cannot be read: {error.strerror}.", False
+    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, record, record_flaw)
+
+
+def _read_record(folder: Path) -> tuple[UndoRecord | None, str | None]:
+    if not folder.is_dir():
+        return None, None
+    try:
+        record = (
+            _cached_record(folder, *_version(folder / RECORD)) if (folder / RECORD).is_file() else read_record(folder)
+        )
+    except LaterFormatError:
+        raise
+    except RegraftError as error:
+        return None, str(error)
+    return record, str(damaged(folder, names)) if (names := wrong_sizes(folder, record.files)) else None
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=4096)
+def _cached_manifest(graft: Path, *version: int) -> Manifest:
+    return read_manifest(graft)
+
+
+@lru_cache(maxsize=4096)
+def _cached_record(folder: Path, *version: int) -> UndoRecord:
+    return read_record(folder)
+
+
+@lru_cache(maxsize=4096)
+def _cached_edits(graft: Path, *versions: tuple[int, ...]) -> list[str]:
+    return edited_files(graft, _cached_manifest(graft, *versions[0]))
+
+
+@lru_cache(maxsize=4096)
+def _cached_flaw(graft: Path, *versions: tuple[str | int, ...]) -> str | None:
+    try:
+        files = read_manifest(graft).files
+        check_files(graft, {str(name): files[str(name)] for name, *_ in versions})
+    except RegraftError as error:
+        return str(error)
+    return None

@@ -1,0 +1,55 @@
+"""The checkpoint that a run can go on from: whole, and not diverged. Reading all of its values is done once."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import find_checkpoints, resume_point
+from regraft.layouts.model_files import fingerprint
+from regraft.rundir.markers import Markers, MarkKind
+from regraft.rundir.uploads import files_key
+
+log = logging.getLogger(__name__)
+
+
+def resume_in(markers: Markers, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """By what is known so far."""
+    return resume_point([each for each in checkpoints if not _is_marked(each, markers, "diverged")])
+
+
+def successor_in(markers: Markers, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The one that makes older ones dispensable: the resume checkpoint, or else the newest with sound weights."""
+    numbered = (each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete)
+    sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, markers, "diverged"))
+    return resume_in(markers, checkpoints) or next(sound, None)
+
+
+def settle(root: Path) -> None:
+    """Read the resume checkpoint's values, and those of the one before for as long as they are not finite."""
+    markers, checkpoints = Markers(root), find_checkpoints(root)
+    while (chosen := resume_in(markers, checkpoints)) and not prove_finite(chosen, markers):
+        checkpoints.remove(chosen)
+
+
+def is_known_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
+    return _is_marked(checkpoint, markers, "finite")
+
+
+def prove_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
+    if is_known_finite(checkpoint, markers):
+        return True
+    before, as_copied = fingerprint(checkpoint.path), files_key(checkpoint.path, checkpoint.files)
+    if problem := checkpoint.why_diverged():
+        log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
+    markers.forget(checkpoint.name, "finite", "diverged")
+    for key in (before, as_copied) if problem else (before,):
+        markers.mark(checkpoint.name, "diverged" if problem else "finite", key)
+    return not problem
+
+
+def _is_marked(checkpoint: Checkpoint, markers: Markers, kind: MarkKind) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(keys := markers.keys(checkpoint.name, kind)) and fingerprint(checkpoint.path) in keys
+    return False

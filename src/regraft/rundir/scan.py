@@ -1,0 +1,77 @@
+"""Each checkpoint under ROOT, with its facts and its state."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.graft.manifest import Manifest
+from regraft.graft.undo.record import record_folder
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.rundir.classify import State, Verdict, classify
+from regraft.rundir.facts import Facts, read_facts
+from regraft.rundir.markers import Markers
+from regraft.rundir.scores import Scores
+from regraft.rundir.spec import GraftSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointStatus(Verdict):
+    checkpoint: Checkpoint
+    facts: Facts
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.facts.graft.manifest
+
+    @property
+    def fingerprint(self) -> str:
+        return self.facts.fingerprint
+
+    @property
+    def label(self) -> str:
+        if self.scores and self.scores.gate_failures:
+            return "gated"
+        is_export = self.state is State.GRAFTED and self.manifest and self.manifest.kind == "export"
+        return "exported" if is_export else self.state.value
+
+    @property
+    def graft(self) -> Path:
+        return self.checkpoint.path / GRAFT_FOLDER
+
+    @property
+    def undo(self) -> Path | None:
+        """The folder of its undo record, once that is what stands for its weights."""
+        graft = self.facts.graft
+        is_in_force = self.state is State.FINAL and graft.record and not graft.record_flaw
+        return record_folder(self.checkpoint.path, graft.manifest) if graft.manifest and is_in_force else None
+
+
+def scan(root: Path, spec: GraftSpec | None) -> list[CheckpointStatus]:
+    """Oldest first."""
+    markers, checkpoints = Markers(root), find_checkpoints(root)
+    last_step = max((checkpoint.step or 0 for checkpoint in checkpoints), default=0)
+    statuses = []
+    for checkpoint in checkpoints:
+        with suppress(FileNotFoundError):  # It was removed while we looked.
+            has_successor = checkpoint.step is not None and checkpoint.step < last_step
+            statuses.append(scan_one(checkpoint, markers, spec, has_successor=has_successor))
+    return statuses
+
+
+def scan_one(
+    checkpoint: Checkpoint, markers: Markers, spec: GraftSpec | None, *, has_successor: bool = False
+) -> CheckpointStatus:
+    facts = read_facts(checkpoint, markers)
+    return CheckpointStatus(
+        **vars(classify(facts, spec, has_successor=has_successor)), checkpoint=checkpoint, facts=facts
+    )
+
+
+def scores_by_name(statuses: list[CheckpointStatus]) -> dict[str, Scores]:
+    return {status.name: status.scores for status in statuses if status.scores}

@@ -1,0 +1,129 @@
+"""What is to be uploaded, and what has been. It is in the markers, so that every command holds the same files back."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.graft.undo.record import RECORD
+from regraft.keys import literal_key
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.rundir.classify import State
+from regraft.rundir.markers import RUN, Markers, MarkKind
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import best_of, content_key
+
+
+class Receipt(NamedTuple):
+    """For a copy that was verified."""
+
+    url: str
+    folder: str
+    seal: str
+
+
+def files_key(folder: Path, names: Iterable[str]) -> str:
+    statuses = ((name, (folder / name).stat()) for name in sorted(names))
+    return literal_key([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+
+
+def undo_files(status: CheckpointStatus) -> list[str]:
+    assert status.facts.graft.record
+    return [*status.facts.graft.record.files, RECORD]
+
+
+class Uploads:
+    def __init__(self, root: Path, markers: Markers | None = None) -> None:
+        self._markers = markers or Markers(root)
+
+    def expect(self, to: str | None, grafts: str, backup: str | None, *, only_these: bool) -> None:
+        """Without `only_these`, a destination that is left out stays expected."""
+        wishes: dict[MarkKind, str | None] = {
+            "publishing": to and f"{literal_key(to)}-{grafts}",
+            "backing-up": backup and literal_key(backup),
+        }
+        for kind, key in wishes.items():
+            if (key or only_these) and self._markers.keys(RUN, kind) != {key}:
+                self._markers.forget(RUN, kind)
+                if key:
+                    self._markers.mark(RUN, kind, key)
+
+    def backs_up_to(self, url: str) -> bool:
+        return self._wish("backing-up") == literal_key(url)
+
+    def unpublished(self, statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
+        """The grafts that are still to be published, including those that may yet pass the gate."""
+        if not (wish := self._wish("publishing")):
+            return []
+        best = best_of(scores_by_name(statuses))
+        return [
+            status
+            for status in statuses
+            if status.state in (State.GRAFTED, State.FINAL)
+            and not (status.scores and status.scores.gate_failures)
+            and (wish.endswith("-all") or status.name == best)
+            and not self.published(status)
+        ]
+
+    def published(self, status: CheckpointStatus) -> Receipt | None:
+        is_known = status.manifest and self._markers.keys(status.name, "published")
+        return self._receipt(status.name, "published", self._graft_key(status)) if is_known else None
+
+    def note_published(self, status: CheckpointStatus, receipt: Receipt) -> None:
+        self._markers.forget(status.name, "published")
+        self._markers.mark(status.name, "published", self._graft_key(status), json.dumps(receipt))
+
+    def backed_up(self, checkpoint: Checkpoint) -> Receipt | None:
+        if self._markers.keys(checkpoint.name, "backed-up"):
+            with suppress(FileNotFoundError):
+                key = files_key(checkpoint.path, checkpoint.files)
+                return self._receipt(checkpoint.name, "backed-up", f"{self._wish('backing-up')}-{key}")
+        return None
+
+    def note_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
+        for earlier in self._markers.names("backed-up"):
+            self._markers.forget(earlier, "backed-up")
+        self._markers.mark(name, "backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
+
+    def undo_backed_up(self, status: CheckpointStatus) -> Receipt | None:
+        if status.undo and self._markers.keys(status.name, "undo-backed-up"):
+            with suppress(FileNotFoundError):
+                key = files_key(status.undo, undo_files(status))
+                return self._receipt(status.name, "undo-backed-up", f"{self._wish('backing-up')}-{key}")
+        return None
+
+    def note_undo_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
+        self._markers.forget(name, "undo-backed-up")
+        self._markers.mark(name, "undo-backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
+
+    def undo_to_back_up(self, statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
+        return [status for status in statuses if status.undo and not self.undo_backed_up(status)]
+
+    def ahead_of_backup(self, statuses: list[CheckpointStatus], resume: Checkpoint | None) -> list[CheckpointStatus]:
+        """Those after the last that was backed up, through the resume checkpoint."""
+        if not (wish := self._wish("backing-up")) or resume is None:
+            return []
+        ahead: list[CheckpointStatus] = []
+        for status in statuses:
+            is_marked = any(key.startswith(wish) for key in self._markers.keys(status.name, "backed-up"))
+            # Another checkpoint may have taken the name of the one that was backed up.
+            is_backed_up = is_marked and (not status.facts.saved or self.backed_up(status.checkpoint))
+            ahead = [] if is_backed_up else [*ahead, status]
+            if status.name == resume.name:
+                break
+        return ahead
+
+    def _wish(self, kind: MarkKind) -> str:
+        return min(self._markers.keys(RUN, kind), default="")
+
+    def _graft_key(self, status: CheckpointStatus) -> str:
+        """With the scores', since the model card gives them."""
+        assert status.manifest
+        scores = status.scores.measured_with if status.scores else ""
+        return f"{self._wish('publishing')}-{content_key(status.manifest)}-{scores}"
+
+    def _receipt(self, name: str, kind: MarkKind, key: str) -> Receipt | None:
+        with suppress(ValueError, TypeError):
+            return Receipt(*json.loads(self._markers.text(name, kind, key)))
+        return None

@@ -1,0 +1,59 @@
+"""Which folder a load means, and the best loss so far."""
+
+import logging
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.errors import InputError
+from regraft.layouts import loop
+from regraft.layouts.trainer import STATE
+from regraft.storage import read_json
+
+log = logging.getLogger(__name__)
+
+
+def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
+    return loop.in_saved_order(
+        root, [path.name for path in root.iterdir() if path.is_dir() and loop.NAME.fullmatch(path.name)]
+    )
+
+
+def choose(root: Path, wanted: str) -> Path | None:
+    """The newest whole one. None only if there never was one: starting afresh beside damaged ones would be silent."""
+    saved = saved_in(root)
+    fitting = [
+        each
+        for each in saved
+        if wanted in (each.name, each.kind if each.kind != "epoch" else f"epoch_{each.epoch:03d}")
+    ]
+    if not fitting and wanted not in ("", "..") and Path(wanted).name == wanted and (root / wanted).is_dir():
+        return root / wanted  # One that the user has renamed.
+    problems = []
+    for checkpoint in reversed(fitting):
+        if wanted == checkpoint.name:  # Someone may want to look into a run that diverged.
+            problem = checkpoint.why_damaged()
+        else:
+            problem = checkpoint.why_damaged() or checkpoint.why_diverged()
+        if not problem:
+            return checkpoint.path
+        log.warning("%s is damaged, and is passed over: %s", checkpoint.path, problem)
+        problems.append(f"{checkpoint.name}: {problem}")
+    if problems:
+        raise InputError(
+            f"{root}: no {wanted} checkpoint is whole ({problems[0]}). Restore one, or use another folder."
+        )
+    if saved:
+        log.warning("%s has checkpoints, but none is %r, so nothing is loaded", root, wanted)
+    return None
+
+
+def best_loss(root: Path) -> float:
+    losses = []
+    for checkpoint in saved_in(root):
+        loss = checkpoint.own_score("val_loss") if checkpoint.kind == "best" else None
+        if loss is not None:
+            with suppress(InputError, OSError, KeyError, TypeError, ValueError):
+                loss = float(read_json(checkpoint.path / STATE)["val_loss"])  # The name has only four decimals.
+            losses.append(loss)
+    return min(losses, default=math.inf)
