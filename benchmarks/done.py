@@ -9,7 +9,7 @@ from benchmarks.runs import without_a_server
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
 from regraft import graft_checkpoint
 from regraft.layouts.trainer import TrainerCheckpoint
-from regraft.merging.job import read_back
+from regraft.stages.grafting import read_back
 from tests.support.models import add_checkpoint, make_family
 
 COUNTS = (0, 250, 1000)

@@ -44,7 +44,7 @@ FAULTS = (
 DIRECT_FAULTS = [
     f"{fault} in {command}" for fault in ("kill", "ENOSPC", "EIO") for command in ("merge", "clean", "redo")
 ]
-CHILDREN = "regraft.process.calls"
+CHILDREN = "regraft.process.pool"
 # As PYTHON_BIN: if the file `armed` is there, the first child to make that many changes to the disk meets the fault.
 INTERPRETER = """#!{python}
 import os, runpy, sys
@@ -62,7 +62,8 @@ if sys.argv[2] == "-m":
         arm(fault, countdown(int(change)))
     except FileNotFoundError:
         pass
-    runpy.run_module(sys.argv[3], run_name="__main__")
+    sys.argv = sys.argv[3:]
+    runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
@@ -144,7 +145,7 @@ class Round:
         time.sleep(self.random.uniform(0, 0.3))
         command.process.send_signal(signal.SIGSTOP)
         # Once a clean-up has begun its read-back, no program could notice.
-        struck = "Task run 'verify " + folder.name + "' - Finished" not in command.output
+        struck = f"{folder.name} is verified" not in command.output
         if struck:
             path = self.random.choice(sorted((folder / "residued").iterdir()))
             flip_byte(

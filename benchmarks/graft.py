@@ -25,7 +25,7 @@ def against_the_floor(folder, form, cache, rounds):
 
 
 def peers_of(name, folder, peers):
-    """Each one's name, form of the residual, target and command. The first two hold the model in fp32, so 7 GB would not fit."""
+    """Each one's name, inputs, target and command. The first two hold the model in fp32, so 7 GB would not fit."""
     out, recipe, inputs = folder / "out", folder / "mergekit.yaml", [folder / "checkpoint", folder / "residual"]
     if name == "1.9GB":
         yield "a plain script", "stored", 5, [sys.executable, CONTENDERS / "plain.py", out, *inputs]

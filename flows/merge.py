@@ -1,63 +1,74 @@
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from prefect import flow
+from pydantic import Field, WithJsonSchema
 
 from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
-from regraft.layouts.megatron import is_megatron_run
-from regraft.merging.work import only_scheduled_merge
+from regraft.flows.checkpoints import STAGES
+from regraft.layouts.discovery import can_export
 from regraft.settings import LocalPath, PathOrHubId
 from regraft.storage import require_folder
-from regraft.tasks import merging
+from regraft.tasks.driver import for_each_checkpoint
+from regraft.tasks.ending import orderly
 from regraft.tasks.publishing import check_destinations, releasing
-from regraft.tasks.run import running
+from regraft.tasks.run import only_scheduled_merge, running
+from regraft.tasks.stages import resolve_inputs
+
+# In the form, one box for JSON, and not a field for each of more than a hundred settings.
+Settings = Annotated[MergeConfig, WithJsonSchema({"type": "object", "title": "Settings as JSON"})]
+
+
+def _at(position: int) -> Any:
+    """A parameter's place in the form. The order of the signature is fixed, since callers rely on it."""
+    return Field(json_schema_extra={"position": position})
 
 
 @flow(name="merge", persist_result=False)
+@orderly
 def merge(
     root: LocalPath,
-    residual: PathOrHubId | None = None,
-    base: PathOrHubId | None = None,
-    instruct: PathOrHubId | None = None,
-    scale: float | Literal["auto"] | None = None,
-    save_dtype: str | None = None,
-    watch: bool = False,
-    cleanup: bool | None = None,
+    residual: Annotated[PathOrHubId | None, _at(5)] = None,
+    base: Annotated[PathOrHubId | None, _at(1)] = None,
+    instruct: Annotated[PathOrHubId | None, _at(2)] = None,
+    scale: Annotated[float | Literal["auto"] | None, _at(6)] = None,
+    save_dtype: Annotated[str | None, _at(7)] = None,
+    watch: Annotated[bool, _at(3)] = False,
+    cleanup: Annotated[bool | None, _at(4)] = None,
     scheduled: bool = False,
-    config: MergeConfig | LocalPath | None = None,
+    config: LocalPath | Settings | None = None,
     redo_final: bool = False,
 ) -> str:
     """Graft, verify, score, publish and clean up every checkpoint under a folder.
 
-    What is left out comes from its regraft-run.json.
+    What is left out comes from the last merge or run in that folder.
 
     Args:
-        root: The run's folder, as an absolute path.
-        residual: A stored residual: an absolute path or a hub id.
-        base: The base model.
-        instruct: The instruct model.
+        root: The run's folder, which holds the checkpoints, as an absolute path.
+        residual: A stored residual, in place of the two models: an absolute path or a hub id.
+        base: The base model that was trained: an absolute path or a hub id.
+        instruct: Its instruct sibling: an absolute path or a hub id.
         scale: How much of the residual to add, or auto.
         save_dtype: bf16, fp16 or fp32.
-        watch: Keep looking for new checkpoints, until the idle limit.
-        cleanup: Delete what the retention policy allows deleting. Left out: only if there is a `retention` section.
+        watch: Keep looking for new checkpoints, until the trainer has ended and the idle limit has passed.
+        cleanup: Delete what the retention policy allows. Left out: only if there is a `retention` section.
         scheduled: Succeed when nothing is ready, and yield to a scheduled merge that is still at work.
-        config: Further settings, or the absolute path of their YAML file.
+        config: Further settings: the absolute path of their YAML file, or JSON.
         redo_final: Also graft again what is cleaned up, from its undo record, if today's inputs or settings differ.
     """
     given = section("model", residual=residual, base=base, instruct=instruct)
     given |= section("graft", scale=scale, save_dtype=save_dtype)
-    settings = with_cleanup(load_merge_config(Path(root), [as_layer(config), given]), cleanup)
-    with running("merge", Path(root), settings, settings.retention, settings.suite(Path(root))) as run:
-        run.should_notify, run.work.redo_final = not scheduled, redo_final
-        run.release_pending &= not scheduled  # A schedule has no end.
+    folder = Path(root)
+    settings = with_cleanup(load_merge_config(folder, [as_layer(config), given]), cleanup)
+    context = settings.merge_context(folder, "scheduled" if scheduled else "watch" if watch else "once")
+    with running("merge", settings, replace(context, redo_final=redo_final)) as run, releasing(run, folder, STAGES):
         if scheduled or not watch:  # A watch may start before its trainer does.
-            require_folder(run.work.root)
-        if settings.publish.destinations and not scheduled:
-            check_destinations(run)
-        with only_scheduled_merge(run.work.root) if scheduled else nullcontext(True) as is_alone:
+            require_folder(folder)
+        checked = [check_destinations(run.context)] if settings.publish.destinations and not scheduled else []
+        with only_scheduled_merge(folder) if scheduled else nullcontext(True) as is_alone:
             if is_alone:
-                merging.prepare(run, settings.model, may_export=is_megatron_run(run.work.root))
-                with releasing(run, run.work.root, trained_here=False):
-                    merging.watch(run, "scheduled" if scheduled else "watch" if watch else "once")
+                may_export = not settings.model.grafts and can_export(folder)
+                for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export, after=checked))
     return run.summary

@@ -1,16 +1,26 @@
+import logging
+from dataclasses import replace
 from pathlib import Path
 
-from prefect import flow, get_run_logger
+from prefect import flow
 
 from regraft.config import RunConfig, as_run_config
+from regraft.flows.checkpoints import STAGES
+from regraft.launch.fingerprint import run_fingerprint
 from regraft.settings import LocalPath
-from regraft.tasks.merging import prepare, watch
-from regraft.tasks.publishing import releasing, restored
+from regraft.tasks.driver import for_each_checkpoint
+from regraft.tasks.ending import orderly
+from regraft.tasks.policy import Ended
+from regraft.tasks.publishing import releasing, restore
 from regraft.tasks.run import running
+from regraft.tasks.stages import resolve_inputs
 from regraft.tasks.training import preflight, training
+
+log = logging.getLogger(__name__)
 
 
 @flow(name="pipeline", persist_result=False)
+@orderly
 def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
     """Preflight, train, and meanwhile graft, verify, score, publish and clean up each checkpoint.
 
@@ -18,22 +28,27 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
         config: The run's settings, or the absolute path of their YAML file.
         restart: Move the checkpoints that are in `output_dir` aside, and start from the base model.
     """
-    settings = as_run_config(config)
-    request = settings.preflight_request(restart)
-    with running("pipeline", request.job.root, settings, request.retention, request.suite) as run:
-        report = preflight(run, request)
-        if restored(run, settings):
-            report = preflight(run, request)
-        leads = settings.train.node_rank == 0
-        if not settings.model.grafts:
-            what = "trains and exports" if request.graft else "trains"
-            get_run_logger().warning("neither model.instruct nor model.residual is set, so this run only %s", what)
-        if leads and request.graft:
-            prepare(run, settings.model, may_export=True)
-        with (
-            releasing(run, Path(settings.output_dir), trained_here=True, allowed=leads),
-            training(run, settings, report.batch, restart) as trainer,
-        ):
-            if leads:
-                watch(run, "once", trainer)
+    return train_and_graft("pipeline", as_run_config(config), restart, graft=True)
+
+
+def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: bool) -> str:
+    """preflight ─► restore ─► train, and beside it the stages of each checkpoint ─► report ─► release"""
+    request, leads = config.preflight_request(restart, graft=graft), config.train.node_rank == 0
+    with running(flow_name, config, config.context(request)) as run:
+        checked = preflight(run, request)
+        with releasing(run, Path(config.output_dir), STAGES, allowed=leads):
+            if leads and config.publish.destinations:
+                run.context = replace(run.context, run_fingerprint=run_fingerprint(request.job))
+                if (restored := restore(run.context, after=checked)).result():
+                    checked = preflight(run, request, after=[restored])
+            if graft and not config.model.grafts:
+                what = "trains and exports" if request.graft else "trains"
+                log.warning("neither model.instruct nor model.residual is set, so this run only %s", what)
+            if leads and request.graft:
+                inputs = resolve_inputs(run.context, may_export=True, after=[checked])
+            else:  # Checkpoints are then only backed up, pruned and reported.
+                inputs = Ended(checked.state, run.context)
+            with training(run, config, checked, restart) as is_training:
+                if leads:
+                    for_each_checkpoint(run, STAGES, inputs, is_training)
     return run.summary

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from regraft.errors import UsageError
-from regraft.process.guard import SECRET_VARIABLES
+from regraft.masking import SECRET_VARIABLES
 
 
 def load_blocks(slugs: list[str]) -> list[Any]:

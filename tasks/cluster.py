@@ -18,15 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from prefect import task
+from prefect.cache_policies import NO_CACHE
 from prefect.context import hydrated_context, serialize_context
 from prefect.settings import PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
 
 from regraft.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, UsageError
 from regraft.formatting import counted
 from regraft.graft.sources import ResidualSource
-from regraft.process.calls import Result, call_in_child
+from regraft.process.pool import Result, call_in_child
 from regraft.rundir.markers import lock_in
-from regraft.tasks.policy import step
 
 _CONNECT_SECONDS = 10
 
@@ -35,7 +36,7 @@ Lines = list[tuple[int, str]]  # Log records: each one's level and text.
 
 
 class Cluster:
-    """A `Caller`. Each call goes to the node that has the fewest, or to any other if that one is gone."""
+    """The pool's `Nodes`. Each call goes to the node that has the fewest, or to any other if that one is gone."""
 
     def __init__(self, address: str, root: Path, residual_source: ResidualSource, stop: threading.Event) -> None:
         if not find_spec("prefect_ray"):
@@ -43,7 +44,7 @@ class Cluster:
         self._address, self._choosing = address, threading.Lock()
         # Other machines cannot reach a server on loopback, and only this check would stop a task there.
         with temporary_settings({PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}):
-            self._context = cloudpickle.dumps(serialize_context())  # The flow's: a task's cannot be pickled.
+            self._context = cloudpickle.dumps(serialize_context() | {"task_run_context": {}})  # That cannot be pickled.
         root.mkdir(parents=True, exist_ok=True)
         lock = f"cluster-{os.urandom(4).hex()}"
         with lock_in(root, lock, root):
@@ -52,21 +53,12 @@ class Cluster:
         self._calls, self.size = Counter(dict.fromkeys(nodes, 0)), len(nodes)
         log.info("grafting on %s of the Ray cluster %s", counted(self.size, "node"), address)
 
-    def __call__(
-        self,
-        subject: str,
-        call: Callable[[], Result],
-        stop: threading.Event,
-        *,
-        python: str | None,
-        background: bool,
-        progress: Callable[[int, int], None] | None,
-    ) -> Result:
+    def call(self, subject: str, call: Callable[[], Result], stop: threading.Event) -> Result:
         with self._choosing:
             node = min(self._calls, key=self._calls.__getitem__)
             self._calls[node] += 1
         try:
-            there = partial(_in_child, subject, call, python, background)
+            there = partial(_announced, subject, call)
             outcome: Result | RegraftError = call_in_child(
                 subject, partial(_on_node, self._address, self._context, node, subject, there), stop
             )
@@ -139,7 +131,7 @@ def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> l
     return nodes
 
 
-@step("{subject} on a node")
+@task(task_run_name="{subject} on a node", cache_policy=NO_CACHE, persist_result=False)
 def on_a_node(subject: str, call: Callable[[], object]) -> tuple[object, Lines]:
     """The log goes back with the outcome, since a node may not reach Prefect's server."""
     ours, kept = logging.getLogger("regraft"), BufferingHandler(10_000)
@@ -152,11 +144,11 @@ def on_a_node(subject: str, call: Callable[[], object]) -> tuple[object, Lines]:
     return outcome, [(record.levelno, record.getMessage()) for record in kept.buffer]
 
 
-def _in_child(subject: str, call: Callable[[], Result], python: str | None, background: bool) -> Result:
+def _announced(subject: str, call: Callable[[], Result]) -> Result:
     import ray
 
     log.info("%s: on node %s (%s)", subject, ray.get_runtime_context().get_node_id()[:8], socket.gethostname())
-    return call_in_child(subject, call, threading.Event(), python=python, background=background)
+    return call()
 
 
 def _check_node(root: Path, lock: str, residual_source: ResidualSource, our_version: str) -> None:

@@ -2,35 +2,88 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
-from regraft.errors import RegraftError, UnfinishedError
+from regraft.errors import RegraftError
 from regraft.process.ports import free_port
-from regraft.tasks.servers import api_url, embedded_command, serving
+from regraft.tasks.servers import api_url, embedded_command, serving, spare_loopback_from_proxies
 
-_FLUSH_SECONDS = 15
+_FLUSH_SECONDS = 10
+_RECORDING_SECONDS = 15  # For Prefect to record the end. With its server gone, it would keep trying for minutes.
+
+log = logging.getLogger(__name__)
 
 
-def run_flow(name: str, **parameters: Any) -> str:
-    """The flow's summary. Raises what the flow raised."""
+def run_flow(name: str, leave: Callable[[str | BaseException], NoReturn], verbose: bool, **parameters: Any) -> str:
+    """The flow's summary. Raises what the flow raised. If Prefect hangs after the end, `leave` is given either."""
     os.environ.setdefault("DO_NOT_TRACK", "1")
     module = f"regraft.flows.{name}"
     with some_server(meanwhile=lambda: import_module(module)) as is_embedded:
+        from regraft.tasks.ending import watching_terminal
+
+        terminal = _Terminal(leave, has_ui=not is_embedded)
+        token = watching_terminal.set(terminal)
         try:
-            state = getattr(import_module(module), name)(**parameters, return_state=True)
+            with _one_console(verbose):
+                state = getattr(import_module(module), name)(**parameters, return_state=True)
+                _flush(state.state_details.flow_run_id, wait_for_task_runs=is_embedded)
         except Exception as error:  # The flow's own errors come back in its state.
-            raise RegraftError(
-                f"Prefect could not record the run ({error!r}). `regraft status` shows what is done."
-            ) from error
-        if is_embedded:
-            _flush(state.state_details.flow_run_id)
-    if state.is_cancelled() or state.is_cancelling():
-        raise UnfinishedError("the run was cancelled. Run the same command again to carry on.")
-    return str(state.result())
+            if terminal.outcome is None:
+                raise RegraftError(f"Prefect could not start the run ({error!r}). Is its server up?") from error
+            log.warning("%s", _NOT_RECORDED)
+        finally:
+            terminal.timer.cancel()
+            watching_terminal.reset(token)
+    if isinstance(terminal.outcome, BaseException):
+        raise terminal.outcome
+    return str(state.result()) if terminal.outcome is None else terminal.outcome
+
+
+_NOT_RECORDED = "Prefect's server does not answer, so it may go on showing this run as Running"
+
+
+class _Terminal:
+    def __init__(self, leave: Callable[[str | BaseException], NoReturn], has_ui: bool) -> None:
+        self.outcome: str | BaseException | None = None
+        self.timer = threading.Timer(_RECORDING_SECONDS, self._give_up)
+        self.timer.daemon, self._leave, self._has_ui = True, leave, has_ui
+
+    def started(self, url: str | None) -> None:
+        if url and self._has_ui:
+            log.info("in Prefect's UI: %s", url)
+
+    def ended(self, outcome: str | BaseException) -> None:
+        self.outcome = outcome
+        self.timer.start()
+
+    def _give_up(self) -> None:
+        assert self.outcome is not None
+        log.warning("%s", _NOT_RECORDED)
+        self._leave(self.outcome)
+
+
+@contextmanager
+def _one_console(verbose: bool) -> Iterator[None]:
+    """Ours, with one line for each event. If asked, Prefect's lines too, but not its copies of ours."""
+    from prefect.logging.handlers import PrefectConsoleHandler
+
+    loggers = [logging.getLogger(name) for name in ("", "prefect")]
+    before = {logger: logger.handlers for logger in loggers}
+    plain = logging.StreamHandler()  # Prefect's own ends the process when its reader has gone, as `| head` does.
+    plain.setFormatter(logging.Formatter("prefect: %(message)s"))
+    plain.addFilter(lambda record: verbose and not hasattr(record, "from_regraft"))
+    for logger in loggers:
+        logger.handlers = [plain if isinstance(each, PrefectConsoleHandler) else each for each in logger.handlers]
+    try:
+        yield
+    finally:
+        for logger, handlers in before.items():
+            logger.handlers = handlers
 
 
 @contextmanager
@@ -44,7 +97,7 @@ def some_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[bool
         yield False
         return
     port = free_port()
-    os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", _no_proxy()]))
+    spare_loopback_from_proxies()
     with (
         serving(embedded_command(port), port, settings.home, meanwhile),
         temporary_settings({PREFECT_API_URL: api_url(port)}),
@@ -53,10 +106,6 @@ def some_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[bool
             yield True
         finally:
             logging.disable(logging.CRITICAL)  # Prefect's background threads complain when their server goes.
-
-
-def _no_proxy() -> str:
-    return os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
 
 
 def require_server() -> None:
@@ -71,7 +120,7 @@ def require_server() -> None:
             )
 
 
-def _flush(flow_run_id: Any) -> None:
+def _flush(flow_run_id: Any, wait_for_task_runs: bool) -> None:
     """Task runs are recorded after the fact, and a server that is stopped at once drops them."""
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
@@ -82,13 +131,13 @@ def _flush(flow_run_id: Any) -> None:
 
     deadline = time.monotonic() + _FLUSH_SECONDS
     with suppress(Exception), get_client(sync_client=True) as client:  # History is worth a wait, never a failure.
-        APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
-        EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
+        APILogWorker.drain_all()
+        EventsWorker.drain_all()
         of_this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
         # They are recorded in order, so the last few stand for all.
         last = set(last_task_runs)
         among_them = TaskRunFilter.model_validate({"id": {"any_": list(last)}})
-        while last and time.monotonic() < deadline:
+        while wait_for_task_runs and last and time.monotonic() < deadline:
             runs = client.read_task_runs(flow_run_filter=of_this_run, task_run_filter=among_them)
             if sum(bool(run.state and run.state.is_final()) for run in runs) == len(last):
                 return

@@ -1,44 +1,131 @@
-"""What all tasks share. The disk decides what is done, so Prefect caches nothing."""
+"""How every task is run. The disk decides what is done, so Prefect caches nothing."""
 
+import contextvars
+import logging
+import threading
 from collections import deque
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from prefect import Task, task
+from prefect import State, Task, allow_failure, task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
+from prefect.context import TaskRunContext
+from prefect.states import Cancelled
 
-from regraft.errors import BusyError, TransientError
+from regraft.errors import BusyError, RegraftError, StoppedError, TransientError
 
-Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+log = logging.getLogger(__name__)
 last_task_runs: deque[str] = deque(maxlen=20)  # Their ids: an embedded server is not stopped until it has them.
 
 
-def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
-    error = state.result(raise_on_failure=False)
+class Retries(NamedTuple):
+    """A task is retried after a transient error, and after no other: once for each of these waits."""
+
+    delays: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, count: int, cooldown: float) -> "Retries":
+        return cls((cooldown,) * count)
+
+
+NO_RETRIES = Retries()
+OUTAGE = Retries((1, 2, 4, 8, 16, 32))  # For reading the inputs and ROOT, on which all else waits.
+
+
+@dataclass(frozen=True)
+class Ended(Generic[Result]):
+    """A task run that is over. Given as another's `after`, it makes an edge in the graph."""
+
+    state: State[Any] | None
+    value: Result | None = None
+    error: BaseException | None = None
+
+    def result(self) -> Result:
+        if self.error:
+            raise self.error
+        return self.value  # type: ignore[return-value]
+
+
+def submit(
+    name: str, work: Callable[[], Result], after: Iterable[Ended[Any]] = (), retries: Retries = NO_RETRIES, of: str = ""
+) -> "Future[Ended[Result]]":
+    """Starts the task `name`, for the checkpoint `of`.
+
+    Unlike Prefect's own threads, its does not keep the process alive: a task that waits to retry cannot be woken.
+    """
+    future: Future[Ended[Result]] = Future()
+    upstream = [each.state for each in after if each.state]
+
+    def run() -> None:
+        try:
+            future.set_result(run_task(name, f"{name} {of}".strip(), work, upstream, retries))
+        except BaseException as error:
+            future.set_result(Ended(None, error=error))
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future
+
+
+def call(
+    name: str, work: Callable[[], Result], after: Iterable[Ended[Any]] = (), retries: Retries = NO_RETRIES
+) -> Ended[Result]:
+    """Waits for it, and raises what it raised."""
+    ended = submit(name, work, after, retries).result()
+    ended.result()
+    return ended
+
+
+def run_task(
+    name: str, label: str, work: Callable[[], Result], upstream: list[State[Any]], retries: Retries
+) -> Ended[Result]:
+    last: list[Ended[Result]] = []  # Kept from Prefect, which would walk through a large value, and keep it.
+
+    def one_attempt() -> State[Any] | None:
+        running = TaskRunContext.get()
+        assert running
+        try:
+            last[:] = [Ended(None, work())]
+        except StoppedError as error:
+            last[:] = [Ended(None, error=error)]
+            return Cancelled(message=str(error))
+        except Exception as error:
+            last[:] = [Ended(None, error=error)]
+            if _is_transient(error) and (delays := retries.delays[running.task_run.run_count - 1 :]):
+                log.warning("%s is tried again in %g s: %s", label, delays[0], error)
+            elif not isinstance(error, RegraftError):
+                log.exception("%s met a bug", label)
+            raise
+        finally:
+            last_task_runs.append(str(running.task_run.id))
+        return None
+
+    wait_for = [allow_failure(state) for state in upstream if state.is_completed() or state.is_failed()]
+    state = _task(name, retries)(label, one_attempt, wait_for=wait_for, return_state=True)
+    return Ended(state, last[0].value, last[0].error)
+
+
+@cache
+def _task(name: str, retries: Retries) -> Task[Any, Any]:
+    def run(label: str, attempt: Callable[[], object]) -> object:
+        return attempt()
+
+    made = task(
+        name=name,
+        task_run_name="{label}",
+        retries=len(retries.delays),
+        retry_delay_seconds=list(retries.delays) or None,
+        retry_condition_fn=lambda _task, _run, state: _is_transient(state.result(raise_on_failure=False)),
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )(run)
+    made.task_key = f"regraft-{name}"  # It would be the function's, which all share.
+    return made
+
+
+def _is_transient(error: object) -> bool:
     return isinstance(error, TransientError) and not isinstance(error, BusyError)
-
-
-def step(run_name: str, retries: int = 0) -> Callable[[Callable[Parameters, Result]], Task[Parameters, Result]]:
-    """A task that is retried after a transient error, and after no other."""
-
-    def decorate(function: Callable[Parameters, Result]) -> Task[Parameters, Result]:
-        @wraps(function)
-        def noted(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-            try:
-                return function(*arguments, **options)
-            finally:
-                last_task_runs.append(task_run.id)
-
-        return task(
-            task_run_name=run_name,
-            retries=retries,
-            retry_condition_fn=_is_transient,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-        )(noted)
-
-    return decorate

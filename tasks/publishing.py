@@ -1,78 +1,78 @@
 """restore and release, and a merge's check of its destinations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from regraft.config import RunConfig
-from regraft.errors import RegraftError, StoppedError, UnfinishedError, together
+from regraft.errors import RegraftError, StoppedError, UnfinishedError, explained, explaining_os_errors, together
 from regraft.formatting import few
-from regraft.launch.fingerprint import run_fingerprint
-from regraft.merging.outcome import uploads_left
-from regraft.process.calls import call_in_child
 from regraft.publish import backup, release
 from regraft.publish.wiping import HeldBackError, why_undo_ends
-from regraft.tasks.policy import step
-from regraft.tasks.run import Run
+from regraft.stages.context import RunContext
+from regraft.stages.scanning import uploads_left
+from regraft.stages.stage import Stage
+from regraft.tasks.policy import Ended, call
+from regraft.tasks.run import FlowReporter
+from regraft.tasks.stages import outage_retries, usual_retries
 
 
-@step("check destinations")
-def check_destinations(run: Run) -> None:
-    for url in run.work.publishing.destinations:
-        call_in_child(url, partial(run.work.sender.check, url), run.work.stop)
+def check_destinations(context: RunContext) -> Ended[None]:
+    def check() -> None:
+        for url in context.publish.destinations:
+            context.pool.call(url, partial(context.sender.check, url))
+
+    return call("check destinations", check, retries=outage_retries(context))
 
 
-@step("restore")
-def restore(run: Run) -> str | None:
-    return call_in_child("restore", partial(backup.restore, run.work.sender), run.work.stop)
-
-
-def restored(run: Run, config: RunConfig) -> bool:
-    """Whether the backup was ahead of the disk, and has been fetched."""
-    if config.train.node_rank or not config.publish.destinations:
-        return False
-    run.work.traits = run_fingerprint(config.job())
-    return run.with_retries(restore)() is not None
-
-
-@step("release")
-def release_machine(run: Run, top: Path, trained_here: bool, last_words: Callable[[], None]) -> None:
-    if left := uploads_left(run.work, run.work.scan()):
-        raise HeldBackError(f"{few(left)} is not done")
-    release.release(run.work.sender, top, trained_here, last_words)
+def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
+    """Its result names the checkpoint that was fetched, if the backup was ahead of the disk."""
+    fetch = partial(context.pool.call, "restore", partial(backup.restore, context.sender))
+    return call("restore", fetch, [after], usual_retries(context))
 
 
 @contextmanager
-def releasing(run: Run, top: Path, *, trained_here: bool, allowed: bool = True) -> Iterator[None]:
-    """Releases the machine after the body, even if that failed. Not if it was stopped: someone is at the machine."""
+def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed: bool = True) -> Iterator[None]:
+    """Releases the machine after the body, however that failed. Not if it was stopped: someone is at the machine."""
     run.release_pending &= allowed
     if not run.release_pending:
         yield
         return
-    release.release_commands(run.work.publishing)
+    release.release_commands(run.context.publish)
     errors: list[BaseException] = []
     try:
         yield
-    except StoppedError:
-        raise
-    except RegraftError as error:
-        errors.append(error)
+    except Exception as error:
+        if isinstance(error, StoppedError) or run.has_failed_preflight:
+            raise
+        errors.append(explained(error, top) if isinstance(error, OSError) else error)
+    context = run.context
 
     def last_words() -> None:
-        ending = why_undo_ends(run.work.sender, top)
+        if context.pool.stop.is_set():
+            raise StoppedError("the run was stopped")
+        ending = why_undo_ends(context.sender, top)
         run.notify(next(iter(errors), None), "The machine is being released" + (f"; {ending}." if ending else "."))
-        run.reporter.event("machine.releasing", run.work.root)
-        run.reporter.flush()
+        run.outbox.event("machine.releasing", context.root)
+        run.outbox.logs()
+        run.outbox.flush()
+        run.notifications.flush()
+
+    def release_machine() -> None:
+        with explaining_os_errors(context.root):
+            if left := uploads_left(context, stages):
+                raise HeldBackError(f"{few(left)} is not done")
+            release.release(context.sender, top, context.mode == "training", last_words)
 
     try:
-        run.with_retries(release_machine)(top, trained_here, last_words)
+        call("release", release_machine, run.leaves.values(), usual_retries(context))
     except RegraftError as error:
-        run.reporter.event("release.held", run.work.root, reason=str(error))
+        run.outbox.event("release.held", context.root, reason=str(error))
         kind = UnfinishedError if isinstance(error, HeldBackError) else RegraftError
         errors.append(kind(f"the machine was not released: {str(error).rstrip('.')}."))
     else:
-        run.release_pending, run.has_said_goodbye = False, True
+        run.release_pending, run.has_notified = False, True
         run.summary += "; the machine is released"
     if errors:
         raise together(errors)

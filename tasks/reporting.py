@@ -2,10 +2,14 @@
 
 import contextvars
 import logging
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
 
@@ -16,27 +20,33 @@ from prefect.artifacts import (
     create_table_artifact,
     update_progress_artifact,
 )
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.exceptions import MissingContextError
 from prefect.logging.handlers import APILogHandler
+from prefect.utilities.urls import url_for
 
 from regraft.errors import RegraftError
+from regraft.masking import masked, secret_values
+from regraft.tasks.ending import watching_terminal
 
 _LONGEST_LINE = 10_000
 _CLOSING_SECONDS = 30
+_OURS = {"from_regraft": True}
 
 log = logging.getLogger(__name__)
 
 
-class Reporter:
+class Outbox:
     """Makes its calls in order, on one thread. Of several that wait under one name, only the newest is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = 10) -> None:
+        """`patience` is how long one call may take before nobody waits for the rest."""
+        self._patience, self._busy_since = patience, math.inf
         self._names: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._calls: dict[object, tuple[contextvars.Context, Callable[[], object]]] = {}
         self._progress_ids: dict[str, UUID] = {}
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._serve, daemon=True).start()
 
     def later(self, name: object, call: Callable[[], object]) -> None:
         self._calls[name] = (contextvars.copy_context(), call)
@@ -62,38 +72,44 @@ class Reporter:
         resource = {"prefect.resource.id": f"regraft.folder.{path}", "prefect.resource.name": str(path)}
         self.later(object(), lambda: emit_event(f"regraft.{event}", resource, payload=payload))
 
+    def logs(self) -> None:
+        self.later("logs", APILogHandler().flush)
+
     def flush(self) -> None:
         """Waits, within reason, until all that has been said has left this machine."""
         sent = threading.Event()
-        self.later(object(), APILogHandler().flush)
         self.later(object(), sent.set)
-        sent.wait(_CLOSING_SECONDS)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while not sent.wait(0.1) and time.monotonic() < min(deadline, self._busy_since + self._patience):
+            pass
 
     def close(self) -> None:
+        self.flush()
         self._names.put(None)
-        self._thread.join(_CLOSING_SECONDS)
 
     def _serve(self) -> None:
         while (name := self._names.get()) is not None:
             if waiting := self._calls.pop(name, None):
-                context, call = waiting
+                (context, call), self._busy_since = waiting, time.monotonic()
                 try:
                     context.run(call)
                 except Exception as error:  # Its text could hold a webhook's secret address.
                     log.warning("a report could not be sent (%s). The work goes on", type(error).__name__)
+                self._busy_since = math.inf
 
 
 class _ToPrefect(logging.Handler):
     def __init__(self, fallback: Any) -> None:
         super().__init__()
-        self._fallback = fallback
+        self._fallback, self._secrets = fallback, secret_values()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             logger = get_run_logger()
         except MissingContextError:
             logger = self._fallback
-        logger.log(record.levelno, "%s", record.getMessage()[:_LONGEST_LINE].encode(errors="replace").decode())
+        text = masked(self.format(record), self._secrets)[:_LONGEST_LINE]
+        logger.log(record.levelno, "%s", text.encode(errors="replace").decode(), extra=_OURS)
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:
@@ -105,16 +121,30 @@ def _without_our_tracebacks(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def logs_in_prefect() -> Iterator[None]:
-    """Our loggers, which carry the children's lines too, go to the current task run or flow run."""
+def recorded_in_prefect(root: Path) -> Iterator[Callable[[str], None]]:
+    """Names the flow run after ROOT, and sends it our logs, the children's too. Yields a way to log there alone."""
     for name in ("prefect.task_runs", "prefect.flow_runs"):
         logging.getLogger(name).addFilter(_without_our_tracebacks)
-    ours = logging.getLogger("regraft")
+    ours, theirs = logging.getLogger("regraft"), get_run_logger()
     before = ours.handlers, ours.propagate, ours.level
-    ours.handlers, ours.propagate = [_ToPrefect(get_run_logger())], False
+    ours.handlers, ours.propagate = [*ours.handlers, _ToPrefect(theirs)], False
     ours.setLevel(logging.INFO)
     try:
-        yield
+        _name_after(root)
+        yield partial(theirs.info, "%s", extra=_OURS)
     finally:
         ours.handlers, ours.propagate = before[:2]
         ours.setLevel(before[2])
+
+
+def _name_after(root: Path) -> None:
+    """Not by Prefect's `tags`, which tasks inherit: each would ask the server for a slot, and need it to be up."""
+    context = FlowRunContext.get()
+    assert context
+    assert context.flow_run
+    flow_run, prefix = context.flow_run, f"{root.name}: "
+    name, tags = prefix + flow_run.name.removeprefix(prefix), [*dict.fromkeys([*flow_run.tags, f"root:{root}"])]
+    with suppress(Exception):  # A name is not worth a failure.
+        context.client.update_flow_run(flow_run.id, name=name, tags=tags)
+    if terminal := watching_terminal.get():
+        terminal.started(url_for(flow_run))

@@ -1,22 +1,27 @@
 """What every flow run is wrapped in: reporting, and an end that leaves no child behind."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from regraft.config import MergeConfig
-from regraft.errors import RegraftError, UnfinishedError, explaining_os_errors
-from regraft.evaluate.suite import EvalSuite
-from regraft.merging.outcome import table
-from regraft.merging.work import Work
-from regraft.retention.settings import RetentionSettings
-from regraft.rundir.scan import CheckpointStatus
+from regraft.errors import BusyError, RegraftError, UnfinishedError, explaining_os_errors
+from regraft.masking import masked
+from regraft.process.pool import Pool
+from regraft.rundir.markers import lock_in
+from regraft.stages.context import RunContext
+from regraft.stages.schedule import Outcomes
+from regraft.stages.stage import Snapshot
+from regraft.stages.summary import table
 from regraft.tasks.blocks import load_blocks, secrets_in_environment
-from regraft.tasks.reporting import Reporter, logs_in_prefect
+from regraft.tasks.policy import Ended
+from regraft.tasks.reporting import Outbox, recorded_in_prefect
 
 _TABLE_SECONDS = 60
 STILL_BILLED = "The machine was not released, and goes on costing money."
@@ -24,62 +29,71 @@ STILL_BILLED = "The machine was not released, and goes on costing money."
 log = logging.getLogger(__name__)
 
 
-class Run:
-    """Not a dataclass, so that Prefect hands it to tasks as it is, and does not walk through it."""
+class FlowReporter:
+    """What one flow run has to tell: its summary, its table of checkpoints, and its notification."""
 
-    def __init__(self, flow_name: str, work: Work, blocks: list[Any]) -> None:
-        self.work = work
-        self.reporter = Reporter()
+    def __init__(self, flow_name: str, context: RunContext, blocks: list[Any]) -> None:
+        self.context = context
+        self.outbox, self.notifications = Outbox(), Outbox(patience=30)  # A dead server delays no notification.
+        self.wake = threading.Event()  # Set when it is worth looking at ROOT again.
+        self.leaves: dict[str, Ended[Any]] = {}  # The latest run of each task: what the report and the release follow.
         self.summary = ""
-        self.should_notify = True  # False for a scheduled merge that found nothing to do.
-        self.release_pending = bool(work.publishing.release)
-        self.has_said_goodbye = False  # The notification went out ahead of the release.
+        self.should_notify = context.mode != "scheduled"  # A scheduled merge that found nothing to do says nothing.
+        self.release_pending = bool(context.publish.release) and context.mode != "scheduled"
+        self.has_failed_preflight = False
+        self.has_notified = False  # It does so ahead of a release.
         self._flow_name, self._blocks = flow_name, blocks
         self._table: list[dict[str, str]] = []
-        self._table_sent = time.monotonic()
-
-    def with_retries(self, task: Any) -> Any:
-        settings = self.work.settings
-        retrying = task.with_options(retries=settings.retries, retry_delay_seconds=settings.retry_cooldown_seconds)
-        return partial(retrying, self)
+        self._table_made = time.monotonic()
 
     def notify(self, error: BaseException | None, postscript: str = "") -> None:
         is_failure = isinstance(error, Exception) and not isinstance(error, UnfinishedError)
         verdict = "finished" if error is None else "failed" if is_failure else "is unfinished"
-        subject = f"regraft {self._flow_name} {verdict}: {self.work.root}"
+        subject = f"regraft {self._flow_name} {verdict}: {self.context.root}"
         text = self.summary if error is None else str(error) if isinstance(error, RegraftError) else repr(error)
+        body = masked(f"{text or subject}\n{postscript}".strip())
         for block in self._blocks:
-            self.reporter.later(object(), partial(block.notify, f"{text or subject}\n{postscript}".strip(), subject))
+            self.notifications.later(object(), partial(block.notify, body, subject))
 
-    def show_checkpoints(
-        self, statuses: list[CheckpointStatus], failures: dict[str, str], *, final: bool = False
-    ) -> None:
+    def show_checkpoints(self, snapshot: Snapshot, outcomes: Outcomes, *, final: bool = False) -> None:
         """Each sending is a new artifact, so a long watch sends one only now and then, and only if it differs."""
-        if final or time.monotonic() - self._table_sent > _TABLE_SECONDS:
-            rows = table(self.work, statuses, failures)
+        if final or time.monotonic() - self._table_made > _TABLE_SECONDS:
+            rows, self._table_made = table(snapshot, outcomes), time.monotonic()
             if rows and rows != self._table:
-                self._table, self._table_sent = rows, time.monotonic()
-                self.reporter.table("checkpoints", rows, "Checkpoints")
+                self._table = rows
+                self.outbox.table("checkpoints", rows, "Checkpoints")
 
 
 @contextmanager
-def running(
-    flow_name: str, root: Path, config: MergeConfig, retention: RetentionSettings | None, suite: EvalSuite | None
-) -> Iterator[Run]:
-    with logs_in_prefect(), secrets_in_environment(config.publish.secrets):
-        work = Work(root, None, config.graft, config.merge, retention, suite, config.publish)
-        run, error = Run(flow_name, work, load_blocks(config.notify)), None
+def running(flow_name: str, config: MergeConfig, context: RunContext) -> Iterator[FlowReporter]:
+    with recorded_in_prefect(context.root) as record, secrets_in_environment(config.publish.secrets):
+        pool = Pool(config.merge.python_bin, config.merge.nice)
+        run, error = FlowReporter(flow_name, replace(context, pool=pool), load_blocks(config.notify)), None
         try:
-            with explaining_os_errors(root):
+            with explaining_os_errors(context.root):
                 yield run
+            record(run.summary)
         except BaseException as raised:
             error = raised
             raise
         finally:
-            # A cancel reaches only the flow's own thread: the tasks learn of it here.
-            work.end()
+            pool.close()  # A cancel reaches only the flow's own thread: the tasks learn of it here.
             if run.release_pending:
                 log.warning("%s", STILL_BILLED)
-            if (run.should_notify or error) and not run.has_said_goodbye:
-                run.notify(error, STILL_BILLED * run.release_pending)
-            run.reporter.close()
+            if (run.should_notify or error) and not run.has_notified:
+                run.notify(error, STILL_BILLED if run.release_pending else "")
+            run.outbox.close()
+            run.notifications.close()
+
+
+@contextmanager
+def only_scheduled_merge(root: Path) -> Iterator[bool]:
+    """False if another scheduled merge is at work on ROOT. A lock, since Prefect's limits outlive a killed run."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_in(root, "scheduled-merge", root))
+        except BusyError:
+            log.info("the last scheduled merge is still at work, so this one does nothing")
+            yield False
+        else:
+            yield True

@@ -1,5 +1,6 @@
 """Starts Prefect's servers under our supervisor, so that none outlives us."""
 
+import os
 import sys
 import time
 import urllib.request
@@ -22,6 +23,11 @@ def api_url(port: int) -> str:
 
 def client_env(port: int) -> dict[str, str]:
     return {**_QUIET, "PREFECT_API_URL": api_url(port)}
+
+
+def spare_loopback_from_proxies() -> None:
+    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", others]))
 
 
 def embedded_command(port: int) -> Command:

@@ -1,83 +1,90 @@
 """preflight and train."""
 
+import contextvars
 import logging
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from regraft.config import RunConfig
-from regraft.errors import UnfinishedError, together
-from regraft.launch.job import Batch
-from regraft.launch.session import MOST_HALVINGS, Session, place_here
-from regraft.merging.background import Background
-from regraft.preflight.findings import Report
+from regraft.errors import StoppedError, UnfinishedError, together
+from regraft.launch.session import MOST_HALVINGS, Session
+from regraft.preflight.entry import preflight_checks
+from regraft.preflight.report import Report
 from regraft.preflight.request import PreflightRequest
-from regraft.process.calls import call_in_child
-from regraft.tasks.policy import step
-from regraft.tasks.run import Run
+from regraft.tasks.policy import Ended, Retries, call, submit
+from regraft.tasks.run import FlowReporter
 
 _LEVELS = {"ok": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 log = logging.getLogger(__name__)
 
 
-@step("preflight", retries=1)
-def preflight(run: Run, request: PreflightRequest) -> Report:
-    """In a child, so that the flow never holds torch's memory."""
-    report = call_in_child("preflight", request.check, run.work.stop)
-    for finding in report.findings:
-        log.log(_LEVELS[finding.level], "%s", finding)
-    run.reporter.table("preflight", [vars(finding) for finding in report.findings], "Preflight")
-    report.raise_if_failed()
-    return report
+def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ended[Any]] = ()) -> Ended[Report]:
+    def check() -> Report:
+        report = run.context.pool.call("preflight", partial(preflight_checks, request))  # The flow never holds torch.
+        for finding in report.findings:
+            log.log(_LEVELS[finding.level], "%s", finding)
+        run.outbox.table("preflight", [vars(finding) for finding in report.findings], "Preflight")
+        report.raise_if_failed()
+        return report
 
-
-@step("train")
-def train(run: Run, session: Session) -> str:
-    with run.work.counted_child():
-        return session.train()
+    run.has_failed_preflight = True
+    checked = call("preflight", check, after, Retries.of(1, 0))
+    run.has_failed_preflight, run.leaves = False, {"preflight": checked}
+    return checked
 
 
 @contextmanager
-def training(run: Run, config: RunConfig, batch: Batch, restart: bool) -> Iterator[Background]:
-    """Trains in the background. Whatever goes wrong in the body, the trainer is left to finish."""
+def training(
+    run: FlowReporter, config: RunConfig, checked: Ended[Report], restart: bool
+) -> Iterator[Callable[[], bool]]:
+    """Trains beside the body, which can ask whether that goes on. Whatever fails there, the trainer finishes."""
+    pool, settings = run.context.pool, config.train
 
     def show_progress(share: float, summary: str) -> None:
         log.info("progress: %s", summary)
-        run.reporter.progress("training", share, summary)
+        run.outbox.progress("training", share, summary)
 
-    work, settings = run.work, config.train
-    session = Session(config.job(), batch, work.stop, work.wake.set, show_progress)
-    work.trainers_gpus = frozenset(gpu.uuid for gpu in place_here(config.job()).gpus)
-    # The session counts the failures itself, because running out of memory is not one of them.
-    task = train.with_options(
-        retries=settings.retries + MOST_HALVINGS, retry_delay_seconds=settings.retry_cooldown_seconds
-    )
-    with session.claiming(config.for_run_file(), restart):
-        trainer = Background(partial(_train_and_tell, run, partial(task, run, session)), work.wake)
-        errors: list[BaseException] = []
+    def train() -> str:
         try:
+            with pool.counted():
+                return session.train()
+        except UnfinishedError as error:
+            raise StoppedError(str(error)) if pool.stop.is_set() else error from None
+
+    def tell(ended: Ended[str]) -> None:
+        outcome = "unfinished" if isinstance(ended.error, UnfinishedError) else "failed" if ended.error else "finished"
+        detail = str(ended.error or ended.value)
+        log.log(logging.ERROR if outcome == "failed" else logging.INFO, "%s", detail)
+        run.outbox.event("training.ended", run.context.root, outcome=outcome, detail=detail)
+        told.set()
+        run.wake.set()
+
+    session, told = (
+        Session(config.job(), checked.result().batch, pool.stop, run.wake.set, show_progress),
+        threading.Event(),
+    )
+    # The session tells Prefect which failures to retry, because running out of memory is not counted among them.
+    retries = Retries.of(settings.retries + MOST_HALVINGS, settings.retry_cooldown_seconds)
+    errors: list[BaseException] = []
+    with session.claiming(config.for_run_file(), restart):
+        try:
+            trainer, context = submit("train", train, [checked], retries), contextvars.copy_context()
+            trainer.add_done_callback(lambda future: context.run(tell, future.result()))
             try:
-                yield trainer
+                yield lambda: not told.is_set()
             except Exception as error:
                 errors.append(error)
-                if not trainer.done:
+                if not told.is_set():
                     log.error("grafting has stopped, and training goes on: %s", error)
-            trainer.wait()
-        finally:
-            work.end()  # While we still hold the trainer's lock.
-    if errors := [error for error in (trainer.error, *errors) if error]:
+            told.wait()
+        except BaseException:
+            pool.close()  # While we still hold the trainer's lock.
+            raise
+    run.leaves["train"] = trained = trainer.result()
+    if errors := [error for error in (trained.error, *errors) if error]:
         raise together(errors)
-    run.summary = "; ".join(filter(None, (trainer.result, run.summary)))
-
-
-def _train_and_tell(run: Run, attempts: Callable[[], str]) -> str:
-    try:
-        summary = attempts()
-    except Exception as error:
-        outcome = "unfinished" if isinstance(error, UnfinishedError) else "failed"
-        run.reporter.event("training.ended", run.work.root, outcome=outcome, detail=str(error))
-        raise
-    log.info("%s", summary)
-    run.reporter.event("training.ended", run.work.root, outcome="finished", detail=summary)
-    return summary
+    run.summary = "; ".join(filter(None, (trained.value, run.summary)))

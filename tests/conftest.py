@@ -14,23 +14,18 @@ from hypothesis import settings
 
 from regraft.cli import main
 from regraft.cli.variables import MERGE_VARIABLES
-from regraft.config import assignment, load_run_config, overlay
+from regraft.config import MergeConfig, assignment, load_run_config, overlay
 from regraft.errors import TransientError
-from regraft.evaluate.settings import EvaluateSettings
-from regraft.evaluate.suite import EvalSuite
-from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.launch.backends import backend_of
 from regraft.launch.session import Session
-from regraft.merging.outcome import conclude
-from regraft.merging.settings import MergeSettings
-from regraft.merging.watcher import Steps, Watcher
-from regraft.merging.work import Work
+from regraft.process.pool import Pool
 from regraft.process.ports import free_port
-from regraft.publish.settings import PublishSettings
-from regraft.retention.settings import RetentionSettings
+from regraft.stages.graft import Graft
 from regraft.tasks.servers import api_url, full_command, serving
 from tests.support.commands import REPOSITORY, Started
 from tests.support.models import WORDS, add_checkpoint, make_family
 from tests.support.nvml import pynvml
+from tests.support.without_prefect import unplug
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -149,35 +144,28 @@ def cli(capsys):
 
 @pytest.fixture
 def merge(root, family):
-    """The merge flow's loop and its child processes, without Prefect."""
+    """Runs the merge flow in this process, and returns the names of the checkpoints that it grafted."""
 
-    def run(
-        mode="once",
-        retention=None,
-        graft=None,
-        evaluate=None,
-        model=None,
-        publish=None,
-        before_graft=lambda checkpoint: None,
-        redo_final=False,
-        root=root,
-        **settings,
-    ):
-        retention = None if retention is None else RetentionSettings(**retention)
-        suite = None if evaluate is None else EvalSuite.of(EvaluateSettings(**evaluate), root=root)
-        work = Work(root, None, GraftSettings(**graft or {}), MergeSettings(**settings), retention, suite)
-        work.publishing, work.redo_final = PublishSettings.model_validate(publish or {}), redo_final
-        work.prepare(ModelSettings.model_validate(model or family.pair))
+    def run(mode="once", *, model=None, before_graft=None, redo_final=False, root=root, children=False, **settings):
+        sections = {key: settings.pop(key) for key in ("retention", "graft", "evaluate", "publish") if key in settings}
+        given = {key: value for key, value in sections.items() if value is not None}
+        config = MergeConfig.model_validate({**given, "model": model or family.pair, "merge": settings})
+        grafted, graft = [], Graft.run
 
-        def graft_and_verify(checkpoint):
-            before_graft(checkpoint)
-            if work.graft(checkpoint):
-                work.verify(checkpoint)
+        def noting(stage, context, action, progress):
+            if before_graft:
+                before_graft(action.status.checkpoint)
+            if done := graft(stage, context, action, progress):
+                grafted.append(action.name)
+            return done
 
-        watcher = Watcher(work, Steps(graft_and_verify, work.clean_up, work.evaluate, work.publish, work.back_up), mode)
-        watcher.run()
-        conclude(work, watcher, mode)
-        return list(work.seconds)
+        with pytest.MonkeyPatch.context() as patch:
+            flow = unplug(patch.setattr)
+            patch.setattr(Graft, "run", noting)
+            if children:
+                patch.setattr("regraft.tasks.run.Pool", Pool)
+            flow(str(root), config=config, watch=mode == "watch", scheduled=mode == "scheduled", redo_final=redo_final)
+        return grafted
 
     return run
 
@@ -228,7 +216,7 @@ def train():
     def run(path, stop=None, restart=False, on_progress=lambda share, summary: None):
         settings = load_run_config(path)
         job = settings.job()
-        session = Session(job, job.batch, stop or threading.Event(), lambda: None, on_progress)
+        session = Session(job, backend_of(job).batch, stop or threading.Event(), lambda: None, on_progress)
         with session.claiming(settings.for_run_file(), restart):
             while True:
                 try:

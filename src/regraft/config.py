@@ -1,7 +1,9 @@
 """Reads a config. Only composes the settings models that each package owns."""
 
 import copy
+import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
@@ -13,17 +15,20 @@ from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.evaluate.suite import EvalSuite
 from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.launch.backends import backend_for, backend_of
 from regraft.launch.job import Job
 from regraft.launch.settings import TrainSettings
-from regraft.merging.settings import MergeSettings
 from regraft.preflight.request import PreflightRequest
 from regraft.preflight.settings import PreflightSettings
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import Keep, RetentionSettings
-from regraft.rundir.run_file import RUN_FILE, read_run_settings
+from regraft.rundir.run_file import MERGE_FILE, RUN_FILE, read_merge_settings, read_run_settings
 from regraft.settings import LocalPath, Settings
+from regraft.stages.context import Mode, RunContext
+from regraft.stages.settings import MergeSettings
 from regraft.training.settings import DataSettings
 
+log = logging.getLogger(__name__)
 Layer = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -53,6 +58,11 @@ class MergeConfig(Settings):
             return None
         return EvalSuite.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
 
+    def merge_context(self, root: Path, mode: Mode) -> RunContext:
+        return RunContext(
+            root, mode, self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish
+        )
+
 
 class RunConfig(MergeConfig):
     output_dir: LocalPath
@@ -65,23 +75,17 @@ class RunConfig(MergeConfig):
     def _has_what_training_needs(self) -> Self:
         if self.clash:
             raise ValueError(self.clash)
-        if self.train.is_megatron:
-            return self
-        if self.model.base is None:
-            raise ValueError("model.base is missing: name the model to train")
-        if self.data is None and self.train.script is None:
-            raise ValueError("data.train is missing: name the data, or your own trainer as train.script")
+        backend_for(self.train).validate(self.model, self.data, self.train)
         return self
 
     def job(self) -> Job:
-        root, train = Path(self.output_dir), self.train
-        if train.is_megatron:
-            root = root / "checkpoint" / train.megatron.run_name(int(train.processes) * train.nodes)
-        return Job(root, self.model, self.data, self.train)
+        return Job(
+            backend_for(self.train).root_in(Path(self.output_dir), self.train), self.model, self.data, self.train
+        )
 
     def retention_in_force(self) -> RetentionSettings | None:
         """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""
-        limit = 0 if self.train.script else int(self.job().number("save_total_limit"))
+        limit = 0 if backend_for(self.train).obeys_save_total_limit else int(self.job().number("save_total_limit"))
         if limit < 1 or (self.retention is None and self.model.grafts):
             return self.retention
         retention = self.retention or RetentionSettings()
@@ -92,7 +96,7 @@ class RunConfig(MergeConfig):
     def preflight_request(self, restart: bool = False, *, graft: bool = True) -> PreflightRequest:
         """With `graft` off, checkpoints that a later merge will want are not pruned."""
         retention = self.retention_in_force() if graft or not self.model.grafts else None
-        converts = graft and (self.model.grafts or self.train.is_megatron)
+        converts = graft and (self.model.grafts or backend_for(self.train).needs_export)
         return PreflightRequest(
             self.job(),
             self.preflight,
@@ -102,6 +106,13 @@ class RunConfig(MergeConfig):
             self.suite(self.job().root) if converts else None,
             self.publish,
         )
+
+    def context(self, request: PreflightRequest) -> RunContext:
+        gpus: frozenset[str] = frozenset()
+        with suppress(UsageError):  # Preflight reports it.
+            gpus = frozenset(gpu.uuid for gpu in backend_of(request.job).place().gpus)
+        sections = self.model, self.graft, self.merge, request.retention, request.suite, self.publish
+        return RunContext(request.job.root, "training", *sections, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
         return self.model_copy(update={"retention": self.retention_in_force()}).model_dump(mode="json")
@@ -135,12 +146,16 @@ def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
 
 
 def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
-    """The settings of the run that was started in ROOT, if any, under `layers`."""
-    stored = {key: value for key, value in read_run_settings(root).items() if key in MergeConfig.model_fields}
-    try:
-        settings = validated(MergeConfig, stored, root, root / RUN_FILE).model_dump()
-    except UsageError as error:
-        raise InputError(str(error)) from None
+    """What ROOT remembers, under `layers`: its run's settings and, unless they name inputs, the last merge's."""
+    layers = list(layers)
+    settings = _stored(root / RUN_FILE, read_run_settings(root)).model_dump()
+    names_inputs = any(isinstance(each.get("model"), dict) and any(each["model"].values()) for each in layers)
+    if not names_inputs and (remembered := read_merge_settings(root)):
+        last = _stored(root / MERGE_FILE, remembered)
+        if settings | (theirs := last.model_dump(include={*remembered})) != settings:
+            named = last.model.model_dump(exclude_none=True) | last.graft.model_dump(exclude_defaults=True)
+            log.info("as in the last merge: %s", ", ".join(f"{key} {value}" for key, value in named.items()))
+        settings |= theirs
     settings["publish"]["release"] = None  # That was for the command that trained, and for its machine.
     for layer in layers:
         # Naming one source of the residual sets the other aside.
@@ -154,6 +169,14 @@ def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
     if config.clash:
         raise UsageError(f"{config.clash}.")
     return config
+
+
+def _stored(path: Path, settings: Layer) -> MergeConfig:
+    try:
+        ours = {key: value for key, value in settings.items() if key in MergeConfig.model_fields}
+        return validated(MergeConfig, ours, path.parent, path)
+    except UsageError as error:
+        raise InputError(str(error)) from None
 
 
 def merge_layer(path: Path) -> Layer:

@@ -47,6 +47,7 @@ class StoppedError(UnfinishedError):
     """The work was told to stop."""
 
 
+STOPPED = "stopped. Run the same command again to carry on."
 _NO_ROOM = "The disk or its quota is full: free some space and run the command again."
 _FIXES: dict[int | None, str] = {
     errno.ENOSPC: _NO_ROOM,
@@ -65,8 +66,12 @@ def explaining_os_errors(subject: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
-        raise TransientError(f"{error.filename or subject}: {error.strerror or error}. {fix}") from error
+        raise explained(error, subject) from error
+
+
+def explained(error: OSError, subject: object) -> TransientError:
+    fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
+    return TransientError(f"{error.filename or subject}: {error.strerror or error}. {fix}")
 
 
 def together(errors: list[BaseException]) -> BaseException:

@@ -40,7 +40,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
 
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils import tqdm
 
     class TerminalOnlyBar(tqdm):
         def __init__(self, *args: object, **options: object) -> None:

@@ -5,9 +5,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationInfo,
+    model_validator,
+)
 
 from regraft import hub
+from regraft.masking import masked_words
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
@@ -67,3 +76,5 @@ def _data_path(name: str, info: ValidationInfo) -> str:
 DataPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_data_path)]
 LocalPath = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
 PathOrHubId = Annotated[str, BeforeValidator(as_text), AfterValidator(_absolute_or_hub_id)]
+# A command's words. As JSON, which is how they are stored and how Prefect shows them, they hold no secret.
+Arguments = Annotated[list[str], PlainSerializer(masked_words, list[str], when_used="json")]

@@ -35,7 +35,7 @@ def test_the_wheel_carries_the_flows_inside_the_package(tmp_path):
         shutil.copy(REPOSITORY / name, tmp_path)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
     names = zipfile.ZipFile(next((tmp_path / "dist").iterdir())).namelist()
-    assert {"regraft/flows/merge.py", "regraft/tasks/merging.py", "regraft/prefect.yaml"} <= set(names)
+    assert {"regraft/flows/merge.py", "regraft/tasks/driver.py", "regraft/prefect.yaml"} <= set(names)
     assert all(name.startswith("regraft") for name in names)
 
 

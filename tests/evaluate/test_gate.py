@@ -1,12 +1,10 @@
 import json
-import threading
 
 import pytest
 import torch
 
 from regraft import RegraftError, verify_output
 from regraft.evaluate.verdicts import gate_failures
-from regraft.merging.work import Work
 from regraft.rundir.scores import Measure, Sample, read_scores, write_scores
 from tests.support import api
 from tests.support.browser import browser_page
@@ -14,18 +12,6 @@ from tests.support.models import assert_same, rewrite, snapshot, weights
 
 QUICK = {"quick": True, "device": "cpu"}
 HOSTILE = '<img src=x onerror="document.title=1"> $x^$ **bold**'
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """Spares each evaluation the import of torch. The flow's test has real children."""
-    loading = threading.Lock()  # transformers sets torch's default dtype while it loads.
-
-    def call_here(self, subject, call, progress=None, caller=None):
-        with loading:
-            return call()
-
-    monkeypatch.setattr(Work, "_call", call_here)
 
 
 @pytest.fixture
@@ -49,12 +35,12 @@ def test_a_damaged_residual_is_stopped_by_the_gate_and_its_checkpoints_survive(f
     assert set(states(root).values()) == {"gated"}
     assert not (root / "best").exists()
     assert "No graft passes the gate" in (root / "report.html").read_text()
-    run = api.flow_run(server, output)
+    run = api.flow_run(server, root)
     assert "scores" in {each["key"] for each in api.artifacts(server, run, "table")}
     assert api.artifacts(server, run, "image")
 
 
-def test_scores_pick_the_best_link_and_retentions_best(in_this_process, merge, root, family, domain, states):
+def test_scores_pick_the_best_link_and_retentions_best(merge, root, family, domain, states):
     rewrite(root / "checkpoint-10", lambda t: t["lm_head.weight"].mul_(20))
     rewrite(root / "checkpoint-100", lambda t: t["lm_head.weight"].mul_(10))
     merge(evaluate=QUICK | {"domain": domain, "gate": {}}, retention={"checkpoints": {"best": 1}})
@@ -64,7 +50,7 @@ def test_scores_pick_the_best_link_and_retentions_best(in_this_process, merge, r
     assert (moved["training"]["0"], moved["residual"]["1"]) == pytest.approx((0.05, 0.1), rel=0.1)
 
 
-def test_a_changed_gate_is_applied_without_scoring_again(in_this_process, merge, root, states, caplog):
+def test_a_changed_gate_is_applied_without_scoring_again(merge, root, states, caplog):
     with pytest.raises(RegraftError, match="3 failed"):
         merge(evaluate=QUICK | {"gate": {"max": {"general_loss": 0.1}}}, retention={})
     caplog.set_level("INFO")
@@ -74,7 +60,7 @@ def test_a_changed_gate_is_applied_without_scoring_again(in_this_process, merge,
     assert list(states(root).values()) == ["final", "final", "grafted"]
 
 
-def test_a_gate_that_is_still_to_come_holds_the_source(in_this_process, merge, root, cli):
+def test_a_gate_that_is_still_to_come_holds_the_source(merge, root, cli):
     with pytest.raises(RegraftError, match="cannot use the device"):
         merge(evaluate={"quick": True, "device": "nowhere"}, retention={})
     assert "awaits the gate" in cli("clean", root)
@@ -83,7 +69,7 @@ def test_a_gate_that_is_still_to_come_holds_the_source(in_this_process, merge, r
     assert len(list(root.glob("*/optimizer.pt"))) == 1
 
 
-def test_auto_writes_only_the_winner_records_the_curve_and_is_done(in_this_process, merge, root, family, domain, cli):
+def test_auto_writes_only_the_winner_records_the_curve_and_is_done(merge, root, family, domain, cli):
     settings = {
         "evaluate": QUICK | {"domain": domain},
         "graft": {"scale": "auto", "search": {"scales": [0.5, 2], "keep": 0}},
@@ -116,7 +102,7 @@ def test_a_metric_that_is_not_measured_is_refused_before_anything_runs(cli, root
 
 
 @pytest.fixture
-def report(in_this_process, merge, root, domain, cli):
+def report(merge, root, domain, cli):
     (root / "checkpoint-10").rename(root / f"checkpoint-{HOSTILE}")
     state = {"global_step": 100, "log_history": [{"step": step, "loss": 9 / step} for step in (1, 50, 100)]}
     (root / "checkpoint-100/trainer_state.json").write_text(json.dumps(state))
@@ -155,7 +141,7 @@ def test_by_default_a_graft_whose_replies_never_stop_is_gated():
     assert "stops is 0.000" in gate_failures(None, scores(0), scores(0.6))[0]
 
 
-def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(in_this_process, merge, root, domain):
+def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(merge, root, domain):
     merge(retention={})
     search = {"scale": "auto", "search": {"scales": [0.5, 2], "keep": 0}}
     assert len(merge(evaluate=QUICK | {"domain": domain}, graft=search, redo_final=True)) == 3

@@ -39,7 +39,7 @@ def cluster(start, monkeypatch):
 
 def freeze_in_mid_graft(node):
     """Whether a graft of this node's has been caught with its weights half written."""
-    for process in node.processes("regraft.process.calls"):
+    for process in node.processes("regraft.process.pool"):
         with suppress(psutil.Error):
             process.suspend()
             if any(".regraft-new/model.safetensors" in file.path for file in process.open_files()):

@@ -50,7 +50,7 @@ def test_one_bad_checkpoint_fails_the_flow_and_stops_no_other(flow, server, root
     assert snapshot(root / "checkpoint-9") == before
     assert "Traceback" not in output
 
-    run = api.flow_run(server, output)
+    run = api.flow_run(server, root)
     assert run["state_type"] == "FAILED"
     expected = {("graft checkpoint-9", "FAILED", 1), ("verify checkpoint-100", "COMPLETED", 1)}
     wait_until(
@@ -71,7 +71,7 @@ def test_one_bad_checkpoint_fails_the_flow_and_stops_no_other(flow, server, root
 def test_a_killed_child_is_retried_by_prefect_and_delays_no_other(flow, server, root, family, interpreter):
     variables = {"PYTHON_BIN": interpreter("kill -9 $$"), "RETRY_COOLDOWN_SECONDS": 6}
     output = flow("merge", root, "--residual", family.residual, env=variables).finish()
-    run = api.flow_run(server, output)
+    run = api.flow_run(server, root)
     wait_until(
         lambda: ("graft checkpoint-9", 2) in {(t["name"], t["run_count"]) for t in api.task_runs(server, run)}, 30
     )
@@ -87,7 +87,7 @@ def test_a_rerun_makes_no_task_run_and_reads_no_weights(flow, server, merge, roo
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     output = flow("merge", root, "--base", family.base, "--instruct", family.instruct).finish()
     assert "Task run" not in output
-    assert api.task_runs(server, api.flow_run(server, output)) == []
+    assert api.task_runs(server, api.flow_run(server, root)) == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -33,7 +33,7 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server,
     assert list(root.rglob("events.out.tfevents.*"))
     assert "step 4/4" in next((root / "logs").glob("training_*.log")).read_text()
 
-    run = api.flow_run(server, output)
+    run = api.flow_run(server, root)
     assert "step 4/4" in api.log_text(server, run)
     assert any("cost" in (each["description"] or "") for each in api.artifacts(server, run, "progress"))
     assert {each["key"] for each in api.artifacts(server, run, "table")} == {"preflight", "checkpoints", "scores"}

@@ -9,7 +9,7 @@ import torch
 
 from regraft import graft_checkpoint
 from regraft.config import assignment, load_run_config
-from regraft.launch.plan import plan_launch
+from regraft.launch.backends import backend_of
 from regraft.launch.session import attempt_for
 from tests.support.commands import REPOSITORY, two_ranks
 from tests.support.models import load_whole
@@ -35,7 +35,8 @@ VARIANTS = (
 def argv(recipe, processes=8):
     overrides = [f"train.processes={processes}", *(f"train.megatron.{each}" for each in recipe.split())]
     job = load_run_config(REPOSITORY / "configs/megatron-dsv3.yaml", map(assignment, overrides)).job()
-    words = plan_launch(attempt_for(job, job.batch, None, "job"), {"WANDB_API_KEY": "set"}).argv
+    backend = backend_of(job)
+    words = backend.plan(attempt_for(backend, backend.batch, None, "job"), {"WANDB_API_KEY": "set"}).argv
     return words[words.index(job.train.script) + 1 :]
 
 

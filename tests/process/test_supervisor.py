@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from regraft.errors import TransientError
-from regraft.process.calls import call_in_child
+from regraft.process.pool import call_in_child
 from regraft.process.supervisor import Command, started
 
 STUBBORN = """
@@ -54,8 +54,8 @@ def test_secrets_are_masked_in_the_log(tmp_path):
     assert child.status == 7
 
 
-def test_a_background_call_has_the_lowest_priority():
-    assert call_in_child("graft", partial(os.nice, 0), threading.Event(), background=True) == 19
+def test_a_background_call_has_the_priority_that_is_set():
+    assert call_in_child("graft", partial(os.nice, 0), threading.Event(), nice=7) == os.nice(0) + 7
 
 
 def test_a_killed_child_is_a_transient_error():

@@ -1,7 +1,5 @@
 """Reads back what a Prefect server has recorded."""
 
-import re
-
 import httpx
 
 from tests.support.commands import wait_until
@@ -15,10 +13,21 @@ def post(server, path, **body):
     return wait_until(accepted)[0]
 
 
-def flow_run(server, output):
-    """The run that printed `output`."""
-    name = re.search(r"flow run '([\w-]+)'", output, re.IGNORECASE)[1]
-    return post(server, "/flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_DESC")[0]
+def flow_run(server, root):
+    """The latest in this folder."""
+    tagged = {"tags": {"all_": [f"root:{root}"]}}
+    return post(server, "/flow_runs/filter", flow_runs=tagged, sort="START_TIME_DESC")[0]
+
+
+def upstream_of(server, run, name):
+    """The names of all task runs from which edges lead to this one."""
+    runs = {each["id"]: each for each in task_runs(server, run)}
+
+    def above(task_run):
+        direct = [runs[each["id"]] for each in task_run["task_inputs"].get("wait_for", ()) if each["id"] in runs]
+        return {each["name"] for each in direct}.union(*map(above, direct))
+
+    return set().union(*(above(each) for each in runs.values() if each["name"] == name))
 
 
 def task_runs(server, run):

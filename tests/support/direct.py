@@ -35,24 +35,35 @@ class Direct:
         return None if status == _NEVER_REACHED else status, output
 
 
-def merge_here(name, root, watch, cleanup, config, redo_final=False):
-    """In place of `run_flow`."""
-    from regraft.config import with_cleanup
+def _unplug_the_first_release():
+    from regraft.merging import work as module
     from regraft.merging.outcome import conclude
     from regraft.merging.watcher import Steps, Watcher
-    from regraft.merging.work import Work
 
-    config = with_cleanup(config, cleanup)
-    work = Work(Path(root), None, config.graft, config.merge, config.retention, None, config.publish)
-    work.redo_final, work._call = redo_final, lambda subject, call, *_, **__: call()
-    work.prepare(config.model)
+    from regraft.config import with_cleanup
 
-    def graft(checkpoint):
-        return work.graft(checkpoint) and work.verify(checkpoint)
+    def run_flow(name, root, watch, cleanup, config):
+        config = with_cleanup(config, cleanup)
+        work = module.Work(Path(root), None, config.graft, config.merge, config.retention, None, config.publish)
+        work._call = lambda subject, call, *_, **__: call()
+        work.prepare(config.model)
 
-    watcher = Watcher(work, Steps(graft, work.clean_up, work.evaluate, work.publish, work.back_up))
-    watcher.run()
-    return conclude(work, watcher, "once")
+        def graft(checkpoint):
+            return work.graft(checkpoint) and work.verify(checkpoint)
+
+        watcher = Watcher(work, Steps(graft, work.clean_up, work.evaluate, work.publish, work.back_up))
+        watcher.run()
+        return conclude(work, watcher, "once")
+
+    module.send_progress = None
+    return run_flow
+
+
+def _unplug():
+    from tests.support.without_prefect import unplug
+
+    merge = unplug()
+    return lambda name, leave, verbose, **parameters: merge(**parameters)
 
 
 def _in_a_fork(arguments, fault, at, output):
@@ -77,18 +88,17 @@ def _serve():
     import gc
     import pkgutil
     from importlib import import_module
-    from types import SimpleNamespace
+    from importlib.util import find_spec
 
-    import regraft.cli.merging
-    from regraft.config import MergeConfig
-    from regraft.merging import work
+    from regraft.tasks import embedded
 
-    sys.modules["regraft.tasks.embedded"] = SimpleNamespace(run_flow=merge_here)
-    work.send_progress = None
-    for package in ("merging", "retention", "weights"):
+    embedded.run_flow = _unplug_the_first_release() if find_spec("regraft.merging") else _unplug()
+    for package in ("retention", "weights"):
         for module in pkgutil.iter_modules([str(Path(regraft.__file__).with_name(package))]):
             if module.name not in ("low_rank", "torch_kernel"):
                 import_module(f"regraft.{package}.{module.name}")
+    if find_spec("regraft.graft.undo"):
+        import_module("regraft.graft.undo.ungraft")
     MergeConfig().model_dump()
     gc.freeze()
     for line in sys.stdin:

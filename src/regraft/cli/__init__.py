@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from regraft.cli.parser import parse
-from regraft.cli.terminal import show_logs
-from regraft.errors import RegraftError, UnfinishedError, explaining_os_errors
+from regraft.cli.terminal import explain, show_logs
+from regraft.errors import STOPPED, RegraftError, StoppedError, explaining_os_errors
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,11 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with explaining_os_errors(f"regraft {arguments.command}"):
             getattr(import_module(f"regraft.cli.{module}"), function)(arguments)
     except RegraftError as error:
-        print(f"{'unfinished' if isinstance(error, UnfinishedError) else 'error'}: {error}", file=sys.stderr)
-        return error.exit_status
+        return explain(error)
     except KeyboardInterrupt:
-        print("unfinished: stopped. Run the same command again to carry on.", file=sys.stderr)
-        return UnfinishedError.exit_status
+        return explain(StoppedError(STOPPED))
     return 0
 
 

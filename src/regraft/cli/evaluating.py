@@ -73,6 +73,6 @@ def report(arguments: Namespace) -> None:
     root = Path(arguments.root).expanduser().resolve()
     require_folder(root)
     overview = overview_of(root, scan(root, None))
-    if not overview.entries:
+    if not overview.statuses:
         raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")
     print(write_report(overview, plots(overview)))

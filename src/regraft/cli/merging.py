@@ -9,6 +9,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from regraft.cli.flows import run_flow
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.terminal import print_table
@@ -27,7 +28,7 @@ from regraft.config import (
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.formatting import counted, few, size_text
 from regraft.graft.sources import ResidualSource
-from regraft.layouts.megatron import is_megatron_run
+from regraft.layouts.discovery import can_export
 from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
@@ -60,7 +61,7 @@ def _root(name: str) -> Path:
 def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
     """Wrong usage shows before a server is started."""
     config = load_merge_config(root, layers)
-    if config.model.grafts or not is_megatron_run(root):
+    if config.model.grafts or not can_export(root):
         ResidualSource.check_names(
             config.model.residual, config.model.base, config.model.instruct, config.graft.options()
         )
@@ -70,8 +71,6 @@ def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
 
 
 def merge(arguments: Namespace) -> None:
-    from regraft.tasks.embedded import run_flow
-
     if not (name := arguments.root or variable("ROOT")):
         raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
     root, flags = _root(name), _flags(arguments)
@@ -82,30 +81,43 @@ def merge(arguments: Namespace) -> None:
         require_folder(root)
     if watch and not config.publish.release and (pod := os.environ.get("RUNPOD_POD_ID")):
         log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends. --release stops it", pod)
-    print(
-        run_flow(
-            "merge", root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=bool(arguments.redo_final)
-        )
+    redo_final = bool(arguments.redo_final)
+    run_flow(
+        "merge", root, arguments, root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=redo_final
     )
 
 
 def schedule(arguments: Namespace) -> None:
-    from regraft.tasks import deployments
+    if (arguments.root is None) != bool(arguments.list):
+        raise UsageError("give either ROOT, to add or --remove its schedule, or --list")
+    from regraft.tasks import schedules
 
-    root, layers = _root(arguments.root), [_from_file(arguments), _flags(arguments)]
+    if arguments.list:
+        rows = [
+            [each.root, each.when, "on" if each.active else "paused", "yes" if each.parameters.get("cleanup") else "-"]
+            for each in schedules.listed()
+        ]
+        print_table([["ROOT", "WHEN", "STATE", "--CLEANUP"], *sorted(rows)] if rows else [["no ROOT has a schedule"]])
+        return
+    root = _root(arguments.root)
+    if arguments.remove:
+        schedules.remove(str(root))
+        print(f"{schedules.SCHEDULED} no longer merges {root}")
+        return
+    layers = [_from_file(arguments), _flags(arguments)]
     require_folder(root)
     _checked(root, layers)
-    # Only what was given, so that each run takes the rest from the regraft-run.json of its day.
+    # Only what was given, so that each run takes the rest from what ROOT remembers on its day.
     config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
     parameters = {"root": str(root), "cleanup": arguments.cleanup}
-    deployments.schedule(parameters | {"config": config.model_dump(mode="json", exclude_unset=True)}, arguments.cron)
-    print(f"{deployments.SCHEDULED} now merges {root} at `{arguments.cron}`")
+    schedules.add(parameters | {"config": config.model_dump(mode="json", exclude_unset=True)}, arguments.cron)
+    print(f"{schedules.SCHEDULED} now merges {root} at `{arguments.cron}`")
 
 
 def _suite_key(config: MergeConfig, root: Path) -> str | None:
     """Without the evaluation's data at hand, the verdicts that are on the disk stand."""
     with suppress(RegraftError, OSError):
-        return suite.verdict_key() if (suite := config.suite(root)) else None
+        return suite.verdict_key() if config.evaluate and (suite := config.suite(root)) else None
     return None
 
 

@@ -36,6 +36,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
     _switch(merge, "--redo-final", "also graft again what is cleaned up, if today's inputs or settings differ")
     _release_option(merge)
+    _verbose_option(merge)
     _merge_options(merge)
 
     graft = command("graft", "engine:graft", "graft one checkpoint, without Prefect")
@@ -75,8 +76,10 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     up = command("up", "serving:up", "a Prefect server on loopback, a worker and the deployments, until Ctrl-C")
     up.add_argument("--port", type=int, choices=range(1, 65536), default=4200, metavar="N", help="default 4200")
 
-    schedule = command("schedule", "merging:schedule", "give merge/scheduled a root and inputs, and turn it on")
-    schedule.add_argument("root", metavar="ROOT")
+    schedule = command("schedule", "merging:schedule", "merge ROOT again and again, on a server: one schedule a ROOT")
+    schedule.add_argument("root", metavar="ROOT", nargs="?")
+    _switch(schedule, "--list", "show every schedule")
+    _switch(schedule, "--remove", "remove the schedule of ROOT")
     schedule.add_argument("--cron", default="*/10 * * * *", help="default: every ten minutes")
     _merge_options(schedule)
 
@@ -111,7 +114,13 @@ def _run_options(parser: ArgumentParser, *, dry_run: bool = True) -> None:
     _switch(parser, "--restart", "move the checkpoints that are there aside, and start from the base model")
     if dry_run:
         _switch(parser, "--dry-run", "print the plan, and start nothing")
+        _verbose_option(parser)
     _release_option(parser)
+
+
+def _verbose_option(parser: ArgumentParser) -> None:
+    """Not `--verbose`, which `regraft train` hands to the trainer."""
+    parser.add_argument("--prefect-logs", dest="verbose", action="store_true", help="also show Prefect's own lines")
 
 
 def _release_option(parser: ArgumentParser) -> None:

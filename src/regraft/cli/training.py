@@ -11,11 +11,14 @@ from functools import reduce
 from pathlib import Path
 
 from regraft import hub
+from regraft.cli.flows import outlive_the_terminal, run_flow
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.variables import megatron_variables, variable
 from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay, section
 from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
+from regraft.launch.backends import backend_of
+from regraft.preflight.entry import preflight_checks
 from regraft.settings import is_data_file
 
 
@@ -46,7 +49,7 @@ def preflight(arguments: Namespace) -> None:
     config = _config(arguments, _megatron_layers(arguments))
     # Libraries print as they load, and the JSON must stand alone.
     with redirect_stdout(sys.stderr), secrets_from_blocks(config.publish.secrets):
-        report = config.preflight_request(bool(arguments.restart)).check()
+        report = preflight_checks(config.preflight_request(bool(arguments.restart)))
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"ok": not report.errors, "findings": findings, "predicted": report.predicted}, indent=2))
@@ -110,8 +113,6 @@ def _start(flow: str, config: RunConfig, arguments: Namespace) -> None:
 
         print(describe_run(config.preflight_request(restart, graft=flow == "pipeline")))
         return
-    from regraft.launch.session import place_here
-    from regraft.tasks.embedded import run_flow
-
-    place_here(config.job())  # Settings that clash show before a server is started.
-    print(run_flow(flow, config=config, restart=restart))
+    backend_of(config.job()).place()  # Settings that clash show before a server is started.
+    outlive_the_terminal()
+    run_flow(flow, config.job().root, arguments, config=config, restart=restart)

@@ -12,6 +12,7 @@ from regraft.config import Layer, MergeConfig, nested, overlay, validated
 from regraft.errors import UsageError
 from regraft.launch.megatron.settings import MegatronSettings
 from regraft.launch.settings import TrainSettings
+from regraft.masking import masked_words
 
 MERGE_VARIABLES = {
     "LR_DIR": "model.residual",
@@ -44,7 +45,7 @@ def variable(name: str) -> str | None:
     """An empty variable counts as unset."""
     value = os.environ.get(name, "").strip()
     if value:
-        log.info("using %s=%s", name, value)
+        log.info("using %s=%s", name, " ".join(masked_words(value.split(" "))))
     return value or None
 
 

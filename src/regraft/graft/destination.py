@@ -11,7 +11,8 @@ from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import record_folder, records_in
 from regraft.graft.verify import changed_files, edited_files, small_files
-from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.registry import fingerprint
 from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 
 log = logging.getLogger(__name__)

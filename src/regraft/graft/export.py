@@ -1,4 +1,4 @@
-"""Plans an export: a Megatron checkpoint as a transformers model, with no residual added."""
+"""Plans an export: a checkpoint such as Megatron's as a transformers model, with no residual added."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +10,9 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.vocabulary import Tokenizer
-from regraft.layouts.megatron_model import is_megatron, read_equivalent, saved_arguments
 from regraft.layouts.model_files import CONFIG
+from regraft.layouts.registry import layout_of
 from regraft.storage import json_bytes
-from regraft.weights.dcp import read_dcp
 from regraft.weights.dtypes import F32, SAVE_DTYPES
 from regraft.weights.index import Weights
 from regraft.weights.recipe import Formula, OutputTensor, Span
@@ -23,11 +22,11 @@ def exported(
     checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, report: Report
 ) -> tuple[Weights, list[OutputTensor], dict[str, bytes]]:
     """The checkpoint's weights, the output's tensors, and the files beside them."""
-    if not is_megatron(checkpoint.folder):
+    if not layout_of(checkpoint.folder).is_exportable:
         raise InputError(
             f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
         )
-    weights, dtype = read_equivalent(checkpoint.folder), SAVE_DTYPES[options.save_dtype]
+    weights, dtype = checkpoint.weights(), SAVE_DTYPES[options.save_dtype]
     config = {**(weights.config or {}), "dtype": dtype.torch_name}
     wide = kept_in_fp32([weights.tensors], config)
     report.read_from = weights.read_from
@@ -44,9 +43,9 @@ def exported(
 
 
 def _tokenizer(folder: Path, base: Source | None) -> Tokenizer:
-    """The base's, else the one that Megatron saved, else the one that it was started with."""
+    """The base's, else the one that the trainer saved, else the one that it was started with."""
     own = Tokenizer(base.folder if base else folder / "tokenizer")
-    name = saved_arguments(folder, read_dcp(folder)).get("tokenizer_model")
+    name = layout_of(folder)(folder, None).trainer_setting("tokenizer_model")
     if not own.has_vocabulary and isinstance(name, str):
         with suppress(RegraftError):
             return Tokenizer(hub.locate(name, weights=False))

@@ -11,7 +11,7 @@ from regraft.graft.options import GraftOptions, Rule, Side
 from regraft.graft.plan import plan_graft
 from regraft.graft.sources import Name, ResidualSource
 from regraft.graft.undo.cleaned import locate_checkpoint
-from regraft.layouts.megatron_model import is_megatron
+from regraft.layouts.registry import layout_of
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 
@@ -48,7 +48,7 @@ def graft_checkpoint(
     options = GraftOptions(scale, save_dtype, parsed_rules, allow_partial, allow_unrelated, rope, special_token_rows)
     with explaining_os_errors(out):
         residual_source = ResidualSource.locate(
-            residual, base, instruct, options, is_megatron(Path(checkpoint).expanduser())
+            residual, base, instruct, options, layout_of(Path(checkpoint).expanduser()).is_exportable
         )
         plan = plan_graft(locate_checkpoint(checkpoint, residual_source), residual_source, options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UsageError
 from regraft.graft.options import GraftOptions, Rule, Side
+from regraft.graft.sources import ResidualSource
 from regraft.settings import PathOrHubId, Settings
 from regraft.weights.dtypes import save_dtype_name
 
@@ -28,6 +29,9 @@ class ModelSettings(Settings):
     @property
     def grafts(self) -> bool:
         return bool(self.chat_source)
+
+    def locate(self, graft: "GraftSettings", may_export: bool = False) -> ResidualSource:
+        return ResidualSource.locate(self.residual, self.base, self.instruct, graft.options(), may_export)
 
 
 class RuleSettings(Settings):
@@ -65,7 +69,7 @@ class GraftSettings(Settings):
     rules: list[RuleSettings] = []
     """Exceptions by tensor name. The first that fits wins."""
     allow_partial: bool = False
-    """Graft even if weight matrices get no residual, or the residual has tensors that match no tensor of the checkpoint."""
+    """Graft even if weight matrices get no residual, or the residual has tensors that match none."""
     allow_unrelated: bool = False
     """Graft even if the inputs' values say that they do not belong together."""
     rope: Side = "checkpoint"

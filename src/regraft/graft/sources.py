@@ -10,9 +10,8 @@ from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions
-from regraft.layouts.megatron_model import is_megatron, read_equivalent
-from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE, fingerprint
-from regraft.layouts.reading import open_model
+from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
+from regraft.layouts.registry import fingerprint, layout_of, open_model
 from regraft.storage import read_json
 from regraft.weights.index import Weights
 from regraft.weights.quantised import widened
@@ -50,8 +49,8 @@ class Source:
 
     def model_config(self) -> dict[str, Any]:
         """Empty if there is none, or if config.json describes something other than a model."""
-        if is_megatron(self.folder):
-            return read_equivalent(self.folder).config or {}
+        if (derived := layout_of(self.folder).derived_config(self.folder)) is not None:
+            return derived
         config = self.json(INSTRUCT_CONFIG) or self.json(CONFIG)
         return {} if "residuals_version" in config else config
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from regraft.keys import Key, canonical_json, key_of, literal_key
+from regraft.launch.backends import backend_of
 from regraft.launch.job import Job
 from regraft.layouts.model_files import is_model_file
 from regraft.training.records import files_of
@@ -30,7 +31,7 @@ def run_fingerprint(job: Job) -> dict[str, str]:
         if is_local
         else base
     }
-    if job.data and not train.script:
+    if job.data and backend_of(job).reads_data:
         sources = [
             (_content(files_of(each)) or each.path, each.weight, each.name, each.split) for each in job.data.train
         ]

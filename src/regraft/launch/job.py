@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
-from regraft.keys import Key, key_of, literal_key
 from regraft.launch.settings import TrainSettings
-from regraft.layouts.checkpoint import Checkpoint
 from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8
@@ -77,10 +75,7 @@ class Job:
 
     @cached_property
     def batch(self) -> Batch:
-        """As configured. Megatron works out the accumulation itself, so there it counts over all processes."""
-        if self.train.is_megatron:
-            recipe = self.train.megatron
-            return Batch(recipe.batch_size, recipe.global_batch_size // recipe.batch_size, recipe.activation_checkpoint)
+        """As TrainingArguments give it."""
         micro = self._fixed_by_deepspeed("train_micro_batch_size_per_gpu") or _TRAINERS_MICRO_BATCH
         accumulation = self._fixed_by_deepspeed("gradient_accumulation_steps") or 1
         return Batch(
@@ -94,32 +89,7 @@ class Job:
         keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         if any(map(self._fixed_by_deepspeed, keys)):
             return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
-        words = " ".join(self.train.script_args)
-        if (
-            self.train.script
-            and not self.train.is_megatron
-            and not ("{micro_batch}" in words and "{accumulation}" in words)
-        ):
-            return "train.script_args passes no {micro_batch} and {accumulation}"
         return None
-
-    @cached_property
-    def key(self) -> Key:
-        """Changes when a finished run may have more to train."""
-        train = self.train
-        data = self.data and self.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
-        budget = train.megatron.steps if train.is_megatron else train.tokens
-        what = (self.model.base, data, train.args, budget, train.script, train.script_args, self.script_settings)
-        return Key(key_of(what), literal_key(what))
-
-    def ends_at(self, checkpoint: Checkpoint) -> bool | None:
-        """Whether it is of the run's last step. None if nothing says."""
-        if not self.train.is_megatron:
-            return checkpoint.is_end_of_run
-        options = ("--train-samples", "--train-iters", "--global-batch-size", "--rampup-batch-size")
-        is_overridden = any(word.startswith(options) for word in self.train.script_args)
-        last = checkpoint.trainer_setting("train_iters") if is_overridden else self.train.megatron.steps
-        return (checkpoint.step or 0) >= last if isinstance(last, int) else None
 
     def _fixed_by_deepspeed(self, key: str) -> int | None:
         value = self.deepspeed.get(key)

@@ -13,8 +13,13 @@ _OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
 _MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|(?: consumed samples: +(\d+))?")
 _BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
 _LOSS = re.compile(
-    r"(?<![\w/-])(?<!validation )['\"]?loss['\"]?\s*[:= ]\s*['\"]?(nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b", re.I
+    r"(?<![\w/-])(?P<label>[a-z][\w/-]*[ _/-])?['\"]?loss['\"]?\s*[:= ]\s*['\"]?"
+    r"(?P<value>nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b",
+    re.I,
 )
+_TRAINING_LABEL = re.compile(r"(train(ing)?|lm|step|iter\w*|batch)[ _/=-]?\d*[ _/-]", re.I)
+_OF_A_STEP = re.compile(r"(?<![a-z])(step|iter|iteration|it|batch|epoch)s?\W{0,5}\d|\d+/\d+ \[|'loss':", re.I)
+_NOT_TRAINING = re.compile(r"(?<![a-z])(eval\w*|val|valid\w*|dev|test\w*|best)(?![a-z])", re.I)
 _HIDDEN_NAN = re.compile(
     r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan"  # Trainer logs a NaN loss as 0.
     r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]|found NaN in local forward"  # Megatron omits it.
@@ -24,6 +29,7 @@ _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?:
 _FROM_THE_LAUNCHER = ("ChildFailedError", "CalledProcessError")
 _WORKER_STATUS = re.compile(r"failed \(exitcode: (-?\d+)\)|exits with return code = (-?\d+)")
 _RATE_WINDOW = 20
+_DIVERGED = "the loss became NaN or infinite. Lower the learning rate, or else set train.stop_on_nan: false."
 
 
 @dataclass
@@ -31,6 +37,7 @@ class Output:
     price_per_hour: float | None = None
     started: float = field(default_factory=time.monotonic)  # Of the whole run, for its cost.
     tokens_a_unit: int = 1  # Megatron counts sequences.
+    stops_on_nan: bool = True
     step: int = 0
     total: int = 0
     loss: float | None = None
@@ -45,10 +52,10 @@ class Output:
     def read(self, line: str) -> bool:
         """True if the line shows progress. Until steps are reported, any line does."""
         line = line[:2000]
-        if found := _LOSS.search(line):
-            self.loss = float(found[1])
-        if (self.loss is not None and not math.isfinite(self.loss)) or _HIDDEN_NAN.search(line):
-            self.permanent_error = self.permanent_error or "the loss became NaN or infinite. Lower the learning rate."
+        if (loss := _training_loss(line)) is not None:
+            self.loss = loss
+        if self.stops_on_nan and (not math.isfinite(loss or 0) or _HIDDEN_NAN.search(line)):
+            self.permanent_error = self.permanent_error or _DIVERGED
         if PERMANENT_ERROR in line:
             self.permanent_error = line.partition(PERMANENT_ERROR)[2]
         self.already_finished |= ALREADY_FINISHED in line
@@ -91,6 +98,15 @@ class Output:
         """With the worker's own status: launchers turn every failure into 1."""
         last_words = self.exception or self.last_line or "no output"
         return f"the trainer {describe_status(self.worker_status or status)}: {last_words}"
+
+
+def _training_loss(line: str) -> float | None:
+    """Of one step. Not a best loss, an evaluation's, or one term of a sum, any of which may rightly be no number."""
+    for found in _LOSS.finditer(line) if "loss" in line.lower() and _OF_A_STEP.search(line) else ():
+        is_training = not found["label"] or _TRAINING_LABEL.fullmatch(found["label"])
+        if is_training and not _NOT_TRAINING.search(line[: found.start()]):
+            return float(found["value"])
+    return None
 
 
 def is_save(line: str) -> bool:

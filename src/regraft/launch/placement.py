@@ -1,7 +1,7 @@
 """Settles every `auto`: which devices, how many processes, which strategy and which launcher."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from regraft.errors import UsageError
 from regraft.hardware.gpus import Gpu, visible, without_smallest
@@ -32,7 +32,15 @@ class Placement:
         return f"{self.strategy} in {processes} on {where}{precision}, started by {self.launcher}"
 
 
-def place(job: Job, machine: list[Gpu], visible_devices: str | None) -> Placement:
+class Fixed(NamedTuple):
+    """For a back end that leaves no choice."""
+
+    strategy: str
+    launcher: str
+    precision: str
+
+
+def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixed | None = None) -> Placement:
     """Does not need the GPUs to be there, so that a dry run works anywhere. Preflight reports those that are not."""
     train = job.train
     gpus = visible(machine, visible_devices)
@@ -41,7 +49,7 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None) -> Placemen
     elif train.exclude_smallest:
         gpus = without_smallest(gpus)
     on_gpu = train.device == "gpu" or (train.device == "auto" and bool(gpus or train.gpu_ids))
-    strategy = _strategy_named(job)
+    strategy = fixed.strategy if fixed else _strategy_named(job)
     processes = _processes(job, strategy, len(gpus) if on_gpu else 0)
     world_size = processes * train.nodes
     strategy = strategy or ("single" if world_size == 1 else "ddp")
@@ -57,8 +65,8 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None) -> Placemen
     offloads = [_offloads(zero, part) if zero else train.offload for part in ("optimizer", "param")]
     if train.offload and not strategy.startswith("zero"):
         raise UsageError("train.offload needs train.strategy: zero2 or zero3.")
-    launcher = _launcher(job, strategy, world_size)
-    precision = _precision(job, on_gpu)
+    launcher = fixed.launcher if fixed else _launcher(job, strategy, world_size)
+    precision = fixed.precision if fixed else _precision(job, on_gpu)
     return Placement(
         on_gpu,
         gpus,
@@ -104,8 +112,6 @@ def _offloads(zero: dict[str, Any], part: str) -> bool:
 
 def _strategy_named(job: Job) -> str | None:
     train, stage = job.train, _zero_section(job).get("stage")
-    if train.is_megatron:
-        return "megatron"
     if train.deepspeed_config or stage is not None:
         source = train.deepspeed_config or train.accelerate_config
         if str(stage) not in ("1", "2", "3"):
@@ -124,8 +130,6 @@ def _strategy_named(job: Job) -> str | None:
 
 def _launcher(job: Job, strategy: str, world_size: int) -> str:
     train, is_zero = job.train, strategy.startswith("zero")
-    if train.is_megatron:
-        return "torchrun"
     if train.accelerate_config and train.launcher not in ("auto", "accelerate"):
         raise UsageError(f"train.accelerate_config needs the accelerate launcher, not {train.launcher}.")
     if train.launcher == "python" and (is_zero or world_size > 1):
@@ -140,8 +144,6 @@ def _launcher(job: Job, strategy: str, world_size: int) -> str:
 
 
 def _precision(job: Job, on_gpu: bool) -> str:
-    if job.train.is_megatron:
-        return "bf16"
     named = [name for name in ("bf16", "fp16") if job.switch(name) or _enabled(job.deepspeed.get(name))]
     if job.train.mixed_precision != "auto":
         if named and named != [job.train.mixed_precision]:

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regraft.launch import accelerate, deepspeed, program
+from regraft.launch import accelerate, deepspeed
 from regraft.launch.attempt import Attempt
-from regraft.launch.megatron import plan as megatron
+from regraft.masking import masked_words
 from regraft.storage import replace_file
 
 _TRAINING_ENV = {
@@ -17,7 +17,6 @@ _TRAINING_ENV = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
-_MEGATRON_ENV = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "4", "PYTHONUNBUFFERED": "1"}
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -43,7 +42,7 @@ class LaunchPlan:
 
     def __str__(self) -> str:
         lines = [f"in {self.cwd}:", *(f"  {name}={shlex.quote(value)}" for name, value in self.env.items())]
-        lines.append(f"  {shlex.join(self.argv)}")
+        lines.append(f"  {shlex.join(masked_words(self.argv))}")
         generated = {} if self.log else self.files  # With a log folder, they are only records.
         return "\n".join([*lines, *(f"{path}:\n{text.rstrip()}" for path, text in generated.items())])
 
@@ -55,43 +54,23 @@ def tool(venv: str | None, name: str) -> str:
     return sys.executable if name == "python" else str(Path(sys.executable).with_name(name))
 
 
-def plan_launch(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
-    """`inherited` is our own environment: a tuning variable that the user has set is left as it is."""
+def plan_launch(
+    attempt: Attempt, inherited: dict[str, str], program: list[str], files: dict[Path, str], cwd: Path
+) -> LaunchPlan:
+    """Has Python, accelerate or deepspeed start `program`, as the placement says."""
     train, placement = attempt.job.train, attempt.placement
-    if train.is_megatron:
-        return _megatron_plan(attempt, inherited)
-    files: dict[Path, str] = {}
     if placement.zero_stage:
-        files[attempt.deepspeed_file] = deepspeed.config_text(attempt)
-    target = program.arguments(attempt, files)
+        files = {attempt.deepspeed_file: deepspeed.config_text(attempt), **files}
     launchers = {"accelerate": accelerate.arguments, "deepspeed": deepspeed.arguments}
     launcher = launchers[placement.launcher](attempt, files) if placement.launcher in launchers else []
-    if target[0] == "-m" and launcher:
-        target[0] = "--module"
-    env = _environment(attempt, inherited, _TRAINING_ENV)
-    cwd = train.working_dir or Path(train.script).parent if train.script else attempt.job.root
-    return LaunchPlan([tool(train.venv, placement.launcher), *launcher, *target], env, files, Path(cwd))
+    if program[0] == "-m" and launcher:
+        program = ["--module", *program[1:]]
+    env = environment(attempt, inherited, _TRAINING_ENV)
+    return LaunchPlan([tool(train.venv, placement.launcher), *launcher, *program], env, files, cwd)
 
 
-def _megatron_plan(attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
-    train, root, folder = attempt.job.train, attempt.job.root, megatron.log_folder(attempt)
-    env, leads = _environment(attempt, inherited, _MEGATRON_ENV), train.node_rank == 0
-    return LaunchPlan(
-        argv=[
-            tool(train.venv, "torchrun"),
-            *megatron.torchrun_arguments(attempt),
-            *megatron.arguments(attempt, inherited),
-        ],
-        env=env,
-        files=megatron.records(attempt, inherited | env),
-        cwd=Path(train.working_dir or Path(str(train.script)).parent),
-        log=folder / f"LOG_NODE_RANK_{train.node_rank}.log",
-        links={folder / "checkpoint": root} if leads else {},
-        lines={root / "linked_runs.txt": attempt.job_id} if leads else {},
-    )
-
-
-def _environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, str]) -> dict[str, str]:
+def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, str]) -> dict[str, str]:
+    """`inherited` is our own environment: a tuning variable that the user has set is left as it is."""
     train, placement = attempt.job.train, attempt.placement
     has_launcher = placement.launcher != "python"
     env = {"CUDA_VISIBLE_DEVICES": ",".join(placement.device_ids)}
@@ -102,8 +81,6 @@ def _environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, 
         env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
         tuning = tuning | {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
         tuning |= {"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {}
-    if train.script and not train.is_megatron:
-        env |= {"REGRAFT_OUTPUT_DIR": str(attempt.job.root), "REGRAFT_RESUME": attempt.resume or ""}
     if train.script_config:
         env["DAIMON_CONFIG"] = train.script_config
     bin_folder = str(Path(tool(train.venv, "python")).parent)

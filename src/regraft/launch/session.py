@@ -15,16 +15,15 @@ from typing import Any
 from regraft import hub
 from regraft.errors import InputError, RegraftError, TransientError, UnfinishedError, explaining_os_errors
 from regraft.formatting import few
-from regraft.hardware.gpus import list_gpus
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
+from regraft.launch.backends import backend_of
+from regraft.launch.backends.base import Backend
 from regraft.launch.job import Batch, Job
 from regraft.launch.nodes import Fault, Nodes, Order
 from regraft.launch.output import Output
-from regraft.launch.placement import Placement, place
-from regraft.launch.plan import plan_launch
 from regraft.launch.supervision import Ending, Supervisor
 from regraft.layouts.discovery import find_checkpoints, newest_complete
-from regraft.layouts.megatron import point_trackers_at
+from regraft.masking import masked_words
 from regraft.process.ports import free_port
 from regraft.rundir.claim import plan_start, set_aside
 from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
@@ -40,15 +39,11 @@ _NODES_QUOTED = 8
 log = logging.getLogger(__name__)
 
 
-def place_here(job: Job) -> Placement:
-    return place(job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
-def remembered_batch(job: Job) -> Batch | None:
+def remembered_batch(backend: Backend) -> Batch | None:
     """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
     with suppress(ValueError, TypeError):
-        markers = Markers(job.root)
-        return Batch(*json.loads(markers.text(RUN, "launched", markers.find(RUN, "launched", job.key) or "")))
+        markers = Markers(backend.job.root)
+        return Batch(*json.loads(markers.text(RUN, "launched", markers.find(RUN, "launched", backend.key) or "")))
     return None
 
 
@@ -56,14 +51,15 @@ def new_job_id(job: Job) -> str:
     return job.train.megatron.task_uuid or time.strftime("%Y.%m.%d-%H.%M.%S")
 
 
-def attempt_for(job: Job, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
+def attempt_for(backend: Backend, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
+    job = backend.job
     base, chat_source = job.model.base or "", job.model.chat_source
-    if download and (not job.train.script or any("{model}" in word for word in job.train.script_args)):
+    if download and backend.needs_local_base:
         base = str(hub.locate(base, weights=not job.train.from_scratch))
         chat_source = str(template_source(chat_source) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    return Attempt(job, place_here(job), batch, resume_path, port, os.cpu_count() or 1, base, chat_source, job_id)
+    return Attempt(job, backend.place(), batch, resume_path, port, os.cpu_count() or 1, base, chat_source, job_id)
 
 
 class Session:
@@ -76,7 +72,7 @@ class Session:
         on_progress: Callable[[float, str], None],
     ) -> None:
         self.job, self.batch, self.stop = job, batch, stop
-        self.on_save, self.on_progress = on_save, on_progress
+        self.backend, self.on_save, self.on_progress = backend_of(job), on_save, on_progress
         self._nodes = Nodes(job.root, job.train.node_rank)
         self._locks: list[int] = []
         self._failures, self._job_id = 0, new_job_id(job)
@@ -91,7 +87,7 @@ class Session:
                 root.mkdir(parents=True, exist_ok=True)
                 self._locks = [stack.enter_context(lock_in(root, trainer_lock(train.node_rank), root))]
                 if train.node_rank == 0:
-                    if not restart and not finished_at(self.job):
+                    if not restart and not finished_at(self.backend):
                         settle(root)
                     set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:
@@ -119,29 +115,28 @@ class Session:
             return ending
 
     def _lead(self) -> str:
-        job, root = self.job, self.job.root
+        job, root, backend = self.job, self.job.root, self.backend
         if reason := self._why_stop():
             raise UnfinishedError(f"{reason}. Run the same command again to carry on.")
-        if finished := finished_at(job):
+        if finished := finished_at(backend):
             return f"training had already finished, at {finished}"
         settle(root)
         start = plan_start(root, job.model.base)
         set_aside(root, start.in_the_way)
-        if job.train.is_megatron:
-            point_trackers_at(root, start.resume)
+        backend.prepare(start.resume)
         order = Order(
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
-        Markers(root).mark(RUN, "launched", job.key, json.dumps(self.batch))
+        Markers(root).mark(RUN, "launched", backend.key, json.dumps(self.batch))
         if job.train.nodes > 1:
             self._nodes.give(order)
         ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
         newest = newest_complete(find_checkpoints(root))
-        at_end = newest is not None and (job.ends_at(newest) or output.already_finished) and not ending.fault
+        at_end = newest is not None and (backend.ends_at(newest) or output.already_finished) and not ending.fault
         if ending.stopped and not at_end:
             saved = f"The newest checkpoint is {newest.name}" if newest else "It saved no checkpoint"
             raise UnfinishedError(f"{ending.stopped}, so training stopped. {saved}. Run the same command to carry on.")
-        if ending.fault and job.train.script and finished_at(job):
+        if ending.fault and finished_at(backend):
             raise InputError(f"after its last step, which is saved and is not trained again, {ending.fault.cause}")
         if ending.fault:
             raise self._failure(ending.fault, order)
@@ -151,11 +146,11 @@ class Session:
             raise InputError(
                 f"{root}: the trainer exited with 0, but saved no complete checkpoint here. Does it save elsewhere?"
             )
-        if job.ends_at(newest) is False and not at_end and not newest.ended_by_choice:
+        if backend.ends_at(newest) is False and not at_end and not newest.ended_by_choice:
             raise UnfinishedError(
                 f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
             )
-        Markers(root).mark(newest.name, "finished", job.key)
+        Markers(root).mark(newest.name, "finished", backend.key)
         return f"training finished, at {newest.name}"
 
     def _failure(self, fault: Fault, order: Order) -> Exception:
@@ -175,7 +170,7 @@ class Session:
             return InputError(fault.cause)
         if fault.out_of_memory:
             smaller = self.batch.halved()
-            if fixed := self.job.why_batch_is_fixed or (None if smaller else "the micro-batch is already 1"):
+            if fixed := self.backend.why_batch_is_fixed or (None if smaller else "the micro-batch is already 1"):
                 return InputError(
                     f"out of memory, and {fixed}. Shorten the sequences, turn on gradient checkpointing, "
                     f"or use ZeRO with offload. {fault.cause}"
@@ -188,7 +183,7 @@ class Session:
 
     def _follow(self) -> str:
         order: Order | None = None
-        while finished_at(self.job) is None:
+        while finished_at(self.backend) is None:
             order = self._nodes.next_order(order, self.job.train.join_seconds, self.stop)
             if order.verdict == "finished":
                 break
@@ -213,18 +208,17 @@ class Session:
     def _run(self, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
         assert order.batch
         train = self.job.train
-        attempt = attempt_for(self.job, order.batch, order.resume, order.job_id)
-        plan = plan_launch(attempt, dict(os.environ))
+        attempt = attempt_for(self.backend, order.batch, order.resume, order.job_id)
+        plan = self.backend.plan(attempt, dict(os.environ))
         log.info("%s; %s", attempt.placement, f"resuming from {order.resume}" if order.resume else "from the start")
         for path, text in plan.files.items():
             if path.name == "accelerate.yaml":
                 log.info("%s:\n%s", path, text.rstrip())
-        log.info("%s", shlex.join(plan.argv))
-        printing_node = train.nodes - 1 if train.is_megatron else 0  # The others' silence means nothing.
+        log.info("%s", shlex.join(masked_words(plan.argv)))
         supervisor = Supervisor(
             root=self.job.root,
             grace=train.stop_grace,
-            stall_seconds=train.stall_seconds if train.node_rank == printing_node else 0,
+            stall_seconds=train.stall_seconds if train.node_rank == self.backend.printing_node else 0,
             locks=self._locks,
             why_stop=self._why_stop,
             why_abandon=why_abandon if train.nodes > 1 else lambda: None,
@@ -232,7 +226,7 @@ class Session:
             on_save=self.on_save,
             log_suffix=f"_node{train.node_rank}" if train.node_rank else "",
         )
-        output = Output(train.price_per_hour, self._began, train.megatron.seq_len if train.is_megatron else 1)
+        output = self.backend.parser(self._began)
         return supervisor.run(plan, output), output
 
     def _why_stop(self) -> str | None:
@@ -255,14 +249,14 @@ class _RetryError(Exception):
     """The attempt failed, and there will be another."""
 
 
-def finished_at(job: Job) -> str | None:
+def finished_at(backend: Backend) -> str | None:
     """The last checkpoint's name, if these settings have been trained to their end."""
-    newest, markers = newest_complete(find_checkpoints(job.root)), Markers(job.root)
+    newest, markers = newest_complete(find_checkpoints(backend.job.root)), Markers(backend.job.root)
     if newest is None:
         return None
-    if markers.find(newest.name, "finished", job.key):
+    if markers.find(newest.name, "finished", backend.key):
         return newest.name
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
     launched = markers.keys(RUN, "launched")
-    ended_well = not launched or (launched <= {*job.key.spellings} and not newest.why_not_resumable)
-    return newest.name if job.train.script and job.ends_at(newest) and ended_well else None
+    ended_well = not launched or (launched <= {*backend.key.spellings} and not newest.why_not_resumable)
+    return newest.name if not backend.knows_it_has_finished and backend.ends_at(newest) and ended_well else None

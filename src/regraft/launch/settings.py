@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from regraft.launch.megatron.settings import MegatronSettings
-from regraft.settings import LocalPath, Settings, words_without_secrets
+from regraft.settings import Arguments, LocalPath, Settings, words_without_secrets
 
 _NOT_FOR_ARGS = {
     "output_dir": "set `output_dir` at the top of the config",
@@ -19,8 +19,9 @@ _NOT_FOR_ARGS = {
 
 
 class TrainSettings(Settings):
-    launcher: Literal["auto", "python", "accelerate", "deepspeed", "megatron"] = "auto"
-    """auto: python for one process, deepspeed for ZeRO on one node, else accelerate."""
+    launcher: str = "auto"
+    """python, accelerate, deepspeed or megatron. auto: python for one process, deepspeed for ZeRO on one node, else
+    accelerate."""
     strategy: Literal["auto", "single", "ddp", "zero2", "zero3"] = "auto"
     """auto: that of `deepspeed_config` or `accelerate_config`; else single for one process, and ddp for more."""
     processes: Literal["auto"] | int = "auto"
@@ -51,7 +52,7 @@ class TrainSettings(Settings):
     """Let the built-in trainer run the model's own code."""
     script: LocalPath | None = None
     """Your own trainer, in place of the built-in one."""
-    script_args: list[str] = []
+    script_args: Arguments = []
     """Its arguments. See the placeholders in docs/training.md."""
     script_config: LocalPath | None = None
     """Its own config file, passed as `--config`."""
@@ -79,6 +80,8 @@ class TrainSettings(Settings):
     """The wait before each retry."""
     stall_seconds: float = Field(3600, ge=0)
     """A trainer that makes no progress for this long is ended, and retried. 0: never."""
+    stop_on_nan: bool = True
+    """End the trainer when its log gives NaN or infinity as a step's training loss. The built-in one always stops."""
     stop_grace: float = Field(300, ge=0)
     """Seconds that a trainer has to save when it is stopped."""
     max_hours: float | None = Field(None, gt=0)
@@ -87,10 +90,6 @@ class TrainSettings(Settings):
     """Of all nodes together. Progress then shows the cost."""
 
     megatron: MegatronSettings = MegatronSettings()
-
-    @property
-    def is_megatron(self) -> bool:
-        return self.launcher == "megatron"
 
     @field_validator("gpu_ids", mode="before")
     @classmethod
@@ -132,15 +131,6 @@ class TrainSettings(Settings):
             raise ValueError("set one budget: `tokens`, or `max_steps` or `num_train_epochs` in `args`")
         if self.gpu_ids is not None and (not self.gpu_ids or len(set(self.gpu_ids)) < len(self.gpu_ids)):
             raise ValueError("gpu_ids must name at least one GPU, and none twice")
-        if self.is_megatron and (not self.script or self.processes == "auto"):
-            raise ValueError("megatron needs `script`, its pretrain_gpt.py, and `processes`, which names the run")
-        others = (self.args, self.tokens, self.auto_tune, self.offload, self.deepspeed_config, self.accelerate_config)
-        if self.is_megatron and (
-            any(others) or self.strategy != "auto" or self.mixed_precision not in ("auto", "bf16")
-        ):
-            raise ValueError("megatron takes its budget, batch and strategy from `megatron` and `script_args` alone")
-        if not self.is_megatron and self.megatron.model_dump(exclude_defaults=True):
-            raise ValueError("the section `megatron` needs `launcher: megatron`")
         if not self.script and (self.script_args or self.script_config):
             raise ValueError("script_args and script_config need `script`")
         return self

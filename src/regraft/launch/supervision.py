@@ -16,7 +16,8 @@ from regraft.process.supervisor import Command, started
 
 _CHECK_SECONDS = 0.25
 _REPORT_SECONDS = 10.0
-_LINES_A_CHECK = 200  # More go only to the log file: forwarding a flood would take a core from the trainer.
+# More goes only to the log file: forwarding a flood would take a core from the trainer, and fill the flow's memory.
+_LINES_A_SECOND, _CHARACTERS_A_LINE = 200, 200
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,27 @@ log = logging.getLogger(__name__)
 class Ending:
     fault: Fault | None
     stopped: str | None  # Why we asked it to stop, if we did.
+
+
+class _Forwarder:
+    """Logs the trainer's lines, within an allowance that grows back with time. Of too many, the last are kept."""
+
+    def __init__(self) -> None:
+        self._allowance, self._time, self._left_out = 5.0 * _LINES_A_SECOND, time.monotonic(), 0
+
+    def forward(self, lines: list[str]) -> None:
+        then, self._time = self._time, time.monotonic()
+        self._allowance = min(self._allowance + (self._time - then) * _LINES_A_SECOND, 5 * _LINES_A_SECOND)
+        offered, shown = [line for line in lines if not is_progress_bar(line)], list[str]()
+        while offered and self._allowance >= 1:
+            shown.append(offered.pop())
+            self._allowance -= max(len(shown[-1]) / _CHARACTERS_A_LINE, 1)
+        self._left_out += len(offered)
+        if shown and self._left_out:
+            log.info("(%d lines are only in the log file)", self._left_out)
+            self._left_out = 0
+        for line in reversed(shown):
+            log.info("%s", line)
 
 
 @dataclass(frozen=True)
@@ -45,7 +67,7 @@ class Supervisor:
         log.info("the trainer's output also goes to %s", log_file)
         fault, stopped = None, None
         last_progress, reported, reported_step = time.monotonic(), -math.inf, 0
-        saving = self._newest_change()
+        saving, forwarder = self._newest_change(), _Forwarder()
         with started(
             Command(plan.argv, plan.env, plan.cwd, log_file, self.grace, ranks_only=True, locks=self.locks)
         ) as child:
@@ -53,7 +75,9 @@ class Supervisor:
                 now = time.monotonic()
                 if any([output.read(line) for line in lines]):  # noqa: C419  Every line must be read.
                     last_progress = now
-                self._forward(lines)
+                forwarder.forward(lines)
+                if any(map(is_save, lines)):
+                    self.on_save()
                 is_due = now - reported > _REPORT_SECONDS or output.step == output.total
                 if output.step != reported_step and is_due:
                     reported, reported_step = now, output.step
@@ -75,15 +99,6 @@ class Supervisor:
         if not fault and child.status:
             fault = Fault(cause=f"{output.cause(child.status)} (see {log_file})", out_of_memory=output.out_of_memory)
         return Ending(fault, stopped)
-
-    def _forward(self, lines: list[str]) -> None:
-        shown = [line for line in lines if not is_progress_bar(line)]
-        if len(shown) > _LINES_A_CHECK:
-            shown = [f"({len(shown) - _LINES_A_CHECK} lines are only in the log file)", *shown[-_LINES_A_CHECK:]]
-        for line in shown:
-            log.info("%s", line)
-        if any(map(is_save, lines)):
-            self.on_save()
 
     def _newest_change(self) -> float:
         """A long save prints nothing, but is progress."""

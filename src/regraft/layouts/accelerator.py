@@ -1,7 +1,9 @@
 """A folder that accelerate's `save_state` wrote. It has no end marker, but each rank saves its random state last."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Self
 
 from regraft.layouts.checkpoint import Checkpoint
 
@@ -14,9 +16,17 @@ class AcceleratorCheckpoint(Checkpoint):
 
     end_markers = (FIRST_RANDOM_STATE,)
 
-    def __init__(self, path: Path, step: int | None, previous: Path | None) -> None:
+    def __init__(self, path: Path, step: int | None, previous: Path | None = None) -> None:
         super().__init__(path, step)
         self._previous = previous
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return (folder / FIRST_RANDOM_STATE).exists()
+
+    @classmethod
+    def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
+        return [cls(path, step, before) for (path, step), before in zip(steps.items(), [None, *steps], strict=False)]
 
     def _check_complete(self) -> str | None:
         return self._check_torch_files(FIRST_RANDOM_STATE) or self._check_weights()

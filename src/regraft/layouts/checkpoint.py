@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,16 +14,16 @@ from regraft.errors import InputError, TransientError
 from regraft.layouts.model_files import (
     ADAPTER_CONFIG,
     SETTINGS_FILES,
-    fingerprint,
+    common_fingerprint,
     is_graft_or_its_sibling,
     is_training_file,
     weight_files,
 )
-from regraft.layouts.reading import open_model
+from regraft.layouts.reading import open_common_formats
 from regraft.weights import dcp, zero
 from regraft.weights.dtypes import F32
 from regraft.weights.finite import find_divergence, glance_for_divergence
-from regraft.weights.index import WEIGHT_FILES
+from regraft.weights.index import WEIGHT_FILES, Weights
 from regraft.weights.pickles import is_whole_torch_file
 from regraft.weights.tensors import SourceFile, Tensor
 
@@ -40,13 +40,53 @@ class Glance(NamedTuple):
 
 
 class Checkpoint(ABC):
-    """One look at a folder: each answer is worked out when it is first asked for, and then kept."""
+    """One save in a run's folder. Each subclass is a layout: a way in which some trainer writes its saves.
 
+    An instance is one look at the folder: each answer is worked out when it is first asked for, and then kept.
+    """
+
+    series: tuple[str, ...] = ()  # What its folders are called, before the step, if that is not a common name.
+    numbers_itself = False  # Its names hold no step, and `in_order` finds the order.
+    is_exportable = False  # transformers cannot load it, so it is worth converting even with no residual.
     end_markers: tuple[str, ...] = ()  # Without any one of these, the folder is no longer complete.
     ordinal: int | None = None  # Which of the run's saves it is, where the layout counts them.
 
     def __init__(self, path: Path, step: int | None) -> None:
         self.path, self.name, self.step = path, path.name, step
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, folder: Path) -> bool:
+        """Whether the folder shows this layout. One that is half written, or cleaned up, need not."""
+
+    @classmethod
+    def is_named(cls, name: str) -> bool:
+        """Whether a folder of this name is a checkpoint, whatever it holds."""
+        return False
+
+    @classmethod
+    def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
+        """A run's folders, oldest first."""
+        return [cls(path, step) for path, step in steps.items()]
+
+    @classmethod
+    def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
+        """The model's tensors. Raises InputError unless they are whole."""
+        return open_common_formats(folder, read_once=read_once)
+
+    @classmethod
+    def fingerprint_of(cls, folder: Path) -> str:
+        """Changes when any file that `open` reads is rewritten."""
+        return common_fingerprint(folder)
+
+    @classmethod
+    def derived_config(cls, folder: Path) -> dict[str, Any] | None:
+        """The transformers config, where the layout has no config.json."""
+        return None
+
+    def fingerprint(self) -> str:
+        """As it is at this moment."""
+        return self.fingerprint_of(self.path)
 
     def reload(self) -> Self:
         """A new look at the same folder."""
@@ -74,7 +114,7 @@ class Checkpoint(ABC):
 
     @property
     def why_not_resumable(self) -> str | None:
-        """None if all is whole, and no divergence shows at a glance. `rundir.resuming` knows what reading all showed."""
+        """None if all is whole, and no divergence shows at a glance. `rundir.resuming` knows what a full read shows."""
         return self.why_state_is_not_whole or _why_diverged(self.glance.not_finite)
 
     def why_diverged(self) -> str | None:
@@ -142,7 +182,7 @@ class Checkpoint(ABC):
     @cached_property
     def glance(self) -> Glance:
         changes = [(name, status.st_size, status.st_ctime_ns) for name, status in self.contents.items()]
-        return _glance(self._tensors, self.path, fingerprint(self.path), hash(frozenset(changes)))
+        return _glance(self._tensors, self.path, self.fingerprint(), hash(frozenset(changes)))
 
     @property
     def last_change(self) -> float:
@@ -175,9 +215,18 @@ class Checkpoint(ABC):
         """None if the layout does not record it."""
         return None
 
-    @staticmethod
-    def _tensors(folder: Path) -> dict[str, Tensor]:
-        return open_model(folder).tensors
+    @property
+    def process_count(self) -> int | None:
+        """How many ranks wrote it. None if the layout does not say."""
+        return None
+
+    @property
+    def is_sharded_by_zero(self) -> bool:
+        return False
+
+    @classmethod
+    def _tensors(cls, folder: Path) -> dict[str, Tensor]:
+        return cls.open(folder).tensors
 
     def _check_weights(self) -> str | None:
         return None if self.value_count else "its weights are empty"

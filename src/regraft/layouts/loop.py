@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from regraft.errors import InputError
 from regraft.layouts.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ class LoopCheckpoint(Checkpoint):
     """`step` is the number of its save, which the folders of one save share."""
 
     end_markers = (STATE,)
+    numbers_itself = True
 
     def __init__(self, path: Path, save: int | None, best: str | None = None) -> None:
         super().__init__(path, save)
@@ -31,6 +32,21 @@ class LoopCheckpoint(Checkpoint):
         assert found
         self.kind, self.epoch, self._loss, self._best = found[1] or "epoch", int(found[2]), found[4], best
         self.ordinal = save
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return cls.is_named(folder.name)
+
+    @classmethod
+    def is_named(cls, name: str) -> bool:
+        return NAME.fullmatch(name) is not None
+
+    @classmethod
+    def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
+        root = next(iter(steps)).parent
+        saves = _saves(root, [path.name for path in steps])
+        best = next((name for name in reversed(saves) if name.startswith("best")), None)
+        return [cls(root / name, save, best) for name, save in saves.items()]
 
     @property
     def needed_by_trainer(self) -> str | None:
@@ -98,7 +114,7 @@ def logged_saves(root: Path) -> dict[str, int]:
     return saves
 
 
-def in_saved_order(root: Path, names: Sequence[str]) -> list[LoopCheckpoint]:
+def _saves(root: Path, names: Sequence[str]) -> dict[str, int]:
     """By the stored counter, else by the log. A folder in neither follows the one before it by epoch and step."""
     logged, saves = logged_saves(root), {}
     reached, before = 0, None
@@ -108,9 +124,7 @@ def in_saved_order(root: Path, names: Sequence[str]) -> list[LoopCheckpoint]:
             stored = _record(root / name).get("save")
         saves[name] = reached = stored or logged.get(name) or reached + (_place(name)[:2] != before)
         before = _place(name)[:2]
-    ordered = sorted(names, key=lambda name: (saves[name], _place(name)[2], name))
-    best = next((name for name in reversed(ordered) if name.startswith("best")), None)
-    return [LoopCheckpoint(root / name, saves[name], best) for name in ordered]
+    return {name: saves[name] for name in sorted(names, key=lambda name: (saves[name], _place(name)[2], name))}
 
 
 def _place(name: str) -> tuple[int, float, int]:

@@ -8,19 +8,39 @@ from typing import Any
 
 from regraft.errors import InputError
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.megatron_model import END_MARKER, model_tensors, saved_arguments
+from regraft.layouts.megatron_model import END_MARKER, is_megatron, model_tensors, read_equivalent, saved_arguments
 from regraft.storage import read_json, replace_file
 from regraft.weights import dcp
+from regraft.weights.index import Weights
 from regraft.weights.tensors import Tensor
 
 PREFIX = "iter_"
 TRACKER = "latest_checkpointed_iteration.txt"
 _TRAIN_STATE = "train_state.pt"
+_NUMBERED = re.compile(rf"{PREFIX}[0-9]+")
 _OWN_FILE = re.compile(r"[^/]+\.distcp|\.metadata|metadata\.json|common\.pt|train_state\.pt|run_config\.yaml")
 
 
 class MegatronCheckpoint(Checkpoint):
+    series = (PREFIX,)
     end_markers = (dcp.METADATA, END_MARKER)
+    is_exportable = True
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return _NUMBERED.fullmatch(folder.name) is not None or is_megatron(folder)
+
+    @classmethod
+    def is_named(cls, name: str) -> bool:
+        return re.fullmatch(rf"{PREFIX}[0-9]{{7}}", name) is not None
+
+    @classmethod
+    def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
+        return read_equivalent(folder) if is_megatron(folder) else super().open(folder, read_once=read_once)
+
+    @classmethod
+    def derived_config(cls, folder: Path) -> dict[str, Any] | None:
+        return (read_equivalent(folder).config or {}) if is_megatron(folder) else None
 
     @property
     def pointers(self) -> dict[str, str]:
@@ -39,8 +59,8 @@ class MegatronCheckpoint(Checkpoint):
             return saved_arguments(self.path, self._entries)
         return {}
 
-    @staticmethod
-    def _tensors(folder: Path) -> dict[str, Tensor]:
+    @classmethod
+    def _tensors(cls, folder: Path) -> dict[str, Tensor]:
         """Also of an architecture that has no equivalent, which can still be resumed and pruned."""
         return model_tensors(dcp.read_dcp(folder))
 
@@ -50,7 +70,7 @@ class MegatronCheckpoint(Checkpoint):
         if END_MARKER not in self.contents:
             return f"it has no {END_MARKER}, which Megatron writes after the weights"
         read_json(self.path / END_MARKER)
-        if self.step is not None and tracked_step(self.path.parent) < self.step:
+        if self.step is not None and self.name.startswith(PREFIX) and tracked_step(self.path.parent) < self.step:
             return f"{TRACKER} has not reached it"
         return self._check_weights()
 
@@ -68,10 +88,6 @@ def tracked_step(root: Path) -> int:
     with suppress(FileNotFoundError, ValueError):
         return int((root / TRACKER).read_text())
     return -1
-
-
-def is_megatron_run(root: Path) -> bool:
-    return (root / TRACKER).exists() or any(root.glob(f"{PREFIX}[0-9]*"))
 
 
 def point_trackers_at(root: Path, resume: Checkpoint | None) -> None:

@@ -11,7 +11,7 @@ from regraft.weights import dcp
 from regraft.weights.dtypes import F32
 from regraft.weights.index import Weights
 from regraft.weights.pickles import read_torch_file
-from regraft.weights.tensors import SourceFile, Tensor
+from regraft.weights.tensors import SourceFile, Tensor, Tensors
 from regraft.weights.views import StridedView, Zeros, part_of
 
 END_MARKER = "metadata.json"

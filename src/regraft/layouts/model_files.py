@@ -68,8 +68,8 @@ def _files_read(entry: Path, *version: int) -> list[str]:
     return files_read(entry)
 
 
-def fingerprint(folder: Path) -> str:
-    """Changes when any file that a graft reads is rewritten. Looks at names, sizes and times; opens nothing."""
+def common_fingerprint(folder: Path) -> str:
+    """Covers the files of the common formats. Looks at names, sizes and times; opens nothing."""
     return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(_stamps(folder, top=True)))))
 
 

@@ -1,18 +1,14 @@
-"""The model's tensors in a checkpoint of any layout, with no step that consolidates them."""
+"""The model's tensors in the formats that many layouts share, with no step that consolidates them."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import InputError
-from regraft.layouts.megatron_model import is_megatron, read_equivalent
 from regraft.weights import dcp, zero
 from regraft.weights.index import Weights, find_entry_file, open_weights, state_dict_in
 
 
-def open_model(folder: Path, *, read_once: bool = False) -> Weights:
+def open_common_formats(folder: Path, *, read_once: bool = False) -> Weights:
     """Gathered weights where there are some, else the ranks' shards. Raises InputError unless they are whole."""
-    if is_megatron(folder):
-        return read_equivalent(folder)
     has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
     if shards and has_gathered:
         gathered = open_weights(folder, may_be_empty=True, read_once=read_once)
@@ -27,9 +23,3 @@ def open_model(folder: Path, *, read_once: bool = False) -> Weights:
             raise InputError(f"{chunks}: holds no model's tensors, on top or under a key such as `model`.")
         return Weights(tensors, {}, f"the distributed checkpoint in {chunks.name}")
     return open_weights(folder, read_once=read_once)
-
-
-def has_whole_weights(folder: Path) -> bool:
-    with suppress(InputError, OSError):
-        return bool(open_model(folder).tensors)
-    return False

@@ -1,6 +1,7 @@
 """What DeepSpeed's `save_checkpoint` and torch's `dcp.save` write, with no trainer around them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from regraft.layouts.checkpoint import Checkpoint
@@ -9,6 +10,10 @@ from regraft.weights import dcp, zero
 
 class ZeroCheckpoint(Checkpoint):
     """Either a folder with `latest` and the tag that it names, or one tag of a ROOT that has `latest`."""
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return zero.shard_folder(folder) is not None
 
     @property
     def pointers(self) -> dict[str, str]:
@@ -27,6 +32,10 @@ class ZeroCheckpoint(Checkpoint):
 
 class DistributedCheckpoint(Checkpoint):
     """`.metadata` is renamed into place once every rank has written."""
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return dcp.metadata_folder(folder) is not None
 
     def _check_complete(self) -> str | None:
         return self._check_weights()

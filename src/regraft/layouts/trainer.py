@@ -22,13 +22,16 @@ _ZERO_OPTIMIZER = re.compile(r"global_step\d+/\w*zero_pp_rank_(\d+)_mp_rank_00_o
 class TrainerCheckpoint(Checkpoint):
     end_markers = (STATE,)
 
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return (folder / STATE).exists() or (folder / ARGUMENTS).exists()
+
     @cached_property
     def state(self) -> dict[str, Any]:
         return read_json(self.path / STATE)
 
     @cached_property
     def process_count(self) -> int:
-        """How many ranks wrote this checkpoint."""
         recorded = _attribute(self.trainer_setting("distributed_state"), "num_processes")
         ranks = [name for name in self.contents if _RANDOM_STATE.fullmatch(name)]
         return recorded if isinstance(recorded, int) else max(len(ranks), len(self._zero_shards), 2 if ranks else 1)

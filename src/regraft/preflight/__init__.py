@@ -1,1 +1,1 @@
-"""Checks that return Findings: all at once, each with its fix, before the GPU hours are spent."""
+"""Checks before training."""

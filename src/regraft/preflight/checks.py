@@ -4,33 +4,32 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from regraft import hub
 from regraft.errors import RegraftError, UsageError, explaining_os_errors
 from regraft.estimates.disk import checkpoint_bytes, correction_bytes
 from regraft.estimates.workload import ModelSize
-from regraft.graft.sources import Source, open_tensors
+from regraft.findings import Finding
+from regraft.launch.backends import backend_of
+from regraft.launch.backends.base import Backend
 from regraft.launch.fingerprint import run_fingerprint
-from regraft.launch.job import Batch, Job
+from regraft.launch.job import Batch
 from regraft.launch.placement import Placement
-from regraft.launch.session import finished_at, place_here, remembered_batch
-from regraft.merging.work import locate_residual
-from regraft.preflight import machine, megatron, method, predictions, publishing, run
+from regraft.launch.session import finished_at
+from regraft.preflight import machine, method, predictions, publishing, run
 from regraft.preflight.batch import starting_batch
 from regraft.preflight.deepspeed import check_deepspeed
-from regraft.preflight.findings import Finding, Report
 from regraft.preflight.model_size import measure_model
+from regraft.preflight.report import Report
 from regraft.preflight.request import PreflightRequest
 from regraft.publish.owner import Sender
 from regraft.retention.plan import FP32_GOES
 from regraft.rundir.claim import plan_start
-from regraft.training.tokens import load_tokenizer
 from regraft.weights.dtypes import SAVE_DTYPES
 
 Check = Callable[[str], AbstractContextManager[None]]  # Turns an error inside it into a finding of that name.
 
 
 def run_preflight(request: PreflightRequest) -> Report:
-    job, settings = request.job, request.settings
+    job, settings, backend = request.job, request.settings, backend_of(request.job)
     leads = job.train.node_rank == 0
     report = Report(Batch(1, 1, False))
     findings = report.findings
@@ -47,12 +46,12 @@ def run_preflight(request: PreflightRequest) -> Report:
 
     placement = None
     with check("config"):
-        report.batch = job.batch
-        placement = place_here(job)
+        report.batch = backend.batch
+        placement = backend.place()
         findings += machine.check_gpus(job, placement, settings)
-        findings += machine.check_environment(job, placement)
+        findings += machine.check_environment(backend, placement)
         findings += check_deepspeed(job)
-        findings += run.check_arguments(job, placement, request.graft is not None, request.retention is not None)
+        findings += backend.check_settings(placement, request.graft is not None, request.retention is not None)
     findings += method.check_method(job)
     findings += machine.check_thresholds(job, settings)
     findings += machine.check_port(job)
@@ -68,11 +67,11 @@ def run_preflight(request: PreflightRequest) -> Report:
             findings += publishing.check_release(job, request.publish, request.retention is not None, records_undo)
     if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
         with check("resume"):
-            findings += run.check_resume(job, placement, plan_start(job.root, job.model.base, request.restart))
+            findings += run.check_resume(backend, placement, plan_start(job.root, job.model.base, request.restart))
     if request.suite and leads:
         with check("evaluate"):
             request.suite.check(job.model, request.graft)
-    (_check_megatron if job.train.is_megatron else _check_model_and_data)(request, placement, check, report)
+    _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
         for each in findings
@@ -80,68 +79,46 @@ def run_preflight(request: PreflightRequest) -> Report:
     return report
 
 
-def _check_megatron(request: PreflightRequest, placement: Placement | None, check: Check, report: Report) -> None:
-    job, recipe, findings = request.job, request.job.train.megatron, report.findings
-    findings += (Finding("error", "config", clash) for clash in megatron.clashes(job))
-    findings += megatron.check_files(job)
-    with check("tokenizer"):
-        findings += megatron.check_tokenizer(recipe)
-        findings.append(Finding("ok", "model", "; ".join(megatron.describe(job)) + "."))
-    report.batch = (None if request.restart else remembered_batch(job)) or job.batch
-    if request.graft and job.model.grafts and job.train.node_rank == 0:
-        with check("residual"):
-            locate_residual(job.model, request.graft)
-            findings += run.check_residual(job, request.graft) if job.model.base else ()
-    if job.train.node_rank == 0 and (request.restart or not finished_at(job)):
-        with check("predictions"):
-            total, _ = megatron.parameters(recipe)
-            _predict_disk(request, ModelSize(total), total * megatron.BYTES_A_PARAMETER, recipe.saves, False, report)
-
-
-def _check_model_and_data(request: PreflightRequest, placement: Placement | None, check: Check, report: Report) -> None:
-    job, settings, findings, model = request.job, request.settings, report.findings, None
-    leads = job.train.node_rank == 0
-    findings += run.check_token(job)
+def _check_model_and_data(
+    request: PreflightRequest, backend: Backend, placement: Placement | None, check: Check, report: Report
+) -> None:
+    job, findings, model = request.job, report.findings, None
     with check("model"):
-        model = measure_model(job.base)
-        findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
-        if not job.train.script:
-            load_tokenizer(hub.locate(job.base, weights=False), None)
-        if not job.train.script and not job.train.from_scratch:
-            open_tensors(Source.locate(job.base), "base")
-    if request.graft and model and leads:
+        if backend.trains_base:
+            findings += run.check_token(job)
+            model = measure_model(job.base)
+            findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
+        findings += backend.check_model()
+    if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
         with check("residual"):
-            findings += run.check_residual(job, request.graft)
-    characters: list[int] = []
-    for source in (*job.data.train, *job.data.validation) if job.data and leads and not job.train.script else ():
-        with check("data"):
-            findings += run.check_source(job, job.data, source, characters)  # type: ignore[arg-type]
-    model = model or (ModelSize(settings.parameters) if settings.parameters else None)
-    if model and placement:
+            job.model.locate(request.graft)
+            findings += run.check_residual(job, request.graft) if job.model.base else ()
+    for name, found in backend.check_inputs():
+        with check(name):
+            findings += found
+    model = model or (ModelSize(request.settings.parameters) if request.settings.parameters else None)
+    if placement:
         with check("predictions"):
-            _predict(request, placement, model, _epoch_characters(job, characters), report)
-
-
-def _epoch_characters(job: Job, characters: list[int]) -> int | None:
-    if not job.data or len(characters) < len(job.data.train) + len(job.data.validation):
-        return None
-    weights = [source.weight or 0 for source in job.data.train]
-    return int(characters[0] * sum(weights) / weights[0]) if weights[0] else sum(characters[: len(weights)])
+            _predict(request, backend, placement, model, report)
 
 
 def _predict(
-    request: PreflightRequest, placement: Placement, model: ModelSize, characters: int | None, report: Report
+    request: PreflightRequest, backend: Backend, placement: Placement, model: ModelSize | None, report: Report
 ) -> None:
     job = request.job
-    report.batch, why = starting_batch(job, placement, model, request.restart)
+    report.batch, why = starting_batch(backend, placement, model, request.restart)
     if why:
         report.findings.append(Finding("ok", "batch", f"{report.batch}: {why}."))
-    if finished_at(job) and not request.restart:
+    if finished_at(backend) and not request.restart:
+        return
+    if job.train.node_rank == 0 and (known := backend.footprint()):
+        _predict_disk(request, ModelSize(known.parameters), known.checkpoint_bytes, known.saves, False, report)
+    if model is None or not backend.trains_base:
         return
     workload = predictions.workload_of(job, placement, model, report.batch)
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
-        saves = predictions.count_saves(job, workload, characters)
+        saves = predictions.count_saves(job, workload, backend.epoch_characters)
         # Without gathered weights, a graft reads ZeRO's fp32 master weights.
         is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
         _predict_disk(request, model, checkpoint_bytes(workload), saves, is_fp32, report)

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from pydantic import ValidationError
 
+from regraft.findings import Finding
 from regraft.launch.job import Job
-from regraft.preflight.findings import Finding
 
 _NUMBERS = ("gradient_clipping", "gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
 

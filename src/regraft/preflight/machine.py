@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import BusyError
+from regraft.findings import Finding
 from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
 from regraft.launch.attempt import DEFAULT_PORT
+from regraft.launch.backends.base import Backend
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
 from regraft.launch.plan import tool
-from regraft.preflight.findings import Finding
 from regraft.preflight.settings import PreflightSettings
 from regraft.process.ports import is_free
 from regraft.storage import free_bytes, locked, staged, write_synced
@@ -86,14 +87,10 @@ def check_file_system(root: Path) -> Iterator[Finding]:
         yield Finding("error", "file-system", f"{existing}: cannot {action} there: {error.strerror}.", fix)
 
 
-def check_environment(job: Job, placement: Placement) -> Iterator[Finding]:
-    train, python = job.train, tool(job.train.venv, "python")
-    modules = {*(["deepspeed"] if placement.zero_stage else []), *([] if train.script else ["regraft"])}
-    modules |= {"accelerate"} & {placement.launcher}
-    modules |= {"torch"} if train.is_megatron else set()
-    if not train.script:
-        trackers = job.argument("report_to", [])
-        modules |= {"tensorboard", "wandb"} & set(trackers if isinstance(trackers, list) else [str(trackers)])
+def check_environment(backend: Backend, placement: Placement) -> Iterator[Finding]:
+    train, python = backend.job.train, tool(backend.job.train.venv, "python")
+    modules = backend.modules(placement) | {"accelerate"} & {placement.launcher}
+    modules |= {"deepspeed"} if placement.zero_stage else set()
     try:
         asked = subprocess.run(
             [python, "-P", "-c", _FIND_MISSING, *modules], capture_output=True, text=True, check=True

@@ -8,8 +8,8 @@ from typing import Any
 
 from regraft.config_files import parse_value, read_document
 from regraft.errors import UsageError
+from regraft.findings import Finding
 from regraft.launch.job import Job
-from regraft.preflight.findings import Finding
 
 _METHODS = {"lora", "qlora", "dora", "adalora", "rslora", "loftq", "peft", "adapter", "adapters"}
 _NAMES_A_METHOD = {"method", "type", "mode", "technique", "strategy"}

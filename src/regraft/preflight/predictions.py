@@ -7,12 +7,13 @@ from typing import Any
 from regraft.estimates.disk import most_held
 from regraft.estimates.memory import predict_memory
 from regraft.estimates.workload import ModelSize, Workload
+from regraft.findings import Finding, Level
 from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
+from regraft.launch.backends import backend_of
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
 from regraft.layouts.discovery import find_checkpoints
-from regraft.preflight.findings import Finding, Level
 from regraft.retention.settings import Keep, RetentionSettings
 from regraft.storage import free_bytes, tree_bytes
 
@@ -116,7 +117,7 @@ def check_disk(
         job.model.grafts or (retention.allow_exported if graft else retention.prune_ungrafted)
     )
     checkpoints = kept(retention.checkpoints) if retention and prunes else None
-    if job.train.script and (limit := int(job.number("save_total_limit"))):
+    if backend_of(job).obeys_save_total_limit and (limit := int(job.number("save_total_limit"))):
         checkpoints = min(checkpoints or limit, limit)
     grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
     held = most_held(saves, checkpoints, grafts, bool(graft))

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from regraft.findings import Finding
 from regraft.formatting import few, size_text
 from regraft.launch.job import Job
-from regraft.preflight.findings import Finding
+from regraft.masking import masked_words
 from regraft.publish.backup import copy_to_restore
 from regraft.publish.owner import Sender
 from regraft.publish.release import release_commands
@@ -24,7 +25,7 @@ def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Findi
 
 
 def check_release(job: Job, settings: PublishSettings, cleans_up: bool, records_undo: bool) -> Iterator[Finding]:
-    yield Finding("ok", "release", f"the run ends with `{' '.join(release_commands(settings)[0])}`.")
+    yield Finding("ok", "release", f"the run ends with `{' '.join(masked_words(release_commands(settings)[0]))}`.")
     if not survives(job.root, settings):
         if not settings.backup or not survives(settings.backup, settings):
             message = f"it would wipe {job.root}, and there is no backup that outlives it, so it will be held back."

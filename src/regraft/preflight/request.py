@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from regraft.evaluate.suite import EvalSuite
 from regraft.graft.settings import GraftSettings
 from regraft.launch.job import Job
-from regraft.preflight.findings import Report
 from regraft.preflight.settings import PreflightSettings
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
@@ -20,8 +19,3 @@ class PreflightRequest:
     restart: bool = False
     suite: EvalSuite | None = None
     publish: PublishSettings = field(default_factory=PublishSettings)
-
-    def check(self) -> Report:
-        from regraft.preflight.checks import run_preflight  # It imports torch.
-
-        return run_preflight(self)

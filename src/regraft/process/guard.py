@@ -8,7 +8,6 @@ reader that is gone, then never breaks the child.
 import ctypes
 import json
 import os
-import re
 import select
 import signal
 import subprocess
@@ -18,17 +17,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from regraft.masking import masked, secret_values
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|_KEY|_KEY_ID|AUTH_STRING|CREDENTIALS?)$", re.IGNORECASE)
-SECRET_VARIABLES = "REGRAFT_MASKED"  # Names the variables that hold secrets, whatever they are called.
-_SHORTEST_SECRET = 8
 _LONGEST_LINE = 1 << 20
-
-
-def secret_values() -> list[bytes]:
-    named = os.environ.get(SECRET_VARIABLES, "").split()
-    values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name) or name in named)
-    return [os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET]
 
 
 def _prctl(option: int, value: int) -> None:
@@ -83,9 +75,9 @@ def _kill_descendants() -> None:
 
 
 class _Relay:
-    def __init__(self, source: int) -> None:
+    def __init__(self, source: int, argv: list[str]) -> None:
         self.source, self.open, self._held = source, True, b""
-        self._secrets = secret_values()
+        self._secrets = secret_values(argv)
 
     def copy_some(self) -> None:
         chunk = os.read(self.source, 1 << 16)
@@ -93,33 +85,32 @@ class _Relay:
         # Whole lines only, so that no secret is cut in two.
         cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk and len(text) < _LONGEST_LINE else len(text)
         text, self._held = text[:cut], text[cut:]
-        for secret in self._secrets:
-            text = text.replace(secret, b"***")
         with suppress(OSError):
-            os.write(sys.stdout.fileno(), text)
+            os.write(sys.stdout.fileno(), os.fsencode(masked(os.fsdecode(text), self._secrets)))
 
 
-def main(argv: list[str], lifeline: int, grace: float, background: bool, ranks_only: bool) -> int:
+def main(argv: list[str], lifeline: int, grace: float, nice: int | None, ranks_only: bool, pipes: list[int]) -> int:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signals, signals_in = os.pipe()
     os.set_blocking(signals_in, False)
     signal.set_wakeup_fd(signals_in)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
-    if background:
-        _lower_priority()
+    if nice is not None:
+        _lower_priority(nice)
     try:
         child = subprocess.Popen(
             argv,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            pass_fds=pipes,
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
     except OSError as error:
         print(f"{argv[0]}: cannot be started: {error.strerror}")
         return 127
     assert child.stdout
-    relay, watched = _Relay(child.stdout.fileno()), [signals, lifeline]
+    relay, watched = _Relay(child.stdout.fileno(), argv), [signals, lifeline]
     deadline = None
     while child.poll() is None:
         for ready in select.select([*watched, relay.source] if relay.open else watched, [], [], 0.2)[0]:
@@ -148,13 +139,13 @@ def main(argv: list[str], lifeline: int, grace: float, background: bool, ranks_o
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def _lower_priority() -> None:
+def _lower_priority(nice: int) -> None:
     import psutil
 
-    os.nice(19)
+    os.nice(nice)
     # Where each session is a scheduling group, niceness counts only within it, so the group's is lowered too.
     with suppress(OSError), open("/proc/self/autogroup", "w") as autogroup:
-        autogroup.write("19")
+        autogroup.write(str(nice))
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # If memory runs out, we go first.
         score.write("1000")
     with suppress(AttributeError, OSError, psutil.Error):

@@ -1,12 +1,14 @@
 """Starts a child behind a guard, reads its output, and stops it."""
 
 import json
+import mmap
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,6 +17,8 @@ from typing import IO
 
 _GUARD = Path(__file__).with_name("guard.py")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+_READ_BYTES = 1 << 18
+_LONGEST_LINE = 1 << 14  # Of a longer one, the start is kept.
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,19 @@ class Command:
     cwd: Path | None = None
     log: Path | None = None  # The output is appended here, even after we are gone.
     grace: float = 10.0  # Seconds between SIGTERM and SIGKILL.
-    background: bool = False  # Lowest CPU and I/O priority.
+    nice: int | None = None  # Beside a trainer: added to its niceness. It then also has the lowest I/O priority.
     ranks_only: bool = False  # A trainer: only its ranks get the SIGTERM.
     stdin: bytes = b""
     locks: Sequence[int] = ()  # Descriptors that stay open until the child's last worker has ended.
+    pipes: Sequence[int] = ()  # Descriptors that the child itself gets.
 
 
 class Child:
-    def __init__(self, guard: "subprocess.Popen[bytes]", lifeline: int, output: IO[bytes], position: int) -> None:
+    def __init__(
+        self, guard: "subprocess.Popen[bytes]", lifeline: int, output: IO[bytes], position: int, keeps_output: bool
+    ) -> None:
         self._guard, self._lifeline, self._output, self._position = guard, lifeline, output, position
-        self._partial_line = b""
+        self._keeps_output, self._partial_line, self._is_behind = keeps_output, b"", False
 
     @property
     def status(self) -> int | None:
@@ -49,22 +56,57 @@ class Child:
         with suppress(BrokenPipeError):
             os.write(self._lifeline, b"!")
 
+    def restore_priority(self) -> bool:
+        """Gives all of its threads our own. False if the system refuses, as it does for most users."""
+        import psutil
+
+        ours = os.getpriority(os.PRIO_PROCESS, 0)
+        try:
+            with suppress(psutil.NoSuchProcess):
+                guard = psutil.Process(self._guard.pid)
+                while not guard.children() and self.status is None:  # It lowers its priority just before that.
+                    time.sleep(0.01)
+                for process in (guard, *guard.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                        for thread in process.threads():
+                            os.setpriority(os.PRIO_PROCESS, thread.id, ours)
+        except (PermissionError, psutil.AccessDenied):
+            return False
+        finally:
+            with suppress(OSError):
+                Path(f"/proc/{self._guard.pid}/autogroup").write_text("0")
+        return True
+
     def new_lines(self) -> list[str]:
+        """A bounded number, however many there are."""
         ended = self.status is not None
-        text = self._partial_line
-        while chunk := os.pread(self._output.fileno(), 1 << 20, self._position):
-            text += chunk
-            self._position += len(chunk)
-        *lines, self._partial_line = _LINE_END.split(text + b"\n" if ended else text)
-        return [line.decode(errors="replace") for line in lines if line.strip()]
+        chunk = os.pread(self._output.fileno(), _READ_BYTES, self._position)
+        self._advance(len(chunk))
+        self._is_behind = len(chunk) == _READ_BYTES
+        *lines, rest = _LINE_END.split(self._partial_line + chunk + (b"\n" if ended and not self._is_behind else b""))
+        self._partial_line = rest[:_LONGEST_LINE]
+        return [line[:_LONGEST_LINE].decode(errors="replace") for line in lines if line.strip()]
 
     def ticks(self, seconds: float = 0.05) -> Iterator[list[str]]:
         """The new lines, if any, every so many `seconds`, until the child has ended and all are read."""
-        while self.status is None:
+        while True:
             with suppress(subprocess.TimeoutExpired):
-                self._guard.wait(seconds)
+                self._guard.wait(0 if self._is_behind else seconds)
+            ended = self.status is not None
             yield self.new_lines()
-        yield self.new_lines()
+            if ended and not self._is_behind:
+                return
+
+    def _advance(self, count: int) -> None:
+        """Output that is in memory is given back once it has been read."""
+        first, last = (place - place % _READ_BYTES for place in (self._position, self._position + count))
+        self._position += count
+        if last > first and not self._keeps_output:
+            with (
+                suppress(OSError, AttributeError),
+                mmap.mmap(self._output.fileno(), last - first, offset=first) as read,
+            ):
+                read.madvise(mmap.MADV_REMOVE)
 
 
 @contextmanager
@@ -78,8 +120,8 @@ def started(command: Command) -> Iterator[Child]:
         theirs, ours = os.pipe()
         stack.callback(os.close, ours)
         position = os.fstat(output.fileno()).st_size
-        options = {"lifeline": theirs, "grace": command.grace, "background": command.background}
-        options["ranks_only"] = command.ranks_only
+        options: dict[str, object] = {"lifeline": theirs, "grace": command.grace, "nice": command.nice}
+        options |= {"ranks_only": command.ranks_only, "pipes": list(command.pipes)}
         try:
             guard = subprocess.Popen(
                 [sys.executable, "-P", str(_GUARD), json.dumps(options), *command.argv],
@@ -88,13 +130,13 @@ def started(command: Command) -> Iterator[Child]:
                 stdin=stdin,
                 stdout=output,
                 stderr=output,
-                pass_fds=(theirs, *command.locks),
+                pass_fds=(theirs, *command.locks, *command.pipes),
                 start_new_session=True,
             )
         finally:
             os.close(theirs)
         try:
-            yield Child(guard, ours, output, position)
+            yield Child(guard, ours, output, position, keeps_output=command.log is not None)
         finally:
             guard.terminate()
             if guard.wait() < 0:  # The guard itself was killed, and could not tidy up.

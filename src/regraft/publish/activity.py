@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from regraft.config_files import read_document
+from regraft.errors import RegraftError
 from regraft.hardware.gpus import list_gpus
 from regraft.rundir.markers import held_locks
 
@@ -25,6 +27,24 @@ def why_in_use(root: Path, own_locks: Collection[str], may_be_training: bool) ->
             if process not in ours and (sign := _sign_of_work(process, root.resolve(), may_be_training)):
                 return f"process {process.pid} ({process.name()}) {sign}"
     return None
+
+
+def trainer_at_work(root: Path) -> str | None:
+    """A process other than regraft's own that has to do with ROOT."""
+    ours = _our_processes()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process not in ours and (sign := _sign_in_root(process, root.resolve())) and not _is_regraft(process):
+                return f"process {process.pid} {sign}"
+    return None
+
+
+def _is_regraft(process: psutil.Process) -> bool:
+    """Two watches must not take each other for the trainer."""
+    words = process.cmdline()[:5]
+    return process.name() == "tee" or any(
+        Path(word).name in ("regraft", "guard.py", "regraft.process.pool") for word in words
+    )
 
 
 def our_open_files() -> set[Path]:
@@ -52,15 +72,31 @@ def _sign_of_work(process: psutil.Process, root: Path, may_be_training: bool) ->
         with suppress(OSError):
             if os.readlink(descriptor) in _COMPUTE_DEVICES:
                 return "uses a GPU"
+    if sign := _sign_in_root(process, root):
+        return sign
+    if may_be_training and b"libtorch" in Path(f"/proc/{process.pid}/maps").read_bytes():
+        return "runs torch, and may be the trainer"
+    return None
+
+
+def _sign_in_root(process: psutil.Process, root: Path) -> str | None:
     for file in process.open_files():
         if file.mode != "r" and Path(file.path).is_relative_to(root):
             return f"is writing {file.path}"
     words = process.cmdline()
-    if words and Path(words[0]).name.startswith(("python", "torchrun", "deepspeed", "accelerate")):
-        named = (Path(process.cwd(), word.rpartition("=")[2]) for word in words[1:])
-        is_viewer = any(Path(word).name.startswith("tensorboard") for word in words[:3])
-        if not is_viewer and any(os.path.realpath(path) == str(root) for path in named):
+    is_viewer = any(Path(word).name.startswith("tensorboard") for word in words[:3])
+    if words and Path(words[0]).name.startswith(("python", "torchrun", "deepspeed", "accelerate")) and not is_viewer:
+        folder = Path(process.cwd())
+        named = [folder / word.rpartition("=")[2] for word in words[1:]]
+        named += [folder / output for path in named if (output := _output_dir_in(path))]
+        if any(os.path.realpath(path) == str(root) for path in named):
             return f"was started on {root}"
-    if may_be_training and b"libtorch" in Path(f"/proc/{process.pid}/maps").read_bytes():
-        return "runs torch, and may be the trainer"
+    return None
+
+
+def _output_dir_in(config: Path) -> str | None:
+    with suppress(RegraftError, OSError):
+        if config.suffix in (".yaml", ".yml", ".json") and config.is_file():
+            output = read_document(config).get("output_dir")
+            return output if isinstance(output, str) else None
     return None

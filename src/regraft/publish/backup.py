@@ -19,7 +19,7 @@ from regraft.publish.transfer import fetch, put_small, reaching, seal, send
 from regraft.rundir.claim import set_aside
 from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
 from regraft.rundir.resuming import prove_finite, resume_in
-from regraft.rundir.scan import scan
+from regraft.rundir.scan import scan_one
 from regraft.rundir.uploads import Receipt, Uploads, files_key, undo_files
 from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, sync_folders, tree_bytes
 from regraft.weights.blocks import FileRecord, record_of_file
@@ -109,18 +109,18 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
     return f"{url}/{folder}"
 
 
-def back_up_undo_records(sender: Sender) -> None:
+def back_up_undo_record(sender: Sender, checkpoint: Checkpoint) -> None:
     """None is ever removed there: with a published graft, it gives back a checkpoint that is on no disk."""
     root, url = sender.root, sender.settings.backup
     assert url
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
-        for entry in Uploads(root).undo_to_back_up(scan(root, None)):
-            assert entry.undo
-            key = files_key(entry.undo, names := undo_files(entry))
-            folder, copy = copy_files(store, f"{_UNDO}/{entry.name}", entry.undo, names)
+        for status in Uploads(root).undo_to_back_up([scan_one(checkpoint, Markers(root), None)]):
+            assert status.undo
+            key = files_key(status.undo, names := undo_files(status))
+            folder, copy = copy_files(store, f"{_UNDO}/{status.name}", status.undo, names)
             receipt = Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
-            Uploads(root).note_undo_backed_up(entry.name, key, receipt)
-            log.info("the undo record of %s is backed up and verified: %s/%s", entry.name, url, folder)
+            Uploads(root).note_undo_backed_up(status.name, key, receipt)
+            log.info("the undo record of %s is backed up and verified: %s/%s", status.name, url, folder)
 
 
 def _copies(store: Store) -> dict[str, Copy]:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from regraft.errors import BusyError, RegraftError, UsageError, explaining_os_errors
 from regraft.layouts.discovery import find_checkpoints, newest_complete
-from regraft.process.calls import call_in_child
+from regraft.masking import masked_words
+from regraft.process.pool import call_in_child
 from regraft.process.supervisor import Command, describe_status, started
 from regraft.publish.activity import our_open_files, why_in_use
 from regraft.publish.owner import Sender
@@ -22,6 +23,7 @@ from regraft.rundir.markers import lock_in, trainer_lock
 
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
 _COMMAND_SECONDS = 600
+_LINES_KEPT = 200
 
 log = logging.getLogger(__name__)
 
@@ -73,15 +75,17 @@ def _require_quiet(root: Path, may_be_training: bool) -> None:
 
 def _run(commands: list[list[str]]) -> None:
     for argv in commands:
-        log.info("%s", shlex.join(argv))
-        lines, deadline = [], time.monotonic() + _COMMAND_SECONDS
+        log.info("%s", shlex.join(masked_words(argv)))
+        lines, deadline = list[str](), time.monotonic() + _COMMAND_SECONDS
         with started(Command(argv)) as child:
             for new_lines in child.ticks():
-                lines += new_lines
+                lines = [*lines, *new_lines][-_LINES_KEPT:]
                 if time.monotonic() > deadline:
                     child.kill()
         if not child.status:  # Its output is left unsaid: runpodctl prints the pod's variables.
             return
         if not any("unknown command" in line for line in lines):
             break
-    raise RegraftError(f"`{shlex.join(argv)}` {describe_status(child.status or 0)}: {' '.join(lines[-3:])}")
+    raise RegraftError(
+        f"`{shlex.join(masked_words(argv))}` {describe_status(child.status or 0)}: {' '.join(lines[-3:])}"
+    )

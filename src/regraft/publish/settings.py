@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
 
 from regraft import hub
-from regraft.settings import LocalPath, Settings, absolute, as_text, words_without_secrets
+from regraft.settings import Arguments, LocalPath, Settings, absolute, as_text, words_without_secrets
 
 _HUB_REPOSITORY = re.compile(r"(?:hf://(?:models/)?|https://huggingface\.co/)(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 _CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|://[^/:]*:[^@]*[^\d/@][^@]*@|\?")
@@ -49,7 +49,7 @@ class PublishSettings(Settings):
     """Whether a hub repository must be private."""
     backup: Destination | None = None
     """An fsspec URL or a folder for the resume checkpoint and the undo records. An empty disk carries on from it."""
-    release: Literal["stop", "delete"] | list[str] | None = None
+    release: Literal["stop", "delete"] | Arguments | None = None
     """At the end, stop or delete the RunPod pod, or run this command."""
     hold_for_undo: bool = False
     """Hold the release back while it would wipe a model or residual that an undo record needs."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from regraft.process.guard import secret_values
+from regraft.masking import masked
 
 
 class Stored(NamedTuple):
@@ -54,6 +54,4 @@ def inside(folder: str, name: str) -> str:
 def cause_of(error: BaseException) -> str:
     """A client's own words can quote a signed address, or a key."""
     text = " ".join(word.partition("?")[0] if "://" in word else word for word in str(error).split())
-    for secret in secret_values():
-        text = text.replace(os.fsdecode(secret), "***")
-    return f"{type(error).__name__}: {text[:400]}"
+    return f"{type(error).__name__}: {masked(text)[:400]}"

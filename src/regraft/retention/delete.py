@@ -12,8 +12,8 @@ from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.sources import ResidualSource
 from regraft.graft.undo.record import RECORD, record_folder
-from regraft.layouts.model_files import fingerprint, may_hold_weights
-from regraft.retention.plan import plan_for
+from regraft.layouts.model_files import may_hold_weights
+from regraft.retention.plan import CleanupPlan, plan_for
 from regraft.retention.policy import Decision
 from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import deletable_files
@@ -35,39 +35,62 @@ class Cleaned:
     busy: list[str] = field(default_factory=list)
 
 
-def clean(
-    root: Path,
-    spec: GraftSpec | None,
-    settings: RetentionSettings,
-    residual_source: ResidualSource | None = None,
-    skip: Collection[str] = (),
-) -> Cleaned:
+def clean(root: Path, spec: GraftSpec | None, settings: RetentionSettings, spared: Collection[str] = ()) -> Cleaned:
     """Apply the policy. A checkpoint that fails its checks keeps its files, and stops no other."""
-    result = Cleaned()
-    with explaining_os_errors(root):
-        plan = plan_for(root, scan(root, spec), spec, settings, skip)
-        while plan.deletions and plan.successor and not is_known_finite(plan.successor.checkpoint, Markers(root)):
-            prove_finite(plan.successor.checkpoint, Markers(root))
-            plan = plan_for(root, scan(root, spec), spec, settings, skip)
+    result, plan = Cleaned(), _settled_plan(root, spec, settings, spared)
     for planned, decision in plan.deletions:
-        assert plan.successor
-        path = planned.checkpoint.path
         try:
-            with explaining_os_errors(path), lock_in(root, planned.name, path), owning(planned.graft):
-                markers = Markers(root)
-                status = scan_one(planned.checkpoint.reload(), markers, spec)
-                if _outline(status) != _outline(planned):
-                    raise BusyError(f"{path}: changed since the plan was made")
-                deletion = _Deletion(status, plan.successor, markers)
-                result.freed[status.name] = deletion.carry_out(decision, settings, residual_source)
-            with suppress(OSError):
-                path.rmdir()
+            result.freed[planned.name] = _carry_out(plan, planned, decision, spec, settings, None)
         except BusyError:
             result.busy.append(planned.name)
         except RegraftError as error:
             log.error("%s keeps its weights: %s", planned.name, error)
             result.failures[planned.name] = str(error)
     return result
+
+
+def clean_one(
+    folder: Path, spec: GraftSpec | None, settings: RetentionSettings, residual_source: ResidualSource | None
+) -> int | None:
+    """The bytes freed. None if, planned again for all of ROOT as it is now, nothing of this checkpoint is to go."""
+    plan = _settled_plan(folder.parent, spec, settings)
+    for planned, decision in plan.deletions:
+        if planned.name == folder.name:
+            return _carry_out(plan, planned, decision, spec, settings, residual_source)
+    return None
+
+
+def _settled_plan(
+    root: Path, spec: GraftSpec | None, settings: RetentionSettings, spared: Collection[str] = ()
+) -> CleanupPlan:
+    """One whose successor is known to be finite."""
+    with explaining_os_errors(root):
+        while True:
+            plan = plan_for(root, scan(root, spec), spec, settings, spared)
+            if not (plan.deletions and plan.successor) or is_known_finite(plan.successor.checkpoint, Markers(root)):
+                return plan
+            prove_finite(plan.successor.checkpoint, Markers(root))
+
+
+def _carry_out(
+    plan: CleanupPlan,
+    planned: CheckpointStatus,
+    decision: Decision,
+    spec: GraftSpec | None,
+    settings: RetentionSettings,
+    residual_source: ResidualSource | None,
+) -> int:
+    assert plan.successor
+    path = planned.checkpoint.path
+    with explaining_os_errors(path), lock_in(path.parent, planned.name, path), owning(planned.graft):
+        markers = Markers(path.parent)
+        status = scan_one(planned.checkpoint.reload(), markers, spec)
+        if _outline(status) != _outline(planned):
+            raise BusyError(f"{path}: changed since the plan was made")
+        freed = _Deletion(status, plan.successor, markers).carry_out(decision, settings, residual_source)
+    with suppress(OSError):
+        path.rmdir()
+    return freed
 
 
 def _outline(status: CheckpointStatus) -> tuple[object, ...]:
@@ -100,7 +123,7 @@ class _Deletion:
         status, markers, checkpoint = self.status, self.markers, self.status.checkpoint
         names, keeps_weights = deletable_files(status)
         listing = listing_of(checkpoint.path, names)
-        if fingerprint(checkpoint.path) != status.fingerprint:
+        if checkpoint.fingerprint() != status.fingerprint:
             raise BusyError(f"{checkpoint.path}: changed since the plan was made")
         undo = record_folder(checkpoint.path, status.manifest) if status.manifest else None
         undo_before = tree_bytes(undo) if undo else 0

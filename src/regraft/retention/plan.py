@@ -52,7 +52,7 @@ def plan_for(
     statuses: list[CheckpointStatus],
     spec: GraftSpec | None,
     settings: RetentionSettings,
-    busy: Collection[str] = (),
+    spared: Collection[str] = (),
 ) -> CleanupPlan:
     metric = settings.metric or next(
         (scores.ranked_by for scores in reversed(scores_by_name(statuses).values())), "eval_loss"
@@ -61,6 +61,6 @@ def plan_for(
     settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
     around = read_surroundings(root, statuses, spec, metric)
     grafts_nothing = spec is None and not any(status.facts.graft.exists for status in statuses)
-    records = records_of(statuses, around, settings, grafts_nothing, busy)
+    records = records_of(statuses, around, settings, grafts_nothing, spared)
     decisions = plan_cleanup(records, settings, tree_bytes(root) if settings.disk_budget else 0)
     return CleanupPlan(list(zip(statuses, decisions, strict=True)), around)

@@ -19,9 +19,9 @@ def records_of(
     around: Surroundings,
     settings: RetentionSettings,
     grafts_nothing: bool,
-    busy: Collection[str],
+    spared: Collection[str],
 ) -> list[Record]:
-    protected = protections(around, settings) | dict.fromkeys(busy, "it is being worked on")
+    protected = protections(around, settings) | dict.fromkeys(spared, "the loop keeps it")
     best, records = best_of(scores_by_name(statuses)), []
     for status in statuses:
         own, graft, name = around.own[status.name], status.facts.graft, status.name
@@ -89,6 +89,7 @@ def why_held(status: CheckpointStatus, settings: RetentionSettings, grafts_nothi
         State.LEGACY: "a graft without a manifest justifies no deletion",
         State.FINAL: "no deletion has listed what is left of its files",
         State.REFUSED: "a later release wrote its graft",
+        State.UNREADABLE: "it cannot be read",
     }.get(status.state, "it is not whole, so its graft cannot be checked against it")
 
 

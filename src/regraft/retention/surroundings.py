@@ -96,7 +96,7 @@ def _inputs_among(statuses: list[CheckpointStatus], spec: GraftSpec | None) -> f
     locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
     folders = {Path(each).resolve() for each in locations if each.startswith("/")}
     folders |= {folder.parent for folder in folders}
-    return frozenset(status.name for status in statuses if status.checkpoint.path.resolve() in folders)
+    return frozenset(each.name for each in statuses if Path(os.path.realpath(each.checkpoint.path)) in folders)
 
 
 def deletable_files(status: CheckpointStatus) -> tuple[list[str], bool]:
@@ -127,7 +127,7 @@ def _own(status: CheckpointStatus, ordinal: int, history: dict[int, float], metr
         keeps_weights=keeps_weights,
         small_bytes=sum(found[name].st_size for name in kept if name in found),
         is_adapter=is_adapter,
-        is_behind_link=checkpoint.path.is_symlink() or status.graft.is_symlink(),
+        is_behind_link=os.path.islink(checkpoint.path) or os.path.islink(status.graft),
         logged_score=history.get(checkpoint.step or -1, checkpoint.own_score(metric)),
     )
 

@@ -20,6 +20,7 @@ class State(StrEnum):
     DAMAGED = "damaged"  # Neither a whole source nor a whole graft.
     PRUNED = "pruned"  # Retention removed the graft, or the source that never had one.
     REFUSED = "refused"  # A later release wrote its graft or its record.
+    UNREADABLE = "unreadable"  # Its folder cannot be read.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Verdict:
 def classify(facts: Facts, spec: GraftSpec | None, *, has_successor: bool = False) -> Verdict:
     """With nothing `spec`, a graft counts whatever it was made with. `has_successor`: a later step is there."""
     graft = facts.graft
+    if facts.unreadable:
+        return Verdict(State.UNREADABLE, facts.unreadable)
     if graft.refusal:
         return Verdict(State.REFUSED, graft.refusal)
     stale = spec.difference(graft.manifest) if graft.manifest and spec else None

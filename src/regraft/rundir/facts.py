@@ -12,7 +12,7 @@ from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.listing import earned_key, left_key, unfinished_deletion
 from regraft.rundir.markers import Markers
 from regraft.rundir.scores import Scores, content_key, read_scores
@@ -27,6 +27,7 @@ class GraftFacts:
     edited: tuple[str, ...] = ()
     refusal: str | None = None  # A later release wrote it, or its record.
     is_read_back: bool = False
+    written_ns: int = 0
     record: UndoRecord | None = None
     record_flaw: str | None = None
 
@@ -39,6 +40,7 @@ class GraftFacts:
 class Facts:
     fingerprint: str
     why_incomplete: str | None = None
+    unreadable: str | None = None
     saved: frozenset[str] = frozenset()  # The trainer's files that no clean-up has dealt with.
     has_newer_weights: bool = False  # Some of those hold weights, and were written after the graft.
     graft: GraftFacts = GraftFacts()
@@ -51,7 +53,7 @@ class Facts:
 
 
 def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
-    name, current = checkpoint.name, fingerprint(checkpoint.path)
+    name, current = checkpoint.name, checkpoint.fingerprint()
     graft, cleaned = _read_graft(checkpoint.path / GRAFT_FOLDER, markers), frozenset(markers.keys(name, "cleaned"))
     is_earned = earned_key(graft.made_from, graft.record is not None) in markers.keys(name, "earned")
     deleting = unfinished_deletion(markers, "deleting", checkpoint.path, checkpoint.contents) if is_earned else ()
@@ -107,7 +109,7 @@ def read_back_key(graft: Path, manifest: Manifest) -> str:
 
 def _read_graft(graft: Path, markers: Markers) -> GraftFacts:
     name, manifest = graft.parent.name, None
-    record, record_flaw, edited = None, None, list[str]()
+    record, record_flaw, edited, written = None, None, list[str](), 0
     try:
         if not (graft / MANIFEST).is_file():
             if graft.is_dir():
@@ -133,7 +135,7 @@ def _read_graft(graft: Path, markers: Markers) -> GraftFacts:
         flaw, is_read_back = str(error), False
     except OSError as error:
         flaw, is_read_back = f"{graft}: cannot be read: {error.strerror}.", False
-    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, record, record_flaw)
+    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, written, record, record_flaw)
 
 
 def _read_record(folder: Path) -> tuple[UndoRecord | None, str | None]:

@@ -42,13 +42,14 @@ RUN = "run"  # The name for marks that concern no one checkpoint.
 class Markers:
     """The marks as they were when it was made, or last changed through it."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, only: str = "") -> None:
+        """`only` names the one checkpoint whose marks are needed."""
         self.root = root
         self._folder = root / ".regraft" / "marks-v1"
         self._keys: dict[tuple[str, str], set[str]] = defaultdict(set)
         with suppress(FileNotFoundError):
             for mark in os.listdir(self._folder):
-                if mark.count("@") >= 2:
+                if mark.startswith(only) and mark.count("@") >= 2:
                     name, kind, key = mark.rsplit("@", 2)
                     self._keys[name, kind].add(key)
 
@@ -113,6 +114,15 @@ def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> It
         (root / folder).mkdir(exist_ok=True)
     with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:
         yield descriptor
+
+
+def is_held(root: Path, name: str) -> bool:
+    try:
+        with suppress(OSError), lock_in(root, name, name):  # Whoever needs the lock reports an OSError.
+            pass
+    except BusyError:
+        return True
+    return False
 
 
 def held_locks(root: Path, prefix: str = "") -> Iterator[str]:

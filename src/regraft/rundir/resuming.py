@@ -7,7 +7,6 @@ from pathlib import Path
 
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints, resume_point
-from regraft.layouts.model_files import fingerprint
 from regraft.rundir.markers import Markers, MarkKind
 from regraft.rundir.uploads import files_key
 
@@ -40,7 +39,7 @@ def is_known_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
 def prove_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
     if is_known_finite(checkpoint, markers):
         return True
-    before, as_copied = fingerprint(checkpoint.path), files_key(checkpoint.path, checkpoint.files)
+    before, as_copied = checkpoint.fingerprint(), files_key(checkpoint.path, checkpoint.files)
     if problem := checkpoint.why_diverged():
         log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
     markers.forget(checkpoint.name, "finite", "diverged")
@@ -51,5 +50,5 @@ def prove_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
 
 def _is_marked(checkpoint: Checkpoint, markers: Markers, kind: MarkKind) -> bool:
     with suppress(FileNotFoundError):
-        return bool(keys := markers.keys(checkpoint.name, kind)) and fingerprint(checkpoint.path) in keys
+        return bool(keys := markers.keys(checkpoint.name, kind)) and checkpoint.fingerprint() in keys
     return False

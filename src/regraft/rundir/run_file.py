@@ -1,27 +1,49 @@
-"""ROOT/regraft-run.json: the settings of the run that was started here."""
+"""The settings that ROOT remembers: those of the run that was started here, and the last merge's inputs."""
 
 from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError
+from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.storage import json_bytes, read_json, refuse_later_format, replace_file
 
 RUN_FILE = "regraft-run.json"
-FORMAT_VERSION = 1
+MERGE_FILE = ".regraft/merge.json"
+FORMAT_VERSION = 1  # Of both.
 
 
 def read_run_settings(root: Path) -> dict[str, Any]:
     """Empty if no run was started here."""
-    path = root / RUN_FILE
+    return _read(root / RUN_FILE, "regraft run")
+
+
+def write_run_settings(root: Path, settings: dict[str, Any]) -> None:
+    (root / MERGE_FILE).unlink(missing_ok=True)  # The run's inputs are the newer ones.
+    replace_file(root / RUN_FILE, _content(settings))
+
+
+def read_merge_settings(root: Path) -> dict[str, Any]:
+    """Only `model` and `graft`: consent to delete, redo or release is given anew each time."""
+    return {key: value for key, value in _read(root / MERGE_FILE, "regraft merge").items() if key in ("model", "graft")}
+
+
+def write_merge_settings(root: Path, model: ModelSettings, graft: GraftSettings) -> None:
+    path = root / MERGE_FILE
+    content = _content({"model": model.model_dump(mode="json"), "graft": graft.model_dump(mode="json")})
+    if not path.is_file() or path.read_bytes() != content:
+        replace_file(path, content)
+
+
+def _content(settings: dict[str, Any]) -> bytes:
+    return json_bytes({"format_version": FORMAT_VERSION, "settings": settings})
+
+
+def _read(path: Path, writer: str) -> dict[str, Any]:
     if not path.is_file():
         return {}
     content = read_json(path)
     version, settings = content.get("format_version"), content.get("settings")
     refuse_later_format(path, version, FORMAT_VERSION)
     if version != FORMAT_VERSION or not isinstance(settings, dict):
-        raise InputError(f"{path}: is damaged. Delete it; `regraft run` writes it again.")
+        raise InputError(f"{path}: is damaged. Delete it; `{writer}` writes it again.")
     return settings
-
-
-def write_run_settings(root: Path, settings: dict[str, Any]) -> None:
-    replace_file(root / RUN_FILE, json_bytes({"format_version": FORMAT_VERSION, "settings": settings}))

@@ -1,14 +1,15 @@
 """Each checkpoint under ROOT, with its facts and its state."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from regraft.errors import explained
 from regraft.graft.manifest import Manifest
 from regraft.graft.undo.record import record_folder
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.unreadable import UnreadableCheckpoint
 from regraft.rundir.classify import State, Verdict, classify
 from regraft.rundir.facts import Facts, read_facts
 from regraft.rundir.markers import Markers
@@ -20,6 +21,7 @@ from regraft.rundir.spec import GraftSpec
 class CheckpointStatus(Verdict):
     checkpoint: Checkpoint
     facts: Facts
+    has_successor: bool = False
 
     @property
     def name(self) -> str:
@@ -58,9 +60,14 @@ def scan(root: Path, spec: GraftSpec | None) -> list[CheckpointStatus]:
     last_step = max((checkpoint.step or 0 for checkpoint in checkpoints), default=0)
     statuses = []
     for checkpoint in checkpoints:
-        with suppress(FileNotFoundError):  # It was removed while we looked.
-            has_successor = checkpoint.step is not None and checkpoint.step < last_step
+        has_successor = checkpoint.step is not None and checkpoint.step < last_step
+        try:
             statuses.append(scan_one(checkpoint, markers, spec, has_successor=has_successor))
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):  # Else it was removed while we looked.
+                facts = Facts("", unreadable=str(explained(error, checkpoint.path)))
+                stand_in = UnreadableCheckpoint(checkpoint.path, checkpoint.step)
+                statuses.append(CheckpointStatus(**vars(classify(facts, spec)), checkpoint=stand_in, facts=facts))
     return statuses
 
 
@@ -68,9 +75,8 @@ def scan_one(
     checkpoint: Checkpoint, markers: Markers, spec: GraftSpec | None, *, has_successor: bool = False
 ) -> CheckpointStatus:
     facts = read_facts(checkpoint, markers)
-    return CheckpointStatus(
-        **vars(classify(facts, spec, has_successor=has_successor)), checkpoint=checkpoint, facts=facts
-    )
+    verdict = classify(facts, spec, has_successor=has_successor)
+    return CheckpointStatus(**vars(verdict), checkpoint=checkpoint, facts=facts, has_successor=has_successor)
 
 
 def scores_by_name(statuses: list[CheckpointStatus]) -> dict[str, Scores]:

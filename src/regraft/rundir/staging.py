@@ -27,7 +27,7 @@ def remove_stale_staging_files(root: Path) -> None:
 
 def _superseded(checkpoint: Path) -> list[Path]:
     """Of an interrupted `--redo-final`: the one of two records that the graft in place does not use."""
-    with suppress(RegraftError, KeyError):
+    with suppress(RegraftError, KeyError, OSError):
         if len(records := records_in(checkpoint)) > 1:
             manifest = read_manifest(checkpoint / GRAFT_FOLDER)
             return superseded(checkpoint, manifest) if record_folder(checkpoint, manifest) in records else []

@@ -14,9 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
-    return loop.in_saved_order(
-        root, [path.name for path in root.iterdir() if path.is_dir() and loop.NAME.fullmatch(path.name)]
-    )
+    folders = [path for path in root.iterdir() if path.is_dir() and loop.NAME.fullmatch(path.name)]
+    return loop.LoopCheckpoint.in_order(dict.fromkeys(folders)) if folders else []
 
 
 def choose(root: Path, wanted: str) -> Path | None:

@@ -9,7 +9,7 @@ import torch
 from regraft.errors import InputError
 from regraft.formatting import few
 from regraft.graft.names import is_computed_buffer, without_wrappers
-from regraft.layouts.reading import open_model
+from regraft.layouts.registry import open_model
 from regraft.saver.states import identity
 from regraft.weights.index import NESTING_KEYS, find_entry_file, open_weights
 from regraft.weights.pickles import NeedsCodeError

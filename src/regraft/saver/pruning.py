@@ -41,7 +41,7 @@ class Pruner:
         try:
             if not settings.allow_unpublished:
                 audit_receipts(self._root)
-            clean(self._root, None, settings, skip=[each.name for each in saved if each.kind == "epoch"])
+            clean(self._root, None, settings, spared=[each.name for each in saved if each.kind == "epoch"])
         except RegraftError as error:
             log.error("nothing was deleted: %s", error)
 

@@ -8,8 +8,8 @@ from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Name, ResidualSource, Source
 from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_in
-from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
-from regraft.layouts.reading import has_whole_weights
+from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.registry import fingerprint, has_whole_weights
 from regraft.storage import hidden_sibling
 from regraft.weights.index import WEIGHT_FILES, Weights, find_entry_file
 
@@ -47,7 +47,7 @@ class Cleaned(Source):
 
 
 def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None) -> Source:
-    """Its own files while it has them, and after clean-up its undo record. `residual_source` may have been its graft's."""
+    """Its own files while it has them, and after clean-up its undo record. The residual may have been its graft's."""
     source = Source.locate(name)
     graft = graft_in(source.folder)
     if not (graft.is_dir() or records_in(source.folder)) or is_intact(source.folder):

@@ -15,7 +15,8 @@ from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
 from regraft.graft.undo.record import RECORD, graft_hash, records_in
 from regraft.graft.verify import verify_unedited
-from regraft.layouts.model_files import SETTINGS_FILES, fingerprint
+from regraft.layouts.model_files import SETTINGS_FILES
+from regraft.layouts.registry import fingerprint
 from regraft.storage import require_folder
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel

@@ -1,24 +1,11 @@
 """What preflight found."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from regraft.errors import InputError, UsageError
+from regraft.findings import Finding
 from regraft.formatting import counted
 from regraft.launch.job import Batch
-
-Level = Literal["ok", "warning", "error"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    check: str
-    message: str
-    fix: str = ""  # Empty if there is nothing to do, or the message ends with it.
-
-    def __str__(self) -> str:
-        return f"{self.check}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")
 
 
 @dataclass

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from regraft import hub
+from regraft.findings import Finding
 from regraft.formatting import counted, size_text
 from regraft.graft.vocabulary import Tokenizer
 from regraft.launch.job import Job
 from regraft.launch.megatron.settings import TOKENIZERS, MegatronSettings, is_weight
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.megatron import TRACKER
-from regraft.preflight.findings import Finding
 
 BYTES_A_PARAMETER = 14  # bf16 weights, with Adam's two moments and the master weights in fp32.
 _VOCABULARY_MULTIPLE = 128

@@ -1,4 +1,4 @@
-"""One checkpoint's graft, and its read-back, each under the checkpoint's lock."""
+"""What a child does for one checkpoint's graft, and for its read-back, each under the checkpoint's lock."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ from regraft.graft.undo.cleaned import find_cleaned, no_record
 from regraft.graft.undo.record import discard, graft_hash, record_folder, superseded
 from regraft.graft.verify import verify_unedited
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.model_files import GRAFT_FOLDER, fingerprint
+from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.classify import State
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers, lock_in
@@ -36,6 +36,10 @@ from regraft.weights.compute import NotFiniteError, choose_kernel
 log = logging.getLogger(__name__)
 
 
+def has_no_source(status: CheckpointStatus) -> bool:
+    return status.state in (State.FINAL, State.DAMAGED)
+
+
 @dataclass(frozen=True)
 class Redo:
     """What is to be grafted again although it has a graft, or a fault."""
@@ -44,7 +48,7 @@ class Redo:
     final: bool = False
 
     def wants(self, status: CheckpointStatus) -> bool:
-        if status.state in (State.FINAL, State.DAMAGED):
+        if has_no_source(status):
             return self.final and bool(status.outdated or (self.done and status.state is State.FINAL))
         return status.state is State.PENDING or (self.done and status.state in (State.GRAFTED, State.FAILED))
 
@@ -54,20 +58,20 @@ def graft_in_place(
     residual_source: ResidualSource,
     settings: GraftSettings,
     redo: Redo,
-    progress: Progress | None,
     evaluator: Evaluator | None,
+    progress: Progress | None,
 ) -> Manifest | None:
     """Graft into the checkpoint's own folder. None if it turns out not to need it."""
     folder, root = checkpoint.path, checkpoint.path.parent
     with explaining_os_errors(folder), lock_in(root, checkpoint.name, folder):
         with owning(folder / GRAFT_FOLDER):  # Puts back an older graft, if a writer was killed in mid-swap.
-            markers, spec = Markers(root), GraftSpec(residual_source.records(), settings.options())
+            markers, spec = Markers(root, checkpoint.name), GraftSpec(residual_source.records(), settings.options())
             status = scan_one(checkpoint.reload(), markers, spec)
         if not redo.wants(status):
             return None
-        is_final = status.state in (State.FINAL, State.DAMAGED)
+        is_final = has_no_source(status)
         source = _cleaned(status, residual_source) if is_final else Source.locate(folder)
-        remembering = partial(_remembering_permanent_errors, markers, status, spec)
+        remembering = partial(_remembering_permanent_errors, markers, status, spec, residual_source)
         with remembering():
             plan = plan_graft(source, residual_source, spec.options)
         if evaluator:
@@ -99,15 +103,19 @@ def _cleaned(status: CheckpointStatus, residual_source: ResidualSource) -> Sourc
 
 
 @contextmanager
-def _remembering_permanent_errors(markers: Markers, status: CheckpointStatus, spec: GraftSpec) -> Iterator[None]:
+def _remembering_permanent_errors(
+    markers: Markers, status: CheckpointStatus, spec: GraftSpec, residual_source: ResidualSource
+) -> Iterator[None]:
     checkpoint = status.checkpoint
     try:
         yield
     except InputError as error:
-        if status.state in (State.FINAL, State.DAMAGED):  # It is tried only when the user asks.
+        if has_no_source(status):  # It is tried only when the user asks.
             raise
-        if fingerprint(checkpoint.path) != status.fingerprint:
+        if checkpoint.fingerprint() != status.fingerprint:
             raise TransientError(f"{checkpoint.path}: changed while it was read. Is something writing it?") from error
+        if residual_source.records() != spec.inputs:
+            raise TransientError(f"{checkpoint.path}: an input changed while it was read ({error})") from error
         with suppress(OSError):  # The fault itself is the news.
             markers.forget(checkpoint.name, "failed")
             markers.mark(checkpoint.name, "failed", spec.key(status.fingerprint), str(error))
@@ -145,7 +153,7 @@ def _make_way(status: CheckpointStatus, new: Path, manifest: Manifest) -> None:
         if older and older == graft.manifest and is_same_source:
             if not (strangers := foreign_files(out, older)):
                 return
-            if status.state in (State.FINAL, State.DAMAGED):  # With the graft aside, a kill would leave none in place.
+            if has_no_source(status):  # With the graft aside, a kill would leave none in place.
                 kept = unused_sibling(out, "edited")
                 for name in strangers:
                     os.renames(out / name, kept / name)
@@ -161,7 +169,7 @@ def read_back(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
     """A graft that fails is marked, and so is made again."""
     root, graft = checkpoint.path.parent, checkpoint.path / GRAFT_FOLDER
     with explaining_os_errors(graft), lock_in(root, checkpoint.name, checkpoint.path, wait=True):
-        markers = Markers(root)
+        markers = Markers(root, checkpoint.name)
         if markers.keys(checkpoint.name, "pruned") and not (graft / MANIFEST).exists():
             return  # Another process's retention got here first.
         try:

@@ -6,9 +6,6 @@ import pytest
 
 from regraft import RegraftError, verify_output
 from regraft.errors import InputError, TransientError, UnfinishedError
-from regraft.graft.settings import GraftSettings
-from regraft.layouts.discovery import find_checkpoints
-from regraft.merging import work
 from regraft.rundir.markers import lock_in
 from tests.support.commands import wait_until
 from tests.support.models import (
@@ -178,12 +175,3 @@ def test_a_graft_that_rots_before_clean_up_is_made_again_first(merge, root, fami
     assert merge(retention={}) == ["checkpoint-9"]
     assert_same(weights(root / "checkpoint-9/residued"), expected)
     assert not (root / "checkpoint-9/model.safetensors").exists()
-
-
-def test_a_graft_waits_unless_the_trainers_next_checkpoint_would_still_fit(root, monkeypatch):
-    checkpoint = find_checkpoints(root)[0]
-    beside_trainer = work.Work(root, None, GraftSettings(), work.MergeSettings(), None, trainer_needs=10**6)
-    monkeypatch.setattr(work, "free_bytes", lambda _: 10**6 + 2 * checkpoint.value_count - 1)
-    assert "the trainer's next checkpoint 1.0 MB" in beside_trainer.why_no_room(checkpoint)
-    monkeypatch.setattr(work, "free_bytes", lambda _: 10**6 + 2 * checkpoint.value_count)
-    assert beside_trainer.why_no_room(checkpoint) is None

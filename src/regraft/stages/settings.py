@@ -20,6 +20,8 @@ class MergeSettings(Settings):
     """The wait before each retry."""
     parallel: int = Field(1, ge=1)
     """How many grafts run at once, on each node. One keeps most disks busy."""
+    nice: int = Field(10, ge=0, le=19)
+    """How far children yield the CPU while a trainer runs: from 0, not at all, to 19. It ends with the trainer."""
     drop_caches: bool = False
     """After a graft, evict its inputs and output from the page cache."""
     gpu_reset: bool = False

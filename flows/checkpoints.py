@@ -1,0 +1,24 @@
+"""What is done to each checkpoint, in every flow, while training goes on. A stage with no settings does nothing.
+
+graft ─► verify ─► evaluate ─► publish ─► clean up ─► back up the undo record
+back up ──────────────────────────────────┘
+"""
+
+from regraft.stages.backup import Audit, BackUp, BackUpUndo
+from regraft.stages.cleanup import CleanUp
+from regraft.stages.evaluate import Evaluate
+from regraft.stages.graft import Graft
+from regraft.stages.publish import Publish
+from regraft.stages.stage import Stage
+from regraft.stages.verify import Verify
+
+STAGES: list[Stage] = [
+    Graft(),
+    Verify(after=[Graft]),
+    Evaluate(after=[Verify]),
+    Publish(after=[Evaluate]),
+    BackUp(),
+    CleanUp(after=[Publish, BackUp]),
+    BackUpUndo(after=[CleanUp]),
+    Audit(),
+]

@@ -1,0 +1,150 @@
+"""All that differs between trainers."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.findings import Finding
+from regraft.graft.settings import ModelSettings
+from regraft.hardware.gpus import list_gpus
+from regraft.keys import Key, key_of, literal_key
+from regraft.launch.attempt import Attempt
+from regraft.launch.job import Batch, Job
+from regraft.launch.output import Output
+from regraft.launch.placement import Fixed, Placement, place
+from regraft.launch.plan import LaunchPlan
+from regraft.launch.settings import TrainSettings
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.training.settings import DataSettings
+
+
+class Footprint(NamedTuple):
+    parameters: int
+    checkpoint_bytes: int
+    saves: int
+
+
+class Backend(ABC):
+    """A way to train a job: its launch plan, its checks, the parser of its log, and its last step.
+
+    The defaults suit a program that is built on transformers' Trainer.
+    """
+
+    launchers: tuple[str, ...] = ("auto", "python", "accelerate", "deepspeed")  # Its values of `train.launcher`.
+    fixed: Fixed | None = None
+    trains_base = True  # Its model is `model.base`, from which memory and disk are predicted.
+    reads_data = False  # It trains on the `data` section.
+    obeys_save_total_limit = True  # It deletes its own checkpoints, if that is set.
+    knows_it_has_finished = False  # Resumed at its last step, it trains no further.
+    needs_export = False  # Its checkpoints are converted even with no residual.
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @classmethod
+    def claims(cls, train: TrainSettings) -> bool:
+        return train.launcher in cls.launchers
+
+    @classmethod
+    def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
+        """Raises ValueError for settings that it cannot use."""
+        if train.megatron.model_dump(exclude_defaults=True):
+            raise ValueError("train: the section `megatron` needs `launcher: megatron`")
+        if model.base is None:
+            raise ValueError("model.base is missing: name the model to train")
+
+    @classmethod
+    def root_in(cls, output_dir: Path, train: TrainSettings) -> Path:
+        return output_dir
+
+    # The plan
+
+    @abstractmethod
+    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan: ...
+
+    def place(self) -> Placement:
+        return place(self.job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.fixed)
+
+    @property
+    def batch(self) -> Batch:
+        return self.job.batch
+
+    @property
+    def why_batch_is_fixed(self) -> str | None:
+        return self.job.why_batch_is_fixed
+
+    @property
+    def needs_local_base(self) -> bool:
+        return self.trains_base
+
+    def prepare(self, resume: Checkpoint | None) -> None:  # noqa: B027  Most have nothing to do.
+        """On node 0, before each attempt."""
+
+    def describe(self, batch: str, resume: str | None) -> list[str]:
+        """For a dry run."""
+        return [f"batch: {batch}", f"start: {resume or self.job.base}"]
+
+    # The checks. An error that one raises becomes a finding.
+
+    def modules(self, placement: Placement) -> set[str]:
+        """What the training environment must have, beside the launcher."""
+        return set()
+
+    def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterable[Finding]:
+        return ()
+
+    def check_model(self) -> Iterable[Finding]:
+        return ()
+
+    def check_inputs(self) -> Iterable[tuple[str, Iterable[Finding]]]:
+        """Each check's name, and a generator of its findings."""
+        return ()
+
+    def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
+        saved_by, now = resume.process_count, placement.world_size
+        counts = f"{resume.name} was saved by {saved_by} and would be resumed by {now} processes"
+        if saved_by not in (None, now) and resume.is_sharded_by_zero:
+            yield Finding("error", "resume", f"{counts}, and ZeRO's shards do not allow that.", f"train in {saved_by}.")
+        elif saved_by not in (None, now):
+            fix = "scale the accumulation to match."
+            yield Finding("warning", "resume", f"{counts}, which changes the global batch.", fix)
+
+    @property
+    def epoch_characters(self) -> int | None:
+        """Known once `check_inputs` has read all of the data."""
+        return None
+
+    def footprint(self) -> Footprint | None:
+        """For one that does not train the base."""
+        return None
+
+    # The log
+
+    def parser(self, started: float) -> Output:
+        return Output(self.job.train.price_per_hour, started, stops_on_nan=self.job.train.stop_on_nan)
+
+    @property
+    def printing_node(self) -> int:
+        """The others' silence means nothing."""
+        return 0
+
+    # The last step
+
+    @property
+    def budget(self) -> int | None:
+        return self.job.train.tokens
+
+    @cached_property
+    def key(self) -> Key:
+        """Changes when a finished run may have more to train."""
+        job, train = self.job, self.job.train
+        data = job.data and job.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
+        what = (job.model.base, data, train.args, self.budget, train.script, train.script_args, job.script_settings)
+        return Key(key_of(what), literal_key(what))
+
+    def ends_at(self, checkpoint: Checkpoint) -> bool | None:
+        """Whether it is of the run's last step. None if nothing says."""
+        return checkpoint.is_end_of_run

@@ -1,0 +1,133 @@
+"""The built-in trainer, `regraft.training.entry`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from regraft import hub
+from regraft.findings import Finding
+from regraft.graft.settings import ModelSettings
+from regraft.graft.sources import Source, open_tensors
+from regraft.launch.attempt import Attempt
+from regraft.launch.backends.base import Backend
+from regraft.launch.backends.data_checks import check_source
+from regraft.launch.job import Job
+from regraft.launch.placement import Placement
+from regraft.launch.plan import LaunchPlan, plan_launch
+from regraft.launch.settings import TrainSettings
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.training.settings import DataSettings
+from regraft.training.spec import TOKEN_CACHE, TrainerSpec
+from regraft.training.tokens import load_tokenizer
+
+_DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "no": "float32",
+}
+
+
+class BuiltInBackend(Backend):
+    reads_data = True
+    obeys_save_total_limit = False
+    knows_it_has_finished = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._characters: list[int] = []
+
+    @classmethod
+    def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
+        super().validate(model, data, train)
+        if data is None:
+            raise ValueError("data.train is missing: name the data, or your own trainer as train.script")
+
+    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
+        path = attempt.folder / "trainer.json"
+        files = {path: _spec(attempt).model_dump_json(indent=2) + "\n"}
+        return plan_launch(attempt, inherited, ["-m", "regraft.training.entry", str(path)], files, self.job.root)
+
+    def modules(self, placement: Placement) -> set[str]:
+        trackers = self.job.argument("report_to", [])
+        return {"regraft"} | {"tensorboard", "wandb"} & set(trackers if isinstance(trackers, list) else [str(trackers)])
+
+    def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterator[Finding]:
+        from regraft.training.arguments import checked_arguments  # It imports transformers.
+
+        job = self.job
+        checked_arguments(job.train.args)
+        if job.argument("save_total_limit") and job.model.grafts and not has_retention:
+            message = "save_total_limit never reaches the trainer, and alone it deletes nothing in a run that grafts."
+            yield Finding("warning", "rotation", message, "add `retention: {}` to free space as grafts are verified.")
+        if job.switch("save_only_model"):
+            yield Finding("warning", "resume", "with save_only_model, no checkpoint can be resumed.", "unset it.")
+        if job.accelerate.get("distributed_type") == "FSDP":
+            yield Finding("error", "config", "the built-in trainer does not use FSDP.", "set train.strategy: zero3.")
+        if placement.precision == "fp16" and job.train.weights_dtype == "bf16" and not placement.zero_stage:
+            yield Finding("error", "config", "fp16 mixed precision needs fp32 weights.", "drop train.weights_dtype.")
+
+    def check_model(self) -> Iterable[Finding]:
+        load_tokenizer(hub.locate(self.job.base, weights=False), None)
+        if not self.job.train.from_scratch:
+            open_tensors(Source.locate(self.job.base), "base")
+        return ()
+
+    def check_inputs(self) -> Iterator[tuple[str, Iterable[Finding]]]:
+        job, data = self.job, self.job.data
+        if data and job.train.node_rank == 0:
+            for source in (*data.train, *data.validation):
+                yield "data", check_source(job, data, source, self._characters)
+
+    def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
+        if resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
+            saved_with = "with" if resume.is_sharded_by_zero else "without"
+            message = f"{resume.name} was saved {saved_with} ZeRO, and {placement.strategy} cannot load its optimizer."
+            yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
+        else:
+            yield from super().check_resume(placement, resume)
+
+    @property
+    def epoch_characters(self) -> int | None:
+        data, characters = self.job.data, self._characters
+        if not data or len(characters) < len(data.train) + len(data.validation):
+            return None
+        weights = [source.weight or 0 for source in data.train]
+        return int(characters[0] * sum(weights) / weights[0]) if weights[0] else sum(characters[: len(weights)])
+
+
+def _spec(attempt: Attempt) -> TrainerSpec:
+    job, placement = attempt.job, attempt.placement
+    assert job.data
+    defaults: dict[str, Any] = {"logging_steps": 10, "disable_tqdm": True, "dataloader_pin_memory": placement.on_gpu}
+    if job.data.validation or job.data.validation_fraction:  # Each checkpoint gets a score.
+        by_epoch = job.argument("save_strategy") == "epoch"
+        defaults |= {"eval_strategy": "epoch" if by_epoch else "steps", "eval_steps": job.argument("save_steps", 500)}
+        defaults |= {"per_device_eval_batch_size": attempt.batch.micro, "prediction_loss_only": True}
+    left_out = ("save_total_limit", "gradient_checkpointing")  # Trainer's rotation would delete grafts too.
+    ours = {
+        "output_dir": str(job.root),
+        "per_device_train_batch_size": attempt.batch.micro,
+        "gradient_accumulation_steps": attempt.batch.accumulation,
+        "activation_checkpointing": attempt.batch.checkpointing,
+        "use_cpu": not placement.on_gpu,
+        "bf16": placement.precision == "bf16",
+        "fp16": placement.precision == "fp16",
+        "deepspeed": str(attempt.deepspeed_file) if placement.zero_stage else None,
+        "logging_nan_inf_filter": False,  # It would log a NaN loss as 0.
+        "remove_unused_columns": False,
+    }
+    return TrainerSpec(
+        base=attempt.base,
+        template_from=attempt.template_from,
+        data=job.data,
+        cache=str(job.root / TOKEN_CACHE),
+        resume=attempt.resume,
+        tokens=job.train.tokens,
+        world_size=placement.world_size,
+        from_scratch=job.train.from_scratch,
+        router_bias_rate=job.train.router_bias_rate,
+        # ZeRO keeps fp32 master weights of its own.
+        weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
+        trust_remote_code=job.train.trust_remote_code,
+        arguments=defaults | {name: value for name, value in job.train.args.items() if name not in left_out} | ours,
+    )

@@ -1,0 +1,85 @@
+"""What every stage of one flow run is given."""
+
+import os
+import subprocess
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from regraft.errors import TransientError, UsageError, explaining_os_errors
+from regraft.evaluate.evaluator import Evaluator
+from regraft.evaluate.suite import EvalSuite
+from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.graft.sources import ResidualSource
+from regraft.process.pool import Nodes, Pool
+from regraft.publish.owner import RunFingerprint, Sender
+from regraft.publish.settings import PublishSettings
+from regraft.retention.settings import RetentionSettings
+from regraft.rundir.spec import GraftSpec
+from regraft.stages.grafting import Redo
+from regraft.stages.settings import MergeSettings
+
+Mode = Literal["once", "watch", "scheduled", "training"]  # The last: beside a trainer of ours, and until its end.
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """The settings and inputs of one flow run. The last three fields are filled in when the inputs are resolved."""
+
+    root: Path
+    mode: Mode = "once"
+    model: ModelSettings = field(default_factory=ModelSettings)
+    graft: GraftSettings = field(default_factory=GraftSettings)
+    merge: MergeSettings = field(default_factory=MergeSettings)
+    retention: RetentionSettings | None = None  # None: nothing is deleted.
+    suite: EvalSuite | None = None  # None: nothing is scored.
+    publish: PublishSettings = field(default_factory=PublishSettings)
+    redo_final: bool = False
+    run_fingerprint: RunFingerprint | None = None
+    trainers_gpus: frozenset[str] = frozenset()
+    pool: Pool = field(default_factory=Pool)
+    residual_source: ResidualSource | None = None  # None in a run that grafts nothing.
+    suite_key: str | None = None
+    nodes: Nodes | None = None
+
+    def resolved(self, may_export: bool) -> "RunContext":
+        """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
+        source = self.model.locate(self.graft, may_export)
+        if self.suite:
+            self.suite.check(self.model, self.graft)
+        if self.merge.python_bin:
+            _check_interpreter(self.merge.python_bin)
+        return replace(self, residual_source=source, suite_key=self.suite.verdict_key() if self.suite else None)
+
+    @property
+    def sender(self) -> Sender:
+        return Sender(self.root, self.publish, self.run_fingerprint)
+
+    @property
+    def redo(self) -> Redo:
+        return Redo(done=not self.merge.skip_done, final=self.redo_final)
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        reserved = self.trainers_gpus if self.pool.beside_trainer.is_set() else frozenset()
+        source = self.residual_source
+        return Evaluator(self.root, self.suite, source, reserved) if self.suite and source else None
+
+    def read_spec(self) -> GraftSpec | None:
+        """With the inputs as they are now. Raises TransientError if one is out of reach."""
+        if self.residual_source is None:
+            return None
+        with explaining_os_errors("an input"):
+            for source in self.residual_source.by_role().values():
+                if not os.listdir(source.folder):  # As a mount point is, while its share is down.
+                    raise TransientError(f"{source.folder}: has become empty. Is its disk still mounted?")
+            return GraftSpec(self.residual_source.records(), self.graft.options(), self.suite_key)
+
+
+def _check_interpreter(python: str) -> None:
+    try:
+        subprocess.run([python, "-P", "-c", "import regraft.stages.grafting"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise UsageError(
+            f"{python}: cannot run regraft. Install regraft in it, or unset PYTHON_BIN (merge.python_bin)."
+        ) from None

@@ -1,0 +1,55 @@
+"""Scores a graft, and holds it against the gate."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from regraft.errors import InputError, explaining_os_errors
+from regraft.evaluate.evaluator import Evaluator
+from regraft.evaluate.overview import cells
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.process.pool import Progress
+from regraft.retention.settings import RetentionSettings
+from regraft.rundir.scan import scan, scores_by_name
+from regraft.rundir.scores import Scores, best_of, link_best
+from regraft.rundir.spec import GraftSpec
+from regraft.stages.context import RunContext
+from regraft.stages.stage import Action, Done, Snapshot, Stage
+
+log = logging.getLogger(__name__)
+
+
+class Evaluate(Stage):
+    name = "evaluate"
+    slot = "model"
+    unfinished = "is not scored yet"
+
+    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
+        for status in snapshot.checkpoints.values() if snapshot.context.suite_key else ():
+            if status.awaits_scores:
+                yield Action(self, status.name, status, status.facts.graft.written_ns)
+
+    def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
+        evaluator = context.evaluator
+        assert evaluator
+        assert action.status
+        call = partial(_score, evaluator, action.status.checkpoint.reload(), context.read_spec())
+        scores = context.pool.call(action.name, call)
+        if scores.judged_with != context.suite_key:
+            raise InputError(f"{action.name}: the evaluation's data changed during the run. Run it again.")
+        if scores.gate_failures:
+            log.warning("%s failed the gate: %s", action.name, "; ".join(scores.gate_failures))
+        shown = "; ".join(f"{metric}: {text}" for metric, text in cells(scores).items())
+        values = {metric: measure.value for metric, measure in scores.metrics.items()}
+        payload = {"scores": values, "gate_failures": scores.gate_failures}
+        return Done(f"{action.name} is scored. {shown}", "graft.scored", payload)
+
+    def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
+        return not retention.allow_gated
+
+
+def _score(evaluator: Evaluator, checkpoint: Checkpoint, spec: GraftSpec | None) -> Scores:
+    scores = evaluator.evaluate(checkpoint)
+    with explaining_os_errors(evaluator.root):
+        link_best(evaluator.root, best_of(scores_by_name(scan(evaluator.root, spec))))
+    return scores

@@ -1,0 +1,108 @@
+"""Adds the residual to a checkpoint."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from regraft.errors import RegraftError, TransientError, explained
+from regraft.hardware.gpus import reset_idle_gpus
+from regraft.layouts.model_files import ADAPTER_CONFIG
+from regraft.layouts.registry import open_model
+from regraft.process.pool import Progress
+from regraft.rundir.run_file import write_merge_settings
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.staging import remove_stale_staging_files
+from regraft.stages import grafting
+from regraft.stages.context import RunContext
+from regraft.stages.scanning import room_in
+from regraft.stages.schedule import why_no_room
+from regraft.stages.stage import Action, Done, Slot, Snapshot, Stage, vanished
+from regraft.stages.verify import grafted
+from regraft.weights.dtypes import SAVE_DTYPES
+
+log = logging.getLogger(__name__)
+
+
+class Graft(Stage):
+    name = "graft"
+    slot = "disk"
+    unfinished = "is not grafted yet"
+    failure_event = "graft.failed"
+    runs_on_nodes = True
+
+    def begin(self, context: RunContext) -> None:
+        remove_stale_staging_files(context.root)
+        try:
+            if context.mode != "training":  # A run has its own file.
+                write_merge_settings(context.root, context.model, context.graft)
+        except OSError as error:
+            log.warning("a later command must name the inputs again: %s", explained(error, context.root))
+
+    def look(self, snapshot: Snapshot) -> dict[str, int]:
+        """Each graft's size."""
+        context, sizes = snapshot.context, {}
+        count_in = cache(lambda folder: open_model(folder).value_count)
+        for status in filter(context.redo.wants, snapshot.checkpoints.values() if snapshot.spec else ()):
+            with suppress(RegraftError, OSError):  # The graft itself says what is wrong.
+                folder = _same_size_as(status, context)
+                count = count_in(folder) if folder else status.checkpoint.value_count
+                sizes[status.name] = count * SAVE_DTYPES[context.graft.save_dtype].size
+        return sizes
+
+    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
+        if snapshot.spec is None:
+            return
+        redo, stable = snapshot.context.redo, snapshot.context.merge.stable_seconds
+        anyway, sizes, spec = replace(redo, done=False), self.found(snapshot), snapshot.spec.key("")
+        for status in snapshot.vanished.values():  # So that its loss is reported as any failure is.
+            yield Action(self, status.name, status, (status.fingerprint, spec))
+        for status in filter(redo.wants, snapshot.checkpoints.values()):
+            yield Action(
+                self,
+                status.name,
+                status,
+                (status.fingerprint, spec),
+                lock=status.name,
+                once=not anyway.wants(status),
+                not_before=status.checkpoint.last_change + stable if stable else 0,
+                writes=sizes.get(status.name, 0),
+                spares=snapshot.trainer_needs,
+            )
+
+    def slots(self, context: RunContext) -> Sequence[Slot]:
+        return (self.slot, "model") if context.graft.scale == "auto" else (self.slot,)
+
+    def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
+        status, source, pool = action.status, context.residual_source, context.pool
+        assert status
+        assert source
+        if not status.checkpoint.path.exists():
+            raise vanished(status)
+        if pool.beside_trainer.is_set() and (room := room_in(context, True)) < action.writes + action.spares:
+            raise TransientError(f"{status.checkpoint.path}: {why_no_room(action, room)}. Free some space.")
+        if reason := status.outdated or status.detail:
+            log.info("%s is grafted again: %s", status.name, reason)
+        checkpoint, started = status.checkpoint.reload(), time.monotonic()
+        call = partial(grafting.graft_in_place, checkpoint, source, context.graft, context.redo, context.evaluator)
+        if (manifest := pool.call(status.name, call, progress, nodes=context.nodes)) is None:
+            return None
+        seconds = time.monotonic() - started
+        if context.merge.drop_caches:
+            grafting.drop_caches(checkpoint, source)
+        if context.merge.gpu_reset and not pool.beside_trainer.is_set():
+            reset_idle_gpus()
+        # What replaces a final graft has been read back already.
+        done = grafted(status, manifest) if grafting.has_no_source(status) else Done()
+        return replace(done, line=f"{status.name} is grafted, in {seconds:.1f} s", graft_seconds=seconds)
+
+
+def _same_size_as(status: CheckpointStatus, context: RunContext) -> Path | None:
+    """A model with as many values as its graft, if the checkpoint itself is none."""
+    source = context.residual_source
+    if source and ADAPTER_CONFIG in status.checkpoint.contents and (whole := source.residual or source.base):
+        return whole.folder
+    return status.graft if grafting.has_no_source(status) else None

@@ -1,0 +1,55 @@
+"""Uploads a graft."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from regraft.process.pool import Progress
+from regraft.publish import grafts
+from regraft.publish.transfer import MismatchError
+from regraft.retention.settings import RetentionSettings
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.uploads import Uploads
+from regraft.stages.context import RunContext
+from regraft.stages.stage import Action, Done, Snapshot, Stage
+from regraft.stages.verify import verify
+
+
+class Publish(Stage):
+    name = "publish"
+    slot = "network"
+    subject = "the upload of {}"
+
+    def begin(self, context: RunContext) -> None:
+        settings = context.publish
+        Uploads(context.root).expect(
+            settings.to, settings.grafts, settings.backup, only_these=context.mode == "training"
+        )
+
+    def look(self, snapshot: Snapshot) -> dict[str, CheckpointStatus]:
+        context = snapshot.context
+        unpublished = Uploads(context.root).unpublished([*snapshot.checkpoints.values()]) if context.publish.to else []
+        return {status.name: status for status in unpublished}
+
+    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
+        only_the_best = snapshot.context.publish.grafts == "best"
+        for name, status in self.found(snapshot).items():
+            never = math.inf if status.awaits_scores else 0  # Also in a command that gives no verdict itself.
+            yield Action(
+                self, name, status, status.facts.graft.written_ns, grafts.LOCK, last=only_the_best, not_before=never
+            )
+
+    def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
+        status = action.status
+        assert status
+        call = partial(grafts.publish_graft, context.sender, replace(status, checkpoint=status.checkpoint.reload()))
+        try:
+            url = context.pool.call(status.name, call, may_restart=False)
+        except MismatchError:
+            verify(context, status)  # The fault may be on this side, and then the graft is made again.
+            raise
+        return Done(event="graft.published", payload={"url": url}, published=url)
+
+    def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
+        return not retention.allow_unpublished

@@ -1,0 +1,194 @@
+"""Turns ROOT into snapshots, at a cost for each finished action that does not grow with the run."""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from regraft.errors import TransientError, explaining_os_errors
+from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import newest_complete
+from regraft.rundir.claim import was_set_aside
+from regraft.rundir.classify import State
+from regraft.rundir.markers import WATCH_LOCK, Markers, lock_in
+from regraft.rundir.scan import scan, scan_one
+from regraft.stages.context import RunContext
+from regraft.stages.graph import Graph
+from regraft.stages.other_trainer import may_be_running, rotation_warning, sign_of_life
+from regraft.stages.stage import Snapshot, Stage
+from regraft.storage import free_bytes, tree_bytes
+
+_SECONDS_A_CHECKPOINT = 0.02  # Between scans of all, which then take about 3% of the time.
+_ROOT_SECONDS = 0.1  # Between looks for a ROOT that is not there yet.
+_BESIDE_TRAINER_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+def room_in(context: RunContext, beside_trainer: bool) -> int:
+    """On the disk and, beside a trainer, within the budget."""
+    budget = context.retention.disk_budget if context.retention and beside_trainer else None
+    return min(free_bytes(context.root), budget - tree_bytes(context.root)) if budget else free_bytes(context.root)
+
+
+def uploads_left(context: RunContext, stages: Sequence[Stage]) -> list[str]:
+    """The inputs need not be resolved, since it is asked however the run has ended."""
+    spec = context.read_spec()
+    snapshot = Snapshot(context, spec, {status.name: status for status in scan(context.root, spec)})
+    uploading = [stage for stage in stages if stage.slot == "network"]
+    snapshot = replace(snapshot, found={stage.name: stage.look(snapshot) for stage in uploading})
+    return [action.subject for stage in uploading for action in stage.todo(snapshot) if action.status]
+
+
+class Scanner(ExitStack):
+    """Reads all of ROOT now and then, and in between only the checkpoints on which an action has ended."""
+
+    def __init__(self, context: RunContext, graph: Graph, is_training: Callable[[], bool]) -> None:
+        super().__init__()
+        self._context, self._graph, self._is_training = context, graph, is_training
+        self._snapshot = Snapshot(context)
+        self._has_begun, self._watches = False, context.mode == "watch"
+        self._scanned, self._last_news = -math.inf, time.monotonic()
+        self._outline: object = None
+        self._said: set[str] = set()
+        self.is_whole = False  # The last snapshot is of all of ROOT, as it was then.
+
+    def look(self, changed: Collection[str] = (), *, whole: bool = False) -> Snapshot:
+        is_training = self._is_training()  # Before the scan, which must see the trainer's last save.
+        with explaining_os_errors(self._context.root):
+            self.is_whole = whole or time.monotonic() >= self._scanned + self._gap or not self._read_again(changed)
+            if self.is_whole:
+                self._read_all()
+            needs = self._trainer_needs(is_training)
+            room = room_in(self._context, bool(needs))
+        yielding = self._context.pool.beside_trainer
+        (yielding.set if needs else yielding.clear)()
+        return replace(self._snapshot, is_watching=is_training or self._watches, trainer_needs=needs, room=room)
+
+    @property
+    def is_watching(self) -> bool:
+        return self._watches or self._is_training()
+
+    @property
+    def seconds_to_next_look(self) -> float:
+        settings, now = self._context.merge, time.monotonic()
+        poll = min(settings.poll_seconds, _BESIDE_TRAINER_SECONDS if self._is_training() else math.inf)
+        poll = poll if self._has_begun else _ROOT_SECONDS
+        due = self._scanned + (max(self._gap, poll) if self.is_whole else self._gap)
+        return max(min(due, self._idle_at if self._watches and self._idle_at > now else math.inf) - now, 0)
+
+    def note_news(self) -> None:
+        self._last_news = time.monotonic()
+
+    def end_watch_if_idle(self) -> bool:
+        """Call it only while nothing runs."""
+        if not self._watches or time.monotonic() < self._idle_at:
+            return False
+        root, limit, newest = self._context.root, self._context.merge.idle_limit_seconds, _newest(self._snapshot)
+        if not (newest and newest.is_end_of_run) and (sign := sign_of_life(root)):
+            self.say_once(f"nothing new for {limit:g} s, but the trainer is alive ({sign}), so the watch goes on")
+            self.note_news()
+            return False
+        log.info("nothing new for %g s, so the watch ends", limit)
+        self._watches = False
+        return True
+
+    def say_once(self, message: str, key: str | None = None, level: int = logging.INFO) -> None:
+        if (key or message) not in self._said:
+            self._said.add(key or message)
+            log.log(level, "%s", message)
+
+    @property
+    def _gap(self) -> float:
+        return len(self._snapshot.checkpoints) * _SECONDS_A_CHECKPOINT
+
+    @property
+    def _idle_at(self) -> float:
+        return self._last_news + (self._context.merge.idle_limit_seconds or math.inf)
+
+    def _read_again(self, names: Collection[str]) -> bool:
+        """False if that takes a scan of all."""
+        before, fresh = self._snapshot, {}
+        try:
+            for name in names:
+                status, markers = before.checkpoints[name], Markers(self._context.root, name)
+                if status.state is State.UNREADABLE:
+                    return False
+                fresh[name] = scan_one(
+                    status.checkpoint.reload(), markers, before.spec, has_successor=status.has_successor
+                )
+        except (KeyError, OSError):
+            return False
+        if fresh:
+            found = {stage: dict(values) for stage, values in before.found.items()}
+            for values, name in ((values, name) for values in found.values() for name in names):
+                values.pop(name, None)
+            self._snapshot = replace(before, checkpoints={**before.checkpoints, **fresh}, found=found)
+        return True
+
+    def _read_all(self) -> None:
+        context, root, before = self._context, self._context.root, self._snapshot
+        if root.is_dir():
+            self._begin()
+        elif self._has_begun:
+            raise TransientError(f"{root}: is no longer there. Is its disk still mounted?")
+        spec = context.read_spec()
+        checkpoints = {status.name: status for status in scan(root, spec)}
+        due = (
+            each for each in checkpoints.values() if context.redo.wants(each) or (context.suite and each.awaits_scores)
+        )
+        awaited = before.awaited | {status.name for status in due if spec}
+        gone = awaited - checkpoints.keys()
+        known, cleaned = {**before.vanished, **before.checkpoints}, Markers(root).names("cleaned") if gone else set()
+        vanished = {
+            name: known[name] for name in sorted(gone & known.keys() - cleaned) if not was_set_aside(root, name)
+        }
+        snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished)
+        found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
+        self._snapshot = replace(
+            snapshot, found=found, is_short_of_last_step=bool(newest and newest.is_end_of_run is False)
+        )
+        self._scanned = time.monotonic()
+        outline = [
+            (name, status.checkpoint.last_change if status.state is State.INCOMPLETE else status.fingerprint)
+            for name, status in checkpoints.items()
+        ]
+        if outline != self._outline:
+            self._outline, self._last_news = outline, self._scanned
+        if self._watches and not checkpoints:
+            what = (
+                f"a checkpoint, such as checkpoint-100, in {root}" if self._has_begun else f"{root}, which is not there"
+            )
+            limit = context.merge.idle_limit_seconds
+            self.say_once(
+                f"waiting for {what}" + (f". With nothing new for {limit:g} s, the watch ends" if limit else "")
+            )
+
+    def _begin(self) -> None:
+        if self._has_begun:
+            return
+        root = self._context.root
+        if self._context.residual_source:  # A loop that prunes its own checkpoints looks for this lock.
+            with suppress(OSError):
+                self.enter_context(lock_in(root, WATCH_LOCK + uuid.uuid4().hex, root))
+        for stage in self._graph:
+            stage.begin(self._context)
+        self._has_begun = True
+
+    def _trainer_needs(self, is_training: bool) -> int:
+        """A trainer that is not ours counts as running while we watch for it."""
+        if is_training:
+            return max(newest.size if (newest := _newest(self._snapshot)) else 0, 1)
+        newest = _newest(self._snapshot) if self._watches or self._context.mode == "scheduled" else None
+        if not newest or not may_be_running(newest, 0 if self._watches else self._context.merge.idle_limit_seconds):
+            return 0
+        if warning := rotation_warning(newest):
+            self.say_once(warning, level=logging.WARNING)
+        return newest.size
+
+
+def _newest(snapshot: Snapshot) -> Checkpoint | None:
+    return newest_complete([status.checkpoint for status in snapshot.checkpoints.values()])

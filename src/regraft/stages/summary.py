@@ -1,0 +1,151 @@
+"""What became of each checkpoint, and whether the run may call itself a success. Reads nothing."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from regraft.errors import BusyError, InputError, RegraftError, UnfinishedError
+from regraft.formatting import few, size_text
+from regraft.rundir.classify import State
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import best_of
+from regraft.stages.graph import Graph
+from regraft.stages.schedule import Outcomes, open_actions
+from regraft.stages.stage import Done, Snapshot
+
+_BROKEN = (State.FAILED, State.DAMAGED, State.REFUSED, State.UNREADABLE)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    summary: str
+    warnings: list[str]
+    error: RegraftError | None  # If anything failed or is unfinished.
+
+
+def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion:
+    root, mode, summary = snapshot.context.root, snapshot.context.mode, _summary(snapshot, outcomes)
+    failed, unfinished = _of_the_actions(graph, snapshot, outcomes)
+    warnings = list(_warnings(snapshot))
+    for name, status in snapshot.checkpoints.items():
+        problem = _problem(status, snapshot)
+        if problem and mode == "scheduled" and name not in snapshot.awaited and status.state is not State.UNREADABLE:
+            warnings.append(f"{name} is still {status.label}: {status.detail}")  # A schedule fails for it only once.
+        elif problem:
+            failed.setdefault(name, problem)
+        elif status.state is State.INCOMPLETE:
+            unfinished.append(f"{name} is incomplete: {status.detail}")
+    error: RegraftError | None = None
+    if failed:
+        lines = [problem if name in problem else f"{name}: {problem}" for name, problem in failed.items()]
+        error = RegraftError("\n  ".join([f"{root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
+    elif unfinished and mode != "scheduled":
+        error = UnfinishedError(f"{root}: {'; '.join(unfinished)}. Run the same command again later.")
+    elif not snapshot.checkpoints and mode == "once":
+        advice = "Check the path, or wait for some with --watch."
+        error = InputError(f"{root}: holds no checkpoint, such as checkpoint-100. {advice}")
+    return Conclusion(summary, warnings, error)
+
+
+def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
+    failures = {name: str(each[-1].error) for (_, name), each in outcomes.items() if _has_failed(each[-1].error)}
+    achieved: dict[str, list[Done]] = {}
+    for name, done in _achieved(outcomes):
+        achieved.setdefault(name, []).append(done)
+
+    def row(status: CheckpointStatus, done: list[Done]) -> dict[str, str]:
+        seconds = [each.graft_seconds for each in done if each.graft_seconds is not None]
+        url = next((each.published for each in reversed(done) if each.published), "")
+        return {
+            "checkpoint": status.name,
+            "state": State.FAILED.value if status.state is State.PENDING and status.name in failures else status.label,
+            "size": size_text(status.checkpoint.size),
+            "graft size": size_text(status.manifest.size) if status.manifest else "",
+            "graft time": f"{seconds[-1]:.1f} s" if seconds else "",
+            "freed": size_text(sum(each.freed for each in done)),
+            "note": failures.get(status.name) or status.detail or url,
+        }
+
+    return [row(status, achieved.get(name, [])) for name, status in snapshot.checkpoints.items()]
+
+
+def next_steps(statuses: Sequence[CheckpointStatus]) -> list[str]:
+    """Where the model is, and how to try it: the best graft, or else the newest."""
+    usable = [each for each in statuses if each.label in (State.GRAFTED, State.FINAL, "exported")]
+    best = best_of(scores_by_name(usable))
+    in_order = [each for each in usable if each.checkpoint.step is not None] or usable
+    if chosen := next((each for each in usable if each.name == best), in_order[-1] if in_order else None):
+        return [f"The model is in {chosen.graft}", f"Try it: regraft evaluate {shlex.quote(str(chosen.graft))} --quick"]
+    saved = [each for each in statuses if each.state is State.PENDING and each.checkpoint.step is not None]
+    if not saved:
+        return []
+    path = saved[-1].checkpoint.path
+    return [f"The checkpoint is in {path}", f"Try it: regraft evaluate {shlex.quote(str(path))} --quick"]
+
+
+def _of_the_actions(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> tuple[dict[str, str], list[str]]:
+    """The failures by their subjects, and what is unfinished."""
+    left = {stage: {action.name for action in open_actions(stage, snapshot, outcomes)} for stage in graph}
+    stages, failed, has_failed = {stage.name: stage for stage in graph}, {}, set()
+    for (stage_name, name), (*_, last) in outcomes.items():
+        stage = stages[stage_name]
+        is_left = any(name in left[each] for each in (stage, *graph.upstream[stage]))
+        if _has_failed(last.error) and (is_left or not stage.failure_may_lapse):
+            failed[stage.subject.format(name)] = str(last.error) or repr(last.error)
+            has_failed.add(name)
+    unfinished = [
+        f"{stage.subject.format(name)} {stage.unfinished}"
+        for stage in graph
+        for name in sorted(left[stage] - has_failed)
+        if not any(name in left[earlier] for earlier in graph.upstream[stage])
+    ]
+    return failed, [*unfinished, *(each for stage in graph for each in stage.shortfalls(snapshot))]
+
+
+def _has_failed(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, BusyError)
+
+
+def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
+    if status.scores and status.scores.gate_failures and snapshot.context.suite:
+        return f"its graft failed the gate, so it and its checkpoint are kept: {status.detail}."
+    if status.state is State.FAILED:
+        return f"{status.detail} It is tried again once its inputs change, or with SKIP_DONE=0."
+    return status.detail if status.state in _BROKEN else None
+
+
+def _warnings(snapshot: Snapshot) -> Iterator[str]:
+    context, statuses = snapshot.context, snapshot.checkpoints.values()
+    if not context.redo_final and (outdated := [each.name for each in statuses if each.outdated and each.undo]):
+        yield f"{few(outdated)} is cleaned up, so its graft stays as it was made. --redo-final makes it again"
+    for status in statuses:
+        if status.state is State.LEGACY:
+            yield f"{status.name} is legacy: {status.detail}"
+        elif status.state is State.FINAL and status.detail and not _problem(status, snapshot):
+            yield f"{status.name}: {status.detail}"
+    if context.mode == "watch" and not statuses:
+        yield f"no checkpoint appeared in {context.root}. Is it the trainer's folder?"
+
+
+def _achieved(outcomes: Outcomes) -> Iterator[tuple[str, Done]]:
+    return ((name, each.done) for (_, name), history in outcomes.items() for each in history if each.done)
+
+
+def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
+    context, statuses, achieved = snapshot.context, list(snapshot.checkpoints.values()), list(_achieved(outcomes))
+    source = context.residual_source
+    states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in statuses)
+    grafted = len({name for name, done in achieved if done.graft_seconds is not None})
+    verb, freed = "exported" if source and not source.roles else "grafted", sum(done.freed for _, done in achieved)
+    parts = [
+        ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",
+        f"this run {verb} {grafted} and freed {size_text(freed)}",
+    ]
+    if published := {name for name, done in achieved if done.published}:
+        parts.append(f"it published {len(published)} to {context.publish.to}")
+    if best := best_of(scores_by_name(statuses)):
+        parts.append(f"the best is {best}")
+    if context.mode == "watch" and snapshot.is_short_of_last_step:
+        parts.append("the trainer's last step was never seen")
+    return "; ".join(parts)

@@ -1,0 +1,89 @@
+"""`regraft schedule`: one schedule of the deployment `merge/scheduled` for each ROOT, with its own parameters."""
+
+from typing import Any, NamedTuple
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+
+from regraft.errors import RegraftError, UsageError
+from regraft.tasks.embedded import require_server
+
+SCHEDULED = "merge/scheduled"
+_UNUSED = {"schedule": {"cron": "*/10 * * * *"}, "active": False}  # As prefect.yaml has it.
+
+
+class Schedule(NamedTuple):
+    parameters: dict[str, Any]
+    timetable: Any
+    active: bool
+
+    @property
+    def root(self) -> str:
+        return str(self.parameters["root"])
+
+    @property
+    def when(self) -> str:
+        return str(getattr(self.timetable, "cron", self.timetable))
+
+
+def add(parameters: dict[str, Any], cron: str) -> None:
+    try:
+        timetable = CronSchedule(cron=cron)
+    except ValueError:
+        raise UsageError(f"--cron {cron!r}: is no cron line. Every ten minutes is '*/10 * * * *'.") from None
+    others = [each for each in listed() if each.root != parameters["root"]]
+    write([*others, Schedule(parameters, timetable, True)])
+
+
+def remove(root: str) -> None:
+    if root not in (each.root for each in listed()):
+        raise UsageError(f"{root}: has no schedule. `regraft schedule --list` shows those that there are.")
+    write([each for each in read() if each.root != root])
+
+
+def listed() -> list[Schedule]:
+    if not get_current_settings().api.url:
+        raise UsageError("a schedule needs a server. Start `regraft up`, and set PREFECT_API_URL as it says.")
+    require_server()
+    if _deployment() is None:
+        raise RegraftError(f"the server has no deployment {SCHEDULED}. `regraft up` registers it.")
+    return read()
+
+
+def read() -> list[Schedule]:
+    """The deployment's parameters fill in what a schedule leaves out. The first release kept its one ROOT there."""
+    if (deployment := _deployment()) is None:
+        return []
+    found = [
+        Schedule(deployment.parameters | each.parameters, each.schedule, each.active) for each in deployment.schedules
+    ]
+    return sorted(
+        (each for each in found if each.parameters.get("root")),
+        key=lambda each: each.root == deployment.parameters.get("root"),
+    )
+
+
+def write(schedules: list[Schedule]) -> None:
+    """The deployment's own parameters are the last one's, for a run that is started by hand."""
+    names = {name for each in schedules for name in each.parameters}
+    # Each names every parameter, so that none takes another's inputs, or its consent to delete.
+    blank = {name: False if name in ("watch", "redo_final") else None for name in names}
+    complete = [blank | each.parameters | {"scheduled": True} for each in schedules]
+    listing = [
+        {"schedule": each.timetable, "active": each.active, "parameters": parameters}
+        for each, parameters in zip(schedules, complete, strict=True)
+    ]
+    update = {"parameters": complete[-1] if complete else {"scheduled": True}, "schedules": listing or [_UNUSED]}
+    with get_client(sync_client=True) as client:
+        client.update_deployment(_deployment().id, DeploymentUpdate.model_validate(update))
+
+
+def _deployment() -> Any:
+    with get_client(sync_client=True) as client:
+        try:
+            return client.read_deployment_by_name(SCHEDULED)
+        except ObjectNotFound:
+            return None
