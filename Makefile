@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Another pair for the demo: make demo BASE=... INSTRUCT=...
 BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS := shared merge undo zero faults users done supervision predictions quality
+BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality
 
 .PHONY: setup demo test test-full lint reference bench-graft $(BENCHMARKS:%=bench-%)
 

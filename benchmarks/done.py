@@ -41,13 +41,13 @@ def main(work):
     rerun = timed([REGRAFT, "merge", root, "--base", family.base, "--instruct", family.instruct], env=env)
     print(f"rerun, with Prefect's first start: {rerun.seconds:.1f} s")
     with closing(sqlite3.connect(work / "prefect/prefect.db")) as database:
-        (task_runs,) = database.execute("select count(*) from task_run").fetchone()
+        (task_runs,) = database.execute("select count(*) from task_run where name != 'resolve inputs'").fetchone()
     # Retention reads the newest checkpoint's header, to know that it is whole.
     opened = [line for line in (work / "opened").read_text().splitlines() if f"checkpoint-{COUNTS[-1]}/" not in line]
     few, many = ((seconds[count] - seconds[0]) / count for count in COUNTS[1:])
     report_targets(
         [
-            ("no task run", task_runs, not task_runs),
+            ("no task run for any checkpoint", task_runs, not task_runs),
             ("no weight file opened but the newest checkpoint's", len(opened), not opened),
             (
                 "status's cost for each, at 1,000 against 250 (4× if it were quadratic)",

@@ -26,11 +26,11 @@ def run_flow(name: str, leave: Callable[[str | BaseException], NoReturn], verbos
     with some_server(meanwhile=lambda: import_module(module)) as is_embedded:
         from regraft.tasks.ending import watching_terminal
 
-        terminal = _Terminal(leave, has_ui=not is_embedded)
+        flow, terminal = getattr(import_module(module), name), _Terminal(leave, has_ui=not is_embedded)
         token = watching_terminal.set(terminal)
         try:
             with _one_console(verbose):
-                state = getattr(import_module(module), name)(**parameters, return_state=True)
+                state = flow(**parameters, return_state=True)
                 _flush(state.state_details.flow_run_id, wait_for_task_runs=is_embedded)
         except Exception as error:  # The flow's own errors come back in its state.
             if terminal.outcome is None:
@@ -72,18 +72,25 @@ def _one_console(verbose: bool) -> Iterator[None]:
     """Ours, with one line for each event. If asked, Prefect's lines too, but not its copies of ours."""
     from prefect.logging.handlers import PrefectConsoleHandler
 
-    loggers = [logging.getLogger(name) for name in ("", "prefect")]
-    before = {logger: logger.handlers for logger in loggers}
+    root, ours = logging.getLogger(), logging.getLogger("regraft").handlers
+    before = root.handlers
     plain = logging.StreamHandler()  # Prefect's own ends the process when its reader has gone, as `| head` does.
     plain.setFormatter(logging.Formatter("prefect: %(message)s"))
     plain.addFilter(lambda record: verbose and not hasattr(record, "from_regraft"))
-    for logger in loggers:
-        logger.handlers = [plain if isinstance(each, PrefectConsoleHandler) else each for each in logger.handlers]
+    root.handlers = [plain, *(each for each in before if not isinstance(each, PrefectConsoleHandler))]
+    for handler in () if verbose else ours:
+        handler.addFilter(_is_an_event)
     try:
         yield
     finally:
-        for logger, handlers in before.items():
-            logger.handlers = handlers
+        root.handlers = before
+        for handler in ours:
+            handler.removeFilter(_is_an_event)
+
+
+def _is_an_event(record: logging.LogRecord) -> bool:
+    """What a graft reads and writes is in its merge.log, and in the UI."""
+    return record.levelno > logging.INFO or record.name != "regraft.graft.execute"
 
 
 @contextmanager

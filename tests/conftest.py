@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import json
 import logging
@@ -11,6 +12,7 @@ import threading
 import pytest
 import yaml
 from hypothesis import settings
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft.cli import main
 from regraft.cli.variables import MERGE_VARIABLES
@@ -18,7 +20,7 @@ from regraft.config import MergeConfig, assignment, load_run_config, overlay
 from regraft.errors import TransientError
 from regraft.launch.backends import backend_of
 from regraft.launch.session import Session
-from regraft.process.pool import Pool
+from regraft.process.pool import InProcessPool, Pool
 from regraft.process.ports import free_port
 from regraft.stages.graft import Graft
 from regraft.tasks.servers import api_url, full_command, serving
@@ -29,6 +31,8 @@ from tests.support.without_prefect import unplug
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)
+logging.getLogger().handlers.clear()  # Importing Prefect has put its console there.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +44,7 @@ def clean_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(REPOSITORY / "tests/support/site"), prepend=os.pathsep)
         # A shell's background job ignores Ctrl-C, and every command that a test starts would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
@@ -96,6 +101,14 @@ def flow(start, server):
 
 
 @pytest.fixture
+def flow_here(cli, server, monkeypatch):
+    """Runs a `regraft` command with its real flow in this process, as `cli` does, with no children but a trainer."""
+    monkeypatch.setattr("regraft.tasks.run.Pool", InProcessPool)
+    with temporary_settings({PREFECT_API_URL: server}):
+        yield cli
+
+
+@pytest.fixture
 def webhook(start):
     """Saves a notification block, with these variables set. Returns the flag that names it, and what it is sent."""
     received = []
@@ -135,9 +148,9 @@ def cli(capsys):
         finally:
             logger.handlers, logger.propagate = [], True
             signal.signal(signal.SIGTERM, handler)
-        output = "".join(capsys.readouterr())
-        assert actual == status, output
-        return output
+        out, err = capsys.readouterr()
+        assert actual == status, out + err
+        return out if "--json" in arguments and not status else out + err
 
     return run
 

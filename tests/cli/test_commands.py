@@ -41,7 +41,7 @@ def test_the_wheel_carries_the_flows_inside_the_package(tmp_path):
 
 def test_a_flag_beats_a_variable_which_beats_the_runs_settings(cli, root, family, monkeypatch):
     given = []
-    monkeypatch.setattr(embedded, "run_flow", lambda name, config, **_: given.append(config.graft.save_dtype))
+    monkeypatch.setattr(embedded, "run_flow", lambda *_, config, **__: given.append(config.graft.save_dtype) or "")
     write_run_settings(root, {"model": {"residual": str(family.residual)}, "graft": {"save_dtype": "fp32"}})
     cli("merge", root)
     monkeypatch.setenv("SAVE_DTYPE", "fp16")

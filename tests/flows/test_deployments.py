@@ -1,25 +1,29 @@
 """A real server and worker, as `regraft up` starts them."""
 
 import json
-import os
 import re
 import signal
 import textwrap
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import httpx
 import pytest
+from prefect import get_client
+from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft import verify_output
 from regraft.layouts.discovery import find_checkpoints
 from regraft.process.ports import free_port
 from regraft.rundir.markers import lock_in
+from regraft.tasks import schedules
 from regraft.tasks.servers import api_url
 from tests.support import api
 from tests.support.browser import browser_page
 from tests.support.commands import REPOSITORY, Started, wait_until
-from tests.support.models import build, save
+from tests.support.models import add_checkpoint, build, save
 
 pytestmark = pytest.mark.xdist_group("deployments")
 
@@ -70,6 +74,11 @@ def test_prefect_deploy_registers_the_four_deployments_with_the_cron_off(start, 
     assert found.keys() == {("pipeline", "default"), ("train", "default"), ("merge", "default"), ("merge", "scheduled")}
     assert [each["active"] for each in found["merge", "scheduled"]["schedules"]] == [False]
     assert "TrainSettings" in found["pipeline", "default"]["parameter_openapi_schema"]["definitions"]
+    form = found["merge", "default"]["parameter_openapi_schema"]
+    fields = sorted(form["properties"].values(), key=lambda each: each["position"])
+    assert [each["title"] for each in fields[:5]] == ["root", "base", "instruct", "watch", "cleanup"]
+    assert all(each["description"] for each in fields)
+    assert not form.get("definitions")
 
 
 def test_a_deployment_run_merges_and_outlives_a_restart_of_the_server(up, root, family):
@@ -91,7 +100,7 @@ def test_a_relative_path_is_refused(up, family):
     assert "absolute path" in state["message"]
 
 
-def test_a_scheduled_merge_runs_and_never_overlaps_itself(up, root, family):
+def test_each_root_has_its_own_schedule_which_never_overlaps_itself(up, cli, root, family, tmp_path):
     def completed():
         wanted = {
             "deployments": {"name": {"any_": ["scheduled"]}},
@@ -99,13 +108,38 @@ def test_a_scheduled_merge_runs_and_never_overlaps_itself(up, root, family):
         }
         return api.post(up.url, "/flow_runs/filter", **wanted)
 
-    with lock_in(root, "scheduled-merge", root):
-        up.run("regraft", "schedule", root, "--residual", family.residual, "--cleanup", "--cron", "* * * * * */15")
-        up.command.wait_until(completed, interval=0.3)
-        assert not list(root.glob("*/residued"))
-    up.command.wait_until(lambda: not (root / "checkpoint-10/optimizer.pt").exists())
-    assert any(run["auto_scheduled"] for run in completed())
-    up.run("prefect", "deployment", "schedule", "pause", "--all")
+    other = add_checkpoint(tmp_path / "other", family, 1).parent
+    add_checkpoint(other, family, 2)
+    often = ["--cron", "* * * * * */15"]
+    with temporary_settings({PREFECT_API_URL: up.url}):
+        with lock_in(root, "scheduled-merge", root):
+            cli("schedule", other, "--base", family.base, "--instruct", family.instruct, "--cron", "0 0 1 1 *")
+            cli("schedule", root, "--residual", family.residual, "--cleanup", *often)
+            up.command.wait_until(completed, interval=0.3)
+            assert not list(root.glob("*/residued"))
+        cli("schedule", other, "--base", family.base, "--instruct", family.instruct, *often)
+        assert cli("schedule", "--list").count("*/15") == 2
+        up.command.wait_until((other / "checkpoint-2/residued").exists)
+        up.command.wait_until(lambda: not (root / "checkpoint-10/optimizer.pt").exists())
+        assert (other / "checkpoint-1/optimizer.pt").exists()
+        assert any(run["auto_scheduled"] for run in completed())
+        cli("schedule", root, "--remove")
+        assert [line.split()[0] for line in cli("schedule", "--list").splitlines()[1:]] == [str(other)]
+        assert "has no schedule" in cli("schedule", root, "--remove", status=2)
+        cli("schedule", other, "--remove")
+
+
+def test_the_first_releases_schedule_stays_beside_a_new_one_which_takes_none_of_its_parameters(up, cli, root, family):
+    with temporary_settings({PREFECT_API_URL: up.url}), get_client(sync_client=True) as client:
+        theirs = {"root": "/earlier", "cleanup": True, "residual": "/residual", "scheduled": True}
+        stored = {"parameters": theirs, "schedules": [{"schedule": {"cron": "0 0 1 1 *"}, "active": False}]}
+        client.update_deployment(
+            client.read_deployment_by_name(schedules.SCHEDULED).id, DeploymentUpdate.model_validate(stored)
+        )
+        cli("schedule", root, "--base", family.base, "--instruct", family.instruct, "--cron", "0 0 1 1 *")
+        earlier, new = schedules.read()
+        assert theirs.items() <= earlier.parameters.items()
+        assert (earlier.active, new.parameters["cleanup"], new.parameters["residual"]) == (False, None, None)
 
 
 def test_a_cancel_lets_the_trainer_save_and_ends_every_child(up, config, tmp_path):
@@ -122,9 +156,7 @@ def test_a_cancel_lets_the_trainer_save_and_ends_every_child(up, config, tmp_pat
 
 @pytest.mark.full
 def test_the_ui_shows_the_table_of_checkpoints(up, root, family):
-    """SCREENSHOT=docs/ui.png keeps a picture of it."""
-    if not (screenshot := os.environ.get("SCREENSHOT")):
-        (root / "checkpoint-10").rename(root / "checkpoint-<b>10")
+    (root / "checkpoint-10").rename(root / "checkpoint-<b>10")
     pair = json.dumps({"model": {role: str(folder) for role, folder in family.pair.items()}})
     run = up.start("merge/default", f"root={root}", f"config={pair}", "cleanup=true")
     assert up.end_of(run)["type"] == "COMPLETED"
@@ -132,10 +164,27 @@ def test_the_ui_shows_the_table_of_checkpoints(up, root, family):
     with browser_page(1280, 480) as page:
         page.goto(f"{up.url.removesuffix('/api')}/v2/artifacts/artifact/{table['id']}")
         assert "final" in page.get_by_role("row").filter(has_text="checkpoint-9").inner_text()
-        if screenshot:
+        assert page.get_by_role("row").filter(has_text="checkpoint-<b>10").count() == 1
+
+
+@pytest.mark.full
+def test_the_ui_draws_the_edges_from_preflight_to_clean_up(up, config):
+    """SCREENSHOT=docs/ui.png keeps a picture of it."""
+    run = up.start("pipeline/default", f"config={config('retention={}')}")
+    assert up.end_of(run)["type"] == "COMPLETED"
+    wait_until(lambda: "preflight" in api.upstream_of(up.url, {"id": run}, "clean up checkpoint-2"))
+    with browser_page(1500, 760) as page:
+        with page.expect_response(lambda response: "graph-v2" in response.url and response.ok) as drawn:
+            page.goto(f"{up.url.removesuffix('/api')}/v2/runs/flow-run/{run}")
+        nodes = dict(drawn.value.json()["nodes"])
+        page.locator("canvas").first.wait_for()
+        assert page.get_by_text("out: ").count()
+        if screenshot := os.environ.get("SCREENSHOT"):
+            page.wait_for_timeout(3000)
             page.screenshot(path=screenshot)
-        else:
-            assert page.get_by_role("row").filter(has_text="checkpoint-<b>10").count() == 1
+    edges = {(node["label"], nodes[child["id"]]["label"]) for node in nodes.values() for child in node["children"]}
+    chain = ["preflight", "resolve inputs", *(f"{stage} checkpoint-2" for stage in ("graft", "verify", "clean up"))]
+    assert {*pairwise(chain), ("preflight", "train")} <= edges
 
 
 def test_the_documented_automation_pauses_the_schedule(up, root, family):

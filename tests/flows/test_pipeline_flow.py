@@ -14,7 +14,9 @@ from tests.support.models import MATRIX, assert_same, build, expected_graft, loa
 ENDLESS = ("train.args.max_steps=1000000", "train.args.save_steps=1000000")
 
 
-def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server, config, family, tmp_path, states):
+def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(
+    flow, flow_here, server, config, family, tmp_path, states
+):
     path = config(
         *("retention={}", "train.price_per_hour=2", "data.validation_fraction=0.1", "train.args.save_total_limit=1"),
         *("train.args.report_to=tensorboard", "train.args.gradient_checkpointing=true", "train.args.optim=adafactor"),
@@ -23,6 +25,7 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server,
     # transformers loads this, and then refuses to save it.
     (family.base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
     output, root = flow("run", path).finish(), tmp_path / "out"
+    assert f"The model is in {(root / 'best').resolve()}" in output
     assert states(root) == {"checkpoint-2": "final", "checkpoint-4": "grafted"}
     last = root / "checkpoint-4"
     assert not torch.equal(weights(last)[MATRIX], weights(family.base)[MATRIX])
@@ -39,7 +42,12 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(flow, server,
     assert {each["key"] for each in api.artifacts(server, run, "table")} == {"preflight", "checkpoints", "scores"}
     assert wait_until(lambda: api.events(server, "regraft.training.ended", root))[0]["payload"]["outcome"] == "finished"
 
-    assert "training had already finished" in flow("run", path).finish()
+    wait_until(lambda: "evaluate checkpoint-2" in api.upstream_of(server, run, "clean up checkpoint-2"), 30)
+    before = {"preflight", "resolve inputs", "graft checkpoint-2", "verify checkpoint-2", "evaluate checkpoint-2"}
+    assert api.upstream_of(server, run, "clean up checkpoint-2") == before
+    assert api.upstream_of(server, run, "train") == {"preflight"}
+
+    assert "training had already finished" in flow_here("run", path)
     assert len(list((root / "logs").iterdir())) == 1
 
 
@@ -88,12 +96,13 @@ def test_ungathered_zero3_with_adafactor_and_the_users_own_config_is_grafted_fro
     "architecture", [{}, {"model_type": "mixtral", "num_local_experts": 4}], ids=["dense", "experts"]
 )
 def test_killed_mid_run_and_mid_save_a_run_ends_with_the_same_weights(
-    flow, train, config, family, tmp_path, states, architecture
+    flow_here, train, config, family, tmp_path, states, architecture, monkeypatch
 ):
     use_architecture(family, build(**architecture, attention_dropout=0.1))
     common = ("train.args.max_steps=8", "retention={}")
     train(config(*common, "output_dir=calm"))
-    output = flow("run", config(*common), env=sabotage(tmp_path, kill_in_step=4, kill_in_save=6)).finish()
+    monkeypatch.setenv(*sabotage(tmp_path, kill_in_step=4, kill_in_save=6).popitem())
+    output = flow_here("run", config(*common))
     assert "resuming from checkpoint-2" in output
     assert "resuming from checkpoint-4" in output
     assert_same(weights(tmp_path / "out/checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))
@@ -127,8 +136,8 @@ def test_when_the_flow_is_killed_the_trainer_saves_and_ends(flow, config, tmp_pa
     assert saved.why_not_resumable is None
 
 
-def test_a_nan_loss_fails_the_flow_at_once_and_is_not_saved(flow, config, tmp_path):
-    output = flow("run", config("train.args.learning_rate=1e30", "train.args.save_steps=4")).finish(1)
+def test_a_nan_loss_fails_the_flow_at_once_and_is_not_saved(flow_here, config, tmp_path):
+    output = flow_here("run", config("train.args.learning_rate=1e30", "train.args.save_steps=4"), status=1)
     assert "NaN" in output.splitlines()[-1]
     assert len(list((tmp_path / "out/logs").iterdir())) == 1
     assert not find_checkpoints(tmp_path / "out")
@@ -139,7 +148,7 @@ def test_two_nodes_train_together_and_only_the_first_grafts(flow, config, tmp_pa
     nodes = [flow("run", path, "--set", f"train.node_rank={rank}") for rank in (1, 0)]
     leader, follower = nodes[1].finish(), nodes[0].finish()
     assert "world size 2" in leader
-    assert "graft checkpoint" not in follower
+    assert "is grafted" not in follower
     assert states(tmp_path / "out") == {"checkpoint-2": "grafted", "checkpoint-4": "grafted"}
 
 

@@ -136,11 +136,13 @@ def test_two_nodes_fail_together_then_resume_and_export(flow, recipe, family, tm
     assert not [each for each in logs.iterdir() if each.is_file() and "hush" in each.read_text()]
 
 
-def test_a_run_that_is_wiped_resumes_from_its_backup(flow, recipe, tmp_path, states):
+def test_a_run_that_is_wiped_resumes_from_its_backup(flow_here, recipe, tmp_path, states, monkeypatch):
     path = recipe("publish.backup=./backup", "train.retries=0", "model.base=base")
-    flow("run", path, env={"FATE": "fail:0:3"}).finish(1)
+    monkeypatch.setenv("FATE", "fail:0:3")
+    flow_here("run", path, status=1)
+    monkeypatch.delenv("FATE")
     shutil.rmtree(tmp_path / "out")
-    output = flow("run", path).finish()
+    output = flow_here("run", path)
     assert "resuming from iter_0000002" in output
     assert "iteration        2/" not in output
     assert states(root_of(path)) == {"iter_0000002": "exported", "iter_0000004": "exported"}

@@ -1,5 +1,7 @@
 import time
 
+import pytest
+
 from regraft.launch.output import Output
 
 
@@ -24,3 +26,28 @@ def test_trainers_own_lines_are_read_and_other_bars_are_not():
     ):
         output.read(line)
     assert (output.step, output.total, output.loss) == (5, 50, 1.25)
+
+
+@pytest.mark.parametrize(
+    ("line", "has_diverged"),
+    [
+        ("best loss: inf", False),
+        ("eval loss: nan", False),
+        ("loss: nan means that the rate is too high", False),
+        ("step 5 | loss 2.1 | best loss: inf", False),
+        ("step 5: eval loss: nan", False),
+        ("[validation] step 5, loss: nan", False),
+        ("step 5 aux loss nan", False),
+        ("{'eval_loss': nan, 'epoch': 1.0}", False),
+        ("step 5 loss nan", True),
+        ("Epoch 1, batch 7: train loss = inf", True),
+        ("{'loss': nan, 'epoch': 0.1}", True),
+        (" iteration 3/ 4 | consumed samples: 12 | lm loss: nan |", True),
+        (" 10%|█ | 5/50 [00:01<00:09,  5.00it/s, loss=nan]", True),
+    ],
+)
+def test_only_the_training_loss_of_a_step_can_stop_a_trainer_and_a_setting_turns_that_off(line, has_diverged):
+    output, indifferent = Output(), Output(stops_on_nan=False)
+    output.read(line)
+    indifferent.read(line)
+    assert (bool(output.permanent_error), indifferent.permanent_error) == (has_diverged, None)

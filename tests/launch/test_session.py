@@ -146,3 +146,21 @@ def test_a_root_has_one_trainer(train, script, tmp_path):
     (tmp_path / "out").mkdir()
     with lock_in(tmp_path / "out", "trainer-0", "root"), pytest.raises(BusyError):
         train(script("save(2)"))
+
+
+def test_with_stop_on_nan_off_a_script_trains_on(train, script):
+    assert "finished" in train(
+        script("print({'loss': float('nan')}); time.sleep(0.5); save(2)", "train.stop_on_nan=false")
+    )
+
+
+def test_a_run_is_still_finished_when_two_of_its_arguments_change_places(train, script, calls):
+    path = script("save(2)", "train.args={seed: 1, warmup_steps: 2}")
+    train(path)
+    before = path.read_text()
+    path.write_text(
+        before.replace("seed: 1", "SWAP").replace("warmup_steps: 2", "seed: 1").replace("SWAP", "warmup_steps: 2")
+    )
+    assert path.read_text() != before
+    assert "had already finished" in train(path)
+    assert len(calls()) == 1

@@ -2,14 +2,17 @@ import os
 import signal
 import sys
 import threading
+import tracemalloc
+from collections import deque
 from functools import partial
 
 import psutil
 import pytest
 
-from regraft.errors import TransientError
-from regraft.process.pool import call_in_child
+from regraft.errors import InputError, TransientError
+from regraft.process.pool import Pool, call_in_child
 from regraft.process.supervisor import Command, started
+from tests.support.commands import wait_until
 
 STUBBORN = """
 import os, signal, time
@@ -61,3 +64,55 @@ def test_a_background_call_has_the_priority_that_is_set():
 def test_a_killed_child_is_a_transient_error():
     with pytest.raises(TransientError, match="graft: its process was killed by SIGKILL"):
         call_in_child("graft", partial(signal.raise_signal, signal.SIGKILL), threading.Event())
+
+
+def in_child(code, **names):
+    return partial(exec, code, names)
+
+
+def test_what_a_child_prints_is_never_taken_for_its_answer_and_its_log_is_masked(monkeypatch, caplog):
+    monkeypatch.setenv("HF_TOKEN_WRITE", "0123456789")
+    code = """
+import logging, pickle, sys
+from regraft.errors import InputError
+sys.stdout.buffer.write(pickle.dumps(("result", "forged")))
+logging.getLogger("regraft.anything").warning("using 0123456789")
+raise InputError("0123456789 is refused")
+"""
+    with pytest.raises(InputError, match=r"^\*\*\* is refused"):
+        Pool().call("graft", in_child(code))
+    assert caplog.messages == ["using ***"]
+
+
+@pytest.mark.parametrize("end", ["", "\r"])
+def test_a_flood_of_output_takes_no_memory(end):
+    tracemalloc.start()
+    with started(python(f"for _ in range(20_000): print('x' * 2000, end={end!r})\nprint('\\nlast')")) as child:
+        last = deque((line for lines in child.ticks() for line in lines), maxlen=1)
+        held = os.fstat(child._output.fileno()).st_blocks * 512
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert last.pop() == "last"
+    assert max(peak, held) < 3e6
+
+
+@pytest.mark.parametrize("may_raise", [True, False])
+def test_a_child_yields_only_while_the_trainer_runs(tmp_path, monkeypatch, may_raise):
+    def refuse(*_):
+        raise PermissionError
+
+    if not may_raise:
+        monkeypatch.setattr(os, "setpriority", refuse)
+    pool, seen = Pool(nice=5), tmp_path / "seen"
+    pool.beside_trainer.set()
+    threading.Thread(
+        target=lambda: wait_until((seen / "5").exists) and pool.beside_trainer.clear(), daemon=True
+    ).start()
+    code = """
+import os, time
+while more := os.nice(0) - ours:
+    (seen / str(more)).mkdir(parents=True, exist_ok=True)
+    time.sleep(0.01)
+"""
+    pool.call("evaluate", in_child(code, seen=seen, ours=os.nice(0)))
+    assert os.listdir(seen) == ["5"]

@@ -26,7 +26,9 @@ def copies(folder):
     return sorted(path.parent.name.partition(".")[0] for path in folder.glob("backup/resume/*/regraft-copy.json"))
 
 
-def test_a_run_that_is_killed_and_wiped_ends_with_the_same_weights(flow, train, config, family, tmp_path, cli):
+def test_a_run_that_is_killed_and_wiped_ends_with_the_same_weights(
+    flow, flow_here, train, config, family, tmp_path, cli
+):
     steps, root = ("train.args.max_steps=8", "train.args.save_steps=4"), tmp_path / "out"
     train(config(*steps, "output_dir=calm"))
     path = config(*steps, "retention={}", "publish={to: ./published, backup: ./backup}")
@@ -37,7 +39,7 @@ def test_a_run_that_is_killed_and_wiped_ends_with_the_same_weights(flow, train, 
 
     other = cli("preflight", path, "--set", "train.args.learning_rate=0.1", status=1)
     assert "holds another run (train.args.learning_rate 0.0001, not 0.1)" in other
-    assert "resuming from checkpoint-4" in flow("run", path).finish()
+    assert "resuming from checkpoint-4" in flow_here("run", path)
     assert_same(weights(root / "checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))
     assert copies(tmp_path) == ["checkpoint-8"]
     assert sorted(each.name for each in tmp_path.glob("published/checkpoint*")) == ["checkpoint-4", "checkpoint-8"]
@@ -121,7 +123,9 @@ def test_preflight_lets_a_disk_with_nothing_resumable_be_restored(cli, config, r
     assert f"will be fetched from {tmp_path}/backup" in cli("preflight", path)
 
 
-def test_a_deepspeed_loop_that_is_wiped_finds_its_latest_file_and_ends_the_same(flow, train, config, family, tmp_path):
+def test_a_deepspeed_loop_that_is_wiped_finds_its_latest_file_and_ends_the_same(
+    flow_here, train, config, family, tmp_path, monkeypatch
+):
     own = {
         "script": str(REPOSITORY / "tests/support/zero_loop.py"),
         "script_args": ["--model", "{model}", "--out", "{output_dir}"],
@@ -130,8 +134,10 @@ def test_a_deepspeed_loop_that_is_wiped_finds_its_latest_file_and_ends_the_same(
     train(config("output_dir=calm", **sections))
     graft_checkpoint(tmp_path / "calm/global_step4", tmp_path / "expected", **family.pair)
     path = config("publish.backup=./backup", **sections)
-    flow("run", path, env={"FAIL_IN_STEP": 3}).finish(1)
+    monkeypatch.setenv("FAIL_IN_STEP", "3")
+    flow_here("run", path, status=1)
+    monkeypatch.delenv("FAIL_IN_STEP")
     shutil.rmtree(tmp_path / "out")
-    assert "DeepSpeed starts from step 2" in flow("run", path).finish()
+    assert "DeepSpeed starts from step 2" in flow_here("run", path)
     assert_same(weights(tmp_path / "out/global_step4/residued"), weights(tmp_path / "expected"))
     assert copies(tmp_path) == ["global_step4"]

@@ -72,7 +72,7 @@ def test_with_an_upload_that_fails_the_pod_stays_nothing_is_deleted_and_the_user
     assert "goes on costing money" in message["body"]
 
 
-def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow, config, tmp_path, volume, finished):
+def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow_here, config, tmp_path, volume, finished):
     (tmp_path / "train.py").write_text("raise SystemExit('it broke')")
     (finished / "checkpoint-100/trainer_state.json").write_text('{"global_step": 100, "max_steps": 200}')
     publish = {
@@ -81,7 +81,7 @@ def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow, co
         "release": ["touch", str(volume / "a; b")],
     }
     path = config("train.script=train.py", "train.retries=0", "output_dir=run", publish=publish)
-    assert "it broke" in flow("train", path).finish(1)
+    assert "it broke" in flow_here("train", path, status=1)
     assert (volume / "a; b").exists()
     assert "it broke" in next(volume.glob("b/rest/logs.*/files/*.log")).read_text()
 
@@ -166,3 +166,26 @@ def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, le
     let_go()
     assert ending in caplog.text
     assert not list(safe["backup"].glob("rest/checkpoint-*")), "the records are in the backup already"
+
+
+@pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), KeyError("a bug")], ids=["an OSError", "a bug"])
+def test_it_is_considered_after_any_failure(merge, safe, runpodctl, monkeypatch, fault):
+    merge(publish=safe)
+
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr("regraft.tasks.driver.schedule", fail)
+    with pytest.raises((RegraftError, KeyError), match=r"Input/output error|a bug"):
+        merge(publish=safe | {"release": "stop"})
+    assert runpodctl() == ["pod stop pod123"]
+
+
+def test_it_is_considered_after_a_failure_before_training_but_not_after_preflights(flow_here, config, finished, volume):
+    path = config(
+        "output_dir=run", "merge.python_bin=/no/python", "train.script=run.yaml", publish={"release": ["true"]}
+    )
+    assert "the machine was not released: " in flow_here("run", path, status=1)
+    output = flow_here("run", path, "--set", "train.script=missing.py", status=1)
+    assert "preflight found" in output
+    assert "the machine was not released: " not in output

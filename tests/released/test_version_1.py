@@ -13,6 +13,7 @@ from regraft.storage import locked
 from tests.released.write_version_1 import ARCHIVE, HERE
 from tests.support.models import assert_same, load_whole, weights
 
+pytestmark = pytest.mark.xdist_group("released")  # They share one folder.
 RULES = "--set=graft.rules=[{match: '*.mlp.*', scale: 0.5}]"
 
 

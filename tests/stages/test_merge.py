@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 import threading
 import time
@@ -7,6 +9,7 @@ import pytest
 from regraft import RegraftError, verify_output
 from regraft.errors import InputError, TransientError, UnfinishedError
 from regraft.rundir.markers import lock_in
+from regraft.stages import scanning
 from tests.support.commands import wait_until
 from tests.support.models import (
     MATRIX,
@@ -134,9 +137,9 @@ def test_a_watch_grafts_a_checkpoint_only_once_it_is_complete_and_warns_of_rotat
 def test_stable_seconds_holds_a_checkpoint_that_just_changed(merge, root):
     ages = []
     (root / "checkpoint-9/scheduler.pt").touch()
-    merge(stable_seconds=1.5, before_graft=lambda each: ages.append(time.time() - each.reload().last_change))
+    merge(stable_seconds=0.7, before_graft=lambda each: ages.append(time.time() - each.reload().last_change))
     assert len(ages) == 3
-    assert min(ages) >= 1.5
+    assert min(ages) >= 0.7
 
 
 def test_in_a_watch_a_checkpoint_that_waits_to_be_retried_delays_no_other(merge):
@@ -175,3 +178,65 @@ def test_a_graft_that_rots_before_clean_up_is_made_again_first(merge, root, fami
     assert merge(retention={}) == ["checkpoint-9"]
     assert_same(weights(root / "checkpoint-9/residued"), expected)
     assert not (root / "checkpoint-9/model.safetensors").exists()
+
+
+def test_an_unreadable_checkpoint_fails_alone(merge, root, states, monkeypatch):
+    def denied(function):
+        def call(path=".", *rest, **options):
+            if f"{path}/".startswith(f"{root}/checkpoint-10/") and (
+                function is not stat or path != root / "checkpoint-10"
+            ):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return function(path, *rest, **options)
+
+        return call
+
+    before, stat = snapshot(root / "checkpoint-10"), os.stat
+    with monkeypatch.context() as patch:  # No mode would keep a superuser out.
+        for name in ("stat", "scandir", "listdir"):
+            patch.setattr(os, name, denied(getattr(os, name)))
+        with pytest.raises(RegraftError, match=r"1 failed(.|\n)*checkpoint-10: Permission denied"):
+            merge(retention={})
+        assert list(states(root).values()) == ["final", "unreadable", "grafted"]
+    assert snapshot(root / "checkpoint-10") == before
+    assert merge() == ["checkpoint-10"]
+
+
+def test_a_watch_on_a_folder_that_is_not_there_says_what_it_waits_for(merge, tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert merge("watch", root=tmp_path / "rnu", idle_limit_seconds=0.2) == []
+    assert f"waiting for {tmp_path}/rnu, which is not there" in caplog.text
+    assert "no checkpoint appeared" in caplog.text
+    assert not (tmp_path / "rnu").exists()
+
+
+@pytest.mark.parametrize("sign", ["an argument", "its config"])
+def test_a_watch_outlasts_its_idle_limit_while_the_trainer_lives(merge, root, family, start, tmp_path, caplog, sign):
+    caplog.set_level("INFO")
+    (tmp_path / "train.yaml").write_text("output_dir: run")
+    sleep = "import os, time; os.fork() and os._exit(0); print('up', flush=True); time.sleep(600)"  # Not our child.
+    trainer = start(
+        "python", "-c", sleep, f"--output_dir={root}" if sign == "an argument" else "train.yaml", cwd=tmp_path
+    )
+    wait_until(lambda: "up" in trainer.output and trainer.process.poll() is not None)
+
+    def save_late():
+        wait_until(lambda: "the trainer is alive" in caplog.text)
+        add_checkpoint(tmp_path, family, 200).rename(root / "checkpoint-200")
+        wait_until((root / "checkpoint-200/residued").exists)
+        trainer.kill_all()
+
+    threading.Thread(target=save_late, daemon=True).start()
+    assert merge("watch", poll_seconds=0.05, idle_limit_seconds=0.3) == [*ALL, "checkpoint-200"]
+
+
+def test_among_many_checkpoints_a_graft_costs_no_scan_of_the_others(merge, root, family, monkeypatch):
+    for step in range(101, 111):
+        add_checkpoint(root, family, step)
+    scans, scan = [], scanning.scan
+    monkeypatch.setattr(scanning, "_SECONDS_A_CHECKPOINT", 1000)
+    monkeypatch.setattr(scanning, "scan", lambda *arguments: scans.append(1) or scan(*arguments))
+    assert len(merge()) == 13
+    assert len(scans) == 2
+    merge(retention={})
+    assert [path.parent.name for path in root.glob("*/optimizer.pt")] == ["checkpoint-110"]

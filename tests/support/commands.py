@@ -104,7 +104,4 @@ def two_ranks(script, *arguments, env=None):
 
 
 def sabotage(tmp_path, **plan):
-    return {
-        "PYTHONPATH": REPOSITORY / "tests/support/sabotage",
-        "SABOTAGE": json.dumps({"marks": str(tmp_path), **plan}),
-    }
+    return {"SABOTAGE": json.dumps({"marks": str(tmp_path), **plan})}

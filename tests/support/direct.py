@@ -90,6 +90,8 @@ def _serve():
     from importlib import import_module
     from importlib.util import find_spec
 
+    import regraft.cli.merging
+    from regraft.config import MergeConfig
     from regraft.tasks import embedded
 
     embedded.run_flow = _unplug_the_first_release() if find_spec("regraft.merging") else _unplug()

@@ -11,7 +11,7 @@ from regraft.training.spec import ALREADY_FINISHED, PERMANENT_ERROR
 
 _OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
 _MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|(?: consumed samples: +(\d+))?")
-_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
+_BAR = re.compile(r"^\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
 _LOSS = re.compile(
     r"(?<![\w/-])(?P<label>[a-z][\w/-]*[ _/-])?['\"]?loss['\"]?\s*[:= ]\s*['\"]?"
     r"(?P<value>nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b",
@@ -38,6 +38,7 @@ class Output:
     started: float = field(default_factory=time.monotonic)  # Of the whole run, for its cost.
     tokens_a_unit: int = 1  # Megatron counts sequences.
     stops_on_nan: bool = True
+    step_patterns: tuple[re.Pattern[str], ...] = (_OUR_STEP, _MEGATRON_STEP, _BAR)  # Groups: step, total, any tokens.
     step: int = 0
     total: int = 0
     loss: float | None = None
@@ -65,7 +66,7 @@ class Output:
         if self.worker_status is None and (found := _WORKER_STATUS.search(line)):
             status = int(found[1] or found[2])
             self.worker_status = status if status >= 0 else 128 - status
-        found = _OUR_STEP.search(line) or _MEGATRON_STEP.search(line) or _BAR.match(line)
+        found = next(filter(None, (pattern.search(line) for pattern in self.step_patterns)), None)
         if not found:
             self.last_line = line
             return not self._marks or is_save(line) or line.lstrip().startswith(("validation loss", "Evaluating iter"))

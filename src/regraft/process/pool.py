@@ -172,8 +172,8 @@ def _listening(progress: Progress | None) -> Iterator[tuple[int, dict[str, Any]]
         with open(ours, "rb") as pipe, suppress(EOFError, pickle.UnpicklingError):  # The child may die in mid-message.
             while True:
                 match pickle.load(pipe):
-                    case "log", level, text:
-                        log.log(level, "%s", masked(text, secrets))
+                    case "log", name, level, text:
+                        logging.getLogger(name).log(level, "%s", masked(text, secrets))
                     case "progress", done, total if progress:
                         progress(done, total)
                     case "error", error:
@@ -204,7 +204,7 @@ class _ToParent(logging.Handler):
             self._pipe.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("log", record.levelno, record.getMessage())
+        self.send("log", record.name, record.levelno, record.getMessage())
 
 
 def _serve(parent: _ToParent) -> None:
@@ -225,3 +225,4 @@ def _serve(parent: _ToParent) -> None:
 
 if __name__ == "__main__":
     _serve(_ToParent(int(sys.argv[1])))
+    gc.freeze()  # Nothing is left that is worth collecting at the exit.

@@ -1,5 +1,6 @@
 """The built-in trainer, one rank of it: `python -m regraft.training.entry SPEC`."""
 
+import gc
 import math
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from regraft.training.spec import PERMANENT_ERROR, TrainerSpec
 
 
 def train(spec: TrainerSpec) -> None:
+    gc.disable()  # Collecting takes a third of these imports' time, and what they make is kept anyway.
     import transformers
 
     from regraft.training.arguments import checked_arguments
@@ -18,6 +20,8 @@ def train(spec: TrainerSpec) -> None:
     from regraft.training.steps import SupervisedTrainer
     from regraft.training.tokens import load_tokenizer
 
+    gc.freeze()
+    gc.enable()
     transformers.logging.disable_progress_bar()
     # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
     tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)

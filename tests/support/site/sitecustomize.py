@@ -1,8 +1,12 @@
-"""Makes the built-in trainer die at a chosen point, once each.
+"""Runs first in each Python that a test starts. It speeds up its start and its exit, by collecting garbage rarely.
+
+It also makes the built-in trainer die at a chosen point, once each.
 
 SABOTAGE is JSON: {"marks": FOLDER, "kill_in_step": N, "kill_in_save": N, "hang_in_step": N, "largest_batch": N}.
 """
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -38,5 +42,7 @@ def _arm(marks, kill_in_step=None, kill_in_save=None, hang_in_step=None, largest
     Trainer.training_step, Trainer._save_rng_state = training_step, save_rng_state
 
 
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)
 if "regraft.training.entry" in sys.orig_argv[1:4] and "SABOTAGE" in os.environ:
     _arm(**json.loads(os.environ["SABOTAGE"]))

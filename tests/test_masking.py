@@ -1,0 +1,32 @@
+import pytest
+
+from regraft.masking import masked, masked_words, secret_values
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HF_TOKEN", "HF_TOKEN_WRITE", "OPENAI_APIKEY", "DB_PASS", "WANDB_API_KEY", "PGPASSWORD", "API_KEY_2", "MYSQL_PWD"],
+)
+def test_a_variable_that_is_named_like_a_secret_is_masked(monkeypatch, name):
+    monkeypatch.setenv(name, "0123456789")
+    assert masked("is 0123456789.") == "is ***."
+
+
+@pytest.mark.parametrize("name", ["TRAIN_TOKENS", "TOKENIZER_TYPE", "PWD", "HF_TOKEN_PATH", "BYPASS", "KEYBOARD"])
+def test_other_variables_are_not(monkeypatch, name):
+    monkeypatch.setenv(name, "0123456789")
+    assert "0123456789" not in secret_values()
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("--wandb_key X --lr 1", "--wandb_key *** --lr 1"),
+        ("--db-pass=X hub.api_key=X", "--db-pass=*** hub.api_key=***"),
+        ("--db postgresql://me:p@ss@host/db", "--db postgresql://me:***@host/db"),
+        ("--text_key content --eos_token </s> --use_auth_token true --max_tokens 99999999", None),
+        ("--second_pass --lr 1 http://host:80/a@b", None),
+    ],
+)
+def test_a_commands_secrets_are_masked_and_its_other_words_are_not(words, shown):
+    assert " ".join(masked_words(words.split())) == (shown or words)
