@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Another pair for the demo: make demo BASE=... INSTRUCT=...
 BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# One worker more than the two cores that tests may count on, since many wait for a server or a timer.
+PYTEST_OPTIONS := -n 3 --dist loadgroup
 BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality
 
 .PHONY: setup demo test test-full lint reference bench-graft $(BENCHMARKS:%=bench-%)
@@ -22,7 +24,7 @@ demo: setup
 	$(BIN)/python scripts/demo.py '$(BASE)' '$(INSTRUCT)'
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not full'
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not full'
 
 # It declares Python 3.12, but its parser, model and checkpoints work on 3.11.
 .venv/megatron:
@@ -39,7 +41,7 @@ test-full: setup .venv/megatron .venv/seaweedfs
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 lint: setup
 	$(BIN)/ruff check .

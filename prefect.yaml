@@ -16,7 +16,7 @@ deployments:
     entrypoint: regraft.flows.merge:merge
     work_pool: {name: regraft}
   - name: scheduled
-    description: Merges whatever is new. `regraft schedule` gives it a root and inputs, and turns it on.
+    description: Merges whatever is new. `regraft schedule` gives it one schedule for each root.
     entrypoint: regraft.flows.merge:merge
     work_pool: {name: regraft}
     parameters: {scheduled: true}

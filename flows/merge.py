@@ -1,10 +1,9 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from prefect import flow
-from pydantic import Field, WithJsonSchema
 
 from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
 from regraft.flows.checkpoints import STAGES
@@ -13,30 +12,26 @@ from regraft.settings import LocalPath, PathOrHubId
 from regraft.storage import require_folder
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
+from regraft.tasks.forms import AS_ONE_BOX, first_in_form
 from regraft.tasks.publishing import check_destinations, releasing
 from regraft.tasks.run import only_scheduled_merge, running
 from regraft.tasks.stages import resolve_inputs
 
-# In the form, one box for JSON, and not a field for each of more than a hundred settings.
-Settings = Annotated[MergeConfig, WithJsonSchema({"type": "object", "title": "Settings as JSON"})]
-
-
-def _at(position: int) -> Any:
-    """A parameter's place in the form. The order of the signature is fixed, since callers rely on it."""
-    return Field(json_schema_extra={"position": position})
+Settings = Annotated[MergeConfig, AS_ONE_BOX]
 
 
 @flow(name="merge", persist_result=False)
+@first_in_form("root", "base", "instruct", "watch", "cleanup")
 @orderly
 def merge(
     root: LocalPath,
-    residual: Annotated[PathOrHubId | None, _at(5)] = None,
-    base: Annotated[PathOrHubId | None, _at(1)] = None,
-    instruct: Annotated[PathOrHubId | None, _at(2)] = None,
-    scale: Annotated[float | Literal["auto"] | None, _at(6)] = None,
-    save_dtype: Annotated[str | None, _at(7)] = None,
-    watch: Annotated[bool, _at(3)] = False,
-    cleanup: Annotated[bool | None, _at(4)] = None,
+    residual: PathOrHubId | None = None,
+    base: PathOrHubId | None = None,
+    instruct: PathOrHubId | None = None,
+    scale: float | Literal["auto"] | None = None,
+    save_dtype: str | None = None,
+    watch: bool = False,
+    cleanup: bool | None = None,
     scheduled: bool = False,
     config: LocalPath | Settings | None = None,
     redo_final: bool = False,

@@ -100,12 +100,11 @@ def run_task(
             elif not isinstance(error, RegraftError):
                 log.exception("%s met a bug", label)
             raise
-        finally:
-            last_task_runs.append(str(running.task_run.id))
         return None
 
     wait_for = [allow_failure(state) for state in upstream if state.is_completed() or state.is_failed()]
     state = _task(name, retries)(label, one_attempt, wait_for=wait_for, return_state=True)
+    last_task_runs.append(str(state.state_details.task_run_id))
     return Ended(state, last[0].value, last[0].error)
 
 

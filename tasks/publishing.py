@@ -15,20 +15,20 @@ from regraft.stages.scanning import uploads_left
 from regraft.stages.stage import Stage
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
-from regraft.tasks.stages import outage_retries, usual_retries
+from regraft.tasks.stages import usual_retries
 
 
 def check_destinations(context: RunContext) -> Ended[None]:
     def check() -> None:
         for url in context.publish.destinations:
-            context.pool.call(url, partial(context.sender.check, url))
+            context.pool.call(url, partial(context.sender.check, url), in_our_python=True)
 
-    return call("check destinations", check, retries=outage_retries(context))
+    return call("check destinations", check)
 
 
 def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
     """Its result names the checkpoint that was fetched, if the backup was ahead of the disk."""
-    fetch = partial(context.pool.call, "restore", partial(backup.restore, context.sender))
+    fetch = partial(context.pool.call, "restore", partial(backup.restore, context.sender), in_our_python=True)
     return call("restore", fetch, [after], usual_retries(context))
 
 

@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ended[Any]] = ()) -> Ended[Report]:
+    """In a child, so that the flow never holds torch's memory."""
+
     def check() -> Report:
-        report = run.context.pool.call("preflight", partial(preflight_checks, request))  # The flow never holds torch.
+        report = run.context.pool.call("preflight", partial(preflight_checks, request), in_our_python=True)
         for finding in report.findings:
             log.log(_LEVELS[finding.level], "%s", finding)
         run.outbox.table("preflight", [vars(finding) for finding in report.findings], "Preflight")

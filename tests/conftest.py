@@ -7,8 +7,12 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 
+import httpx
 import pytest
 import yaml
 from hypothesis import settings
@@ -22,9 +26,10 @@ from regraft.launch.backends import backend_of
 from regraft.launch.session import Session
 from regraft.process.pool import InProcessPool, Pool
 from regraft.process.ports import free_port
+from regraft.process.supervisor import started
 from regraft.stages.graft import Graft
-from regraft.tasks.servers import api_url, full_command, serving
-from tests.support.commands import REPOSITORY, Started
+from regraft.tasks.servers import api_url, full_command
+from tests.support.commands import REPOSITORY, Started, wait_until
 from tests.support.models import WORDS, add_checkpoint, make_family
 from tests.support.nvml import pynvml
 from tests.support.without_prefect import unplug
@@ -68,27 +73,55 @@ def root(family, tmp_path):
     return tmp_path / "run"
 
 
+@contextmanager
+def _server(port):
+    with tempfile.TemporaryDirectory() as home:
+        command = full_command(port)
+        theirs = {name for name in os.environ if name.startswith("PREFECT_")}
+        argv = [
+            "env",
+            *(f"--unset={name}" for name in theirs - command.env.keys()),
+            f"PREFECT_HOME={home}",
+            *command.argv,
+        ]
+        with started(replace(command, argv=argv, grace=0)):
+            yield port
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """All workers share one server, which starts while they collect."""
+    if not hasattr(node.config, "server_port"):
+        stack = ExitStack()
+        node.config.add_cleanup(stack.close)
+        node.config.server_port = stack.enter_context(_server(free_port()))
+    node.workerinput["server_port"] = node.config.server_port
+
+
 @pytest.fixture(scope="session")
-def server(clean_environment, tmp_path_factory):
+def server(request, clean_environment):
     """The address of a real Prefect server. Sharing one spares each test the start of an embedded one."""
-    port, home = free_port(), tmp_path_factory.mktemp("server")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_HOME", str(home))
-        with serving(full_command(port), port, home):
-            patch.undo()
-            yield api_url(port)
+    shared = getattr(request.config, "workerinput", {}).get("server_port")
+    with nullcontext(shared) if shared else _server(free_port()) as port:
+
+        def answers():
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{api_url(port)}/health", trust_env=False).is_success
+
+        wait_until(answers, interval=0.2)
+        yield api_url(port)
 
 
 @pytest.fixture
 def start():
-    started = []
+    commands = []
 
     def start_one(*arguments, **options):
-        started.append(Started(*arguments, **options))
-        return started[-1]
+        commands.append(Started(*arguments, **options))
+        return commands[-1]
 
     yield start_one
-    for each in started:
+    for each in commands:
         each.kill_all()
 
 
@@ -104,6 +137,7 @@ def flow(start, server):
 def flow_here(cli, server, monkeypatch):
     """Runs a `regraft` command with its real flow in this process, as `cli` does, with no children but a trainer."""
     monkeypatch.setattr("regraft.tasks.run.Pool", InProcessPool)
+    monkeypatch.setattr("regraft.tasks.embedded._RECORDING_SECONDS", 600)  # Giving up would end this process.
     with temporary_settings({PREFECT_API_URL: server}):
         yield cli
 
@@ -159,7 +193,7 @@ def cli(capsys):
 def merge(root, family):
     """Runs the merge flow in this process, and returns the names of the checkpoints that it grafted."""
 
-    def run(mode="once", *, model=None, before_graft=None, redo_final=False, root=root, children=False, **settings):
+    def run(mode="once", *, model=None, before_graft=None, redo_final=False, root=root, **settings):
         sections = {key: settings.pop(key) for key in ("retention", "graft", "evaluate", "publish") if key in settings}
         given = {key: value for key, value in sections.items() if value is not None}
         config = MergeConfig.model_validate({**given, "model": model or family.pair, "merge": settings})
@@ -175,7 +209,8 @@ def merge(root, family):
         with pytest.MonkeyPatch.context() as patch:
             flow = unplug(patch.setattr)
             patch.setattr(Graft, "run", noting)
-            if children:
+            # A client reads its endpoint when it is imported, so only a new process would find a test's stand-in.
+            if not all(url.startswith("/") for url in config.publish.destinations):
                 patch.setattr("regraft.tasks.run.Pool", Pool)
             flow(str(root), config=config, watch=mode == "watch", scheduled=mode == "scheduled", redo_final=redo_final)
         return grafted

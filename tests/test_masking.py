@@ -22,7 +22,7 @@ def test_other_variables_are_not(monkeypatch, name):
     ("words", "shown"),
     [
         ("--wandb_key X --lr 1", "--wandb_key *** --lr 1"),
-        ("--db-pass=X hub.api_key=X", "--db-pass=*** hub.api_key=***"),
+        ("--db-pass=X hub.api_key=X backend_token=X", "--db-pass=*** hub.api_key=*** backend_token=***"),
         ("--db postgresql://me:p@ss@host/db", "--db postgresql://me:***@host/db"),
         ("--text_key content --eos_token </s> --use_auth_token true --max_tokens 99999999", None),
         ("--second_pass --lr 1 http://host:80/a@b", None),

@@ -13,23 +13,24 @@ _SECRET_NAME = re.compile(
     r"|(?<![a-z])pass|[_.-](key|pwd))(?![a-z])",
     re.I,
 )
-_HARMLESS_NAME = re.compile(
-    r"(pad|eos|bos|unk|sep|cls|mask|image|start|end|stop)[_-]token|[_-](path|file|dir|budget|dispatcher[_-]type)$"
-    r"|(text|input|output|label|json|column|field|metric|prompt|response|content|messages?|sort|cache)[_-]key",
+_NAMES_A_FILE = re.compile(r"[_-](path|file|dir)$", re.I)
+_HARMLESS_OPTION = re.compile(
+    r"(?<![a-z])((pad|eos|bos|unk|sep|cls|mask|image|start|end|stop)[_-]token|token[_-](budget|dispatcher)"
+    r"|(text|input|output|label|json|column|field|metric|prompt|response|content|messages?|sort|cache)[_-]key)",
     re.I,
 )
 _HARMLESS_VALUE = re.compile(r"true|false|none|[\d.]{1,7}|\{\w+\}", re.I)
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,500})(?=@)")
 
 
-def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None and not _HARMLESS_NAME.search(name)
+def _is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None and not _NAMES_A_FILE.search(name)
 
 
 def secret_values(words: Sequence[str] = ()) -> list[str]:
     """Those of the environment, and of a command's `words`. The longest come first, since one may hold another."""
     named = os.environ.get(SECRET_VARIABLES, "").split()
-    variables = [value for name, value in os.environ.items() if is_secret_name(name) or name in named]
+    variables = [value for name, value in os.environ.items() if _is_secret_name(name) or name in named]
     passwords = [found[2] for text in (*os.environ.values(), *words) for found in _URL_PASSWORD.finditer(text)]
     arguments = [*passwords, *(value for _, value in _secret_arguments(words))]
     values = {each for each in variables if len(each) >= _SHORTEST_VARIABLE}
@@ -56,5 +57,6 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
         name, equals, value = word.partition("=")
         if not equals and word.startswith("-") and index + 1 < len(words) and not words[index + 1].startswith("--"):
             index, value = index + 1, words[index + 1]
-        if value and re.fullmatch(r"[\w.+-]+", name) and is_secret_name(name) and not _HARMLESS_VALUE.fullmatch(value):
+        is_harmless = _HARMLESS_OPTION.search(name) or _HARMLESS_VALUE.fullmatch(value)
+        if value and re.fullmatch(r"[\w.+-]+", name) and _is_secret_name(name) and not is_harmless:
             yield index, value

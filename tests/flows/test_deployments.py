@@ -1,6 +1,7 @@
 """A real server and worker, as `regraft up` starts them."""
 
 import json
+import os
 import re
 import signal
 import textwrap

@@ -64,7 +64,7 @@ def test_a_failing_backup_holds_every_checkpoint_since_the_last_copy(merge, root
     (tmp_path / "backup").write_text("a file is in the way")
     before = snapshot(root)
     with pytest.raises(RegraftError, match="the backup"):
-        merge(publish={"backup": tmp_path / "backup"}, retention={})
+        merge("scheduled", publish={"backup": tmp_path / "backup"}, retention={})  # Which checks no destination first.
     assert before.items() <= snapshot(root).items()
 
 

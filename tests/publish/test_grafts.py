@@ -6,6 +6,8 @@ import yaml
 
 from regraft import RegraftError, verify_output
 from regraft.errors import UsageError
+from regraft.evaluate.settings import EvaluateSettings
+from regraft.evaluate.suite import EvalSuite
 from regraft.graft.manifest import read_manifest
 from regraft.publish.model_card import model_card
 from regraft.publish.owner import Sender
@@ -38,7 +40,7 @@ def score(root, **losses):
             metrics={"domain_loss": Measure(value=loss or 0, low=0, high=9)},
             model=content_key(read_manifest(root / name / "residued")),
             gate_failures=[] if loss else ["it is broken"],
-            **dict.fromkeys(("judged_with", "measured_with"), "exam"),
+            **dict.fromkeys(("judged_with", "measured_with"), EvalSuite.of(EvaluateSettings()).verdict_key()),
             ranked_by="domain_loss",
         )
         write_scores(root, name, card)
@@ -68,7 +70,7 @@ def test_a_failed_upload_holds_its_checkpoint_from_every_command(merge, root, to
     to.write_text("a file is in the way")
     before = snapshot(root)
     with pytest.raises(RegraftError, match=r"3 failed(.|\n)*the upload of checkpoint-9"):
-        merge(publish={"to": to}, retention={})
+        merge("scheduled", publish={"to": to}, retention={})  # Which checks no destination first.
     assert "its graft is not published yet" in cli("clean", root)
     merge(retention={})
     assert before.items() <= snapshot(root).items()
@@ -112,17 +114,17 @@ def test_the_best_goes_to_the_top_of_a_private_repository_and_an_interrupted_upl
     publish = {"to": REPOSITORY, "grafts": "best"}
     hub.refuses_weights = True
     with pytest.raises(RegraftError, match="the upload of checkpoint-10"):
-        merge(publish=publish)
+        merge(publish=publish, evaluate={})
     assert "regraft.json" not in hub.files
     hub.refuses_weights = False
-    merge(publish=publish)
+    merge(publish=publish, evaluate={})
     assert (hub.private, len(hub.uploads)) == (True, 1)
     assert snapshot(root / "checkpoint-10/residued").items() <= hub.files.items()
     assert hub.commits[-2:] == [["regraft.json"], ["regraft-best.json"]]
 
     # As after a restore: the winner is on no disk here, and a worse graft must not take its place.
     shutil.rmtree(root / "checkpoint-10")
-    merge(publish=publish)
+    merge(publish=publish, evaluate={})
     assert json.loads(hub.files["regraft-best.json"])["name"] == "checkpoint-10"
     assert "checkpoint-9/regraft.json" in hub.files
 

@@ -169,16 +169,16 @@ def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, le
 
 
 @pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), KeyError("a bug")], ids=["an OSError", "a bug"])
-def test_it_is_considered_after_any_failure(merge, safe, runpodctl, monkeypatch, fault):
+def test_it_is_considered_after_any_failure(merge, finished, safe, runpodctl, monkeypatch, fault):
     merge(publish=safe)
 
     def fail(*_):
         raise fault
 
     monkeypatch.setattr("regraft.tasks.driver.schedule", fail)
-    with pytest.raises((RegraftError, KeyError), match=r"Input/output error|a bug"):
+    with pytest.raises((RegraftError, KeyError), match=r"Input/output error|a bug") as raised:
         merge(publish=safe | {"release": "stop"})
-    assert runpodctl() == ["pod stop pod123"]
+    assert runpodctl() == ["pod stop pod123"], raised.value
 
 
 def test_it_is_considered_after_a_failure_before_training_but_not_after_preflights(flow_here, config, finished, volume):

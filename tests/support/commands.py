@@ -15,7 +15,7 @@ import psutil
 
 from regraft.process.ports import free_port
 from tests.support.direct import REPOSITORY as REPOSITORY
-from tests.support.direct import Direct
+from tests.support.direct import shared
 
 BIN = Path(sys.executable).parent
 _MARK = "STARTED_BY_TEST"
@@ -89,13 +89,12 @@ class Started:
 
 def at_every_change(fault, *arguments):
     """Runs a regraft command again and again, with the fault one change later each time, and yields each result."""
-    with Direct() as product:
-        for change in itertools.count(1):
-            status, output = product.run(*arguments, fault=fault, at=change)
-            if status is None:
-                assert change > 5, output
-                return
-            yield subprocess.CompletedProcess(arguments, status, stderr=output)
+    for change in itertools.count(1):
+        status, output = shared().run(*arguments, fault=fault, at=change)
+        if status is None:
+            assert change > 5, output
+            return
+        yield subprocess.CompletedProcess(arguments, status, stderr=output)
 
 
 def two_ranks(script, *arguments, env=None):

@@ -1,4 +1,4 @@
-"""Runs commands with no Prefect and no children, each in a fork of one warm process, so that thousands
+"""Runs commands with no Prefect engine and no children, each in a fork of one warm process, so that thousands
 are affordable. It imports no torch, and also runs the first release."""
 
 import json
@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from functools import cache
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 _NEVER_REACHED = 99
+_HEAVY = ("low_rank", "torch_kernel", "conversion", "evaluating", "hub_store", "lora")
 
 
 class Direct:
@@ -33,6 +35,12 @@ class Direct:
         status, output = json.loads(self._server.stdout.readline())
         assert "Traceback" not in output, output
         return None if status == _NEVER_REACHED else status, output
+
+
+@cache
+def shared():
+    """One for all tests of this process. It ends when its input does."""
+    return Direct()
 
 
 def _unplug_the_first_release():
@@ -95,13 +103,12 @@ def _serve():
     from regraft.tasks import embedded
 
     embedded.run_flow = _unplug_the_first_release() if find_spec("regraft.merging") else _unplug()
-    for package in ("retention", "weights"):
-        for module in pkgutil.iter_modules([str(Path(regraft.__file__).with_name(package))]):
-            if module.name not in ("low_rank", "torch_kernel"):
+    for package in ("cli", "graft", "graft.undo", "publish", "retention", "weights"):
+        for module in pkgutil.iter_modules([str(Path(regraft.__file__).parent / package.replace(".", "/"))]):
+            if module.name not in _HEAVY:
                 import_module(f"regraft.{package}.{module.name}")
-    if find_spec("regraft.graft.undo"):
-        import_module("regraft.graft.undo.ungraft")
     MergeConfig().model_dump()
+    assert "torch" not in sys.modules
     gc.freeze()
     for line in sys.stdin:
         with tempfile.TemporaryFile() as output:

@@ -53,6 +53,7 @@ class Pool:
         *,
         nodes: Nodes | None = None,
         may_restart: bool = True,
+        in_our_python: bool = False,
     ) -> Result:
         """`may_restart`: when the trainer ends, a child whose priority cannot be raised is started again."""
         with self.counted():
@@ -61,7 +62,8 @@ class Pool:
                 there = partial(call, progress=None) if progress else call
                 local = partial(_call_on_a_node, subject, there, self._python, nice)
                 return nodes.call(subject, local, self.stop)
-            child = partial(call_in_child, subject, call, self.stop, python=self._python, progress=progress)
+            python = None if in_our_python else self._python
+            child = partial(call_in_child, subject, call, self.stop, python=python, progress=progress)
             try:
                 return child(nice=nice, while_set=self.beside_trainer, may_restart=may_restart)
             except _StillYieldingError:

@@ -70,6 +70,7 @@ class Child:
                     with suppress(psutil.NoSuchProcess, ProcessLookupError):
                         for thread in process.threads():
                             os.setpriority(os.PRIO_PROCESS, thread.id, ours)
+                            psutil.Process(thread.id).ionice(psutil.IOPRIO_CLASS_NONE)
         except (PermissionError, psutil.AccessDenied):
             return False
         finally:

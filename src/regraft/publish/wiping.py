@@ -19,7 +19,7 @@ from regraft.rundir.uploads import Receipt, Uploads, files_key
 
 POD_VOLUME = Path("/workspace")
 _REST = "rest"
-_NOT_WORTH_A_COPY = ("locks", "marks-v1", "nodes", "tokens")  # In .regraft.
+_NOT_WORTH_A_COPY = ("locks", "marks-v1", "merge.json", "nodes", "tokens")  # In .regraft.
 
 
 class HeldBackError(UnfinishedError):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import InputError
+from regraft.errors import InputError, LaterFormatError
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.storage import json_bytes, read_json, refuse_later_format, replace_file
 
@@ -30,6 +30,12 @@ def read_merge_settings(root: Path) -> dict[str, Any]:
 def write_merge_settings(root: Path, model: ModelSettings, graft: GraftSettings) -> None:
     path = root / MERGE_FILE
     content = _content({"model": model.model_dump(mode="json"), "graft": graft.model_dump(mode="json")})
+    try:
+        read_merge_settings(root)
+    except LaterFormatError:
+        return
+    except InputError:  # It is damaged, and this mends it.
+        pass
     if not path.is_file() or path.read_bytes() != content:
         replace_file(path, content)
 
