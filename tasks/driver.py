@@ -50,12 +50,10 @@ def for_each_checkpoint(
                 elif ended.value:
                     run.should_notify = True
                     scanner.note_news()
-            snapshot = _scan(
-                scanner, context, partial(scanner.look, [each.name for each in finished], whole=is_last_look)
-            )
+            snapshot = _scan(scanner, context, [each.name for each in finished], is_last_look)
             decision = schedule(graph, snapshot, running, outcomes, time.time(), frozenset(slots.resting))
-            for key, notice in decision.notices.items():
-                scanner.say_once(notice, key)
+            for key, (level, notice) in decision.notices.items():
+                scanner.say_once(notice, key, level)
             for action in decision.actions:
                 if action.lock and is_held(context.root, action.lock):  # Asking first spares a failed task run.
                     scanner.say_once(f"{action.lock} is in the hands of another regraft process")
@@ -67,7 +65,7 @@ def for_each_checkpoint(
                 running[action].add_done_callback(lambda _: run.wake.set())
             run.show_checkpoints(snapshot, outcomes)
             is_over = not (running or snapshot.is_watching) and decision.wake == math.inf
-            if is_over and scanner.is_whole:
+            if is_over and snapshot.is_whole:
                 break
             is_last_look = is_over or (not running and scanner.end_watch_if_idle())
             if not is_last_look:
@@ -75,10 +73,10 @@ def for_each_checkpoint(
     _finish(run, graph, snapshot, outcomes)
 
 
-def _scan(scanner: Scanner, context: RunContext, look: Callable[[], Snapshot]) -> Snapshot:
+def _scan(scanner: Scanner, context: RunContext, changed: list[str], whole: bool) -> Snapshot:
     """Only a scan that has failed becomes a task: a watch makes thousands."""
     with suppress(TransientError):
-        return look()
+        return scanner.look(changed, whole=whole)
     while True:
         try:
             return call("scan", partial(scanner.look, whole=True), retries=outage_retries(context)).result()

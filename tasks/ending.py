@@ -40,7 +40,12 @@ def orderly(body: Callable[Parameters, str]) -> Callable[Parameters, str]:
             outcome = error
             raise
         finally:
-            if terminal := watching_terminal.get():
-                terminal.ended(outcome)
+            _tell_terminal(outcome)
 
     return run
+
+
+def _tell_terminal(outcome: str | BaseException) -> None:
+    """Apart from the flow's function, which is pickled for Ray with all that it names."""
+    if terminal := watching_terminal.get():
+        terminal.ended(outcome)

@@ -1,10 +1,13 @@
 import json
+import shutil
 
 import pytest
 import torch
 
 from regraft import RegraftError, verify_output
+from regraft.config import load_merge_config, load_run_config
 from regraft.evaluate.verdicts import gate_failures
+from regraft.rundir.run_file import write_run_settings
 from regraft.rundir.scores import Measure, Sample, read_scores, write_scores
 from tests.support import api
 from tests.support.browser import browser_page
@@ -147,3 +150,13 @@ def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(merge, root, do
     assert len(merge(evaluate=QUICK | {"domain": domain}, graft=search, redo_final=True)) == 3
     assert len(verify_output(root / "checkpoint-9/residued").report.scale_curve) == 2
     assert read_scores(root, "checkpoint-9").movement
+
+
+def test_status_knows_the_verdict_of_a_run_that_holds_no_data_out(config, merge, root, cli):
+    run = load_run_config(config("output_dir=run", evaluate=QUICK | {"gate": {}}))
+    write_run_settings(root, run.for_run_file())
+    assert run.suite(root).verdict_key() == load_merge_config(root).suite(root).verdict_key()
+    shutil.rmtree(root / "checkpoint-10")
+    merge()
+    assert "awaits the gate" not in cli("status", root)
+    assert read_scores(root, "checkpoint-9").metrics

@@ -182,7 +182,7 @@ def test_the_ui_draws_the_edges_from_preflight_to_clean_up(up, config):
         assert page.get_by_text("out: ").count()
         if screenshot := os.environ.get("SCREENSHOT"):
             page.wait_for_timeout(3000)
-            page.screenshot(path=screenshot)
+            page.screenshot(path=screenshot, clip={"x": 256, "y": 80, "width": 1244, "height": 432})
     edges = {(node["label"], nodes[child["id"]]["label"]) for node in nodes.values() for child in node["children"]}
     chain = ["preflight", "resolve inputs", *(f"{stage} checkpoint-2" for stage in ("graft", "verify", "clean up"))]
     assert {*pairwise(chain), ("preflight", "train")} <= edges

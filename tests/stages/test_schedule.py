@@ -153,7 +153,7 @@ def test_a_graft_waits_unless_the_trainers_next_checkpoint_would_still_fit():
     assert starts(world(PENDING, PENDING, trainer_needs=60, **two)) == ["graft a"]
     decision = decide(world(PENDING, PENDING, trainer_needs=61, **two))
     assert not decision.actions
-    assert "the trainer's next checkpoint 61 B" in decision.notices["room a"]
+    assert "the trainer's next checkpoint 61 B" in decision.notices["room a"][1]
 
 
 def test_with_no_trainer_a_graft_that_lacks_room_waits_for_clean_up_and_is_then_tried():
@@ -164,6 +164,7 @@ def test_with_no_trainer_a_graft_that_lacks_room_waits_for_clean_up_and_is_then_
 def test_the_best_is_published_only_once_no_better_can_come():
     best = {"found": {"publish": "a"}, "publish": PublishSettings(grafts="best")}
     assert starts(world(GRAFTED, is_watching=True, **best)) == []
+    assert starts(replace(world(GRAFTED, **best), is_whole=False)) == []
     assert starts(world(GRAFTED, UNSCORED, **best)) == ["evaluate b"]
     assert starts(world(GRAFTED, UNSCORED, **best), ended={"evaluate b": [{"error": InputError()}]}) == ["publish a"]
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import product
 
 from regraft.errors import TransientError, explaining_os_errors
 from regraft.layouts.checkpoint import Checkpoint
@@ -54,13 +55,11 @@ class Scanner(ExitStack):
         self._scanned, self._last_news = -math.inf, time.monotonic()
         self._outline: object = None
         self._said: set[str] = set()
-        self.is_whole = False  # The last snapshot is of all of ROOT, as it was then.
 
     def look(self, changed: Collection[str] = (), *, whole: bool = False) -> Snapshot:
         is_training = self._is_training()  # Before the scan, which must see the trainer's last save.
         with explaining_os_errors(self._context.root):
-            self.is_whole = whole or time.monotonic() >= self._scanned + self._gap or not self._read_again(changed)
-            if self.is_whole:
+            if whole or time.monotonic() >= self._scanned + self._gap or not self._read_again(changed):
                 self._read_all()
             needs = self._trainer_needs(is_training)
             room = room_in(self._context, bool(needs))
@@ -77,7 +76,7 @@ class Scanner(ExitStack):
         settings, now = self._context.merge, time.monotonic()
         poll = min(settings.poll_seconds, _BESIDE_TRAINER_SECONDS if self._is_training() else math.inf)
         poll = poll if self._has_begun else _ROOT_SECONDS
-        due = self._scanned + (max(self._gap, poll) if self.is_whole else self._gap)
+        due = self._scanned + (max(self._gap, poll) if self._snapshot.is_whole else self._gap)
         return max(min(due, self._idle_at if self._watches and self._idle_at > now else math.inf) - now, 0)
 
     def note_news(self) -> None:
@@ -122,11 +121,10 @@ class Scanner(ExitStack):
                 )
         except (KeyError, OSError):
             return False
-        if fresh:
-            found = {stage: dict(values) for stage, values in before.found.items()}
-            for values, name in ((values, name) for values in found.values() for name in names):
-                values.pop(name, None)
-            self._snapshot = replace(before, checkpoints={**before.checkpoints, **fresh}, found=found)
+        found = {stage: dict(values) for stage, values in before.found.items()}
+        for values, name in product(found.values(), names):
+            values.pop(name, None)
+        self._snapshot = replace(before, checkpoints={**before.checkpoints, **fresh}, found=found, is_whole=False)
         return True
 
     def _read_all(self) -> None:
@@ -137,15 +135,11 @@ class Scanner(ExitStack):
             raise TransientError(f"{root}: is no longer there. Is its disk still mounted?")
         spec = context.read_spec()
         checkpoints = {status.name: status for status in scan(root, spec)}
-        due = (
-            each for each in checkpoints.values() if context.redo.wants(each) or (context.suite and each.awaits_scores)
-        )
-        awaited = before.awaited | {status.name for status in due if spec}
-        gone = awaited - checkpoints.keys()
-        known, cleaned = {**before.vanished, **before.checkpoints}, Markers(root).names("cleaned") if gone else set()
-        vanished = {
-            name: known[name] for name in sorted(gone & known.keys() - cleaned) if not was_set_aside(root, name)
-        }
+        due = {name for name, each in checkpoints.items() if context.redo.wants(each) or each.awaits_scores}
+        awaited, known = before.awaited | (due if spec else set()), {**before.vanished, **before.checkpoints}
+        if gone := awaited & known.keys() - checkpoints.keys():
+            gone = {name for name in gone - Markers(root).names("cleaned") if not was_set_aside(root, name)}
+        vanished = {name: known[name] for name in sorted(gone)}
         snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
         self._snapshot = replace(
@@ -159,13 +153,9 @@ class Scanner(ExitStack):
         if outline != self._outline:
             self._outline, self._last_news = outline, self._scanned
         if self._watches and not checkpoints:
-            what = (
-                f"a checkpoint, such as checkpoint-100, in {root}" if self._has_begun else f"{root}, which is not there"
-            )
+            what = f"a checkpoint in {root}" if self._has_begun else f"{root}, which is not there"
             limit = context.merge.idle_limit_seconds
-            self.say_once(
-                f"waiting for {what}" + (f". With nothing new for {limit:g} s, the watch ends" if limit else "")
-            )
+            self.say_once(f"waiting for {what}" + (f", for up to {limit:g} s" if limit else ""))
 
     def _begin(self) -> None:
         if self._has_begun:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from logging import INFO, WARNING
 
 from regraft.errors import BusyError, TransientError
 from regraft.formatting import size_text
@@ -34,7 +35,7 @@ Outcomes = Mapping[ActionId, Sequence[Outcome]]  # Each one's successes, and its
 class Decision:
     actions: list[Action] = field(default_factory=list)
     wake: float = math.inf  # When an action that waits will be due.
-    notices: dict[str, str] = field(default_factory=dict)  # Why some wait, each under a key by which it is said once.
+    notices: dict[str, tuple[int, str]] = field(default_factory=dict)  # Why some wait. Each key is logged once.
 
 
 def with_outcome(earlier: Sequence[Outcome], outcome: Outcome) -> list[Outcome]:
@@ -72,7 +73,7 @@ def schedule(
         if not (snapshot.trainer_needs or turn.active):
             turn.start(action)
     for action in last:
-        may_get_more = snapshot.is_watching or turn.decision.wake < math.inf
+        may_get_more = snapshot.is_watching or not snapshot.is_whole or turn.decision.wake < math.inf
         is_alone = not any(each.stage in graph.upstream[action.stage] for each in turn.running)
         if is_alone and not may_get_more and turn.has_slot(action.stage):
             turn.start(action)
@@ -116,7 +117,7 @@ class _Turn:
         if not action.writes or room >= action.writes + trainer:
             return True
         if trainer or self.active:
-            self.decision.notices[f"room {action.name}"] = f"{action.name} waits: {why_no_room(action, room)}"
+            self.decision.notices[f"room {action.name}"] = WARNING, f"{action.name} waits: {why_no_room(action, room)}"
         return False
 
     def _is_blocked(self, action: Action) -> bool:
@@ -139,7 +140,7 @@ class _Turn:
             return False
         if action.not_before > self.now:
             quiet = f"its files have not changed for {context.merge.stable_seconds:g} s"
-            self.decision.notices[f"stable {action.name}"] = f"{action.name} is held until {quiet}"
+            self.decision.notices[f"stable {action.name}"] = INFO, f"{action.name} is held until {quiet}"
             patience = {"once": context.merge.poll_seconds, "scheduled": 0}.get(context.mode, math.inf)
             due = max(due, action.not_before) if action.not_before - self.now <= patience else math.inf
         if due > self.now:

@@ -26,6 +26,7 @@ class Snapshot:
     found: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # What each stage's `look` returned.
     awaited: frozenset[str] = frozenset()  # Those that were seen in this run without their graft, or its scores.
     vanished: Mapping[str, CheckpointStatus] = field(default_factory=dict)  # Of those, as last seen.
+    is_whole: bool = True  # False if only some checkpoints were read just now, so that `found` may be outdated.
     is_watching: bool = False  # More checkpoints may come.
     trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
     is_short_of_last_step: bool = False  # The newest checkpoint says that more steps were to come.
