@@ -35,6 +35,7 @@ def merge(
     scheduled: bool = False,
     config: LocalPath | Settings | None = None,
     redo_final: bool = False,
+    domain_scale: float | None = None,
 ) -> str:
     """Graft, verify, score, publish and clean up every checkpoint under a folder.
 
@@ -52,9 +53,10 @@ def merge(
         scheduled: Succeed when nothing is ready, and yield to a scheduled merge that is still at work.
         config: Further settings: the absolute path of their YAML file, or JSON.
         redo_final: Also graft again what is cleaned up, from its undo record, if today's inputs or settings differ.
+        domain_scale: How much of what training changed to keep. Further residuals go in `config`, as `graft.plus`.
     """
     given = section("model", residual=residual, base=base, instruct=instruct)
-    given |= section("graft", scale=scale, save_dtype=save_dtype)
+    given |= section("graft", scale=scale, domain_scale=domain_scale, save_dtype=save_dtype)
     folder = Path(root)
     settings = with_cleanup(load_merge_config(folder, [as_layer(config), given]), cleanup)
     context = settings.merge_context(folder, "scheduled" if scheduled else "watch" if watch else "once")

@@ -12,7 +12,7 @@ from regraft.weights.compute import CHUNK_VALUES, choose_kernel
 from regraft.weights.dtypes import BY_TORCH_NAME
 from regraft.weights.index import open_weights
 from regraft.weights.numpy_kernel import NumpyKernel
-from regraft.weights.recipe import Formula, OutputTensor, Span
+from regraft.weights.recipe import Formula, OutputTensor, Span, Term
 from regraft.weights.writer import write_weights
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,7 +26,9 @@ def compute(tmp_path_factory):
         source, out = tmp_path_factory.mktemp("in"), tmp_path_factory.mktemp("out")
         save_file({str(index): each.clone() for index, each in enumerate(inputs)}, source / "model.safetensors")
         stored = open_weights(source).tensors
-        span = Span(0, inputs[0].numel(), formula, tuple(stored[str(index)] for index in range(len(inputs))), scale)
+        terms = (Term(scale, 1, 2), Term(0.3, 1), Term(-1.5, 2, 0)) if formula is Formula.BLEND else ()
+        tensors = tuple(stored[str(index)] for index in range(len(inputs)))
+        span = Span(0, inputs[0].numel(), formula, tensors, scale, terms)
         tensor = OutputTensor("w", BY_TORCH_NAME[str(dtype).removeprefix("torch.")], tuple(inputs[0].shape), (span,))
         write_weights(out, [tensor], {}, kernel, lambda _: None)
         return load_file(out / "model.safetensors")["w"]
@@ -62,7 +64,7 @@ def test_every_formula_agrees_with_torch_at_any_size_and_scale(compute, count, d
     for formula, used, expected in (
         (Formula.COPY, 1, a),
         (Formula.ADD, 2, a + scale * b),
-        (Formula.ADD_DIFFERENCE, 3, a + scale * (b - c)),
+        (Formula.BLEND, 3, a + ((scale * (b - c) + 0.3 * b) + -1.5 * (c - a))),
         (Formula.PAIR, 3, (a - b) + c),
         (Formula.SCALED_PAIR, 3, (a - b) + (scale * c + (1 - scale) * b)),
     ):

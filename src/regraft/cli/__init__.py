@@ -12,8 +12,8 @@ from regraft.errors import STOPPED, RegraftError, StoppedError, explaining_os_er
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse(argv)
     show_logs()
+    arguments = parse(argv)
     # So that a plain `kill` tidies up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     module, _, function = arguments.handler.partition(":")

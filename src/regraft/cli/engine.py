@@ -12,17 +12,21 @@ from regraft.formatting import counted, size_text
 def graft(arguments: Namespace) -> None:
     options = given(arguments, *MODEL_OPTIONS, *GRAFT_OPTIONS)
     with progress_bar("grafting") as progress:
-        manifest = regraft.graft_checkpoint(arguments.checkpoint, arguments.out, progress=progress, **options)
+        manifest = regraft.graft_checkpoint(arguments.checkpoints, arguments.out, progress=progress, **options)
     print(f"{arguments.out}: {manifest.kind}ed, {size_text(manifest.size)}")
 
 
 def ungraft(arguments: Namespace) -> None:
+    from regraft.graft.options import GraftOptions
+    from regraft.graft.run import further_residual
     from regraft.graft.undo.ungraft import ungraft
 
     folder, out = Path(arguments.checkpoint).expanduser(), Path(arguments.out).expanduser()
     record = Path(arguments.record).expanduser() if arguments.record else None
+    further = GraftOptions(plus=tuple(map(further_residual, arguments.plus or ()))).plus_by_role
+    inputs = given(arguments, *MODEL_OPTIONS) | {role: each.location for role, each in further.items()}
     with progress_bar("ungrafting") as progress:
-        manifest = ungraft(folder, out, given(arguments, *MODEL_OPTIONS), record, arguments.approximate, progress)
+        manifest = ungraft(folder, out, inputs, record, arguments.approximate, progress)
     print(
         f"{arguments.out}: {'approximate ' if arguments.approximate else ''}weights written, {size_text(manifest.size)}"
     )

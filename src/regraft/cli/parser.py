@@ -1,13 +1,36 @@
 """Every command's arguments. An option that is not given stays None, so that a variable or a config can set it."""
 
+import logging
+import os
 import sys
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 _DESCRIPTION = "Keep training a base model, and graft the instruction residual onto every checkpoint."
 _EPILOG = "Exit status: 0 done, 1 something failed, 2 wrong usage or config, 3 unfinished."
+
+log = logging.getLogger(__name__)
+
+
+class _OneValue(Action):
+    """What argparse does by default, but not in silence."""
+
+    was_given = False
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if flag and self.was_given:
+            warn_of_repeat(flag)
+        self.was_given = True
+        setattr(namespace, self.dest, value)
+
+
+def warn_of_repeat(flag: str) -> None:
+    further = {"--residual": "--plus-residual", "--instruct": "--plus-model"}.get(flag)
+    advice = f". {further} adds another" if further else ""
+    log.warning("%s is given more than once, and only the last one counts%s", flag, advice)
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -17,6 +40,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     def command(name: str, handler: str, summary: str) -> ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False)
         subparser.set_defaults(handler=handler)
+        subparser.register("action", None, _OneValue)
         return subparser
 
     init = command("init", "starting:init", "write a commented starter config")
@@ -39,8 +63,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _verbose_option(merge)
     _merge_options(merge)
 
-    graft = command("graft", "engine:graft", "graft one checkpoint, without Prefect")
-    graft.add_argument("checkpoint", metavar="CKPT", help="a folder or a hub id")
+    graft = command("graft", "engine:graft", "graft one checkpoint, or the mean of several, without Prefect")
+    graft.add_argument("checkpoints", metavar="CKPT", nargs="+", help="a folder or a hub id")
     graft.add_argument("--out", required=True, metavar="DIR", help="where the grafted model goes")
     _graft_options(graft)
 
@@ -147,6 +171,7 @@ def _ungraft_options(parser: ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="where the weights go")
     for role, name in (("residual", "DIR"), ("base", "B"), ("instruct", "I")):
         add(f"--{role}", metavar=name, help=f"where the graft's {role} is now; default: where it was")
+    _plus_options(parser, "where a blend's further {} is now; in the order of the graft's")
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--record", metavar="DIR", help="the undo record, if it is not beside the graft")
     way.add_argument("--approximate", action="store_true", help="use no record: only take the residual off again")
@@ -191,13 +216,30 @@ def _keep_rule(side: str, glob: str) -> dict[str, str]:
     return {"match": glob, "keep": side}
 
 
+def _further_residual(kind: str, text: str) -> dict[str, Any]:
+    """NAME or NAME=SCALE. A folder's own name may end like a scale."""
+    name, _, number = text.rpartition("=")
+    with suppress(ValueError):
+        if name and not os.path.exists(os.path.expanduser(text)):
+            return {kind: name, "scale": float(number)}
+    return {kind: text}
+
+
+def _plus_options(parser: ArgumentParser, summary: str) -> None:
+    for kind, name, what in (("model", "M[=S]", "model"), ("residual", "R[=S]", "stored residual")):
+        parse_one, text = partial(_further_residual, kind), summary.format(what)
+        parser.add_argument(f"--plus-{kind}", dest="plus", action="append", type=parse_one, metavar=name, help=text)
+
+
 def _graft_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--residual", metavar="DIR", help="a stored residual: a folder or a hub id")
-    add("--base", metavar="B", help="the base model; beside --residual it only supplies its config")
+    add("--base", metavar="B", help="the base model; beside --residual, only a blend reads its weights")
     add("--instruct", metavar="I", help="the instruct model; beside --residual it only supplies its chat settings")
     add("--save-dtype", metavar="D", help="bf16 (default), fp16 or fp32")
     add("--scale", type=scale, metavar="S", help="how much of the residual to add (default 1); for a merge, also auto")
+    add("--domain-scale", type=float, metavar="D", help="how much of what training changed to keep (default 1)")
+    _plus_options(parser, "also add what a further {} changes in the base, at scale S (default 1); may be repeated")
     for side, whose in (("checkpoint", "the checkpoint's"), ("instruct", "the instruct model's")):
         add(
             f"--keep-{side}",
@@ -225,6 +267,6 @@ def given(arguments: Namespace, *names: str) -> dict[str, Any]:
 
 MODEL_OPTIONS = ("residual", "base", "instruct")
 GRAFT_OPTIONS = (
-    *("scale", "save_dtype", "rules", "allow_partial", "allow_unrelated"),
+    *("scale", "domain_scale", "plus", "save_dtype", "rules", "allow_partial", "allow_unrelated"),
     *("rope", "special_token_rows", "device"),
 )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from regraft import hub
 from regraft.cli.flows import outlive_the_terminal, run_flow
+from regraft.cli.parser import warn_of_repeat
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.variables import megatron_variables, variable
 from regraft.config import Layer, RunConfig, assignment, load_run_config, nested, overlay, section
@@ -97,6 +98,8 @@ def _trainer_arguments(words: list[str]) -> Layer:
     for word in words:
         if word.startswith("--"):
             option, equals, value = word[2:].partition("=")
+            if option.replace("-", "_") in settings:
+                warn_of_repeat(f"--{option}")
             settings[option.replace("-", "_")] = parse_value(value) if equals else True
             name = None if equals else option.replace("-", "_")
         elif name:

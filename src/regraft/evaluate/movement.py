@@ -4,8 +4,8 @@ import math
 import re
 from collections import defaultdict
 
+from regraft.graft.names import is_vocabulary
 from regraft.graft.plan import Plan
-from regraft.weights.recipe import Formula
 from regraft.weights.samples import sample
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
@@ -15,22 +15,24 @@ _WINDOW = 1024
 def movement(plan: Plan) -> dict[str, dict[str, float]]:
     """Training's share needs the base's values, which a stored residual does not have."""
     squares: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for tensor in plan.tensors:
-        found, span = _LAYER.search(tensor.name), tensor.spans[0]
-        if not found or len(tensor.shape) < 2 or span.formula is Formula.COPY or "vision" in tensor.name:
+    grafted, operands = {*plan.report.grafted}, plan.lineup.operands
+    for name, tensor in plan.lineup.target.items():
+        found = _LAYER.search(name)
+        if not found or len(tensor.shape) < 2 or name not in grafted or is_vocabulary(name) or "vision" in name:
             continue
-        ours, *operands = (sample(each, span.stop, _WINDOW) for each in span.inputs)
-        if span.formula is Formula.ADD:
-            lengths = {"size": math.hypot(*ours), "residual": math.hypot(*operands[0])}
+        ours, theirs = sample(tensor, tensor.count, _WINDOW), {}
+        for role in ("residual", "base", "instruct"):
+            if name in operands.get(role, {}):
+                theirs[role] = sample(operands[role][name], tensor.count, _WINDOW)
+        lengths = {"size": math.hypot(*theirs.get("base", ours))}
+        if "base" in theirs:
+            lengths["training"] = math.dist(ours, theirs["base"])
+        if "residual" in theirs:
+            lengths["residual"] = math.hypot(*theirs["residual"])
         else:
-            base, instruct = operands
-            lengths = {
-                "size": math.hypot(*base),
-                "training": math.dist(ours, base),
-                "residual": math.dist(instruct, base),
-            }
+            lengths["residual"] = math.dist(theirs["instruct"], theirs["base"])
         for cause, length in lengths.items():
-            squares[cause][int(found[1])] += length**2 * span.stop / max(len(ours), 1)
+            squares[cause][int(found[1])] += length**2 * tensor.count / max(len(ours), 1)
     sizes = squares.pop("size", {})
     return {
         cause: {str(layer): math.sqrt(each[layer] / sizes[layer]) for layer in sorted(each) if sizes[layer]}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from regraft.errors import TransientError, UsageError
@@ -26,8 +27,8 @@ def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
             raise UsageError(f"{out}: holds the {role}, {source.folder}, which it would replace. Choose another --out.")
 
 
-def refuse_unless_replaceable(out: Path, checkpoint: InputRecord | None) -> None:
-    """Only an empty folder may be replaced, or an output of ours that can be made again, as from `checkpoint`."""
+def refuse_unless_replaceable(out: Path, inputs: Collection[InputRecord]) -> None:
+    """Only an empty folder may be replaced, or an output of ours that can be made again, as from `inputs`."""
     if not os.path.lexists(out):
         return
     if not out.is_dir():
@@ -39,9 +40,9 @@ def refuse_unless_replaceable(out: Path, checkpoint: InputRecord | None) -> None
         raise UsageError(
             f"{out}: holds files that regraft did not write ({few(strangers)}). Move them, or choose another --out."
         )
-    if manifest and is_final(out, manifest, checkpoint):
+    if manifest and (gone := _lost_checkpoint(out, manifest, inputs)):
         raise UsageError(
-            f"{out}: its checkpoint, {manifest.inputs['checkpoint'].location}, is gone, so this may be the only "
+            f"{out}: its checkpoint, {gone.location}, is gone, so this may be the only "
             "copy of that training, and is never replaced. Choose another --out, or use `regraft merge --redo-final`."
         )
 
@@ -52,16 +53,21 @@ def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
     return sorted(name for name in found if name not in ours)
 
 
-def is_final(out: Path, manifest: Manifest, checkpoint: InputRecord | None) -> bool:
-    """Whether the graft's source has been cleaned up."""
-    if manifest.kind == "residual" or not os.path.isabs(location := manifest.inputs["checkpoint"].location):
-        return False
+def _lost_checkpoint(out: Path, manifest: Manifest, inputs: Collection[InputRecord]) -> InputRecord | None:
+    """One of the graft's sources that has been cleaned up."""
+    local = [each for each in manifest.checkpoints if os.path.isabs(each.location)]
     # A run's folder may have moved since, and its grafts with it.
-    if out.name == GRAFT_FOLDER and (out.parent.name == Path(location).name or records_in(out.parent)):
-        is_of_an_earlier_save = manifest.inputs["checkpoint"].fingerprint != fingerprint(out.parent)
-        return not is_intact(out.parent) or (is_of_an_earlier_save and record_folder(out.parent, manifest).is_dir())
+    if (
+        local
+        and out.name == GRAFT_FOLDER
+        and (out.parent.name == Path(local[0].location).name or records_in(out.parent))
+    ):
+        own = local.pop(0)
+        is_of_an_earlier_save = own.fingerprint != fingerprint(out.parent)
+        if not is_intact(out.parent) or (is_of_an_earlier_save and record_folder(out.parent, manifest).is_dir()):
+            return own
     # A cleaned-up checkpoint that is being read once more is evidently not gone.
-    return manifest.inputs["checkpoint"] != checkpoint and not is_intact(Path(location))
+    return next((each for each in local if each not in inputs and not is_intact(Path(each.location))), None)
 
 
 def keep_edits_aside(out: Path) -> None:

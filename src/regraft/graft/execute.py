@@ -44,7 +44,7 @@ def execute(
         out.parent.mkdir(parents=True, exist_ok=True)
     with owning(out):
         if make_way is None:
-            refuse_unless_replaceable(out, plan.inputs.get("checkpoint"))
+            refuse_unless_replaceable(out, plan.inputs.values())
         refuse_unless_room(out, plan.size)
         with staged(out) as folder:
             metadata, weight_bytes = {"format": "pt", MARKER: plan.kind}, sum(tensor.size for tensor in plan.tensors)
@@ -62,7 +62,7 @@ def execute(
             if make_way:
                 make_way(folder, manifest)
             else:  # Again, because the swap deletes what is there, and a long graft leaves time to put something there.
-                refuse_unless_replaceable(out, plan.inputs.get("checkpoint"))
+                refuse_unless_replaceable(out, plan.inputs.values())
             keep_edits_aside(out)
     return manifest
 
@@ -80,7 +80,10 @@ def _write_small_files(folder: Path, files: dict[str, Path | bytes]) -> dict[str
 def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     report, options = plan.report, plan.options
     scale = f" at scale {options.scale:g}" if plan.kind == "graft" else ""
-    lines = [f"{role}: {record.location}" for role, record in plan.inputs.items()]
+    if options.domain_scale != 1:
+        scale += f" and domain scale {options.domain_scale:g}"
+    scales = {role: f", at scale {each.scale:g}" for role, each in options.plus_by_role.items()}
+    lines = [f"{role}: {record.location}{scales.get(role, '')}" for role, record in plan.inputs.items()]
     lines += [f"reading {report.read_from}"] * bool(report.read_from)
     count = counted(len(report.grafted or plan.tensors), "tensor")
     verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}.get(plan.kind)

@@ -6,13 +6,14 @@ from pathlib import Path
 from regraft.errors import InputError, explaining_os_errors
 from regraft.formatting import few
 from regraft.graft import lineage
+from regraft.graft.ancestry import why_swapped
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, Report
 from regraft.graft.matching import match
 from regraft.graft.model_config import extra_layers
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary
 from regraft.graft.options import GraftOptions
-from regraft.graft.plan import Plan, why_swapped
+from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import refusal, shape_problem
 from regraft.graft.sources import INSTRUCT_CONFIG, Name, ResidualSource, Source, open_tensors

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from operator import mul, sub
+from operator import add, mul, sub
 from typing import NamedTuple
 
 from regraft.graft.names import needs_residual
@@ -44,34 +44,41 @@ def probe_pair(checkpoint: Tensor, base: Tensor, instruct: Tensor) -> Probe:
 
 def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: bool) -> str | None:
     """Why the graft would be noise, if it would. `origin` names the stored residual, or the base of the pair."""
-    if sum(len(probe.checkpoint) for probe in probes) < _FEWEST_VALUES:
+    if _are_too_few(probes):
         return None
-    ratio = _median(_ratio(math.hypot(*probe.residual), math.hypot(*probe.checkpoint)) for probe in probes)
-    if stored and ratio > _WHOLE_MODEL_RATIO:
-        return (
-            f"{origin}: its values are {ratio:.0%} the size of the checkpoint's, where a residual's are about 10%. "
-            "Is it a whole model? Then give it as --instruct, with its base as --base."
-        )
-    with_base = [(probe, probe.base) for probe in probes if probe.base]
-    if _median(_cosine(probe.checkpoint, base) for probe, base in with_base) < _RELATED_COSINE:
+    if stored and (size := _why_too_large(probes)):
+        return f"{origin}: {size} Then give it as --instruct, with its base as --base."
+    if _median(_cosine(probe.checkpoint, probe.base) for probe in probes if probe.base) < _RELATED_COSINE:
         base_name = f"the base model of {origin}" if stored else origin
         return f"{checkpoint}: its values are unrelated to those of {base_name}. Was it trained from another model?"
-    instruct_cosines = (_cosine([*map(sum, zip(base, p.residual, strict=True))], base) for p, base in with_base)
-    if _median(instruct_cosines) < _RELATED_COSINE:
+    if _leaves_the_base(probes):
         return f"{origin}: the instruct model's values are unrelated to the base's. Was it tuned from another base?"
     return None
+
+
+def further_mismatch(probes: Sequence[Probe], origin: str, *, stored: bool) -> str | None:
+    """The same of a further residual. A stored one need not have been taken from our base."""
+    if _are_too_few(probes):
+        return None
+    if stored:
+        return (size := _why_too_large(probes)) and f"{origin}: {size} Then give it as --plus-model."
+    unrelated = f"{origin}: its values are unrelated to the base's. Was it tuned from another base?"
+    return unrelated if _leaves_the_base(probes) else None
+
+
+def held_share(changes: Iterable[Sequence[float]], residuals: Iterable[Sequence[float]]) -> float | None:
+    """How much of the residual a change already holds. None if not much."""
+    pairs = zip(changes, residuals, strict=True)
+    share = _median(_ratio(_dot(change, residual), _dot(residual, residual)) for change, residual in pairs)
+    return share if share > _RESIDUAL_PRESENT else None
 
 
 def doubt(probes: Sequence[Probe], checkpoint: str) -> str | None:
     """Why the graft may be worse than it looks, if there is a reason."""
     if probes and not any(any(probe.residual) for probe in probes):
         return "the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
-    shares = (
-        _ratio(_dot(_minus(probe.checkpoint, probe.base), probe.residual), _dot(probe.residual, probe.residual))
-        for probe in probes
-        if probe.base
-    )
-    if (share := _median(shares)) > _RESIDUAL_PRESENT:
+    changes = (_minus(probe.checkpoint, probe.base) for probe in probes if probe.base)
+    if share := held_share(changes, (probe.residual for probe in probes if probe.base)):
         return (
             f"{checkpoint} already holds {share:.0%} of the residual, so the graft would count it twice. Was it "
             "trained from the instruct model or from a graft, or are the base and the instruct model swapped?"
@@ -85,6 +92,21 @@ def row_drift(row: int, checkpoint: Tensor, base: Tensor, instruct: Tensor) -> f
     trained, original, tuned = (values(tensor, row * width, width) for tensor in (checkpoint, base, instruct))
     drift = _ratio(math.dist(trained, original), math.hypot(*tuned))
     return drift if drift > _DRIFT_SHARE else None
+
+
+def _are_too_few(probes: Sequence[Probe]) -> bool:
+    return sum(len(probe.checkpoint) for probe in probes) < _FEWEST_VALUES
+
+
+def _why_too_large(probes: Sequence[Probe]) -> str | None:
+    ratio = _median(_ratio(math.hypot(*probe.residual), math.hypot(*probe.checkpoint)) for probe in probes)
+    size = f"its values are {ratio:.0%} the size of the checkpoint's, where a residual's are about 10%."
+    return f"{size} Is it a whole model?" if ratio > _WHOLE_MODEL_RATIO else None
+
+
+def _leaves_the_base(probes: Sequence[Probe]) -> bool:
+    cosines = (_cosine(list(map(add, probe.base, probe.residual)), probe.base) for probe in probes if probe.base)
+    return _median(cosines) < _RELATED_COSINE
 
 
 def _minus(first: Sequence[float], second: Sequence[float]) -> list[float]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import xxhash
 
 from regraft.errors import DamagedOutputError, InputError, UsageError
-from regraft.graft.options import GraftOptions
+from regraft.graft.options import GraftOptions, kind_of
 from regraft.storage import json_bytes, leaves_folder, parse_json, read_small_file, refuse_later_format
 from regraft.weights.blocks import FileRecord
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 MANIFEST = "regraft.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Written only for a blend, which a reader of version 1 would take for a plain graft.
 MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
 
 Kind = Literal["graft", "residual", "export", "checkpoint"]  # The last is what `ungraft` writes.
@@ -68,10 +68,20 @@ class Manifest:
     def size(self) -> int:
         return sum(record.size for record in self.files.values())
 
+    @property
+    def checkpoints(self) -> list[InputRecord]:
+        return [record for role, record in self.inputs.items() if kind_of(role) == "checkpoint"]
+
+    @property
+    def is_blend(self) -> bool:
+        return self.options.is_blend or len(self.checkpoints) > 1
+
     def to_bytes(self) -> bytes:
         # The report is plain already, and asdict would copy each of its names.
         fields = asdict(replace(self, report=Report()))
-        return sealed({"format_version": FORMAT_VERSION, **fields, "report": vars(self.report)})
+        if not self.is_blend:
+            del fields["options"]["domain_scale"], fields["options"]["plus"]
+        return sealed({"format_version": FORMAT_VERSION if self.is_blend else 1, **fields, "report": vars(self.report)})
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -9,14 +9,26 @@ from regraft.errors import UsageError
 from regraft.weights.dtypes import save_dtype_name
 
 Side = Literal["checkpoint", "instruct"]
+MOST_BLENDED = 100  # Checkpoints, and further residuals. Each is open all the while, and an argument of the kernel.
 
 
-def _check_scale(scale: object) -> None:
+def checkpoint_roles(count: int) -> list[str]:
+    return ["checkpoint", *(f"checkpoint-{number}" for number in range(2, count + 1))]
+
+
+def kind_of(role: str) -> str:
+    """checkpoint, base, instruct or residual, or for a further residual `model` or `residual`."""
+    return role.removeprefix("plus-").partition("-")[0]
+
+
+def flag_of(role: str) -> str:
+    return "--" + role.rstrip("-0123456789")
+
+
+def _check_scale(scale: object, name: str = "scale") -> None:
     if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
-        raise UsageError(
-            f"the scale must be a finite number, such as 0.8, not {scale!r}"
-            + ". Only a merge or a run can search" * (scale == "auto")
-        )
+        advice = ". Only a merge or a run can search" if (name, scale) == ("scale", "auto") else ""
+        raise UsageError(f"the {name} must be a finite number, such as 0.8, not {scale!r}{advice}")
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,18 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Plus:
+    """A further residual: a stored one, or a `model` minus the base."""
+
+    kind: Literal["model", "residual"]
+    location: str  # An absolute path or a hub id.
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_scale(self.scale, f"scale of {self.location}")
+
+
+@dataclass(frozen=True)
 class GraftOptions:
     """Everything besides the inputs that decides the output. The manifest records it."""
 
@@ -46,9 +70,14 @@ class GraftOptions:
     rope: Side = "checkpoint"
     special_token_rows: Literal["graft", "instruct"] = "graft"
     search: str | None = None  # If `scale` is, or is to be, found by a search: that search's settings.
+    domain_scale: float = 1.0
+    plus: tuple[Plus, ...] = ()
 
     def __post_init__(self) -> None:
         _check_scale(self.scale)
+        _check_scale(self.domain_scale, "domain scale")
+        if len(self.plus) > MOST_BLENDED:
+            raise UsageError(f"{len(self.plus)} further residuals are more than the limit of {MOST_BLENDED}")
         object.__setattr__(self, "save_dtype", save_dtype_name(self.save_dtype))
         if self.rope not in ("checkpoint", "instruct"):
             raise UsageError(f"rope must be checkpoint or instruct, not {self.rope!r}")
@@ -58,6 +87,19 @@ class GraftOptions:
     @property
     def takes_instruct_values(self) -> bool:
         return self.special_token_rows == "instruct" or any(rule.keep == "instruct" for rule in self.rules)
+
+    @property
+    def is_blend(self) -> bool:
+        return self.domain_scale != 1 or bool(self.plus)
+
+    @property
+    def needs_base_values(self) -> bool:
+        """Even beside a stored residual."""
+        return self.domain_scale != 1 or any(each.kind == "model" for each in self.plus)
+
+    @property
+    def plus_by_role(self) -> dict[str, Plus]:
+        return {f"plus-{each.kind}-{number}": each for number, each in enumerate(self.plus, 1)}
 
     def rule_for(self, name: str) -> Rule | None:
         """The first rule that fits."""

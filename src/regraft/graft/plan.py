@@ -5,26 +5,27 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from regraft.errors import InputError
 from regraft.formatting import few
 from regraft.graft import lineage
+from regraft.graft.ancestry import check_ancestry
+from regraft.graft.blend import Blend
+from regraft.graft.blend_checks import check_blend
 from regraft.graft.chat import Chat, read_chat, side_files
 from regraft.graft.export import exported
 from regraft.graft.manifest import InputRecord, Kind, Report
 from regraft.graft.matching import Matched, match
 from regraft.graft.model_config import extra_layers, setting
 from regraft.graft.names import is_vocabulary
-from regraft.graft.options import GraftOptions
+from regraft.graft.options import GraftOptions, checkpoint_roles, kind_of
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
 from regraft.graft.sources import ResidualSource, Source, open_tensors
-from regraft.graft.vocabulary import Tokenizer
 from regraft.layouts.model_files import ADAPTER_CONFIG
 from regraft.weights.index import Weights
 from regraft.weights.recipe import OutputTensor
-from regraft.weights.tensors import Tensor, Tensors
+from regraft.weights.tensors import Tensors
 
 _USUAL_SCALES = (0.25, 2.0)
 
@@ -34,7 +35,7 @@ class Lineup:
     """The inputs' tensors as they are stored, and under the output's names. The undo record joins the two."""
 
     weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's.
-    opened: dict[str, Tensors] = field(default_factory=dict)  # The operands', by role.
+    opened: dict[str, Tensors] = field(default_factory=dict)  # By role: those of the residuals, and a blend's base.
     target: Tensors = field(default_factory=dict)
     operands: dict[str, Tensors] = field(default_factory=dict)
     is_adapter: bool = False
@@ -59,106 +60,85 @@ class Plan:
 
 
 def plan_graft(
-    checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, *, read_once: bool = True
+    checkpoint: Source,
+    residual_source: ResidualSource,
+    options: GraftOptions,
+    *,
+    averaged_with: Sequence[Source] = (),
+    read_once: bool = True,
 ) -> Plan:
-    sources = {"checkpoint": checkpoint, **residual_source.by_role()}
+    """The output has the names, the config and the vocabulary of `checkpoint`."""
+    checkpoints = dict(zip(checkpoint_roles(1 + len(averaged_with)), (checkpoint, *averaged_with), strict=True))
+    sources = checkpoints | residual_source.by_role()
     inputs = {role: source.record() for role, source in sources.items()}
     report = Report()
     if not (residual_source.residual or residual_source.instruct):
         weights, tensors, files = exported(checkpoint, residual_source, options, report)
         return Plan("export", sources, inputs, options, tensors, files, report, Lineup(weights, {}, weights.tensors))
     weights = checkpoint.weights(read_once=read_once)
-    is_adapter = weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file()
-    if is_adapter:
-        from regraft.graft.lora import adapted_base
-
-        target = adapted_base(checkpoint, residual_source.base)
-        report.read_from = f"the base model, with the LoRA adapter in {weights.read_from}"
-    else:
-        target, report.read_from = open_tensors(checkpoint, "checkpoint", weights), weights.read_from
-    roles = list(residual_source.roles)
+    target, is_adapter = _trained(checkpoint, weights, residual_source)
+    report.read_from = (
+        f"the base model, with the LoRA adapter in {weights.read_from}" if is_adapter else weights.read_from
+    )
+    roles = [*residual_source.roles, *options.plus_by_role]
+    if residual_source.residual and options.needs_base_values:
+        roles.append("base")
+    blended = {role: open_tensors(sources[role], role) for role in roles}
+    opened = dict(blended)
     if residual_source.residual and options.takes_instruct_values:
-        roles.append("instruct")
-    opened = {role: open_tensors(sources[role], role) for role in roles}
+        opened["instruct"] = open_tensors(sources["instruct"], "instruct")
+    for role, source in list(checkpoints.items())[1:]:
+        opened[role], _ = _trained(source, source.weights(read_once=read_once), residual_source)
     chat = read_chat(checkpoint, residual_source, report)
-    matched = match(target, chat.config, opened, {role: sources[role].model_config() for role in roles})
+    matched = match(target, chat.config, opened, {role: sources[role].model_config() for role in opened})
     report.tied = matched.tied
 
-    stored = residual_source.residual.json(lineage.BASE_SAMPLE) if residual_source.residual else {}
-    models = [matched.target, *(matched.operands[role] for role in roles if role == "instruct")]
-    fp32_names = kept_in_fp32(models, chat.config) | set(stored.get("instruct_fp32", ()))
-    base_rows = stored.get("rows") or (
-        setting(residual_source.base.model_config(), "vocab_size") if residual_source.base else None
-    )
-    recipes = Recipes(matched, options, chat.tokenizer, fp32_names, base_rows, report)
-    tensors = recipes.build(extra_layers(chat.config, chat.instruct_config))
+    stored = {role: sources[role].json(lineage.BASE_SAMPLE) for role in roles if kind_of(role) == "residual"}
+    models = [matched.target, *(matched.operands[role] for role in opened if role == "instruct")]
+    fp32_names = kept_in_fp32(models, chat.config) | set(stored.get("residual", {}).get("instruct_fp32", ()))
+    rows = setting(residual_source.base.model_config(), "vocab_size") if residual_source.base else None
+    base_rows = {role: stored[role].get("rows") or rows for role in stored}
+    blend, layers = Blend(options, matched.operands, base_rows), extra_layers(chat.config, chat.instruct_config)
+    recipes = Recipes(matched, options, blend, chat.tokenizer, fp32_names, base_rows.get("residual"), report)
+    check_blend(recipes, sources, layers)
+    tensors = recipes.build(layers)
     if recipes.problems:
         raise refusal(checkpoint.location, recipes.problems)
 
-    _check_lineage(sources, _probes(matched, report, opened.get("residual", {}), stored), options, report)
+    check_ancestry(sources, matched, opened, stored, options, report)
     _report_drift(matched, chat, options, report)
     _report_odd_scales(options, report)
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
-    lineup = Lineup(
-        weights, {role: opened[role] for role in residual_source.roles}, matched.target, matched.operands, is_adapter
-    )
+    lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
     return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report, lineup)
 
 
-def _probes(matched: Matched, report: Report, as_opened: Tensors, stored: dict[str, Any]) -> list[lineage.Probe]:
-    grafted = {name: matched.target[name] for name in report.grafted}
-    if "residual" not in matched.operands:
-        base, instruct = matched.operands["base"], matched.operands["instruct"]
-        return [lineage.probe_pair(grafted[name], base[name], instruct[name]) for name in lineage.probed_names(grafted)]
-    residual = matched.operands["residual"]
-    # By tensor, since matching may have changed the names.
-    base_values: dict[Tensor, list[float]] = {
-        as_opened[name]: numbers for name, numbers in stored.get("values", {}).items() if name in as_opened
-    }
-    names = [name for name in grafted if residual[name] in base_values] or lineage.probed_names(grafted)
-    return [
-        lineage.Probe(
-            lineage.probe_values(grafted[name]), lineage.probe_values(residual[name]), base_values.get(residual[name])
-        )
-        for name in names
-    ]
+def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSource) -> tuple[Tensors, bool]:
+    """The whole model's tensors, and whether the checkpoint is only an adapter."""
+    if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
+        from regraft.graft.lora import adapted_base
 
-
-def _check_lineage(
-    sources: dict[str, Source], probes: list[lineage.Probe], options: GraftOptions, report: Report
-) -> None:
-    checkpoint, origin = sources["checkpoint"].location, (sources.get("residual") or sources["base"]).location
-    mismatch = lineage.mismatch(probes, checkpoint, origin, stored="residual" in sources)
-    if mismatch and not options.allow_unrelated:
-        raise InputError(f"{mismatch} To graft all the same, pass --allow-unrelated.")
-    if doubt := mismatch or why_swapped(sources) or lineage.doubt(probes, checkpoint):
-        report.doubtful_lineage = True
-        report.warnings.append(doubt)
-
-
-def why_swapped(sources: dict[str, Source]) -> str | None:
-    """Values cannot tell: I − B and B − I are equally plausible residuals."""
-    base, instruct = sources.get("base"), sources.get("instruct")
-    if not (base and instruct) or Tokenizer(instruct.folder).template_text or not Tokenizer(base.folder).template_text:
-        return None
-    return (
-        f"the base and the instruct model seem to be swapped: {base.location} has a chat template, "
-        f"and {instruct.location} has none."
-    )
+        return adapted_base(checkpoint, residual_source.base), True
+    return open_tensors(checkpoint, "checkpoint", weights), False
 
 
 def _report_odd_scales(options: GraftOptions, report: Report) -> None:
     """A rule may well turn the residual down for a few tensors."""
     least, most = _USUAL_SCALES
     odd = [rule.scale for rule in options.rules if rule.scale is not None and abs(rule.scale) > most]
+    odd += [each.scale for each in options.plus if abs(each.scale) > most]
     for scale in odd if least <= options.scale <= most else [options.scale, *odd]:
         report.warnings.append(f"a scale of {scale:g} is far from 1, which adds the whole residual. Is it a typo?")
+    if not 0 < options.domain_scale <= most:
+        report.warnings.append(
+            f"a domain scale of {options.domain_scale:g} is far from 1, which keeps all of the training. Is it a typo?"
+        )
 
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:
     """The base never trained its chat tokens' rows, so movement there is noise that can keep a reply from ending."""
-    if "base" not in matched.operands or options.special_token_rows == "instruct":
+    if not {"base", "instruct"} <= matched.operands.keys() or options.special_token_rows == "instruct":
         return
     for name in filter(is_vocabulary, [*report.grafted, *report.partly_grafted]):
         trio = [matched.target[name], *(matched.operands[role].get(name) for role in ("base", "instruct"))]

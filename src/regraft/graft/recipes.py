@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from regraft.errors import InputError
 from regraft.formatting import counted, few, shape_text
+from regraft.graft.blend import Blend
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary, needs_residual
-from regraft.graft.options import GraftOptions
+from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.rows import Origin, Rows, describe_rows, plan_rows
 from regraft.graft.tokenizer import ChatTokenizer
 from regraft.weights.dtypes import F32, SAVE_DTYPES
@@ -24,7 +25,7 @@ def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | N
         return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
     if ours.shape == (0,):
         return f"{name} is empty, as ZeRO-3 saves it ungathered. Copy `latest` and the shards' folder beside it."
-    owner = "the residual's" if role == "residual" else f"the {role} model's"
+    owner = {"residual": "the residual's", "model": "the further model's"}.get(kind_of(role), f"the {role} model's")
     return (
         f"{name} is {shape_text(ours.shape)}, {owner} is {shape_text(theirs.shape)} ({theirs.origin}). "
         "Is one of them for another model size?"
@@ -50,6 +51,7 @@ def refusal(subject: object, problems: list[str]) -> InputError:
 class Recipes:
     matched: Matched
     options: GraftOptions
+    blend: Blend
     tokenizer: ChatTokenizer
     fp32_names: Collection[str]
     base_rows: int | None  # Of a stored residual's base, if known. Rows past them hold the instruct model's values.
@@ -66,7 +68,7 @@ class Recipes:
         outputs += self._place_strays(extra_layers)
         if self._without_residual:
             count = counted(len(self._without_residual), "weight tensor")
-            self._half_graft(f"no residual for {count}: {few(self._without_residual)}.")
+            self.half_graft(f"no residual for {count}: {few(self._without_residual)}.")
         if not (self.report.grafted or self.report.partly_grafted or self.problems):
             self.problems.append("no tensor would get a residual. Is it for another model, or do the rules keep all?")
         return outputs
@@ -76,14 +78,22 @@ class Recipes:
         keep = rule.keep if rule else None
         roles = ("instruct",) if keep == "instruct" else self._roles
         operands = {role: self.matched.operands[role][name] for role in roles if name in self.matched.operands[role]}
-        if not ours.dtype.floating or (keep == "checkpoint" and not is_vocabulary(name)):
+        if not ours.dtype.floating:
             return self._copy(name, ours, self.report.passed_through)
+        if keep == "checkpoint" and not (is_vocabulary(name) and len(operands) == len(roles)):
+            self.report.passed_through.append(name)
+            return self._output(name, ours, ours.shape, [self.blend.mean(name, 0, ours.count, ours)])
         if len(operands) < len(roles):
             if keep == "instruct":
                 self.problems.append(f"{name} is to be kept from the instruct model, which lacks it. Narrow the rule.")
             elif needs_residual(name, ours):
                 self._without_residual.append(name)
-            return self._copy(name, ours, self.report.passed_through)
+            spans = self.blend.grafted(name, 0, ours.count, ours, (), 0)
+            if spans[0].terms:
+                self.report.partly_grafted[name] = "blended, with no instruction residual"
+            else:
+                self.report.passed_through.append(name)
+            return self._output(name, ours, ours.shape, spans)
         for role, theirs in operands.items():
             if problem := shape_problem(name, ours, theirs, role):
                 self.problems.append(problem)
@@ -94,7 +104,8 @@ class Recipes:
         if keep == "instruct":
             return self._copy(name, operands["instruct"], self.report.from_instruct)
         self.report.grafted.append(name)
-        return self._output(name, ours, ours.shape, [_grafted(0, ours.count, ours, operands, scale)])
+        spans = self.blend.grafted(name, 0, ours.count, ours, [*operands.values()], scale)
+        return self._output(name, ours, ours.shape, spans)
 
     def _vocabulary_recipe(
         self, name: str, ours: Tensor, operands: dict[str, Tensor], shared: Origin, scale: float
@@ -124,13 +135,20 @@ class Recipes:
         )
         self._report_rows(name, runs)
         width = ours.count // rows
-        spans = []
+        spans: list[Span] = []
         for start, stop, origin in runs:
             if origin == "grafted":
-                spans.append(_grafted(start * width, stop * width, ours, operands, scale))
+                spans += self.blend.grafted(name, start * width, stop * width, ours, [*operands.values()], scale)
+            elif origin == "checkpoint":
+                spans.append(self.blend.mean(name, start * width, stop * width, ours))
             else:
-                source = ours if origin == "checkpoint" else self._instruct[name] if start in special else tuned
+                source = self._instruct[name] if start in special else tuned
                 spans.append(Span(start * width, stop * width, Formula.COPY, (source,)))
+        for role in self.blend.unused_rows(name, spans):
+            location = self.options.plus_by_role[role].location
+            self.report.warnings.append(
+                f"{name}: the last rows of {location} are left out, as not all inputs have them."
+            )
         return self._output(name, ours, (runs[-1].stop, *ours.shape[1:]), spans)
 
     def _report_rows(self, name: str, runs: list[Rows]) -> None:
@@ -164,10 +182,10 @@ class Recipes:
                 unmatched.append(name)
         if unmatched:
             count, origin = counted(len(unmatched), "tensor"), strays[unmatched[0]].origin
-            self._half_graft(f"no tensor of the checkpoint matches {count} of {origin}: {few(unmatched)}.")
+            self.half_graft(f"no tensor of the checkpoint matches {count} of {origin}: {few(unmatched)}.")
         return outputs
 
-    def _half_graft(self, problem: str) -> None:
+    def half_graft(self, problem: str) -> None:
         if self.options.allow_partial:
             self.report.partial = True
             self.report.warnings.append(f"the graft is partial: {problem}")
@@ -187,8 +205,3 @@ class Recipes:
             dtype = F32
             self.report.kept_in_fp32.append(name)
         return OutputTensor(name, dtype, shape, tuple(spans))
-
-
-def _grafted(start: int, stop: int, ours: Tensor, operands: dict[str, Tensor], scale: float) -> Span:
-    formula = Formula.ADD if "residual" in operands else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
-    return Span(start, stop, formula, (ours, *operands.values()), scale)

@@ -17,10 +17,7 @@ _WINDOW = 1024
 
 
 def residual_source_of(manifest: Manifest) -> ResidualSource:
-    names = {role: record.pinned for role, record in manifest.inputs.items()}
-    return ResidualSource.locate(
-        names.get("residual"), names.get("base"), names.get("instruct"), manifest.options, may_export=True
-    )
+    return ResidualSource.named({role: record.pinned for role, record in manifest.inputs.items()}, manifest.options)
 
 
 def check_against_source(folder: Path, manifest: Manifest, plan: Plan) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from regraft.errors import UsageError
-from regraft.graft.options import GraftOptions, Rule, Side
+from regraft.graft.options import GraftOptions, Plus, Rule, Side
 from regraft.graft.sources import ResidualSource
 from regraft.settings import PathOrHubId, Settings
 from regraft.weights.dtypes import save_dtype_name
@@ -49,6 +49,24 @@ class RuleSettings(Settings):
         return self
 
 
+class PlusSettings(Settings):
+    model: PathOrHubId | None = None
+    """A model that was tuned from the base: the difference between them is added."""
+    residual: PathOrHubId | None = None
+    """Or a stored residual."""
+    scale: float = 1.0
+    """How much of it to add."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.model is None) == (self.residual is None):
+            raise ValueError("a further residual needs either `model` or `residual`")
+        return self
+
+    def option(self) -> Plus:
+        return Plus("model" if self.model else "residual", str(self.model or self.residual), self.scale)
+
+
 class SearchSettings(Settings):
     scales: list[float] = Field([0.5, 0.75, 0.9, 1.0, 1.1], min_length=1, max_length=50)
     """The scales to try."""
@@ -64,6 +82,10 @@ class GraftSettings(Settings):
     scale: float | Literal["auto"] = 1.0
     """How much of the residual to add. auto: try several, and write the winner."""
     search: SearchSettings = SearchSettings()
+    domain_scale: float = 1.0
+    """How much of what training changed to keep. Anything but 1 needs `model.base`."""
+    plus: list[PlusSettings] = []
+    """Further residuals, such as a safety or a reasoning model's."""
     save_dtype: Literal["bf16", "fp16", "fp32"] = "bf16"
     """The dtype of the grafted weights."""
     rules: list[RuleSettings] = []
@@ -100,6 +122,7 @@ class GraftSettings(Settings):
     def options(self) -> GraftOptions:
         rules = tuple(Rule(**rule.model_dump()) for rule in self.rules)
         others = self.model_dump(exclude={"rules", "device", "cluster", "scale", "search"})
+        others["plus"] = tuple(each.option() for each in self.plus)
         if self.scale == "auto":
             return GraftOptions(rules=rules, search=self.search.model_dump_json(), **others)
         return GraftOptions(self.scale, rules=rules, **others)

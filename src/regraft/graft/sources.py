@@ -1,7 +1,8 @@
 """The folders that a graft reads, and whether each is the kind of thing that its role needs."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from regraft import hub
 from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
-from regraft.graft.options import GraftOptions
+from regraft.graft.options import GraftOptions, flag_of, kind_of
 from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
 from regraft.layouts.registry import fingerprint, layout_of, open_model
 from regraft.storage import read_json
@@ -30,8 +31,12 @@ class Source:
 
     @classmethod
     def locate(cls, name: Name, *, weights: bool = True) -> Self:
-        location = hub.anchored(name) if isinstance(name, str) else os.path.abspath(Path(name).expanduser())
+        location = cls.location_of(name)
         return cls(location, hub.locate(location, weights=weights))
+
+    @staticmethod
+    def location_of(name: Name) -> str:
+        return hub.anchored(name) if isinstance(name, str) else os.path.abspath(Path(name).expanduser())
 
     def record(self) -> InputRecord:
         is_local = os.path.isabs(self.location)
@@ -62,6 +67,7 @@ class ResidualSource:
     residual: Source | None
     base: Source | None
     instruct: Source | None
+    plus: dict[str, Source] = field(default_factory=dict)  # The further residuals, by role.
 
     @staticmethod
     def check_names(residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> None:
@@ -69,6 +75,9 @@ class ResidualSource:
             raise UsageError("name the residual: either --residual DIR, or both --base B and --instruct I")
         if options.takes_instruct_values and not instruct:
             raise UsageError("a residual does not hold the instruct model's own values. To keep some, add --instruct I")
+        if options.needs_base_values and not base:
+            what = "--domain-scale scales the checkpoint" if options.domain_scale != 1 else "--plus-model adds a model"
+            raise UsageError(f"{what} minus the base, whose values a residual does not hold. Add --base B")
 
     @classmethod
     def locate(
@@ -79,13 +88,14 @@ class ResidualSource:
         options: GraftOptions,
         may_export: bool = False,
     ) -> Self:
-        if may_export and not (residual or instruct):
+        if may_export and not (residual or instruct or options.is_blend):
             return cls(None, Source.locate(base, weights=False) if base else None, None)
         cls.check_names(residual, base, instruct, options)
         residual_source = cls(
             Source.locate(residual) if residual else None,
-            Source.locate(base, weights=not residual) if base else None,
+            Source.locate(base, weights=not residual or options.needs_base_values) if base else None,
             Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
+            {role: Source.locate(each.location) for role, each in options.plus_by_role.items()},
         )
         if (
             not residual
@@ -96,6 +106,13 @@ class ResidualSource:
             raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
         return residual_source
 
+    @classmethod
+    def named(cls, names: Mapping[str, str], options: GraftOptions) -> Self:
+        """With each input where `names` has its role."""
+        plus = tuple(replace(each, location=names[role]) for role, each in options.plus_by_role.items())
+        residual, base, instruct = map(names.get, ("residual", "base", "instruct"))
+        return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True)
+
     @property
     def roles(self) -> tuple[str, ...]:
         """Those whose values make up the residual."""
@@ -103,7 +120,7 @@ class ResidualSource:
 
     def by_role(self) -> dict[str, Source]:
         roles = {"residual": self.residual, "base": self.base, "instruct": self.instruct}
-        return {role: source for role, source in roles.items() if source}
+        return {role: source for role, source in roles.items() if source} | self.plus
 
     def pinned(self) -> dict[str, str]:
         return {role: record.pinned for role, record in self.records().items()}
@@ -114,7 +131,7 @@ class ResidualSource:
 
 def open_tensors(source: Source, role: str, weights: Weights | None = None) -> dict[str, Tensor]:
     """The source's tensors under plain names. Refuses a source that cannot play `role`."""
-    folder = source.folder
+    folder, flag, role = source.folder, flag_of(role), kind_of(role)
     weights = weights or source.weights()
     # The marker in the weights outlives a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
@@ -125,7 +142,8 @@ def open_tensors(source: Source, role: str, weights: Weights | None = None) -> d
             "Name the checkpoint that it was made from."
         )
     if role != "residual" and (kind == "residual" or "residuals_version" in source.json(CONFIG)):
-        raise InputError(f"{folder}: is a residual, but was given as the {role} model. Pass it as --residual.")
+        given, fix = (flag, "--plus-residual") if role == "model" else (f"the {role} model", "--residual")
+        raise InputError(f"{folder}: is a residual, but was given as {given}. Pass it as {fix}.")
     if role == "residual" and kind == "graft":
         raise InputError(f"{folder}: is a whole grafted model, not a residual. Make one with `regraft extract`.")
     if lora := next((name for name in weights.tensors if ".lora_" in name), None):

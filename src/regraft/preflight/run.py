@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from regraft import hub
 from regraft.findings import Finding
 from regraft.formatting import counted, few, size_text
-from regraft.graft.plan import plan_graft, why_swapped
+from regraft.graft.ancestry import why_swapped
+from regraft.graft.plan import plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
 from regraft.launch.backends.base import Backend

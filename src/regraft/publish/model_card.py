@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from regraft.graft.manifest import InputRecord, Manifest
+from regraft.graft.options import kind_of
 from regraft.rundir.scores import Scores
 
 CARD = "README.md"
@@ -16,14 +17,16 @@ def model_card(
     name: str, manifest: Manifest, scores: dict[str, Scores], repository: str | None, subfolder: str
 ) -> bytes:
     """`scores` are by column: the graft's, and its references'."""
-    parents = [
-        each.location.partition("@")[0] for role, each in manifest.inputs.items() if role in ("base", "instruct")
-    ]
+    models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
+    parents = [each.location.partition("@")[0] for each in models]
     metadata = {"library_name": "transformers", "tags": ["regraft"]}
     if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
         metadata["base_model"] = on_the_hub
     is_graft, options = manifest.kind == "graft", manifest.options
-    origin = [[role, _origin(record)] for role, record in manifest.inputs.items()]
+    scales = {role: f", at scale {each.scale:g}" for role, each in options.plus_by_role.items()}
+    origin = [[role, _origin(record) + scales.get(role, "")] for role, record in manifest.inputs.items()]
+    if manifest.is_blend:
+        origin.append(["domain scale", f"{options.domain_scale:g}"])
     origin += [["scale", f"{options.scale:g}"]] * is_graft + [["dtype", options.save_dtype], ["made", manifest.created]]
     origin += [["rule", f"{rule.match}: {rule.keep or rule.scale}"] for rule in options.rules]
     parts = [

@@ -33,7 +33,8 @@ class GraftSpec:
     def offline(cls, model: ModelSettings, graft: GraftSettings, suite: str | None = None) -> Self:
         """Without asking the hub which commit an id stands for."""
         inputs = {}
-        for role, location in model.model_dump(exclude_none=True).items():
+        plus = {role: each.location for role, each in graft.options().plus_by_role.items()}
+        for role, location in (model.model_dump(exclude_none=True) | plus).items():
             is_local = location.startswith("/") and Path(location).is_dir()
             inputs[role] = Source(location, Path(location)).record() if is_local else InputRecord(location, "")
         return cls(inputs, graft.options(), suite)
@@ -43,7 +44,9 @@ class GraftSpec:
         options = {name: value for name, value in asdict(self.options).items() if value != defaults[name]}
         rules = tuple(_as_version_1("Rule", rule) for rule in self.options.rules)
         older = (_inputs_as_version_1(self.inputs), _as_version_1("GraftOptions", self.options)._replace(rules=rules))
-        spellings = (key_of([inputs_key(self.inputs), options]), literal_key(older))
+        spellings = [key_of([inputs_key(self.inputs), options])]
+        if not self.options.is_blend:
+            spellings.append(literal_key(older))
         return Key(*(f"{checkpoint_fingerprint}-{each}" for each in spellings))
 
     def difference(self, manifest: Manifest) -> str | None:

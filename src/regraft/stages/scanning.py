@@ -138,8 +138,8 @@ class Scanner(ExitStack):
         due = {name for name, each in checkpoints.items() if context.redo.wants(each) or each.awaits_scores}
         awaited, known = before.awaited | (due if spec else set()), {**before.vanished, **before.checkpoints}
         if gone := awaited & known.keys() - checkpoints.keys():
-            gone = {name for name in gone - Markers(root).names("cleaned") if not was_set_aside(root, name)}
-        vanished = {name: known[name] for name in sorted(gone)}
+            gone -= Markers(root).names("cleaned")
+        vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
         snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
         self._snapshot = replace(

@@ -8,6 +8,8 @@ from regraft.weights.recipe import Kernel, OutputTensor, Span
 from regraft.weights.samples import values
 
 CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
+_INPUT_BYTES = 24  # For each value of a chunk. Wider inputs come in shorter chunks, so memory does not grow with them.
+_ALIGNMENT = 64  # In values, so that each input starts on a cache line.
 
 
 class NotFiniteError(InputError):
@@ -37,16 +39,17 @@ class Computer:
     def __init__(self, kernel: Kernel, *, refuse_non_finite: bool = True, chunk_values: int = CHUNK_VALUES) -> None:
         self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
         self._chunk_values = chunk_values
-        self._buffers = [scratch(8 * chunk_values) for _ in range(3)]
+        self._buffer = scratch(_INPUT_BYTES * chunk_values)
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
         """Fill `out` with the tensor's values from flat index `start` on."""
         size = tensor.dtype.size
         stop = start + len(out) // size
         for span in tensor.spans:
-            span_stop = min(stop, span.stop)
-            for first in range(max(start, span.start), span_stop, self._chunk_values):
-                count = min(self._chunk_values, span_stop - first)
+            span_stop, width = min(stop, span.stop), sum([each.dtype.size for each in span.inputs])
+            chunk = min(self._chunk_values, len(self._buffer) // width & -_ALIGNMENT)
+            for first in range(max(start, span.start), span_stop, chunk):
+                count = min(chunk, span_stop - first)
                 self._fill_chunk(tensor, span, first, out[(first - start) * size :][: count * size])
 
     def _fill_chunk(self, tensor: OutputTensor, span: Span, first: int, out: memoryview) -> None:
@@ -54,10 +57,11 @@ class Computer:
             span.inputs[0].read_into(first, out)
             return
         count = len(out) // tensor.dtype.size
-        inputs = []
-        for source, buffer in zip(span.inputs, self._buffers, strict=False):
-            inputs.append(buffer[: count * source.dtype.size])
+        inputs, free, padded = [], self._buffer, count + -count % _ALIGNMENT
+        for source in span.inputs:
+            inputs.append(free[: count * source.dtype.size])
             source.read_into(first, inputs[-1])
+            free = free[padded * source.dtype.size :]
         if not self._kernel(span, inputs, tensor.dtype, out) and self._refuse_non_finite:
             raise _not_finite(tensor, span, first, count)
 

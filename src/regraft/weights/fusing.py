@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, zip_longest
 
 from regraft.weights.compute import CHUNK_VALUES
-from regraft.weights.recipe import OutputTensor, Span
+from regraft.weights.recipe import OutputTensor
 from regraft.weights.tensors import StoredTensor, Tensor
 from regraft.weights.views import joined
 
@@ -20,16 +20,16 @@ def fused(tensors: Iterable[OutputTensor]) -> Iterator[OutputTensor]:
         while members := list(islice(group, _MOST_JOINED)):
             inputs = tuple(map(_end_to_end, zip(*[each.spans[0].inputs for each in members], strict=True)))
             first, count = members[0].spans[0], inputs[0].count
-            yield members[0]._replace(shape=(count,), spans=(Span(0, count, first.formula, inputs, first.scale),))
+            yield members[0]._replace(shape=(count,), spans=(first._replace(stop=count, inputs=inputs),))
 
 
 def _kind(tensor: OutputTensor) -> object:
     """Equal for tensors that one call of the kernel can make. None for one that is large, or not all of its inputs."""
     if len(tensor.spans) != 1:
         return None
-    _, count, formula, inputs, scale = tensor.spans[0]
+    _, count, formula, inputs, *weights = tensor.spans[0]
     dtypes = [each.dtype for each in inputs if each.count == count]
-    return (tensor.dtype, formula, scale, dtypes) if count < CHUNK_VALUES and len(dtypes) == len(inputs) else None
+    return (tensor.dtype, formula, weights, dtypes) if count < CHUNK_VALUES and len(dtypes) == len(inputs) else None
 
 
 def _end_to_end(parts: Sequence[Tensor]) -> Tensor:

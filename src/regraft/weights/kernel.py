@@ -7,6 +7,7 @@ half second of start-up, which is as long as a 2 GB graft takes on a fast disk.
 import ctypes
 import platform
 from collections.abc import Sequence
+from functools import cache, partial, reduce
 
 import llvmlite.binding as llvm
 
@@ -18,9 +19,9 @@ _LANES = 16
 _STORED_AS = {BF16: "i16", F16: "half", F32: "float", F64: "double"}
 # The bits of the least fp32 magnitude that rounds to infinity. Every NaN's bits are greater.
 _OVERFLOW_BITS = {BF16: 0x7F7F8000, F16: 0x477FF000, F32: 0x7F800000}
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_float, ctypes.c_float, *[ctypes.c_void_p] * 4)
 
-_Variant = tuple[Formula, DType, tuple[DType, ...]]
+_Terms = tuple[tuple[int, int | None], ...]  # Without their weights, which are arguments.
+_Variant = tuple[Formula, _Terms, DType, tuple[DType, ...]]
 
 
 def supports_this_cpu() -> bool:
@@ -33,14 +34,28 @@ class FusedKernel:
         self._jit = Jit()
 
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
-        variant = (span.formula, dtype, tuple([tensor.dtype for tensor in span.inputs]))
-        function, addresses = self._jit.function(_module, variant, _SIGNATURE), map(address, (out, *inputs))
-        return not function(len(out) // dtype.size, span.scale, 1 - span.scale, *addresses, *[0] * (3 - len(inputs)))
+        weights = [term.weight for term in span.terms] or [span.scale, 1 - span.scale]
+        terms = tuple([term[1:] for term in span.terms])
+        variant = (span.formula, terms, dtype, tuple([tensor.dtype for tensor in span.inputs]))
+        function = self._jit.function(_module, variant, _signature(len(weights), len(inputs)))
+        return not function(len(out) // dtype.size, *weights, *map(address, (out, *inputs)))
+
+
+@cache
+def _signature(weights: int, inputs: int) -> object:
+    floats, pointers = [ctypes.c_float] * weights, [ctypes.c_void_p] * (1 + inputs)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, *floats, *pointers)
+
+
+def _weights(terms: _Terms) -> list[str]:
+    return [f"%w{number}" for number in range(len(terms) or 2)]
 
 
 def _module(name: str, variant: _Variant) -> str:
     """Whole vectors first, then the values left over, one at a time. Returns non-zero if a result is not finite."""
-    arguments = "float %s, float %t, ptr %out, ptr %a, ptr %b, ptr %c"
+    _, terms, _, input_dtypes = variant
+    pointers = ["%out", *(f"%x{number}" for number in range(len(input_dtypes)))]
+    arguments = ", ".join([*(f"float {each}" for each in _weights(terms)), *(f"ptr {each}" for each in pointers)])
     return f"""
 {_loop(f"{name}.wide", _LANES, variant, arguments)}
 {_loop(f"{name}.tail", 1, variant, arguments)}
@@ -54,16 +69,19 @@ define i32 @{name}(i64 %count, {arguments}) {{
 
 
 def _loop(name: str, lanes: int, variant: _Variant, arguments: str) -> str:
-    formula, dtype, input_dtypes = variant
+    formula, terms, dtype, input_dtypes = variant
     floats, words = f"<{lanes} x float>", f"<{lanes} x i32>"
-    loads = "".join(_load(letter, stored, lanes) for letter, stored in zip("abc", input_dtypes, strict=False))
+    loads = "".join(_load(f"x{number}", stored, lanes) for number, stored in enumerate(input_dtypes))
+    splats = "".join(
+        f"""
+  {weight}.one = insertelement {floats} poison, float {weight}, i32 0
+  {weight}.all = shufflevector {floats} {weight}.one, {floats} poison, {words} zeroinitializer"""
+        for weight in _weights(terms)
+    )
     return f"""
 define internal i32 @{name}(i64 %start, i64 %stop, {arguments}) {{
 entry:
-  %s.one = insertelement {floats} poison, float %s, i32 0
-  %s.all = shufflevector {floats} %s.one, {floats} poison, {words} zeroinitializer
-  %t.one = insertelement {floats} poison, float %t, i32 0
-  %t.all = shufflevector {floats} %t.one, {floats} poison, {words} zeroinitializer
+  {splats}
   br label %test
 test:
   %i = phi i64 [%start, %entry], [%next, %body]
@@ -72,7 +90,7 @@ test:
   br i1 %more, label %body, label %done
 body:
   {loads}
-  {_arithmetic(formula, floats)}
+  {_arithmetic(formula, terms, floats)}
   %bits = bitcast {floats} %sum to {words}
   %magnitude = and {words} %bits, splat (i32 {0x7FFFFFFF})
   %higher = icmp ugt {words} %magnitude, %peak
@@ -90,35 +108,43 @@ done:
 }}"""
 
 
-def _load(letter: str, dtype: DType, lanes: int) -> str:
+def _load(name: str, dtype: DType, lanes: int) -> str:
     stored, floats, words = f"<{lanes} x {_STORED_AS[dtype]}>", f"<{lanes} x float>", f"<{lanes} x i32>"
     load = f"""
-  %{letter}.at = getelementptr {_STORED_AS[dtype]}, ptr %{letter}, i64 %i
-  %{letter}.raw = load {stored}, ptr %{letter}.at, align 1"""
+  %{name}.at = getelementptr {_STORED_AS[dtype]}, ptr %{name}, i64 %i
+  %{name}.raw = load {stored}, ptr %{name}.at, align 1"""
     if dtype == BF16:
         return f"""{load}
-  %{letter}.low = zext {stored} %{letter}.raw to {words}
-  %{letter}.high = shl {words} %{letter}.low, splat (i32 16)
-  %{letter}.f = bitcast {words} %{letter}.high to {floats}"""
+  %{name}.low = zext {stored} %{name}.raw to {words}
+  %{name}.high = shl {words} %{name}.low, splat (i32 16)
+  %{name}.f = bitcast {words} %{name}.high to {floats}"""
     conversion = {F16: "fpext", F32: "bitcast", F64: "fptrunc"}[dtype]
-    return f"{load}\n  %{letter}.f = {conversion} {stored} %{letter}.raw to {floats}"
+    return f"{load}\n  %{name}.f = {conversion} {stored} %{name}.raw to {floats}"
 
 
-def _arithmetic(formula: Formula, floats: str) -> str:
-    steps = {
-        Formula.COPY: ["%sum = bitcast {0} %a.f to {0}"],
-        Formula.ADD: ["%sb = fmul {0} %s.all, %b.f", "%sum = fadd {0} %a.f, %sb"],
-        Formula.ADD_DIFFERENCE: ["%d = fsub {0} %b.f, %c.f", "%sd = fmul {0} %s.all, %d", "%sum = fadd {0} %a.f, %sd"],
-        Formula.PAIR: ["%learned = fsub {0} %a.f, %b.f", "%sum = fadd {0} %learned, %c.f"],
-        Formula.SCALED_PAIR: [
-            "%learned = fsub {0} %a.f, %b.f",
-            "%sc = fmul {0} %s.all, %c.f",
-            "%tb = fmul {0} %t.all, %b.f",
-            "%blend = fadd {0} %sc, %tb",
-            "%sum = fadd {0} %learned, %blend",
-        ],
-    }
-    return "\n  ".join(steps[formula]).format(floats)
+def _arithmetic(formula: Formula, terms: _Terms, floats: str) -> str:
+    """Leaves the result in %sum."""
+    steps: list[str] = []
+
+    def step(operation: str, first: str, second: str) -> str:
+        steps.append(f"%step{len(steps)} = {operation} {floats} {first}, {second}")
+        return f"%step{len(steps) - 1}"
+
+    add, subtract, multiply = (partial(step, operation) for operation in ("fadd", "fsub", "fmul"))
+    a, b, c, s, one_minus_s = "%x0.f", "%x1.f", "%x2.f", "%w0.all", "%w1.all"
+    match formula:
+        case Formula.COPY:
+            result = a
+        case Formula.ADD:
+            result = add(a, multiply(s, b))
+        case Formula.PAIR:
+            result = add(subtract(a, b), c)
+        case Formula.SCALED_PAIR:
+            result = add(subtract(a, b), add(multiply(s, c), multiply(one_minus_s, b)))
+        case Formula.BLEND:
+            changes = [f"%x{x}.f" if y is None else subtract(f"%x{x}.f", f"%x{y}.f") for x, y in terms]
+            result = add(a, reduce(add, [multiply(f"%w{number}.all", each) for number, each in enumerate(changes)]))
+    return "\n  ".join([*steps, f"%sum = bitcast {floats} {result} to {floats}"])
 
 
 def _rounding(dtype: DType, lanes: int) -> str:

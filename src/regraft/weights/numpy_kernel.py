@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from regraft.weights.dtypes import BF16, DType
-from regraft.weights.recipe import Formula, Span
+from regraft.weights.recipe import Formula, Span, Term
 
 _STEP = 1 << 17  # Values at a time: the temporaries then stay in the CPU's cache.
 
@@ -27,9 +27,13 @@ class NumpyKernel:
             for start in range(0, len(results), _STEP):
                 result = results[start : start + _STEP]
                 a, b, c, spare = self._local.floats[:, : len(result)]
-                for source, floats in zip(stored, (a, b, c), strict=False):
-                    _widen(source[start : start + _STEP], floats)
-                _compute(span, a, b, c)
+                parts = [each[start : start + _STEP] for each in stored]
+                if span.formula is Formula.BLEND:
+                    _blend(span.terms, parts, a, b, c)
+                else:
+                    for part, floats in zip(parts, (a, b, c), strict=False):
+                        _widen(part, floats)
+                    _compute(span, a, b, c)
                 _narrow(a, result, spare)
         return True
 
@@ -52,14 +56,11 @@ def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
     """Leaves the result in `a`."""
     scale = np.float32(span.scale)
     match span.formula:
-        case Formula.ADD | Formula.ADD_DIFFERENCE:
-            if span.formula is Formula.ADD_DIFFERENCE:
-                b -= c
-            if scale == -1:
-                a -= b
-            else:
-                b *= scale
-                a += b
+        case Formula.ADD if scale == -1:
+            a -= b
+        case Formula.ADD:
+            b *= scale
+            a += b
         case Formula.PAIR:
             a -= b
             a += c
@@ -69,6 +70,21 @@ def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
             b *= np.float32(1 - span.scale)
             c += b
             a += c
+
+
+def _blend(terms: Sequence[Term], stored: Sequence[Any], total: Any, *spare: Any) -> None:
+    """Leaves the result in `total`."""
+    for number, (weight, x, y) in enumerate(terms):
+        change = spare[0] if number else total
+        _widen(stored[x], change)
+        if y is not None:
+            _widen(stored[y], spare[1])
+            change -= spare[1]
+        change *= np.float32(weight)
+        if number:
+            total += change
+    _widen(stored[0], spare[0])
+    total += spare[0]
 
 
 def _narrow(floats: Any, result: Any, spare: Any) -> None:

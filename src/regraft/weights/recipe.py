@@ -1,6 +1,6 @@
 """What an output tensor is made of. Plans produce these; a kernel carries them out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -15,9 +15,17 @@ class Formula(Enum):
 
     COPY = "a"
     ADD = "a + s * b"
-    ADD_DIFFERENCE = "a + s * (b - c)"
     PAIR = "(a - b) + c"
     SCALED_PAIR = "(a - b) + (s * c + (1 - s) * b)"
+    BLEND = "a + (the span's terms, summed from the first to the last)"
+
+
+class Term(NamedTuple):
+    """`weight * (x - y)`, or `weight * x`, with x and y by their places among a span's inputs."""
+
+    weight: float
+    x: int
+    y: int | None = None
 
 
 class Span(NamedTuple):
@@ -28,6 +36,26 @@ class Span(NamedTuple):
     formula: Formula
     inputs: tuple[Tensor, ...]
     scale: float = 1.0
+    terms: tuple[Term, ...] = ()
+
+
+Change = tuple[float, Tensor, Tensor | None]  # A term, with the tensors themselves.
+
+
+def blended(start: int, stop: int, origin: Tensor, changes: Iterable[Change]) -> Span:
+    """`origin` plus the changes. They are summed first, since they are small beside it. Each input is read once."""
+    places = {origin: 0}
+
+    def place(tensor: Tensor) -> int:
+        return places.setdefault(tensor, len(places))
+
+    effective = [(weight, x, y) for weight, x, y in changes if weight and x is not y]
+    terms = tuple([Term(weight, place(x), place(y) if y else None) for weight, x, y in effective])
+    return Span(start, stop, Formula.BLEND if terms else Formula.COPY, tuple(places), terms=terms)
+
+
+def changes_in(span: Span) -> list[Change]:
+    return [(weight, span.inputs[x], None if y is None else span.inputs[y]) for weight, x, y in span.terms]
 
 
 class OutputTensor(NamedTuple):

@@ -1,6 +1,7 @@
 """The same arithmetic in plain torch: the reference for the fused kernel, and the way onto a GPU."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 
@@ -19,19 +20,20 @@ class TorchKernel:
             raise UsageError(f"torch cannot use the device {device!r} ({cause}). Name another, or none.") from None
 
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
-        a, *others = (
+        a, *others = values = [
             _as_tensor(buffer, tensor.dtype).to(self._device).float()
             for buffer, tensor in zip(inputs, span.inputs, strict=True)
-        )
+        ]
         match span.formula, others:
             case Formula.ADD, [b]:
                 a = a + span.scale * b
-            case Formula.ADD_DIFFERENCE, [b, c]:
-                a = a + span.scale * (b - c)
             case Formula.PAIR, [b, c]:
                 a = (a - b) + c
             case Formula.SCALED_PAIR, [b, c]:
                 a = (a - b) + (span.scale * c + (1 - span.scale) * b)
+            case Formula.BLEND, _:
+                changes = (weight * (values[x] if y is None else values[x] - values[y]) for weight, x, y in span.terms)
+                a = a + reduce(torch.add, changes)
         rounded = a.to(getattr(torch, dtype.torch_name))
         _as_tensor(out, dtype).copy_(rounded)
         return bool(rounded.isfinite().all())

@@ -1,4 +1,5 @@
-"""How each of a checkpoint's values is predicted from its graft G: as G − s·R, with R a stored residual or I − B.
+"""How each of a checkpoint's values is predicted from its graft G: as G − s·R, with R a stored residual or I − B;
+or, for a blend, as G plus terms that take the blend apart again.
 
 The record lists the pieces by name and offset, so reading it needs neither the graft's plan nor transformers.
 """
@@ -6,7 +7,8 @@ The record lists the pieces by name and offset, so reading it needs neither the 
 import io
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby, starmap
 from pathlib import Path
@@ -14,17 +16,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import zstandard
 
+from regraft.graft.blend import as_change, undone
 from regraft.graft.plan import Plan
 from regraft.weights.compute import CHUNK_VALUES, Computer
 from regraft.weights.dtypes import BF16, BY_NAME, F32, SAVE_DTYPES, DType
 from regraft.weights.fusing import fused
-from regraft.weights.recipe import Formula, Kernel, OutputTensor, Span, verbatim
+from regraft.weights.recipe import Formula, Kernel, OutputTensor, Span, blended, verbatim
 from regraft.weights.samples import look_alike
 from regraft.weights.tensors import Shape, Tensor, Tensors
 from regraft.weights.views import Zeros, part_of, place_in
 from regraft.weights.writer import filler
 
 Place = tuple[str | None, int]  # A tensor's name, or None if it is the checkpoint's own; and a flat index in it.
+InputPlace = tuple[str, str | None, int]  # The same in an input, after its role. The graft's role is `graft`.
 Shared = TypeVar("Shared")
 Filler = Callable[[Computer, int, memoryview], None]
 
@@ -37,6 +41,7 @@ class Piece(NamedTuple):
     scale: float
     graft: Place
     operands: tuple[Place, ...]  # None of them, the residual, or the instruct model and the base.
+    terms: tuple[tuple[float, InputPlace, InputPlace | None], ...] = ()  # A blend's, in place of scale and operands.
 
 
 class Described(NamedTuple):
@@ -55,7 +60,11 @@ def computer(kernel: Kernel) -> Computer:
 
 def roles_in(plan: Plan) -> tuple[str, ...]:
     """In the order of a piece's `operands`."""
-    return tuple(plan.lineup.opened)[::-1]
+    return tuple(role for role in _main_roles(plan.sources) if role in plan.lineup.opened)
+
+
+def _main_roles(roles: Collection[str]) -> tuple[str, ...]:
+    return ("residual",) if "residual" in roles else ("instruct", "base")
 
 
 def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
@@ -69,14 +78,23 @@ def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
         elif not found and plan.report.tied and len(tensor.shape) == 2:  # The graft stores a tied head once.
             duplicates = (same for same in pieces if look_alike(own[same], tensor))
             found = next((tuple(_of(same, piece) for piece in pieces[same]) for same in duplicates), ())
-        described.append(Described(name, dtype, tensor.shape, _shared(tuple(sorted(found)))))
+        described.append(
+            Described(name, dtype, tensor.shape, _shared(tuple(sorted(found, key=lambda each: each.start))))
+        )
     return sorted(described, key=lambda each: -each.dtype.size)
 
 
 def _of(name: str, piece: Piece) -> Piece:
     """With that tensor's name spelled out, so that the piece can serve another."""
     graft, *operands = ((other or name, offset) for other, offset in (piece.graft, *piece.operands))
-    return piece._replace(graft=graft, operands=tuple(operands))
+    return piece._replace(graft=graft, operands=tuple(operands), terms=_renamed(piece.terms, None, name))
+
+
+def _renamed(terms: Iterable[Any], old: str | None, new: str | None) -> tuple[Any, ...]:
+    def renamed(place: InputPlace | None) -> InputPlace | None:
+        return place and (place[0], new if place[1] == old else place[1], place[2])
+
+    return tuple((weight, renamed(x), renamed(y)) for weight, x, y in terms)
 
 
 @lru_cache(maxsize=1024)
@@ -88,7 +106,8 @@ def _shared(value: Shared) -> Shared:
 def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
     lineup, roles = plan.lineup, roles_in(plan)
     own = {tensor: name for name, tensor in lineup.weights.tensors.items()}
-    names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in roles}
+    names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in lineup.opened}
+    homes = ChainMap(*names.values())
 
     def operands_at(name: str, span: Span) -> tuple[Place, ...]:
         """Nothing where an operand's values do not lie end to end, as when they are transposed."""
@@ -102,6 +121,18 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
             places.append((names[role][found[0]], found[1] + span.start))
         return tuple(places)
 
+    def terms_at(name: str, span: Span, ours: Tensor) -> Iterator[tuple[float, InputPlace | None, InputPlace | None]]:
+        def place(tensor: Tensor | None) -> InputPlace | None:
+            if tensor is ours:
+                return "graft", name, span.start
+            if tensor is None or (found := place_in(tensor, homes)) is None:
+                return None
+            return next(role for role in names if found[0] in names[role]), homes[found[0]], found[1] + span.start
+
+        for weight, x, y in undone(span, ours):
+            if place(x) and (y is None or place(y)):
+                yield weight, place(x), place(y)
+
     pieces: dict[str, tuple[Piece, ...]] = {}
     for output in plan.tensors:
         ours = lineup.target.get(output.name)
@@ -111,12 +142,13 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
             span = span._replace(stop=min(span.stop, ours.count))
             is_copy = span.formula is Formula.COPY
             # Where the graft has the instruct model's values, taking all of the residual off gives the base's.
-            scale = (0.0 if span.inputs[0] is ours else 1.0) if is_copy else span.scale
+            scale = (0.0 if span.inputs[0] is ours else 1.0) if is_copy else 0.0 if span.terms else span.scale
             if span.start < span.stop:
                 name = own[found[0]]
                 places = [(output.name, span.start), *(operands_at(output.name, span) if scale else ())]
                 graft, *operands = ((None if other == name else other, offset) for other, offset in places)
-                piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(operands))
+                terms = _renamed(terms_at(output.name, span, ours), name, None) if span.terms else ()
+                piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(operands), terms)
                 pieces[name] = _shared((*pieces.get(name, ()), piece))
     return pieces
 
@@ -166,13 +198,13 @@ def _undoing(name: str, piece: Piece, graft: Tensors, operands: Mapping[str, Ten
             raise ValueError(f"{name} holds integers")
         return tensor if (place[1], piece.count) == (0, tensor.count) else part_of(tensor, place[1], (piece.count,))
 
-    inputs, formula = [stretch(graft, piece.graft)], Formula.COPY
-    if piece.operands and "residual" in operands:
-        inputs, formula = [*inputs, stretch(operands["residual"], piece.operands[0])], Formula.ADD
-    elif piece.operands:
-        inputs += stretch(operands["instruct"], piece.operands[0]), stretch(operands["base"], piece.operands[-1])
-        formula = Formula.ADD_DIFFERENCE
-    return Span(0, piece.count, formula, tuple(inputs), -piece.scale)
+    origin, roles = stretch(graft, piece.graft), _main_roles(operands) if piece.operands else ()
+    main = [stretch(operands[role], piece.operands[-index]) for index, role in enumerate(roles)]
+    changes = [as_change(-piece.scale, main[::-1])] if main else []
+    places = {place for _, *pair in piece.terms for place in pair if place}
+    read = {place: origin if place[0] == "graft" else stretch(operands[place[0]], place[1:]) for place in places}
+    changes += [(weight, read[x], y and read[y]) for weight, x, y in piece.terms]
+    return blended(0, piece.count, origin, changes)
 
 
 def stream_bytes(group: Sequence[Described]) -> int:
@@ -181,13 +213,17 @@ def stream_bytes(group: Sequence[Described]) -> int:
 
 def described_to_bytes(described: Sequence[Described]) -> bytes:
     """A line of JSON for each."""
-    rows = ([each.name, each.dtype.name, each.shape, each.pieces] for each in described)
+    rows = (
+        [each.name, each.dtype.name, each.shape, [piece if piece.terms else piece[:-1] for piece in each.pieces]]
+        for each in described
+    )
     return zstandard.compress("\n".join(map(json.dumps, rows)).encode())
 
 
 def described_from_bytes(raw: bytes) -> list[Described]:
-    def piece(start: int, count: int, scale: float, graft: list[Any], operands: list[Any]) -> Piece:
-        return Piece(start, count, scale, tuple(graft), tuple(map(tuple, operands)))
+    def piece(start: int, count: int, scale: float, graft: list[Any], operands: list[Any], terms: Any = ()) -> Piece:
+        blend = tuple((weight, tuple(x), y and tuple(y)) for weight, x, y in terms)
+        return Piece(start, count, scale, tuple(graft), tuple(map(tuple, operands)), blend)
 
     return [
         Described(name, BY_NAME[dtype], _shared(tuple(shape)), _shared(tuple(starmap(piece, pieces))))

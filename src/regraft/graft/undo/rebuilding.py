@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 from cachetools import LRUCache, cached
@@ -12,6 +12,7 @@ from cachetools import LRUCache, cached
 from regraft.errors import DamagedOutputError, InputError, RegraftError
 from regraft.formatting import few
 from regraft.graft.manifest import MANIFEST, read_manifest
+from regraft.graft.options import flag_of
 from regraft.graft.sources import Source, open_tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
@@ -25,6 +26,7 @@ from regraft.weights.index import open_weights
 from regraft.weights.tensors import SourceFile, Tensor, Tensors
 
 Inputs = dict[str, str]  # Each role's folder or hub id.
+_MOST_WAYS = 16  # Of mixing a blend's given inputs with its own.
 
 
 def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> list[Inputs]:
@@ -35,6 +37,9 @@ def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> lis
         own = None if only_given and role in given else stored.get(role)
         return list(dict.fromkeys(filter(None, (given.get(role), own))))
 
+    if record.blend:
+        ways = [dict(zip(stored, way, strict=True)) for way in islice(product(*map(choices, stored)), _MOST_WAYS)]
+        return ways if only_given or stored in ways else [*ways, stored]
     residuals = [{"residual": each} for each in choices("residual")]
     pairs = [{"base": base, "instruct": tuned} for base, tuned in product(choices("base"), choices("instruct"))]
     prefers_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
@@ -128,7 +133,7 @@ class Rebuilder:
                     f"{self._graft}: {few(changed)} does not match {MANIFEST}, so the checkpoint's weights cannot be "
                     "rebuilt. Restore the graft from a copy."
                 )
-        wanted = ", ".join(f"--{role} (it was {each.pinned})" for role, each in self._record.inputs.items())
+        wanted = ", ".join(f"{flag_of(role)} (it was {each.pinned})" for role, each in self._record.inputs.items())
         return InputError(
             "\n  ".join(
                 [

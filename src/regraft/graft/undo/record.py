@@ -18,7 +18,7 @@ from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.storage import hidden_sibling, read_small_file
 from regraft.weights.blocks import FileRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Written only for a blend, whose pieces have terms.
 PREFIX = f"{GRAFT_FOLDER}.undo-"
 RECORD = "undo.json"
 TENSORS = "tensors.json.zst"
@@ -35,6 +35,7 @@ class UndoRecord:
     rounded: bool  # Whether fp32 values come back as bf16.
     files: dict[str, FileRecord]
     left: dict[str, int]  # The sizes of weight files that lay in the checkpoint, were not read, and so stayed.
+    blend: bool = False  # Its prediction needs each of the inputs in its own role.
 
     @property
     def size(self) -> int:
@@ -45,7 +46,8 @@ class UndoRecord:
         return [name.removeprefix(f"{KEPT}/") for name in self.files if name.startswith(f"{KEPT}/")]
 
     def to_bytes(self) -> bytes:
-        return sealed({"format_version": FORMAT_VERSION, **asdict(self)})
+        fields = {name: value for name, value in asdict(self).items() if name != "blend" or self.blend}
+        return sealed({"format_version": FORMAT_VERSION if self.blend else 1, **fields})
 
 
 def graft_hash(manifest: Manifest) -> str:

@@ -53,7 +53,7 @@ class Recording:
     def __init__(self, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
         source, lineup = plan.sources["checkpoint"], plan.lineup
         self._graft, self._own, self._kept = graft, lineup.weights.tensors, _kept_files(plan)
-        self._operands = {} if lineup.is_adapter else {role: plan.sources[role] for role in prediction.roles_in(plan)}
+        self._operands = {} if lineup.is_adapter else {role: plan.sources[role] for role in lineup.opened}
         wide = set() if exact or lineup.is_adapter else {name for name, each in self._own.items() if each.dtype == F32}
         # What a model keeps in fp32 on purpose, such as a router's bias, is not rounded.
         self.rounded = wide and wide - kept_in_fp32([self._own], source.model_config())
@@ -70,6 +70,7 @@ class Recording:
             rounded=bool(self.rounded or (earlier and earlier.rounded)),
             files={},
             left=earlier.left if earlier else _unread_weights(source.folder),
+            blend=plan.options.is_blend and not lineup.is_adapter,
         )
 
     def measure(self) -> int:

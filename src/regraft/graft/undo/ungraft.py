@@ -1,15 +1,17 @@
 """`regraft ungraft`: writes a cleaned-up checkpoint's weights back."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from regraft.errors import InputError, UsageError
 from regraft.formatting import few
+from regraft.graft.blend import Blend, as_change, undone
 from regraft.graft.execute import execute
 from regraft.graft.manifest import MANIFEST, Manifest, Report, read_manifest
 from regraft.graft.matching import match
-from regraft.graft.options import GraftOptions
+from regraft.graft.options import GraftOptions, flag_of, kind_of
 from regraft.graft.plan import Plan
 from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
@@ -21,7 +23,7 @@ from regraft.storage import require_folder
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
 from regraft.weights.index import open_weights
-from regraft.weights.recipe import Formula, OutputTensor, Span, verbatim
+from regraft.weights.recipe import Formula, OutputTensor, Span, blended, verbatim
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,9 @@ def ungraft(
     if approximate:
         plan = _plan_approximation(graft, given)
     else:
-        plan = plan_ungraft(replace(_cleaned(graft, record), given=given, only_given=True))
+        cleaned = _cleaned(graft, record)
+        _refuse_other_roles(graft, given, cleaned.undo.inputs, is_blend=cleaned.undo.blend)
+        plan = plan_ungraft(replace(cleaned, given=given, only_given=True))
     for part in (graft, plan.sources["checkpoint"].folder):
         if out.resolve().is_relative_to(part.resolve()) or part.resolve().is_relative_to(out.resolve()):
             raise UsageError(f"{out}: overlaps {part}, which the weights are rebuilt from. Choose another --out.")
@@ -51,6 +55,13 @@ def plan_ungraft(cleaned: Cleaned) -> Plan:
         report.warnings.append("its fp32 weights come back rounded to bf16, as `retention.undo: rounded` kept them.")
     inputs, copied = {"checkpoint": cleaned.record()}, {name: cleaned.folder / name for name in record.kept}
     return Plan("checkpoint", {"checkpoint": cleaned}, inputs, GraftOptions(), tensors, {}, report, copied=copied)
+
+
+def _refuse_other_roles(graft: Path, given: Collection[str], roles: Collection[str], *, is_blend: bool) -> None:
+    """Only in a plain graft do the pair and its residual stand for each other."""
+    if others := [role for role in given if role not in roles and (is_blend or role.startswith("plus-"))]:
+        flags = " ".join(flag_of(role) for role in roles if kind_of(role) != "checkpoint")
+        raise UsageError(f"{graft}: has no use for {flag_of(others[0])} there. Its inputs are, in this order: {flags}.")
 
 
 def _cleaned(graft: Path, record: Path | None) -> Cleaned:
@@ -74,37 +85,43 @@ def _cleaned(graft: Path, record: Path | None) -> Cleaned:
 def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
     """G − s·R, with no correction, and no hash to tell whether the inputs are the right ones."""
     manifest = verify_unedited(graft)
+    options, was = manifest.options, manifest.report
+    _refuse_other_roles(graft, given, manifest.inputs, is_blend=options.is_blend)
+    if not options.domain_scale:
+        raise InputError(f"{graft}: was made with a domain scale of 0, so it holds nothing of the training.")
     stored = {role: each.pinned for role, each in manifest.inputs.items()}
-    is_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
+    is_pair = "residual" not in given and {"base", "instruct"} <= given.keys() and not options.is_blend
     names = given if is_pair else stored | given
-    residual_source = ResidualSource.locate(
-        names.get("residual"), names.get("base"), names.get("instruct"), GraftOptions(), True
-    )
-    roles = residual_source.roles[::-1]
-    source, sources, was = Source(str(graft), graft), residual_source.by_role(), manifest.report
-    opened = {role: open_tensors(sources[role], role) for role in roles}
+    residual_source = ResidualSource.named(names, replace(options, rules=(), special_token_rows="graft"))
+    main, sources = residual_source.roles, residual_source.by_role()
+    roles = dict.fromkeys([*main, *options.plus_by_role, *(["base"] if options.needs_base_values else [])])
+    source, opened = Source(str(graft), graft), {role: open_tensors(sources[role], role) for role in roles}
     ours = open_weights(graft).tensors
     matched = match(ours, source.model_config(), opened, {role: sources[role].model_config() for role in roles})
-    grafted = {*was.grafted}
+    blend, grafted = Blend(options, matched.operands, {}), {*was.grafted}
     changed, tensors = {*grafted, *was.partly_grafted, *was.from_instruct}, []
     for name, tensor in matched.target.items():
-        theirs = [matched.operands[role][name] for role in roles if name in matched.operands[role] and name in changed]
-        is_missing = len(theirs) < len(roles) and name in grafted
-        if is_missing or any(each.shape[1:] != tensor.shape[1:] for each in theirs):
+        theirs = {role: matched.operands[role][name] for role in roles if name in matched.operands[role]}
+        residual = [theirs[role] for role in main] if theirs.keys() >= {*main} else []
+        is_misshapen = name in changed and any(each.shape[1:] != tensor.shape[1:] for each in theirs.values())
+        if is_misshapen or (name in grafted and not residual):
             raise InputError(f"{few(names[role] for role in roles)}: lacks the graft's {name}. Name its own inputs.")
-        if not theirs or len(theirs) < len(roles) or not tensor.dtype.floating:
+        if name not in changed or not tensor.dtype.floating:
             tensors.append(verbatim(name, tensor))
             continue
-        rule, common = manifest.options.rule_for(name), min(each.count for each in (tensor, *theirs))
-        scale = manifest.options.scale if rule is None else 1.0 if rule.keep == "instruct" else rule.scale or 0.0
-        formula = Formula.ADD if residual_source.residual else Formula.ADD_DIFFERENCE
-        spans = (
-            Span(0, common, formula, (tensor, *theirs), -scale),
-            Span(common, tensor.count, Formula.COPY, (tensor,)),
-        )
-        tensors.append(OutputTensor(name, tensor.dtype, tensor.shape, spans))
+        rule, common = options.rule_for(name), min(each.count for each in (tensor, *residual))
+        scale = options.scale if rule is None else 1.0 if rule.keep == "instruct" else rule.scale or 0.0
+        if options.is_blend and not (rule and rule.keep):
+            made = blend.grafted(name, 0, common, tensor, residual, scale)
+            spans = [blended(span.start, span.stop, tensor, undone(span, tensor)) for span in made]
+        else:
+            spans = [blended(0, common, tensor, [as_change(-scale, residual)] if residual else [])]
+        rest = Span(common, tensor.count, Formula.COPY, (tensor,))
+        tensors.append(OutputTensor(name, tensor.dtype, tensor.shape, (*spans, rest)))
     report = Report(read_from="the graft, with the residual taken off")
     report.warnings.append("these weights are approximate, and the config and the tokenizer are the graft's.")
+    if len(manifest.checkpoints) > 1:
+        report.warnings.append(f"they are the mean of {len(manifest.checkpoints)} checkpoints.")
     if was.from_instruct:
         report.warnings.append(f"the graft holds nothing of what {few(was.from_instruct)} learned in training.")
     for role in roles:

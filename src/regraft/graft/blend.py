@@ -1,0 +1,88 @@
+"""B + d·(mean(C) − B) + s·R + Σ sₖ·Rₖ, for any stretch of one tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from regraft.graft.names import is_vocabulary
+from regraft.graft.options import GraftOptions, kind_of
+from regraft.weights.recipe import Change, Formula, Span, blended, changes_in
+from regraft.weights.tensors import Tensor, Tensors
+
+_LEAST_DOMAIN_SCALE = 0.01  # Below it, the graft's rounding outweighs the training, and the base predicts better.
+
+
+class Blend:
+    """A term is left out where one of its inputs lacks the tensor, or the row.
+
+    `base_rows` are those of each further stored residual's base: its rows past them are no differences.
+    """
+
+    def __init__(
+        self, options: GraftOptions, operands: Mapping[str, Tensors], base_rows: Mapping[str, int | None]
+    ) -> None:
+        self._domain_scale, self._plus = options.domain_scale, options.plus_by_role
+        self._operands, self._base_rows = operands, base_rows
+        self._averaged = [tensors for role, tensors in operands.items() if kind_of(role) == "checkpoint"]
+        self._is_plain = not (self._averaged or options.is_blend)
+
+    def mean(self, name: str, start: int, stop: int, ours: Tensor) -> Span:
+        """Of the checkpoints alone."""
+        return blended(start, stop, ours, self._training(name, ours, ours))
+
+    def grafted(
+        self, name: str, start: int, stop: int, ours: Tensor, residual: Sequence[Tensor], scale: float
+    ) -> list[Span]:
+        """`residual` is the stored one, the base's and the instruct model's tensors, or nothing."""
+        if self._is_plain and residual:
+            formula = Formula.ADD if len(residual) == 1 else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
+            return [Span(start, stop, formula, (ours, *residual), scale)]
+        base = self._operands.get("base", {}).get(name)
+        base = base if base and base.dtype.floating else None
+        main = [as_change(scale, residual)] if residual else []
+        further = list(self._further(name, base))
+        ends = [end for _, end in further] + [base.count if base else 0]
+        spans = []
+        for first, last in pairwise(sorted({start, stop, *(end for end in ends if start < end < stop)})):
+            origin = base if base and last <= base.count and self._domain_scale != 1 else ours
+            changes = [*self._training(name, ours, origin), *main, *(each for each, end in further if last <= end)]
+            spans.append(blended(first, last, origin, changes))
+        return spans or [Span(start, stop, Formula.COPY, (ours,))]
+
+    def unused_rows(self, name: str, spans: Sequence[Span]) -> list[str]:
+        """The roles of the further residuals that have rows which the output does not get."""
+        used = {tensor: span.stop for span in spans for tensor in span.inputs}
+        theirs = {role: self._operands[role].get(name) for role in self._plus}
+        return [role for role, tensor in theirs.items() if tensor and 0 < used.get(tensor, 0) < tensor.count]
+
+    def _training(self, name: str, ours: Tensor, origin: Tensor) -> list[Change]:
+        """The way from `origin` to the mean: from one of the checkpoints all of it, and from the base a share."""
+        checkpoints = [ours, *(tensors[name] for tensors in self._averaged if name in tensors)]
+        share = 1 if origin is ours else self._domain_scale
+        return [(share / len(checkpoints), each, origin) for each in checkpoints]
+
+    def _further(self, name: str, base: Tensor | None) -> Iterator[tuple[Change, int]]:
+        """Each with the flat index at which it ends."""
+        for role, plus in self._plus.items():
+            if (theirs := self._operands[role].get(name)) is None or not theirs.count:
+                continue
+            if plus.kind == "residual":
+                rows = self._base_rows.get(role) if is_vocabulary(name) and theirs.shape else None
+                end = min(theirs.count, rows * theirs.count // theirs.shape[0]) if rows else theirs.count
+                yield (plus.scale, theirs, None), end
+            elif base:
+                yield (plus.scale, theirs, base), min(theirs.count, base.count)
+
+
+def as_change(scale: float, residual: Sequence[Tensor]) -> Change:
+    """From a stored residual's tensor, or the base's and the instruct model's."""
+    return scale, residual[-1], residual[0] if residual[1:] else None
+
+
+def undone(span: Span, ours: Tensor) -> list[Change]:
+    """The changes that lead from a blend of `ours` back to it. In them, `ours` stands for the blend."""
+    changes = changes_in(span)
+    domain_scale, base = next(((weight, y) for weight, x, y in changes if x is ours), (1.0, None))
+    if abs(domain_scale) < _LEAST_DOMAIN_SCALE:
+        domain_scale = 1.0
+    stretch = [(1 / domain_scale - 1, ours, base)] if domain_scale != 1 else []
+    return [*stretch, *((-weight / domain_scale, x, y) for weight, x, y in changes if x is not ours)]
