@@ -5,9 +5,9 @@ BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # One worker more than the two cores that tests may count on, since many wait for a server or a timer.
 PYTEST_OPTIONS := -n 3 --dist loadgroup
-BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality
+BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality tune
 
-.PHONY: setup demo test test-full lint reference bench-graft $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-full lint reference bench-graft bench-blend $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
@@ -52,8 +52,8 @@ lint: setup
 reference: setup
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
-bench-graft: setup .venv-peers/installed
-	$(BIN)/python -m benchmarks.graft --peers .venv-peers
+bench-graft bench-blend: bench-%: setup .venv-peers/installed
+	$(BIN)/python -m benchmarks.$* --peers .venv-peers
 
 $(BENCHMARKS:%=bench-%): bench-%: setup
 	$(BIN)/python -m benchmarks.$*

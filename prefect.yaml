@@ -15,6 +15,9 @@ deployments:
   - name: default
     entrypoint: regraft.flows.merge:merge
     work_pool: {name: regraft}
+  - name: default
+    entrypoint: regraft.flows.tune:tune
+    work_pool: {name: regraft}
   - name: scheduled
     description: Merges whatever is new. `regraft schedule` gives it one schedule for each root.
     entrypoint: regraft.flows.merge:merge

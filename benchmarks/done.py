@@ -8,7 +8,6 @@ from pathlib import Path
 from benchmarks.runs import without_a_server
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
 from regraft import graft_checkpoint
-from regraft.layouts.trainer import TrainerCheckpoint
 from regraft.stages.grafting import read_back
 from tests.support.models import add_checkpoint, make_family
 
@@ -32,7 +31,7 @@ def main(work):
         for step in range(max(seconds, default=0) + 1, count + 1):
             folder = add_checkpoint(root, family, step)
             graft_checkpoint(folder, folder / "residued", **family.pair)
-            read_back(TrainerCheckpoint(folder, step))
+            read_back(root, folder.name)
         seconds[count] = summary([timed([REGRAFT, "status", root]) for _ in range(5)]).seconds
         print(f"status of {count:4} checkpoints: {seconds[count]:.2f} s")
     (work / "sitecustomize.py").write_text(AUDIT)

@@ -26,11 +26,12 @@ def parser_for(description, models):
 
 
 @contextmanager
-def family(arguments, name):
-    """Yields its folder, which holds checkpoint, base, instruct and residual."""
-    folder = arguments.work / name
+def family(arguments, name, *, blend=False):
+    """Yields its folder, which holds checkpoint, base, instruct and residual, and for a `blend` more of each."""
+    further = ["blend"] if blend else []
+    folder = arguments.work / "-".join([name, *further])
     if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "benchmarks.models", name, folder], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.models", name, folder, *further], check=True)
     yield folder
     if not arguments.keep:
         shutil.rmtree(folder)

@@ -13,13 +13,18 @@ ROLES = {"stored": ["residual"], "pair": ["base", "instruct"]}
 MOST_TIMES_THE_FLOOR = {"1.9GB": 1.3, "7GB": 1.15, "30000-tensors": 1.15}
 
 
-def against_the_floor(folder, form, cache, rounds):
-    """The two take turns, so that a disk that drifts treats both alike."""
-    out, inputs = folder / "out", [folder / role for role in ("checkpoint", *ROLES[form])]
-    evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in inputs))
+def plain_graft(folder, form):
+    """Its inputs, and its arguments."""
     options = [word for role in ROLES[form] for word in (f"--{role}", folder / role)]
+    return [folder / role for role in ("checkpoint", *ROLES[form])], [folder / "checkpoint", *options]
+
+
+def against_the_floor(folder, inputs, arguments, cache, rounds):
+    """The two take turns, so that a disk that drifts treats both alike."""
+    out = folder / "out"
+    evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in inputs))
     way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
-    contenders = [floor(way, out, inputs), [REGRAFT, "graft", inputs[0], "--out", out, *options]]
+    contenders = [floor(way, out, inputs), [REGRAFT, "graft", *arguments, "--out", out]]
     timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
     return [summary(each) for each in zip(*timings, strict=True)]
 
@@ -66,7 +71,7 @@ def main():
         with family(arguments, name) as folder:
             ours = {}
             for case in product(ROLES, FLOORS):
-                least, ours[case] = against_the_floor(folder, *case, arguments.rounds)
+                least, ours[case] = against_the_floor(folder, *plain_graft(folder, case[0]), case[1], arguments.rounds)
                 ratio = ratios[name, *case] = ours[case].seconds / least.seconds
                 print(name, *case, f"regraft {ours[case]}; the floor {least}", flush=True)
                 if most := MOST_TIMES_THE_FLOOR.get(name):
@@ -76,7 +81,7 @@ def main():
             peak = max(each.peak_mb for each in ours.values())
             targets.append((f"{name}: under 300 MB", f"{peak:.0f} MB", peak < 300))
             for peer, form, wanted, argv in peers_of(name, folder, arguments.peers) if arguments.peers else ():
-                inputs = [folder / role for role in ("checkpoint", *ROLES[form])]
+                inputs, _ = plain_graft(folder, form)
                 theirs = summary([timed_with_cache(argv, "warm", inputs, folder / "out") for _ in range(2)])
                 print(name, peer, theirs, flush=True)
                 ratio = theirs.seconds / ours[form, "warm"].seconds

@@ -1,4 +1,4 @@
-"""Writes a family of bf16 models with random weights: `python -m benchmarks.models NAME FOLDER`."""
+"""Writes a family of bf16 models with random weights: `python -m benchmarks.models NAME FOLDER [blend]`."""
 
 import json
 import math
@@ -17,6 +17,7 @@ from regraft.weights.header import encode_header
 
 COMMON = {"vocab_size": 32000, "tie_word_embeddings": False, "dtype": "bfloat16"}
 ROLES = ("base", "checkpoint", "instruct", "residual")
+BLEND_ROLES = ("checkpoint-2", "checkpoint-3", "safety", "safety-residual")
 
 
 def llama(width, inner, layers):
@@ -42,7 +43,7 @@ CONFIGS = {
 }
 
 
-def write_weights(folder, config):
+def write_weights(folder, config, roles):
     """Tensor by tensor, from one pool of random numbers, so that a large family takes little memory and time."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
@@ -55,28 +56,32 @@ def write_weights(folder, config):
         return pool[places.randrange(1_000_000) :][: math.prod(shape)] * spread
 
     with ExitStack() as stack:
-        files = [stack.enter_context((folder / role / "model.safetensors").open("wb")) for role in ROLES]
-        for file, dtype in zip(files, (BF16, BF16, BF16, F32), strict=True):
+        files = {role: stack.enter_context((folder / role / "model.safetensors").open("wb")) for role in roles}
+        for role, file in files.items():
+            dtype = F32 if role.endswith("residual") else BF16
             file.write(encode_header([(name, dtype, shape) for name, shape in shapes.items()], {"format": "pt"}))
         for shape in shapes.values():
-            base = noise(shape, 0.02).bfloat16()
-            checkpoint, instruct = ((base + noise(shape, spread)).bfloat16() for spread in (0.0005, 0.002))
-            for file, tensor in zip(files, (base, checkpoint, instruct, instruct.float() - base.float()), strict=True):
-                file.write(tensor.view(torch.uint8).numpy())
+            made = {"base": noise(shape, 0.02).bfloat16()}
+            for role, file in files.items():
+                if role.endswith("residual"):
+                    made[role] = made["instruct" if role == "residual" else "safety"].float() - made["base"].float()
+                elif role != "base":
+                    made[role] = (made["base"] + noise(shape, 0.0005 if "checkpoint" in role else 0.002)).bfloat16()
+                file.write(made[role].view(torch.uint8).numpy())
     return len(shapes)
 
 
-def main(name, folder):
+def main(name, folder, roles):
     config = CONFIGS[name]
     vocabulary = {f"token{number}": number for number in range(config.vocab_size)}
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "token0")), eos_token="token2"
     )
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    for role in ROLES:
+    for role in roles:
         config.save_pretrained(folder / role)
         tokenizer.save_pretrained(folder / role)
-    count = write_weights(folder, config)
+    count = write_weights(folder, config, roles)
     # In the `residuals` package's layout, which every contender that takes a stored residual can read.
     about = dict.fromkeys(("format", "dtype", "shapes_hash", "parameter_names_hash", "tokenizer_name", "created_at"))
     about |= {"residuals_version": "0.3.2", "param_count": count, "library": {}}
@@ -85,4 +90,4 @@ def main(name, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), ROLES + BLEND_ROLES if sys.argv[3:] else ROLES)

@@ -1,7 +1,10 @@
 """What is done to each checkpoint, in every flow, while training goes on. A stage with no settings does nothing.
 
-graft ─► verify ─► evaluate ─► publish ─► clean up ─► back up the undo record
-back up ──────────────────────────────────┘
+    graft ─┬─► verify ─► evaluate ─► publish ─► clean up ─► back up the undo record
+    tune ──┘                                    ▲
+    back up ────────────────────────────────────┘
+
+`tune` waits for the last checkpoint. Its winner then takes the way of any graft.
 """
 
 from regraft.stages.backup import Audit, BackUp, BackUpUndo
@@ -10,11 +13,13 @@ from regraft.stages.evaluate import Evaluate
 from regraft.stages.graft import Graft
 from regraft.stages.publish import Publish
 from regraft.stages.stage import Stage
+from regraft.stages.tune import Tune
 from regraft.stages.verify import Verify
 
 STAGES: list[Stage] = [
     Graft(),
-    Verify(after=[Graft]),
+    Tune(),
+    Verify(after=[Graft, Tune]),
     Evaluate(after=[Verify]),
     Publish(after=[Evaluate]),
     BackUp(),

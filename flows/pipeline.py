@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @flow(name="pipeline", persist_result=False)
 @orderly
 def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
-    """Preflight, train, and meanwhile graft, verify, score, publish and clean up each checkpoint.
+    """Preflight, train, and meanwhile graft, verify, score, publish and clean up each checkpoint; then tune.
 
     Args:
         config: The run's settings, or the absolute path of their YAML file.
@@ -32,7 +32,7 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
 
 
 def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: bool) -> str:
-    """preflight ─► restore ─► train, and beside it the stages of each checkpoint ─► report ─► release"""
+    """preflight ─► restore ─► train, and beside it the stages of each checkpoint ─► tune ─► report ─► release"""
     request, leads = config.preflight_request(restart, graft=graft), config.train.node_rank == 0
     with running(flow_name, config, config.context(request)) as run:
         checked = preflight(run, request)

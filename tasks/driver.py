@@ -61,6 +61,7 @@ def for_each_checkpoint(
                     running[action].set_result(Ended(None, error=BusyError()))
                 else:
                     after = _followed(graph, action.stage, action.name, task_runs) or [inputs]
+                    after = [*after, *run.leaves.values()] if action.last else after
                     running[action] = start(run, context, action, slots, after)
                 running[action].add_done_callback(lambda _: run.wake.set())
             run.show_checkpoints(snapshot, outcomes)

@@ -52,9 +52,13 @@ class Ended(Generic[Result]):
 
 
 def submit(
-    name: str, work: Callable[[], Result], after: Iterable[Ended[Any]] = (), retries: Retries = NO_RETRIES, of: str = ""
+    name: str,
+    work: Callable[[], Result],
+    after: Iterable[Ended[Any]] = (),
+    retries: Retries = NO_RETRIES,
+    label: str = "",
 ) -> "Future[Ended[Result]]":
-    """Starts the task `name`, for the checkpoint `of`.
+    """Starts a run of the task `name`, which is shown as `label`.
 
     Unlike Prefect's own threads, its does not keep the process alive: a task that waits to retry cannot be woken.
     """
@@ -63,7 +67,7 @@ def submit(
 
     def run() -> None:
         try:
-            future.set_result(run_task(name, f"{name} {of}".strip(), work, upstream, retries))
+            future.set_result(run_task(name, label or name, work, upstream, retries))
         except BaseException as error:
             future.set_result(Ended(None, error=error))
 

@@ -52,14 +52,14 @@ def resolve_inputs(context: RunContext, may_export: bool, after: Iterable[Ended[
 def start(
     run: FlowReporter, context: RunContext, action: Action, slots: Slots, after: Iterable[Ended[Any]]
 ) -> "Future[Ended[Done | None]]":
-    stage, logged = action.stage, time.monotonic()
+    logged = time.monotonic()
 
     def show_progress(done: int, total: int) -> None:
         nonlocal logged
-        run.outbox.progress(f"{stage.name} {action.name}", done / total)
+        run.outbox.progress(action.label, done / total)
         if time.monotonic() - logged > _PROGRESS_SECONDS:
             logged = time.monotonic()
-            log.info("%s %s: %.0f%%", stage.name, action.name, 100 * done / total)
+            log.info("%s: %.0f%%", action.label, 100 * done / total)
 
     def work() -> Done | None:
         with slots.taking(action):
@@ -70,13 +70,13 @@ def start(
             run.outbox.event(done.event, context.root / action.name, **done.payload)
         return done
 
-    return submit(stage.name, work, after, usual_retries(context), of=action.name)
+    return submit(action.stage.name, work, after, usual_retries(context), action.label)
 
 
 def tell_of_failure(run: FlowReporter, action: Action, error: BaseException) -> None:
     if isinstance(error, StoppedError | BusyError):
         return
-    log.error("%s %s failed: %s", action.stage.name, action.name, error)
+    log.error("%s failed: %s", action.label, error)
     if action.stage.failure_event and isinstance(error, RegraftError):
         run.outbox.event(action.stage.failure_event, run.context.root / action.name, error=str(error))
 
@@ -88,12 +88,15 @@ def report(run: FlowReporter, snapshot: Snapshot, after: Iterable[Ended[Any]]) -
 def _report(run: FlowReporter, snapshot: Snapshot) -> None:
     from regraft.evaluate.plots import plots
 
-    root, statuses = snapshot.context.root, list(snapshot.checkpoints.values())
+    root, statuses = snapshot.context.root, list(snapshot.models)
     with explaining_os_errors(root):
         link_best(root, best_of(scores_by_name(statuses)))
         overview = overview_of(root, statuses)
         pictures = plots(overview)
         run.outbox.table("scores", overview.table(), "Scores")
+        if overview.tuning:
+            run.outbox.table("trials", overview.tuning.trial_rows(), "Trials, on the selection half")
+            run.outbox.table("winner", overview.tuning.reported_rows(), "The winner, on the reporting half")
         for title, url in pictures.items():
             run.outbox.image(url, title)
         log.info("the report is %s", write_report(overview, pictures))

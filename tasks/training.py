@@ -62,6 +62,9 @@ def training(
         detail = str(ended.error or ended.value)
         log.log(logging.ERROR if outcome == "failed" else logging.INFO, "%s", detail)
         run.outbox.event("training.ended", run.context.root, outcome=outcome, detail=detail)
+        run.leaves["train"] = ended
+        if ended.error:
+            run.context.training_failed.set()
         told.set()
         run.wake.set()
 
@@ -86,7 +89,7 @@ def training(
         except BaseException:
             pool.close()  # While we still hold the trainer's lock.
             raise
-    run.leaves["train"] = trained = trainer.result()
+    trained = trainer.result()
     if errors := [error for error in (trained.error, *errors) if error]:
         raise together(errors)
     run.summary = "; ".join(filter(None, (trained.value, run.summary)))

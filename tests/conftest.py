@@ -194,7 +194,7 @@ def merge(root, family):
     """Runs the merge flow in this process, and returns the names of the checkpoints that it grafted."""
 
     def run(mode="once", *, model=None, before_graft=None, redo_final=False, root=root, **settings):
-        sections = {key: settings.pop(key) for key in ("retention", "graft", "evaluate", "publish") if key in settings}
+        sections = {key: settings.pop(key) for key in MergeConfig.model_fields if key in settings}
         given = {key: value for key, value in sections.items() if value is not None}
         config = MergeConfig.model_validate({**given, "model": model or family.pair, "merge": settings})
         grafted, graft = [], Graft.run

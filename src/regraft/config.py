@@ -27,6 +27,7 @@ from regraft.settings import LocalPath, Settings
 from regraft.stages.context import Mode, RunContext
 from regraft.stages.settings import MergeSettings
 from regraft.training.settings import DataSettings
+from regraft.tune.settings import TuneSettings
 
 log = logging.getLogger(__name__)
 Layer = dict[str, Any]
@@ -34,13 +35,15 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class MergeConfig(Settings):
-    """The sections that `merge`, `status` and `clean` read."""
+    """The sections that `merge`, `tune`, `status` and `clean` read."""
 
     model: ModelSettings = ModelSettings()
     graft: GraftSettings = GraftSettings()
     merge: MergeSettings = MergeSettings()
     evaluate: EvaluateSettings | None = None
     """If present, score each graft, and gate deletion. `{}` is the default."""
+    tune: TuneSettings | None = None
+    """If present, end with a search for the best blend, which goes to `tuned`. `{}` is the default."""
     publish: PublishSettings = PublishSettings()
     retention: RetentionSettings | None = None
     """If present, clean up. `{}` is the default policy."""
@@ -48,19 +51,23 @@ class MergeConfig(Settings):
     """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
 
     @property
+    def scores_grafts(self) -> bool:
+        return self.evaluate is not None or self.tune is not None or self.graft.scale == "auto"
+
+    @property
     def clash(self) -> str | None:
         """Not a validator of this class, which also holds one layer of several."""
-        is_unranked = self.publish.grafts == "best" and self.evaluate is None and self.graft.scale != "auto"
+        is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
     def suite(self, root: Path) -> EvalSuite | None:
-        if self.evaluate is None and self.graft.scale != "auto":
+        if not self.scores_grafts:
             return None
         return EvalSuite.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
 
     def merge_context(self, root: Path, mode: Mode) -> RunContext:
         return RunContext(
-            root, mode, self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish
+            root, mode, self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish, self.tune
         )
 
 
@@ -75,6 +82,8 @@ class RunConfig(MergeConfig):
     def _has_what_training_needs(self) -> Self:
         if self.clash:
             raise ValueError(self.clash)
+        if self.tune and not self.model.grafts:
+            raise ValueError("tune needs a residual to graft. Set model.instruct")
         backend_for(self.train).validate(self.model, self.data, self.train)
         return self
 
@@ -105,13 +114,14 @@ class RunConfig(MergeConfig):
             restart,
             self.suite(self.job().root) if converts else None,
             self.publish,
+            self.tune if graft else None,
         )
 
     def context(self, request: PreflightRequest) -> RunContext:
         gpus: frozenset[str] = frozenset()
         with suppress(UsageError):  # Preflight reports it.
             gpus = frozenset(gpu.uuid for gpu in backend_of(request.job).place().gpus)
-        sections = self.model, self.graft, self.merge, request.retention, request.suite, self.publish
+        sections = self.model, self.graft, self.merge, request.retention, request.suite, self.publish, request.tune
         return RunContext(request.job.root, "training", *sections, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
@@ -145,12 +155,12 @@ def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
     return config.model_copy(update={"retention": (config.retention or RetentionSettings()) if cleanup else None})
 
 
-def load_merge_config(root: Path, layers: Iterable[Layer] = ()) -> MergeConfig:
+def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeConfig:
     """What ROOT remembers, under `layers`: its run's settings and, unless they name inputs, the last merge's."""
     layers = list(layers)
-    settings = _stored(root / RUN_FILE, read_run_settings(root)).model_dump()
+    settings = (_stored(root / RUN_FILE, read_run_settings(root)) if root else MergeConfig()).model_dump()
     names_inputs = any(isinstance(each.get("model"), dict) and any(each["model"].values()) for each in layers)
-    if not names_inputs and (remembered := read_merge_settings(root)):
+    if root and not names_inputs and (remembered := read_merge_settings(root)):
         last = _stored(root / MERGE_FILE, remembered)
         if settings | (theirs := last.model_dump(include={*remembered})) != settings:
             named = last.model.model_dump(exclude_none=True) | last.graft.model_dump(exclude_defaults=True)

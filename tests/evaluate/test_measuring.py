@@ -11,12 +11,13 @@ from regraft.evaluate.devices import choose_device
 from regraft.evaluate.models import Loader
 from regraft.evaluate.prompts import PROMPTS
 from regraft.evaluate.settings import Gate
-from regraft.evaluate.verdicts import gate_failures, winning_scale
+from regraft.evaluate.verdicts import gate_failures
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
 from regraft.rundir.scores import Measure
+from regraft.tune.ranking import winning_scale
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,

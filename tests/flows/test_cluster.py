@@ -52,12 +52,14 @@ def without_manifest(folder):
     return {name: content for name, content in snapshot(folder).items() if name != "regraft.json"}
 
 
-@pytest.mark.parametrize("kill", [False, True], ids=["calm", "a node is killed"])
+@pytest.mark.parametrize("kill", [False, True], ids=["a blend", "a node is killed"])
 def test_two_nodes_give_one_machines_bytes(flow, cluster, family, tmp_path, kill):
     address, _, other = cluster
     use_architecture(family, build(hidden_size=1024, intermediate_size=8192))
     folders = [add_checkpoint(tmp_path / "run", family, step) for step in range(1, 7 if kill else 4)]
     settings = [f"--set=graft.cluster={address}", "--set=merge.retry_cooldown_seconds=1"]
+    blend = {} if kill else {"domain_scale": 0.7, "plus": [{"residual": family.residual, "scale": 0.25}]}
+    settings += ["--domain-scale=0.7", f"--plus-residual={family.residual}=0.25"] if blend else []
     command = flow("merge", tmp_path / "run", "--base", family.base, "--instruct", family.instruct, *settings)
     if kill:
         command.wait_until(lambda: freeze_in_mid_graft(other), interval=0)
@@ -66,7 +68,7 @@ def test_two_nodes_give_one_machines_bytes(flow, cluster, family, tmp_path, kill
     assert "grafting on 2 nodes" in output
     assert kill or len(set(re.findall(r"on node (\w{8})", output))) == 2
     for folder in folders:
-        graft_checkpoint(folder, tmp_path / "alone", **family.pair)
+        graft_checkpoint(folder, tmp_path / "alone", **family.pair, **blend)
         assert without_manifest(folder / "residued") == without_manifest(tmp_path / "alone")
         assert not list(folder.glob(".residued*"))
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from regraft import graft_checkpoint
+from tests.support.blends import assert_close, exact_blend
 from tests.support.lora import train_adapter
 from tests.support.models import assert_same, build, edit_json, load_whole, use_architecture, weights
 
@@ -26,6 +27,12 @@ def test_an_adapters_graft_is_that_of_pefts_own_merge(family, graft, out, tmp_pa
     graft_checkpoint(merged, tmp_path / "theirs", **inputs, save_dtype="fp32")
     assert_same(weights(out), weights(tmp_path / "theirs"))
     load_whole(out)
+
+
+def test_an_adapter_is_blended_as_its_merged_model_is(family, out, tmp_path):
+    merged = train_adapter(family, target_modules=["q_proj"])
+    graft_checkpoint([family.checkpoint, family.base, family.checkpoint], out, **family.pair, domain_scale=0.7)
+    assert_close(weights(out), exact_blend([merged, family.base, merged], family, 0.7))
 
 
 def test_an_adapter_that_is_no_plain_sum_or_has_no_base_is_refused(family, refused):

@@ -60,6 +60,19 @@ def test_the_graft_is_bit_for_bit_that_of_the_vendors_conversion(written, tmp_pa
     assert not torch.equal(load_whole(tmp_path / "ours").lm_head.weight, load_whole(family.instruct).lm_head.weight)
 
 
+@pytest.mark.parametrize("architecture", ["tied", "experts"])
+def test_checkpoints_of_different_layouts_are_blended(written, tmp_path, architecture):
+    family, top = written[architecture], written[architecture].base.parent
+    sharded, converted = (
+        [find_checkpoints(top / each)[-1].path for each in LAYOUTS],
+        [top / f"{each}-converted" for each in LAYOUTS],
+    )
+    for name, checkpoints in (("ours", sharded), ("theirs", converted)):
+        graft_checkpoint(checkpoints, tmp_path / name, **family.pair, domain_scale=0.7, save_dtype="fp32")
+    assert_same(weights(tmp_path / "ours"), weights(tmp_path / "theirs"))
+    load_whole(tmp_path / "ours")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_merge_status_clean_and_resume_know_the_layout(merge, root, states):
     older, newer = find_checkpoints(root)
@@ -71,13 +84,16 @@ def test_merge_status_clean_and_resume_know_the_layout(merge, root, states):
     assert resume_point(find_checkpoints(root)).name == newer.name
 
 
-@pytest.mark.parametrize(("architecture", "undo"), [("tied", "rounded"), ("experts", "exact")])
+@pytest.mark.parametrize(
+    ("architecture", "undo", "domain_scale"),
+    [("tied", "rounded", 1), ("experts", "exact", 1), ("experts", "exact", 0.7)],
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_layouts_weights_come_back_and_load(written, cli, tmp_path, architecture, undo, layout):
+def test_the_layouts_weights_come_back_and_load(written, cli, tmp_path, architecture, undo, domain_scale, layout):
     family = written[architecture]
     older, _ = find_checkpoints(shutil.copytree(family.base.parent / layout, tmp_path / "run"))
     saved = read_state(older.path)
-    graft_checkpoint(older.path, older.path / "residued", **family.pair)
+    graft_checkpoint(older.path, older.path / "residued", **family.pair, domain_scale=domain_scale)
     cli("clean", tmp_path / "run", f"--set=retention.undo={undo}")
     cli("ungraft", older.path, "--out", tmp_path / "back")
     assert are_same(weights(tmp_path / "back"), saved if undo == "exact" else rounded(saved))

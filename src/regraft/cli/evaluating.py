@@ -19,9 +19,8 @@ from regraft.evaluate.overview import cells, overview_of
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.evaluate.suite import EvalSuite
 from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
-from regraft.graft.undo.ungraft import plan_ungraft
 from regraft.graft.vocabulary import Tokenizer
-from regraft.rundir.scan import scan
+from regraft.rundir.tuned import scan_models
 from regraft.storage import require_folder
 from regraft.training.settings import DataSettings
 
@@ -53,11 +52,7 @@ def evaluate(arguments: Namespace) -> None:
             from regraft.evaluate.measuring import measure
             from regraft.evaluate.models import Loader
 
-            loader = Loader(device, suite.settings.trust_remote_code)
-            if isinstance(source, Cleaned) and not source.is_kept_whole:
-                scores = measure(loader.from_plan(plan_ungraft(source), chat_source), suite)
-            else:
-                scores = measure(loader.from_folder(source.folder, chat_source), suite)
+            scores = measure(Loader(device, suite.settings.trust_remote_code).from_source(source, chat_source), suite)
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)
@@ -72,7 +67,7 @@ def report(arguments: Namespace) -> None:
 
     root = Path(arguments.root).expanduser().resolve()
     require_folder(root)
-    overview = overview_of(root, scan(root, None))
+    overview = overview_of(root, scan_models(root, None))
     if not overview.statuses:
         raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")
     print(write_report(overview, plots(overview)))

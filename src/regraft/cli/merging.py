@@ -1,4 +1,4 @@
-"""merge, schedule, status and clean: the commands that work on a run's folder."""
+"""merge, tune, schedule, status and clean: the commands that work on a run's folder."""
 
 import json
 import logging
@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from regraft.cli.flows import run_flow
-from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
+from regraft.cli.layers import absolute_root, checked_config, file_layer, flag_layer
+from regraft.cli.parser import given
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.terminal import print_table
 from regraft.cli.variables import merge_variables, switch, variable
 from regraft.config import (
-    Layer,
     MergeConfig,
-    assignment,
     load_merge_config,
-    merge_layer,
     overlay,
     section,
     validated,
@@ -27,8 +25,6 @@ from regraft.config import (
 )
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.formatting import counted, few, size_text
-from regraft.graft.sources import ResidualSource
-from regraft.layouts.discovery import can_export
 from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
@@ -38,43 +34,18 @@ from regraft.rundir.classify import State
 from regraft.rundir.scan import CheckpointStatus, scan
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.staging import remove_stale_staging_files
+from regraft.rundir.tuned import TunedStatus
 from regraft.rundir.uploads import Receipt, Uploads
 from regraft.storage import require_folder
 
 log = logging.getLogger(__name__)
 
 
-def _flags(arguments: Namespace) -> Layer:
-    named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
-    named |= section("publish", **given(arguments, "release"))
-    return reduce(overlay, [*map(assignment, arguments.assignments), named])
-
-
-def _from_file(arguments: Namespace) -> Layer:
-    return merge_layer(Path(arguments.config)) if arguments.config else {}
-
-
-def _root(name: str) -> Path:
-    return Path(os.path.abspath(Path(name).expanduser()))
-
-
-def _checked(root: Path, layers: list[Layer]) -> MergeConfig:
-    """Wrong usage shows before a server is started."""
-    config = load_merge_config(root, layers)
-    if config.model.grafts or not can_export(root):
-        ResidualSource.check_names(
-            config.model.residual, config.model.base, config.model.instruct, config.graft.options()
-        )
-    if suite := config.suite(root):
-        suite.check(config.model, config.graft)
-    return config
-
-
 def merge(arguments: Namespace) -> None:
     if not (name := arguments.root or variable("ROOT")):
         raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
-    root, flags = _root(name), _flags(arguments)
-    config = _checked(root, [_from_file(arguments), merge_variables(flags), flags])
+    root, flags = absolute_root(name), flag_layer(arguments)
+    config = checked_config(root, [file_layer(arguments), merge_variables(flags), flags])
     watch = bool(arguments.watch if arguments.watch is not None else switch("WATCH"))
     cleanup = arguments.cleanup if arguments.cleanup is not None else switch("CLEANUP")
     if not watch:
@@ -84,6 +55,20 @@ def merge(arguments: Namespace) -> None:
     redo_final = bool(arguments.redo_final)
     run_flow(
         "merge", root, arguments, root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=redo_final
+    )
+
+
+def tune(arguments: Namespace) -> None:
+    root = absolute_root(arguments.root)
+    require_folder(root)
+    own = section("evaluate", **given(arguments, "domain", "general", "questions", "quick"))
+    own["tune"] = given(arguments, "trials", "minutes", "metric")
+    run_flow(
+        "tune",
+        root,
+        arguments,
+        root=str(root),
+        config=checked_config(root, [file_layer(arguments), flag_layer(arguments), own]),
     )
 
 
@@ -99,14 +84,14 @@ def schedule(arguments: Namespace) -> None:
         ]
         print_table([["ROOT", "WHEN", "STATE", "--CLEANUP"], *sorted(rows)] if rows else [["no ROOT has a schedule"]])
         return
-    root = _root(arguments.root)
+    root = absolute_root(arguments.root)
     if arguments.remove:
         schedules.remove(str(root))
         print(f"{schedules.SCHEDULED} no longer merges {root}")
         return
-    layers = [_from_file(arguments), _flags(arguments)]
+    layers = [file_layer(arguments), flag_layer(arguments)]
     require_folder(root)
-    _checked(root, layers)
+    checked_config(root, layers)
     # Only what was given, so that each run takes the rest from what ROOT remembers on its day.
     config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
     parameters = {"root": str(root), "cleanup": arguments.cleanup}
@@ -122,9 +107,9 @@ def _suite_key(config: MergeConfig, root: Path) -> str | None:
 
 
 def _planned(arguments: Namespace) -> tuple[Path, GraftSpec | None, MergeConfig, CleanupPlan]:
-    root = _root(arguments.root)
+    root = absolute_root(arguments.root)
     require_folder(root)
-    config = with_cleanup(load_merge_config(root, [_from_file(arguments), _flags(arguments)]), True)
+    config = with_cleanup(load_merge_config(root, [file_layer(arguments), flag_layer(arguments)]), True)
     spec = GraftSpec.offline(config.model, config.graft, _suite_key(config, root)) if config.model.grafts else None
     assert config.retention
     return root, spec, config, plan_for(root, scan(root, spec), spec, config.retention)
@@ -184,6 +169,22 @@ def _undo_note(status: CheckpointStatus) -> str | None:
     return f"its undo needs a copy of {few(gone)}, which is not there" if gone else None
 
 
+def _tuned_facts(tuned: TunedStatus, uploads: Uploads) -> dict[str, Any]:
+    return {
+        "state": tuned.label,
+        "detail": tuned.detail,
+        **(tuned.tuning.trials[tuned.tuning.winner].mix._asdict() if tuned.tuning else {}),
+        "published": _place(uploads.published(tuned)),
+        "scores": {name: each.value for name, each in tuned.scores.metrics.items()} if tuned.scores else {},
+    }
+
+
+def _tuned_note(tuned: TunedStatus) -> str:
+    mix = str(tuned.tuning.trials[tuned.tuning.winner].mix) if tuned.tuning else ""
+    state = "awaits the gate" if tuned.awaits_scores else tuned.label
+    return f"{tuned.name}: {'; '.join(filter(None, (state, mix, tuned.detail)))}"
+
+
 def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | None) -> None:
     rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "UNDO", "FREES", "CLEAN-UP"]]
     uploads, notes = Uploads(root), []
@@ -198,6 +199,8 @@ def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | No
         rows.append([status.name, status.label, *sizes, _fate(decision)])
     if plan.items:
         print_table(rows)
+    if plan.around.tuned:
+        notes.append(_tuned_note(plan.around.tuned))
     if retention and plan.rounds_fp32(retention):
         notes.append(FP32_GOES)
     for note in notes:
@@ -211,7 +214,10 @@ def status(arguments: Namespace) -> None:
     if arguments.json:
         uploads = Uploads(root)
         checkpoints = [_facts(status, decision, uploads) for status, decision in plan.items]
-        print(json.dumps({"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}, indent=2))
+        facts = {"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}
+        if plan.around.tuned:
+            facts["tuned"] = _tuned_facts(plan.around.tuned, uploads)
+        print(json.dumps(facts, indent=2))
     else:
         _print_plan(root, plan, config.retention)
 

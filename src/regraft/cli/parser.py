@@ -11,6 +11,7 @@ from typing import Any
 
 _DESCRIPTION = "Keep training a base model, and graft the instruction residual onto every checkpoint."
 _EPILOG = "Exit status: 0 done, 1 something failed, 2 wrong usage or config, 3 unfinished."
+_KERNELS_DEVICE = "compute with torch on this device (cpu, cuda:0), not with the fused kernel"
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _release_option(merge)
     _verbose_option(merge)
     _merge_options(merge)
+
+    _tune_options(command("tune", "merging:tune", "search ROOT for its best blend, and write it to ROOT/tuned"))
+    _chat_options(command("chat", "chatting:chat", "talk to a model, or to several side by side"))
 
     graft = command("graft", "engine:graft", "graft one checkpoint, or the mean of several, without Prefect")
     graft.add_argument("checkpoints", metavar="CKPT", nargs="+", help="a folder or a hub id")
@@ -180,15 +184,46 @@ def _ungraft_options(parser: ArgumentParser) -> None:
 def _evaluate_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", metavar="MODEL", nargs="+", help="a folder or a hub id")
-    add("--domain", metavar="FILE", help="held-out domain text")
-    add("--general", metavar="FILE", help="general text, in place of the built-in")
-    add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
+    _test_options(parser)
     add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
     add("--device", help="default: a GPU that nothing uses, else the CPU")
     add("--config", metavar="FILE", help="a config, for its `evaluate` section and its validation data")
     _assignments(parser, "evaluate.max_new_tokens=128")
-    _switch(parser, "--quick", "a few seconds a model, with wide intervals")
     _switch(parser, "--json", "print JSON, with sample replies")
+
+
+def _test_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--domain", metavar="FILE", help="held-out domain text")
+    add("--general", metavar="FILE", help="general text, in place of the built-in")
+    add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
+    _switch(parser, "--quick", "a few seconds a model, with wide intervals")
+
+
+def _tune_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("root", metavar="ROOT")
+    add("--trials", type=int, metavar="N", help="score at most this many blends (default 12)")
+    add("--minutes", type=float, metavar="M", help="or as many as fit in this time")
+    add("--metric", metavar="NAME", help="what the winner is best at (default domain_loss)")
+    _test_options(parser)
+    _graft_options(parser)
+    _root_settings(parser)
+    _release_option(parser)
+    _verbose_option(parser)
+
+
+def _chat_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, or a ROOT, which stands for its best model")
+    add("-p", "--prompt", help="answer this one prompt, and end")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default 0: always the likeliest token")
+    add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
+    _switch(parser, "--trust-remote-code", "run the model's own code")
+    _switch(parser, "--average", "graft the mean of the checkpoints, as `regraft graft` does, not each by itself")
+    _graft_options(parser, device="where the models run; default: a GPU that nothing uses, else the CPU")
 
 
 def _root_settings(parser: ArgumentParser) -> None:
@@ -231,7 +266,7 @@ def _plus_options(parser: ArgumentParser, summary: str) -> None:
         parser.add_argument(f"--plus-{kind}", dest="plus", action="append", type=parse_one, metavar=name, help=text)
 
 
-def _graft_options(parser: ArgumentParser) -> None:
+def _graft_options(parser: ArgumentParser, device: str = _KERNELS_DEVICE) -> None:
     add = parser.add_argument
     add("--residual", metavar="DIR", help="a stored residual: a folder or a hub id")
     add("--base", metavar="B", help="the base model; beside --residual, only a blend reads its weights")
@@ -253,12 +288,12 @@ def _graft_options(parser: ArgumentParser) -> None:
     _switch(parser, "--allow-partial", "graft even if weight matrices get no residual, or the residual has more")
     add("--rope", choices=["checkpoint", "instruct"], help="whose position settings to write (default checkpoint)")
     add("--special-token-rows", choices=["graft", "instruct"], help="graft these rows (default), or take I's")
-    _shared_engine_options(parser)
+    _shared_engine_options(parser, device)
 
 
-def _shared_engine_options(parser: ArgumentParser) -> None:
+def _shared_engine_options(parser: ArgumentParser, device: str = _KERNELS_DEVICE) -> None:
     _switch(parser, "--allow-unrelated", "go on even if the inputs' values say that they do not belong together")
-    parser.add_argument("--device", help="compute with torch on this device (cpu, cuda:0), not with the fused kernel")
+    parser.add_argument("--device", help=device)
 
 
 def given(arguments: Namespace, *names: str) -> dict[str, Any]:

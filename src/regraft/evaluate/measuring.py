@@ -12,8 +12,8 @@ from regraft import hub
 from regraft.errors import InputError
 from regraft.evaluate import intervals
 from regraft.evaluate.models import Candidate
-from regraft.evaluate.prompts import PROMPTS, says
-from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite
+from regraft.evaluate.prompts import KINDS, PROMPTS, says
+from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite, Half, half_of
 from regraft.rundir.run_file import read_run_settings
 from regraft.rundir.scores import Measure, Measurements, Sample
 from regraft.training.dataset import collate, load_sets
@@ -29,15 +29,15 @@ _FEW_SEQUENCES, _STRETCH = 8, 16  # So few give no interval, so stretches of the
 
 
 @torch.no_grad()
-def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True) -> Measurements:
+def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True, half: Half | None = None) -> Measurements:
     """A model with no chat template, of its own or borrowed, gets only the losses."""
-    scores = Measurements(metrics={name: _loss(candidate, suite, sources) for name, sources in suite.texts.items()})
-    chatting = getattr(candidate.tokenizer, "borrowed", candidate.tokenizer)
+    losses = {name: _loss(candidate, suite, sources, half) for name, sources in suite.texts.items()}
+    scores, chatting = Measurements(metrics=losses), candidate.chat_tokenizer
     if chatting.chat_template:
         limit = QUICK_EXAMPLES if suite.settings.quick else None
-        prompts, questions = PROMPTS[:limit], suite.questions()[:limit]
+        prompts, questions = half_of(PROMPTS, half, KINDS)[:limit], half_of(suite.questions(), half)[:limit]
         texts = [each.text for each in prompts] + [each.text for each in questions]
-        replies, stops = _replies(candidate.model, chatting, texts, suite)
+        replies, stops = _replies(candidate, texts, suite)
         followed = [
             Sample(prompt=each.text, reply=reply, passed=each.is_followed_by(reply))
             for each, reply in zip(prompts, replies, strict=False)
@@ -57,8 +57,9 @@ def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True) -> 
     return scores
 
 
-def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) -> Measure:
+def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource], half: Half | None) -> Measure:
     rows, model = _sampled(candidate, suite, sources), candidate.model
+    rows = [_half_of_sequence(rows[0], half)] if half and len(rows) == 1 else half_of(rows, half)
     size, totals = max(_TOKENS_A_BATCH // max(len(row["input_ids"]) for row in rows), 1), []
     for start in range(0, len(rows), size):
         batch = collate(rows[start : start + size])
@@ -71,6 +72,17 @@ def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) -> 
     if not all(math.isfinite(loss) for loss, _ in totals):
         raise InputError(f"{candidate.name}: its loss is NaN or infinite. The model is broken: do not use it.")
     return intervals.mean_loss(totals, suite.settings.seed)
+
+
+def _half_of_sequence(row: dict[str, Any], half: Half) -> dict[str, Any]:
+    """With only every other stretch of its tokens scored."""
+    places = [
+        place for place, is_scored in enumerate(row["scored"] or [1] * len(row["input_ids"])) if is_scored and place
+    ]
+    if len(places) < 2:
+        raise InputError("a text of the evaluation is too short to be split in two halves. Give a longer one.")
+    chosen = set(half_of(places, half, min(_STRETCH, len(places) // 2)))
+    return {**row, "scored": [place in chosen for place in range(len(row["input_ids"]))]}
 
 
 def _sampled(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) -> list[Any]:
@@ -106,10 +118,9 @@ def _trainers_tokenizer(root: Path) -> Any:
     )
 
 
-def _replies(model: Any, tokenizer: Any, prompts: list[str], suite: EvalSuite) -> tuple[list[str], list[bool]]:
+def _replies(candidate: Candidate, prompts: list[str], suite: EvalSuite) -> tuple[list[str], list[bool]]:
     """Greedy, so that a score does not depend on luck. Also whether each stopped by itself."""
-    own = model.generation_config.eos_token_id
-    stop_ids = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+    model, tokenizer, stop_ids = candidate.model, candidate.chat_tokenizer, candidate.stop_ids
     options = {"add_generation_prompt": True, "return_dict": False, "enable_thinking": False}
     encoded = [tokenizer.apply_chat_template([{"role": "user", "content": text}], **options) for text in prompts]
     order = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))

@@ -11,6 +11,9 @@ import transformers
 from regraft.errors import InputError, UsageError
 from regraft.formatting import few
 from regraft.graft.plan import Plan
+from regraft.graft.sources import Source
+from regraft.graft.undo.cleaned import Cleaned
+from regraft.graft.undo.ungraft import plan_ungraft
 from regraft.storage import copy_synced
 from regraft.training.tokens import load_tokenizer
 from regraft.weights.compute import Computer, choose_kernel
@@ -22,6 +25,15 @@ class Candidate:
     model: Any
     tokenizer: Any  # With `borrowed`, if it has no chat template of its own.
 
+    @property
+    def chat_tokenizer(self) -> Any:
+        return getattr(self.tokenizer, "borrowed", self.tokenizer)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        own = self.model.generation_config.eos_token_id
+        return sorted({*(own if isinstance(own, list) else [own]), self.chat_tokenizer.eos_token_id} - {None})
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -30,6 +42,12 @@ class Loader:
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
+
+    def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
+        """As it is, or as it was before it was cleaned up."""
+        if isinstance(source, Cleaned) and not source.is_kept_whole:
+            return self.from_plan(plan_ungraft(source), template_from)
+        return self.from_folder(source.folder, template_from)
 
     def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:
         """With the very values that `execute` would write."""
@@ -67,4 +85,6 @@ class Loader:
         try:
             return model.to(self.device).eval()
         except (RuntimeError, AssertionError) as error:
-            raise UsageError(f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device.") from None
+            raise UsageError(
+                f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device, or --device."
+            ) from None

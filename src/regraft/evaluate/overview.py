@@ -1,12 +1,14 @@
 """What the report shows, gathered from a run's folder."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regraft.layouts.discovery import newest_complete
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import Measure, Measurements, Scores, best_of, references_of
+from regraft.rundir.scores import TUNED, Measure, Measurements, Scores, best_of, references_of
+from regraft.rundir.tuned import TunedStatus
+from regraft.rundir.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Overview:
     references: dict[str, Scores]
     best: str | None
     training_loss: dict[int, float]
+    tuning: Tuning | None = None
 
     @property
     def shown(self) -> CheckpointStatus | None:
@@ -24,24 +27,37 @@ class Overview:
         name = self.best or next(reversed(self.all_scores), None)
         return next((status for status in self.statuses if status.name == name), None)
 
+    @property
+    def shown_plain(self) -> CheckpointStatus | None:
+        """The same among the checkpoints' own grafts."""
+        plain = {name: scores for name, scores in self.all_scores.items() if name != TUNED}
+        return replace(self, all_scores=plain, best=best_of(plain)).shown
+
     def table(self) -> list[dict[str, str]]:
         rows = [
             {"model": role, "state": "reference", "scale": "", **cells(scores)}
             for role, scores in self.references.items()
         ]
         for status in self.statuses:
-            scale = f"{status.manifest.options.scale:g}" if status.manifest else ""
-            row = {"model": status.name, "state": status.label + ", best" * (status.name == self.best), "scale": scale}
+            row = {"model": status.name, "state": self._state(status), "scale": _scales(status)}
             rows.append(row | cells(status.scores or Measurements()) | {"gate": _verdict(status)})
         columns = list(dict.fromkeys(key for row in rows for key in row))
         return [{key: row.get(key, "") for key in columns} for row in rows]
+
+    def _state(self, status: CheckpointStatus) -> str:
+        parts = [status.label, "best"] if status.name == self.best else [status.label]
+        keys = {scores.measured_with for scores in self.references.values()}
+        if status.scores and keys and status.scores.measured_with not in keys:
+            parts.append("scored with other settings")
+        return ", ".join(parts)
 
 
 def overview_of(root: Path, statuses: list[CheckpointStatus]) -> Overview:
     all_scores, newest = scores_by_name(statuses), newest_complete([status.checkpoint for status in statuses])
     own = {status.checkpoint.step or 0: status.checkpoint.own_score("train_loss") for status in statuses}
     loss = (newest.scores("loss") if newest else {}) or {step: each for step, each in own.items() if each is not None}
-    return Overview(root, statuses, all_scores, references_of(root), best_of(all_scores), loss)
+    tuning = next((status.tuning for status in statuses if isinstance(status, TunedStatus)), None)
+    return Overview(root, statuses, all_scores, references_of(root), best_of(all_scores), loss, tuning)
 
 
 def cells(scores: Measurements) -> dict[str, str]:
@@ -50,6 +66,13 @@ def cells(scores: Measurements) -> dict[str, str]:
 
 def measure_text(name: str, measure: Measure) -> str:
     return str(measure) + (f", perplexity {math.exp(min(measure.value, 99)):.1f}" if name.endswith("_loss") else "")
+
+
+def _scales(status: CheckpointStatus) -> str:
+    if status.manifest is None:
+        return ""
+    options = status.manifest.options
+    return f"{options.scale:g}" + (f", domain {options.domain_scale:g}" if options.domain_scale != 1 else "")
 
 
 def _verdict(status: CheckpointStatus) -> str:

@@ -2,13 +2,15 @@
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from regraft.evaluate.overview import Overview
+from regraft.rundir.scores import higher_is_better
+from regraft.rundir.tuning import Metrics
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _MOST_LABELS = 12
@@ -20,6 +22,7 @@ def plots(overview: Overview) -> dict[str, str]:
     drawings: dict[str, Callable[[Axes, Overview], None]] = {
         "Training loss": _training_loss,
         "Domain loss against instructions followed": _trade_off,
+        "Every trial of the search, on the selection half": _trials,
         "The search for a scale": _scale_curve,
         "How far each layer moved": _movement,
     }
@@ -66,8 +69,47 @@ def _trade_off(axes: Axes, overview: Overview) -> None:
     axes.margins(x=0.15)
 
 
+def _trials(axes: Axes, overview: Overview) -> None:
+    tuning = overview.tuning
+    if not (tuning and "instructions" in tuning.instruct):
+        return
+    learned = next(
+        (name for name in (tuning.metric, "domain_loss") if name != "instructions" and name in tuning.instruct),
+        "general_loss",
+    )
+
+    def point(metrics: Metrics) -> tuple[float, float]:
+        return metrics[learned].value, metrics["instructions"].value
+
+    points, instruct = [point(trial.metrics) for trial in tuning.trials], point(tuning.instruct)
+    axes.plot(*zip(*front(points, higher_is_better(learned)), strict=True), color=_GREY, linewidth=1, label="the front")
+    axes.axhline(tuning.keep * instruct[1], color=_GREY, linestyle=":", label=f"{tuning.keep:.0%} of instruct's")
+    qualifies = [trial.kept >= tuning.keep and not trial.gate_failures for trial in tuning.trials]
+    for label, colour, wanted in (("keeps enough", _BLUE, True), ("does not", _RED, False)):
+        if chosen := [each for each, found in zip(points, qualifies, strict=True) if found == wanted]:
+            axes.plot(*zip(*chosen, strict=True), "o", markersize=4, color=colour, label=label, zorder=3)
+    axes.scatter(*points[tuning.winner], s=220, marker="*", color=_ORANGE, label="the winner", zorder=2)
+    axes.scatter(*instruct, marker="s", color=_GREY)
+    labels = {instruct: "instruct"} | {each: str(number) for number, each in enumerate(points, 1)}
+    for place, label in (labels | {points[0]: "1, plain"}).items():
+        axes.annotate(label, place, xytext=(4, 4), textcoords="offset points", fontsize=7)
+    better = "higher" if higher_is_better(learned) else "lower"
+    axes.set(xlabel=f"{learned} ({better} is better)", ylabel="instructions followed")
+    axes.margins(0.12)
+    axes.legend(frameon=False, fontsize=7)
+
+
+def front(points: Sequence[tuple[float, float]], wants_high_x: bool) -> list[tuple[float, float]]:
+    """Those that no other beats on both axes, from the best x on."""
+    found: list[tuple[float, float]] = []
+    for x, y in sorted(points, key=lambda each: (-each[0] if wants_high_x else each[0], -each[1])):
+        if not found or y > found[-1][1]:
+            found.append((x, y))
+    return found
+
+
 def _scale_curve(axes: Axes, overview: Overview) -> None:
-    status = overview.shown
+    status = overview.shown_plain
     if not (status and status.manifest and (curve := status.manifest.report.scale_curve)):
         return
     scales, loss = [each["scale"] for each in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
@@ -83,7 +125,7 @@ def _scale_curve(axes: Axes, overview: Overview) -> None:
 
 
 def _movement(axes: Axes, overview: Overview) -> None:
-    status = overview.shown
+    status = overview.shown_plain
     if not (status and status.scores and status.scores.movement):
         return
     for cause, layers in status.scores.movement.items():

@@ -142,3 +142,4 @@ def _prompt(wording: str, check: Check, filling: str) -> Prompt:
 PROMPTS = [
     _prompt(wording, check, fillings.split("|")[turn]) for turn in range(6) for wording, check, fillings in _KINDS
 ]
+KINDS = len(_KINDS)

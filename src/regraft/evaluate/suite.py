@@ -1,10 +1,11 @@
 """What models are scored on. Imports nothing heavy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
@@ -18,6 +19,15 @@ QUICK_EXAMPLES = 20
 _QUICK = {"max_tokens": 1024, "max_new_tokens": 32}
 _GENERAL_TEXT = Path(__file__).with_name("general.txt")
 _RECORDS_CHECKED = 10_000
+
+
+Half = Literal["selection", "reporting"]
+Item = TypeVar("Item")
+
+
+def half_of(items: Sequence[Item], half: Half | None, run: int = 1) -> list[Item]:
+    """The two halves take turns, with `run` items each time."""
+    return [each for place, each in enumerate(items) if half is None or place // run % 2 == (half == "reporting")]
 
 
 class Question(NamedTuple):
@@ -45,6 +55,11 @@ class EvalSuite:
         domain = self.settings.domain or (self.data.validation if self.data else [])
         holds_out = self.data and self.data.validation_fraction and self.root
         return ({"domain_loss": domain} if domain or holds_out else {}) | texts
+
+    @property
+    def metrics(self) -> list[str]:
+        """But for the harness's."""
+        return [*self.texts, "instructions", "stops", *(["questions"] if self.questions() else [])]
 
     @property
     def fields(self) -> DataSettings:
@@ -93,19 +108,23 @@ class EvalSuite:
                     raise InputError(f"{record.place}: {record.problem}.")
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
-        known = [*self.texts, "instructions", "stops", *["questions"] * bool(self.questions())]
+        known = self.metrics
         named = [self.ranked_by, *(name for limits in (gate.model_dump().values() if gate else ()) for name in limits)]
         named += [graft.search.metric, *graft.search.keeping] if graft and graft.scale == "auto" else []
         for name in named:
             if name not in known and not (settings.tasks and "/" in name):
-                raise UsageError(
-                    f"the metric {name} is not measured here; {', '.join(known)} are. "
-                    "domain_loss needs evaluate.domain or validation data, and questions needs evaluate.questions."
-                )
+                raise unknown_metric(name, known)
         if gate and (gate.min_of_instruct or gate.max_of_instruct) and model and not (model.instruct or model.base):
             raise UsageError(
                 "evaluate.gate compares with the instruct model. Name it, or its base, beside the residual."
             )
+
+
+def unknown_metric(name: str, known: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"the metric {name} is not measured here; {', '.join(known)} are. "
+        "domain_loss needs evaluate.domain or validation data, and questions needs evaluate.questions."
+    )
 
 
 def _question(place: str, row: Any) -> Question:

@@ -1,12 +1,10 @@
-"""Whether a graft passes the gate, and which scale wins. Both are pure."""
+"""Whether a graft passes the gate. It is pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from regraft.evaluate.settings import Gate
-from regraft.graft.settings import SearchSettings
-from regraft.rundir.scores import Measure, higher_is_better
+from regraft.rundir.scores import Measure
 
-Point = dict[str, float]  # A `scale`, and each metric's value at it.
 _ONLY_IF_BROKEN = Gate(min_of_instruct={"instructions": 0.5, "stops": 0.25}, max_of_instruct={"general_loss": 1.5})
 
 
@@ -24,15 +22,3 @@ def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: M
                 origin = f" ({number:g} times the instruct model's)" * is_relative
                 failures.append(f"{name} is {value:.3f}, {'below' if is_minimum else 'above'} {limit:.3f}{origin}")
     return failures
-
-
-def winning_scale(curve: Sequence[Point], search: SearchSettings) -> float:
-    """The best `metric` among the scales that keep enough. If none does, the one that comes closest."""
-
-    def kept(point: Point) -> float:
-        highest = {name: max(each.get(name, 0) for each in curve) for name in search.keeping}
-        return min((point[name] / best for name, best in highest.items() if best > 0), default=1.0)
-
-    sign = 1 if higher_is_better(search.metric) else -1
-    ranks = [(min(kept(each), search.keep), sign * each[search.metric], -abs(each["scale"] - 1)) for each in curve]
-    return curve[ranks.index(max(ranks))]["scale"]

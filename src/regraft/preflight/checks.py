@@ -71,6 +71,8 @@ def run_preflight(request: PreflightRequest) -> Report:
     if request.suite and leads:
         with check("evaluate"):
             request.suite.check(job.model, request.graft)
+            if request.tune:
+                request.tune.check(request.suite, job.model)
     _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
@@ -135,7 +137,7 @@ def _predict_disk(
     if is_fp32 and undo == "rounded":
         report.findings.append(Finding("ok", "undo", f"{FP32_GOES}."))
     report.findings += predictions.check_disk(
-        request.job, one, graft, record, saves, request.retention, report.predicted
+        request.job, one, graft, record, saves, request.retention, report.predicted, tunes=request.tune is not None
     )
     peak = report.predicted["peak_disk_bytes"]
     report.findings += predictions.check_disk_threshold(peak, request.settings.min_free_disk_gb)

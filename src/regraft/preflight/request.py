@@ -8,6 +8,7 @@ from regraft.launch.job import Job
 from regraft.preflight.settings import PreflightSettings
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
+from regraft.tune.settings import TuneSettings
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,4 @@ class PreflightRequest:
     restart: bool = False
     suite: EvalSuite | None = None
     publish: PublishSettings = field(default_factory=PublishSettings)
+    tune: TuneSettings | None = None

@@ -16,9 +16,9 @@ from regraft.publish.records import Record, read_record
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, inside
 from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
-from regraft.rundir.markers import lock_in
+from regraft.rundir.markers import Markers, lock_in
 from regraft.rundir.scan import CheckpointStatus
-from regraft.rundir.scores import content_key, higher_is_better, references_of
+from regraft.rundir.scores import TUNED, content_key, higher_is_better, references_of
 from regraft.rundir.uploads import Receipt, Uploads
 
 LOCK = "publishing"
@@ -113,7 +113,8 @@ def _beats_earlier_winner(store: Store, root: Path, status: CheckpointStatus) ->
     earlier = read_record(store, BEST, Best)
     if not (earlier and status.scores) or earlier.metric != status.scores.ranked_by:
         return True
-    if any(each.name == earlier.name for each in find_checkpoints(root)):
+    is_ours = earlier.name == TUNED and Markers(root).keys(TUNED, "published")
+    if is_ours or any(each.name == earlier.name for each in find_checkpoints(root)):
         return True
     gain = status.scores.metrics[earlier.metric].value - earlier.value
     return gain >= 0 if higher_is_better(earlier.metric) else gain <= 0

@@ -12,7 +12,8 @@ from regraft.publish.backup import COPY
 from regraft.publish.store import inside
 from regraft.publish.transfer import reaching
 from regraft.rundir.markers import Markers, MarkKind
-from regraft.rundir.scan import CheckpointStatus, scan
+from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.tuned import scan_models
 from regraft.rundir.uploads import Receipt, Uploads, undo_files
 
 _KINDS: tuple[MarkKind, ...] = ("published", "backed-up", "undo-backed-up")
@@ -36,7 +37,7 @@ def audit_receipts(root: Path) -> None:
     """Forget each receipt whose files are missing there, or of another size. It takes one listing a destination."""
     uploads = Uploads(root)
     with explaining_os_errors(root):
-        statuses = scan(root, None) if has_receipts(root) else []
+        statuses = scan_models(root, None) if has_receipts(root) else []
         claims = [claim for status in statuses for claim in _claims(status, uploads)]
     for url, group in groupby(sorted(claims, key=lambda claim: claim.receipt.url), lambda claim: claim.receipt.url):
         with reaching(url) as store:

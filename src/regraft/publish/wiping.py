@@ -15,6 +15,7 @@ from regraft.publish.settings import PublishSettings
 from regraft.publish.transfer import is_intact, reaching
 from regraft.rundir.markers import Markers, MarkKind
 from regraft.rundir.scan import scan
+from regraft.rundir.tuned import scan_models
 from regraft.rundir.uploads import Receipt, Uploads, files_key
 
 POD_VOLUME = Path("/workspace")
@@ -97,7 +98,7 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
     """The files of each published graft, backed-up checkpoint and undo record whose copy is still whole."""
     root, uploads = sender.root, Uploads(sender.root)
     copied: set[Path] = set()
-    for entry in scan(root, None):
+    for entry in scan_models(root, None):
         receipt = uploads.published(entry)
         if receipt and entry.manifest and survives(receipt.url, sender.settings) and entry.graft / MANIFEST in at_stake:
             if not has_intact_copy(entry, receipt):

@@ -9,7 +9,7 @@ from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import Own, Surroundings
 from regraft.rundir.classify import State
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import best_of, higher_is_better
+from regraft.rundir.scores import TUNED, best_of, higher_is_better
 
 NOT_GRAFTED = "it has no graft that is done"
 
@@ -28,6 +28,7 @@ def records_of(
         is_half_pruned = status.state is State.PRUNED and bool(status.facts.pruning)
         has_graft = is_half_pruned or status.state in (State.GRAFTED, State.FINAL)
         link = "ROOT/best" if name == best else around.linked_grafts.get(name)
+        is_second = name == best and bool(around.tuned) and name not in around.linked_grafts
         records.append(
             Record(
                 name=name,
@@ -38,7 +39,7 @@ def records_of(
                 protected=protected.get(name) or _before_the_gate(status, settings),
                 held=(f"{around.linked[name]} links to it" if name in around.linked else None)
                 or why_held(status, settings, grafts_nothing),
-                graft_held=link and f"{link} names it",
+                graft_held="it is the best plain graft" if is_second else link and f"{link} names it",
                 graft_was_pruned=status.state is State.PRUNED and not status.remnants,
                 source_half_gone=bool(status.remnants),
                 graft_half_gone=is_half_pruned,
@@ -57,6 +58,12 @@ def protections(around: Surroundings, settings: RetentionSettings) -> dict[str, 
         fix = "retention.allow_unpublished allows deleting it"
         reasons |= dict.fromkeys(around.ahead_of_backup, f"it is newer than the backup; {fix}")
         reasons |= dict.fromkeys(around.unpublished, f"its graft is not published yet; {fix}")
+        if around.tuned and TUNED in around.unpublished:
+            reasons |= dict.fromkeys(
+                around.tuned.sources, f"ROOT/{TUNED} is made from it, and not published yet; {fix}"
+            )
+    if around.tuned and (gated := _before_the_gate(around.tuned, settings, f"ROOT/{TUNED} is made from it, and")):
+        reasons |= dict.fromkeys(around.tuned.sources, gated)
     if around.successor is None:
         return dict.fromkeys(around.own, "the run has no complete checkpoint with finite weights")
     names, written = list(around.own), around.own[around.successor].written_ns
@@ -108,9 +115,8 @@ def _score(status: CheckpointStatus, own: Own, metric: str) -> float | None:
     return own.logged_score
 
 
-def _before_the_gate(status: CheckpointStatus, settings: RetentionSettings) -> str | None:
+def _before_the_gate(status: CheckpointStatus, settings: RetentionSettings, subject: str = "its graft") -> str | None:
     if settings.allow_gated or not (status.awaits_scores or (status.scores and status.scores.gate_failures)):
         return None
-    return (
-        f"its graft {'awaits' if status.awaits_scores else 'failed'} the gate; retention.allow_gated allows deleting it"
-    )
+    verdict = "awaits" if status.awaits_scores else "failed"
+    return f"{subject} {verdict} the gate; retention.allow_gated allows deleting it"

@@ -16,6 +16,7 @@ from regraft.rundir.markers import Markers
 from regraft.rundir.resuming import resume_in, successor_in
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.spec import GraftSpec
+from regraft.rundir.tuned import TunedStatus, scan_tuned
 from regraft.rundir.uploads import Uploads
 
 _LINK_DEPTH = 3  # In ROOT's other folders, which may hold a whole data set.
@@ -48,6 +49,7 @@ class Surroundings:
     inputs: frozenset[str] = frozenset()  # Those that other checkpoints are grafted with.
     ahead_of_backup: frozenset[str] = frozenset()
     unpublished: frozenset[str] = frozenset()
+    tuned: TunedStatus | None = None
     fp32_share: float = 0.0  # Of the successor's values, which stand for the run's.
     value_count: int = 0
 
@@ -67,7 +69,7 @@ def read_surroundings(
     last_written = newest_complete(sorted(candidates, key=lambda each: own[each.name].written_ns))
     trainers = filter(None, (newest, last_written))
     uploads, (linked, linked_grafts) = Uploads(root, markers), _links(root, checkpoints)
-    glance = successor.glance if successor else None
+    glance, tuned = successor.glance if successor else None, scan_tuned(root, statuses, spec)
     return Surroundings(
         own=own,
         resume=resume.name if resume else None,
@@ -78,7 +80,8 @@ def read_surroundings(
         linked_grafts=linked_grafts,
         inputs=_inputs_among(statuses, spec),
         ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(statuses, resume)),
-        unpublished=frozenset(each.name for each in uploads.unpublished(statuses)),
+        unpublished=frozenset(each.name for each in uploads.unpublished([*statuses, tuned] if tuned else statuses)),
+        tuned=tuned,
         fp32_share=glance.fp32_values / glance.values if glance else 0.0,
         value_count=glance.values if glance else 0,
     )

@@ -14,6 +14,7 @@ from regraft.rundir.markers import Markers, MarkKind, lock_in
 from regraft.rundir.resuming import resume_in
 from regraft.rundir.run_file import RUN_FILE, read_run_settings
 from regraft.rundir.scores import forget_scores
+from regraft.rundir.tuned import scan_tuned
 from regraft.storage import sync
 
 SET_ASIDE = "set-aside"
@@ -59,6 +60,9 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
     folder.mkdir(parents=True)
     if (root / RUN_FILE).exists():
         (folder / RUN_FILE).write_bytes((root / RUN_FILE).read_bytes())
+    tuned = scan_tuned(root, [], None)
+    if tuned and not {each.name for each in checkpoints}.isdisjoint(tuned.sources):
+        checkpoints = [*checkpoints, tuned.checkpoint]
     for checkpoint in checkpoints:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
             checkpoint.path.rename(folder / checkpoint.name)

@@ -49,9 +49,14 @@ def classify(facts: Facts, spec: GraftSpec | None, *, has_successor: bool = Fals
         verdict = _without_source(facts, stale or edited, edited, was_cleaned, has_successor)
     else:
         verdict = _with_source(facts, spec, stale or edited)
+    return with_scores(verdict, facts, spec.suite if spec else None)
+
+
+def with_scores(verdict: Verdict, facts: Facts, suite: str | None) -> Verdict:
+    """With no `suite`, a verdict counts whatever it was given by."""
+    graft, scores = facts.graft, facts.scores
     if graft.manifest is None or verdict.state not in (State.GRAFTED, State.FINAL):
         return verdict
-    scores, suite = facts.scores, spec.suite if spec else None
     is_judged = scores and scores.judged_with and (suite is None or fits(suite, scores.judged_with))
     if scores and is_judged and scores.model == content_key(graft.manifest):
         return replace(verdict, scores=scores, detail="; ".join(filter(None, (*scores.gate_failures, verdict.detail))))

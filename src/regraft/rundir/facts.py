@@ -54,7 +54,7 @@ class Facts:
 
 def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
     name, current = checkpoint.name, checkpoint.fingerprint()
-    graft, cleaned = _read_graft(checkpoint.path / GRAFT_FOLDER, markers), frozenset(markers.keys(name, "cleaned"))
+    graft, cleaned = read_graft(checkpoint.path / GRAFT_FOLDER, name, markers), frozenset(markers.keys(name, "cleaned"))
     is_earned = earned_key(graft.made_from, graft.record is not None) in markers.keys(name, "earned")
     deleting = unfinished_deletion(markers, "deleting", checkpoint.path, checkpoint.contents) if is_earned else ()
     graft_files = checkpoint.path.glob(f"{GRAFT_FOLDER}*/**/*") if markers.keys(name, "pruning") else ()
@@ -107,8 +107,8 @@ def read_back_key(graft: Path, manifest: Manifest) -> str:
     return f"{manifest_key(graft)}-{content_key(manifest)}"
 
 
-def _read_graft(graft: Path, markers: Markers) -> GraftFacts:
-    name, manifest = graft.parent.name, None
+def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
+    manifest = None
     record, record_flaw, edited, written = None, None, list[str](), 0
     try:
         if not (graft / MANIFEST).is_file():

@@ -1,5 +1,6 @@
 """Each checkpoint under ROOT, with its facts and its state."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,14 @@ class CheckpointStatus(Verdict):
         return self.checkpoint.path / GRAFT_FOLDER
 
     @property
+    def weights_key(self) -> str | None:
+        """The fingerprint of its weights as they were saved, if they can be read: its own, or through its record."""
+        if self.undo and self.facts.graft.record:
+            return self.facts.graft.record.checkpoint
+        is_whole = self.state is State.PRUNED and self.facts.saved and not self.facts.why_incomplete
+        return self.fingerprint if is_whole or self.state in (State.PENDING, State.GRAFTED) else None
+
+    @property
     def undo(self) -> Path | None:
         """The folder of its undo record, once that is what stands for its weights."""
         graft = self.facts.graft
@@ -79,5 +88,5 @@ def scan_one(
     return CheckpointStatus(**vars(verdict), checkpoint=checkpoint, facts=facts, has_successor=has_successor)
 
 
-def scores_by_name(statuses: list[CheckpointStatus]) -> dict[str, Scores]:
+def scores_by_name(statuses: Iterable[CheckpointStatus]) -> dict[str, Scores]:
     return {status.name: status.scores for status in statuses if status.scores}

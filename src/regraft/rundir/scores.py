@@ -13,6 +13,7 @@ from regraft.layouts.model_files import GRAFT_FOLDER, LOG_FILE
 from regraft.storage import replace_file
 
 BEST = "best"
+TUNED = "tuned"  # The folder of the search's winner, and its name among the checkpoints'.
 
 
 class Measure(BaseModel):
@@ -76,8 +77,13 @@ def expect_scores(root: Path, name: str) -> None:
 
 def forget_scores(root: Path, name: str) -> None:
     _path(root, name).unlink(missing_ok=True)
-    if (root / BEST).is_symlink() and (root / BEST).readlink() == Path(name, GRAFT_FOLDER):
+    if linked_best(root) == name:
         (root / BEST).unlink()
+
+
+def graft_path(name: str) -> Path:
+    """From ROOT."""
+    return Path(TUNED) if name == TUNED else Path(name, GRAFT_FOLDER)
 
 
 def reference_name(role: str) -> str:
@@ -89,23 +95,36 @@ def references_of(root: Path) -> dict[str, Scores]:
 
 
 def best_of(all_scores: Mapping[str, Scores]) -> str | None:
-    """Among those that passed the gate. `all_scores` are oldest first, and the later wins a tie."""
+    """Of those that passed the gate, the tuned model first. `all_scores` are oldest first; the later wins a tie."""
+    if TUNED in all_scores and not all_scores[TUNED].gate_failures:
+        return TUNED
+    all_scores = {name: scores for name, scores in all_scores.items() if name != TUNED}
     metric = next((scores.ranked_by for scores in reversed(list(all_scores.values()))), "")
     sign = 1 if higher_is_better(metric) else -1
     passed = [name for name, scores in all_scores.items() if not scores.gate_failures and metric in scores.metrics]
     return max(reversed(passed), key=lambda name: sign * all_scores[name].metrics[metric].value, default=None)
 
 
+def linked_best(root: Path) -> str | None:
+    """The name of the model that our link leads to."""
+    target = (root / BEST).readlink() if (root / BEST).is_symlink() else Path()
+    return target.parts[0] if target.parts and target == graft_path(target.parts[0]) else None
+
+
+def has_users_best(root: Path) -> bool:
+    """A `best` that is not our link stays as it is."""
+    return os.path.lexists(root / BEST) and linked_best(root) is None
+
+
 def link_best(root: Path, name: str | None) -> None:
-    """A `best` that is not our link is the user's, and stays."""
     link, draft = root / BEST, root / f".{BEST}.{os.getpid()}"
-    if os.path.lexists(link) and not (link.is_symlink() and link.readlink().parts[1:] == (GRAFT_FOLDER,)):
+    if has_users_best(root):
         return
     if name is None:
         link.unlink(missing_ok=True)
         return
     with suppress(PermissionError):  # Not every file system has symlinks.
-        draft.symlink_to(Path(name, GRAFT_FOLDER))
+        draft.symlink_to(graft_path(name))
         draft.replace(link)
 
 

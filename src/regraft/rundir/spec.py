@@ -28,6 +28,7 @@ class GraftSpec:
     inputs: dict[str, InputRecord]
     options: GraftOptions
     suite: str | None = None  # The key of today's evaluation and gate, if grafts are to be scored.
+    tuned_suite: str | None = None  # The same, where only the tuned model is to be scored.
 
     @classmethod
     def offline(cls, model: ModelSettings, graft: GraftSettings, suite: str | None = None) -> Self:

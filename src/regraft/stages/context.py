@@ -1,12 +1,14 @@
 """What every stage of one flow run is given."""
 
+import logging
 import os
 import subprocess
+import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from regraft.errors import TransientError, UsageError, explaining_os_errors
+from regraft.errors import TransientError, UsageError, explained, explaining_os_errors
 from regraft.evaluate.evaluator import Evaluator
 from regraft.evaluate.suite import EvalSuite
 from regraft.graft.settings import GraftSettings, ModelSettings
@@ -15,11 +17,17 @@ from regraft.process.pool import Nodes, Pool
 from regraft.publish.owner import RunFingerprint, Sender
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
+from regraft.rundir.run_file import write_merge_settings
 from regraft.rundir.spec import GraftSpec
 from regraft.stages.grafting import Redo
 from regraft.stages.settings import MergeSettings
+from regraft.tune.settings import TuneSettings
 
-Mode = Literal["once", "watch", "scheduled", "training"]  # The last: beside a trainer of ours, and until its end.
+# `training`: beside a trainer of ours, and until its end. `tune`: the checkpoints are only read.
+Mode = Literal["once", "watch", "scheduled", "training", "tune"]
+
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,11 @@ class RunContext:
     retention: RetentionSettings | None = None  # None: nothing is deleted.
     suite: EvalSuite | None = None  # None: nothing is scored.
     publish: PublishSettings = field(default_factory=PublishSettings)
+    tune: TuneSettings | None = None
     redo_final: bool = False
     run_fingerprint: RunFingerprint | None = None
     trainers_gpus: frozenset[str] = frozenset()
+    training_failed: threading.Event = field(default_factory=threading.Event)
     pool: Pool = field(default_factory=Pool)
     residual_source: ResidualSource | None = None  # None in a run that grafts nothing.
     suite_key: str | None = None
@@ -47,9 +57,16 @@ class RunContext:
         source = self.model.locate(self.graft, may_export)
         if self.suite:
             self.suite.check(self.model, self.graft)
+        if self.suite and self.tune:
+            self.tune.check(self.suite, self.model)
         if self.merge.python_bin:
             _check_interpreter(self.merge.python_bin)
         return replace(self, residual_source=source, suite_key=self.suite.verdict_key() if self.suite else None)
+
+    @property
+    def tends_checkpoints(self) -> bool:
+        """Whether it answers for each one's graft."""
+        return self.mode != "tune"
 
     @property
     def sender(self) -> Sender:
@@ -73,7 +90,15 @@ class RunContext:
             for source in self.residual_source.by_role().values():
                 if not os.listdir(source.folder):  # As a mount point is, while its share is down.
                     raise TransientError(f"{source.folder}: has become empty. Is its disk still mounted?")
-            return GraftSpec(self.residual_source.records(), self.graft.options(), self.suite_key)
+            suite = self.suite_key if self.tends_checkpoints else None
+            return GraftSpec(self.residual_source.records(), self.graft.options(), suite, self.suite_key)
+
+    def remember_inputs(self) -> None:
+        try:
+            if self.mode != "training":  # A run has its own file.
+                write_merge_settings(self.root, self.model, self.graft)
+        except OSError as error:
+            log.warning("a later command must name the inputs again: %s", explained(error, self.root))
 
 
 def _check_interpreter(python: str) -> None:

@@ -7,12 +7,11 @@ from functools import partial
 from regraft.errors import InputError, explaining_os_errors
 from regraft.evaluate.evaluator import Evaluator
 from regraft.evaluate.overview import cells
-from regraft.layouts.checkpoint import Checkpoint
 from regraft.process.pool import Progress
 from regraft.retention.settings import RetentionSettings
-from regraft.rundir.scan import scan, scores_by_name
-from regraft.rundir.scores import Scores, best_of, link_best
+from regraft.rundir.scores import Scores
 from regraft.rundir.spec import GraftSpec
+from regraft.rundir.tuned import relink_best
 from regraft.stages.context import RunContext
 from regraft.stages.stage import Action, Done, Snapshot, Stage
 
@@ -25,15 +24,14 @@ class Evaluate(Stage):
     unfinished = "is not scored yet"
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
-        for status in snapshot.checkpoints.values() if snapshot.context.suite_key else ():
+        for status in snapshot.models if snapshot.context.suite_key else ():
             if status.awaits_scores:
                 yield Action(self, status.name, status, status.facts.graft.written_ns)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
         evaluator = context.evaluator
         assert evaluator
-        assert action.status
-        call = partial(_score, evaluator, action.status.checkpoint.reload(), context.read_spec())
+        call = partial(_score, evaluator, action.name, context.read_spec())
         scores = context.pool.call(action.name, call)
         if scores.judged_with != context.suite_key:
             raise InputError(f"{action.name}: the evaluation's data changed during the run. Run it again.")
@@ -48,8 +46,8 @@ class Evaluate(Stage):
         return not retention.allow_gated
 
 
-def _score(evaluator: Evaluator, checkpoint: Checkpoint, spec: GraftSpec | None) -> Scores:
-    scores = evaluator.evaluate(checkpoint)
+def _score(evaluator: Evaluator, name: str, spec: GraftSpec | None) -> Scores:
+    scores = evaluator.evaluate(name)
     with explaining_os_errors(evaluator.root):
-        link_best(evaluator.root, best_of(scores_by_name(scan(evaluator.root, spec))))
+        relink_best(evaluator.root, spec)
     return scores

@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from regraft.errors import RegraftError, TransientError, explained
+from regraft.errors import RegraftError, TransientError
 from regraft.hardware.gpus import reset_idle_gpus
 from regraft.layouts.model_files import ADAPTER_CONFIG
 from regraft.layouts.registry import open_model
 from regraft.process.pool import Progress
-from regraft.rundir.run_file import write_merge_settings
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.staging import remove_stale_staging_files
 from regraft.stages import grafting
@@ -36,11 +35,7 @@ class Graft(Stage):
 
     def begin(self, context: RunContext) -> None:
         remove_stale_staging_files(context.root)
-        try:
-            if context.mode != "training":  # A run has its own file.
-                write_merge_settings(context.root, context.model, context.graft)
-        except OSError as error:
-            log.warning("a later command must name the inputs again: %s", explained(error, context.root))
+        context.remember_inputs()
 
     def look(self, snapshot: Snapshot) -> dict[str, int]:
         """Each graft's size."""

@@ -27,9 +27,10 @@ from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers, lock_in
 from regraft.rundir.resuming import prove_finite
 from regraft.rundir.scan import CheckpointStatus, scan_one
-from regraft.rundir.scores import expect_scores
+from regraft.rundir.scores import expect_scores, graft_path
 from regraft.rundir.spec import GraftSpec
 from regraft.storage import drop_from_cache, owning, sync, unused_sibling
+from regraft.tune.trials import search_scale
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import NotFiniteError, choose_kernel
 
@@ -76,10 +77,9 @@ def graft_in_place(
             plan = plan_graft(source, residual_source, spec.options)
         if evaluator:
             expect_scores(root, checkpoint.name)
-        if (
-            evaluator and settings.scale == "auto"
-        ):  # Its faults may lie in the evaluation's data, so none is remembered.
-            scale, curve = evaluator.search(source, spec.options, settings.search)
+        if evaluator and settings.scale == "auto":
+            # Its faults may lie in the evaluation's data, so none is remembered.
+            scale, curve = search_scale(evaluator, source, spec.options, settings.search)
             plan = plan_graft(source, residual_source, replace(spec.options, scale=scale))
             plan.report.scale_curve = curve
         with remembering():
@@ -165,19 +165,19 @@ def _make_way(status: CheckpointStatus, new: Path, manifest: Manifest) -> None:
     log.warning("%s: what was there is now in %s", out, aside.name)
 
 
-def read_back(checkpoint: Checkpoint, progress: Progress | None = None) -> None:
+def read_back(root: Path, name: str, progress: Progress | None = None) -> None:
     """A graft that fails is marked, and so is made again."""
-    root, graft = checkpoint.path.parent, checkpoint.path / GRAFT_FOLDER
-    with explaining_os_errors(graft), lock_in(root, checkpoint.name, checkpoint.path, wait=True):
-        markers = Markers(root, checkpoint.name)
-        if markers.keys(checkpoint.name, "pruned") and not (graft / MANIFEST).exists():
+    graft = root / graft_path(name)
+    with explaining_os_errors(graft), lock_in(root, name, root / name, wait=True):
+        markers = Markers(root, name)
+        if markers.keys(name, "pruned") and not (graft / MANIFEST).exists():
             return  # Another process's retention got here first.
         try:
             manifest = verify_unedited(graft, progress)
         except DamagedOutputError:
-            markers.mark(checkpoint.name, "damaged", manifest_key(graft))
+            markers.mark(name, "damaged", manifest_key(graft))
             raise
-        markers.mark(checkpoint.name, "read-back", read_back_key(graft, manifest))
+        markers.mark(name, "read-back", read_back_key(graft, manifest))
 
 
 def drop_caches(checkpoint: Checkpoint, residual_source: ResidualSource) -> None:

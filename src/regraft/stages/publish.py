@@ -29,7 +29,7 @@ class Publish(Stage):
 
     def look(self, snapshot: Snapshot) -> dict[str, CheckpointStatus]:
         context = snapshot.context
-        unpublished = Uploads(context.root).unpublished([*snapshot.checkpoints.values()]) if context.publish.to else []
+        unpublished = Uploads(context.root).unpublished([*snapshot.models]) if context.publish.to else []
         return {status.name: status for status in unpublished}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:

@@ -16,6 +16,7 @@ from regraft.rundir.claim import was_set_aside
 from regraft.rundir.classify import State
 from regraft.rundir.markers import WATCH_LOCK, Markers, lock_in
 from regraft.rundir.scan import scan, scan_one
+from regraft.rundir.tuned import scan_tuned
 from regraft.stages.context import RunContext
 from regraft.stages.graph import Graph
 from regraft.stages.other_trainer import may_be_running, rotation_warning, sign_of_life
@@ -38,7 +39,9 @@ def room_in(context: RunContext, beside_trainer: bool) -> int:
 def uploads_left(context: RunContext, stages: Sequence[Stage]) -> list[str]:
     """The inputs need not be resolved, since it is asked however the run has ended."""
     spec = context.read_spec()
-    snapshot = Snapshot(context, spec, {status.name: status for status in scan(context.root, spec)})
+    statuses = scan(context.root, spec)
+    tuned = scan_tuned(context.root, statuses, spec)
+    snapshot = Snapshot(context, spec, {status.name: status for status in statuses}, tuned=tuned)
     uploading = [stage for stage in stages if stage.slot == "network"]
     snapshot = replace(snapshot, found={stage.name: stage.look(snapshot) for stage in uploading})
     return [action.subject for stage in uploading for action in stage.todo(snapshot) if action.status]
@@ -135,12 +138,15 @@ class Scanner(ExitStack):
             raise TransientError(f"{root}: is no longer there. Is its disk still mounted?")
         spec = context.read_spec()
         checkpoints = {status.name: status for status in scan(root, spec)}
+        tuned = scan_tuned(root, [*checkpoints.values()], spec)
         due = {name for name, each in checkpoints.items() if context.redo.wants(each) or each.awaits_scores}
+        if tuned and tuned.awaits_scores:
+            due.add(tuned.name)
         awaited, known = before.awaited | (due if spec else set()), {**before.vanished, **before.checkpoints}
         if gone := awaited & known.keys() - checkpoints.keys():
             gone -= Markers(root).names("cleaned")
         vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
-        snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished)
+        snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
         self._snapshot = replace(
             snapshot, found=found, is_short_of_last_step=bool(newest and newest.is_end_of_run is False)

@@ -58,11 +58,11 @@ def schedule(
 ) -> Decision:
     """`resting` are those of `running` that wait to retry, and so hold no slot."""
     turn = _Turn(graph, snapshot, outcomes, now, list(running), resting)
-    short_of_room, last = [], []
+    short_of_room, last = list[Action](), list[Action]()
     for stage in reversed(graph):  # Finishing a checkpoint, and freeing its space, comes before starting the next.
         for action in turn.ready(stage):
             if action.last:
-                last.append(action)
+                last.insert(0, action)
             elif turn.has_room(action):
                 turn.start(action)
             else:
@@ -74,7 +74,8 @@ def schedule(
             turn.start(action)
     for action in last:
         may_get_more = snapshot.is_watching or not snapshot.is_whole or turn.decision.wake < math.inf
-        is_alone = not any(each.stage in graph.upstream[action.stage] for each in turn.running)
+        earlier = graph.upstream[action.stage]
+        is_alone = all(each.stage.slot == "network" and each.stage not in earlier for each in turn.running)
         if is_alone and not may_get_more and turn.has_slot(action.stage):
             turn.start(action)
     return turn.decision

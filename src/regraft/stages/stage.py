@@ -1,15 +1,18 @@
 """What a stage is, what it is asked about, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal
 
 from regraft.errors import BusyError, InputError, RegraftError, StoppedError, explaining_os_errors
 from regraft.process.pool import Progress
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.scores import TUNED
 from regraft.rundir.spec import GraftSpec
+from regraft.rundir.tuned import TunedStatus
 from regraft.stages.context import RunContext
 
 Slot = Literal["disk", "model", "network"]
@@ -31,13 +34,20 @@ class Snapshot:
     trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
     is_short_of_last_step: bool = False  # The newest checkpoint says that more steps were to come.
     room: int = 0
+    tuned: TunedStatus | None = None
+
+    @property
+    def models(self) -> Iterator[CheckpointStatus]:
+        """All that can have a graft: the checkpoints, and then the tuned model."""
+        return chain(self.checkpoints.values(), filter(None, [self.tuned]))
 
     def only(self, name: str) -> "Snapshot":
         def kept(values: Mapping[str, Any]) -> dict[str, Any]:
             return {name: values[name]} if name in values else {}
 
         found = {stage: kept(values) for stage, values in self.found.items()}
-        return replace(self, checkpoints=kept(self.checkpoints), vanished=kept(self.vanished), found=found)
+        tuned = self.tuned if name == TUNED else None
+        return replace(self, checkpoints=kept(self.checkpoints), vanished=kept(self.vanished), found=found, tuned=tuned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +60,7 @@ class Action:
     inputs: Hashable = None  # After a failure, it is offered again when these change.
     lock: str | None = None  # Under ROOT. It waits while anyone holds that.
     once: bool = False  # The disk will not show that it is done.
-    last: bool = False  # It waits until nothing more can come from the stages before it.
+    last: bool = False  # It waits until no checkpoint can come, and all else is done but uploads.
     not_before: float = 0.0
     writes: int = 0  # Bytes under ROOT.
     spares: int = 0  # Bytes that it must leave for the trainer.
@@ -59,6 +69,11 @@ class Action:
     @property
     def id(self) -> ActionId:
         return self.stage.name, self.name
+
+    @property
+    def label(self) -> str:
+        """The name of its task run."""
+        return self.stage.label.format(stage=self.stage.name, name=self.name)
 
     @property
     def subject(self) -> str:
@@ -82,6 +97,7 @@ class Stage(ABC):
 
     name: str
     slot: Slot
+    label = "{stage} {name}"
     subject = "{}"  # How messages name its action on a checkpoint,
     unfinished = "is still to come"  # and what they say if that was not done.
     failure_event: str | None = None

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from regraft.errors import BusyError, InputError, RegraftError, UnfinishedError
-from regraft.formatting import few, size_text
+from regraft.formatting import counted, few, size_text
 from regraft.rundir.classify import State
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
 from regraft.rundir.scores import best_of
+from regraft.rundir.tuned import chosen_model
 from regraft.stages.graph import Graph
 from regraft.stages.schedule import Outcomes, open_actions
 from regraft.stages.stage import Done, Snapshot
@@ -28,9 +29,11 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
     root, mode, summary = snapshot.context.root, snapshot.context.mode, _summary(snapshot, outcomes)
     failed, unfinished = _of_the_actions(graph, snapshot, outcomes)
     warnings = list(_warnings(snapshot))
-    for name, status in snapshot.checkpoints.items():
-        problem = _problem(status, snapshot)
-        if problem and mode == "scheduled" and name not in snapshot.awaited and status.state is not State.UNREADABLE:
+    for status in snapshot.models:
+        name, problem = status.name, _problem(status, snapshot)
+        if not _counts(status, snapshot):
+            warnings += [f"{name} is {status.label}: {status.detail}"] if problem or status.detail else []
+        elif problem and mode == "scheduled" and name not in snapshot.awaited and status.state is not State.UNREADABLE:
             warnings.append(f"{name} is still {status.label}: {status.detail}")  # A schedule fails for it only once.
         elif problem:
             failed.setdefault(name, problem)
@@ -42,8 +45,8 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
         error = RegraftError("\n  ".join([f"{root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
     elif unfinished and mode != "scheduled":
         error = UnfinishedError(f"{root}: {'; '.join(unfinished)}. Run the same command again later.")
-    elif not snapshot.checkpoints and mode == "once":
-        advice = "Check the path, or wait for some with --watch."
+    elif not snapshot.checkpoints and mode in ("once", "tune"):
+        advice = "Check the path, or wait for some with --watch." if mode == "once" else "Check the path."
         error = InputError(f"{root}: holds no checkpoint, such as checkpoint-100. {advice}")
     return Conclusion(summary, warnings, error)
 
@@ -67,16 +70,14 @@ def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
             "note": failures.get(status.name) or status.detail or url,
         }
 
-    return [row(status, achieved.get(name, [])) for name, status in snapshot.checkpoints.items()]
+    return [row(status, achieved.get(status.name, [])) for status in snapshot.models]
 
 
 def next_steps(statuses: Sequence[CheckpointStatus]) -> list[str]:
-    """Where the model is, and how to try it: the best graft, or else the newest."""
-    usable = [each for each in statuses if each.label in (State.GRAFTED, State.FINAL, "exported")]
-    best = best_of(scores_by_name(usable))
-    in_order = [each for each in usable if each.checkpoint.step is not None] or usable
-    if chosen := next((each for each in usable if each.name == best), in_order[-1] if in_order else None):
-        return [f"The model is in {chosen.graft}", f"Try it: regraft evaluate {shlex.quote(str(chosen.graft))} --quick"]
+    """Where the model is, and how to try it."""
+    if chosen := chosen_model(statuses):
+        command = "evaluate {} --quick" if chosen.label == "exported" else "chat {}"
+        return [f"The model is in {chosen.graft}", f"Try it: regraft {command.format(shlex.quote(str(chosen.graft)))}"]
     saved = [each for each in statuses if each.state is State.PENDING and each.checkpoint.step is not None]
     if not saved:
         return []
@@ -107,8 +108,18 @@ def _has_failed(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, BusyError)
 
 
+def _counts(status: CheckpointStatus, snapshot: Snapshot) -> bool:
+    """Whether the run fails with it. A run that tunes is judged by its winner, not by the gate on plain grafts."""
+    context = snapshot.context
+    if status is snapshot.tuned:
+        return context.tune is not None
+    return context.tends_checkpoints and not (context.tune and status.label == "gated")
+
+
 def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
     if status.scores and status.scores.gate_failures and snapshot.context.suite:
+        if status is snapshot.tuned:
+            return f"the winner failed the gate, so it is kept, and is not the best: {status.detail}."
         return f"its graft failed the gate, so it and its checkpoint are kept: {status.detail}."
     if status.state is State.FAILED:
         return f"{status.detail} It is tried again once its inputs change, or with SKIP_DONE=0."
@@ -117,6 +128,8 @@ def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
 
 def _warnings(snapshot: Snapshot) -> Iterator[str]:
     context, statuses = snapshot.context, snapshot.checkpoints.values()
+    if not context.tends_checkpoints:
+        return
     if not context.redo_final and (outdated := [each.name for each in statuses if each.outdated and each.undo]):
         yield f"{few(outdated)} is cleaned up, so its graft stays as it was made. --redo-final makes it again"
     for status in statuses:
@@ -142,9 +155,11 @@ def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
         ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",
         f"this run {verb} {grafted} and freed {size_text(freed)}",
     ]
+    if not context.tends_checkpoints:
+        parts = [counted(len(statuses), "checkpoint")]
     if published := {name for name, done in achieved if done.published}:
         parts.append(f"it published {len(published)} to {context.publish.to}")
-    if best := best_of(scores_by_name(statuses)):
+    if best := best_of(scores_by_name(snapshot.models)):
         parts.append(f"the best is {best}")
     if context.mode == "watch" and snapshot.is_short_of_last_step:
         parts.append("the trainer's last step was never seen")

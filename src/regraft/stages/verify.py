@@ -20,10 +20,10 @@ class Verify(Stage):
     runs_on_nodes = True
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
-        for status in snapshot.checkpoints.values() if snapshot.spec else ():
+        for status in snapshot.models if snapshot.spec else ():
             if status.awaits_read_back:
-                name = status.name
-                yield Action(self, name, status, status.facts.graft.written_ns, name, is_new=name in snapshot.awaited)
+                name, is_new = status.name, status.name in snapshot.awaited and status is not snapshot.tuned
+                yield Action(self, name, status, status.facts.graft.written_ns, name, is_new=is_new)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
         status = action.status
@@ -34,7 +34,7 @@ class Verify(Stage):
 
 
 def verify(context: RunContext, status: CheckpointStatus) -> None:
-    call, pool = partial(read_back, status.checkpoint.reload()), context.pool
+    call, pool = partial(read_back, context.root, status.name), context.pool
     if context.nodes or pool.beside_trainer.is_set():  # Only a process of its own can have a lower priority.
         pool.call(status.name, call, nodes=context.nodes)
     else:

@@ -1,0 +1,75 @@
+"""Searches for the run's best blend, once no more checkpoints can come, and writes it to ROOT/tuned."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from regraft.formatting import counted
+from regraft.keys import key_of
+from regraft.process.pool import Progress
+from regraft.rundir.classify import State
+from regraft.rundir.scan import scores_by_name
+from regraft.rundir.scores import TUNED, best_of, link_best, linked_best
+from regraft.rundir.tuned import with_weights
+from regraft.stages.context import RunContext
+from regraft.stages.stage import Action, Done, Snapshot, Stage
+from regraft.tune.tuner import tune
+
+log = logging.getLogger(__name__)
+
+
+class Tune(Stage):
+    name = "tune"
+    slot = "model"
+    label = "{stage}"
+    subject = "tune"
+
+    def begin(self, context: RunContext) -> None:
+        context.remember_inputs()
+
+    def look(self, snapshot: Snapshot) -> dict[str, object]:
+        """What a search would start from, if one is due."""
+        context, tuned = snapshot.context, snapshot.tuned
+        if not (context.tune and snapshot.spec and snapshot.checkpoints):
+            return {}
+        if tuned and tuned.state is State.GRAFTED and tuned.tuning and tuned.tuning.settings == _settings_key(context):
+            return {}
+        newest = with_weights([*snapshot.checkpoints.values()])[:1]
+        return {TUNED: (snapshot.spec.key(""), *(each.weights_key for each in newest))}
+
+    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
+        # A schedule comes back when the trainer has ended, and a run that has failed is to end soon.
+        waits = snapshot.context.mode == "scheduled" and snapshot.trainer_needs
+        if not (waits or snapshot.context.training_failed.is_set()):
+            for name, inputs in self.found(snapshot).items():
+                yield Action(self, name, inputs=inputs, lock=name, last=True)
+
+    def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
+        assert context.tune
+        assert context.evaluator
+        call = partial(tune, context.evaluator, context.tune, context.graft, _settings_key(context))
+        tuning = context.pool.call("tune", call, progress)
+        mix = tuning.trials[tuning.winner].mix
+        payload = {**mix._asdict(), "verdict": tuning.verdict}
+        return Done(f"the winner of {counted(len(tuning.trials), 'trial')} is written", "run.tuned", payload)
+
+    def finish(self, snapshot: Snapshot) -> None:
+        context, tuned = snapshot.context, snapshot.tuned
+        if linked_best(context.root) == TUNED and (best := best_of(scores_by_name(snapshot.models))) != TUNED:
+            with suppress(OSError):  # No command goes by the link.
+                link_best(context.root, best)
+            log.warning("%s is no longer the best: %s", TUNED, tuned.detail or tuned.label if tuned else "it is gone")
+        if context.tune and tuned and tuned.tuning and tuned.state is State.GRAFTED and context.mode != "scheduled":
+            log.info("%s is %s", TUNED, tuned.tuning.trials[tuned.tuning.winner].mix)
+            for row in tuned.tuning.reported_rows():
+                log.info("  %s: %s", row.pop("model"), "; ".join(f"{metric} {text}" for metric, text in row.items()))
+            log.info("%s", tuned.tuning.verdict)
+            for warning in tuned.tuning.warnings:
+                log.warning("%s", warning)
+
+
+def _settings_key(context: RunContext) -> str:
+    assert context.tune
+    plain = context.graft.options()
+    return key_of([context.tune.model_dump(exclude_defaults=True), context.suite_key, plain.scale, plain.domain_scale])

@@ -1,0 +1,49 @@
+"""The `tune` section of a config."""
+
+import math
+
+from pydantic import Field
+
+from regraft.errors import UsageError
+from regraft.evaluate.suite import EvalSuite, unknown_metric
+from regraft.graft.options import MOST_BLENDED
+from regraft.graft.settings import ModelSettings
+from regraft.settings import Settings
+
+_USUAL_TRIALS = 12
+
+
+class TuneSettings(Settings):
+    trials: int | None = Field(None, ge=1)
+    """The most blends to score. Left out: 12, or no limit beside `minutes`."""
+    minutes: float | None = Field(None, gt=0)
+    """The most time that the trials may take together. Reporting and the gate come on top."""
+    metric: str | None = None
+    """What the winner is best at. Left out: `evaluate.best_by`, else `domain_loss`, else `questions`."""
+    keeping: list[str] = ["instructions", "stops"]
+    """The metrics that a blend must keep."""
+    keep: float = Field(0.95, ge=0, le=1)
+    """How much of each, against the instruct model."""
+    checkpoints: int = Field(8, ge=1, le=MOST_BLENDED)
+    """How many of the newest checkpoints may be averaged."""
+
+    @property
+    def most_trials(self) -> float:
+        return self.trials or (math.inf if self.minutes else _USUAL_TRIALS)
+
+    def metric_in(self, suite: EvalSuite) -> str:
+        usual = "questions" if suite.settings.questions and "domain_loss" not in suite.texts else "domain_loss"
+        return self.metric or suite.settings.best_by or usual
+
+    def check(self, suite: EvalSuite, model: ModelSettings) -> None:
+        """Raises now what would otherwise show only when training has ended."""
+        if not (model.instruct or (model.base and model.residual)):
+            raise UsageError("tune compares with the instruct model. Name the pair, or a model beside the residual.")
+        known = suite.metrics
+        for name in (self.metric_in(suite), *self.keeping):
+            if "/" in name:
+                raise UsageError(f"tune cannot split the harness's {name} in two halves. Set tune.metric to another.")
+            if name not in known:
+                raise UsageError(f"tune: {unknown_metric(name, known)}")
+            if name == "questions" and len(suite.questions()) < 2:
+                raise UsageError(f"{suite.settings.questions}: tune needs a question for each half. Add more.")

@@ -1,0 +1,74 @@
+"""Scores blends that are built in memory. Each score is stored at once, and none is measured twice."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING
+
+from regraft.errors import InputError
+from regraft.evaluate.evaluator import Evaluator
+from regraft.evaluate.suite import Half
+from regraft.graft.options import GraftOptions
+from regraft.graft.plan import Plan, plan_graft
+from regraft.graft.settings import SearchSettings
+from regraft.graft.sources import Source
+from regraft.keys import key_of
+from regraft.rundir.spec import inputs_key
+from regraft.rundir.tuning import Measured, Metrics, read_trial, write_trial
+from regraft.tune.ranking import Point, values_of, winning_scale
+
+if TYPE_CHECKING:
+    from regraft.evaluate.models import Candidate
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trials:
+    evaluator: Evaluator
+    half: Half | None = None
+    harness: bool = False
+
+    def of_blend(self, checkpoints: Sequence[Source], options: GraftOptions) -> Measured:
+        inputs, fingerprints = (
+            self.evaluator.residual_source.records(),
+            [each.record().fingerprint for each in checkpoints],
+        )
+        model = [inputs_key(inputs), fingerprints, asdict(replace(options, search=None))]
+        return self._measured(model, lambda: self.evaluator.load_plan(self.plan(checkpoints, options)))
+
+    def of_instruct(self) -> Measured:
+        return self._measured(self.evaluator.references_key, self.evaluator.load_instruct)
+
+    def plan(self, checkpoints: Sequence[Source], options: GraftOptions) -> Plan:
+        first, *others = checkpoints
+        return plan_graft(first, self.evaluator.residual_source, options, averaged_with=others, read_once=False)
+
+    def _measured(self, model: object, load: "Callable[[], Candidate]") -> Measured:
+        root, key = self.evaluator.root, key_of([model, self.evaluator.suite.measuring_key(), self.half, self.harness])
+        if (measured := read_trial(root, key)) is None:
+            started = time.monotonic()
+            metrics = self.evaluator.measure(load(), harness=self.harness, half=self.half).metrics
+            gc.collect()  # A model has cycles, and the next one needs its memory.
+            write_trial(root, key, measured := Measured(metrics=metrics, seconds=time.monotonic() - started))
+        return measured
+
+
+def search_scale(
+    evaluator: Evaluator, source: Source, options: GraftOptions, search: SearchSettings
+) -> tuple[float, list[Point]]:
+    """`scale: auto`: the winning scale, and the curve."""
+    trials, curve = Trials(evaluator, harness=any("/" in name for name in (search.metric, *search.keeping))), []
+    for scale in sorted(set(search.scales)):
+        metrics = trials.of_blend([source], replace(options, scale=scale)).metrics
+        if search.metric not in metrics:
+            raise InputError(f"{source.location}: {search.metric} could not be measured. Correct graft.search.metric.")
+        curve.append({"scale": scale, **values_of(metrics)})
+        log.info("scale %g: %s", scale, in_short(metrics))
+    return winning_scale(curve, search), curve
+
+
+def in_short(metrics: Metrics) -> str:
+    return ", ".join(f"{name} {each.value:.3f}" for name, each in metrics.items())

@@ -1,0 +1,129 @@
+import io
+import os
+import pty
+import subprocess
+
+import pytest
+
+from regraft.chat.conversation import Conversation
+from regraft.chat.display import showing
+from regraft.cli import main
+from tests.support.commands import BIN
+from tests.support.models import snapshot
+
+
+@pytest.fixture
+def chat(capsys, monkeypatch, cli):
+    """Its standard output alone."""
+
+    def run(*arguments, typed=""):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        monkeypatch.setattr("regraft.cli.show_logs", lambda: None)
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        capsys.readouterr()
+        assert main(["chat", "--max-new-tokens=3", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def pair(family):
+    return ["--base", family.base, "--instruct", family.instruct]
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """What the model is given for each reply, as text."""
+    seen, fitted = [], Conversation._fitted
+
+    def noting(conversation, turn):
+        seen.append(conversation.candidate.tokenizer.decode(ids := fitted(conversation, turn)))
+        return ids
+
+    monkeypatch.setattr(Conversation, "_fitted", noting)
+    return seen
+
+
+def test_a_blend_is_tried_in_memory_and_nothing_is_written(chat, root, pair, tmp_path, caplog):
+    before = snapshot(tmp_path)
+    assert chat(root / "checkpoint-9", *pair, "-p", "w1") == "w9 w9 w9\n"
+    assert "was cut off" in caplog.text
+    assert chat(root / "checkpoint-9", *pair, "--domain-scale", 0.7, "-p", "w1") == "w9\n"
+    assert chat(root / "checkpoint-9", root / "checkpoint-10", "--average", *pair, "--scale", 1.5, "-p", "w1") == "w9\n"
+    assert snapshot(tmp_path) == before
+
+
+def test_several_answer_side_by_side_and_the_instruct_model_is_not_grafted(chat, family, pair):
+    output = chat(family.checkpoint, family.instruct, *pair, "-p", "w1")
+    assert output == f"{family.checkpoint}, grafted:\nw9 w9 w9\n\n{family.instruct}:\nw9\n"
+
+
+def test_a_root_stands_for_its_best_model_and_flags_change_its_recipe(chat, cli, merge, root, tests):
+    assert "has no graft yet" in cli("chat", root, "-p", "w1", status=1)
+    merge(retention={})
+    assert chat(root, "-p", "w1") == "w9 w9 w9\n"
+    assert chat(root / "checkpoint-9", "--domain-scale", 0.5, "-p", "w1") == "w9\n"
+    merge(evaluate=tests, tune={"trials": 2})
+    assert chat(root, "-p", "w1") == "w9\n"
+    assert chat(root, "--scale", 1.1, "-p", "w1") == "w9\n"
+    assert chat(root, "--domain-scale", 1, "-p", "w1") == "w9 w9 w9\n"
+
+
+def test_each_reply_sees_the_turns_before_it_until_they_are_cleared(chat, family, prompts):
+    assert chat(family.instruct, typed="\ufeffw1\r\n\nw2\n/clear\nw3\n/exit\nw4\n") == "w9\n" * 3
+    turn = "<|user|> {} <|im_end|> <|assistant|>".format
+    assert prompts == [turn("w1"), f"{turn('w1')} w9 <|im_end|> {turn('w2')}", turn("w3")]
+
+
+def test_old_turns_make_room_and_a_prompt_that_cannot_fit_is_refused(chat, cli, family, prompts, caplog):
+    chat(family.instruct, "--system", "w7", typed="".join(f"w{number} " * 20 + "\n" for number in (1, 2, 3)))
+    assert ["w1" in each for each in prompts] == [True, True, False]
+    assert all("w7" in each for each in prompts)
+    assert "no longer sees the first turns" in caplog.text
+
+
+def test_what_cannot_chat_is_refused(cli, family, pair, tmp_path):
+    assert "add --base B --instruct I" in cli("chat", family.checkpoint, "-p", "w1", status=1)
+    assert "no such folder" in cli("chat", tmp_path / "nowhere", "-p", "w1", status=1)
+    assert "not valid UTF-8" in cli("chat", family.instruct, "-p", "caf\udce9", status=1)
+    assert "the prompt has 103" in cli("chat", family.instruct, "-p", "w1 " * 100, status=1)
+    assert "nothing to graft" in cli("chat", family.instruct, *pair, "-p", "w1", status=2)
+    assert "does not search" in cli("chat", family.checkpoint, *pair, "--scale", "auto", status=2)
+    assert "is empty" in cli("chat", family.instruct, "-p", " ", status=2)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_reply_and_a_name_stay_text(capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    with showing(["[bold]a", "b"]) as show:
+        show(0, "[red]x\x1b]0;title\x07")
+        show(1, "y")
+    output = capsys.readouterr().out
+    assert ("[bold]a" in output, "[red]x" in output, "\x1b]0" in output) == (True, True, False)
+
+
+def test_on_a_terminal_the_replies_are_in_columns(family, pair):
+    ours, theirs = pty.openpty()
+    argv = [
+        BIN / "regraft",
+        "chat",
+        "checkpoint",
+        "instruct",
+        "--base=base",
+        "--instruct=instruct",
+        "--max-new-tokens=3",
+    ]
+    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    with (
+        subprocess.Popen(argv, cwd=family.base.parent, **terminal) as process,
+        open(ours, "r+b", buffering=0) as screen,
+    ):
+        os.close(theirs)
+        shown = b""
+        for awaited, typed in ((b"> ", b"w1\n"), (b"cut off", b"/exit\n")):
+            while awaited not in shown:
+                shown += screen.read(4096)
+            screen.write(typed)
+        assert process.wait(60) == 0
+    assert any(line.count(b"w9") == 4 for line in shown.splitlines())

@@ -1,0 +1,89 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from regraft.evaluate.plots import front
+from regraft.evaluate.prompts import KINDS, PROMPTS
+from regraft.evaluate.suite import half_of
+from regraft.rundir.scores import Measure
+from regraft.rundir.tuning import PLAIN, WINNER, Mix
+from regraft.tune.ranking import rank, shares_kept
+from regraft.tune.search import Space, groups_of
+from regraft.tune.settings import TuneSettings
+from regraft.tune.verdict import verdict
+
+NAMES = [f"c{step}" for step in range(8, 0, -1)]
+
+
+def search(space, ranked, most=1000):
+    tried = []
+    while len(tried) < most and (mix := space.next_mix(tried, max(tried, key=ranked, default=None))):
+        tried.append(mix)
+    return tried
+
+
+@given(st.floats(0.15, 1.2))
+def test_twelve_trials_come_close_to_where_the_chat_breaks(edge):
+    def ranked(mix):
+        kept = min(1, 0.95 - 2 * (mix.domain_scale - edge))
+        return rank(kept, 0.95, "domain_loss", {"domain_loss": 3 - mix.domain_scale})
+
+    tried = search(Space(Mix(("c8",), 1, 1), groups_of(NAMES[:3], None), has_base=True), ranked, 12)
+    assert tried[0] == Mix(("c8",), 1, 1)
+    assert edge - 0.08 <= max(tried, key=ranked).domain_scale <= edge + 1e-9
+
+
+def test_a_search_with_no_limit_ends_tries_nothing_twice_and_moves_along_every_axis():
+    def ranked(mix):
+        return -abs(mix.domain_scale - 0.6) - abs(mix.scale - 1.2) + (len(mix.checkpoints) == 4)
+
+    tried = search(Space(Mix(("c8",), 1, 1), groups_of(NAMES, None), has_base=True), ranked)
+    assert len(set(tried)) == len(tried) < 40
+    checkpoints, *scales = max(tried, key=ranked)
+    assert (checkpoints, scales) == (tuple(NAMES[:4]), pytest.approx([0.6, 1.2], abs=0.03))
+
+
+def test_without_a_base_the_domain_scale_stays():
+    tried = search(Space(Mix(("c8",), 1, 1), groups_of(NAMES, "c2"), has_base=False), lambda mix: mix.scale)
+    assert {each.domain_scale for each in tried} == {1}
+    assert {len(each.checkpoints) for each in tried} == {1, 2, 4, 8}
+    assert ("c2",) in {each.checkpoints for each in tried}
+
+
+def test_the_halves_share_no_prompt_and_each_has_every_kind():
+    selection, reporting = (half_of(PROMPTS, half, KINDS) for half in ("selection", "reporting"))
+    assert sorted(each.text for each in selection + reporting) == sorted(each.text for each in PROMPTS)
+    assert [each.check.func for each in selection] == [each.check.func for each in reporting]
+
+
+def test_a_loss_is_kept_by_staying_low():
+    reference = {"general_loss": 2, "stops": 0.5, "instructions": 0}
+    values = {"general_loss": 4, "stops": 0.4, "instructions": 0}
+    assert shares_kept(values, reference, reference) == {"general_loss": 0.5, "stops": 0.8}
+
+
+@pytest.mark.parametrize(
+    ("winner", "plain", "expected"),
+    [
+        ((2.5, 0.6), (2.3, 0.1), "is better than the plain graft on the reporting half: its instructions is 0.600"),
+        ((2.0, 0.6), (2.3, 0.6), "is better than the plain graft on the reporting half: its domain_loss is 2.000"),
+        ((2.25, 0.6), (2.3, 0.6), "not better than the plain graft beyond its interval: its domain_loss"),
+        ((2.4, 0.6), (2.3, 0.6), "not better than the plain graft on the reporting half: its domain_loss"),
+        ((2.0, 0.4), (2.3, 0.6), "not better than the plain graft on the reporting half: its instructions"),
+    ],
+)
+def test_the_verdict_goes_by_the_reporting_half(winner, plain, expected):
+    def metrics(values):
+        named = zip(("domain_loss", "instructions"), values, strict=True)
+        return {name: Measure(value=each, low=each - 0.1, high=each + 0.1) for name, each in named}
+
+    reported = {WINNER: metrics(winner), PLAIN: metrics(plain), "instruct": metrics((3, 0.6))}
+    assert expected in verdict(reported, TuneSettings(), "domain_loss", is_plain=False)
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))
+def test_the_front_is_what_nothing_beats_on_both_axes(points):
+    beaten = {a for a, b in itertools.product(points, repeat=2) if a != b and b[0] <= a[0] and b[1] >= a[1]}
+    assert front(points, wants_high_x=False) == sorted({*points} - beaten)
