@@ -1,6 +1,6 @@
 """Does `tune` rescue a run whose plain graft fails the gate? SmolLM2-135M, trained hard: `make bench-tune`.
 
-The corpus is that of the quality benchmark. A rerun skips the training, and searches afresh.
+A rerun skips the training, and searches afresh.
 """
 
 import argparse
@@ -9,16 +9,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from benchmarks.quality import BASE, INSTRUCT, write_corpus
+from benchmarks.facts import write_corpus
+from benchmarks.quality import BASE, INSTRUCT
 from benchmarks.timing import REGRAFT, report_targets, timed
 
-TRAINING = {"max_steps": 120, "save_steps": 30, "learning_rate": 6e-4, "per_device_train_batch_size": 4}
+TRAINING = {"max_steps": 120, "save_steps": 30, "learning_rate": 3e-4, "per_device_train_batch_size": 4}
 
 
 def train(work):
     settings = {
         "model": {"base": BASE, "instruct": INSTRUCT},
-        "data": {"train": "train.jsonl", "max_length": 128},
+        "data": {"train": "train.jsonl", "max_length": 96},
         "output_dir": "run",
         "train": {"mixed_precision": "bf16", "args": TRAINING},
     }

@@ -1,6 +1,7 @@
 """`demo.py BASE INSTRUCT`: runs the pipeline on configs/demo.yaml, then compares the models."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ def main(base: str, instruct: str) -> int:
         return status
     checkpoint = find_checkpoints(root)[-1].path
     compare({"base": folders[0], "checkpoint": checkpoint, "instruct": folders[1], "grafted": checkpoint / "residued"})
-    print(f"\nThe grafted model is in {checkpoint / 'residued'}")
+    print(f"\nTalk to the grafted model: {Path(sys.executable).with_name('regraft')} chat {shlex.quote(str(root))}")
     print(f"Open the report in a browser: {root / 'report.html'}")
     return 0
 

@@ -23,10 +23,13 @@ train:
 
 graft:
   scale: 1.0  # How much of the instruction residual to add. auto tries several.
+  domain_scale: 1.0  # How much of what training changed to keep. Less often chats better.
 
 # What follows is off. Remove the `# ` before a section to turn it on.
 
 # evaluate: {}  # Score each graft, and link the winner as `best`.
+
+# tune: {}  # End with a search for the best blend of the checkpoints. It goes to `tuned`.
 
 # retention: {}  # Delete an older checkpoint's files once its graft is verified. `regraft ungraft` undoes it.
 

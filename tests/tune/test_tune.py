@@ -9,7 +9,7 @@ from regraft.rundir.scores import read_scores
 from regraft.rundir.tuning import PLAIN, WINNER, read_tuning
 from tests.support import api
 from tests.support.commands import wait_until
-from tests.support.models import MATRIX, add_checkpoint, assert_same, rewrite, snapshot, weights, with_source
+from tests.support.models import MATRIX, add_checkpoint, assert_same, flip_byte, rewrite, snapshot, weights, with_source
 
 FEW = {"trials": 3}
 
