@@ -5,7 +5,7 @@ BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # One worker more than the two cores that tests may count on, since many wait for a server or a timer.
 PYTEST_OPTIONS := -n 3 --dist loadgroup
-BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality tune
+BENCHMARKS := shared merge undo zero faults users done scaling supervision predictions quality tune data
 
 .PHONY: setup demo test test-full lint reference bench-graft bench-blend $(BENCHMARKS:%=bench-%)
 
@@ -13,7 +13,7 @@ setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
 
 .venv/installed: pyproject.toml
-	$(PYTHON) scripts/make_environment.py .venv -e '.[dev,deepspeed]'
+	$(PYTHON) scripts/make_environment.py .venv -e '.[dev,deepspeed,documents]'
 	touch $@
 
 .venv-peers/installed:
@@ -31,13 +31,17 @@ test: setup
 	$(BIN)/pip install -q --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
 		--target $@ megatron-core==0.17.0
 
+# Only for its copies of the published chat templates.
+.venv/trl:
+	$(BIN)/pip install -q --no-deps --target $@ trl==1.20.0
+
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 .venv/seaweedfs:
 	@test -n '$(CONDA)' || { echo 'The S3 server comes from conda-forge: install micromamba, mamba or conda.'; exit 1; }
 	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge seaweedfs
 
-test-full: setup .venv/megatron .venv/seaweedfs
+test-full: setup .venv/megatron .venv/seaweedfs .venv/trl
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }

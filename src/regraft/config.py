@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, get_args
 from pydantic import BaseModel, ValidationError, model_validator
 
 from regraft.config_files import parse_value, read_document
+from regraft.data.settings import DataSettings
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.evaluate.suite import EvalSuite
@@ -26,7 +27,6 @@ from regraft.rundir.run_file import MERGE_FILE, RUN_FILE, read_merge_settings, r
 from regraft.settings import LocalPath, Settings
 from regraft.stages.context import Mode, RunContext
 from regraft.stages.settings import MergeSettings
-from regraft.training.settings import DataSettings
 from regraft.tune.settings import TuneSettings
 
 log = logging.getLogger(__name__)
@@ -88,9 +88,9 @@ class RunConfig(MergeConfig):
         return self
 
     def job(self) -> Job:
-        return Job(
-            backend_for(self.train).root_in(Path(self.output_dir), self.train), self.model, self.data, self.train
-        )
+        root = backend_for(self.train).root_in(Path(self.output_dir), self.train)
+        texts = [*self.evaluate.domain, *self.evaluate.general] if self.evaluate else []
+        return Job(root, self.model, self.data, self.train, tuple(each for each in texts if each.path.startswith("/")))
 
     def retention_in_force(self) -> RetentionSettings | None:
         """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""

@@ -1,6 +1,5 @@
 """Reads the YAML, JSON and TOML files that users type, as they really save them."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -17,12 +16,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # With aliases expanded.
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class SpelledFloat(float):
@@ -80,14 +73,6 @@ _Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: SpelledFloat(
 yaml.SafeDumper.add_representer(SpelledFloat, lambda dumper, number: dumper.represent_float(float(number)))
 
 
-def encoding_of(start: bytes) -> str:
-    """From a file's first four bytes."""
-    if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None):
-        return marked
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return unmarked.get(tuple(byte == 0 for byte in start[:4]), "utf-8-sig")  # type: ignore[arg-type]
-
-
 def parse_value(text: str) -> Any:
     """A value typed on the command line. What is not YAML is text."""
     if not text.lstrip().startswith(("[", "{", '"', "'")) and (re.search(r"[:#]\s|\s#|:$", text) or text[:1] in "*&!#"):
@@ -107,7 +92,7 @@ def read_document(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path}: is larger than a config's limit of {MAX_BYTES:,} bytes. Is it the right file?")
     try:
-        content = _parse(raw.decode(encoding_of(raw)).rstrip("\x1a\0"), path.suffix.lower())
+        content = _parse(raw.decode(json.detect_encoding(raw)).rstrip("\x1a\0"), path.suffix.lower())
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: is not UTF-8. Save the file as UTF-8.") from None

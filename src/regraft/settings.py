@@ -19,7 +19,10 @@ from regraft import hub
 from regraft.masking import masked_words
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+DOCUMENT_SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml")
+DATA_SUFFIXES = (*RECORD_SUFFIXES, *TEXT_SUFFIXES, *DOCUMENT_SUFFIXES, *COMPRESSIONS)
 _SECRET_OPTION = re.compile(r"--([\w-]*[_-])?(token|password|secret|api[_-]?key)(=.*)?")
 _TOKENIZER_OPTION = re.compile(r"--(pad|eos|bos|unk|sep|cls|mask)[_-]token")
 

@@ -6,7 +6,7 @@ model:
   instruct: HuggingFaceTB/SmolLM2-135M-Instruct  # Its chat sibling. Without it, the run only trains.
 
 data:
-  train: corpus.jsonl  # Yours, with {"text": "..."} on each line. Or text, Parquet, a folder, a hub data set.
+  train: corpus.jsonl  # Yours, with {"text": "..."} on each line. Or chats, a folder of documents, a hub data set.
   validation_fraction: 0.01  # Held out, to score each checkpoint.
   max_length: 512
 

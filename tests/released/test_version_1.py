@@ -1,6 +1,7 @@
 """What the first release stored opens whole, is not made again, and carries on."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -8,8 +9,10 @@ import pytest
 import torch
 
 from regraft import Checkpointing, graft_checkpoint, verify_output
+from regraft.data import first_release
 from regraft.keys import key_of
 from regraft.storage import locked
+from tests.released import mixed_data
 from tests.released.write_version_1 import ARCHIVE, HERE
 from tests.support.models import assert_same, load_whole, weights
 
@@ -68,6 +71,27 @@ def test_its_backup_is_restored_onto_an_empty_disk_and_training_carries_on(store
     assert "resuming from checkpoint-6" in output
     assert states(stored / "run") == {"checkpoint-6": "final", "checkpoint-8": "grafted"}
     assert [path.name.partition(".")[0] for path in stored.glob("backup/resume/*")] == ["checkpoint-8"]
+
+
+def test_a_run_that_it_began_keeps_its_very_sequences_and_a_restart_does_not(stored, cli):
+    mixed_data.write(stored)
+    command = ["data", stored / "run.yaml", "--json", "--show", 1000, "--set=data.validation=[]"]
+    command += [f"--set=data={json.dumps(mixed_data.SETTINGS)}"]
+    kept, anew = (json.loads(cli(*command, *flags)) for flags in ([], ["--restart"]))
+    assert mixed_data.hash_of(kept["samples"]) == "4c32234c4fa4101b"
+    assert [{os.path.basename(path) for path in each["skipped"]} for each in (kept, anew)] == [
+        {"page.html", "README.md"},
+        {"test.jsonl", "README.md"},
+    ]
+
+
+def test_its_last_steps_are_trained_again_to_the_same_weights(stored, train):
+    last = {name: each.clone() for name, each in weights(stored / "run/checkpoint-6").items()}
+    for folder in ("checkpoint-6", ".regraft/tokens"):
+        shutil.rmtree(stored / "run" / folder)
+    train(stored / "run.yaml")
+    torch.testing.assert_close(weights(stored / "run/checkpoint-6"), last, atol=2e-6, rtol=0)
+    assert first_release.began(stored / "run")
 
 
 def test_a_new_key_does_not_depend_on_how_python_spells_the_facts():

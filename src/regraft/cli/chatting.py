@@ -14,11 +14,11 @@ from regraft.chat.speakers import Speaker, speakers_for
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.terminal import explain
 from regraft.config import section
+from regraft.data.streams import first_bad_character
+from regraft.data.tokenizer import template_source
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.devices import choose_device
 from regraft.graft.sources import Source
-from regraft.training.records import first_bad_character
-from regraft.training.tokens import template_source
 
 if TYPE_CHECKING:
     from regraft.chat.conversation import Conversation

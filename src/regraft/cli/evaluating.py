@@ -13,6 +13,7 @@ from regraft.cli.parser import given
 from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
 from regraft.config_files import read_document
+from regraft.data.settings import DataSettings
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.overview import cells, overview_of
@@ -22,7 +23,6 @@ from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.rundir.tuned import scan_models
 from regraft.storage import require_folder
-from regraft.training.settings import DataSettings
 
 
 def evaluate(arguments: Namespace) -> None:

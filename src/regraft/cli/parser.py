@@ -97,6 +97,15 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _switch(preflight, "--json", "print JSON")
     _run_options(preflight, dry_run=False)
 
+    data = command("data", "data:data", "what the trainer will see: files, tokens, duplicates, and samples")
+    data.add_argument("config", metavar="CONFIG")
+    data.add_argument(
+        "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="samples, with their loss mask"
+    )
+    _switch(data, "--json", "print JSON")
+    _switch(data, "--restart", "as for a new run, whatever its folder holds")
+    _assignments(data, "data.deduplicate=true")
+
     _evaluate_options(command("evaluate", "evaluating:evaluate", "score models on text and on instructions"))
     report = command("report", "evaluating:report", "write ROOT/report.html: scores, plots and replies")
     report.add_argument("root", metavar="ROOT")

@@ -2,13 +2,23 @@
 
 import math
 import random
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from regraft import hub
+from regraft.data import first_release
+from regraft.data.encoding import Encoder
+from regraft.data.files import Ledger
+from regraft.data.prepared import way_of_preparing
+from regraft.data.records import Record
+from regraft.data.rows import Row, collate, row_of
+from regraft.data.settings import TOKEN_CACHE, DataSource
+from regraft.data.tokenizer import load_tokenizer, template_source
 from regraft.errors import InputError
 from regraft.evaluate import intervals
 from regraft.evaluate.models import Candidate
@@ -16,11 +26,6 @@ from regraft.evaluate.prompts import KINDS, PROMPTS, says
 from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite, Half, half_of
 from regraft.rundir.run_file import read_run_settings
 from regraft.rundir.scores import Measure, Measurements, Sample
-from regraft.training.dataset import collate, load_sets
-from regraft.training.records import read_records
-from regraft.training.settings import DataSource
-from regraft.training.spec import TOKEN_CACHE
-from regraft.training.tokens import load_tokenizer, sequences, template_source
 
 _SAMPLED_FROM = 100  # Times as much text as is scored.
 _TOKENS_A_BATCH = 1024  # Each has a row of logits as long as the vocabulary.
@@ -94,19 +99,30 @@ def _sampled(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) 
     length = min(settings.max_length, positions or settings.max_length)
     count = math.ceil(settings.max_tokens / length)
     if sources:
-        records = chain.from_iterable(read_records(source, suite.fields, streaming=True) for source in sources)
-        # The base and the instruct model end a text with different tokens, so no end is scored.
-        rows = list(islice(sequences(records, candidate.tokenizer, length, mark_ends=False), _SAMPLED_FROM * count))
+        records = chain.from_iterable(suite.records(source, Ledger()) for source in sources)
+        rows = list(islice(_sequences(records, candidate.tokenizer, length), _SAMPLED_FROM * count))
     else:
         assert suite.root
-        held_out = load_sets(
-            suite.fields, _trainers_tokenizer(suite.root) or candidate.tokenizer, suite.root / TOKEN_CACHE
-        )[1]
+        prepare, tokenizer = way_of_preparing(first_release.began(suite.root)), _trainers_tokenizer(suite.root)
+        held_out = prepare(suite.fields, tokenizer or candidate.tokenizer, suite.root / TOKEN_CACHE).validation
         rows = list(islice(held_out, _SAMPLED_FROM * count))
         count = math.ceil(settings.max_tokens / suite.fields.max_length)
     if not rows:
         raise InputError(f"{Path(sources[0].path)}: gives no tokens to score. Is it empty?")
     return random.Random(settings.seed).sample(rows, min(count, len(rows)))
+
+
+def _sequences(records: Iterable[Record], tokenizer: Any, length: int) -> Iterator[Row]:
+    """The base and the instruct model end a text with different tokens, so no end is scored."""
+    packed = np.zeros(0, np.uint32)
+    for batch in Encoder(tokenizer, length, mark_ends=False).batches(records):
+        packed = np.concatenate([packed, *(ids for piece, ids in batch if not piece.chat)])
+        whole = len(packed) - len(packed) % length
+        yield from map(row_of, packed[:whole].reshape(-1, length))
+        yield from (row_of(ids) for piece, ids in batch if piece.chat)
+        packed = packed[whole:]
+    if len(packed) > 1:
+        yield row_of(packed)
 
 
 def _trainers_tokenizer(root: Path) -> Any:

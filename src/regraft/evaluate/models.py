@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
 from regraft.errors import InputError, UsageError
 from regraft.formatting import few
 from regraft.graft.plan import Plan
@@ -15,7 +16,6 @@ from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned
 from regraft.graft.undo.ungraft import plan_ungraft
 from regraft.storage import copy_synced
-from regraft.training.tokens import load_tokenizer
 from regraft.weights.compute import Computer, choose_kernel
 
 
@@ -27,7 +27,7 @@ class Candidate:
 
     @property
     def chat_tokenizer(self) -> Any:
-        return getattr(self.tokenizer, "borrowed", self.tokenizer)
+        return chat_tokenizer(self.tokenizer)
 
     @property
     def stop_ids(self) -> list[int]:

@@ -90,9 +90,13 @@ def _trials(axes: Axes, overview: Overview) -> None:
             axes.plot(*zip(*chosen, strict=True), "o", markersize=4, color=colour, label=label, zorder=3)
     axes.scatter(*points[tuning.winner], s=220, marker="*", color=_ORANGE, label="the winner", zorder=2)
     axes.scatter(*instruct, marker="s", color=_GREY)
-    labels = {instruct: "instruct"} | {each: str(number) for number, each in enumerate(points, 1)}
-    for place, label in (labels | {points[0]: "1, plain"}).items():
-        axes.annotate(label, place, xytext=(4, 4), textcoords="offset points", fontsize=7)
+    labelled: list[tuple[float, float]] = []
+    width, height = (max(each) - min(each) for each in zip(instruct, *points, strict=True))
+    numbered = [(each, str(number)) for number, each in enumerate(points, 1)]
+    for (x, y), label in [(instruct, "instruct"), (points[0], "1, plain"), numbered[tuning.winner], *numbered]:
+        if all(abs(x - near) > width / 20 or abs(y - above) > height / 20 for near, above in labelled):
+            axes.annotate(label, (x, y), xytext=(4, 4), textcoords="offset points", fontsize=7)
+            labelled.append((x, y))
     better = "higher" if higher_is_better(learned) else "lower"
     axes.set(xlabel=f"{learned} ({better} is better)", ylabel="instructions followed")
     axes.margins(0.12)

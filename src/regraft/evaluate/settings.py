@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
+from regraft.data.settings import Sources
 from regraft.settings import LocalPath, Settings
-from regraft.training.settings import Sources
 
 
 class Gate(Settings):

@@ -1,24 +1,29 @@
 """What models are scored on. Imports nothing heavy."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+from regraft.data.files import Ledger, files_of
+from regraft.data.records import Record, read_records
+from regraft.data.settings import TOKEN_CACHE, DataSettings, DataSource
+from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.keys import Key, key_of, literal_key
 from regraft.rundir.run_file import read_run_settings
-from regraft.training.records import NOT_UNICODE, files_of, first_bad_character, json_rows, read_records
-from regraft.training.settings import DataSettings, DataSource
 
 QUICK_EXAMPLES = 20
 _QUICK = {"max_tokens": 1024, "max_new_tokens": 32}
 _GENERAL_TEXT = Path(__file__).with_name("general.txt")
 _RECORDS_CHECKED = 10_000
+
+log = logging.getLogger(__name__)
 
 
 Half = Literal["selection", "reporting"]
@@ -87,6 +92,10 @@ class EvalSuite:
         rule = (self.settings.gate and self.settings.gate.model_dump(exclude_defaults=True), self.ranked_by)
         return Key(key_of((current, *rule)), *(literal_key((each, *rule)) for each in older))
 
+    def records(self, source: DataSource, ledger: Ledger) -> Iterator[Record]:
+        cache = self.root / TOKEN_CACHE if self.root and self.root.is_dir() else None
+        return read_records(source, self.fields, cache, ledger, streaming=True)
+
     def questions(self) -> list[Question]:
         if self.settings.questions is None:
             return []
@@ -103,9 +112,11 @@ class EvalSuite:
         """Raises now what would otherwise show only after the first graft."""
         settings, gate = self.settings, self.settings.gate
         for source in (source for sources in self.texts.values() for source in sources if files_of(source)):
-            for record in islice(read_records(source, self.fields), _RECORDS_CHECKED):
+            for record in islice(self.records(source, ledger := Ledger()), _RECORDS_CHECKED):
                 if record.content is None:
                     raise InputError(f"{record.place}: {record.problem}.")
+            for note in (*(f"{path} is not read: {cause}." for path, cause in ledger.skipped.items()), *ledger.notes):
+                log.warning("%s", note)
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
         known = self.metrics

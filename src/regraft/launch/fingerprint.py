@@ -2,16 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
+from regraft.data.files import files_of
+from regraft.data.first_release import reading
+from regraft.data.settings import DataSource
+from regraft.errors import InputError
 from regraft.keys import Key, canonical_json, key_of, literal_key
 from regraft.launch.backends import backend_of
 from regraft.launch.job import Job
 from regraft.layouts.model_files import is_model_file
-from regraft.training.records import files_of
 
 # These change with the machine, or when a run is extended, and it is the same run still.
 _INCIDENTAL = re.compile(
@@ -32,10 +36,11 @@ def run_fingerprint(job: Job) -> dict[str, str]:
         else base
     }
     if job.data and backend_of(job).reads_data:
-        sources = [
-            (_content(files_of(each)) or each.path, each.weight, each.name, each.split) for each in job.data.train
-        ]
-        fingerprint |= {"data.train": _key(sources), "data.max_length": str(job.data.max_length)}
+        keys = [_sources_key(job.data.train, files_of)]
+        with suppress(InputError):  # The first release read fewer kinds of file, and every split.
+            keys.append(_sources_key(job.data.train, reading.files_of))
+        spellings = (each for key in keys for each in key.spellings)
+        fingerprint |= {"data.train": Key(*spellings), "data.max_length": str(job.data.max_length)}
     if train.script:
         fingerprint |= {"train.script": Path(train.script).name, "train.script_args": literal_key(train.script_args)}
     if train.script_config:  # By its key, since the user's own file may hold a secret.
@@ -45,6 +50,10 @@ def run_fingerprint(job: Job) -> dict[str, str]:
     for section, settings in (("args", train.args), ("megatron", train.megatron.model_dump(exclude_defaults=True))):
         fingerprint |= {f"train.{section}.{key}": _shown(value) for key, value in _essentials(settings)}
     return fingerprint
+
+
+def _sources_key(sources: Iterable[DataSource], list_files: Callable[[DataSource], list[Path]]) -> Key:
+    return _key([(_content(list_files(each)) or each.path, each.weight, each.name, each.split) for each in sources])
 
 
 def _key(facts: object) -> Key:

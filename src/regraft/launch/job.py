@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.config_files import parse_value, read_document
+from regraft.data.settings import DataSettings, DataSource
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
-from regraft.training.settings import DataSettings
 
 _TRAINERS_MICRO_BATCH = 8
 _COUNTS = ("stage", "size", "steps", "per_gpu")
@@ -37,6 +37,7 @@ class Job:
     model: ModelSettings
     data: DataSettings | None
     train: TrainSettings
+    evaluated: tuple[DataSource, ...] = ()  # The evaluation's own files, which the training data must not repeat.
 
     @property
     def base(self) -> str:

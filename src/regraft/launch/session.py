@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from regraft import hub
+from regraft.data.tokenizer import template_source
 from regraft.errors import InputError, RegraftError, TransientError, UnfinishedError, explaining_os_errors
 from regraft.formatting import few
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
@@ -29,7 +30,6 @@ from regraft.rundir.claim import plan_start, set_aside
 from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
 from regraft.rundir.resuming import settle
 from regraft.rundir.run_file import write_run_settings
-from regraft.training.tokens import template_source
 
 MOST_HALVINGS = 16
 _OTHER_NODES_SECONDS = 5.0

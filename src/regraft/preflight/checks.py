@@ -95,7 +95,7 @@ def _check_model_and_data(
         with check("residual"):
             job.model.locate(request.graft)
             findings += run.check_residual(job, request.graft) if job.model.base else ()
-    for name, found in backend.check_inputs():
+    for name, found in backend.check_inputs(request.restart):
         with check(name):
             findings += found
     model = model or (ModelSize(request.settings.parameters) if request.settings.parameters else None)
@@ -120,7 +120,7 @@ def _predict(
     workload = predictions.workload_of(job, placement, model, report.batch)
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
-        saves = predictions.count_saves(job, workload, backend.epoch_characters)
+        saves = predictions.count_saves(job, workload, backend.epoch_sequences)
         # Without gathered weights, a graft reads ZeRO's fp32 master weights.
         is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
         _predict_disk(request, model, checkpoint_bytes(workload), saves, is_fp32, report)

@@ -11,14 +11,14 @@ from regraft.findings import Finding, Level
 from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
 from regraft.launch.backends import backend_of
+from regraft.launch.backends.data_checks import TRAINERS_EPOCHS
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import Placement
 from regraft.layouts.discovery import find_checkpoints
 from regraft.retention.settings import Keep, RetentionSettings
 from regraft.storage import free_bytes, tree_bytes
 
-_CHARACTERS_A_TOKEN = 4
-_TRAINERS_SAVE_STEPS, _TRAINERS_EPOCHS = 500, 3
+_TRAINERS_SAVE_STEPS = 500
 
 
 def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) -> Workload:
@@ -84,12 +84,13 @@ def _judged(check: str, where: str, needed: int, fixed: int, room: int, is_there
     return Finding("ok", check, message)
 
 
-def count_saves(job: Job, workload: Workload, characters: int | None) -> int | None:
+def count_saves(job: Job, workload: Workload, epoch_sequences: int | None) -> int | None:
     """How many checkpoints the whole run writes. None if the settings do not tell."""
-    tokens_a_step = workload.sequence_length * job.batch.micro * job.batch.accumulation * workload.world_size
-    epochs = job.number("num_train_epochs", _TRAINERS_EPOCHS)
+    sequences_a_step = job.batch.micro * job.batch.accumulation * workload.world_size
+    tokens_a_step = workload.sequence_length * sequences_a_step
+    epochs = job.number("num_train_epochs", TRAINERS_EPOCHS)
     steps = max(job.number("max_steps"), 0) or (job.train.tokens or 0) / tokens_a_step
-    steps_an_epoch = characters / _CHARACTERS_A_TOKEN / tokens_a_step if characters else 0
+    steps_an_epoch = math.ceil((epoch_sequences or 0) / sequences_a_step)
     strategy = job.argument("save_strategy", "steps")
     if strategy == "epoch":
         return math.ceil(steps / steps_an_epoch if steps_an_epoch else 0) or None if steps else math.ceil(epochs)

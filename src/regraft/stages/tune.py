@@ -26,7 +26,8 @@ class Tune(Stage):
     subject = "tune"
 
     def begin(self, context: RunContext) -> None:
-        context.remember_inputs()
+        if not context.tends_checkpoints:  # Else the graft stage does.
+            context.remember_inputs()
 
     def look(self, snapshot: Snapshot) -> dict[str, object]:
         """What a search would start from, if one is due."""

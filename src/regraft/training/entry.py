@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,22 @@ def train(spec: TrainerSpec) -> None:
     gc.disable()  # Collecting takes a third of these imports' time, and what they make is kept anyway.
     import transformers
 
+    from regraft.data import first_release
+    from regraft.data.prepared import way_of_preparing
+    from regraft.data.rows import collate
+    from regraft.data.tokenizer import load_tokenizer
     from regraft.training.arguments import checked_arguments
     from regraft.training.balancing import RouterBalancer
-    from regraft.training.dataset import collate, load_sets, token_count
-    from regraft.training.steps import SupervisedTrainer
-    from regraft.training.tokens import load_tokenizer
+    from regraft.training.steps import DataOrder2, SupervisedTrainer
 
     gc.freeze()
     gc.enable()
     transformers.logging.disable_progress_bar()
     # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
     tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)
-    train_set, validation_set = load_sets(spec.data, tokenizer, Path(spec.cache))
+    is_older = bool(spec.resume and first_release.saved_by_it(Path(spec.resume)))
+    data = way_of_preparing(is_older)(spec.data, tokenizer, Path(spec.cache), spec.evaluated)
+    data.check_rows(Path(spec.base))
     given = checked_arguments(spec.arguments)
     if given.get("use_cpu") and given.get("deepspeed"):
         _without_shared_memory_op()
@@ -34,7 +39,7 @@ def train(spec: TrainerSpec) -> None:
     except ValueError as error:
         raise UsageError(f"train.args: {error}") from None
     sequences_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
-    tokens_a_step = token_count(train_set) / len(train_set) * sequences_a_step
+    tokens_a_step = data.token_count / len(data.train) * sequences_a_step
     if spec.tokens:
         arguments.max_steps = math.ceil(spec.tokens / tokens_a_step)
 
@@ -49,9 +54,10 @@ def train(spec: TrainerSpec) -> None:
     trainer = SupervisedTrainer(
         model=model,
         args=arguments,
-        train_dataset=train_set,
-        eval_dataset=validation_set,
-        data_collator=collate,
+        train_dataset=data.train,
+        eval_dataset=data.validation,
+        data_collator=partial(collate, isolated=data.is_isolated_in(Path(spec.base))),
+        callbacks=[] if is_older else [DataOrder2()],
         processing_class=tokenizer,
     )
     if (arguments.world_size, trainer.is_deepspeed_enabled) != (spec.world_size, bool(arguments.deepspeed)):

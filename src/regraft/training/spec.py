@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from regraft.training.settings import DataSettings
+from regraft.data.settings import DataSettings, DataSource
 
-TOKEN_CACHE = ".regraft/tokens"  # Under ROOT.
 PERMANENT_ERROR = "regraft cannot train: "  # Starts a line. No retry would help.
 ALREADY_FINISHED = "nothing is left to train after "
 
@@ -15,6 +14,7 @@ class TrainerSpec(BaseModel):
     base: str
     template_from: str | None
     data: DataSettings
+    evaluated: list[DataSource]
     cache: str
     resume: str | None
     tokens: int | None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from transformers import PrinterCallback, Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
 
 from regraft.errors import InputError
 from regraft.process.gloo import let_gloo_finish_at_exit
@@ -70,6 +71,13 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
         return [value / args.world_size for value in joined.tolist()]
 
 
+class DataOrder2(TrainerCallback, ExportableState):  # type: ignore[misc]
+    """Its name, in each trainer_state.json, tells a resumed run which order of the data it has been trained on."""
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {}}
+
+
 class SupervisedTrainer(Trainer):  # type: ignore[misc]
     def train_supervised(self, resume: str | None, tokens_a_step: float, balancer: Any) -> None:
         self._boundary = _Boundary(tokens_a_step)
@@ -84,6 +92,11 @@ class SupervisedTrainer(Trainer):  # type: ignore[misc]
             let_gloo_finish_at_exit()
             distributed.barrier()
             distributed.destroy_process_group()
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        # With a cache, transformers ignores where packed documents start.
+        inputs = inputs | {"use_cache": False} if "position_ids" in inputs else inputs
+        return super().compute_loss(model, inputs, *arguments, **options)
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
         loss = super().training_step(*arguments, **options)

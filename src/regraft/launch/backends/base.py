@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from regraft.data.settings import DataSettings
 from regraft.findings import Finding
 from regraft.graft.settings import ModelSettings
 from regraft.hardware.gpus import list_gpus
@@ -18,7 +19,6 @@ from regraft.launch.placement import Fixed, Placement, place
 from regraft.launch.plan import LaunchPlan
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.training.settings import DataSettings
 
 
 class Footprint(NamedTuple):
@@ -40,6 +40,7 @@ class Backend(ABC):
     obeys_save_total_limit = True  # It deletes its own checkpoints, if that is set.
     knows_it_has_finished = False  # Resumed at its last step, it trains no further.
     needs_export = False  # Its checkpoints are converted even with no residual.
+    epoch_sequences: int | None = None  # Known once `check_inputs` has prepared the data.
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -99,7 +100,7 @@ class Backend(ABC):
     def check_model(self) -> Iterable[Finding]:
         return ()
 
-    def check_inputs(self) -> Iterable[tuple[str, Iterable[Finding]]]:
+    def check_inputs(self, restart: bool) -> Iterable[tuple[str, Iterable[Finding]]]:
         """Each check's name, and a generator of its findings."""
         return ()
 
@@ -111,11 +112,6 @@ class Backend(ABC):
         elif saved_by not in (None, now):
             fix = "scale the accumulation to match."
             yield Finding("warning", "resume", f"{counts}, which changes the global batch.", fix)
-
-    @property
-    def epoch_characters(self) -> int | None:
-        """Known once `check_inputs` has read all of the data."""
-        return None
 
     def footprint(self) -> Footprint | None:
         """For one that does not train the base."""

@@ -4,20 +4,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from regraft import hub
+from regraft.data.settings import TOKEN_CACHE, DataSettings
+from regraft.data.tokenizer import load_tokenizer
+from regraft.errors import InputError
 from regraft.findings import Finding
 from regraft.graft.settings import ModelSettings
 from regraft.graft.sources import Source, open_tensors
 from regraft.launch.attempt import Attempt
 from regraft.launch.backends.base import Backend
-from regraft.launch.backends.data_checks import check_source
-from regraft.launch.job import Job
+from regraft.launch.backends.data_checks import findings_in, survey
 from regraft.launch.placement import Placement
 from regraft.launch.plan import LaunchPlan, plan_launch
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.training.settings import DataSettings
-from regraft.training.spec import TOKEN_CACHE, TrainerSpec
-from regraft.training.tokens import load_tokenizer
+from regraft.training.spec import TrainerSpec
 
 _DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
     "bf16": "bfloat16",
@@ -31,10 +31,6 @@ class BuiltInBackend(Backend):
     reads_data = True
     obeys_save_total_limit = False
     knows_it_has_finished = True
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._characters: list[int] = []
 
     @classmethod
     def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
@@ -72,11 +68,9 @@ class BuiltInBackend(Backend):
             open_tensors(Source.locate(self.job.base), "base")
         return ()
 
-    def check_inputs(self) -> Iterator[tuple[str, Iterable[Finding]]]:
-        job, data = self.job, self.job.data
-        if data and job.train.node_rank == 0:
-            for source in (*data.train, *data.validation):
-                yield "data", check_source(job, data, source, self._characters)
+    def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
+        if self.job.train.node_rank == 0:
+            yield "data", self._check_data(restart)
 
     def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
         if resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
@@ -86,13 +80,14 @@ class BuiltInBackend(Backend):
         else:
             yield from super().check_resume(placement, resume)
 
-    @property
-    def epoch_characters(self) -> int | None:
-        data, characters = self.job.data, self._characters
-        if not data or len(characters) < len(data.train) + len(data.validation):
-            return None
-        weights = [source.weight or 0 for source in data.train]
-        return int(characters[0] * sum(weights) / weights[0]) if weights[0] else sum(characters[: len(weights)])
+    def _check_data(self, restart: bool) -> Iterator[Finding]:
+        try:
+            found = survey(self, restart)
+        except InputError as error:  # It has a line for each bad record.
+            yield from (Finding("error", "data", line) for line in str(error).splitlines())
+        else:
+            self.epoch_sequences = found.summary.sequences
+            yield from findings_in(found)
 
 
 def _spec(attempt: Attempt) -> TrainerSpec:
@@ -120,6 +115,7 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         base=attempt.base,
         template_from=attempt.template_from,
         data=job.data,
+        evaluated=list(job.evaluated),
         cache=str(job.root / TOKEN_CACHE),
         resume=attempt.resume,
         tokens=job.train.tokens,

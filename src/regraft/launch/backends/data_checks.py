@@ -1,50 +1,109 @@
-"""Reads the built-in trainer's data before it does."""
+"""Prepares the built-in trainer's data before it starts, and holds that against the run's budget."""
 
+import math
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from regraft import hub
+from regraft.data import first_release
+from regraft.data.settings import TOKEN_CACHE
+from regraft.data.tokenizer import load_tokenizer, template_source
+from regraft.errors import UsageError, explaining_os_errors
 from regraft.findings import Finding
 from regraft.formatting import counted
-from regraft.launch.job import Job
-from regraft.training.records import Messages, files_of, read_records
-from regraft.training.settings import DataSettings, DataSource
-from regraft.training.tokens import conversation, load_tokenizer
+from regraft.launch.backends.base import Backend
 
-_BAD_RECORDS_SHOWN = 10
-_HUB_RECORDS_READ = 1000
-_CONVERSATIONS_TRIED = 200
+if TYPE_CHECKING:
+    from regraft.data.prepared import Prepared
+    from regraft.data.summary import SourceSummary, Summary
+
+TRAINERS_EPOCHS = 3
+_MANY_EPOCHS, _SLIVER = 10, 0.05
+_FILES_NAMED = 50
 
 
-def check_source(job: Job, data: DataSettings, source: DataSource, characters: list[int]) -> Iterator[Finding]:
-    """Reads every record of a local source, and appends its length to `characters` if it read them all."""
-    is_local = bool(files_of(source))
-    good = bad = length = 0
-    conversations: list[tuple[str, Messages]] = []
-    for record in islice(read_records(source, data, streaming=True), None if is_local else _HUB_RECORDS_READ):
-        if record.content is None:
-            bad += 1
-            yield Finding("error", "data", f"{record.place}: {record.problem}.")
-            if bad == _BAD_RECORDS_SHOWN:
-                yield Finding("error", "data", f"{source.path}: not read past its first {bad} bad records.")
-                return
-            continue
-        good, length = good + bool(record.content), length + len(str(record.content))
-        if isinstance(record.content, list) and len(conversations) < _CONVERSATIONS_TRIED:
-            conversations.append((record.place, record.content))
-    if not good and not bad:
-        yield Finding("error", "data", f"{source.path}: holds no text.", "check the file.")
-    elif not bad:
-        read = counted(good, "record") if is_local else f"its first {counted(good, 'record')}"
-        yield Finding("ok", "data", f"{source.path}: {read}, {length:,} characters.")
-        characters += [length] * is_local
-    if conversations:
-        chat_source = job.model.chat_source
-        tokenizer = load_tokenizer(
-            hub.locate(job.base, weights=False), hub.locate(chat_source, weights=False) if chat_source else None
+@dataclass(frozen=True)
+class Survey:
+    data: "Prepared"
+    summary: "Summary"
+    is_isolated: bool
+
+
+def survey(backend: Backend, restart: bool) -> Survey:
+    """Needs no weights. What it tokenises is cached under ROOT, where the trainer finds it."""
+    from regraft.data.prepared import way_of_preparing  # It imports numpy.
+
+    job = backend.job
+    assert job.data
+    base = hub.locate(job.base, weights=False)
+    tokenizer = load_tokenizer(base, template_source(job.model.chat_source))
+    with explaining_os_errors(job.root):
+        prepare = way_of_preparing(not restart and first_release.began(job.root))
+        data = prepare(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated)
+        data.check_rows(base)
+        summary = data.summary()
+    summary.epochs = _epochs(backend, summary)
+    for source in (each for each in summary.sources if each.role == "train"):
+        source.epochs = summary.epochs * source.passes_an_epoch
+    summary.warnings += _budget_warnings(summary)
+    return Survey(data, summary, data.is_isolated_in(base))
+
+
+def findings_in(found: Survey) -> Iterator[Finding]:
+    summary = found.summary
+    for source in summary.sources:
+        yield Finding("ok", "data", f"{source.path}: {_in_words(source)}.")
+    yield Finding("ok", "data", in_all(found))
+    files = [*summary.skipped.items(), *summary.passed_over.items()]
+    for path, cause in files[:_FILES_NAMED]:
+        yield Finding("warning" if path in summary.skipped else "ok", "data", f"{path} is not read: {cause}.")
+    if rest := len(files[_FILES_NAMED:]):
+        yield Finding("warning", "data", f"{counted(rest, 'more file')} are not read. `regraft data` names all.")
+    for warning in summary.warnings:
+        yield Finding("warning", "data", warning)
+
+
+def in_all(found: Survey) -> str:
+    summary = found.summary
+    return (
+        f"the run makes {summary.epochs:.3g} epochs of {summary.tokens:,} tokens in {summary.sequences:,} sequences. "
+        f"Packed documents {'do not attend' if found.is_isolated else 'attend'} to each other."
+    )
+
+
+def _in_words(source: "SourceSummary") -> str:
+    parts = [counted(len(source.files), "file")] if source.files else []
+    parts += [counted(source.documents, "document")] if source.documents else []
+    parts.append(f"{source.tokens:,} tokens" + (f" for {source.role}" if source.role != "train" else ""))
+    figures = {"held out": source.held_out, "removed as duplicates": source.removed}
+    parts += [f"{count:,} {what}" for what, count in figures.items() if count]
+    return ", ".join(parts + ([f"{source.epochs:.3g} epochs"] if source.epochs is not None else []))
+
+
+def _epochs(backend: Backend, summary: "Summary") -> float:
+    job = backend.job
+    if job.train.tokens:
+        return job.train.tokens / summary.tokens
+    if (steps := job.number("max_steps")) <= 0:
+        return job.number("num_train_epochs", TRAINERS_EPOCHS)
+    processes = job.train.nodes * (job.train.processes if isinstance(job.train.processes, int) else 1)
+    with suppress(UsageError):  # This may be a laptop, without the run's GPUs.
+        processes = backend.place().world_size
+    # An epoch's last step may have fewer sequences.
+    return steps / math.ceil(summary.sequences / (job.batch.micro * job.batch.accumulation * processes))
+
+
+def _budget_warnings(summary: "Summary") -> Iterator[str]:
+    for source in summary.sources:
+        if source.epochs and source.epochs > _MANY_EPOCHS:
+            yield (
+                f"{source.path}: the run makes {source.epochs:.0f} epochs over it, so the model may learn it by heart "
+                "and forget much else. Lower the budget, or add data."
+            )
+    if summary.epochs is not None and summary.epochs < _SLIVER:
+        yield (
+            f"the budget covers only {summary.epochs:.2g} of an epoch, so most of the data is never seen. "
+            "Raise max_steps or train.tokens."
         )
-        cut = sum(not any(conversation(*each, tokenizer, data.max_length)["scored"][1:]) for each in conversations)
-        if cut:
-            share = f"{cut} of its first {len(conversations)} conversations"
-            message = f"{source.path}: {share} are cut before the assistant speaks, and are skipped."
-            yield Finding("warning", "data", message, "raise data.max_length.")

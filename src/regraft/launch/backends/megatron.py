@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from regraft.data.settings import DataSettings
 from regraft.errors import UsageError
 from regraft.findings import Finding
 from regraft.graft.settings import ModelSettings
@@ -17,7 +18,6 @@ from regraft.launch.plan import LaunchPlan, environment, tool
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.megatron import point_trackers_at
-from regraft.training.settings import DataSettings
 
 _ENV = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "4", "PYTHONUNBUFFERED": "1"}
 
@@ -84,7 +84,7 @@ class MegatronBackend(Backend):
     def check_model(self) -> Iterator[Finding]:
         yield Finding("ok", "model", "; ".join(checks.describe(self.job)) + ".")
 
-    def check_inputs(self) -> Iterator[tuple[str, Iterable[Finding]]]:
+    def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
         yield "config", (Finding("error", "config", clash) for clash in checks.clashes(self.job))
         yield "data", checks.check_files(self.job)
         yield "tokenizer", checks.check_tokenizer(self.job.train.megatron)

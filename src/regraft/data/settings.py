@@ -1,23 +1,36 @@
 """The `data` section of a config."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from regraft.settings import DataPath, Settings
+
+TOKEN_CACHE = ".regraft/tokens"  # Under ROOT.
 
 
 class DataSource(Settings):
     path: DataPath
-    """A JSONL (compressed or not), Parquet or text file; a folder or a glob of them; or a hub data set."""
+    """A file of [records, text or a document](data.md); a folder or a glob of them; or a hub data set."""
     weight: float | None = Field(None, gt=0)
     """Its share of the tokens, against the other sources' weights. An epoch is one pass over the first source."""
     name: str | None = None
     """A hub data set's configuration."""
     split: str = "train"
-    """A hub data set's split."""
+    """The split of a hub data set, or of a folder whose files are named after theirs."""
     text_field: str | None = None
     """In place of `data.text_field`."""
+    encoding: str | None = None
+    """Of its text, CSV and JSON files, such as `cp1252`. Left out: UTF-8, UTF-16 or UTF-32."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name} is no encoding. Western Windows writes cp1252") from None
+        return name
 
 
 def _as_sources(given: Any) -> Any:
@@ -32,11 +45,15 @@ Sources = Annotated[
 
 class DataSettings(Settings):
     train: Sources
-    """One source, or a list of them. Text is packed; chat `messages` are trained on the assistant's turns."""
+    """One source, or a list of them. Text is packed; conversations are trained on the assistant's turns."""
     validation: Sources = []
     """Held-out sources, with the same keys, for `eval_loss`."""
     validation_fraction: float = Field(0, ge=0, lt=1)
-    """Or hold out this share of the first training source."""
+    """Or hold out this share of the first training source, in whole documents, with their copies."""
+    deduplicate: bool | Literal["exact"] = False
+    """Drop the copies and near copies of training, validation and evaluation documents. exact: only the copies."""
+    isolate_documents: bool = True
+    """Documents that are packed into one sequence do not attend to each other, where the model supports that."""
     max_length: int = Field(2048, ge=2)
     """Tokens in a sequence."""
     text_field: str = "text"

@@ -1,45 +1,19 @@
-"""Turns records into training sequences: text is packed, and a conversation is scored on the assistant's turns."""
+"""How it packed text, and which tokens of a conversation it scored."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-from regraft import hub
+from regraft.data.records import Record
+from regraft.data.rows import Row
+from regraft.data.shapes import Chat, Turn
+from regraft.data.tokenizer import chat_tokenizer, document_marks
 from regraft.errors import InputError
-from regraft.graft.vocabulary import Tokenizer
-from regraft.training.records import Messages, Record
 
 _BATCH_CHARACTERS = 1 << 20
 
-Sequence = dict[str, list[int]]  # `input_ids`, and `scored`: empty if every token is.
 
-
-def template_source(name: str | None) -> Path | None:
-    """The folder of an instruct model or a residual, if it has a chat template."""
-    folder = hub.locate(name, weights=False) if name else None
-    return folder if folder and Tokenizer(folder).template_text else None
-
-
-def load_tokenizer(base: Path, template_from: Path | None) -> Any:
-    """The base's tokenizer. If it has no chat template, it borrows the instruct model's."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
-        if template_from and template_source(str(template_from)) and not tokenizer.chat_template:
-            tokenizer.borrowed = AutoTokenizer.from_pretrained(template_from, trust_remote_code=False)
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise InputError(f"{base}: its tokenizer, or the instruct model's, does not load ({error}).") from None
-    if not tokenizer("Some text, 1 2 3.", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"{base}: has no tokenizer. Save one into the model's folder.")
-    return tokenizer
-
-
-def sequences(
-    records: Iterable[Record], tokenizer: Any, max_length: int, *, mark_ends: bool = True
-) -> Iterator[Sequence]:
-    opening = [tokenizer.bos_token_id] if tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id] else []
-    closing = [tokenizer.eos_token_id] if mark_ends and tokenizer.eos_token_id is not None else []
+def sequences(records: Iterable[Record], tokenizer: Any, max_length: int) -> Iterator[Row]:
+    opening, closing = document_marks(tokenizer)
     packed: list[int] = []
     at_start = True
     for batch in _batches(records):
@@ -54,8 +28,8 @@ def sequences(
         yield from ({"input_ids": packed[at : at + max_length], "scored": []} for at in range(0, whole, max_length))
         del packed[:whole]
         for record in batch:
-            if isinstance(record.content, list):
-                sequence = conversation(record.place, record.content, tokenizer, max_length)
+            if isinstance(record.content, Chat):
+                sequence = _conversation(record.place, record.content.turns, tokenizer, max_length)
                 if any(sequence["scored"][1:]):  # Else it was cut before the assistant spoke, and has no loss.
                     yield sequence
     if len(packed) > 1:
@@ -69,15 +43,15 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         if record.content is None:
             raise InputError(f"{record.place}: {record.problem}.")
         batch.append(record)
-        size += len(str(record.content)) + 1
+        size += len(str(record.content.turns if isinstance(record.content, Chat) else record.content)) + 1
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def conversation(place: str, messages: Messages, tokenizer: Any, max_length: int) -> Sequence:
-    chatting = getattr(tokenizer, "borrowed", tokenizer)
+def _conversation(place: str, messages: list[Turn], tokenizer: Any, max_length: int) -> Row:
+    chatting = chat_tokenizer(tokenizer)
     if not chatting.chat_template:
         raise InputError(f"{place}: is a conversation, and no model here has a chat template. Set model.instruct.")
     # Parquet gives every turn every key, as null where it had none.

@@ -1,25 +1,26 @@
-"""The training and validation sets: each source is tokenised once, cached under ROOT, and mixed by weight."""
+"""How it cached, split and mixed the sources."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow.compute
-import torch
 
+from regraft.data.first_release.packing import sequences
+from regraft.data.first_release.reading import files_of, read_records
+from regraft.data.settings import DataSettings, DataSource
 from regraft.errors import InputError
 from regraft.keys import key_of, literal_key
 from regraft.storage import locked, sync
-from regraft.training.records import files_of, read_records
-from regraft.training.settings import DataSettings, DataSource
-from regraft.training.tokens import sequences
 
 _CACHE_FORMAT = 1
-_IGNORED = -100
 _FEATURES = datasets.Features(
     {"input_ids": datasets.List(datasets.Value("int32")), "scored": datasets.List(datasets.Value("bool"))}
 )
+
+log = logging.getLogger(__name__)
 
 
 def load_sets(settings: DataSettings, tokenizer: Any, cache: Path) -> tuple[Any, Any]:
@@ -63,14 +64,14 @@ def _tokenised(source: DataSource, settings: DataSettings, tokenizer: Any, cache
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(source)]
     tokenizers = [each for each in (tokenizer, getattr(tokenizer, "borrowed", None)) if each is not None]
     identity = (
-        *(_CACHE_FORMAT, stamps, source.model_dump(exclude={"weight"})),
+        *(_CACHE_FORMAT, stamps, source.model_dump(exclude={"weight", "encoding"})),
         *(settings.max_length, settings.text_field, settings.messages_field),
         [(sorted(each.get_vocab().items()), each.chat_template, each.bos_token, each.eos_token) for each in tokenizers],
     )
     older = cache / f"{literal_key(identity)}.arrow"
     path = older if older.exists() else cache / f"{key_of(identity)}.arrow"
     if not path.exists():
-        print(f"tokenising {source.path}", flush=True)
+        log.info("tokenising %s", source.path)
         draft = path.with_suffix(".draft")
         with datasets.arrow_writer.ArrowWriter(features=_FEATURES, path=str(draft)) as writer:
             for sequence in sequences(read_records(source, settings), tokenizer, settings.max_length):
@@ -81,14 +82,3 @@ def _tokenised(source: DataSource, settings: DataSettings, tokenizer: Any, cache
         sync(draft)
         draft.rename(path)
     return datasets.Dataset.from_file(str(path))
-
-
-def collate(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    """Pads on the right. No attention mask is needed: in a causal model, no token sees the padding after it."""
-    ids = torch.zeros(len(rows), max(len(row["input_ids"]) for row in rows), dtype=torch.long)
-    labels = torch.full_like(ids, _IGNORED)
-    for index, row in enumerate(rows):
-        tokens = torch.tensor(row["input_ids"])
-        ids[index, : len(tokens)] = tokens
-        labels[index, : len(tokens)] = tokens.where(torch.tensor(row["scored"] or True), _IGNORED)
-    return {"input_ids": ids, "labels": labels}

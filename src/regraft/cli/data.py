@@ -1,0 +1,115 @@
+"""data: what the trainer will see."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from regraft.cli.terminal import print_table
+from regraft.config import assignment, load_run_config
+from regraft.data.rows import IGNORED, labels_of
+from regraft.data.summary import Summary
+from regraft.data.tokenizer import chat_tokenizer
+from regraft.errors import UsageError
+from regraft.launch.backends import backend_of
+from regraft.launch.backends.data_checks import Survey, in_all, survey
+
+_FILES_LISTED = 30
+
+
+def data(arguments: Namespace) -> None:
+    config = load_run_config(Path(arguments.config).expanduser(), map(assignment, arguments.assignments))
+    backend = backend_of(config.job())
+    if not backend.reads_data:
+        raise UsageError(
+            f"{arguments.config}: has a trainer of its own, which reads its own data. Nothing can be shown."
+        )
+    if arguments.show < 0:
+        raise UsageError("--show takes a number of samples, such as 3")
+    with redirect_stdout(sys.stderr):  # Libraries print as they load, and the JSON must stand alone.
+        found = survey(backend, bool(arguments.restart))
+    summary, samples = found.summary, _samples(found, arguments.show)
+    skipped = dict(sorted((summary.skipped | summary.passed_over).items()))
+    if arguments.json:
+        figures = {key: value for key, value in asdict(summary).items() if key != "passed_over"}
+        figures |= {"tokens": summary.tokens, "isolated": found.is_isolated, "skipped": skipped, "samples": samples}
+        print(json.dumps(figures))
+        return
+    for number, sample in enumerate(samples, 1):
+        _show(number, sample, found.data.tokenizer)
+    _print_files(summary, skipped)
+    _print_sources(summary)
+    print(f"\nIn all, {in_all(found)}")
+    for warning in summary.warnings:
+        print(f"warning: {_printable(warning)}")
+
+
+def _samples(found: Survey, count: int) -> list[dict[str, list[int]]]:
+    """Spread evenly, so that each source shows."""
+    rows, count = found.data.train, min(count, len(found.data.train))
+    chosen = (rows[number * len(rows) // count] for number in range(count))
+    return [{"input_ids": row["input_ids"], "labels": labels_of(row, isolated=found.is_isolated)} for row in chosen]
+
+
+def _show(number: int, sample: dict[str, list[int]], tokenizer: Any) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console, text, scored = Console(soft_wrap=True), Text(), sum(each != IGNORED for each in sample["labels"])
+    has_colour = console.is_terminal and console.color_system and not console.no_color
+    pairs = zip(sample["input_ids"], sample["labels"], strict=True)
+    for has_loss, run in groupby(pairs, lambda pair: pair[1] != IGNORED):
+        words = _printable(chat_tokenizer(tokenizer).decode([token for token, _ in run]))
+        text.append(f"[[{words}]]" if has_loss and not has_colour else words, "green" if has_loss else "dim")
+    legend = "in green" if has_colour else "in [[ ]]"
+    console.print(Text(f"sample {number}: {len(sample['labels'])} tokens; the {scored} {legend} have a loss", "bold"))
+    console.print(text, end="\n\n")
+
+
+def _print_files(summary: Summary, skipped: dict[str, str]) -> None:
+    read = list(dict.fromkeys(path for source in summary.sources for path in source.files))
+    for path in read[:_FILES_LISTED]:
+        print(f"read     {_printable(path)}")
+    if rest := len(read[_FILES_LISTED:]):
+        print(f"read     {rest:,} more files, which --json lists")
+    for path, cause in skipped.items():
+        print(f"skipped  {_printable(path)}: {_printable(cause)}")
+
+
+def _print_sources(summary: Summary) -> None:
+    def shown(*counts: int | None) -> str:
+        return " + ".join(f"{count or 0:,}" for count in counts) if any(counts) else "-"
+
+    rows = [
+        [
+            "SOURCE",
+            "FOR",
+            "FILES",
+            "DOCUMENTS",
+            "TOKENS",
+            "EPOCHS",
+            "COPIES + NEAR",
+            "REMOVED",
+            "HELD OUT",
+            "CUT TOKENS",
+        ]
+    ]
+    for each in summary.sources:
+        sizes = map(shown, (len(each.files), each.documents, each.tokens))
+        epochs, copies = (
+            "-" if each.epochs is None else f"{each.epochs:.3g}",
+            shown(each.exact_duplicates, each.near_duplicates),
+        )
+        losses = map(shown, (each.removed, each.held_out, each.truncated_tokens))
+        rows.append([each.path, each.role, *sizes, epochs, copies, *losses])
+    print()
+    print_table(rows)
+
+
+def _printable(text: str) -> str:
+    """A terminal would obey the others."""
+    return "".join(each if each.isprintable() or each in "\n\t\xa0" else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,183 @@
+"""Turns records into token ids, a batch at a time. A long document goes in pieces, so it takes no more memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regraft.data.records import Record
+from regraft.data.shapes import Chat
+from regraft.data.templates import CALLS, Template, TemplateError
+from regraft.data.tokenizer import chat_tokenizer, document_marks, encode
+from regraft.errors import InputError
+
+NO_LOSS = 1 << 31  # A bit of a token's id.
+_BATCH_CHARACTERS = 1 << 20
+_PIECE_CHARACTERS = 1 << 15
+_CHARACTERS_A_TOKEN_AT_MOST = 32
+_BAD_RECORDS_SHOWN = 10
+# No tokenizer joins what stands on both sides of this. Some add a space at the start of a text, and so a piece that
+# starts here is given a word to follow, whose tokens are then dropped.
+_SEAM, _LEAD_IN = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), "a"
+_POORER_SEAM = re.compile(r"(?<=\S) (?=\S)|(?<=\n)(?=\S)")
+
+
+class Piece(NamedTuple):
+    """A whole conversation, or a stretch of a text."""
+
+    place: str
+    text: str  # Of a conversation: what was said, by which its copies are known.
+    is_first: bool = True
+    is_last: bool = True
+    chat: Chat | None = None
+
+
+@dataclass
+class Losses:
+    """What does not reach the trainer as the source has it."""
+
+    empty: int = 0
+    truncated: int = 0  # Conversations.
+    truncated_tokens: int = 0
+    cut_before_reply: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)  # The conversations of which the template drops each thing.
+    examples: dict[str, str] = field(default_factory=dict)  # The first place of each of those.
+
+
+class Encoder:
+    """With `mark_ends` off, a text is not closed by the end-of-text token."""
+
+    def __init__(self, tokenizer: Any, max_length: int, *, mark_ends: bool = True) -> None:
+        self.losses = Losses()
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._opening, closing = document_marks(tokenizer)
+        self._closing = closing if mark_ends else []
+        self._lead_in = len(encode(tokenizer, [_LEAD_IN])[0])
+        self._problems: list[str] = []
+
+    def batches(self, records: Iterable[Record]) -> Iterator[list[tuple[Piece, Any]]]:
+        """Each piece with its ids. The tokenizer works on one batch while the next is read. Raises for bad records."""
+        with ThreadPoolExecutor(1) as beside:
+            running = None
+            for batch in self._grouped(records):
+                previous, running = running, beside.submit(self._encoded, batch)
+                if previous:
+                    yield previous.result()
+            if running:
+                yield running.result()
+        if self._problems:
+            raise InputError("\n".join(self._problems[:_BAD_RECORDS_SHOWN]))
+
+    def _grouped(self, records: Iterable[Record]) -> Iterator[list[Piece]]:
+        batch, size = [], 0
+        for piece in self._pieces(records):
+            batch.append(piece)
+            if (size := size + len(piece.text) + 64) > _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _pieces(self, records: Iterable[Record]) -> Iterator[Piece]:
+        held, place, is_first = "", "", True
+        for record in records:
+            if len(self._problems) >= _BAD_RECORDS_SHOWN:
+                return
+            if record.content is None:
+                self._problems.append(f"{record.place}: {record.problem}.")
+            elif isinstance(record.content, Chat):
+                turns = (turn for turn in record.content.turns if turn["role"] != "system")
+                said = " ".join(f"{turn['content']} {turn.get('tool_calls', '')}" for turn in turns)
+                yield Piece(record.place, said, chat=record.content)
+            else:
+                text, place, start = held + record.content, place if held else record.place, 0
+                for end in _seams(text):
+                    yield Piece(place, text[start:end], is_first, is_last=False)
+                    start, is_first = end, False
+                held = text[start:]
+                if not record.continues:
+                    yield Piece(place, held, is_first)
+                    held, is_first = "", True
+
+    def _encoded(self, batch: list[Piece]) -> list[tuple[Piece, Any]]:
+        texts = [piece for piece in batch if not piece.chat]
+        encoded, found = iter(self._of_texts(self._tokenizer, texts)), []
+        for piece in batch:
+            if (ids := self._of_chat(piece) if piece.chat else self._marked(piece, next(encoded))) is not None:
+                found.append((piece, ids))
+        return found
+
+    def _of_texts(self, tokenizer: Any, pieces: list[Piece]) -> Iterator[list[int]]:
+        follows = [not piece.is_first and piece.text.startswith(" ") for piece in pieces]
+        texts = [_LEAD_IN + piece.text if does else piece.text for piece, does in zip(pieces, follows, strict=True)]
+        return (
+            ids[self._lead_in :] if does else ids for ids, does in zip(encode(tokenizer, texts), follows, strict=True)
+        )
+
+    def _marked(self, piece: Piece, ids: list[int]) -> Any:
+        """A text that was made for another trainer may have the marks already."""
+        if piece.is_first and piece.is_last and not ids:
+            self.losses.empty += 1
+            return None
+        if piece.is_first and ids[:1] != self._opening:
+            ids[:0] = self._opening
+        if piece.is_last and ids[-1:] != self._closing:
+            ids += self._closing
+        return np.fromiter(ids, np.uint32, len(ids))
+
+    def _of_chat(self, piece: Piece) -> Any:
+        tokenizer, losses = chat_tokenizer(self._tokenizer), self.losses
+        assert piece.chat
+        if not tokenizer.chat_template:
+            raise InputError(
+                f"{piece.place}: is a conversation, and no model here has a chat template. Set model.instruct."
+            )
+        if not piece.chat.has_reply:
+            losses.empty += 1
+            return None
+        try:
+            text, replies, left_out = self._template.render(piece.chat)
+        except TemplateError as error:
+            self._problems.append(f"{piece.place}: {error}. Mend or remove it.")
+            return None
+        for thing in sorted(left_out):
+            losses.left_out[thing] = losses.left_out.get(thing, 0) + 1
+            losses.examples.setdefault(thing, piece.place)
+        if CALLS in left_out:  # It would learn to say nothing.
+            return None
+        # Offsets are needed only for what can fit. The rest is only counted.
+        seams = [end for end in _seams(text) if end > _CHARACTERS_A_TOKEN_AT_MOST * self._max_length] + [len(text)]
+        head = tokenizer(text[: seams[0]], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        rest = (Piece(piece.place, text[start:end], is_first=False) for start, end in pairwise(seams))
+        lost = max(len(head["input_ids"]) - self._max_length, 0)
+        lost += sum(len(ids) for each in rest for ids in self._of_texts(tokenizer, [each]))
+        ids = np.array(head["input_ids"][: self._max_length], np.uint32)
+        firsts, lasts = np.array(head["offset_mapping"][: self._max_length]).reshape(-1, 2).T
+        is_scored = np.zeros(len(ids), bool)
+        for start, end in replies:
+            # Some tokenizers give a token of spaces no width.
+            is_scored |= ((lasts > start) & (firsts < end)) | ((firsts == lasts) & (start < lasts) & (lasts <= end))
+        losses.truncated += bool(lost)
+        losses.truncated_tokens += lost
+        if not is_scored[1:].any():
+            losses.cut_before_reply += bool(lost)
+            losses.empty += not lost
+            return None
+        return np.where(is_scored, ids, ids | np.uint32(NO_LOSS))
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(chat_tokenizer(self._tokenizer))
+
+
+def _seams(text: str) -> Iterator[int]:
+    """Where to cut. A text with no spaces is cut at a line's end, or anywhere, which may change a token there."""
+    start = 0
+    while len(text) - start > 2 * _PIECE_CHARACTERS:
+        least, most = start + _PIECE_CHARACTERS, start + 2 * _PIECE_CHARACTERS - 1
+        seam = _SEAM.search(text, least, most) or _POORER_SEAM.search(text, least, most)
+        yield (start := seam.start() if seam else least)

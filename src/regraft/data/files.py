@@ -1,0 +1,134 @@
+"""Which files a source stands for, and why each of the others is not read."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from regraft.data.settings import DataSource
+from regraft.data.streams import kind_of
+from regraft.errors import InputError
+from regraft.formatting import few
+from regraft.settings import COMPRESSIONS, DATA_SUFFIXES, RECORD_SUFFIXES
+from regraft.storage import read_json
+
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "eval"),
+}
+_SAVED_DATA_SETS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+_CONVERT = dict.fromkeys((".doc", ".odt", ".rtf"), "docx") | dict.fromkeys((".xls", ".xlsx", ".ods"), "CSV")
+
+
+@dataclass
+class Ledger:
+    """What became of a source's files."""
+
+    read: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # Each with its cause: they may have been meant as data.
+    passed_over: dict[str, str] = field(default_factory=dict)  # The same of those that surely were not.
+    notes: list[str] = field(default_factory=list)
+
+
+def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
+    """Empty for a hub data set."""
+    path, ledger = Path(source.path), ledger or Ledger()
+    if not path.is_absolute():
+        return []
+    if path.is_file():
+        if kind_of(path) and (cause := _why_unknown(path)):
+            raise InputError(f"{path}: {cause}.")
+        return [path]
+    if path.is_dir():
+        files = _in_split(sorted(_known(_walk(path, ledger), ledger)), path, source.split, ledger)
+    else:
+        matches = (each for each in map(Path, glob.glob(source.path, recursive=True)) if each.is_file())
+        files = sorted(_known(matches, ledger, or_nameless=True))
+        if len(splits := {_split_of(Path(each.name), "train") for each in files} - {None}) > 1:
+            ledger.notes.append(f"{path}: matches files of {len(splits)} splits, and all are read. Narrow the glob.")
+    if not files:
+        raise nothing_to_read(path, ledger)
+    return files
+
+
+def nothing_to_read(path: object, ledger: Ledger) -> InputError:
+    if causes := [f"{name}: {cause}" for name, cause in (ledger.skipped | ledger.passed_over).items()]:
+        return InputError(f"{path}: has no file that can be read ({few(causes, 5)}).")
+    return InputError(f"{path}: no data file is there. Check the path; it is relative to the config file.")
+
+
+def _walk(folder: Path, ledger: Ledger) -> Iterator[Path]:
+    names = sorted(os.listdir(folder))
+    is_saved = "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= {*names}
+    listed = read_json(folder / "state.json").get("_data_files") if is_saved and "state.json" in names else None
+    for path in (folder / name for name in names):
+        is_cached = listed and path.suffix == ".arrow" and {"filename": path.name} not in listed
+        if path.name.startswith((".", "~$")):
+            ledger.passed_over[str(path)] = "is hidden"
+        elif (is_saved and path.name in _SAVED_DATA_SETS) or is_cached:
+            ledger.passed_over[str(path)] = "is the bookkeeping of a saved data set"
+        elif not os.access(path, os.R_OK):
+            ledger.skipped[str(path)] = "cannot be opened: it is a broken link, or its permissions forbid it"
+        elif path.is_dir() and path.is_symlink():
+            ledger.skipped[str(path)] = "is a link to a folder. Name it as a source of its own"
+        elif (path / ".regraft").is_dir():
+            ledger.passed_over[str(path)] = "is a run's folder"
+        elif path.is_dir():
+            yield from _walk(path, ledger)
+        elif not path.is_file():
+            ledger.skipped[str(path)] = "is no regular file"
+        elif path.stem.lower() == "readme" and path.suffix.lower() in DATA_SUFFIXES:
+            ledger.skipped[str(path)] = "is taken to describe the folder. To train on it, name it as a source"
+        else:
+            yield path
+
+
+def _known(paths: Iterator[Path], ledger: Ledger, *, or_nameless: bool = False) -> Iterator[Path]:
+    """Shards are often called `00001.gz`, so a file that shows only its compression may be JSONL."""
+    for path in paths:
+        may_be_jsonl = not kind_of(path) and (or_nameless or path.suffix.lower() in COMPRESSIONS)
+        if may_be_jsonl or not (cause := _why_unknown(path)):
+            yield path
+        else:
+            ledger.skipped[str(path)] = cause
+
+
+def _why_unknown(path: Path) -> str | None:
+    if (kind := kind_of(path)) in DATA_SUFFIXES and kind not in COMPRESSIONS:
+        return None
+    if kind in _CONVERT:
+        return f"regraft does not read {kind} files. Save it as {_CONVERT[kind]}"
+    what = f"regraft does not read {kind} files" if kind else "its name does not say what it is"
+    return f"{what}. If it is text, end its name with .txt"
+
+
+def _in_split(files: list[Path], folder: Path, wanted: str, ledger: Ledger) -> list[Path]:
+    """A file of no split belongs to `train`. Among documents, a folder `test` or `dev` need be no split."""
+    name = next((split for split, words in _SPLITS.items() if wanted in words), wanted)
+    splits = {path: _split_of(path.relative_to(folder), name) for path in files}
+    if "train" not in splits.values():
+        splits = {
+            path: each if kind_of(path) in RECORD_SUFFIXES or each == name else None for path, each in splits.items()
+        }
+    chosen = [path for path in files if (splits[path] or "train") == name]
+    found = sorted({*filter(None, splits.values())})
+    if not chosen and (len(found) > 1 or (found and name != "train")):
+        raise InputError(f"{folder}: has no files of the split {wanted}, only of {few(found)}. Set its `split`.")
+    if not chosen and name != "train" and files:
+        ledger.notes.append(f"{folder}: no file is named after a split, so all stand for {wanted}.")
+    for path in sorted({*files} - {*chosen}) if chosen else ():
+        ledger.passed_over[str(path)] = f"is of the split {splits[path] or 'train'}, and `split` is {wanted}"
+    return chosen or files
+
+
+def _split_of(relative: Path, wanted: str) -> str | None:
+    """By a folder's whole name, or by a word in a file's. `test-plan.pdf` is no test split, but `test.txt` is."""
+    parts = [part.lower() for part in relative.parts[:-1]] + relative.name.lower().split(".")[:-1]
+    for split, words in ({wanted: (wanted.lower(),)} | _SPLITS).items():
+        word = rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])"
+        if {*words} & {*parts} or (kind_of(relative) in RECORD_SUFFIXES and re.search(word, relative.name.lower())):
+            return split
+    return None

@@ -1,0 +1,103 @@
+"""The training and validation sets: each source is tokenised once, deduplicated, split, and mixed by weight."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.data.duplicates import Groups, groups_in
+from regraft.data.holding_out import HeldOut, hold_out
+from regraft.data.rows import Packed, Rows
+from regraft.data.settings import DataSettings, DataSource
+from regraft.data.store import Store, open_store, tokenizer_key
+from regraft.data.templates import CALLS
+from regraft.errors import InputError
+from regraft.storage import locked
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: Rows
+    validation: Rows | None
+    evaluation: Rows  # Which the trainer never sees: it is only held against the rest.
+    groups: Groups  # Of the training sources' documents. So are the next three.
+    overlaps: Any  # Whether each has a copy in a source that is named for validation or evaluation.
+    removed: Any
+    held_out: HeldOut
+
+
+def select(settings: DataSettings, tokenizer: Any, cache: Path, evaluated: Sequence[DataSource] = ()) -> Selection:
+    """The first process to arrive tokenises; the others wait for it."""
+    cache.mkdir(parents=True, exist_ok=True)
+    key, length = tokenizer_key(tokenizer), settings.max_length
+    with locked(cache / "lock", cache, wait=True):
+        stores, validation, evaluation = (
+            [_with_documents(open_store(each, settings, tokenizer, key, cache)) for each in sources]
+            for sources in (settings.train, settings.validation, evaluated)
+        )
+        groups = groups_in(stores, cache)
+        with_others = groups_in([*stores, *validation, *evaluation], cache)
+    count = len(groups.near)
+    held = (
+        hold_out(stores[0], groups, settings.validation_fraction)
+        if settings.validation_fraction
+        else HeldOut(np.zeros(count, bool))
+    )
+    overlaps = Groups(*(np.isin(each[:count], each[count:]) for each in with_others))
+    removed = np.zeros(count, bool)
+    if settings.deduplicate:
+        firsts, is_shared = (
+            (groups.exact, overlaps.exact) if settings.deduplicate == "exact" else (groups.near, overlaps.near)
+        )
+        removed = (firsts != np.arange(count)) | (is_shared & ~held.documents)
+    edges = np.cumsum([len(each.documents) for each in stores])[:-1]
+    kept, chosen = np.split(~removed & ~held.documents, edges), np.split(held.documents & ~removed, edges)[0]
+    parts = [Packed(stores[0], kept[0], length, ends=held.cuts)]
+    parts += [Packed(store, each, length) for store, each in zip(stores[1:], kept[1:], strict=True)]
+    if not len(parts[0]) and (settings.train[0].weight or not any(map(len, parts))):
+        raise InputError(
+            f"{stores[0].source.path}: nothing is left to train on. Is all of it also validation or evaluation data?"
+        )
+    if held.cuts is not None:
+        validating = [Packed(stores[0], np.arange(len(chosen)) == 0, length, starts=held.cuts)]
+    else:
+        validating = [Packed(stores[0], chosen, length)] if settings.validation_fraction else _whole(validation, length)
+    return Selection(
+        Rows(parts, _weighted(parts, settings.train)),
+        Rows(validating) if validating else None,
+        Rows(_whole(evaluation, length)),
+        groups,
+        overlaps.near,
+        removed,
+        held,
+    )
+
+
+def _whole(stores: Sequence[Store], length: int) -> list[Packed]:
+    return [Packed(store, np.ones(len(store.documents), bool), length) for store in stores]
+
+
+def _weighted(parts: Sequence[Packed], sources: Sequence[DataSource]) -> list[Any]:
+    """Of each but the first, a seeded sample, which repeats a sequence only once it has used them all."""
+    if (first_weight := sources[0].weight) is None:
+        return []
+    indices: list[Any] = [None]
+    for part, source in zip(parts[1:], sources[1:], strict=True):
+        tokens = parts[0].token_count() / first_weight * (source.weight or 0)
+        count = max(round(tokens * len(part) / part.token_count()), 1) if len(part) else 0
+        indices.append(np.sort(np.resize(np.random.default_rng(0).permutation(len(part)), count)))
+    return indices
+
+
+def _with_documents(store: Store) -> Store:
+    if len(store.documents):
+        return store
+    if CALLS in store.losses.left_out:
+        cause = "the chat template cannot write its tool calls. Use an instruct model that knows tools"
+    elif store.losses.cut_before_reply:
+        cause = "every conversation is cut before the assistant speaks. Raise data.max_length"
+    else:
+        cause = "it holds no text. Check the file"
+    raise InputError(f"{store.source.path}: gives no tokens to learn from: {cause}.")

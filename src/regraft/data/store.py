@@ -1,0 +1,144 @@
+"""One source's tokens on the disk, document by document. It is written once, and again only when the source changes."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from regraft.data import minhash
+from regraft.data.encoding import NO_LOSS, Encoder, Losses, Piece
+from regraft.data.files import Ledger, files_of
+from regraft.data.progress import Meter
+from regraft.data.records import read_records
+from regraft.data.settings import DataSettings, DataSource
+from regraft.data.tokenizer import chat_tokenizer
+from regraft.keys import key_of
+from regraft.storage import json_bytes, read_json, sync, write_synced
+
+_FORMAT = 2
+_DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("is_chat", "?")])
+SIGNATURE = np.dtype(("<u2", minhash.PERMUTATIONS))
+
+
+@dataclass(frozen=True)
+class Store:
+    source: DataSource
+    folder: Path
+    ledger: Ledger
+    losses: Losses
+    highest_id: int
+
+    @cached_property
+    def documents(self) -> Any:
+        return np.fromfile(self.folder / "documents", _DOCUMENT)
+
+    @property
+    def ends(self) -> Any:
+        return self.documents["end"]
+
+    @property
+    def starts(self) -> Any:
+        return np.concatenate([[0], self.ends])[:-1]
+
+    def tokens(self, start: int, end: int) -> Any:
+        """With the bit NO_LOSS."""
+        return np.fromfile(self.folder / "tokens", "<u4", end - start, offset=4 * start)
+
+    def signatures(self, start: int, count: int) -> Any:
+        return np.fromfile(self.folder / "signatures", SIGNATURE, count, offset=SIGNATURE.itemsize * start)
+
+    def signatures_of(self, documents: Any) -> Any:
+        with (self.folder / "signatures").open("rb") as file:
+            rows = (
+                os.pread(file.fileno(), SIGNATURE.itemsize, SIGNATURE.itemsize * each) for each in documents.tolist()
+            )
+            return np.frombuffer(b"".join(rows), SIGNATURE)
+
+    def place_of(self, document: int) -> str:
+        with (self.folder / "places").open(encoding="ascii") as file:
+            return str(json.loads(next(islice(file, document, None))))
+
+
+def tokenizer_key(tokenizer: Any) -> str:
+    both = {id(each): each for each in (tokenizer, chat_tokenizer(tokenizer))}.values()
+    rules = [each.backend_tokenizer.to_str() if each.is_fast else sorted(each.get_vocab().items()) for each in both]
+    return key_of([rules, [(each.chat_template, each.bos_token, each.eos_token) for each in both]])
+
+
+def open_store(source: DataSource, settings: DataSettings, tokenizer: Any, key: str, cache: Path) -> Store:
+    """Use under the cache's lock. `key` is the tokenizer's."""
+    listed = Ledger()
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(source, listed)]
+    options = settings.model_dump(include={"max_length", "text_field", "messages_field"})
+    name = key_of([minhash.VERSION, stamps, source.model_dump(exclude={"weight"}), options, key])
+    if not (folder := cache / f"v{_FORMAT}-{name}").is_dir():
+        draft = cache / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            draft.mkdir()
+            _write(draft, source, settings, tokenizer, cache, listed)
+            draft.rename(folder)
+            sync(cache)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    about = read_json(folder / "about.json")
+    ledger = Ledger(about["read"], listed.skipped | about["skipped"], listed.passed_over, listed.notes + about["notes"])
+    return Store(source, folder, ledger, Losses(**about["losses"]), about["highest_id"])
+
+
+def _write(
+    folder: Path, source: DataSource, settings: DataSettings, tokenizer: Any, cache: Path, listed: Ledger
+) -> None:
+    """What the listing says of files is left out: it is made anew each time."""
+    ledger, encoder = Ledger(), Encoder(tokenizer, settings.max_length)
+    highest_id = _write_documents(folder, source, encoder.batches(read_records(source, settings, cache, ledger)))
+    about = {
+        "read": ledger.read,
+        "skipped": {path: cause for path, cause in ledger.skipped.items() if path not in listed.skipped},
+        "notes": [note for note in ledger.notes if note not in listed.notes],
+        "losses": asdict(encoder.losses),
+        "highest_id": highest_id,
+    }
+    write_synced(folder / "about.json", json_bytes(about))
+    sync(folder)
+
+
+def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tuple[Piece, Any]]]) -> int:
+    """Returns the highest id of any token."""
+    meter, end, highest = Meter(f"tokenising {source.path}", "tokens"), 0, 0
+    hashed, signature = xxhash.xxh3_64(), None
+    with ExitStack() as stack:
+        names = ("tokens", "documents", "signatures", "places")
+        tokens, documents, signatures, places = files = [
+            stack.enter_context((folder / each).open("xb")) for each in names
+        ]
+        for batch in filter(None, batches):
+            finished, theirs = [], minhash.signatures([piece.text for piece, _ in batch])
+            for (piece, ids), row in zip(batch, theirs, strict=True):
+                hashed.update(ids)
+                end, signature = end + len(ids), row if signature is None else np.minimum(signature, row)
+                if piece.is_last:
+                    finished.append((end, digest := hashed.intdigest(), piece.chat is not None))
+                    if signature[0] == minhash.NO_WORDS:  # Texts with no words are not thereby alike.
+                        signature = minhash.mixed(np.arange(minhash.PERMUTATIONS, dtype=np.uint64) + np.uint64(digest))
+                    signatures.write(signature.astype("<u2").tobytes())
+                    places.write(json.dumps(piece.place).encode() + b"\n")
+                    hashed, signature = xxhash.xxh3_64(), None
+            joined = np.concatenate([ids for _, ids in batch]).astype("<u4", copy=False)
+            highest = max(highest, int((joined & np.uint32(NO_LOSS - 1)).max(initial=0)))
+            tokens.write(joined.data)
+            documents.write(np.array(finished, _DOCUMENT).tobytes())
+            meter.add(len(joined))
+        for file in files:
+            file.flush()
+            os.fsync(file.fileno())
+    return highest

@@ -1,0 +1,100 @@
+"""Opens a file, compressed or not, as text or as JSON rows. Neither is ever held whole."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from regraft.errors import InputError
+from regraft.settings import COMPRESSIONS
+
+MAX_RECORD_CHARACTERS = 50_000_000
+NOT_UNICODE = "is not valid UTF-8. Save the file as UTF-8"
+_TEXT_PIECE = 1 << 20
+
+
+def kind_of(path: Path) -> str:
+    """Its suffix, before that of any compression."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
+    file: IO[bytes] = openers.get(path.suffix.lower(), open)(path, "rb")
+    return file
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+    with open_bytes(path) as raw:
+        encoding = encoding or json.detect_encoding(raw.read(4))
+    with open_bytes(path) as raw:
+        # Bytes that do not decode become lone surrogates, so that the record that holds them can be named.
+        yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+def _open_zstd(path: Path, _mode: str) -> Any:
+    """Through Arrow, which notices a file that was cut off. The zstandard package just ends there."""
+    import pyarrow
+
+    return pyarrow.input_stream(str(path), compression="zstd")
+
+
+def text_pieces(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str, bool]]:
+    """Each piece's first line's number, its text, which ends with a line, and whether more follow."""
+    with open_text(path, encoding) as file:
+        line, piece = 1, file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
+        while piece:
+            following = file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
+            yield line, piece, bool(following)
+            line, piece = line + piece.count("\n"), following
+
+
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Each row with its place. A line that does not parse gives a ValueError as its row."""
+    with open_text(path, encoding) as file:
+        is_first = True
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+            place = f"{path}, line {number}"
+            if len(line) > MAX_RECORD_CHARACTERS:
+                raise InputError(
+                    f"{place}: is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
+                )
+            if not (line := line.strip().strip("\ufeff\x1a\0")):  # Files that were joined keep their byte order marks.
+                continue
+            if is_first and line.startswith("["):
+                yield from _json_array(path, line + file.read(MAX_RECORD_CHARACTERS))
+                return
+            is_first = False
+            try:
+                row = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "it nests too deeply")
+                row = ValueError(f"is not JSON ({cause}). JSONL has one whole object on each line")
+            yield place, row
+
+
+def _json_array(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    try:
+        rows = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path}: starts as one JSON array, and does not parse or is too large ({error}). "
+            "Save it as JSONL: one object on each line."
+        ) from None
+    for number, row in enumerate(rows, 1):
+        yield f"{path}, item {number}", row
+
+
+def first_bad_character(text: str) -> int | None:
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None

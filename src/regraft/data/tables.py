@@ -1,0 +1,133 @@
+"""The rows of CSV, Parquet and Arrow files, and of the hub's data sets."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regraft.data.settings import DataSource
+from regraft.data.shapes import Fields
+from regraft.data.streams import MAX_RECORD_CHARACTERS, kind_of, open_text
+from regraft.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # For a lone column, whose commas a spreadsheet that uses semicolons leaves unquoted.
+_HEADER_WITHIN = 12  # Lines. A title and notes may come first.
+_ROWS_AT_ONCE = 256
+
+Rows = Iterator[tuple[str, Any]]  # Each with its place. A ValueError stands for one that does not parse.
+
+
+class Header(NamedTuple):
+    line: int  # From 0.
+    separator: str
+    columns: list[str]
+    has_text_above: bool = False
+
+
+def csv_header(path: Path, encoding: str | None, fields: Fields) -> Header:
+    """The first line that names the columns of a shape. With none, the first line, as a table's."""
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    with open_text(path, encoding) as file:
+        lines = list(islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), _HEADER_WITHIN))
+    spellings = {name.lower(): name for name in fields.columns}
+    split = [{each: _cells(line, each) for each in _SEPARATORS} for line in lines]
+    for number, ways in enumerate(split):
+        separator = max(ways, key=lambda each: len(ways[each]))
+        columns = [spellings.get(cell.lower(), cell) for cell in ways[separator]]
+        above = [sum(map(bool, each[separator])) for each in split[:number]]
+        # Else `text` is a value, in a table that began higher up.
+        stands_apart = not above or not above[-1] or max(above) < len(columns) or lines[0].startswith("sep=")
+        if fields.are_among(columns) and stands_apart:
+            has_text = any(above) and not (number == 1 and lines[0].startswith("sep="))
+            return Header(number, separator if len(columns) > 1 else _NO_SEPARATOR, columns, has_text)
+    widths = {each: sum(len(ways[each]) > 1 for ways in split) for each in _SEPARATORS}
+    separator = (
+        "\t" if kind_of(path) == ".tsv" else max(widths, key=lambda each: (widths[each], len(split and split[0][each])))
+    )
+    return Header(0, separator, split[0][separator] if split else [])
+
+
+def csv_cells(path: Path, encoding: str | None, header: Header) -> Iterator[tuple[str, list[str]]]:
+    """Of each row below the header that is not empty."""
+    with open_text(path, encoding) as file:
+        lines = islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), header.line + 1, None)
+        reader, line = (
+            csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True),
+            header.line + 2,
+        )
+        try:
+            for row in reader:
+                if any(cells := [cell.strip().strip("\x1a") for cell in row]):
+                    yield f"{path}, line {line}", cells
+                line = header.line + 2 + reader.line_num
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {line}: is not CSV ({error}). Quote a cell that holds a quote, and double that."
+            ) from None
+
+
+def csv_rows(path: Path, encoding: str | None, header: Header) -> Rows:
+    width = max(number for number, name in enumerate(header.columns, 1) if name)
+    for place, cells in csv_cells(path, encoding, header):
+        if any(cells[len(header.columns) :]):
+            yield place, ValueError(f"has {len(cells)} cells for {width} columns. Quote a cell that holds a separator")
+        else:
+            yield place, dict.fromkeys(header.columns, "") | dict(zip(header.columns, cells, strict=False))
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |\n"
+
+
+def arrow_rows(path: Path, fields: Fields) -> Rows:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    def rows_in(batches: Iterable[Any], names: Sequence[str] | None) -> Rows:
+        slices = (each.slice(at, _ROWS_AT_ONCE) for each in batches for at in range(0, len(each), _ROWS_AT_ONCE))
+        rows = (row for each in slices for row in (each.select(names) if names else each).to_pylist())
+        return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+    def needed(names: Sequence[str]) -> list[str] | None:
+        return [name for name in names if name in fields.columns] if fields.are_among(names) else None
+
+    if kind_of(path) == ".parquet":
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from rows_in(file.iter_batches(_ROWS_AT_ONCE, columns=needed(file.schema_arrow.names)), None)
+    else:
+        with pyarrow.OSFile(str(path)) as raw, pyarrow.ipc.open_stream(raw) as stream:
+            yield from rows_in(stream, needed(stream.schema.names))
+
+
+def hub_rows(source: DataSource, streaming: bool) -> Rows:
+    import datasets
+
+    repository, _, revision = source.path.partition("@")
+    try:
+        rows = datasets.load_dataset(
+            repository, source.name, split=source.split, revision=revision or None, streaming=streaming
+        )
+        for number, row in enumerate(rows, 1):
+            yield f"{source.path}, row {number}", row
+    except Exception as error:  # The library raises many kinds.
+        raise InputError(
+            f"{source.path}: no such file, and the hub cannot serve it as a data set ({error}). "
+            "Check the name, the split, the network and HF_TOKEN."
+        ) from None
+
+
+def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object of a column the keys of all, so a tool would be called with every other's arguments."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(each) for key, each in value.items() if each is not None}
+        return list(map(stripped, value)) if isinstance(value, list) else value
+
+    return {name: stripped(value) for name, value in row.items()}
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]

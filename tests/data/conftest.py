@@ -1,0 +1,76 @@
+import json
+from itertools import groupby
+
+import pytest
+
+from tests.support.models import SIZES
+from tests.support.templates import OWN, byte_tokenizer
+
+
+class Seen(dict):
+    """What `regraft data --json` says, and its samples as text."""
+
+    @property
+    def text(self):
+        return "".join(self.tokenizer.decode(each["input_ids"]) for each in self["samples"])
+
+    @property
+    def documents(self):
+        return [each.removeprefix("<s>") for each in self.text.split("</s>")[:-1]]
+
+    @property
+    def scored(self):
+        """For each sample, each run of tokens that have a loss."""
+        runs = (groupby(each["labels"], lambda label: label >= 0) for each in self["samples"])
+        return [[self.tokenizer.decode(list(run)) for has_loss, run in each if has_loss] for each in runs]
+
+    @property
+    def warnings(self):
+        return "\n".join(self["warnings"])
+
+
+@pytest.fixture
+def template():
+    return OWN["qwen3"]
+
+
+@pytest.fixture
+def data_config(tmp_path, template):
+    """Its models have no weights."""
+    words = byte_tokenizer(template)
+    words.save_pretrained(tmp_path / "instruct")
+    words.chat_template = None
+    words.save_pretrained(tmp_path / "base")
+    (tmp_path / "base/config.json").write_text(json.dumps(SIZES | {"model_type": "llama", "vocab_size": len(words)}))
+
+    def write(train, **data):
+        settings = {"model": {"base": "base", "instruct": "instruct"}, "output_dir": "out"}
+        settings["data"] = {"train": train, "max_length": 4096, **data}
+        (tmp_path / "run.json").write_text(json.dumps(settings))
+        return tmp_path / "run.json"
+
+    return write
+
+
+@pytest.fixture
+def see(cli, data_config, template):
+    def run(train, *flags, status=0, **data):
+        output = cli("data", data_config(train, **data), "--json", "--show", 10_000, *flags, status=status)
+        if status:
+            return output
+        seen = Seen(json.loads(output))
+        seen.tokenizer = byte_tokenizer(template)
+        return seen
+
+    return run
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="a.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        lines = (json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows)
+        (tmp_path / name).write_text("".join(lines))
+        return name
+
+    return write
