@@ -66,13 +66,15 @@ def up(tmp_path_factory):
         command.kill_all()
 
 
-def test_prefect_deploy_registers_the_four_deployments_with_the_cron_off(start, server):
+def test_prefect_deploy_registers_the_deployments_with_the_cron_off(start, server):
     env = {"PREFECT_API_URL": server}
     start("prefect", "work-pool", "create", "regraft", "--type", "process", env=env).finish()
     start("prefect", "--no-prompt", "deploy", "--all", env=env, cwd=REPOSITORY).finish()
     deployments = api.post(server, "/deployments/filter")
     found = {(each["entrypoint"].split(":")[1], each["name"]): each for each in deployments}
-    assert found.keys() == {("pipeline", "default"), ("train", "default"), ("merge", "default"), ("merge", "scheduled")}
+    assert found.keys() == {(name, "default") for name in ("pipeline", "train", "merge", "tune")} | {
+        ("merge", "scheduled")
+    }
     assert [each["active"] for each in found["merge", "scheduled"]["schedules"]] == [False]
     assert "TrainSettings" in found["pipeline", "default"]["parameter_openapi_schema"]["definitions"]
     form = found["merge", "default"]["parameter_openapi_schema"]

@@ -63,5 +63,5 @@ def test_verify_names_any_file_with_one_flipped_bit(graft, out, cli):
 def test_a_manifest_from_a_later_release_asks_for_an_upgrade(graft, out, cli):
     graft()
     assert json.loads((out / "regraft.json").read_text())["format_version"] == 1
-    edit_json(out / "regraft.json", format_version=2)
+    edit_json(out / "regraft.json", format_version=99)
     assert "Upgrade" in cli("verify", out, status=1)

@@ -161,7 +161,7 @@ def test_preflight_proves_the_destinations_and_foresees_a_release_that_is_held_b
 
 def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, let_go, merge, safe, family, caplog):
     merge(publish=safe, retention={})
-    ending = f"ends the undo of checkpoint-9, checkpoint-10, unless you have a copy of {family.instruct}, {family.base}"
+    ending = f"ends the undo of checkpoint-9, checkpoint-10, unless you have a copy of {family.base}, {family.instruct}"
     held(ending, hold_for_undo=True)
     let_go()
     assert ending in caplog.text

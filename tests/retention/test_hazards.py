@@ -166,7 +166,7 @@ def test_a_graft_that_was_never_read_back_is_read_back_before_it_counts(merge, r
 
 def test_a_graft_of_a_later_release_is_refused_and_left_as_it_is(merge, root):
     merge()
-    edit_json(root / "checkpoint-9/residued/regraft.json", format_version=2)
+    edit_json(root / "checkpoint-9/residued/regraft.json", format_version=99)
     before = snapshot(root / "checkpoint-9")
     with pytest.raises(RegraftError, match=r"1 failed(.|\n)*Upgrade"):
         merge(retention={}, skip_done=False, redo_final=True)

@@ -189,7 +189,7 @@ def test_a_flipped_bit_is_named_and_nothing_is_written(cleaned, refused, cli, na
 def test_a_record_of_a_later_release_asks_for_an_upgrade(cleaned, refused, states):
     (record,) = records_in(folder := cleaned())
     assert json.loads((record / RECORD).read_text())["format_version"] == 1
-    edit_json(record / RECORD, format_version=2)
+    edit_json(record / RECORD, format_version=99)
     refused("Upgrade", folder)
     assert states(folder.parent)[folder.name] == "refused"
 
@@ -221,7 +221,11 @@ def test_it_refuses_what_is_not_cleaned_up_and_never_writes_over_its_own_parts(c
 def test_a_kernel_that_predicts_wrongly_earns_no_deletion(root, family, cli, monkeypatch):
     graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
     before, right = snapshot(root), kernel._arithmetic
-    monkeypatch.setattr(kernel, "_arithmetic", lambda *each: right(*each).replace("%d = fsub", "%d = fadd"))
+
+    def wrong(formula, *others):
+        return right(formula, *others).replace("fsub", "fadd" if formula is kernel.Formula.BLEND else "fsub")
+
+    monkeypatch.setattr(kernel, "_arithmetic", wrong)
     cli("clean", root, status=1)
     assert snapshot(root) == before
 

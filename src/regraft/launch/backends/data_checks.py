@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from regraft import hub
@@ -39,7 +40,7 @@ def survey(backend: Backend, restart: bool) -> Survey:
     assert job.data
     base = hub.locate(job.base, weights=False)
     tokenizer = load_tokenizer(base, template_source(job.model.chat_source))
-    with explaining_os_errors(job.root):
+    with explaining_os_errors(job.root), _leaving_no_empty_folder(job.root / TOKEN_CACHE):
         prepare = way_of_preparing(not restart and first_release.began(job.root))
         data = prepare(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated)
         data.check_rows(base)
@@ -49,6 +50,18 @@ def survey(backend: Backend, restart: bool) -> Survey:
         source.epochs = summary.epochs * source.passes_an_epoch
     summary.warnings += _budget_warnings(summary)
     return Survey(data, summary, data.is_isolated_in(base))
+
+
+@contextmanager
+def _leaving_no_empty_folder(cache: Path) -> Iterator[None]:
+    """A run that is refused before anything is cached leaves nothing behind."""
+    new = [each for each in (cache, *cache.parents) if not each.exists()]
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in new:
+                folder.rmdir()
 
 
 def findings_in(found: Survey) -> Iterator[Finding]:
