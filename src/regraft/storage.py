@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import glob
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from regraft.formatting import size_text
 
 MAX_JSON_BYTES = 200_000_000
 
+_DRAFT = f".{os.uname().nodename}.draft"  # Only its own host can tell whether the writer still lives.
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -109,13 +111,21 @@ def copy_synced(content: Path | bytes, path: Path) -> None:
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that readers see the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = path.with_name(f".{path.name}.{os.getpid()}{_DRAFT}")
     try:
         write_synced(draft, content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def remove_dead_drafts(folder: Path, *, below: bool = False) -> None:
+    """What `replace_file` left when it was killed. The draft of a writer that lives stays."""
+    for draft in (folder.rglob if below else folder.glob)(".*" + glob.escape(_DRAFT)):
+        writer = draft.name.removesuffix(_DRAFT).rpartition(".")[2]
+        if writer.isdigit() and not Path("/proc", writer).exists():
+            draft.unlink(missing_ok=True)
 
 
 def unused_sibling(path: Path, suffix: str) -> Path:

@@ -1,4 +1,4 @@
-"""Removes what a graft or a clean-up that was killed left beside a checkpoint."""
+"""Removes what a killed run left: beside a checkpoint, or among its own files."""
 
 import logging
 from contextlib import suppress
@@ -10,12 +10,14 @@ from regraft.graft.undo.record import discard, record_folder, records_in, supers
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.markers import lock_in
-from regraft.storage import has_staging_files, owning
+from regraft.storage import has_staging_files, owning, remove_dead_drafts
 
 log = logging.getLogger(__name__)
 
 
 def remove_stale_staging_files(root: Path) -> None:
+    remove_dead_drafts(root)
+    remove_dead_drafts(root / ".regraft", below=True)
     for checkpoint in find_checkpoints(root):
         graft = checkpoint.path / GRAFT_FOLDER
         if has_staging_files(graft) or _superseded(checkpoint.path):
