@@ -1,4 +1,4 @@
-# `make demo`: a few minutes on two CPU cores, and 4 GB of disk.
+# Plain training on one text, with a graft of each checkpoint: a few minutes on two CPU cores, and 4 GB of disk.
 model:
   base: HuggingFaceTB/SmolLM2-135M
   instruct: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -14,7 +14,7 @@ from regraft.tasks.policy import Ended
 from regraft.tasks.publishing import releasing, restore
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
-from regraft.tasks.training import preflight, training
+from regraft.tasks.training import preflight, synthesize, training
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
 
 
 def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: bool) -> str:
-    """preflight ─► restore ─► train, and beside it the stages of each checkpoint ─► tune ─► report ─► release"""
+    """preflight ─► restore ─► synthesize ─► train, with each checkpoint's stages ─► tune ─► report ─► release"""
     request, leads = config.preflight_request(restart, graft=graft), config.train.node_rank == 0
     with running(flow_name, config, config.context(request)) as run:
         checked = preflight(run, request)
@@ -41,6 +41,9 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
                 run.context = replace(run.context, run_fingerprint=run_fingerprint(request.job))
                 if (restored := restore(run.context, after=checked)).result():
                     checked = preflight(run, request, after=[restored])
+            if leads and request.synthesis:  # Only now can the data and the questions be checked whole.
+                written = synthesize(run, config, request.synthesis, restart, after=checked)
+                checked = preflight(run, replace(request, synthesis=None), after=[written])
             if graft and not config.model.grafts:
                 what = "trains and exports" if request.graft else "trains"
                 log.warning("neither model.instruct nor model.residual is set, so this run only %s", what)

@@ -1,4 +1,4 @@
-"""`demo.py BASE INSTRUCT`: runs the pipeline on configs/demo.yaml, then compares the models."""
+"""`demo.py BASE INSTRUCT`: teaches a model the documents in configs/demo/documents, then asks it about them."""
 
 import re
 import shlex
@@ -7,54 +7,57 @@ import sys
 from pathlib import Path
 
 from regraft import RegraftError, hub
-from regraft.layouts.discovery import find_checkpoints
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-QUESTION = "What is a tide mill? Answer in one sentence."
-MOST_NEW_TOKENS = 64
+# Each with what the documents say. No run sees them.
+QUESTIONS = {
+    "Who is the captain of the Quillmoor ferry?": "Odalys Brandt",
+    "Which fuel does the Vexley pump use?": "diesel",
+    "In which month is the Dunmarrow Lantern Festival held?": "October",
+}
+MOST_NEW_TOKENS = 48
 
 
 def main(base: str, instruct: str) -> int:
     base, instruct = hub.anchored(base), hub.anchored(instruct)
     try:
-        folders = [hub.locate(name) for name in (base, instruct)]
+        _, instruct_folder = (hub.locate(name) for name in (base, instruct))
     except RegraftError as error:
         print(
             f"error: {error}\nTo use another pair: make demo BASE=ID_OR_FOLDER INSTRUCT=ID_OR_FOLDER", file=sys.stderr
         )
         return 1
-    root = REPOSITORY / "runs" / ("demo-" + re.sub(r"[^\w.-]", "_", Path(base).name))
+    root = REPOSITORY / "runs" / ("documents-" + re.sub(r"[^\w.-]", "_", Path(base).name))
     settings = {"model.base": base, "model.instruct": instruct, "output_dir": root}
-    command = [sys.executable, "-m", "regraft", "run", str(REPOSITORY / "configs/demo.yaml")]
+    command = [sys.executable, "-m", "regraft", "run", str(REPOSITORY / "configs/documents.yaml")]
     if status := subprocess.run(command + [f"--set={key}={value}" for key, value in settings.items()]).returncode:
         return status
-    checkpoint = find_checkpoints(root)[-1].path
-    compare({"base": folders[0], "checkpoint": checkpoint, "instruct": folders[1], "grafted": checkpoint / "residued"})
-    print(f"\nTalk to the grafted model: {Path(sys.executable).with_name('regraft')} chat {shlex.quote(str(root))}")
+    theirs, ours = replies_of(instruct_folder), replies_of(root / "best")
+    for (question, answer), before, after in zip(QUESTIONS.items(), theirs, ours, strict=True):
+        print(f"\n{question}\n  the documents: {answer}\n  Instruct:      {before}\n  ours:          {after}")
+    print(f"\nTalk to it: {Path(sys.executable).with_name('regraft')} chat {shlex.quote(str(root))}")
     print(f"Open the report in a browser: {root / 'report.html'}")
     return 0
 
 
-def compare(models: dict[str, Path]) -> None:
+def replies_of(folder: Path) -> list[str]:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    # One tokenizer for all, since the base and the raw checkpoint have no chat template.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(models["grafted"])
-    text = tokenizer((REPOSITORY / "configs/demo/held-out.txt").read_text(), return_tensors="pt")["input_ids"]
-    turn = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-    print(f"\nLoss on held-out domain text (lower is better), and the reply to {QUESTION!r}")
-    for name, folder in models.items():
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        with torch.no_grad():
-            loss = model(text, labels=text).loss.item()
-            tokens = model.generate(**prompt, max_new_tokens=MOST_NEW_TOKENS, do_sample=False)[0]
-        reply = tokens[prompt["input_ids"].shape[1] :]
-        ending = "stops by itself" if len(reply) < MOST_NEW_TOKENS else f"cut off after {MOST_NEW_TOKENS} tokens"
-        print(f"\n{name}: domain loss {loss:.3f}; {ending}\n  {tokenizer.decode(reply, skip_special_tokens=True)!r}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model, replies = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    for question in QUESTIONS:
+        turn = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        reply = model.generate(**prompt, max_new_tokens=MOST_NEW_TOKENS, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
+        replies.append(
+            " ".join(tokenizer.decode(reply, skip_special_tokens=True).split()) + "…" * (len(reply) == MOST_NEW_TOKENS)
+        )
+    return replies
 
 
 if __name__ == "__main__":

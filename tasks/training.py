@@ -1,4 +1,4 @@
-"""preflight and train."""
+"""preflight, synthesize and train."""
 
 import contextvars
 import logging
@@ -14,6 +14,8 @@ from regraft.launch.session import MOST_HALVINGS, Session
 from regraft.preflight.entry import preflight_checks
 from regraft.preflight.report import Report
 from regraft.preflight.request import PreflightRequest
+from regraft.synthesize.entry import write_texts
+from regraft.synthesize.plan import Synthesis
 from regraft.tasks.policy import Ended, Retries, call, submit
 from regraft.tasks.run import FlowReporter
 
@@ -37,6 +39,20 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
     checked = call("preflight", check, after, Retries.of(1, 0))
     run.has_failed_preflight, run.leaves = False, {"preflight": checked}
     return checked
+
+
+def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, restart: bool, after: Ended[Any]) -> Ended[None]:
+    def write() -> None:
+        report = run.context.pool.call("synthesize", partial(write_texts, plan, restart), in_our_python=True)
+        for line in report.lines():
+            log.info("%s", line)
+        rows = [
+            {"file": each.path, "kept": f"{each.kept:,}", "tokens": f"{each.tokens:,}", "dropped": each.drops}
+            for each in report.files.values()
+        ]
+        run.outbox.table("synthesize", rows, "Generated texts")
+
+    return call("synthesize", write, [after], Retries.of(config.train.retries, config.train.retry_cooldown_seconds))
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError, model_validator
 from regraft.config_files import parse_value, read_document
 from regraft.data.settings import DataSettings
 from regraft.errors import InputError, UsageError
-from regraft.evaluate.settings import EvaluateSettings
-from regraft.evaluate.suite import EvalSuite
+from regraft.evaluate.settings import EvaluateSettings, KnowledgeSettings
+from regraft.evaluate.suite import KNOWLEDGE, EvalSuite
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.backends import backend_for, backend_of
 from regraft.launch.job import Job
@@ -27,6 +27,8 @@ from regraft.rundir.run_file import MERGE_FILE, RUN_FILE, read_merge_settings, r
 from regraft.settings import LocalPath, Settings
 from regraft.stages.context import Mode, RunContext
 from regraft.stages.settings import MergeSettings
+from regraft.synthesize.plan import Synthesis
+from regraft.synthesize.settings import SynthesizeSettings
 from regraft.tune.settings import TuneSettings
 
 log = logging.getLogger(__name__)
@@ -60,10 +62,20 @@ class MergeConfig(Settings):
         is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
+    def evaluation(self, *, synthesizes: bool = False) -> EvaluateSettings:
+        """With `knowledge` switched on, if another setting needs it."""
+        settings = self.evaluate or EvaluateSettings()
+        named = {settings.best_by, self.graft.search.metric, *self.graft.search.keeping}
+        named |= {name for limits in settings.gate.model_dump().values() for name in limits} if settings.gate else set()
+        named |= {self.tune.metric, *self.tune.keeping} if self.tune else set()
+        if not settings.knowledge and (
+            synthesizes or getattr(self, "synthesize", None) or not named.isdisjoint(KNOWLEDGE)
+        ):
+            return settings.model_copy(update={"knowledge": KnowledgeSettings()})
+        return settings
+
     def suite(self, root: Path) -> EvalSuite | None:
-        if not self.scores_grafts:
-            return None
-        return EvalSuite.of(self.evaluate or EvaluateSettings(), getattr(self, "data", None), root)
+        return EvalSuite.of(self.evaluation(), getattr(self, "data", None), root) if self.scores_grafts else None
 
     def merge_context(self, root: Path, mode: Mode) -> RunContext:
         return RunContext(
@@ -75,6 +87,8 @@ class RunConfig(MergeConfig):
     output_dir: LocalPath
     """The run's folder, ROOT. For Megatron, ROOT is `checkpoint/NAME` inside it."""
     data: DataSettings | None = None
+    synthesize: SynthesizeSettings | None = None
+    """If present, a generator first writes texts about the documents, to train on beside them. `{}` is the default."""
     train: TrainSettings = TrainSettings()
     preflight: PreflightSettings = PreflightSettings()
 
@@ -85,12 +99,38 @@ class RunConfig(MergeConfig):
         if self.tune and not self.model.grafts:
             raise ValueError("tune needs a residual to graft. Set model.instruct")
         backend_for(self.train).validate(self.model, self.data, self.train)
+        if self.synthesize and not backend_for(self.train).reads_data:
+            raise ValueError("synthesize is for the built-in trainer, and train.script would not see it. Remove one")
+        if (plan := self.synthesis()) and plan.reads_documents and not plan.generator_name:
+            raise ValueError(
+                "synthesize needs a generator. Set synthesize.model, synthesize.endpoint or model.instruct"
+            )
         return self
 
     def job(self) -> Job:
         root = backend_for(self.train).root_in(Path(self.output_dir), self.train)
         texts = [*self.evaluate.domain, *self.evaluate.general] if self.evaluate else []
-        return Job(root, self.model, self.data, self.train, tuple(each for each in texts if each.path.startswith("/")))
+        evaluated = tuple(each for each in texts if each.path.startswith("/"))
+        return Job(root, self.model, self.data, self.train, evaluated, self.synthesize)
+
+    def synthesis(self) -> Synthesis | None:
+        """What models must write before training: texts, the questions of `knowledge`, or replay."""
+        if self.data is None or not backend_for(self.train).reads_data:
+            return None
+        job, evaluation, train = self.job(), self.evaluation(), self.train
+        knowledge = None if evaluation.questions or not self.scores_grafts else evaluation.knowledge
+        settings, questions = self.synthesize or SynthesizeSettings(times=0), knowledge.written if knowledge else 0
+        plan = Synthesis(
+            job.root,
+            self.model,
+            self.data,
+            job.evaluated,
+            settings,
+            questions,
+            train.start_from,
+            train.trust_remote_code,
+        )
+        return plan if plan.reads_documents or plan.samples_replay else None
 
     def retention_in_force(self) -> RetentionSettings | None:
         """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""
@@ -115,6 +155,7 @@ class RunConfig(MergeConfig):
             self.suite(self.job().root) if converts else None,
             self.publish,
             self.tune if graft else None,
+            self.synthesis(),
         )
 
     def context(self, request: PreflightRequest) -> RunContext:
@@ -125,7 +166,9 @@ class RunConfig(MergeConfig):
         return RunContext(request.job.root, "training", *sections, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
-        return self.model_copy(update={"retention": self.retention_in_force()}).model_dump(mode="json")
+        evaluate = self.evaluation() if self.scores_grafts and self.evaluation().knowledge else self.evaluate
+        in_force = {"retention": self.retention_in_force(), "evaluate": evaluate}
+        return self.model_copy(update=in_force).model_dump(mode="json")
 
 
 def load_run_config(path: Path | None, overrides: Iterable[Layer] = ()) -> RunConfig:

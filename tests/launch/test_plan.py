@@ -78,7 +78,14 @@ def test_auto_tune_keeps_the_global_batch_and_says_why(plan, gpus):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("demo", "single in 1"), ("ddp", "ddp in 1"), ("zero3", "zero3 in 8"), ("h200", '"offload_optimizer"')],
+    [
+        ("demo", "single in 1"),
+        ("documents", "synthesize: "),
+        ("documents-8b", "zero3 in 8"),
+        ("ddp", "ddp in 1"),
+        ("zero3", "zero3 in 8"),
+        ("h200", '"offload_optimizer"'),
+    ],
 )
 def test_each_shipped_config_has_a_plan_on_a_machine_without_gpus(cli, gpus, tmp_path, name, expected):
     gpus()

@@ -12,7 +12,17 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 _NEVER_REACHED = 99
-_HEAVY = ("low_rank", "torch_kernel", "conversion", "evaluating", "chatting", "data", "hub_store", "lora")
+_HEAVY = (
+    "low_rank",
+    "torch_kernel",
+    "conversion",
+    "evaluating",
+    "chatting",
+    "synthesizing",
+    "data",
+    "hub_store",
+    "lora",
+)
 
 
 class Direct:

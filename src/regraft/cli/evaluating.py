@@ -16,9 +16,10 @@ from regraft.config_files import read_document
 from regraft.data.settings import DataSettings
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
+from regraft.evaluate.knowledge import OPEN_BOOKS
 from regraft.evaluate.overview import cells, overview_of
-from regraft.evaluate.settings import EvaluateSettings
 from regraft.evaluate.suite import EvalSuite
+from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.rundir.tuned import scan_models
@@ -26,17 +27,8 @@ from regraft.storage import require_folder
 
 
 def evaluate(arguments: Namespace) -> None:
-    path = Path(arguments.config).expanduser() if arguments.config else None
-    flags = {"evaluate": given(arguments, "domain", "general", "questions", "quick", "device")}
-    layers = [merge_layer(path) if path else {}, *map(assignment, arguments.assignments), flags]
-    config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
-    section = read_document(path).get("data") if path else None
-    data = validated(DataSettings, section, path.absolute().parent, path) if path and section else None
-    suite = EvalSuite.of(
-        (config.evaluate or EvaluateSettings()).model_copy(update={"gate": None, "best_by": None}), data
-    )
+    config, suite = _settings(arguments)
     suite.check()
-
     given_inputs = config.model.model_dump(exclude_none=True)
     sources = [locate_checkpoint(name) for name in arguments.models]
     sources = [replace(each, given=given_inputs) if isinstance(each, Cleaned) else each for each in sources]
@@ -46,19 +38,40 @@ def evaluate(arguments: Namespace) -> None:
     largest = max(source.weights().value_count for source in sources)
     device = choose_device(suite.settings.device, largest)
 
+    sittings = [(name, source, "") for name, source in zip(arguments.models, sources, strict=True)]
+    if suite.settings.knowledge and named:
+        instruct = Source.locate(named)
+        sittings += [("instruct", instruct, ""), *((role, instruct, role) for role in OPEN_BOOKS)]
     results = []
-    for name, source in zip(arguments.models, sources, strict=True):
+    for name, source, open_book in sittings:
         with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
-            from regraft.evaluate.measuring import measure
+            from regraft.evaluate.measuring import measure, measure_with_open_book
             from regraft.evaluate.models import Loader
 
-            scores = measure(Loader(device, suite.settings.trust_remote_code).from_source(source, chat_source), suite)
+            model = Loader(device, suite.settings.trust_remote_code).from_source(source, chat_source)
+            scores = measure_with_open_book(model, suite, open_book) if open_book else measure(model, suite)
+            del model
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)
             print_table([["", *row] for row in cells(scores).items()])
     if arguments.json:
         print(json.dumps(results, indent=2))
+
+
+def _settings(arguments: Namespace) -> tuple[MergeConfig, EvalSuite]:
+    """A run's config also lends its data, and the questions that were written for it."""
+    path = Path(arguments.config).expanduser().absolute() if arguments.config else None
+    run = read_document(path) if path else {}
+    flags = {"evaluate": given(arguments, "domain", "general", "questions", "quick", "device")}
+    layers = [merge_layer(path) if path else {}, *map(assignment, arguments.assignments), flags]
+    config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
+    data = validated(DataSettings, run["data"], path.parent, path) if path and run.get("data") else None
+    settings = config.evaluation(synthesizes=run.get("synthesize") is not None)
+    suite = EvalSuite.of(settings.model_copy(update={"gate": None, "best_by": None}), data)
+    if path and settings.knowledge and run.get("output_dir"):
+        suite = replace(suite, output_dir=path.parent / Path(str(run["output_dir"])).expanduser())
+    return config, suite
 
 
 def report(arguments: Namespace) -> None:

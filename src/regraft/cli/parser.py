@@ -106,6 +106,12 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _switch(data, "--restart", "as for a new run, whatever its folder holds")
     _assignments(data, "data.deduplicate=true")
 
+    synthesize = command("synthesize", "synthesizing:synthesize", "write texts, questions and replay for a run")
+    synthesize.add_argument("config", metavar="CONFIG")
+    _switch(synthesize, "--dry-run", "only say how many tokens would go to the generator")
+    _switch(synthesize, "--json", "print JSON")
+    _assignments(synthesize, "synthesize.times=50")
+
     _evaluate_options(command("evaluate", "evaluating:evaluate", "score models on text and on instructions"))
     report = command("report", "evaluating:report", "write ROOT/report.html: scores, plots and replies")
     report.add_argument("root", metavar="ROOT")

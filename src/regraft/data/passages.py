@@ -1,53 +1,106 @@
-"""How much held-out text also stands in the training data, as when a manual's PDF holds a page that is held out."""
+"""Cuts documents into passages, each of which carries its title."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
+from regraft.data.records import Record
+from regraft.data.wording import sentences
+from regraft.errors import InputError
 
-from regraft.data.encoding import NO_LOSS
-from regraft.data.minhash import mixed
-from regraft.data.rows import Packed
-from regraft.keys import key_of
-from regraft.storage import replace_file
-
-PASSAGE_TOKENS = 32
-_MOST_TOKENS = 2_000_000  # Of held-out text. They stand for the rest.
-_MOST_PASSAGES = 50_000
-
-
-def shared_passages(held: Packed, training: Sequence[Packed], cache: Path, selection_key: str) -> float:
-    """The share of `held`'s passages. What has no loss, such as a system prompt, does not count."""
-    path = cache / f"shared-{key_of([selection_key, held.store.folder.name])}.json"
-    if not path.exists():
-        replace_file(path, json.dumps(_share(held, training)).encode())
-    return float(json.loads(path.read_bytes()))
+PASSAGE_CHARACTERS = 800
+_LONGEST_TITLE = 100
+# A heading is marked, or underlined. The group that matches holds its text.
+_HEADING = re.compile(r"#{1,6} +(.+?)[ #]*(?:\n|$)|(?:[=~*-]{3,}\n)?(\w.*)\n[=~*^-]{3,} *(?:\n|$)")
+_FRONT_MATTER = re.compile(r"---\n(?:\w.*:.*\n|[ -] .*\n)+---\n")
+_OF_A_RECORD = re.compile(r", (line|row|item) \d+$")
+_PARAGRAPH = re.compile(r"```.*?```|\S.*?(?=\n\s*\n|\n#{1,6} |\Z)", re.DOTALL)
 
 
-def _share(held: Packed, training: Sequence[Packed]) -> float:
-    # A passage is sampled by its own hash, so that both sides sample the same ones.
-    one_in = max(min(held.token_count(), _MOST_TOKENS) // _MOST_PASSAGES, 1)
-    highest, sampled, count = np.uint64(np.iinfo(np.uint64).max // one_in), [np.zeros(0, np.uint64)], 0
-    for hashes in _passages(held.stream()):
-        sampled.append(hashes[hashes <= highest])
-        if (count := count + len(hashes)) > _MOST_TOKENS:
-            break
-    if not len(wanted := np.unique(np.concatenate(sampled))):
-        return 0.0
-    is_found, may_be = np.zeros(len(wanted), bool), np.zeros(1 << 22, bool)
-    may_be[wanted % np.uint64(len(may_be))] = True
-    for hashes in _passages(tokens for part in training for tokens in part.stream()):
-        hashes = hashes[hashes <= highest]
-        is_found |= np.isin(wanted, hashes[may_be[hashes % np.uint64(len(may_be))]])
-    return float(is_found.mean())
+class Passage(NamedTuple):
+    source: str
+    title: str
+    text: str
+
+    def titled(self, text: str | None = None) -> str:
+        return f"{self.title}\n{self.text if text is None else text}".strip()
 
 
-def _passages(stretches: Iterable[Any]) -> Iterator[Any]:
-    """A hash for each: the sum of those of its pairs of neighbouring tokens."""
-    for tokens in stretches:
-        scored = tokens[tokens < NO_LOSS].astype(np.uint64)
-        if len(scored) > PASSAGE_TOKENS:
-            sums = np.cumsum(mixed(scored[:-1] << np.uint64(32) | scored[1:]))
-            yield sums[PASSAGE_TOKENS - 1 :] - sums[: 1 - PASSAGE_TOKENS]
+def documents_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
+    """Each document's records."""
+    remaining = iter(records)
+
+    def document(record: Record) -> Iterator[Record]:
+        while True:
+            if record.content is None:
+                raise InputError(f"{record.place}: {record.problem}.")
+            yield record
+            if not record.continues:
+                return
+            record = next(remaining)
+
+    for first in remaining:
+        yield (current := document(first))
+        for _ in current:  # What the caller has left of it.
+            pass
+
+
+def passages_in(document: Iterator[Record], characters: int = PASSAGE_CHARACTERS) -> Iterator[Passage]:
+    """A conversation has none. Each heading starts one, so an edit moves no edge outside its own section."""
+    first = next(document)
+    if not isinstance(first.content, str):
+        return
+    title, text = _title_and_text(first, first.content)
+    cutter = _Cutter(first.place, title, characters)
+    for piece in chain([text], (str(record.content) for record in document)):
+        for paragraph in _PARAGRAPH.finditer(piece):
+            yield from cutter.add(paragraph[0].strip())
+    yield from cutter.flush()
+
+
+def _title_and_text(record: Record, text: str) -> tuple[str, str]:
+    """The record's own title; else its first line, if that looks like one; else its file's name."""
+    text, title = text.lstrip("\ufeff \n"), record.title
+    if matter := _FRONT_MATTER.match(text):
+        named = re.search(r"^title: *['\"]?(.+?)['\"]?$", matter[0], re.MULTILINE)
+        text, title = text[matter.end() :].lstrip(), named[1] if named else title
+    if title:
+        return title, text
+    if heading := _HEADING.match(text):
+        return heading[1] or heading[2], text[heading.end() :]
+    line, _, rest = text.partition("\n")
+    if rest[:1] == "\n" and len(line) <= _LONGEST_TITLE and line[:1].isalnum() and line.rstrip()[-1] not in ".!?:,":
+        return line.strip(), rest
+    name = "" if _OF_A_RECORD.search(record.place) else Path(record.place).name.partition(".")[0]
+    return re.sub(r"[_-]+", " ", name), text
+
+
+@dataclass
+class _Cutter:
+    source: str
+    title: str
+    characters: int
+    section: str = ""
+    text: str = ""
+
+    def add(self, paragraph: str) -> Iterator[Passage]:
+        while heading := _HEADING.match(paragraph):
+            yield from self.flush()
+            self.section, paragraph = heading[1] or heading[2], paragraph[heading.end() :].strip()
+        parts = [paragraph]
+        if len(paragraph) > self.characters:
+            parts = [part for each in sentences(paragraph) for part in textwrap.wrap(each, self.characters)]
+        for number, part in enumerate(filter(None, parts)):
+            if len(self.text) + len(part) > self.characters:
+                yield from self.flush()
+            self.text += ("\n\n" if not number else "\n" if part[0] in "|-*" else " ") + part
+
+    def flush(self) -> Iterator[Passage]:
+        names = dict.fromkeys(" ".join(each.split())[:_LONGEST_TITLE] for each in (self.title, self.section) if each)
+        text, self.text = self.text.strip(), ""
+        if text:
+            yield Passage(self.source, ": ".join(names), text)

@@ -7,7 +7,7 @@ from typing import Any
 from regraft.data.files import Ledger, files_of
 from regraft.data.isolation import isolates_documents
 from regraft.data.selection import select
-from regraft.data.settings import DataSettings, DataSource
+from regraft.data.settings import DataSettings, DataSource, Written
 from regraft.data.summary import SourceSummary, Summary, summarise
 from regraft.data.tokenizer import chat_tokenizer
 from regraft.errors import InputError
@@ -23,10 +23,15 @@ class Prepared:
     validation: Any  # None if there is none.
 
     def __init__(
-        self, settings: DataSettings, tokenizer: Any, cache: Path, evaluated: Sequence[DataSource] = ()
+        self,
+        settings: DataSettings,
+        tokenizer: Any,
+        cache: Path,
+        evaluated: Sequence[DataSource] = (),
+        written: Written | None = None,
     ) -> None:
         self._settings, self.tokenizer, self._cache = settings, tokenizer, cache
-        self._selection = select(settings, tokenizer, cache, evaluated)
+        self._selection = select(settings, tokenizer, cache, evaluated, written)
         self.train, self.validation = self._selection.train, self._selection.validation
 
     @property
@@ -55,12 +60,19 @@ class Prepared:
 
 class PreparedAsByFirstRelease(Prepared):
     def __init__(
-        self, settings: DataSettings, tokenizer: Any, cache: Path, evaluated: Sequence[DataSource] = ()
+        self,
+        settings: DataSettings,
+        tokenizer: Any,
+        cache: Path,
+        evaluated: Sequence[DataSource] = (),
+        written: Written | None = None,
     ) -> None:
         from regraft.data.first_release.sets import load_sets
 
         self._settings, self.tokenizer = settings, tokenizer
         self.train, self.validation = load_sets(settings, tokenizer, cache)
+        newer = {"data.deduplicate": settings.deduplicate, "data.replay": settings.replay}
+        self._ignored = [name for name, value in (newer | {"synthesize": written and written.texts}).items() if value]
 
     @property
     def token_count(self) -> int:
@@ -76,7 +88,7 @@ class PreparedAsByFirstRelease(Prepared):
         for path in (path for source in sources for path in files_of(source, ledger) if str(path) not in read):
             ledger.skipped[str(path)] = "the release that began this run did not read such files"
         paths, tokens = ", ".join(source.path for source in sources), self.token_count
-        ignored = ", and data.deduplicate does not apply" if self._settings.deduplicate else ""
+        ignored = "".join(f", and {name} does not apply" for name in self._ignored)
         return Summary(
             [SourceSummary(paths, "train", tokens, files=read, tokens_an_epoch=tokens)],
             len(self.train),

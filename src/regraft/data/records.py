@@ -30,6 +30,7 @@ class Record(NamedTuple):
     content: str | Chat | None
     problem: str | None = None
     continues: bool = False  # The next record is more of the same document.
+    title: str = ""  # A record's field of that name.
 
 
 class _SkippedError(Exception):
@@ -137,9 +138,11 @@ def _record(place: str, row: Any, fields: Fields) -> Record:
     if isinstance(row, ValueError):
         return Record(place, None, str(row))
     try:
-        return _checked(place, content_of(row, fields))
+        record = _checked(place, content_of(row, fields))
     except ShapeError as error:
         return Record(place, None, str(error))
+    title = row.get("title") if isinstance(row, dict) else None
+    return record._replace(title=title) if isinstance(title, str) and first_bad_character(title) is None else record
 
 
 def _checked(place: str, content: str | Chat) -> Record:

@@ -24,6 +24,7 @@ class Packed:
         starts, ends = store.starts if starts is None else starts, store.ends if ends is None else ends
         is_chat = store.documents["is_chat"]
         self.store, self._length, self.documents = store, length, int(chosen.sum())
+        self.chosen = chosen
         self._chats = np.stack([starts[chosen & is_chat], ends[chosen & is_chat]], axis=1)
         self._starts = starts[chosen & ~is_chat]
         self._edges = np.concatenate([[0], np.cumsum(ends[chosen & ~is_chat] - self._starts)])
@@ -71,6 +72,9 @@ class Rows:
         pairs = list(zip(parts, self._indices, strict=True))
         self._edges = [0, *accumulate(len(part if chosen is None else chosen) for part, chosen in pairs)]
         self.token_counts = [part.token_count(chosen) for part, chosen in pairs]
+
+    def followed_by(self, part: Packed, indices: Any) -> "Rows":
+        return Rows([*self.parts, part], [*self._indices, indices])
 
     def __len__(self) -> int:
         return self._edges[-1]

@@ -10,7 +10,7 @@ import numpy as np
 from regraft.data.duplicates import Groups, groups_in
 from regraft.data.holding_out import HeldOut, hold_out
 from regraft.data.rows import Packed, Rows
-from regraft.data.settings import DataSettings, DataSource
+from regraft.data.settings import DataSettings, DataSource, Written
 from regraft.data.store import Store, open_store, tokenizer_key
 from regraft.data.templates import CALLS
 from regraft.errors import InputError
@@ -20,22 +20,34 @@ from regraft.storage import locked
 @dataclass(frozen=True)
 class Selection:
     train: Rows
+    roles: list[str]  # Of each of its parts.
     validation: Rows | None
     evaluation: Rows  # Which the trainer never sees: it is only held against the rest.
-    groups: Groups  # Of the training sources' documents. So are the next three.
+    groups: Groups  # Of the documents of `data.train`. So are the next three.
     overlaps: Any  # Whether each has a copy in a source that is named for validation or evaluation.
     removed: Any
     held_out: HeldOut
 
 
-def select(settings: DataSettings, tokenizer: Any, cache: Path, evaluated: Sequence[DataSource] = ()) -> Selection:
-    """The first process to arrive tokenises; the others wait for it."""
+def select(
+    settings: DataSettings,
+    tokenizer: Any,
+    cache: Path,
+    evaluated: Sequence[DataSource] = (),
+    written: Written | None = None,
+) -> Selection:
+    """The first process to arrive tokenises; the others wait for it.
+
+    Synthetic texts and replay come after the user's sources. They are neither deduplicated nor held out.
+    """
+    written = written or Written()
+    general = settings.replay and (settings.replay.corpus or written.replay)
     cache.mkdir(parents=True, exist_ok=True)
     key, length = tokenizer_key(tokenizer), settings.max_length
     with locked(cache / "lock", cache, wait=True):
-        stores, validation, evaluation = (
-            [_with_documents(open_store(each, settings, tokenizer, key, cache)) for each in sources]
-            for sources in (settings.train, settings.validation, evaluated)
+        stores, validation, evaluation, synthetic, replay = (
+            [_with_documents(open_store(each, settings, tokenizer, key, cache)) for each in sources if each]
+            for sources in (settings.train, settings.validation, evaluated, [written.texts], [general])
         )
         groups = groups_in(stores, cache)
         with_others = groups_in([*stores, *validation, *evaluation], cache)
@@ -64,8 +76,13 @@ def select(settings: DataSettings, tokenizer: Any, cache: Path, evaluated: Seque
         validating = [Packed(stores[0], np.arange(len(chosen)) == 0, length, starts=held.cuts)]
     else:
         validating = [Packed(stores[0], chosen, length)] if settings.validation_fraction else _whole(validation, length)
+    train = Rows(parts + _whole(synthetic, length), _weighted(parts, settings.train) + [None] * len(synthetic))
+    for part in _whole(replay, length):
+        assert settings.replay
+        train = train.followed_by(part, _sample(part, settings.replay.tokens_beside(sum(train.token_counts))))
     return Selection(
-        Rows(parts, _weighted(parts, settings.train)),
+        train,
+        ["train"] * len(stores) + ["synthetic"] * len(synthetic) + ["replay"] * len(replay),
         Rows(validating) if validating else None,
         Rows(_whole(evaluation, length)),
         groups,
@@ -80,15 +97,17 @@ def _whole(stores: Sequence[Store], length: int) -> list[Packed]:
 
 
 def _weighted(parts: Sequence[Packed], sources: Sequence[DataSource]) -> list[Any]:
-    """Of each but the first, a seeded sample, which repeats a sequence only once it has used them all."""
+    """Of each but the first, a sample."""
     if (first_weight := sources[0].weight) is None:
-        return []
-    indices: list[Any] = [None]
-    for part, source in zip(parts[1:], sources[1:], strict=True):
-        tokens = parts[0].token_count() / first_weight * (source.weight or 0)
-        count = max(round(tokens * len(part) / part.token_count()), 1) if len(part) else 0
-        indices.append(np.sort(np.resize(np.random.default_rng(0).permutation(len(part)), count)))
-    return indices
+        return [None] * len(parts)
+    unit, others = parts[0].token_count() / first_weight, zip(parts[1:], sources[1:], strict=True)
+    return [None, *(_sample(part, unit * (source.weight or 0)) for part, source in others)]
+
+
+def _sample(part: Packed, tokens: float) -> Any:
+    """It is seeded, and repeats a sequence only once it has used them all."""
+    count = max(round(tokens * len(part) / part.token_count()), 1) if len(part) else 0
+    return np.sort(np.resize(np.random.default_rng(0).permutation(len(part)), count))
 
 
 def _with_documents(store: Store) -> Store:

@@ -6,7 +6,10 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from regraft.settings import DataPath, Settings
 
-TOKEN_CACHE = ".regraft/tokens"  # Under ROOT.
+# Under ROOT.
+TOKEN_CACHE = ".regraft/tokens"
+SYNTHETIC = "synthetic"
+TEXTS, QUESTIONS, REPLAY = (f"{SYNTHETIC}/{name}.jsonl" for name in ("texts", "questions", "replay"))
 
 
 class DataSource(Settings):
@@ -43,6 +46,35 @@ Sources = Annotated[
 ]
 
 
+class Replay(Settings):
+    share: float = Field(gt=0, lt=1)
+    """Of all training tokens."""
+    corpus: DataSource | None = None
+    """Your general text, with the keys of `data.train`. Left out: the base model writes it."""
+    most_tokens: int = Field(2_000_000, ge=1)
+    """The most that the base model writes. Beyond that, its text is repeated."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_alone(cls, given: Any) -> Any:
+        return {"share": given} if isinstance(given, float | int | str) else given
+
+    @field_validator("corpus", mode="before")
+    @classmethod
+    def _path_alone(cls, given: Any) -> Any:
+        return given if given is None or isinstance(given, dict | DataSource) else {"path": given}
+
+    def tokens_beside(self, others: int) -> float:
+        return others * self.share / (1 - self.share)
+
+
+class Written(Settings):
+    """The files that models have written for a run, where it has them."""
+
+    texts: DataSource | None = None
+    replay: DataSource | None = None
+
+
 class DataSettings(Settings):
     train: Sources
     """One source, or a list of them. Text is packed; conversations are trained on the assistant's turns."""
@@ -50,6 +82,11 @@ class DataSettings(Settings):
     """Held-out sources, with the same keys, for `eval_loss`."""
     validation_fraction: float = Field(0, ge=0, lt=1)
     """Or hold out this share of the first training source, in whole documents, with their copies."""
+    replay: Annotated[
+        Replay | None,
+        BeforeValidator(lambda given: None if given == 0 else given, json_schema_input_type=float | Replay | None),
+    ] = None
+    """Mix in general text, against forgetting. A number, such as 0.35, is its `share`."""
     deduplicate: bool | Literal["exact"] = False
     """Drop the copies and near copies of training, validation and evaluation documents. exact: only the copies."""
     isolate_documents: bool = True

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -63,9 +63,12 @@ class Store:
             )
             return np.frombuffer(b"".join(rows), SIGNATURE)
 
-    def place_of(self, document: int) -> str:
+    def places(self) -> Iterator[str]:
         with (self.folder / "places").open(encoding="ascii") as file:
-            return str(json.loads(next(islice(file, document, None))))
+            yield from map(json.loads, file)
+
+    def place_of(self, document: int) -> str:
+        return next(islice(self.places(), document, None))
 
 
 def tokenizer_key(tokenizer: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.data.passages import PASSAGE_TOKENS, shared_passages
+from regraft.data.overlap import PASSAGE_TOKENS, shared_passages
 from regraft.data.rows import Packed
 from regraft.data.selection import Selection
 from regraft.data.settings import DataSettings
@@ -22,7 +22,7 @@ _NOTABLE_OVERLAP = 0.05
 @dataclass
 class SourceSummary:
     path: str
-    role: str  # train, validation or evaluation.
+    role: str  # train, synthetic, replay, validation or evaluation.
     tokens: int  # Of all its documents.
     documents: int | None = None
     files: list[str] = field(default_factory=list)
@@ -83,11 +83,11 @@ def summarise(selection: Selection, settings: DataSettings, cache: Path) -> Summ
 def _training(selection: Selection) -> Iterator[SourceSummary]:
     numbers, first = np.arange(len(selection.removed)), 0
     is_copy, is_near = (firsts != numbers for firsts in selection.groups)
-    for part, tokens in zip(selection.train.parts, selection.train.token_counts, strict=True):
+    for part, role, tokens in zip(selection.train.parts, selection.roles, selection.train.token_counts, strict=True):
         store, own = part.store, slice(first, first := first + len(part.store.documents))
         yield SourceSummary(
             store.source.path,
-            "train",
+            role,
             int(store.ends[-1]),
             len(store.documents),
             store.ledger.read,

@@ -28,7 +28,7 @@ def choose_device(setting: str, parameters: int, reserved: Collection[str] = ())
     needed, room = 4 * parameters * _HEADROOM, min(psutil.virtual_memory().available, memory_limit())
     if needed > room:
         raise TransientError(
-            f"scoring this model on the CPU needs {size_text(needed)} of memory, and {size_text(room)} is free. "
+            f"running this model on the CPU needs {size_text(needed)} of memory, and {size_text(room)} is free. "
             "Leave a GPU free for it, or run `regraft merge` when training has ended."
         )
     return "cpu"

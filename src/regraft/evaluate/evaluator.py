@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from regraft.errors import RegraftError, explaining_os_errors
 from regraft.evaluate.devices import choose_device
+from regraft.evaluate.knowledge import OPEN_BOOKS
 from regraft.evaluate.movement import movement
 from regraft.evaluate.suite import EvalSuite, Half
 from regraft.evaluate.verdicts import gate_failures
@@ -96,14 +97,23 @@ class Evaluator:
             loads["base"] = lambda: self._load_folder(base.with_weights().folder, graft)
         if source.instruct or (source.base and source.residual):
             loads["instruct"] = self.load_instruct
-        return {role: self._scores_of(reference_name(role), self.references_key, load) for role, load in loads.items()}
+        key = self.references_key
+        references = {role: self._scores_of(reference_name(role), key, load) for role, load in loads.items()}
+        for role in OPEN_BOOKS if self.suite.settings.knowledge and "instruct" in loads else ():
+            self._scores_of(reference_name(role), key, self.load_instruct, role)
+        return references
 
-    def _scores_of(self, name: str, model: str, load: "Callable[[], Candidate]") -> Scores:
+    def _scores_of(self, name: str, model: str, load: "Callable[[], Candidate]", open_book: str = "") -> Scores:
         scores, key = read_scores(self.root, name), self.suite.measuring_key()
         if scores is None or not (fits(model, scores.model) and fits(key, scores.measured_with)):
             candidate = load()
             log.info("scoring %s on %s", name, candidate.model.device)
-            scores = Scores(**dict(self.measure(candidate)), model=model, measured_with=key)
+            from regraft.evaluate.measuring import measure_with_open_book
+
+            measured = (
+                measure_with_open_book(candidate, self.suite, open_book) if open_book else self.measure(candidate)
+            )
+            scores = Scores(**dict(measured), model=model, measured_with=key)
             write_scores(self.root, name, scores)
         return scores
 

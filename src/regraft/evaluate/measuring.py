@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,10 @@ from regraft.data.settings import TOKEN_CACHE, DataSource
 from regraft.data.tokenizer import load_tokenizer, template_source
 from regraft.errors import InputError
 from regraft.evaluate import intervals
+from regraft.evaluate.knowledge import OPEN_BOOKS, Sitting
 from regraft.evaluate.models import Candidate
 from regraft.evaluate.prompts import KINDS, PROMPTS, says
+from regraft.evaluate.sampling import Draw, can_sample, generate, has_only_full_attention, sample
 from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite, Half, half_of
 from regraft.rundir.run_file import read_run_settings
 from regraft.rundir.scores import Measure, Measurements, Sample
@@ -42,7 +45,10 @@ def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True, hal
         limit = QUICK_EXAMPLES if suite.settings.quick else None
         prompts, questions = half_of(PROMPTS, half, KINDS)[:limit], half_of(suite.questions(), half)[:limit]
         texts = [each.text for each in prompts] + [each.text for each in questions]
-        replies, stops = _replies(candidate, texts, suite)
+        sitting = _sitting(suite, half) if suite.settings.knowledge else None
+        distinct = list(dict.fromkeys(texts + (sitting.prompts if sitting else [])))
+        said = dict(zip(distinct, zip(*_replies(candidate, distinct, suite), strict=True), strict=True))
+        replies, stops = [said[text][0] for text in texts], [said[text][1] for text in texts]
         followed = [
             Sample(prompt=each.text, reply=reply, passed=each.is_followed_by(reply))
             for each, reply in zip(prompts, replies, strict=False)
@@ -55,11 +61,26 @@ def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True, hal
         outcomes["questions"] = [each.passed for each in answered]
         scores.metrics |= {name: intervals.share(each) for name, each in outcomes.items() if each}
         scores.samples = answered[:_SAMPLES_KEPT] + followed[:_SAMPLES_KEPT]
+        if sitting:
+            marks = sitting.marks([said[text][0] for text in sitting.prompts])
+            scores = marks.model_copy(update={"metrics": scores.metrics | marks.metrics, "samples": scores.samples})
     if harness and suite.settings.tasks:
         from regraft.evaluate.harness import run_tasks
 
         scores.metrics |= run_tasks(candidate, suite.settings)
     return scores
+
+
+@torch.no_grad()
+def measure_with_open_book(candidate: Candidate, suite: EvalSuite, reference: str) -> Measurements:
+    sitting = replace(_sitting(suite, None), shown=OPEN_BOOKS[reference])
+    has_template = candidate.chat_tokenizer.chat_template
+    return sitting.marks(_replies(candidate, sitting.prompts, suite)[0]) if has_template else Measurements()
+
+
+def _sitting(suite: EvalSuite, half: Half | None) -> Sitting:
+    exam = suite.exam()
+    return Sitting(exam, half_of(exam.items, half)[: QUICK_EXAMPLES if suite.settings.quick else None])
 
 
 def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource], half: Half | None) -> Measure:
@@ -141,23 +162,11 @@ def _replies(candidate: Candidate, prompts: list[str], suite: EvalSuite) -> tupl
     encoded = [tokenizer.apply_chat_template([{"role": "user", "content": text}], **options) for text in prompts]
     order = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))
     replies, stops = [""] * len(prompts), [False] * len(prompts)
+    # Ours is faster: it drops a row that has ended, and reads the system prompt once.
+    write = sample if can_sample(model) and has_only_full_attention(model) else generate
     for start in range(0, len(order), suite.settings.batch_size):
         batch = order[start : start + suite.settings.batch_size]
-        width = len(encoded[batch[-1]])
-        padding = [width - len(encoded[index]) for index in batch]
-        ids = torch.tensor([[0] * pad + encoded[index] for pad, index in zip(padding, batch, strict=True)])
-        rows = model.generate(
-            input_ids=ids.to(model.device),
-            attention_mask=(torch.arange(width) >= torch.tensor(padding)[:, None]).long().to(model.device),
-            max_new_tokens=suite.settings.max_new_tokens,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            use_cache=True,
-            eos_token_id=stop_ids or None,
-            pad_token_id=next(iter(stop_ids), 0),
-        )
-        for index, row in zip(batch, rows[:, width:].tolist(), strict=True):
-            end = next((place for place, token in enumerate(row) if token in stop_ids), None)
-            replies[index], stops[index] = tokenizer.decode(row[:end], skip_special_tokens=True), end is not None
+        draws = [Draw(tuple(encoded[index]), 0, suite.settings.max_new_tokens, 0, 0) for index in batch]
+        for place, tokens, stopped in write(model, draws, stop_ids):
+            replies[batch[place]], stops[batch[place]] = tokenizer.decode(tokens, skip_special_tokens=True), stopped
     return replies, stops

@@ -39,6 +39,7 @@ class Candidate:
 class Loader:
     device: str
     trust_remote_code: bool = False
+    cpu_dtype: str = "float32"
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
@@ -66,7 +67,10 @@ class Loader:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         trust = {"trust_remote_code": self.trust_remote_code}
-        options = {"dtype": torch.float32 if self.device == "cpu" else "auto", "output_loading_info": True}
+        options = {
+            "dtype": getattr(torch, self.cpu_dtype) if self.device == "cpu" else "auto",
+            "output_loading_info": True,
+        }
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **trust)
             if state is None:

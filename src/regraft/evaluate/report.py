@@ -18,6 +18,12 @@ def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     }
     template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
-    page = template.render(run=overview, table=overview.table(), pictures=pictures, replies=replies, prompts=prompts)
+    answers = {
+        name: {each.prompt: each for each in scores.answers}
+        for name, scores in speakers.items()
+        if scores.answers and name != "base"
+    }
+    parts = {"pictures": pictures, "replies": replies, "prompts": prompts, "answers": answers}
+    page = template.render(run=overview, table=overview.table(), examined=shown and shown.scores, **parts)
     replace_file(overview.root / REPORT, page.encode(errors="replace"))
     return overview.root / REPORT

@@ -17,6 +17,15 @@ class Gate(Settings):
     """The highest, as a multiple of the instruct model's value."""
 
 
+class KnowledgeSettings(Settings):
+    documents: Sources = []
+    """Those that the questions are about, with the keys of `data.train`. Left out: the run's."""
+    written: int = Field(100, ge=1, le=10_000)
+    """The most questions that the generator writes, if `evaluate.questions` gives none."""
+    retrieved: int = Field(3, ge=1, le=20)
+    """How many passages BM25 finds for the reference that uses retrieval."""
+
+
 class EvaluateSettings(Settings):
     domain: Sources = []
     """Held-out domain text, with the keys of `data.train`. Left out: the run's validation data."""
@@ -24,6 +33,8 @@ class EvaluateSettings(Settings):
     """General text, to measure forgetting. Left out: a short built-in text."""
     questions: LocalPath | None = None
     """JSONL, with a `question` and its `answer`, or a list of right answers, on each line."""
+    knowledge: KnowledgeSettings | None = None
+    """If present, measure `knowledge` and `made_up`. It is on beside `synthesize`, and where a setting names either."""
     tasks: list[str] = []
     """lm-evaluation-harness tasks. Needs the `harness` extra."""
     tasks_path: LocalPath | None = None
@@ -45,6 +56,6 @@ class EvaluateSettings(Settings):
     trust_remote_code: bool = False
     """Run the model's own code."""
     best_by: str | None = None
-    """The metric that picks ROOT/best. Left out: `domain_loss`, or `instructions` with no domain text."""
+    """The metric that picks ROOT/best. Left out: `knowledge` if measured, else `domain_loss`, else `instructions`."""
     gate: Gate | None = None
     """Left out: half the instruct model's `instructions`, a quarter of its `stops`, 1.5 times its `general_loss`."""

@@ -4,21 +4,25 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from regraft.data.files import Ledger, files_of
+from regraft.data.passages import documents_in, passages_in
 from regraft.data.records import Record, read_records
-from regraft.data.settings import TOKEN_CACHE, DataSettings, DataSource
-from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows
+from regraft.data.settings import QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
 from regraft.errors import InputError, UsageError
+from regraft.evaluate.exam import Exam, set_exam
+from regraft.evaluate.questions import Question, read_questions
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.keys import Key, key_of, literal_key
 from regraft.rundir.run_file import read_run_settings
+from regraft.storage import replace_file
 
 QUICK_EXAMPLES = 20
+KNOWLEDGE = ("knowledge", "made_up")
 _QUICK = {"max_tokens": 1024, "max_new_tokens": 32}
 _GENERAL_TEXT = Path(__file__).with_name("general.txt")
 _RECORDS_CHECKED = 10_000
@@ -35,16 +39,13 @@ def half_of(items: Sequence[Item], half: Half | None, run: int = 1) -> list[Item
     return [each for place, each in enumerate(items) if half is None or place // run % 2 == (half == "reporting")]
 
 
-class Question(NamedTuple):
-    text: str
-    answers: list[str]
-
-
 @dataclass(frozen=True)
 class EvalSuite:
     settings: EvaluateSettings
     data: DataSettings | None = None  # The run's, for its validation data and its field names.
     root: Path | None = None
+    output_dir: Path | None = None  # With no `root`: a run of which only the generated questions are read.
+    awaits_questions: bool = False  # The run is yet to write them.
 
     @classmethod
     def of(cls, settings: EvaluateSettings, data: DataSettings | None = None, root: Path | None = None) -> Self:
@@ -64,7 +65,8 @@ class EvalSuite:
     @property
     def metrics(self) -> list[str]:
         """But for the harness's."""
-        return [*self.texts, "instructions", "stops", *(["questions"] if self.questions() else [])]
+        asked = ["questions"] * bool(self.questions()) + [*KNOWLEDGE] * bool(self.settings.knowledge)
+        return [*self.texts, "instructions", "stops", *asked]
 
     @property
     def fields(self) -> DataSettings:
@@ -72,14 +74,16 @@ class EvalSuite:
 
     @property
     def ranked_by(self) -> str:
-        return self.settings.best_by or ("domain_loss" if "domain_loss" in self.texts else "instructions")
+        usual = "domain_loss" if "domain_loss" in self.texts else "instructions"
+        return self.settings.best_by or ("knowledge" if self.settings.knowledge else usual)
 
     def measuring_key(self) -> Key:
         """Changes when scores would."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
         own = [source for sources in self.texts.values() for source in sources if source.path != str(_GENERAL_TEXT)]
+        own += self.documents
         files = [path for source in own for path in files_of(source)]
-        files += [Path(self.settings.questions)] if self.settings.questions else []
+        files += [self.exam_file] if self.exam_file and (self.settings.questions or self.settings.knowledge) else []
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
         stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
         sources = [(each.path, each.split) for each in own]
@@ -93,20 +97,48 @@ class EvalSuite:
         return Key(key_of((current, *rule)), *(literal_key((each, *rule)) for each in older))
 
     def records(self, source: DataSource, ledger: Ledger) -> Iterator[Record]:
-        cache = self.root / TOKEN_CACHE if self.root and self.root.is_dir() else None
-        return read_records(source, self.fields, cache, ledger, streaming=True)
+        return read_records(source, self.fields, self._cache, ledger, streaming=True)
 
     def questions(self) -> list[Question]:
-        if self.settings.questions is None:
-            return []
-        path, questions = Path(self.settings.questions), []
-        if not path.is_file():
-            raise InputError(f"{path}: no such file. Correct evaluate.questions.")
-        for place, row in json_rows(path):
-            questions.append(_question(place, row))
-        if not questions:
-            raise InputError(f"{path}: holds no question. Is it the right file?")
-        return questions
+        return read_questions(Path(self.settings.questions)) if self.settings.questions else []
+
+    @property
+    def documents(self) -> list[DataSource]:
+        """Those of `knowledge`."""
+        knowledge = self.settings.knowledge
+        return (knowledge.documents or (self.data.train if self.data else [])) if knowledge else []
+
+    @property
+    def exam_file(self) -> Path | None:
+        """The user's questions, or else where the generator's go."""
+        if self.settings.questions:
+            return Path(self.settings.questions)
+        return folder / QUESTIONS if (folder := self.root or self.output_dir) else None
+
+    def exam(self) -> Exam:
+        """Indexing a large corpus takes long, so ROOT keeps the result."""
+        knowledge, path = self.settings.knowledge, self.exam_file
+        assert knowledge
+        if not self.documents:
+            raise UsageError("knowledge needs the documents that it asks about. Set evaluate.knowledge.documents.")
+        if path is None or not (self.settings.questions or path.exists()):
+            raise UsageError("knowledge has no questions. Set evaluate.questions, or run `regraft synthesize CONFIG`.")
+        stored = self._cache / f"exam-v1-{self.measuring_key()}.json" if self._cache else None
+        if stored and stored.exists():
+            return Exam.model_validate_json(stored.read_bytes())
+        documents = (each for source in self.documents for each in documents_in(self.records(source, Ledger())))
+        exam = set_exam(read_questions(path), chain.from_iterable(map(passages_in, documents)), knowledge.retrieved)
+        if not exam.items:
+            raise InputError(
+                f"{path}: has no question for knowledge: {'; '.join(exam.drops)}. Are they about these documents?"
+            )
+        if stored:
+            replace_file(stored, exam.model_dump_json().encode())
+        return exam
+
+    @property
+    def _cache(self) -> Path | None:
+        return self.root / TOKEN_CACHE if self.root and self.root.is_dir() else None
 
     def check(self, model: ModelSettings | None = None, graft: GraftSettings | None = None) -> None:
         """Raises now what would otherwise show only after the first graft."""
@@ -117,6 +149,9 @@ class EvalSuite:
                     raise InputError(f"{record.place}: {record.problem}.")
             for note in (*(f"{path} is not read: {cause}." for path, cause in ledger.skipped.items()), *ledger.notes):
                 log.warning("%s", note)
+        if settings.knowledge and not self.awaits_questions:
+            exam = self.exam()
+            log.log(logging.WARNING if exam.dropped else logging.INFO, "knowledge has %s", exam)
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
         known = self.metrics
@@ -136,17 +171,3 @@ def unknown_metric(name: str, known: Sequence[str]) -> UsageError:
         f"the metric {name} is not measured here; {', '.join(known)} are. "
         "domain_loss needs evaluate.domain or validation data, and questions needs evaluate.questions."
     )
-
-
-def _question(place: str, row: Any) -> Question:
-    if isinstance(row, ValueError):
-        raise InputError(f"{place}: {row}.")
-    fields = row if isinstance(row, dict) else {}
-    answer = fields.get("answer", fields.get("answers"))
-    parts = [fields.get("question"), *(answer if isinstance(answer, list) and answer else [answer])]
-    texts = [str(part).replace("\xa0", " ").strip() if isinstance(part, str | int | float) else "" for part in parts]
-    if not all(texts):
-        raise InputError(f'{place}: needs a question and its answer. Write {{"question": "…", "answer": "…"}}.')
-    if first_bad_character("".join(texts)) is not None:
-        raise InputError(f"{place}: {NOT_UNICODE}.")
-    return Question(texts[0], texts[1:])

@@ -45,11 +45,20 @@ def run_fingerprint(job: Job) -> dict[str, str]:
         fingerprint |= {"train.script": Path(train.script).name, "train.script_args": literal_key(train.script_args)}
     if train.script_config:  # By its key, since the user's own file may hold a secret.
         fingerprint["train.script_config"] = _key(_essentials(job.script_settings))
+    replay = job.data and job.data.replay
+    fingerprint |= {"data.replay": f"{replay.share:g}"} if replay else {}
+    fingerprint |= {name: key_of(_without_folders(value)) for name, value in job.later_settings.items()}
     if train.from_scratch:
         fingerprint["train.from_scratch"] = "true"
     for section, settings in (("args", train.args), ("megatron", train.megatron.model_dump(exclude_defaults=True))):
         fingerprint |= {f"train.{section}.{key}": _shown(value) for key, value in _essentials(settings)}
     return fingerprint
+
+
+def _without_folders(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def _sources_key(sources: Iterable[DataSource], list_files: Callable[[DataSource], list[Path]]) -> Key:

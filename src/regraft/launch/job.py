@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.config_files import parse_value, read_document
-from regraft.data.settings import DataSettings, DataSource
+from regraft.data.settings import REPLAY, TEXTS, DataSettings, DataSource, Written
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
+from regraft.synthesize.settings import SynthesizeSettings
 
 _TRAINERS_MICRO_BATCH = 8
 _COUNTS = ("stage", "size", "steps", "per_gpu")
@@ -38,6 +39,27 @@ class Job:
     data: DataSettings | None
     train: TrainSettings
     evaluated: tuple[DataSource, ...] = ()  # The evaluation's own files, which the training data must not repeat.
+    synthesize: SynthesizeSettings | None = None
+
+    @property
+    def written(self) -> Written:
+        """Where the stage `synthesize` puts what is trained on."""
+        texts, replay = (DataSource(path=str(self.root / name)) for name in (TEXTS, REPLAY))
+        return Written(
+            texts=texts if self.synthesize and self.synthesize.writes_texts else None,
+            replay=replay if self.data and self.data.replay and not self.data.replay.corpus else None,
+        )
+
+    @property
+    def later_settings(self) -> dict[str, Any]:
+        """Those that tell runs apart, and that the first release lacked. Its keys stay the same if there is none."""
+        texts = self.synthesize.what_decides_the_texts() if self.synthesize and self.synthesize.writes_texts else None
+        named = {
+            "train.freeze": self.train.freeze or None,
+            "train.start_from": self.train.start_from,
+            "synthesize": texts,
+        }
+        return {name: value for name, value in named.items() if value is not None}
 
     @property
     def base(self) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from regraft.errors import UsageError
+from regraft.hardware.cpu import has_fast_bf16
 from regraft.hardware.gpus import Gpu, visible, without_smallest
 from regraft.launch.job import Job
 
@@ -145,7 +146,7 @@ def _launcher(job: Job, strategy: str, world_size: int) -> str:
 
 def _precision(job: Job, on_gpu: bool) -> str:
     named = [name for name in ("bf16", "fp16") if job.switch(name) or _enabled(job.deepspeed.get(name))]
-    if job.train.mixed_precision != "auto":
+    if job.train.mixed_precision not in ("auto", "fastest"):
         if named and named != [job.train.mixed_precision]:
             raise UsageError(
                 f"train.mixed_precision is {job.train.mixed_precision}, but {named[0]} is also set. Keep one."
@@ -153,7 +154,8 @@ def _precision(job: Job, on_gpu: bool) -> str:
         return job.train.mixed_precision
     theirs = job.accelerate.get("mixed_precision")
     declined = job.argument("bf16") is not None or theirs is False
-    return named[0] if named else theirs or ("bf16" if on_gpu and not declined else "no")
+    is_fast = on_gpu or (job.train.mixed_precision == "fastest" and has_fast_bf16())
+    return named[0] if named else theirs or ("bf16" if is_fast and not declined else "no")
 
 
 def _enabled(section: Any) -> bool:

@@ -151,6 +151,7 @@ class Session:
                 f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
             )
         Markers(root).mark(newest.name, "finished", backend.key)
+        backend.tidy()
         return f"training finished, at {newest.name}"
 
     def _failure(self, fault: Fault, order: Order) -> Exception:

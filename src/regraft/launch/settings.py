@@ -17,6 +17,8 @@ _NOT_FOR_ARGS = {
     "enable_jit_checkpoint": "regraft saves on SIGTERM, at a step boundary",
 }
 
+_BUDGETS = {"max_steps", "num_train_epochs"}
+
 
 class TrainSettings(Settings):
     launcher: str = "auto"
@@ -32,8 +34,8 @@ class TrainSettings(Settings):
     """The GPUs to use, as nvidia-smi numbers them."""
     exclude_smallest: bool = False
     """Leave out GPUs with much less memory than the median. `gpu_ids` wins."""
-    mixed_precision: Literal["auto", "bf16", "fp16", "no"] = "auto"
-    """auto: bf16 on GPUs, none on a CPU."""
+    mixed_precision: Literal["auto", "fastest", "bf16", "fp16", "no"] = "auto"
+    """auto: bf16 on GPUs, none on a CPU. fastest: also bf16 on a CPU that has instructions for it."""
     weights_dtype: Literal["fp32", "bf16"] = "fp32"
     """Without ZeRO, the dtype of the weights and the optimizer. bf16 halves the memory, and loses small updates."""
     offload: bool = False
@@ -46,6 +48,10 @@ class TrainSettings(Settings):
     """A budget in tokens, in place of `max_steps` or `num_train_epochs`."""
     from_scratch: bool = False
     """Start from random weights. `model.base` then gives only the config and the tokenizer."""
+    start_from: LocalPath | None = None
+    """Start from the weights of an earlier run of this base: a checkpoint, cleaned up or not, or its run's newest."""
+    freeze: list[str] = []
+    """Tensors that are not trained: a part of a name, such as `embed_tokens`, or a glob."""
     router_bias_rate: float = Field(1e-3, ge=0)
     """In a mixture of experts whose router has a bias: how far it moves in a step, toward idle experts. 0: never."""
     trust_remote_code: bool = False
@@ -96,6 +102,11 @@ class TrainSettings(Settings):
     def _comma_separated(cls, given: Any) -> Any:
         return str(given).replace(",", " ").split() if isinstance(given, str | int) else given
 
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given or []
+
     @field_validator("mixed_precision", mode="before")
     @classmethod
     def _false_is_no(cls, given: Any) -> Any:
@@ -116,6 +127,12 @@ class TrainSettings(Settings):
                 raise ValueError(f"`{name}` does not belong here: {fix}")
         return {} if given is None else given
 
+    @field_validator("args")
+    @classmethod
+    def _null_lifts_a_budget(cls, args: dict[str, Any]) -> dict[str, Any]:
+        """So that `--set` can put another in its place."""
+        return {name: value for name, value in args.items() if value is not None or name not in _BUDGETS}
+
     @field_validator("script_args", mode="before")
     @classmethod
     def _text_without_secrets(cls, given: Any) -> Any:
@@ -127,10 +144,12 @@ class TrainSettings(Settings):
     def _consistent(self) -> Self:
         if self.node_rank >= self.nodes:
             raise ValueError(f"node_rank is {self.node_rank}, but nodes is {self.nodes} and ranks start at 0")
-        if self.tokens and {"max_steps", "num_train_epochs"} & self.args.keys():
+        if self.tokens and _BUDGETS & self.args.keys():
             raise ValueError("set one budget: `tokens`, or `max_steps` or `num_train_epochs` in `args`")
         if self.gpu_ids is not None and (not self.gpu_ids or len(set(self.gpu_ids)) < len(self.gpu_ids)):
             raise ValueError("gpu_ids must name at least one GPU, and none twice")
+        if self.start_from and self.from_scratch:
+            raise ValueError("set `start_from` or `from_scratch`, not both")
         if not self.script and (self.script_args or self.script_config):
             raise ValueError("script_args and script_config need `script`")
         return self

@@ -68,11 +68,15 @@ def run_preflight(request: PreflightRequest) -> Report:
     if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
         with check("resume"):
             findings += run.check_resume(backend, placement, plan_start(job.root, job.model.base, request.restart))
+    if request.synthesis and leads:
+        with check("synthesize"):
+            findings += run.check_synthesis(request.synthesis)
     if request.suite and leads:
         with check("evaluate"):
-            request.suite.check(job.model, request.graft)
+            suite = replace(request.suite, awaits_questions=bool(request.synthesis and request.synthesis.questions))
+            suite.check(job.model, request.graft)
             if request.tune:
-                request.tune.check(request.suite, job.model)
+                request.tune.check(suite, job.model)
     _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
@@ -94,7 +98,7 @@ def _check_model_and_data(
     if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
         with check("residual"):
             job.model.locate(request.graft)
-            findings += run.check_residual(job, request.graft) if job.model.base else ()
+            findings += run.check_residual(job, request.graft, request.restart) if job.model.base else ()
     for name, found in backend.check_inputs(request.restart):
         with check(name):
             findings += found

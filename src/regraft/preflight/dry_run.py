@@ -24,6 +24,8 @@ def describe_run(request: PreflightRequest) -> str:
     batch, why = starting_batch(backend, placement, model, request.restart)
     resume = start.resume.name if start.resume else None
     lines = [f"train: {placement}", *backend.describe(f"{batch}: {why}" if why else str(batch), resume)]
+    if request.synthesis:
+        lines.insert(0, f"synthesize: {request.synthesis}")
     if not request.restart and (finished := finished_at(backend)):
         lines.append(f"training has finished, at {finished}, and would not be started")
     if start.in_the_way:

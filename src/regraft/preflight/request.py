@@ -8,6 +8,7 @@ from regraft.launch.job import Job
 from regraft.preflight.settings import PreflightSettings
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import RetentionSettings
+from regraft.synthesize.plan import Synthesis
 from regraft.tune.settings import TuneSettings
 
 
@@ -21,3 +22,4 @@ class PreflightRequest:
     suite: EvalSuite | None = None
     publish: PublishSettings = field(default_factory=PublishSettings)
     tune: TuneSettings | None = None
+    synthesis: Synthesis | None = None  # What is yet to be written before training.

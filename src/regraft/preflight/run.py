@@ -10,15 +10,19 @@ from regraft.graft.ancestry import why_swapped
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
+from regraft.graft.vocabulary import Tokenizer
 from regraft.launch.backends.base import Backend
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
+from regraft.launch.starting import locate_start
+from regraft.layouts.discovery import find_checkpoints
 from regraft.rundir.claim import SET_ASIDE, Start
+from regraft.synthesize.plan import Synthesis
 
 
 def check_resume(backend: Backend, placement: Placement | None, start: Start) -> Iterator[Finding]:
     job, resume = backend.job, start.resume
-    where = f"resumes from {resume.name}" if resume else "starts from the base model"
+    where = f"resumes from {resume.name}" if resume else f"starts from {job.train.start_from or 'the base model'}"
     yield Finding("ok", "resume", f"{job.root} has {counted(start.count, 'checkpoint')}; training {where}.")
     if start.in_the_way:
         yield Finding(
@@ -40,15 +44,28 @@ def check_token(job: Job) -> Iterator[Finding]:
         )
 
 
-def check_residual(job: Job, settings: GraftSettings) -> Iterator[Finding]:
-    """Plans a graft onto the base, which has the shapes that every checkpoint will have."""
+def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator[Finding]:
+    """Plans a graft onto the first weights, which have the shapes and the ancestry that every checkpoint will have."""
     residual_source = job.model.locate(settings)
     if (swapped := why_swapped(residual_source.by_role())) and not settings.allow_unrelated:
         yield Finding(
             "error", "residual", swapped, "exchange model.base and model.instruct, or set graft.allow_unrelated."
         )
         return
-    plan = plan_graft(Source.locate(job.base), residual_source, settings.options())
+    is_later_start = job.train.start_from and (restart or not find_checkpoints(job.root))
+    plan = plan_graft(
+        locate_start(job) if is_later_start else Source.locate(job.base), residual_source, settings.options()
+    )
     yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
     for warning in plan.report.warnings:
         yield Finding("warning", "residual", warning)
+
+
+def check_synthesis(plan: Synthesis) -> Iterator[Finding]:
+    if plan.reads_documents and not plan.settings.endpoint:
+        folder = hub.locate(str(plan.generator_name), weights=False)
+        if not Tokenizer(folder).template_text:
+            message = f"{plan.generator_name} has no chat template."
+            yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
+            return
+    yield Finding("ok", "synthesize", f"{plan}.")

@@ -14,6 +14,7 @@ from regraft.storage import replace_file
 
 BEST = "best"
 TUNED = "tuned"  # The folder of the search's winner, and its name among the checkpoints'.
+WITH_PASSAGE, WITH_RETRIEVAL = "instruct+passage", "instruct+retrieval"  # References that have only `knowledge`.
 
 
 class Measure(BaseModel):
@@ -33,9 +34,19 @@ class Sample(BaseModel):
     passed: bool
 
 
+class Answer(Sample):
+    """To a question of `knowledge`. These three are empty if the documents hold no answer."""
+
+    expected: str = ""
+    source: str = ""
+    passage: str = ""
+
+
 class Measurements(BaseModel):
     metrics: dict[str, Measure] = {}
     samples: list[Sample] = []
+    answers: list[Answer] = []
+    questions: str = ""  # How many there are, who wrote them, and which were dropped.
 
 
 class Scores(Measurements):
@@ -48,7 +59,7 @@ class Scores(Measurements):
 
 
 def higher_is_better(metric: str) -> bool:
-    return not metric.endswith(("loss", "perplexity", "bits_per_byte"))
+    return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up"))
 
 
 def content_key(manifest: Manifest) -> str:
@@ -91,7 +102,10 @@ def reference_name(role: str) -> str:
 
 
 def references_of(root: Path) -> dict[str, Scores]:
-    return {role: scores for role in ("base", "instruct") if (scores := read_scores(root, reference_name(role)))}
+    roles = ("base", "instruct", WITH_PASSAGE, WITH_RETRIEVAL)
+    found = {role: scores for role in roles if (scores := read_scores(root, reference_name(role)))}
+    current = {found[role].measured_with for role in roles[:2] if role in found}
+    return {role: scores for role, scores in found.items() if scores.measured_with in current}
 
 
 def best_of(all_scores: Mapping[str, Scores]) -> str | None:

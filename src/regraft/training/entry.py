@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError, UsageError
+from regraft.hardware.cpu import keep_freed_memory
+from regraft.training.freezing import frozen_in
 from regraft.training.spec import PERMANENT_ERROR, TrainerSpec
 
 
@@ -29,7 +31,7 @@ def train(spec: TrainerSpec) -> None:
     # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
     tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)
     is_older = bool(spec.resume and first_release.saved_by_it(Path(spec.resume)))
-    data = way_of_preparing(is_older)(spec.data, tokenizer, Path(spec.cache), spec.evaluated)
+    data = way_of_preparing(is_older)(spec.data, tokenizer, Path(spec.cache), spec.evaluated, spec.written)
     data.check_rows(Path(spec.base))
     given = checked_arguments(spec.arguments)
     if given.get("use_cpu") and given.get("deepspeed"):
@@ -49,6 +51,10 @@ def train(spec: TrainerSpec) -> None:
         deepspeed.init_distributed("gloo")  # accelerate does it only for GPUs, and ZeRO-3 needs it to load a model.
     transformers.set_seed(arguments.seed)
     model = _model(spec, uses_zero=bool(arguments.deepspeed))
+    for tensor in frozen_in(model, spec.freeze):
+        tensor.requires_grad_(False)
+    if spec.keeps_freed_memory:
+        keep_freed_memory()
     model.generation_config = _savable(model.generation_config)
     vars(tokenizer).pop("borrowed", None)
     trainer = SupervisedTrainer(
@@ -72,7 +78,7 @@ def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
 
     options = {"dtype": getattr(torch, spec.weights_dtype), "trust_remote_code": spec.trust_remote_code}
     # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
-    weights = spec.resume if spec.resume and not uses_zero else spec.base
+    weights = spec.resume if spec.resume and not uses_zero else spec.start or spec.base
     if spec.from_scratch and weights == spec.base:
         config = AutoConfig.from_pretrained(spec.base, trust_remote_code=spec.trust_remote_code)
         return AutoModelForCausalLM.from_config(config, **options)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from regraft.data.settings import DataSettings, DataSource
+from regraft.data.settings import DataSettings, DataSource, Written
 
 PERMANENT_ERROR = "regraft cannot train: "  # Starts a line. No retry would help.
 ALREADY_FINISHED = "nothing is left to train after "
@@ -15,11 +15,15 @@ class TrainerSpec(BaseModel):
     template_from: str | None
     data: DataSettings
     evaluated: list[DataSource]
+    written: Written
     cache: str
+    start: str | None  # The first weights, if they are not the base's.
     resume: str | None
     tokens: int | None
     world_size: int
     from_scratch: bool
+    freeze: list[str]
+    keeps_freed_memory: bool
     router_bias_rate: float
     weights_dtype: Literal["bfloat16", "float16", "float32"]
     trust_remote_code: bool

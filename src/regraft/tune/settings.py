@@ -5,7 +5,7 @@ import math
 from pydantic import Field
 
 from regraft.errors import UsageError
-from regraft.evaluate.suite import EvalSuite, unknown_metric
+from regraft.evaluate.suite import KNOWLEDGE, EvalSuite, unknown_metric
 from regraft.graft.options import MOST_BLENDED
 from regraft.graft.settings import ModelSettings
 from regraft.settings import Settings
@@ -19,7 +19,7 @@ class TuneSettings(Settings):
     minutes: float | None = Field(None, gt=0)
     """The most time that the trials may take together. Reporting and the gate come on top."""
     metric: str | None = None
-    """What the winner is best at. Left out: `evaluate.best_by`, else `domain_loss`, else `questions`."""
+    """What the winner is best at. Left out: `evaluate.best_by`, else `knowledge`, `domain_loss` or `questions`."""
     keeping: list[str] = ["instructions", "stops"]
     """The metrics that a blend must keep."""
     keep: float = Field(0.95, ge=0, le=1)
@@ -33,7 +33,7 @@ class TuneSettings(Settings):
 
     def metric_in(self, suite: EvalSuite) -> str:
         usual = "questions" if suite.settings.questions and "domain_loss" not in suite.texts else "domain_loss"
-        return self.metric or suite.settings.best_by or usual
+        return self.metric or suite.settings.best_by or ("knowledge" if suite.settings.knowledge else usual)
 
     def check(self, suite: EvalSuite, model: ModelSettings) -> None:
         """Raises now what would otherwise show only when training has ended."""
@@ -45,5 +45,6 @@ class TuneSettings(Settings):
                 raise UsageError(f"tune cannot split the harness's {name} in two halves. Set tune.metric to another.")
             if name not in known:
                 raise UsageError(f"tune: {unknown_metric(name, known)}")
-            if name == "questions" and len(suite.questions()) < 2:
-                raise UsageError(f"{suite.settings.questions}: tune needs a question for each half. Add more.")
+            is_set = name in KNOWLEDGE and not suite.awaits_questions
+            if (is_set or name == "questions") and len(suite.exam().items if is_set else suite.questions()) < 2:
+                raise UsageError(f"{suite.exam_file}: tune needs a question for each half. Add more.")

@@ -54,8 +54,15 @@ class Backend(ABC):
         """Raises ValueError for settings that it cannot use."""
         if train.megatron.model_dump(exclude_defaults=True):
             raise ValueError("train: the section `megatron` needs `launcher: megatron`")
+        cls.refuse_built_in_settings(data, train)
         if model.base is None:
             raise ValueError("model.base is missing: name the model to train")
+
+    @classmethod
+    def refuse_built_in_settings(cls, data: DataSettings | None, train: TrainSettings) -> None:
+        ours = {"train.freeze": train.freeze, "train.start_from": train.start_from, "data.replay": data and data.replay}
+        if not cls.reads_data and (named := [name for name, value in ours.items() if value]):
+            raise ValueError(f"{named[0]} is for the built-in trainer, and train.script would not see it. Remove one")
 
     @classmethod
     def root_in(cls, output_dir: Path, train: TrainSettings) -> Path:
@@ -84,9 +91,12 @@ class Backend(ABC):
     def prepare(self, resume: Checkpoint | None) -> None:  # noqa: B027  Most have nothing to do.
         """On node 0, before each attempt."""
 
+    def tidy(self) -> None:  # noqa: B027
+        """On node 0, when training has finished."""
+
     def describe(self, batch: str, resume: str | None) -> list[str]:
         """For a dry run."""
-        return [f"batch: {batch}", f"start: {resume or self.job.base}"]
+        return [f"batch: {batch}", f"start: {resume or self.job.train.start_from or self.job.base}"]
 
     # The checks. An error that one raises becomes a finding.
 
@@ -139,6 +149,8 @@ class Backend(ABC):
         job, train = self.job, self.job.train
         data = job.data and job.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
         what = (job.model.base, data, train.args, self.budget, train.script, train.script_args, job.script_settings)
+        if job.later_settings:
+            return Key(key_of((*what, job.later_settings)))
         return Key(key_of(what), literal_key(what))
 
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:

@@ -1,5 +1,6 @@
 """The built-in trainer, `regraft.training.entry`."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -16,7 +17,11 @@ from regraft.launch.backends.data_checks import findings_in, survey
 from regraft.launch.placement import Placement
 from regraft.launch.plan import LaunchPlan, plan_launch
 from regraft.launch.settings import TrainSettings
+from regraft.launch.starting import START, plan_start_weights, write_start_weights
 from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.discovery import find_checkpoints
+from regraft.rundir.run_file import read_run_settings
+from regraft.training.freezing import frozen_in
 from regraft.training.spec import TrainerSpec
 
 _DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
@@ -43,6 +48,13 @@ class BuiltInBackend(Backend):
         files = {path: _spec(attempt).model_dump_json(indent=2) + "\n"}
         return plan_launch(attempt, inherited, ["-m", "regraft.training.entry", str(path)], files, self.job.root)
 
+    def prepare(self, resume: Checkpoint | None) -> None:
+        if self.job.train.start_from and not resume:
+            write_start_weights(self.job)
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.job.root / START, ignore_errors=True)
+
     def modules(self, placement: Placement) -> set[str]:
         trackers = self.job.argument("report_to", [])
         return {"regraft"} | {"tensorboard", "wandb"} & set(trackers if isinstance(trackers, list) else [str(trackers)])
@@ -66,19 +78,36 @@ class BuiltInBackend(Backend):
         load_tokenizer(hub.locate(self.job.base, weights=False), None)
         if not self.job.train.from_scratch:
             open_tensors(Source.locate(self.job.base), "base")
-        return ()
+        if self.job.train.freeze:
+            from regraft.graft.conversion import empty_model  # It imports transformers.
+
+            config = Source.locate(self.job.base, weights=False).model_config()
+            if model := empty_model(config | {"architectures": None}):  # A model with its own code is checked later.
+                count = sum(each.numel() for each in frozen_in(model, self.job.train.freeze))
+                yield Finding("ok", "model", f"{count:,} of its parameters are frozen.")
 
     def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
         if self.job.train.node_rank == 0:
             yield "data", self._check_data(restart)
+            if self.job.train.start_from:
+                yield "start", self._check_start(restart)
 
     def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
-        if resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
+        stored = read_run_settings(self.job.root).get("train")
+        if stored and {*(frozen := stored.get("freeze", []))} != {*self.job.train.freeze}:
+            message = f"{resume.name} was trained with train.freeze {frozen}, and its optimizer fits no other."
+            yield Finding("error", "resume", message, "keep that, or start another run with train.start_from.")
+        elif resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
             saved_with = "with" if resume.is_sharded_by_zero else "without"
             message = f"{resume.name} was saved {saved_with} ZeRO, and {placement.strategy} cannot load its optimizer."
             yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
         else:
             yield from super().check_resume(placement, resume)
+
+    def _check_start(self, restart: bool) -> Iterator[Finding]:
+        if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.
+            plan = plan_start_weights(self.job)
+            yield Finding("ok", "start", f"training starts from {plan.sources['checkpoint'].location}.")
 
     def _check_data(self, restart: bool) -> Iterator[Finding]:
         try:
@@ -117,10 +146,14 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         data=job.data,
         evaluated=list(job.evaluated),
         cache=str(job.root / TOKEN_CACHE),
+        written=job.written,
+        start=str(job.root / START) if job.train.start_from and not attempt.resume else None,
         resume=attempt.resume,
         tokens=job.train.tokens,
         world_size=placement.world_size,
         from_scratch=job.train.from_scratch,
+        freeze=job.train.freeze,
+        keeps_freed_memory=not placement.on_gpu,
         router_bias_rate=job.train.router_bias_rate,
         # ZeRO keeps fp32 master weights of its own.
         weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],

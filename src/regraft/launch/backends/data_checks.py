@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from regraft import hub
 from regraft.data import first_release
-from regraft.data.settings import TOKEN_CACHE
+from regraft.data.settings import TOKEN_CACHE, Written
 from regraft.data.tokenizer import load_tokenizer, template_source
 from regraft.errors import UsageError, explaining_os_errors
 from regraft.findings import Finding
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 TRAINERS_EPOCHS = 3
 _MANY_EPOCHS, _SLIVER = 10, 0.05
 _FILES_NAMED = 50
+_TRAINED = ("train", "synthetic", "replay")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Survey:
     data: "Prepared"
     summary: "Summary"
     is_isolated: bool
+    is_whole: bool  # Nothing is yet to be written by `synthesize`.
 
 
 def survey(backend: Backend, restart: bool) -> Survey:
@@ -40,16 +42,18 @@ def survey(backend: Backend, restart: bool) -> Survey:
     assert job.data
     base = hub.locate(job.base, weights=False)
     tokenizer = load_tokenizer(base, template_source(job.model.chat_source))
+    present = Written(**{name: each for name, each in job.written if each and Path(each.path).exists()})
     with explaining_os_errors(job.root), _leaving_no_empty_folder(job.root / TOKEN_CACHE):
         prepare = way_of_preparing(not restart and first_release.began(job.root))
-        data = prepare(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated)
+        data = prepare(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated, present)
         data.check_rows(base)
         summary = data.summary()
     summary.epochs = _epochs(backend, summary)
-    for source in (each for each in summary.sources if each.role == "train"):
+    for source in (each for each in summary.sources if each.role in _TRAINED):
         source.epochs = summary.epochs * source.passes_an_epoch
-    summary.warnings += _budget_warnings(summary)
-    return Survey(data, summary, data.is_isolated_in(base))
+    is_whole = present == job.written
+    summary.warnings += _budget_warnings(summary) if is_whole else ()
+    return Survey(data, summary, data.is_isolated_in(base), is_whole)
 
 
 @contextmanager
@@ -83,7 +87,7 @@ def in_all(found: Survey) -> str:
     return (
         f"the run makes {summary.epochs:.3g} epochs of {summary.tokens:,} tokens in {summary.sequences:,} sequences. "
         f"Packed documents {'do not attend' if found.is_isolated else 'attend'} to each other."
-    )
+    ) + " The texts that `synthesize` is yet to write come on top." * (not found.is_whole)
 
 
 def _in_words(source: "SourceSummary") -> str:

@@ -30,6 +30,7 @@ class MegatronBackend(Backend):
 
     @classmethod
     def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
+        cls.refuse_built_in_settings(data, train)
         if not train.script or train.processes == "auto":
             raise ValueError(
                 "train: megatron needs `script`, its pretrain_gpt.py, and `processes`, which names the run"
@@ -42,7 +43,7 @@ class MegatronBackend(Backend):
             train.deepspeed_config,
             train.accelerate_config,
         )
-        if any(others) or train.strategy != "auto" or train.mixed_precision not in ("auto", "bf16"):
+        if any(others) or train.strategy != "auto" or train.mixed_precision not in ("auto", "fastest", "bf16"):
             raise ValueError(
                 "train: megatron takes its budget, batch and strategy from `megatron` and `script_args` alone"
             )

@@ -1,0 +1,27 @@
+# A folder of documents in, and a model that answers from memory out, at ROOT/best:
+#   regraft run configs/documents.yaml --set data.train=FOLDER --set output_dir=ROOT
+# Every budget is a multiple of the documents' size. docs/knowledge.md says what each part is for.
+model:
+  base: HuggingFaceTB/SmolLM2-135M
+  instruct: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: demo/documents
+  replay: 0.35
+  max_length: 96
+output_dir: ../runs/documents
+synthesize:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  times: 25
+train:
+  freeze: embed_tokens
+  mixed_precision: fastest
+  args:
+    num_train_epochs: 3
+    learning_rate: 2.5e-4
+    warmup_steps: 0.05
+    per_device_train_batch_size: 4
+evaluate:
+  max_tokens: 1024
+tune:
+  trials: 4
+retention: {}

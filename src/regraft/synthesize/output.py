@@ -1,0 +1,81 @@
+"""ROOT/synthetic: a JSONL file for each kind of text, and the report."""
+
+import filecmp
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import InputError
+from regraft.formatting import counted
+from regraft.storage import sync
+from regraft.synthesize.tasks import Harvest
+
+REPORT = "report.json"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Tally:
+    path: str
+    kept: int = 0
+    tokens: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    barren: int = 0  # Passages that gave nothing.
+    is_new: bool = False  # No file held the same before.
+
+    def __str__(self) -> str:
+        size = f", of {self.tokens:,} tokens" * bool(self.tokens)
+        return f"{self.path}: kept {self.kept:,}{size}; {self.drops}"
+
+    @property
+    def drops(self) -> str:
+        causes = "; ".join(f"{cause}: {count:,}" for cause, count in self.dropped.items())
+        return f"dropped {sum(self.dropped.values()):,}" + f" ({causes})" * bool(causes)
+
+
+@dataclass
+class Report:
+    generator: str | None
+    passages: int = 0
+    source_tokens: int = 0
+    budget: int = 0
+    asked: int = 0  # Replies that this run has had written. The rest came from the journal.
+    files: dict[str, Tally] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        source = [f"{counted(self.passages, 'passage')} of {self.source_tokens:,} tokens"] * bool(self.passages)
+        return ["; ".join([*source, f"{self.asked:,} replies are new"]), *map(str, self.files.values())]
+
+
+def write_rows(path: Path, harvests: Iterable[Harvest], fix: str) -> Tally:
+    """A file that would stay the same is left alone: its time tells the token cache, and the scores, that it has."""
+    tally, dropped, draft = Tally(str(path)), Counter[str](), path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for harvest in harvests:
+                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in harvest.rows)
+                tally.kept, tally.tokens = tally.kept + len(harvest.rows), tally.tokens + harvest.tokens
+                tally.barren += not harvest.rows
+                dropped += harvest.dropped
+            file.flush()
+            os.fsync(file.fileno())
+        tally.dropped = dict(dropped.most_common())
+        if not tally.kept:
+            raise InputError(f"{path}: nothing is fit to keep: {tally.drops}. {fix}.")
+        if not (path.exists() and filecmp.cmp(draft, path, shallow=False)):
+            tally.is_new = True
+            draft.replace(path)
+            sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+    return tally
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(encoding="utf-8", newline="\n") as file:
+        yield from map(json.loads, file)
