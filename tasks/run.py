@@ -12,6 +12,7 @@ from typing import Any
 
 from regraft.config import MergeConfig
 from regraft.errors import BusyError, RegraftError, UnfinishedError, explaining_os_errors
+from regraft.findings import Finding
 from regraft.masking import masked
 from regraft.process.pool import Pool
 from regraft.rundir.markers import lock_in
@@ -41,6 +42,7 @@ class FlowReporter:
         self.should_notify = context.mode != "scheduled"  # A scheduled merge that found nothing to do says nothing.
         self.release_pending = bool(context.publish.release) and context.mode != "scheduled"
         self.has_failed_preflight = False
+        self.findings: list[Finding] = []  # The latest preflight's.
         self.has_notified = False  # It does so ahead of a release.
         self._flow_name, self._blocks = flow_name, blocks
         self._table: list[dict[str, str]] = []

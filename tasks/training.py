@@ -30,7 +30,9 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
     def check() -> Report:
         report = run.context.pool.call("preflight", partial(preflight_checks, request), in_our_python=True)
         for finding in report.findings:
-            log.log(_LEVELS[finding.level], "%s", finding)
+            if finding not in run.findings:  # A flow checks again after a restore, and after `synthesize`.
+                log.log(_LEVELS[finding.level], "%s", finding)
+        run.findings = report.findings
         run.outbox.table("preflight", [vars(finding) for finding in report.findings], "Preflight")
         report.raise_if_failed()
         return report
