@@ -35,13 +35,17 @@ test: setup
 .venv/trl:
 	$(BIN)/pip install -q --no-deps --target $@ trl==1.20.0
 
+# Many servers pin it, and it must read a graft as transformers 5 does.
+.venv/transformers4:
+	$(BIN)/pip install -q --no-deps --target $@ 'transformers<5' 'huggingface-hub<1' 'tokenizers>=0.22,<=0.23'
+
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 .venv/seaweedfs:
 	@test -n '$(CONDA)' || { echo 'The S3 server comes from conda-forge: install micromamba, mamba or conda.'; exit 1; }
 	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge seaweedfs
 
-test-full: setup .venv/megatron .venv/seaweedfs .venv/trl
+test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }

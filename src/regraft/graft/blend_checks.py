@@ -74,6 +74,6 @@ def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: rang
 def _check_tokens(checkpoint: Source, base: Source | None, further: Source) -> None:
     """By the rule that holds for the instruct model."""
     try:
-        plan_tokenizer(checkpoint.folder, base.folder if base else None, further.folder)
+        plan_tokenizer(checkpoint.folder, base.folder if base else None, further.folder, {})
     except InputError as error:
         raise InputError(f"{further.location} cannot be added: {error}") from None

@@ -2,11 +2,17 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from regraft.errors import InputError
+from regraft.graft.config.agreement import Shapes, follow_tensors, is_text_only
+from regraft.graft.config.comparing import differences, position_settings
+from regraft.graft.config.files import as_served, flaws
+from regraft.graft.config.spelling import ROPE_KEYS
+from regraft.graft.lineage import BASE_SAMPLE
 from regraft.graft.manifest import Report
-from regraft.graft.model_config import ROPE_KEYS, rope_differences, rope_settings, sections, setting
+from regraft.graft.model_config import sections, setting
 from regraft.graft.options import GraftOptions
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.tokenizer import ChatTokenizer, plan_tokenizer
@@ -20,7 +26,6 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 @dataclass(frozen=True)
 class Chat:
     chat_sources: list[Source]  # Where a file that the checkpoint lacks is looked for, in order.
-    config_source: Source
     config: dict[str, Any]
     instruct_config: dict[str, Any]
     generation: dict[str, Any]
@@ -29,6 +34,15 @@ class Chat:
     @property
     def stop_ids(self) -> list[int]:
         return _as_list(self.generation.get("eos_token_id"))
+
+    @cached_property
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        return differences(self.config, self.instruct_config)
+
+    @property
+    def leaves_towers_out(self) -> bool:
+        """A multimodal model that was trained as text alone stays a text model."""
+        return is_text_only(self.config) and not is_text_only(self.instruct_config)
 
 
 def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Report) -> Chat:
@@ -44,9 +58,9 @@ def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Repor
         )
     instruct = residual_source.instruct or residual_source.residual
     assert instruct
-    tokenizer = plan_tokenizer(
-        checkpoint.folder, residual_source.base.folder if residual_source.base else None, instruct.folder
-    )
+    base, stored = residual_source.base, residual_source.residual
+    renamed = stored.json(BASE_SAMPLE).get("renamed_tokens", {}) if stored else {}
+    tokenizer = plan_tokenizer(checkpoint.folder, base.folder if base else None, instruct.folder, renamed)
     if not tokenizer.has_template:
         fix = (
             ""
@@ -61,7 +75,7 @@ def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Repor
         )
     instruct_config = instruct.model_config()
     generation = _generation(checkpoint, instruct, instruct_config, tokenizer)
-    return Chat(chat_sources, config_source, config_source.model_config(), instruct_config, generation, tokenizer)
+    return Chat(chat_sources, config_source.model_config(), instruct_config, generation, tokenizer)
 
 
 def _generation(
@@ -89,28 +103,39 @@ def _as_list(ids: Any) -> list[int]:
     return [number for number in (ids if isinstance(ids, list) else [ids]) if isinstance(number, int)]
 
 
-def side_files(chat: Chat, options: GraftOptions, grown_to: int | None, report: Report) -> dict[str, bytes]:
+def side_files(
+    chat: Chat, options: GraftOptions, shapes: Shapes, grown_to: int | None, report: Report
+) -> dict[str, bytes]:
     """Every file of the output but the weights, the log and the manifest."""
     files = dict(chat.tokenizer.files)
     if not files:
         report.warnings.append("no input has a tokenizer, so the graft has none. Add --instruct I to take its own.")
-    for name in PROCESSOR_FILES:
+    for name in () if chat.leaves_towers_out else PROCESSOR_FILES:
         if chat_source := next((source for source in chat.chat_sources if (source.folder / name).is_file()), None):
             files[name] = read_small_file(chat_source.folder / name)
-    if "auto_map" in chat.config:  # The model's own code is copied, never run.
-        files |= {path.name: read_small_file(path) for path in sorted(chat.config_source.folder.glob("*.py"))}
     if chat.generation:
         files[GENERATION_CONFIG] = json_bytes(chat.generation)
-    files[CONFIG] = json_bytes(_config(chat, options, grown_to, report))
-    return files
+    config = _config(chat, options, grown_to)
+    follow_tensors(config, shapes, chat.instruct_config)
+    _choose_positions(config, chat, options, report)
+    _report_settings(config, chat, report)
+    return finished(files | {CONFIG: json_bytes(config)}, shapes, chat.chat_sources, report)
 
 
-def _config(chat: Chat, options: GraftOptions, grown_to: int | None, report: Report) -> dict[str, Any]:
+def finished(files: dict[str, bytes], shapes: Shapes, sources: list[Source], report: Report) -> dict[str, bytes]:
+    """What cannot be mended is warned of. `verify` fails for any other flaw."""
+    served = as_served(files, [source.folder for source in sources], report.warnings)
+    report.warnings += flaws(served, shapes)
+    report.settings = report.settings or {}
+    return served
+
+
+def _config(chat: Chat, options: GraftOptions, grown_to: int | None) -> dict[str, Any]:
     config = copy.deepcopy(chat.config)
     config.pop("quantization_config", None)
     dtype = SAVE_DTYPES[options.save_dtype].torch_name
-    config["dtype"] = dtype
-    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+    config["dtype"] = config["torch_dtype"] = dtype
+    for section in (value for value in config.values() if isinstance(value, dict)):
         section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
     # Gradient checkpointing leaves use_cache off.
     updates = {"use_cache": setting(chat.instruct_config, "use_cache") is not False, **chat.tokenizer.special_ids}
@@ -123,25 +148,41 @@ def _config(chat: Chat, options: GraftOptions, grown_to: int | None, report: Rep
     for key, value in updates.items():
         for section in [section for section in sections(config) if key in section] or sections(config)[-1:]:
             section[key] = value
-    _choose_rope(config, chat.instruct_config, options, report)
     return config
 
 
-def _choose_rope(config: dict[str, Any], instruct: dict[str, Any], options: GraftOptions, report: Report) -> None:
-    differences = rope_differences(config, instruct)
-    if not differences:
+def _choose_positions(config: dict[str, Any], chat: Chat, options: GraftOptions, report: Report) -> None:
+    ours, theirs = position_settings(chat.config), position_settings(chat.instruct_config)
+    if not (differing := [key for key in chat.differences if key in ours or key in theirs]):
         return
-    report.rope = {"written": options.rope, "checkpoint": rope_settings(config), "instruct": rope_settings(instruct)}
-    listed = "; ".join(
-        f"{key} is {ours} in the checkpoint and {theirs} in the instruct model"
-        for key, (ours, theirs) in differences.items()
-    )
+    report.rope = {"written": options.rope, "checkpoint": ours, "instruct": theirs}
     other = "instruct" if options.rope == "checkpoint" else "checkpoint"
     report.warnings.append(
-        f"{listed}. The graft has the {options.rope}'s; for the other, use --rope {other} (graft.rope in a config)."
+        f"{_listed(chat, differing)}. The graft has the {options.rope}'s; "
+        f"for the other, use --rope {other} (graft.rope in a config)."
     )
     if options.rope == "instruct":
-        ours, theirs = sections(config)[-1], sections(instruct)[-1]
+        section, instruct = sections(config)[-1], sections(chat.instruct_config)[-1]
         for key in ROPE_KEYS:
-            ours.pop(key, None)
-        ours.update({key: theirs[key] for key in ROPE_KEYS if key in theirs})
+            section.pop(key, None)
+        section.update({key: instruct[key] for key in ROPE_KEYS if key in instruct})
+
+
+def _report_settings(config: dict[str, Any], chat: Chat, report: Report) -> None:
+    changed = differences(chat.config, config)
+    report.settings = {
+        key: {"checkpoint": ours, "instruct": theirs, "written": changed[key][1] if key in changed else ours}
+        for key, (ours, theirs) in chat.differences.items()
+    }
+    positions = {*position_settings(chat.config), *position_settings(chat.instruct_config)}
+    decided = {*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings", "num_nextn_predict_layers", *positions}
+    if others := [key for key in chat.differences if key not in decided]:
+        report.warnings.append(f"{_listed(chat, others)}. The graft has the checkpoint's.")
+
+
+def _listed(chat: Chat, keys: list[str]) -> str:
+    pairs = ((key, *chat.differences[key]) for key in keys)
+    return "; ".join(
+        f"{key} is {str(ours)[:60]} in the checkpoint and {str(theirs)[:60]} in the instruct model"
+        for key, ours, theirs in pairs
+    )

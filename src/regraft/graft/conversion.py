@@ -4,7 +4,6 @@ The table is a list of torch operations. It is run on tensors that have no value
 a view, so that the values can later be streamed from where they lie.
 """
 
-import json
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
 from regraft.errors import InputError
+from regraft.graft.config.spelling import for_both_versions
 from regraft.weights.tensors import Tensor, Tensors
 from regraft.weights.views import Concatenation, StridedView
 
@@ -55,7 +55,7 @@ def empty_model(config: dict[str, Any]) -> Any:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        plain = json.loads(json.dumps(config), object_hook=_with_special_floats)
+        plain = for_both_versions(config)
         plain.pop("quantization_config", None)
         settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(plain)
         # FSDP and DeepSpeed saves can name a wrapper class here.
@@ -66,11 +66,6 @@ def empty_model(config: dict[str, Any]) -> Any:
         return None
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def _with_special_floats(section: dict[str, Any]) -> Any:
-    """transformers saves infinity, which state-space models have as a limit, as `{"__float__": "Infinity"}`."""
-    return float(section["__float__"]) if section.keys() == {"__float__"} else section
 
 
 class _Spelling:
@@ -84,7 +79,9 @@ class _Spelling:
         """The same for every spelling of one tensor's name."""
         if name in self._in_memory:
             return name
-        return str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
+        key = str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
+        alone = name.replace("language_model.", "", 1)  # Of a multimodal model, where ours is the text model alone.
+        return alone if key not in self._in_memory and alone in self._in_memory else key
 
     def unwrapped(self, tensors: Tensors) -> Tensors:
         """A wrapper such as a Lightning module holds the model as an attribute, whose name starts all the others."""

@@ -92,6 +92,11 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     else:
         lines.append(f"writing back {count if plan.tensors else 'the adapter'}: {size_text(plan.size)}")
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]
+    lines += [
+        f"{key}: {each['checkpoint']} in the checkpoint, {each['instruct']} in the instruct model; "
+        f"written: {each['written']}"
+        for key, each in (report.settings or {}).items()
+    ]
     lists = {
         "passed through": report.passed_through,
         "carried over from the instruct model": report.from_instruct,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from regraft import hub
 from regraft.errors import InputError, RegraftError
+from regraft.graft.chat import finished
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
@@ -27,7 +28,7 @@ def exported(
             f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
         )
     weights, dtype = checkpoint.weights(), SAVE_DTYPES[options.save_dtype]
-    config = {**(weights.config or {}), "dtype": dtype.torch_name}
+    config = {**(weights.config or {}), "dtype": dtype.torch_name, "torch_dtype": dtype.torch_name}
     wide = kept_in_fp32([weights.tensors], config)
     report.read_from = weights.read_from
     report.kept_in_fp32 = sorted(wide) if dtype != F32 else []
@@ -39,7 +40,9 @@ def exported(
     if not tokenizer.has_vocabulary:
         report.warnings.append("its tokenizer was not found, so the export has none. Name one with --base.")
     config |= {f"{role}_token_id": tokenizer.special_id(f"{role}_token") for role in ("bos", "eos", "pad")}
-    return weights, tensors, tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
+    files = tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
+    home = Source(str(tokenizer.folder), tokenizer.folder)
+    return weights, tensors, finished(files, {each.name: each.shape for each in tensors}, [home], report)
 
 
 def _tokenizer(folder: Path, base: Source | None) -> Tokenizer:

@@ -7,6 +7,7 @@ from regraft.errors import InputError, explaining_os_errors
 from regraft.formatting import few
 from regraft.graft import lineage
 from regraft.graft.ancestry import why_swapped
+from regraft.graft.config.files import code_in, names_code
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, Report
 from regraft.graft.matching import match
@@ -17,6 +18,7 @@ from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import refusal, shape_problem
 from regraft.graft.sources import INSTRUCT_CONFIG, Name, ResidualSource, Source, open_tensors
+from regraft.graft.tokenizer import renamed_tokens
 from regraft.graft.vocabulary import Tokenizer
 from regraft.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from regraft.storage import read_small_file
@@ -85,6 +87,7 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
     about_base = {
         "rows": next((base[name].shape[0] for name in shared if is_vocabulary(name)), None),
         "instruct_fp32": sorted(fp32_names),
+        "renamed_tokens": renamed_tokens(*(Tokenizer(sources[role].folder) for role in ("base", "instruct"))),
         "values": {name: probe.base for name, probe in probes.items()},
     }
     files = _chat_files(sources["instruct"].folder) | {lineage.BASE_SAMPLE: json.dumps(about_base).encode()}
@@ -103,4 +106,5 @@ def _chat_files(instruct: Path) -> dict[str, bytes]:
     _ = tokenizer.tokens  # A damaged tokenizer is refused, not copied.
     names = {name: name for name in (GENERATION_CONFIG, *PROCESSOR_FILES)} | {CONFIG: INSTRUCT_CONFIG}
     copied = {new: read_small_file(instruct / name) for name, new in names.items() if (instruct / name).is_file()}
-    return tokenizer.files | tokenizer.template_files | copied
+    files = tokenizer.files | tokenizer.template_files | copied
+    return files | (code_in(instruct) if names_code(files) else {})

@@ -39,6 +39,8 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
         raise InputError(f"{adapter.folder}: is a LoRA adapter, so the graft needs the model under it. Add --base B.")
     tensors, config = open_tensors(base.with_weights(), "base"), base.model_config()
     changes = dict(zip(("updates", "whole"), _split(adapter, settings), strict=True))
+    if is_tied(config) and any(map(is_vocabulary, changes["whole"])):
+        tensors |= _untied_heads(tensors, changes["whole"], config, settings)
     if any(name not in tensors for found in changes.values() for name in found):
         from regraft.graft.conversion import in_one_spelling
 
@@ -55,6 +57,18 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
             raise InputError(f"{adapter.folder}: its update of {name} is {shapes}. Is it for another model?")
         tensors[name] = Sum(tensors[name], update)
     return tensors
+
+
+def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], settings: dict[str, Any]) -> Tensors:
+    """peft trains a copy of each module in `modules_to_save`, so the other use of a tied matrix keeps the base's."""
+    from regraft.graft.conversion import tied_names
+
+    copied = () if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or ()
+    return {
+        head: base[embedding]
+        for head, embedding in tied_names(config).items()
+        if embedding in base and (head in whole or embedding.removesuffix(".weight").endswith(tuple(copied)))
+    }
 
 
 def _split(adapter: Source, settings: dict[str, Any]) -> tuple[Tensors, Tensors]:

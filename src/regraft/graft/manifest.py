@@ -49,6 +49,8 @@ class Report:
     dropped: list[str] = field(default_factory=list)
     kept_in_fp32: list[str] = field(default_factory=list)
     rope: dict[str, Any] | None = None  # Only where the two sides differ.
+    # Each setting in which the two sides differ, with what was written. None in the first release's outputs.
+    settings: dict[str, dict[str, Any]] | None = None
     scale_curve: list[dict[str, float]] = field(default_factory=list)  # Each scale tried, with its scores.
     partial: bool = False
     doubtful_lineage: bool = False

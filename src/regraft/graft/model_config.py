@@ -1,9 +1,6 @@
-"""Reads config.json as a plain dict, in the spellings of transformers 4 and 5."""
+"""Reads config.json as a plain dict."""
 
-from collections.abc import Mapping
 from typing import Any
-
-ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 
 def sections(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -28,22 +25,3 @@ def extra_layers(*configs: dict[str, Any]) -> range:
         if isinstance(layers, int) and isinstance(extra, int) and extra:
             return range(layers, layers + extra)
     return range(0)
-
-
-def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """One spelling for the position settings, so that two configs can be compared."""
-    section = sections(config)[-1]
-    found = {key: section[key] for key in ("rope_theta", "max_position_embeddings") if section.get(key) is not None}
-    for key in ("rope_scaling", "rope_parameters"):
-        if isinstance(section.get(key), Mapping):
-            found |= {"rope_type" if name == "type" else name: value for name, value in section[key].items()}
-    if found.get("rope_type") == "default":
-        del found["rope_type"]
-    return found
-
-
-def rope_differences(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each position setting that differs. One that a config leaves to its default counts only if it is scaling."""
-    first, second = rope_settings(ours), rope_settings(theirs)
-    keys = (first.keys() & second.keys()) | {"rope_type"} if first and second else set()
-    return {key: (first.get(key), second.get(key)) for key in sorted(keys) if first.get(key) != second.get(key)}

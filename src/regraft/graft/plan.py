@@ -101,7 +101,7 @@ def plan_graft(
     blend, layers = Blend(options, matched.operands, base_rows), extra_layers(chat.config, chat.instruct_config)
     recipes = Recipes(matched, options, blend, chat.tokenizer, fp32_names, base_rows.get("residual"), report)
     check_blend(recipes, sources, layers)
-    tensors = recipes.build(layers)
+    tensors = recipes.build(layers, without_towers=chat.leaves_towers_out)
     if recipes.problems:
         raise refusal(checkpoint.location, recipes.problems)
 
@@ -111,7 +111,8 @@ def plan_graft(
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
     lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
-    return Plan("graft", sources, inputs, options, tensors, side_files(chat, options, grown_to, report), report, lineup)
+    files = side_files(chat, options, {each.name: each.shape for each in tensors}, grown_to, report)
+    return Plan("graft", sources, inputs, options, tensors, files, report, lineup)
 
 
 def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSource) -> tuple[Tensors, bool]:

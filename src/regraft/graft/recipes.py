@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from regraft.errors import InputError
 from regraft.formatting import counted, few, shape_text
 from regraft.graft.blend import Blend
+from regraft.graft.config.agreement import is_in_a_tower
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_vocabulary, needs_residual
@@ -63,9 +64,9 @@ class Recipes:
         self._instruct: Mapping[str, Tensor] = self.matched.operands.get("instruct", {})
         self._without_residual: list[str] = []
 
-    def build(self, extra_layers: range) -> list[OutputTensor]:
+    def build(self, extra_layers: range, *, without_towers: bool) -> list[OutputTensor]:
         outputs = [self._recipe(name, tensor) for name, tensor in self.matched.target.items()]
-        outputs += self._place_strays(extra_layers)
+        outputs += self._place_strays(extra_layers, without_towers)
         if self._without_residual:
             count = counted(len(self._without_residual), "weight tensor")
             self.half_graft(f"no residual for {count}: {few(self._without_residual)}.")
@@ -159,7 +160,7 @@ class Recipes:
         lists = {"grafted": report.grafted, "checkpoint": report.passed_through, "instruct": report.from_instruct}
         lists[runs[0].origin].append(name)
 
-    def _place_strays(self, extra_layers: range) -> list[OutputTensor]:
+    def _place_strays(self, extra_layers: range, without_towers: bool) -> list[OutputTensor]:
         """Deal with the operands' tensors that the checkpoint lacks."""
         target = self.matched.target
         strays = {
@@ -173,7 +174,8 @@ class Recipes:
         for name, tensor in strays.items():
             rule = self.options.rule_for(name)
             keep = rule.keep if rule else None
-            carried = keep == "instruct" or (keep is None and name in in_submodules and "instruct" in self._roles)
+            has_a_place = name in in_submodules and not (without_towers and is_in_a_tower(name))
+            carried = keep == "instruct" or (keep is None and has_a_place and "instruct" in self._roles)
             if carried and name in self._instruct:
                 outputs.append(self._copy(name, self._instruct[name], self.report.from_instruct))
                 continue

@@ -29,7 +29,10 @@ class ChatTokenizer:
     instruct_size: int = 0  # One more than the instruct tokenizer's highest id.
 
 
-def plan_tokenizer(checkpoint: Path, base: Path | None, instruct: Path | None) -> ChatTokenizer:
+def plan_tokenizer(
+    checkpoint: Path, base: Path | None, instruct: Path | None, renamed: dict[str, str]
+) -> ChatTokenizer:
+    """`renamed` is a stored residual's `renamed_tokens`."""
     ours = Tokenizer(checkpoint)
     if not ours.has_vocabulary and base:
         ours = Tokenizer(base)
@@ -42,7 +45,7 @@ def plan_tokenizer(checkpoint: Path, base: Path | None, instruct: Path | None) -
             key: value for key, value in ours.settings.items() if key != "chat_template"
         } | theirs.settings
         theirs.files = ours.files | theirs.files | {"tokenizer_config.json": json_bytes(theirs.settings)}
-    own_ids = _own_ids(ours, theirs, base)
+    own_ids = _own_ids(ours, theirs, base, renamed)
     files = _merged_files(ours, theirs, own_ids) if own_ids else dict(theirs.files)
     template = theirs.template_text
     if template:
@@ -66,20 +69,27 @@ def plan_tokenizer(checkpoint: Path, base: Path | None, instruct: Path | None) -
     )
 
 
-def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None) -> set[int]:
+def renamed_tokens(base: Tokenizer, instruct: Tokenizer) -> dict[str, str]:
+    """By id, the base's text of each token that the instruct model has given another."""
+    shared = (number for number in instruct.added if number in base.tokens)
+    return {str(each): base.tokens[each] for each in shared if base.tokens[each] != instruct.tokens[each]}
+
+
+def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None, renamed: dict[str, str]) -> set[int]:
     """The ids that only the checkpoint has. Refuses an id that stands for two tokens."""
     if ours.has_same_tokens(theirs):
         return set()
     clashes = [number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text]
-    inherited = Tokenizer(base).tokens if clashes and base else {}
+    inherited = renamed | (renamed_tokens(Tokenizer(base), theirs) if clashes and base else {})
     for number in clashes:
         text = ours.tokens[number]
-        renamed_by_instruct = number in theirs.added and (inherited.get(number) == text or _SPARE_TOKEN.fullmatch(text))
-        if not renamed_by_instruct:
+        if not (number in theirs.added and (inherited.get(str(number)) == text or _SPARE_TOKEN.fullmatch(text))):
             raise InputError(
                 f"{ours.folder}: token {number} is {text!r} here and {theirs.tokens[number]!r} in {theirs.folder}. "
                 "One row cannot stand for both. Check that these models belong together; "
                 "to add tokens, start from the instruct model's tokenizer."
+                + " If the instruct model renamed the base's token, add --base B."
+                * (base is None)
             )
     known = ours.tokens if theirs.core else ours.added
     return {number for number in known.keys() - theirs.tokens.keys() if theirs.core or number not in ours.core}

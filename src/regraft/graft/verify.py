@@ -1,19 +1,24 @@
 """`regraft.verify_output`."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.graft.config.files import NAMING_FILES, flaws
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
 from regraft.layouts.model_files import may_hold_weights
-from regraft.storage import read_json, require_folder
+from regraft.storage import read_json, read_small_file, require_folder
 from regraft.weights.blocks import Advance, FileRecord, Progress, counting, record_of_file
+from regraft.weights.index import open_weights
 
 _FIX = "Restore the file from a copy, or make the output again."
 
 Files = Mapping[str, FileRecord]
+
+log = logging.getLogger(__name__)
 
 
 def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest:
@@ -25,7 +30,27 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
     manifest = verify_unedited(path, progress)
     with explaining_os_errors(path):
         _raise_if_any([f"{path / name}: was edited." for name in edited_files(path, manifest)])
+        check_as_served(path, manifest)
     return manifest
+
+
+def check_as_served(folder: Path, manifest: Manifest) -> None:
+    """Whether the config agrees with the tensors, reads alike in transformers 4 and 5, and names no missing file.
+
+    The first release did not see to that, and a file that the user has edited is theirs: both get only a warning.
+    """
+    if manifest.kind not in ("graft", "export"):
+        return
+    files = {name: read_small_file(folder / name) if name in NAMING_FILES else b"" for name in manifest.files}
+    shapes = {name: tensor.shape for name, tensor in open_weights(folder).tensors.items()}
+    is_strict = manifest.report.settings is not None and not edited_files(folder, manifest)
+    for flaw in flaws(files, shapes):
+        if flaw in manifest.report.warnings:
+            log.warning("%s/%s", folder, flaw)
+        elif is_strict:
+            raise DamagedOutputError(f"{folder}/{flaw} Make the output again.")
+        else:
+            log.warning("%s/%s Grafting it again mends that: SKIP_DONE=0 regraft merge --redo-final", folder, flaw)
 
 
 def verify_unedited(path: Path, progress: Progress | None = None) -> Manifest:

@@ -19,7 +19,7 @@ from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.undo.cleaned import find_cleaned, no_record
 from regraft.graft.undo.record import discard, graft_hash, record_folder, superseded
-from regraft.graft.verify import verify_unedited
+from regraft.graft.verify import check_as_served, verify_unedited
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.classify import State
@@ -174,6 +174,7 @@ def read_back(root: Path, name: str, progress: Progress | None = None) -> None:
             return  # Another process's retention got here first.
         try:
             manifest = verify_unedited(graft, progress)
+            check_as_served(graft, manifest)
         except DamagedOutputError:
             markers.mark(name, "damaged", manifest_key(graft))
             raise

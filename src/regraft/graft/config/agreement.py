@@ -1,0 +1,68 @@
+"""Whether a config describes the tensors that lie beside it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from regraft.formatting import few
+from regraft.graft.config.spelling import Section
+from regraft.graft.model_config import is_tied, sections, setting
+from regraft.graft.names import is_head, is_vocabulary
+from regraft.weights.tensors import Shape
+
+Shapes = Mapping[str, Shape]
+
+_TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal|mm)[._]")
+_OTHER_SENSES = re.compile(r"vision|visual|audio|image|img|mm_|modal|thinker")
+_LAYER = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
+
+
+def is_text_only(config: Section) -> bool:
+    return not any(_OTHER_SENSES.search(key) for key, value in config.items() if value and "token" not in key)
+
+
+def is_in_a_tower(name: str) -> bool:
+    return _TOWER.search(name) is not None
+
+
+def follow_tensors(config: Section, shapes: Shapes, instruct: Section) -> None:
+    """Mends what the tensors alone decide."""
+    has_head = _has_own_head(shapes)
+    if has_head is not None and has_head == is_tied(config) and (has_head or (instruct and is_tied(instruct))):
+        for section in sections(config):
+            section["tie_word_embeddings"] = not has_head
+    count, stated = _layer_count(shapes), setting(config, "num_hidden_layers")
+    if count == stated and setting(config, "num_nextn_predict_layers") and not any("mtp" in name for name in shapes):
+        for section in (each for each in sections(config) if "num_nextn_predict_layers" in each):
+            section["num_nextn_predict_layers"] = 0
+
+
+def disagreements(config: Section, shapes: Shapes) -> Iterator[str]:
+    has_head, towers = _has_own_head(shapes), list(filter(is_in_a_tower, shapes))
+    ties = {section.get("tie_word_embeddings") for section in sections(config)}
+    if has_head and True in ties and False not in ties:
+        yield "says that the head is tied to the embedding, so transformers 4 drops the head that is stored"
+    if has_head is False and False in ties and True not in ties and "CausalLM" in str(config.get("architectures")):
+        yield "says that the head is not tied to the embedding, and none is stored"
+    if towers and is_text_only(config):
+        yield f"is of a text model, which has no place for {few(towers)}"
+    if config.get("vision_config") and not towers:
+        yield "describes a vision tower, and none is stored"
+    rows = {shape[0] for name, shape in shapes.items() if is_vocabulary(name) and len(shape) == 2}
+    if rows and isinstance(size := setting(config, "vocab_size"), int) and size not in rows:
+        yield f"has a vocab_size of {size}, and the embedding has {max(rows)} rows"
+    count, stated = _layer_count(shapes), setting(config, "num_hidden_layers")
+    extra: Any = setting(config, "num_nextn_predict_layers") or 0
+    if count and isinstance(stated, int) and count not in (stated, stated + extra):
+        yield f"has {stated} layers, and {count} are stored"
+
+
+def _has_own_head(shapes: Shapes) -> bool | None:
+    """None if no tensor is known to be the embedding."""
+    matrices = {name: shape for name, shape in shapes.items() if is_vocabulary(name) and len(shape) == 2}
+    embeddings = {shape for name, shape in matrices.items() if not is_head(name)}
+    return any(is_head(name) and shape in embeddings for name, shape in matrices.items()) if embeddings else None
+
+
+def _layer_count(shapes: Shapes) -> int:
+    return max((int(found[1]) + 1 for name in shapes if (found := _LAYER.match(name))), default=0)
