@@ -39,13 +39,20 @@ test: setup
 .venv/transformers4:
 	$(BIN)/pip install -q --no-deps --target $@ 'transformers<5' 'huggingface-hub<1' 'tokenizers>=0.22,<=0.23'
 
+# Only their saving code runs, so they come with no more than it imports.
+.venv/trainers:
+	$(BIN)/pip install -q --no-deps --target $@ torchtitan==0.4.0 spmd-types==0.3.1 torch-remat==0.2.2 \
+		torch-checkpointing==0.1.1 attn-gym==0.0.17 einops tyro verl==0.9.1 tensordict==0.10.0 pyvers codetiming \
+		omegaconf orjson torchdata lightning==2.6.6 lightning-utilities torchmetrics torchtune==0.6.1 torchao==0.13.0 \
+		sentencepiece tiktoken
+
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 .venv/seaweedfs:
 	@test -n '$(CONDA)' || { echo 'The S3 server comes from conda-forge: install micromamba, mamba or conda.'; exit 1; }
 	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge seaweedfs
 
-test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4
+test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .venv/trainers
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }

@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 
 from prefect import flow
 
-from regraft.config import MergeConfig, as_layer, load_merge_config, section, with_cleanup
+from regraft.config import MergeConfig, as_layer, entered, load_merge_config, section, with_cleanup
 from regraft.flows.checkpoints import STAGES
 from regraft.layouts.discovery import can_export
+from regraft.rundir.entering import SavesBelowError
 from regraft.settings import LocalPath, PathOrHubId
 from regraft.storage import require_folder
 from regraft.tasks.driver import for_each_checkpoint
@@ -36,6 +37,7 @@ def merge(
     config: LocalPath | Settings | None = None,
     redo_final: bool = False,
     domain_scale: float | None = None,
+    out: LocalPath | None = None,
 ) -> str:
     """Graft, verify, score, publish and clean up every checkpoint under a folder.
 
@@ -54,11 +56,13 @@ def merge(
         config: Further settings: the absolute path of their YAML file, or JSON.
         redo_final: Also graft again what is cleaned up, from its undo record, if today's inputs or settings differ.
         domain_scale: How much of what training changed to keep. Further residuals go in `config`, as `graft.plus`.
+        out: Keep the grafts in this folder, and write nothing into the trainer's: an absolute path.
     """
     given = section("model", residual=residual, base=base, instruct=instruct)
     given |= section("graft", scale=scale, domain_scale=domain_scale, save_dtype=save_dtype)
-    folder = Path(root)
-    settings = with_cleanup(load_merge_config(folder, [as_layer(config), given]), cleanup)
+    layers = [as_layer(config), given | section("merge", out=out)]
+    folder = entered(Path(root), layers) if watch or Path(root).is_dir() else Path(root)
+    settings = with_cleanup(load_merge_config(folder, layers), cleanup)
     context = settings.merge_context(folder, "scheduled" if scheduled else "watch" if watch else "once")
     with running("merge", settings, replace(context, redo_final=redo_final)) as run, releasing(run, folder, STAGES):
         if scheduled or not watch:  # A watch may start before its trainer does.
@@ -67,5 +71,9 @@ def merge(
         with only_scheduled_merge(folder) if scheduled else nullcontext(True) as is_alone:
             if is_alone:
                 may_export = not settings.model.grafts and can_export(folder)
-                for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export, after=checked))
+                try:
+                    for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export, after=checked))
+                except SavesBelowError:
+                    below = replace(run.context, root=entered(folder, layers))
+                    for_each_checkpoint(run, STAGES, resolve_inputs(below, may_export, after=checked))
     return run.summary

@@ -7,6 +7,7 @@ from prefect import flow
 from regraft.config import RunConfig, as_run_config
 from regraft.flows.checkpoints import STAGES
 from regraft.launch.fingerprint import run_fingerprint
+from regraft.rundir.entering import keep_apart
 from regraft.settings import LocalPath
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
@@ -37,6 +38,9 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
     with running(flow_name, config, config.context(request)) as run:
         checked = preflight(run, request)
         with releasing(run, Path(config.output_dir), STAGES, allowed=leads):
+            if leads and config.merge.out:
+                keep_apart(out := Path(config.merge.out), request.job.root)
+                run.context = replace(run.context, root=out)
             if leads and config.publish.destinations:
                 run.context = replace(run.context, run_fingerprint=run_fingerprint(request.job))
                 if (restored := restore(run.context, after=checked)).result():

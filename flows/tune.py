@@ -2,7 +2,7 @@ from pathlib import Path
 
 from prefect import flow
 
-from regraft.config import as_layer, load_merge_config, section, with_cleanup
+from regraft.config import as_layer, entered, load_merge_config, section, with_cleanup
 from regraft.flows.merge import Settings
 from regraft.settings import LocalPath, PathOrHubId
 from regraft.stages.evaluate import Evaluate
@@ -47,8 +47,9 @@ def tune(
     """
     given = section("model", residual=residual, base=base, instruct=instruct) | section("evaluate", domain=domain)
     given |= {"tune": {}} | section("tune", trials=trials, minutes=minutes)
-    folder = Path(root)
-    settings = with_cleanup(load_merge_config(folder, [as_layer(config), given]), False)
+    layers = [as_layer(config), given]
+    folder = entered(Path(root), layers) if Path(root).is_dir() else Path(root)
+    settings = with_cleanup(load_merge_config(folder, layers), False)
     with running("tune", settings, settings.merge_context(folder, "tune")) as run, releasing(run, folder, STAGES):
         require_folder(folder)
         checked = [check_destinations(run.context)] if settings.publish.destinations else []

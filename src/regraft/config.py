@@ -19,10 +19,12 @@ from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.backends import backend_for, backend_of
 from regraft.launch.job import Job
 from regraft.launch.settings import TrainSettings
+from regraft.layouts.places import is_apart
 from regraft.preflight.request import PreflightRequest
 from regraft.preflight.settings import PreflightSettings
 from regraft.publish.settings import PublishSettings
 from regraft.retention.settings import Keep, RetentionSettings
+from regraft.rundir.entering import run_folder
 from regraft.rundir.run_file import MERGE_FILE, RUN_FILE, read_merge_settings, read_run_settings
 from regraft.settings import LocalPath, Settings
 from regraft.stages.context import Mode, RunContext
@@ -198,6 +200,14 @@ def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
     return config.model_copy(update={"retention": (config.retention or RetentionSettings()) if cleanup else None})
 
 
+def entered(named: Path, layers: Iterable[Layer]) -> Path:
+    """The folder that stands for the run: `merge.out` if that is set, and else where the checkpoints are."""
+    merges = (each.get("merge") for each in (read_run_settings(named) if not is_apart(named) else {}, *layers))
+    given = [each["out"] for each in merges if isinstance(each, dict) and "out" in each]
+    out = validated(MergeSettings, {"out": given[-1]}, Path.cwd(), "merge").out if given else None
+    return run_folder(named, Path(out) if out else None)
+
+
 def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeConfig:
     """What ROOT remembers, under `layers`: its run's settings and, unless they name inputs, the last merge's."""
     layers = list(layers)
@@ -209,6 +219,8 @@ def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeC
             named = last.model.model_dump(exclude_none=True) | last.graft.model_dump(exclude_defaults=True)
             log.info("as in the last merge: %s", ", ".join(f"{key} {value}" for key, value in named.items()))
         settings |= theirs
+    if root and is_apart(root):
+        settings["merge"]["out"] = str(root)
     settings["publish"]["release"] = None  # That was for the command that trained, and for its machine.
     for layer in layers:
         # Naming one source of the residual sets the other aside.

@@ -28,7 +28,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
         path = Path(anchored(name))
         if not path.exists():
             raise InputError(f"{path}: no such folder. Check the path.")
-        if not path.is_dir():
+        if not path.is_dir() and path.suffix != ".ckpt":  # Lightning saves one file.
             raise InputError(f"{path}: is a file. Name the folder that holds it.")
         return path
     folder = _download(name, _SIDE_FILES + (["*.safetensors"] if weights else []))

@@ -11,7 +11,7 @@ import torch
 
 from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.graft.undo import recording
-from regraft.graft.undo.record import records_in
+from regraft.graft.undo.record import records_of
 from regraft.retention import earning
 from regraft.rundir.claim import plan_start
 from regraft.rundir.markers import Markers
@@ -225,7 +225,7 @@ def test_an_interrupted_deletion_is_finished_only_while_what_earned_it_holds(roo
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", fail_at_the_weights)
         cli("clean", root, status=1)
-    (record,) = records_in(folder)
+    (record,) = records_of(folder / "residued")
     if harm.endswith("graft"):
         shutil.rmtree(folder / "residued")
     if harm == "another graft":

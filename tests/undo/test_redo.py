@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from regraft import RegraftError, verify_output
-from regraft.graft.undo.record import records_in
+from regraft.graft.undo.record import records_of
 from tests.support.direct import Direct
 from tests.support.models import MATRIX, assert_same, edit_json, expected_graft, rewrite, snapshot, weights
 from tests.support.oracle import Save, are_same
@@ -19,7 +19,7 @@ def test_it_grafts_onto_a_newer_instruct_model_and_can_still_be_undone(merge, fl
     merge(retention=EXACT)
     flow("merge", root, "--base", family.base, "--instruct", newer, "--redo-final").finish()
     assert_same(weights(folder / "residued"), expected)
-    assert len(records_in(folder)) == 1
+    assert len(records_of(folder / "residued")) == 1
     shutil.rmtree(family.instruct)
     assert are_same(ungraft(folder), saved)
     assert merge(model={"base": family.base, "instruct": newer}, redo_final=True) == []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from regraft import RegraftError, extract_residual, graft_checkpoint, verify_output
-from regraft.graft.undo.record import CORRECTIONS, RECORD, TENSORS, records_in
+from regraft.graft.undo.record import CORRECTIONS, RECORD, TENSORS, records_of
 from regraft.weights import kernel, writer
 from tests.support.lora import train_adapter
 from tests.support.models import (
@@ -59,7 +59,7 @@ def cast(folder, dtype):
 
 
 def corrections_size(folder):
-    return (records_in(folder)[0] / CORRECTIONS).stat().st_size
+    return (records_of(folder / "residued")[0] / CORRECTIONS).stat().st_size
 
 
 @pytest.mark.parametrize("undo", ["rounded", "exact"])
@@ -179,7 +179,7 @@ def test_the_hash_decides_which_inputs_are_the_right_ones(cleaned, ungraft, refu
 
 @pytest.mark.parametrize("name", [CORRECTIONS, TENSORS, RECORD, "files/config.json", "../residued/model.safetensors"])
 def test_a_flipped_bit_is_named_and_nothing_is_written(cleaned, refused, cli, name):
-    (record,) = records_in(folder := cleaned())
+    (record,) = records_of((folder := cleaned()) / "residued")
     assert "verified" in cli("verify", record)
     flip_byte(record / name, -40 if name.endswith("safetensors") else 20)
     refused(name.removeprefix("../residued/"), folder)
@@ -187,7 +187,7 @@ def test_a_flipped_bit_is_named_and_nothing_is_written(cleaned, refused, cli, na
 
 
 def test_a_record_of_a_later_release_asks_for_an_upgrade(cleaned, refused, states):
-    (record,) = records_in(folder := cleaned())
+    (record,) = records_of((folder := cleaned()) / "residued")
     assert json.loads((record / RECORD).read_text())["format_version"] == 1
     edit_json(record / RECORD, format_version=99)
     refused("Upgrade", folder)
@@ -213,7 +213,13 @@ def test_it_refuses_what_is_not_cleaned_up_and_never_writes_over_its_own_parts(c
     folder = cleaned()
     refused("is not cleaned up", folder.with_name("checkpoint-2"))
     before = snapshot(folder)
-    for out in (folder.parent, folder, folder / "residued", folder / "residued/inside", *records_in(folder)):
+    for out in (
+        folder.parent,
+        folder,
+        folder / "residued",
+        folder / "residued/inside",
+        *records_of(folder / "residued"),
+    ):
         cli("ungraft", folder, "--out", out, status=2)
     assert snapshot(folder) == before
 

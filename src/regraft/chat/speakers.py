@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from regraft.config import Layer, load_merge_config
+from regraft.config import Layer, entered, load_merge_config
 from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, read_manifest
 from regraft.graft.options import MOST_BLENDED
@@ -14,6 +14,8 @@ from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.model_files import weight_files
+from regraft.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.scores import BEST, has_users_best
 from regraft.rundir.tuned import TunedStatus, chosen_model, scan_models, with_weights
@@ -36,7 +38,7 @@ class Speaker:
     def template_folder(self) -> Path | None:
         """Where its chat template is, if it has one."""
         sources = [self.model] if isinstance(self.model, Source) else self.model.sources.values()
-        return next((each.folder for each in sources if Tokenizer(each.folder).template_text), None)
+        return next((each.settings for each in sources if Tokenizer(each.settings).template_text), None)
 
 
 def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[Speaker]:
@@ -51,6 +53,7 @@ def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[S
 
 def _speaker(name: str, flags: Layer) -> Speaker:
     folder = Path(Source.location_of(name))
+    folder = entered(folder, []) if folder.is_absolute() and not weight_files(folder) else folder
     if folder.is_absolute() and (models := scan_models(folder, None)):
         return _blend_of_run(name, folder, models, flags) if flags else _best_of_run(name, folder, models)
     if not flags or (folder.is_absolute() and _is_graft(folder)) or _is_an_input(name, flags):
@@ -76,7 +79,9 @@ def _blend_of_run(name: str, root: Path, models: Sequence[CheckpointStatus], fla
         raise InputError(f"{root}: has no checkpoint whose weights can be read. `regraft status` says why.")
     made = chosen.manifest.options if chosen and chosen.manifest else None
     scales = {"graft": {"scale": made.scale, "domain_scale": made.domain_scale}} if made else {}
-    return Speaker(f"{name}, grafted", _plan([str(root / each) for each in names], root, [scales, flags]))
+    return Speaker(
+        f"{name}, grafted", _plan([str(checkpoint_of(graft_of(root, each))) for each in names], root, [scales, flags])
+    )
 
 
 def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
@@ -87,7 +92,9 @@ def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
     if len(names) > MOST_BLENDED:
         raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED}")
     inputs, options = config.model.locate(config.graft), config.graft.options()
-    first, *others = (locate_checkpoint(name, inputs) for name in names)
+    apart = root if root and is_apart(root) else None
+    grafts = [apart / Path(name).name.removesuffix(FILE_SUFFIX) if apart else None for name in names]
+    first, *others = (locate_checkpoint(name, inputs, graft) for name, graft in zip(names, grafts, strict=True))
     plan = plan_graft(first, inputs, options, averaged_with=others, read_once=False)
     scales = f"domain scale {options.domain_scale:g} and scale {options.scale:g}"
     log.info("grafting %s in memory, at %s", " and ".join(each.location for each in (first, *others)), scales)

@@ -9,6 +9,7 @@ from functools import reduce
 from pathlib import Path
 
 from regraft import hub
+from regraft.cli.layers import named_run
 from regraft.cli.parser import given
 from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
@@ -23,7 +24,6 @@ from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.rundir.tuned import scan_models
-from regraft.storage import require_folder
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -33,7 +33,7 @@ def evaluate(arguments: Namespace) -> None:
     sources = [locate_checkpoint(name) for name in arguments.models]
     sources = [replace(each, given=given_inputs) if isinstance(each, Cleaned) else each for each in sources]
     named = arguments.template_from or config.model.instruct
-    chat_sources = [hub.locate(named, weights=False)] if named else [source.folder for source in sources]
+    chat_sources = [hub.locate(named, weights=False)] if named else [source.settings for source in sources]
     chat_source = next((folder for folder in chat_sources if Tokenizer(folder).template_text), None)
     largest = max(source.weights().value_count for source in sources)
     device = choose_device(suite.settings.device, largest)
@@ -78,8 +78,7 @@ def report(arguments: Namespace) -> None:
     from regraft.evaluate.plots import plots
     from regraft.evaluate.report import write_report
 
-    root = Path(arguments.root).expanduser().resolve()
-    require_folder(root)
+    root = named_run(arguments.root, []).resolve()
     overview = overview_of(root, scan_models(root, None))
     if not overview.statuses:
         raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")

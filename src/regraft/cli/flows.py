@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from regraft.cli.terminal import explain, say
+from regraft.config import entered
 from regraft.errors import RegraftError
 from regraft.rundir.tuned import scan_models
 from regraft.stages.summary import next_steps
@@ -20,7 +21,7 @@ def run_flow(name: str, folder: Path, arguments: Namespace, **parameters: Any) -
     def tell(summary: str) -> None:
         say(summary)
         with suppress(RegraftError, OSError):
-            for line in next_steps(scan_models(folder, None)):
+            for line in next_steps(scan_models(entered(folder, []), None)):
                 say(line)
 
     def leave(outcome: str | BaseException) -> NoReturn:

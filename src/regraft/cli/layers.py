@@ -10,6 +10,7 @@ from regraft.config import (
     Layer,
     MergeConfig,
     assignment,
+    entered,
     load_merge_config,
     merge_layer,
     overlay,
@@ -17,11 +18,12 @@ from regraft.config import (
 )
 from regraft.graft.sources import ResidualSource
 from regraft.layouts.discovery import can_export
+from regraft.storage import require_folder
 
 
 def flag_layer(arguments: Namespace) -> Layer:
     named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
-    named |= section("publish", **given(arguments, "release"))
+    named |= section("publish", **given(arguments, "release")) | section("merge", **given(arguments, "out"))
     return reduce(overlay, [*map(assignment, arguments.assignments), named])
 
 
@@ -31,6 +33,11 @@ def file_layer(arguments: Namespace) -> Layer:
 
 def absolute_root(name: str) -> Path:
     return Path(os.path.abspath(Path(name).expanduser()))
+
+
+def named_run(name: str, layers: list[Layer]) -> Path:
+    require_folder(root := absolute_root(name))
+    return entered(root, layers)
 
 
 def checked_config(root: Path, layers: list[Layer]) -> MergeConfig:

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from regraft.cli.flows import run_flow
-from regraft.cli.layers import absolute_root, checked_config, file_layer, flag_layer
+from regraft.cli.layers import absolute_root, checked_config, file_layer, flag_layer, named_run
 from regraft.cli.parser import given
 from regraft.cli.secrets import secrets_from_blocks
 from regraft.cli.terminal import print_table
 from regraft.cli.variables import merge_variables, switch, variable
 from regraft.config import (
     MergeConfig,
+    entered,
     load_merge_config,
     overlay,
     section,
@@ -31,6 +32,7 @@ from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
 from regraft.retention.policy import Decision
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.classify import State
+from regraft.rundir.entering import what_else_is_in
 from regraft.rundir.scan import CheckpointStatus, scan
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.staging import remove_stale_staging_files
@@ -44,9 +46,12 @@ log = logging.getLogger(__name__)
 def merge(arguments: Namespace) -> None:
     if not (name := arguments.root or variable("ROOT")):
         raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
-    root, flags = absolute_root(name), flag_layer(arguments)
-    config = checked_config(root, [file_layer(arguments), merge_variables(flags), flags])
+    flags = flag_layer(arguments)
+    layers = [file_layer(arguments), merge_variables(flags), flags]
     watch = bool(arguments.watch if arguments.watch is not None else switch("WATCH"))
+    root = absolute_root(name)
+    root = entered(root, layers) if watch or root.is_dir() else root
+    config = checked_config(root, layers)
     cleanup = arguments.cleanup if arguments.cleanup is not None else switch("CLEANUP")
     if not watch:
         require_folder(root)
@@ -59,8 +64,7 @@ def merge(arguments: Namespace) -> None:
 
 
 def tune(arguments: Namespace) -> None:
-    root = absolute_root(arguments.root)
-    require_folder(root)
+    root = named_run(arguments.root, [file_layer(arguments), flag_layer(arguments)])
     own = section("evaluate", **given(arguments, "domain", "general", "questions", "quick"))
     own["tune"] = given(arguments, "trials", "minutes", "metric")
     run_flow(
@@ -90,8 +94,7 @@ def schedule(arguments: Namespace) -> None:
         print(f"{schedules.SCHEDULED} no longer merges {root}")
         return
     layers = [file_layer(arguments), flag_layer(arguments)]
-    require_folder(root)
-    checked_config(root, layers)
+    checked_config(named_run(arguments.root, layers), layers)
     # Only what was given, so that each run takes the rest from what ROOT remembers on its day.
     config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
     parameters = {"root": str(root), "cleanup": arguments.cleanup}
@@ -107,9 +110,8 @@ def _suite_key(config: MergeConfig, root: Path) -> str | None:
 
 
 def _planned(arguments: Namespace) -> tuple[Path, GraftSpec | None, MergeConfig, CleanupPlan]:
-    root = absolute_root(arguments.root)
-    require_folder(root)
-    config = with_cleanup(load_merge_config(root, [file_layer(arguments), flag_layer(arguments)]), True)
+    root = named_run(arguments.root, layers := [file_layer(arguments), flag_layer(arguments)])
+    config = with_cleanup(load_merge_config(root, layers), True)
     spec = GraftSpec.offline(config.model, config.graft, _suite_key(config, root)) if config.model.grafts else None
     assert config.retention
     return root, spec, config, plan_for(root, scan(root, spec), spec, config.retention)
@@ -120,6 +122,7 @@ def _facts(status: CheckpointStatus, decision: Decision, uploads: Uploads) -> di
         "name": status.name,
         "step": status.checkpoint.step,
         "state": status.label,
+        "graft": str(status.graft) if status.facts.graft.exists else None,
         "detail": status.detail,
         "bytes": decision.record.source_bytes or 0,
         "graft_bytes": status.manifest.size if status.manifest else 0,
@@ -205,6 +208,8 @@ def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | No
         notes.append(FP32_GOES)
     for note in notes:
         print(note)
+    if not plan.items and (others := what_else_is_in(root, has_checkpoints=False, has_ended=False)):
+        print(others)
     count = counted(len(plan.items), "checkpoint")
     print(f"{root}: {count}; clean-up would free {size_text(plan.freed)} ({plan.freed:,} bytes)")
 

@@ -242,6 +242,7 @@ def _chat_options(parser: ArgumentParser) -> None:
 
 
 def _root_settings(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="the grafts are in DIR/checkpoint-N, not in the trainer's folders")
     parser.add_argument("--config", metavar="FILE", help="settings, over those in ROOT/regraft-run.json")
     _assignments(parser, "retention.checkpoints.latest=3")
 

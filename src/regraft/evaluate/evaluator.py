@@ -49,14 +49,14 @@ class Evaluator:
 
     def evaluate(self, name: str) -> Scores:
         """A graft that is already measured is only held against the gate again."""
-        graft = self.root / graft_path(name)
+        graft = graft_path(self.root, name)
         with explaining_os_errors(graft):
             expect_scores(self.root, name)
             manifest = read_manifest(graft)
             scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
             if name != TUNED and not scores.movement:
                 with suppress(RegraftError):  # Its source may be gone.
-                    source = locate_checkpoint(graft.parent, self.residual_source)
+                    source = locate_checkpoint(graft, self.residual_source, graft)
                     scores.movement = movement(plan_graft(source, self.residual_source, manifest.options))
             instruct = self._references(graft).get("instruct", Measurements())
             if not instruct.metrics and self.suite.settings.gate is None:

@@ -125,7 +125,8 @@ def _sampled(candidate: Candidate, suite: EvalSuite, sources: list[DataSource]) 
     else:
         assert suite.root
         prepare, tokenizer = way_of_preparing(first_release.began(suite.root)), _trainers_tokenizer(suite.root)
-        held_out = prepare(suite.fields, tokenizer or candidate.tokenizer, suite.root / TOKEN_CACHE).validation
+        cache = (suite.out or suite.root) / TOKEN_CACHE
+        held_out = prepare(suite.fields, tokenizer or candidate.tokenizer, cache).validation
         rows = list(islice(held_out, _SAMPLED_FROM * count))
         count = math.ceil(settings.max_tokens / suite.fields.max_length)
     if not rows:

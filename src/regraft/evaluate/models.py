@@ -11,12 +11,16 @@ import transformers
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
 from regraft.errors import InputError, UsageError
 from regraft.formatting import few
+from regraft.graft.manifest import Report
+from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned
 from regraft.graft.undo.ungraft import plan_ungraft
+from regraft.layouts.model_files import ADAPTER_CONFIG, SETTINGS_FILES
 from regraft.storage import copy_synced
 from regraft.weights.compute import Computer, choose_kernel
+from regraft.weights.recipe import verbatim
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,14 @@ class Loader:
         """As it is, or as it was before it was cleaned up."""
         if isinstance(source, Cleaned) and not source.is_kept_whole:
             return self.from_plan(plan_ungraft(source), template_from)
+        weights, folder = source.weights(), source.settings
+        is_merged = (folder / ADAPTER_CONFIG).is_file() and not weights.read_from.startswith("adapter_")
+        if (is_merged or folder != source.folder) and source.model_config():  # transformers would not read it so.
+            tensors = [verbatim(name, each) for name, each in weights.tensors.items()]
+            files = {name: folder / name for name in SETTINGS_FILES - {ADAPTER_CONFIG} if (folder / name).is_file()}
+            inputs = {"checkpoint": source.record()}
+            plan = Plan("checkpoint", {}, inputs, GraftOptions(), tensors, {}, Report(), copied=files)
+            return self.from_plan(plan, template_from)
         return self.from_folder(source.folder, template_from)
 
     def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:

@@ -18,6 +18,7 @@ from regraft.evaluate.questions import Question, read_questions
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.keys import Key, key_of, literal_key
+from regraft.layouts.places import trainers_folder
 from regraft.rundir.run_file import read_run_settings
 from regraft.storage import replace_file
 
@@ -45,6 +46,7 @@ class EvalSuite:
     data: DataSettings | None = None  # The run's, for its validation data and its field names.
     root: Path | None = None
     output_dir: Path | None = None  # With no `root`: a run of which only the generated questions are read.
+    out: Path | None = None  # Where the caches go, if not into `root`.
     awaits_questions: bool = False  # The run is yet to write them.
 
     @classmethod
@@ -52,7 +54,8 @@ class EvalSuite:
         if data is None and root and (stored := read_run_settings(root).get("data")):
             data = DataSettings.model_validate(stored)
         limits = {key: min(limit, getattr(settings, key)) for key, limit in _QUICK.items() if settings.quick}
-        return cls(settings.model_copy(update=limits), data, root)
+        source = root and trainers_folder(root)
+        return cls(settings.model_copy(update=limits), data, source, out=root if source != root else None)
 
     @property
     def texts(self) -> dict[str, list[DataSource]]:
@@ -138,7 +141,7 @@ class EvalSuite:
 
     @property
     def _cache(self) -> Path | None:
-        return self.root / TOKEN_CACHE if self.root and self.root.is_dir() else None
+        return folder / TOKEN_CACHE if (folder := self.out or self.root) and folder.is_dir() else None
 
     def check(self, model: ModelSettings | None = None, graft: GraftSettings | None = None) -> None:
         """Raises now what would otherwise show only after the first graft."""

@@ -50,7 +50,7 @@ def _differences(ours: Tensors, theirs: Tensors) -> Iterator[str]:
 
 
 def _other_tokens(first: Source, second: Source) -> Iterator[str]:
-    ours, theirs = Tokenizer(first.folder), Tokenizer(second.folder)
+    ours, theirs = Tokenizer(first.settings), Tokenizer(second.settings)
     if not ours.has_same_tokens(theirs):
         clashes = (number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text)
         if (number := next(clashes, None)) is not None:
@@ -74,6 +74,6 @@ def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: rang
 def _check_tokens(checkpoint: Source, base: Source | None, further: Source) -> None:
     """By the rule that holds for the instruct model."""
     try:
-        plan_tokenizer(checkpoint.folder, base.folder if base else None, further.folder, {})
+        plan_tokenizer(checkpoint.settings, base.settings if base else None, further.settings, {})
     except InputError as error:
         raise InputError(f"{further.location} cannot be added: {error}") from None

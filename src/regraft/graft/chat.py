@@ -60,7 +60,7 @@ def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Repor
     assert instruct
     base, stored = residual_source.base, residual_source.residual
     renamed = stored.json(BASE_SAMPLE).get("renamed_tokens", {}) if stored else {}
-    tokenizer = plan_tokenizer(checkpoint.folder, base.folder if base else None, instruct.folder, renamed)
+    tokenizer = plan_tokenizer(checkpoint.settings, base.settings if base else None, instruct.settings, renamed)
     if not tokenizer.has_template:
         fix = (
             ""
@@ -111,8 +111,8 @@ def side_files(
     if not files:
         report.warnings.append("no input has a tokenizer, so the graft has none. Add --instruct I to take its own.")
     for name in () if chat.leaves_towers_out else PROCESSOR_FILES:
-        if chat_source := next((source for source in chat.chat_sources if (source.folder / name).is_file()), None):
-            files[name] = read_small_file(chat_source.folder / name)
+        if chat_source := next((source for source in chat.chat_sources if (source.settings / name).is_file()), None):
+            files[name] = read_small_file(chat_source.settings / name)
     if chat.generation:
         files[GENERATION_CONFIG] = json_bytes(chat.generation)
     config = _config(chat, options, grown_to)
@@ -124,7 +124,7 @@ def side_files(
 
 def finished(files: dict[str, bytes], shapes: Shapes, sources: list[Source], report: Report) -> dict[str, bytes]:
     """What cannot be mended is warned of. `verify` fails for any other flaw."""
-    served = as_served(files, [source.folder for source in sources], report.warnings)
+    served = as_served(files, [source.settings for source in sources], report.warnings)
     report.warnings += flaws(served, shapes)
     report.settings = report.settings or {}
     return served

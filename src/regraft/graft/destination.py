@@ -10,9 +10,10 @@ from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import is_intact
-from regraft.graft.undo.record import record_folder, records_in
+from regraft.graft.undo.record import record_folder, records_of
 from regraft.graft.verify import changed_files, edited_files, small_files
 from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.places import checkpoint_of
 from regraft.layouts.registry import fingerprint
 from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
     for role, source in sources.items():
-        held = (path for path in (source.folder, *source.folder.iterdir()) if path.resolve().is_relative_to(out))
+        held = (path for path in (source.folder, *source.folder.glob("*")) if path.resolve().is_relative_to(out))
         # The output itself may be a folder inside its checkpoint.
         if any(path == source.folder or path.is_file() for path in held):
             raise UsageError(f"{out}: holds the {role}, {source.folder}, which it would replace. Choose another --out.")
@@ -57,14 +58,10 @@ def _lost_checkpoint(out: Path, manifest: Manifest, inputs: Collection[InputReco
     """One of the graft's sources that has been cleaned up."""
     local = [each for each in manifest.checkpoints if os.path.isabs(each.location)]
     # A run's folder may have moved since, and its grafts with it.
-    if (
-        local
-        and out.name == GRAFT_FOLDER
-        and (out.parent.name == Path(local[0].location).name or records_in(out.parent))
-    ):
-        own = local.pop(0)
-        is_of_an_earlier_save = own.fingerprint != fingerprint(out.parent)
-        if not is_intact(out.parent) or (is_of_an_earlier_save and record_folder(out.parent, manifest).is_dir()):
+    if local and (records_of(out) or (out.name == GRAFT_FOLDER and out.parent.name == Path(local[0].location).name)):
+        own, place = local.pop(0), checkpoint_of(out)
+        is_of_an_earlier_save = own.fingerprint != fingerprint(place)
+        if not is_intact(place, out) or (is_of_an_earlier_save and record_folder(out, manifest).is_dir()):
             return own
     # A cleaned-up checkpoint that is being read once more is evidently not gone.
     return next((each for each in local if each not in inputs and not is_intact(Path(each.location))), None)

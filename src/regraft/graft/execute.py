@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from regraft.errors import TransientError
@@ -14,6 +15,7 @@ from regraft.graft.plan import Plan
 from regraft.layouts.model_files import LOG_FILE
 from regraft.storage import copy_synced, owning, staged, write_synced
 from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes, record_of_file
+from regraft.weights.compute import Computer
 from regraft.weights.recipe import Kernel
 from regraft.weights.writer import write_weights
 
@@ -37,9 +39,8 @@ def execute(
         log.info("%s", line)
     for warning in plan.report.warnings:
         log.warning("%s", warning)
-    log_lines = [*describe(plan, ", ".join), *(f"warning: {warning}" for warning in plan.report.warnings)]
-    log_text = "".join(f"{line}\n" for line in log_lines).encode(errors="backslashreplace")
-    files: dict[str, Path | bytes] = {**plan.copied, **plan.side_files, LOG_FILE: log_text}
+    files: dict[str, Path | bytes] = {**plan.copied, **plan.side_files}
+    new_computer = partial(Computer, kernel, plan.streaming.collector if plan.streaming else None)
     if make_way is None:
         out.parent.mkdir(parents=True, exist_ok=True)
     with owning(out):
@@ -51,8 +52,8 @@ def execute(
             with ThreadPoolExecutor(1) as beside:  # Each small file's fsync is mostly a wait.
                 small = beside.submit(_write_small_files, folder, files)
                 advance = counting(weight_bytes, progress)
-                records = write_weights(folder, plan.tensors, metadata, kernel, advance) if plan.tensors else {}
-            records |= small.result()
+                records = write_weights(folder, plan.tensors, metadata, new_computer, advance) if plan.tensors else {}
+            records |= small.result() | _write_small_files(folder, _last_files(plan))
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
                     raise TransientError(f"{source.location}: changed while it was read. Wait until it is written.")
@@ -65,6 +66,16 @@ def execute(
                 refuse_unless_replaceable(out, plan.inputs.values())
             keep_edits_aside(out)
     return manifest
+
+
+def _last_files(plan: Plan) -> dict[str, Path | bytes]:
+    """Those that tell of what showed only as the weights streamed past."""
+    earlier = len(plan.report.warnings)
+    files = plan.streaming.finish() if plan.streaming else {}
+    for warning in plan.report.warnings[earlier:]:
+        log.warning("%s", warning)
+    lines = [*describe(plan, ", ".join), *(f"warning: {warning}" for warning in plan.report.warnings)]
+    return {**files, LOG_FILE: "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")}
 
 
 def _write_small_files(folder: Path, files: dict[str, Path | bytes]) -> dict[str, FileRecord]:
@@ -103,5 +114,6 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
         "tied to the embedding, and stored once": report.tied,
         "dropped": report.dropped,
         "kept in fp32": report.kept_in_fp32,
+        "unrelated to the base's": report.unrelated,
     }
     return lines + [f"{label}: {join(names)}" for label, names in lists.items() if names]

@@ -8,6 +8,7 @@ from regraft.formatting import few
 from regraft.graft import lineage
 from regraft.graft.ancestry import why_swapped
 from regraft.graft.config.files import code_in, names_code
+from regraft.graft.descent import storing_signs
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest, Report
 from regraft.graft.matching import match
@@ -91,7 +92,7 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
         "values": {name: probe.base for name, probe in probes.items()},
     }
     files = _chat_files(sources["instruct"].folder) | {lineage.BASE_SAMPLE: json.dumps(about_base).encode()}
-    return Plan("residual", sources, inputs, options, tensors, files, report)
+    return Plan("residual", sources, inputs, options, tensors, files, report, streaming=storing_signs(base, shared))
 
 
 def _unpaired(tensors: Tensors, other: Tensors, other_role: str, multi_token_layers: range) -> list[str]:

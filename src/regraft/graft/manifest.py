@@ -48,6 +48,7 @@ class Report:
     tied: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     kept_in_fp32: list[str] = field(default_factory=list)
+    unrelated: list[str] = field(default_factory=list)  # To the base's, while the rest are not.
     rope: dict[str, Any] | None = None  # Only where the two sides differ.
     # Each setting in which the two sides differ, with what was written. None in the first release's outputs.
     settings: dict[str, dict[str, Any]] | None = None

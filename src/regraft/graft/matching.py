@@ -21,6 +21,7 @@ class Matched:
 def match(
     target: Tensors, config: dict[str, Any], operands: dict[str, Tensors], operand_configs: dict[str, dict[str, Any]]
 ) -> Matched:
+    target = _unwrapped(target, operands)
     if any(_spelled_differently(target, operand) for operand in operands.values()):
         from regraft.graft.conversion import in_one_spelling
 
@@ -42,6 +43,16 @@ def match(
 
         return _with_declared_ties(matched, tied_names(config))
     return matched
+
+
+def _unwrapped(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
+    """A wrapper such as a Lightning module holds the model as an attribute. This spares importing transformers."""
+    theirs = next(iter(operands.values()), {})
+    for depth in (1, 2) if theirs.keys().isdisjoint(target) else ():
+        inner = {name.split(".", depth)[-1]: tensor for name, tensor in target.items()}
+        if len({tuple(name.split(".")[:depth]) for name in target}) == 1 and theirs.keys() <= inner.keys():
+            return inner
+    return target
 
 
 def _has_a_duplicate(tensors: Tensors, other: Tensors) -> bool:

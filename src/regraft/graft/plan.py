@@ -13,6 +13,7 @@ from regraft.graft.ancestry import check_ancestry
 from regraft.graft.blend import Blend
 from regraft.graft.blend_checks import check_blend
 from regraft.graft.chat import Chat, read_chat, side_files
+from regraft.graft.descent import Streaming, checking_descent
 from regraft.graft.export import exported
 from regraft.graft.manifest import InputRecord, Kind, Report
 from regraft.graft.matching import Matched, match
@@ -23,6 +24,7 @@ from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
 from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.layouts.model_files import ADAPTER_CONFIG
+from regraft.layouts.torchtitan_model import METAS_EMBEDDING, in_transformers_names
 from regraft.weights.index import Weights
 from regraft.weights.recipe import OutputTensor
 from regraft.weights.tensors import Tensors
@@ -52,6 +54,7 @@ class Plan:
     report: Report
     lineup: Lineup = field(default_factory=Lineup)
     copied: dict[str, Path] = field(default_factory=dict)  # Further files, which may be too large to hold.
+    streaming: Streaming | None = None
 
     @cached_property
     def size(self) -> int:
@@ -75,7 +78,7 @@ def plan_graft(
     if not (residual_source.residual or residual_source.instruct):
         weights, tensors, files = exported(checkpoint, residual_source, options, report)
         return Plan("export", sources, inputs, options, tensors, files, report, Lineup(weights, {}, weights.tensors))
-    weights = checkpoint.weights(read_once=read_once)
+    weights = _weights_of(checkpoint, residual_source, read_once)
     target, is_adapter = _trained(checkpoint, weights, residual_source)
     report.read_from = (
         f"the base model, with the LoRA adapter in {weights.read_from}" if is_adapter else weights.read_from
@@ -88,7 +91,7 @@ def plan_graft(
     if residual_source.residual and options.takes_instruct_values:
         opened["instruct"] = open_tensors(sources["instruct"], "instruct")
     for role, source in list(checkpoints.items())[1:]:
-        opened[role], _ = _trained(source, source.weights(read_once=read_once), residual_source)
+        opened[role], _ = _trained(source, _weights_of(source, residual_source, read_once), residual_source)
     chat = read_chat(checkpoint, residual_source, report)
     matched = match(target, chat.config, opened, {role: sources[role].model_config() for role in opened})
     report.tied = matched.tied
@@ -112,7 +115,17 @@ def plan_graft(
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
     lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
     files = side_files(chat, options, {each.name: each.shape for each in tensors}, grown_to, report)
-    return Plan("graft", sources, inputs, options, tensors, files, report, lineup)
+    streaming = checking_descent(sources, matched, opened, report)
+    return Plan("graft", sources, inputs, options, tensors, files, report, lineup, streaming=streaming)
+
+
+def _weights_of(checkpoint: Source, residual_source: ResidualSource, read_once: bool) -> Weights:
+    """Under Meta's names only if the residual has those too."""
+    weights, others = checkpoint.weights(read_once=read_once), residual_source.by_role()
+    if METAS_EMBEDDING not in weights.tensors or METAS_EMBEDDING in others[residual_source.roles[0]].weights().tensors:
+        return weights
+    configs = (each.model_config() for each in (residual_source.base, checkpoint, *others.values()) if each)
+    return in_transformers_names(weights, next(filter(None, configs), {}), checkpoint.location)
 
 
 def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSource) -> tuple[Tensors, bool]:

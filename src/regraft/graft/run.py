@@ -11,7 +11,7 @@ from regraft.graft.manifest import Manifest
 from regraft.graft.options import MOST_BLENDED, GraftOptions, Plus, Rule, Side
 from regraft.graft.plan import plan_graft
 from regraft.graft.sources import Name, ResidualSource, Source
-from regraft.graft.undo.cleaned import locate_checkpoint
+from regraft.graft.undo.cleaned import graft_named, locate_checkpoint
 from regraft.layouts.registry import layout_of
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
@@ -58,7 +58,7 @@ def graft_checkpoint(
     with explaining_os_errors(out):
         may_export = len(names) == 1 and layout_of(Path(names[0]).expanduser()).is_exportable
         residual_source = ResidualSource.locate(residual, base, instruct, options, may_export)
-        first, *others = (locate_checkpoint(name, residual_source) for name in names)
+        first, *others = (locate_checkpoint(name, residual_source, graft_named(name)) for name in names)
         plan = plan_graft(first, residual_source, options, averaged_with=others)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)
 

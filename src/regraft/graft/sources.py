@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,7 +51,12 @@ class Source:
         return self.locate(self.record().pinned)
 
     def json(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if (self.folder / name).is_file() else {}
+        return read_json(path) if (path := self.settings / name).is_file() else {}
+
+    @cached_property
+    def settings(self) -> Path:
+        """The folder of its config and tokenizer."""
+        return layout_of(self.folder).settings_in(self.folder)
 
     def model_config(self) -> dict[str, Any]:
         """Empty if there is none, or if config.json describes something other than a model."""

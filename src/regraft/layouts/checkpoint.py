@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from regraft.layouts.model_files import (
     is_training_file,
     weight_files,
 )
+from regraft.layouts.places import graft_inside
 from regraft.layouts.reading import open_common_formats
 from regraft.weights import dcp, zero
 from regraft.weights.dtypes import F32
@@ -53,6 +54,8 @@ class Checkpoint(ABC):
 
     def __init__(self, path: Path, step: int | None) -> None:
         self.path, self.name, self.step = path, path.name, step
+        self.folder = path  # What the names of its files start from.
+        self.root, self.graft = path.parent, graft_inside(path)  # Discovery changes both, for `merge --out`.
 
     @classmethod
     @abstractmethod
@@ -63,6 +66,11 @@ class Checkpoint(ABC):
     def is_named(cls, name: str) -> bool:
         """Whether a folder of this name is a checkpoint, whatever it holds."""
         return False
+
+    @classmethod
+    def found_among(cls, folder: Path, names: Collection[str]) -> list["Checkpoint"]:
+        """Its saves, oldest first, where they are no folders of a series. `names` are the entries of `folder`."""
+        return []
 
     @classmethod
     def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
@@ -78,6 +86,11 @@ class Checkpoint(ABC):
     def fingerprint_of(cls, folder: Path) -> str:
         """Changes when any file that `open` reads is rewritten."""
         return common_fingerprint(folder)
+
+    @classmethod
+    def settings_in(cls, folder: Path) -> Path:
+        """Where its config and tokenizer are."""
+        return folder
 
     @classmethod
     def derived_config(cls, folder: Path) -> dict[str, Any] | None:
@@ -162,9 +175,9 @@ class Checkpoint(ABC):
     @property
     def files(self) -> list[str]:
         """All that a copy needs: also a callback's own state, and what is behind a symlink."""
-        links = [self.path / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
-        behind = [str(path.relative_to(self.path)) for link in links for path in link.rglob("*")]
-        return [name for name in (*self.contents, *behind) if (self.path / name).is_file()]
+        links = [self.folder / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
+        behind = [str(path.relative_to(self.folder)) for link in links for path in link.rglob("*")]
+        return [name for name in (*self.contents, *behind) if (self.folder / name).is_file()]
 
     @property
     def size(self) -> int:
@@ -247,7 +260,7 @@ class Checkpoint(ABC):
         for name in names:
             if name not in self.contents:
                 return f"{name} is missing"
-            if not is_whole_torch_file(SourceFile(self.path / name)):
+            if not is_whole_torch_file(SourceFile(self.folder / name)):
                 return f"{name} is not whole"
         return None
 

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.model_files import GRAFT_FOLDER, is_model_file, is_training_file
+from regraft.layouts.places import BESIDE_A_GRAFT, FILE_SUFFIX, is_apart, trainers_folder
 from regraft.layouts.plain import PlainCheckpoint
 from regraft.layouts.registry import LAYOUTS, layout_of
 from regraft.weights import dcp
@@ -25,15 +27,45 @@ def natural_order(name: str) -> list[int | str]:
 
 def find_checkpoints(root: Path) -> list[Checkpoint]:
     """Those outside the run's order come last, and have no step: they are grafted, and never deleted."""
-    if not root.is_dir():
-        return []
+    if not is_apart(root):
+        return _found_in(root, [])
+    with os.scandir(root) as entries:  # These outlive their checkpoints.
+        grafted = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    checkpoints = _found_in(trainers_folder(root), grafted)
+    for checkpoint in checkpoints:
+        checkpoint.root, checkpoint.graft = root, root / checkpoint.name
+    return checkpoints
+
+
+def _found_in(root: Path, grafted: list[str]) -> list[Checkpoint]:
     series = _series()
     pattern = re.compile(rf"({'|'.join(map(re.escape, series))})([0-9]+)")
-    with os.scandir(root) as entries:
-        names = sorted((entry.name for entry in entries if _is_checkpoint(entry, root, pattern)), key=natural_order)
+    entries = list(os.scandir(root)) if root.is_dir() else []
+    grafted = [name for name in grafted if not BESIDE_A_GRAFT.fullmatch(name)]
+    names = {entry.name for entry in entries if _is_checkpoint(entry, root, pattern)}
+    folders = _in_order(
+        root, {*names, *(each for each in grafted if _is_named(each) or pattern.fullmatch(each))}, pattern
+    )
+    rest = [each.name for each in entries if each.name not in names and _may_be_a_file_checkpoint(each)]
+    files = [each for layout in LAYOUTS for each in layout.found_among(root, [*rest, *grafted])]
+    for checkpoint in files if any(each.step is not None for each in folders) else ():
+        checkpoint.step = None
+    return sorted([*folders, *files], key=lambda each: each.step is None) if files else folders
+
+
+def _may_be_a_file_checkpoint(entry: os.DirEntry[str]) -> bool:
+    """Or the folder that holds the graft of one."""
+    with suppress(OSError):
+        is_folder = entry.is_dir(follow_symlinks=False)
+        return entry.name.endswith(FILE_SUFFIX) or (is_folder and os.path.exists(Path(entry, GRAFT_FOLDER)))
+    return False
+
+
+def _in_order(root: Path, found: set[str], pattern: re.Pattern[str]) -> list[Checkpoint]:
+    names, series = sorted(found, key=natural_order), _series()
     numbered = list(filter(None, map(pattern.fullmatch, names)))
-    first = min((found[1] for found in numbered), key=series.index, default=None)
-    steps: dict[Path, int | None] = {root / found[0]: int(found[2]) for found in numbered if found[1] == first}
+    first = min((each[1] for each in numbered), key=series.index, default=None)
+    steps: dict[Path, int | None] = {root / each[0]: int(each[2]) for each in numbered if each[1] == first}
     for layout in (each for each in LAYOUTS if each.numbers_itself):
         steps = steps or dict.fromkeys(root / name for name in names if layout.is_named(name))
     ordered = layout_of(*steps).in_order(steps) if steps else []
@@ -41,8 +73,12 @@ def find_checkpoints(root: Path) -> list[Checkpoint]:
     return [*ordered, *(layout_of(root / name)(root / name, None) for name in others)]
 
 
+def _is_named(name: str) -> bool:
+    return name.startswith("checkpoint-") or any(layout.is_named(name) for layout in LAYOUTS)
+
+
 def _is_checkpoint(entry: os.DirEntry[str], root: Path, numbered: re.Pattern[str]) -> bool:
-    is_named = entry.name.startswith("checkpoint-") or any(layout.is_named(entry.name) for layout in LAYOUTS)
+    is_named = _is_named(entry.name)
     try:
         if not (is_named or numbered.fullmatch(entry.name)) or not _is_own_folder(entry, root):
             return False

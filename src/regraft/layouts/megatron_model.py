@@ -12,7 +12,7 @@ from regraft.weights.dtypes import F32
 from regraft.weights.index import Weights
 from regraft.weights.pickles import read_torch_file
 from regraft.weights.tensors import SourceFile, Tensor, Tensors
-from regraft.weights.views import StridedView, Zeros, part_of
+from regraft.weights.views import Zeros, part_of, query_key_value, unstacked
 
 END_MARKER = "metadata.json"
 
@@ -95,7 +95,7 @@ def _renamed(stored: Tensors, arguments: dict[str, Any]) -> Iterator[tuple[str, 
             yield _OUTSIDE_THE_LAYERS[name], tensor
         elif found := _LAYER.fullmatch(name):
             # Layers that are all alike are stacked in one tensor.
-            for layer, part in [(int(found[1]), tensor)] if found[1] else enumerate(_unstacked(tensor)):
+            for layer, part in [(int(found[1]), tensor)] if found[1] else enumerate(unstacked(tensor)):
                 yield from ((f"model.layers.{layer}.{new}", each) for new, each in _in_layer(found[2], part, arguments))
         else:
             raise _NoEquivalentError(f"the tensor {name}")
@@ -105,14 +105,10 @@ def _in_layer(name: str, tensor: Tensor, arguments: dict[str, Any]) -> Iterator[
     if name in _RENAMED:
         yield _RENAMED[name], tensor
     elif name == "self_attention.linear_qkv.weight":
-        # Each group of heads has its queries, then its key, then its value.
-        groups, heads, width = _groups(arguments), arguments["num_attention_heads"], tensor.shape[1]
-        head, queries = tensor.count // (heads + 2 * groups), heads // groups
-        for letter, first, count in (("q", 0, queries), ("k", queries, 1), ("v", queries + 1, 1)):
-            rows = StridedView(tensor, first * head, (groups, count * head), ((queries + 2) * head, 1))
-            yield f"self_attn.{letter}_proj.weight", part_of(rows, 0, (rows.count // width, width))
+        parts = query_key_value(tensor, arguments["num_attention_heads"], _groups(arguments))
+        yield from zip((f"self_attn.{letter}_proj.weight" for letter in "qkv"), parts, strict=True)
     elif found := _FEED_FORWARD.fullmatch(name):
-        experts = enumerate(_unstacked(tensor)) if found[1].endswith(".experts") else None
+        experts = enumerate(unstacked(tensor)) if found[1].endswith(".experts") else None
         modules = {f"mlp.experts.{number}": each for number, each in experts} if experts else {found[1]: tensor}
         for module, matrix in modules.items():
             if found[2] == "2":
@@ -123,11 +119,6 @@ def _in_layer(name: str, tensor: Tensor, arguments: dict[str, Any]) -> Iterator[
             yield f"{module}.up_proj.weight", part_of(matrix, matrix.count // 2, half)
     else:
         raise _NoEquivalentError(f"the tensor {name}")
-
-
-def _unstacked(tensor: Tensor) -> list[Tensor]:
-    size = tensor.count // tensor.shape[0]
-    return [part_of(tensor, index * size, tensor.shape[1:]) for index in range(tensor.shape[0])]
 
 
 def _groups(arguments: dict[str, Any]) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -70,7 +71,17 @@ def _files_read(entry: Path, *version: int) -> list[str]:
 
 def common_fingerprint(folder: Path) -> str:
     """Covers the files of the common formats. Looks at names, sizes and times; opens nothing."""
-    return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(_stamps(folder, top=True)))))
+    return _hashed(_stamps(folder, top=True) if os.path.lexists(folder) else [])
+
+
+def fingerprint_of_files(paths: Iterable[Path]) -> str:
+    return _hashed(
+        [f"{path.name} {(each := path.stat()).st_size} {each.st_mtime_ns}" for path in paths if path.is_file()]
+    )
+
+
+def _hashed(stamps: list[str]) -> str:
+    return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(stamps))))
 
 
 def _stamps(folder: Path, *, top: bool) -> list[str]:

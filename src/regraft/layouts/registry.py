@@ -7,18 +7,26 @@ from pathlib import Path
 from regraft.errors import InputError
 from regraft.layouts.accelerator import AcceleratorCheckpoint
 from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.lightning import LightningCheckpoint
 from regraft.layouts.loop import LoopCheckpoint
 from regraft.layouts.megatron import MegatronCheckpoint
 from regraft.layouts.plain import PlainCheckpoint
 from regraft.layouts.sharded import DistributedCheckpoint, ZeroCheckpoint
+from regraft.layouts.torchtitan import TorchtitanCheckpoint
+from regraft.layouts.torchtune import TorchtuneCheckpoint
 from regraft.layouts.trainer import TrainerCheckpoint
+from regraft.layouts.verl import VerlCheckpoint
 from regraft.weights.index import Weights
 
 # The first that detects a folder has it, so the particular come before the general.
 LAYOUTS: list[type[Checkpoint]] = [
+    LightningCheckpoint,
     LoopCheckpoint,
     MegatronCheckpoint,
     TrainerCheckpoint,
+    VerlCheckpoint,
+    TorchtitanCheckpoint,
+    TorchtuneCheckpoint,
     AcceleratorCheckpoint,
     ZeroCheckpoint,
     DistributedCheckpoint,

@@ -12,6 +12,7 @@ from regraft.errors import InputError, TransientError, explaining_os_errors
 from regraft.formatting import size_text
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.places import FILE_SUFFIX, trainers_folder
 from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.store import Store
@@ -57,17 +58,19 @@ class Copy(Record):
         return sum(record.size for record in self.files.values())
 
 
-def copy_files(store: Store, area: str, source: Path, names: Collection[str], **about: object) -> tuple[str, Copy]:
+def copy_files(
+    store: Store, area: str, source: Path, names: Collection[str], label: str = "", **about: object
+) -> tuple[str, Copy]:
     """Returns the copy's folder, which is new whenever a file is, so that no whole copy is ever written over."""
     with explaining_os_errors(source):
         key = files_key(source, names)
         files = {name: record_of_file(source / name) for name in sorted(names)}
         times = {name: (source / name).stat().st_mtime_ns for name in files}
-    folder = f"{area}/{source.name}.{key}"
+    folder = f"{area}/{label or source.name}.{key}"
     send(store, f"{folder}/files", source, files)
     if files_key(source, names) != key:
         raise TransientError(f"{source}: changed while it was copied. Is something writing it?")
-    copy = Copy.model_validate({"name": source.name, "files": files, "times": times, **about})
+    copy = Copy.model_validate({"name": label or source.name, "files": files, "times": times, **about})
     put_small(store, {f"{folder}/{COPY}": copy.to_bytes()})
     return folder, copy
 
@@ -90,10 +93,10 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
                 f"{url}: holds {newest[1].name}, which is newer than {checkpoint.name}. "
                 "Is the run going on elsewhere? `regraft run` fetches it."
             )
-        key = files_key(checkpoint.path, checkpoint.files)
-        launches = {each: markers.text(RUN, "launched", each) for each in markers.keys(RUN, "launched")}
+        key, trainers = files_key(checkpoint.folder, checkpoint.files), Markers(checkpoint.path.parent, RUN)
+        launches = {each: trainers.text(RUN, "launched", each) for each in trainers.keys(RUN, "launched")}
         about = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
-        folder, copy = copy_files(store, _RESUME, checkpoint.path, checkpoint.files, **about)
+        folder, copy = copy_files(store, _RESUME, checkpoint.folder, checkpoint.files, checkpoint.name, **about)
         staying = [folder]
         for other, each in (item for item in earlier.items() if item[1].files != copy.files):
             if each.written_ns > max(copy.times.values()) and not _has_diverged(other, each, markers):
@@ -153,7 +156,7 @@ def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:
 
 def restore(sender: Sender) -> str | None:
     """The name of the checkpoint that was fetched, if any."""
-    root, url = sender.root, sender.settings.backup
+    root, url = trainers_folder(sender.root), sender.settings.backup
     with explaining_os_errors(root):
         root.mkdir(parents=True, exist_ok=True)
         with lock_in(root, trainer_lock(), root):
@@ -161,7 +164,7 @@ def restore(sender: Sender) -> str | None:
             if url is None:
                 return None
             with reaching(url) as store:
-                if (found := copy_to_restore(store, root)) is None:
+                if (found := copy_to_restore(store, sender.root)) is None:
                     return None
                 folder, copy = found
                 log.info("fetching %s, %s, from %s", copy.name, size_text(copy.size), url)
@@ -171,9 +174,14 @@ def restore(sender: Sender) -> str | None:
             set_aside(root, [each for each in find_checkpoints(root) if each.name == copy.name])
             for name, text in copy.pointers.items():
                 replace_file(root / name, text.encode())
-            draft.rename(root / copy.name)
+            place = root if [*copy.files] == [file := copy.name + FILE_SUFFIX] else root / copy.name
+            if place == root:
+                (draft / file).rename(root / file)
+                draft.rmdir()
+            else:
+                draft.rename(place)
             sync(root)
-            Uploads(root).note_backed_up(copy.name, files_key(root / copy.name, copy.files), Receipt(url, folder, ""))
+            Uploads(sender.root).note_backed_up(copy.name, files_key(place, copy.files), Receipt(url, folder, ""))
     return copy.name
 
 

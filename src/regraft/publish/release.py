@@ -12,6 +12,7 @@ from pathlib import Path
 
 from regraft.errors import BusyError, RegraftError, UsageError, explaining_os_errors
 from regraft.layouts.discovery import find_checkpoints, newest_complete
+from regraft.layouts.places import folders_of_run, trainers_folder
 from regraft.masking import masked_words
 from regraft.process.pool import call_in_child
 from regraft.process.supervisor import Command, describe_status, started
@@ -53,10 +54,12 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
             raise HeldBackError(f"{ending}. Copy that elsewhere, and then turn publish.hold_for_undo off")
         log.warning("%s. publish.hold_for_undo would hold the release back", ending)
     may_be_training = not trained_here and not (newest and newest.is_end_of_run)
+    locked = source if ((source := trainers_folder(root)) / ".regraft").is_dir() else root
     try:
-        with explaining_os_errors(root), lock_in(root, trainer_lock(), root):
+        with explaining_os_errors(root), lock_in(locked, trainer_lock(), root):
             _require_quiet(root, may_be_training)
-            call_in_child("the last copies", partial(secure, sender, top, our_open_files()), threading.Event())
+            for folder in (top, *(each for each in folders_of_run(root) if not each.is_relative_to(top))):
+                call_in_child("the last copies", partial(secure, sender, folder, our_open_files()), threading.Event())
             _require_quiet(root, may_be_training)
             last_words()
             os.sync()
@@ -67,7 +70,8 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
 
 def _require_quiet(root: Path, may_be_training: bool) -> None:
     deadline = time.monotonic() + _SETTLING_SECONDS
-    while reason := why_in_use(root, [trainer_lock()], may_be_training):
+    folders = [each for each in {root, trainers_folder(root)} if each.is_dir()]
+    while reason := next(filter(None, (why_in_use(each, [trainer_lock()], may_be_training) for each in folders)), None):
         if time.monotonic() > deadline:
             raise HeldBackError(reason)
         time.sleep(0.5)

@@ -20,7 +20,7 @@ from regraft.rundir.uploads import Receipt, Uploads, files_key
 
 POD_VOLUME = Path("/workspace")
 _REST = "rest"
-_NOT_WORTH_A_COPY = ("locks", "marks-v1", "merge.json", "nodes", "tokens")  # In .regraft.
+_NOT_WORTH_A_COPY = ("locks", "marks-v1", "merge.json", "source.json", "nodes", "tokens")  # In .regraft.
 
 
 class HeldBackError(UnfinishedError):
@@ -107,7 +107,7 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
             copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
         checkpoint = entry.checkpoint
         backups: list[tuple[MarkKind, Receipt | None, Path]] = [
-            ("backed-up", uploads.backed_up(checkpoint), checkpoint.path)
+            ("backed-up", uploads.backed_up(checkpoint), checkpoint.folder)
         ]
         backups += [("undo-backed-up", uploads.undo_backed_up(entry), entry.undo)] if entry.undo else []
         for kind, receipt, folder in backups:

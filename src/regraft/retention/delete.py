@@ -50,12 +50,12 @@ def clean(root: Path, spec: GraftSpec | None, settings: RetentionSettings, spare
 
 
 def clean_one(
-    folder: Path, spec: GraftSpec | None, settings: RetentionSettings, residual_source: ResidualSource | None
+    root: Path, name: str, spec: GraftSpec | None, settings: RetentionSettings, residual_source: ResidualSource | None
 ) -> int | None:
     """The bytes freed. None if, planned again for all of ROOT as it is now, nothing of this checkpoint is to go."""
-    plan = _settled_plan(folder.parent, spec, settings)
+    plan = _settled_plan(root, spec, settings)
     for planned, decision in plan.deletions:
-        if planned.name == folder.name:
+        if planned.name == name:
             return _carry_out(plan, planned, decision, spec, settings, residual_source)
     return None
 
@@ -81,15 +81,16 @@ def _carry_out(
     residual_source: ResidualSource | None,
 ) -> int:
     assert plan.successor
-    path = planned.checkpoint.path
-    with explaining_os_errors(path), lock_in(path.parent, planned.name, path), owning(planned.graft):
-        markers = Markers(path.parent)
+    path, root = planned.checkpoint.path, planned.checkpoint.root
+    with explaining_os_errors(path), lock_in(root, planned.name, path), owning(planned.graft):
+        markers = Markers(root)
         status = scan_one(planned.checkpoint.reload(), markers, spec)
         if _outline(status) != _outline(planned):
             raise BusyError(f"{path}: changed since the plan was made")
         freed = _Deletion(status, plan.successor, markers).carry_out(decision, settings, residual_source)
-    with suppress(OSError):
-        path.rmdir()
+    for emptied in {path, root / planned.name}:
+        with suppress(OSError):
+            emptied.rmdir()
     return freed
 
 
@@ -122,22 +123,24 @@ class _Deletion:
 
         status, markers, checkpoint = self.status, self.markers, self.status.checkpoint
         names, keeps_weights = deletable_files(status)
-        listing = listing_of(checkpoint.path, names)
+        listing = listing_of(checkpoint.folder, names)
         if checkpoint.fingerprint() != status.fingerprint:
             raise BusyError(f"{checkpoint.path}: changed since the plan was made")
-        undo = record_folder(checkpoint.path, status.manifest) if status.manifest else None
+        undo = record_folder(status.graft, status.manifest) if status.manifest else None
         undo_before = tree_bytes(undo) if undo else 0
 
         def confirm() -> None:
             earning.check_successor(self.successor.checkpoint, markers)
-            if listing_of(checkpoint.path, listing) != listing:
+            if listing_of(checkpoint.folder, listing) != listing:
                 raise TransientError(
                     f"{checkpoint.path}: changed while its graft was checked. Is something writing it?"
                 )
 
         def make_room() -> None:
             confirm()
-            self._unlink({name: listing.pop(name) for name in checkpoint.optimizer_files if name in listing})
+            self._unlink(
+                checkpoint.folder, {name: listing.pop(name) for name in checkpoint.optimizer_files if name in listing}
+            )
 
         if status.state is State.GRAFTED:
             way_back = settings if keeps_graft and not keeps_weights else settings.model_copy(update={"undo": "none"})
@@ -147,7 +150,7 @@ class _Deletion:
         confirm()
         others = sorted(checkpoint.contents.keys() - {*names})
         if keeps_weights:
-            self._unlink(listing)
+            self._unlink(checkpoint.folder, listing)
             log.info("%s: its weights stay, as they are behind a symlink or have a name of your own", status.name)
             return "its optimizer state"
         if not status.remnants:
@@ -155,9 +158,9 @@ class _Deletion:
             markers.forget(status.name, "earned")
             left = [left_key(name, checkpoint.contents[name].st_size) for name in others if may_hold_weights(name)]
             markers.mark_all(status.name, "left", left)
-            write_down(markers, "deleting", checkpoint.path, listing)
+            write_down(markers, "deleting", status.name, listing)
             markers.mark(status.name, "earned", earned_key(status.facts.graft.made_from, bool(undo and undo.is_dir())))
-        self._unlink(listing)
+        self._unlink(checkpoint.folder, listing)
         markers.forget(status.name, "earned", "deleting", "finite")
         if listed := few(others, 50):
             log.info("%s: left in place, as they were not read and are no training state: %s", status.name, listed)
@@ -169,7 +172,7 @@ class _Deletion:
     def _delete_graft(self) -> str:
         from regraft.retention import earning
 
-        status, folder, graft = self.status, self.status.checkpoint.path, self.status.facts.graft
+        status, folder, graft = self.status, self.status.graft.parent, self.status.facts.graft
         earning.check_successor(self.successor.checkpoint, self.markers)
         if status.state is State.PRUNED:
             listing = listing_of(folder, status.facts.pruning)
@@ -178,18 +181,17 @@ class _Deletion:
             assert graft.made_from
             # The weights go first, so that it is no longer taken for whole, and the manifest last.
             unedited = sorted({*graft.manifest.files} - {*graft.edited}, key=lambda name: not may_hold_weights(name))
-            undo = record_folder(folder, graft.manifest).name
+            undo = record_folder(status.graft, graft.manifest).name
             names = [f"{status.graft.name}/{name}" for name in unedited]
             names += [f"{undo}/{name}" for name in (*graft.record.files, RECORD)] if graft.record else []
             listing = listing_of(folder, [*names, f"{status.graft.name}/{MANIFEST}"])
             self.markers.mark(status.name, "pruned", graft.made_from)
-            write_down(self.markers, "pruning", folder, listing)
-        self._unlink(listing)
+            write_down(self.markers, "pruning", status.name, listing)
+        self._unlink(folder, listing)
         self.markers.forget(status.name, "pruning", "read-back")
         return "its graft and its undo record" if graft.record else "its graft"
 
-    def _unlink(self, listing: Listing) -> None:
-        folder = self.status.checkpoint.path
+    def _unlink(self, folder: Path, listing: Listing) -> None:
         for name, key in listing.items():
             if listing_of(folder, [name]) == {name: key}:
                 status = (folder / name).stat()

@@ -34,8 +34,8 @@ def check_successor(planned: Checkpoint, markers: Markers) -> None:
     problem = successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable)
     if problem := problem or (not is_known_finite(successor, markers) and "it has changed"):
         raise TransientError(f"{successor.path}: was to succeed it, but {problem}.")
-    names = {*successor.own_files, *successor.weight_files}
-    for path in (*(successor.path / name for name in names), *folders_of(successor.path, names), successor.path.parent):
+    names, folder = {*successor.own_files, *successor.weight_files}, successor.folder
+    for path in (*(folder / name for name in names), *folders_of(folder, names), successor.path.parent):
         sync(path)
 
 
@@ -57,14 +57,14 @@ def earn_source(
         markers.mark(status.name, "damaged", manifest_key(status.graft))
         raise
     markers.mark(status.name, "read-back", read_back_key(status.graft, manifest))
-    folder = record_folder(source.folder, manifest)
+    folder = record_folder(status.graft, manifest)
     recording = Recording(plan, status.graft, manifest, exact=settings.undo == "exact")
     del plan  # With many tensors, the record needs its memory.
     if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
         discard(folder)
     if settings.undo != "none" and not folder.is_dir():
         _record(recording, folder, status.checkpoint, make_room)
-    for older in superseded(source.folder, manifest):
+    for older in superseded(status.graft, manifest):
         discard(older)
     if recording.rounded and settings.undo == "rounded":
         log.warning("%s: %s", status.name, FP32_GOES)
@@ -96,7 +96,8 @@ def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_roo
             raise
         needed, free = recording.measure(), free_bytes(folder.parent)
         statuses = [checkpoint.contents[name] for name in checkpoint.optimizer_files]
-        spare = sum(status.st_size for status in statuses if status.st_nlink == 1)
+        disk = folder.parent.stat().st_dev
+        spare = sum(status.st_size for status in statuses if status.st_nlink == 1 and status.st_dev == disk)
         # Room that is said to be free and is not, as under a quota, does not count.
         if spare + (free if free < needed else 0) < needed:
             raise TransientError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.graft.precision import SMALL_SHARE
+from regraft.layouts.places import bytes_of_run
 from regraft.retention.policy import Decision, plan_cleanup
 from regraft.retention.records import records_of
 from regraft.retention.settings import RetentionSettings
@@ -12,7 +13,6 @@ from regraft.retention.surroundings import Surroundings, read_surroundings
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
 from regraft.rundir.scores import higher_is_better
 from regraft.rundir.spec import GraftSpec
-from regraft.storage import tree_bytes
 
 FP32_GOES = (
     "fp32 precision goes with clean-up: the undo record gives such weights back rounded to bf16. "
@@ -62,5 +62,5 @@ def plan_for(
     around = read_surroundings(root, statuses, spec, metric)
     grafts_nothing = spec is None and not any(status.facts.graft.exists for status in statuses)
     records = records_of(statuses, around, settings, grafts_nothing, spared)
-    decisions = plan_cleanup(records, settings, tree_bytes(root) if settings.disk_budget else 0)
+    decisions = plan_cleanup(records, settings, bytes_of_run(root) if settings.disk_budget else 0)
     return CleanupPlan(list(zip(statuses, decisions, strict=True)), around)

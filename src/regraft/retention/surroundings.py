@@ -10,6 +10,7 @@ from pathlib import Path
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import natural_order, newest_complete
 from regraft.layouts.model_files import SETTINGS_FILES, is_graft_or_its_sibling, weight_files
+from regraft.layouts.places import trainers_folder
 from regraft.layouts.trainer import STATE
 from regraft.rundir.classify import State
 from regraft.rundir.markers import Markers
@@ -99,7 +100,11 @@ def _inputs_among(statuses: list[CheckpointStatus], spec: GraftSpec | None) -> f
     locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
     folders = {Path(each).resolve() for each in locations if each.startswith("/")}
     folders |= {folder.parent for folder in folders}
-    return frozenset(each.name for each in statuses if Path(os.path.realpath(each.checkpoint.path)) in folders)
+    return frozenset(each.name for each in statuses if not folders.isdisjoint(_real(each.checkpoint)))
+
+
+def _real(checkpoint: Checkpoint) -> set[Path]:
+    return {Path(os.path.realpath(each)) for each in (checkpoint.path, checkpoint.graft)}
 
 
 def deletable_files(status: CheckpointStatus) -> tuple[list[str], bool]:
@@ -139,26 +144,35 @@ def _best_in_use(newest: Checkpoint, markers: Markers) -> str | None:
     """Trainer loads its best after the last save. That is over once we saw it exit, or it has saved its final model."""
     if not (best := newest.needed_by_trainer) or not newest.is_end_of_run:
         return best
-    final = [(markers.root / name).stat().st_mtime_ns for name in weight_files(markers.root)[:1]]
-    return None if max([markers.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
+    folder = newest.path.parent
+    final = [(folder / name).stat().st_mtime_ns for name in weight_files(folder)[:1]]
+    trainers = markers if folder == markers.root else Markers(folder, newest.name)
+    return None if max([trainers.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
 
 
 def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], dict[str, str]]:
     """By the name of the checkpoint that they lead to: those to its own files, and those to its graft."""
-    names, real_root = {each.name for each in checkpoints}, root.resolve()
-    links = [each.path / name for each in checkpoints for name in _links_in(each)]
-    links += _links_under(root, {*names, ".regraft"}, _LINK_DEPTH)
+    source = trainers_folder(root)
+    real_source, real_root = source.resolve(), root.resolve()
+    folders = {real_source / entry: each.name for each in checkpoints for entry in (each.name, each.path.name)}
+    grafts = {real_root / each.name: each.name for each in checkpoints} if source != root else {}
+    links = [each.folder / name for each in checkpoints for name in _links_in(each)]
+    for top in {root, source}:
+        links += _links_under(top, {*folders.values(), ".regraft"}, _LINK_DEPTH)
     to_sources: dict[str, str] = {}
     to_grafts: dict[str, str] = {}
     for link in links:
-        target = Path(os.path.realpath(link))
-        parts = target.relative_to(real_root).parts if target.is_relative_to(real_root) and target.exists() else ()
-        if parts and parts[0] in names:
-            is_graft = len(parts) > 1 and is_graft_or_its_sibling(parts[1])
-            if not is_graft:
-                to_sources.setdefault(parts[0], str(link.relative_to(root)))
-            if is_graft or len(parts) == 1:
-                to_grafts.setdefault(parts[0], str(link.relative_to(root)))
+        target, shown = Path(os.path.realpath(link)), os.path.relpath(link, root)
+        for place in (target, *target.parents) if target.exists() else ():
+            if place in grafts:
+                to_grafts.setdefault(grafts[place], shown)
+            elif place in folders:
+                inside = target.relative_to(place).parts
+                is_graft = bool(inside) and is_graft_or_its_sibling(inside[0])
+                if not is_graft:
+                    to_sources.setdefault(folders[place], shown)
+                if is_graft or not inside:
+                    to_grafts.setdefault(folders[place], shown)
     return to_sources, to_grafts
 
 

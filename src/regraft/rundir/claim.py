@@ -2,18 +2,21 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.errors import InputError
 from regraft.formatting import few
+from regraft.graft.undo.record import records_of
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.places import is_apart, trainers_folder
 from regraft.rundir.markers import Markers, MarkKind, lock_in
 from regraft.rundir.resuming import resume_in
 from regraft.rundir.run_file import RUN_FILE, read_run_settings
-from regraft.rundir.scores import forget_scores
+from regraft.rundir.scores import TUNED, forget_scores
 from regraft.rundir.tuned import scan_tuned
 from regraft.storage import sync
 
@@ -56,6 +59,7 @@ def plan_start(root: Path, base: str | None, restart: bool = False) -> Start:
 def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
     if not checkpoints:
         return
+    resumes = len(checkpoints) < len(find_checkpoints(root))
     folder = root / SET_ASIDE / f"{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**9:09d}"
     folder.mkdir(parents=True)
     if (root / RUN_FILE).exists():
@@ -65,13 +69,30 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
         checkpoints = [*checkpoints, tuned.checkpoint]
     for checkpoint in checkpoints:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
-            checkpoint.path.rename(folder / checkpoint.name)
+            for path in {checkpoint.path, root / checkpoint.name}:  # One that is a file has a folder for its graft.
+                with suppress(FileNotFoundError):
+                    path.rename(folder / path.name)
             Markers(root).forget(checkpoint.name, *_OF_THE_FOLDER)
             forget_scores(root, checkpoint.name)
     for changed in (folder, folder.parent, root):
         sync(changed)
+    if (out := (read_run_settings(root).get("merge") or {}).get("out")) and is_apart(Path(out)):
+        _set_grafts_aside(Path(out), {each.name for each in checkpoints} if resumes else None, folder.name)
     log.warning("moved %s to %s, out of the trainer's way", few(each.name for each in checkpoints), folder)
 
 
+def _set_grafts_aside(out: Path, names: Collection[str] | None, stamp: str) -> None:
+    """In the folder of `merge.out`, where they would compete with the new run's. None stands for all."""
+    everything = [*(each.name for each in find_checkpoints(out)), TUNED]
+    for name in everything if names is None else names:
+        with lock_in(out, name, out / name, wait=True):
+            for path in filter(Path.exists, (out / name, *records_of(out / name))):
+                (out / SET_ASIDE / stamp).mkdir(parents=True, exist_ok=True)
+                path.rename(out / SET_ASIDE / stamp / path.name)
+            Markers(out).forget(name, *_OF_THE_FOLDER)
+            forget_scores(out, name)
+    sync(out)
+
+
 def was_set_aside(root: Path, name: str) -> bool:
-    return any((folder / name).exists() for folder in root.glob(f"{SET_ASIDE}/*"))
+    return any((folder / name).exists() for folder in trainers_folder(root).glob(f"{SET_ASIDE}/*"))

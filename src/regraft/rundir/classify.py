@@ -45,7 +45,9 @@ def classify(facts: Facts, spec: GraftSpec | None, *, has_successor: bool = Fals
     edited = f"{few(graft.edited)} in its graft was edited" if graft.edited else None
     was_cleaned = bool(graft.record or (graft.made_from in facts.cleaned if graft.manifest else facts.cleaned))
     is_emptied = not facts.saved and bool(was_cleaned or facts.deleting)
-    if facts.why_incomplete or is_emptied:
+    if facts.was_cleaned_in_place and not facts.pruned:
+        verdict = Verdict(State.PENDING)
+    elif facts.why_incomplete or is_emptied:
         verdict = _without_source(facts, stale or edited, edited, was_cleaned, has_successor)
     else:
         verdict = _with_source(facts, spec, stale or edited)
@@ -94,7 +96,8 @@ def _without_source(
         return Verdict(State.DAMAGED, cause, outdated=graft.flaw if graft.record else None)
     if graft.manifest and not (was_cleaned and facts.has_newer_weights):
         detail = "; ".join(filter(None, (edited, graft.record_flaw)))
-        return Verdict(State.FINAL, detail, remnants, outdated)
+        # A trainer's rotation can take the source before the graft is read back.
+        return Verdict(State.FINAL, detail, remnants, outdated, not (was_cleaned or graft.is_read_back))
     if graft.exists and not graft.manifest:
         return Verdict(State.LEGACY, "its graft has no manifest, and its source is gone")
     # Beside a whole graft, these are the first files of a trainer that has started again.

@@ -1,6 +1,7 @@
 """Reads what one checkpoint's folder and the markers say, and judges nothing. For one that is done, it opens no file
 but the manifest, the undo record's list and the scores."""
 
+import glob
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from regraft.errors import LaterFormatError, RegraftError
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
+from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.model_files import ADAPTER_CONFIG
+from regraft.layouts.places import graft_inside
 from regraft.rundir.listing import earned_key, left_key, unfinished_deletion
 from regraft.rundir.markers import Markers
 from regraft.rundir.scores import Scores, content_key, read_scores
@@ -49,16 +52,19 @@ class Facts:
     cleaned: frozenset[str] = frozenset()  # The fingerprints of what was cleaned up under this name.
     pruned: frozenset[str] = frozenset()  # And of the checkpoints whose grafts were pruned.
     failures: Mapping[str, str] = field(default_factory=dict)  # Each permanent error's message, by its key.
+    was_cleaned_in_place: bool = False  # Before `merge --out`, so that its undo record is in its own folder.
     scores: Scores | None = None
 
 
 def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
     name, current = checkpoint.name, checkpoint.fingerprint()
-    graft, cleaned = read_graft(checkpoint.path / GRAFT_FOLDER, name, markers), frozenset(markers.keys(name, "cleaned"))
+    graft, cleaned = read_graft(checkpoint.graft, name, markers), frozenset(markers.keys(name, "cleaned"))
     is_earned = earned_key(graft.made_from, graft.record is not None) in markers.keys(name, "earned")
-    deleting = unfinished_deletion(markers, "deleting", checkpoint.path, checkpoint.contents) if is_earned else ()
-    graft_files = checkpoint.path.glob(f"{GRAFT_FOLDER}*/**/*") if markers.keys(name, "pruning") else ()
-    pruning = [str(path.relative_to(checkpoint.path)) for path in graft_files]
+    listed, beside = markers.keys(name, "deleting") if is_earned else (), checkpoint.graft.parent
+    deleting = unfinished_deletion(listed, checkpoint.folder, checkpoint.contents)
+    graft_files = beside.glob(f"{glob.escape(checkpoint.graft.name)}*/**/*") if markers.keys(name, "pruning") else ()
+    pruning = [str(path.relative_to(beside)) for path in graft_files]
+    inside = graft_inside(checkpoint.path)
     # Its weights were whole when they were grafted, and have not changed since.
     is_as_grafted = graft.made_from == current and all(each in checkpoint.contents for each in checkpoint.end_markers)
     saved = _saved(checkpoint, markers, graft, graft.made_from in cleaned and not is_as_grafted) - {*deleting}
@@ -70,12 +76,17 @@ def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
         has_newer_weights=any(_postdates_graft(checkpoint, each) for each in weights),
         graft=graft,
         deleting=deleting,
-        pruning=unfinished_deletion(markers, "pruning", checkpoint.path, pruning),
+        pruning=unfinished_deletion(markers.keys(name, "pruning"), beside, pruning),
         cleaned=cleaned,
         pruned=frozenset(markers.keys(name, "pruned")),
         failures={key: markers.text(name, "failed", key) for key in markers.keys(name, "failed")},
+        was_cleaned_in_place=inside != checkpoint.graft and not graft.exists and _is_cleaned_beside(checkpoint, inside),
         scores=read_scores(markers.root, name) if graft.manifest else None,
     )
+
+
+def _is_cleaned_beside(checkpoint: Checkpoint, graft: Path) -> bool:
+    return (graft / MANIFEST).is_file() and not is_intact(checkpoint.path)
 
 
 def _saved(checkpoint: Checkpoint, markers: Markers, graft: GraftFacts, is_cleaned: bool) -> set[str]:
@@ -91,11 +102,12 @@ def _saved(checkpoint: Checkpoint, markers: Markers, graft: GraftFacts, is_clean
             return True
         return is_cleaned and name not in own and not _postdates_graft(checkpoint, name)  # Version 1 lists none.
 
-    return (own | gathered) - {name for name in gathered if was_left(name)}
+    left = set(filter(was_left, gathered))
+    return (own | gathered) - left - ({ADAPTER_CONFIG} if left else set())
 
 
 def _postdates_graft(checkpoint: Checkpoint, name: str) -> bool:
-    return checkpoint.contents[name].st_mtime_ns > (checkpoint.path / GRAFT_FOLDER / MANIFEST).stat().st_mtime_ns
+    return checkpoint.contents[name].st_mtime_ns > (checkpoint.graft / MANIFEST).stat().st_mtime_ns
 
 
 def manifest_key(graft: Path) -> str:
@@ -118,7 +130,7 @@ def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
         manifest = _cached_manifest(graft, *_version(graft / MANIFEST))
         if manifest.kind not in ("graft", "export"):
             return GraftFacts(True, flaw=f"{graft}: holds a {manifest.kind}, not a graft.")
-        record, record_flaw = _read_record(record_folder(graft.parent, manifest))
+        record, record_flaw = _read_record(record_folder(graft, manifest))
         if manifest_key(graft) in markers.keys(name, "damaged"):
             raise RegraftError(f"{graft}: failed its read-back.")
         versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))

@@ -5,7 +5,7 @@ An empty mark needs no room on a full disk. A file that differs from its mark in
 
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -28,14 +28,14 @@ def listing_of(folder: Path, names: Iterable[str]) -> Listing:
     return listing
 
 
-def write_down(markers: Markers, kind: ListKind, folder: Path, listing: Mapping[str, str]) -> None:
-    markers.forget(folder.name, kind)
-    markers.mark_all(folder.name, kind, listing.values())
+def write_down(markers: Markers, kind: ListKind, name: str, listing: Mapping[str, str]) -> None:
+    markers.forget(name, kind)
+    markers.mark_all(name, kind, listing.values())
 
 
-def unfinished_deletion(markers: Markers, kind: ListKind, folder: Path, names: Iterable[str]) -> tuple[str, ...]:
+def unfinished_deletion(keys: Collection[str], folder: Path, names: Iterable[str]) -> tuple[str, ...]:
     """Those of `names` that are listed. Nothing while all that is listed is there: that is decided afresh."""
-    if not (keys := markers.keys(folder.name, kind)):
+    if not keys:
         return ()
     listed = tuple(name for name, key in listing_of(folder, names).items() if key in keys)
     return listed if len(listed) < len(keys) else ()

@@ -39,7 +39,7 @@ def is_known_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
 def prove_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
     if is_known_finite(checkpoint, markers):
         return True
-    before, as_copied = checkpoint.fingerprint(), files_key(checkpoint.path, checkpoint.files)
+    before, as_copied = checkpoint.fingerprint(), files_key(checkpoint.folder, checkpoint.files)
     if problem := checkpoint.why_diverged():
         log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
     markers.forget(checkpoint.name, "finite", "diverged")

@@ -5,6 +5,7 @@ from typing import Any
 
 from regraft.errors import InputError, LaterFormatError
 from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.layouts.places import trainers_folder
 from regraft.storage import json_bytes, read_json, refuse_later_format, replace_file
 
 RUN_FILE = "regraft-run.json"
@@ -14,7 +15,7 @@ FORMAT_VERSION = 1  # Of both.
 
 def read_run_settings(root: Path) -> dict[str, Any]:
     """Empty if no run was started here."""
-    return _read(root / RUN_FILE, "regraft run")
+    return _read(trainers_folder(root) / RUN_FILE, "regraft run")
 
 
 def write_run_settings(root: Path, settings: dict[str, Any]) -> None:
@@ -24,7 +25,8 @@ def write_run_settings(root: Path, settings: dict[str, Any]) -> None:
 
 def read_merge_settings(root: Path) -> dict[str, Any]:
     """Only `model` and `graft`: consent to delete, redo or release is given anew each time."""
-    return {key: value for key, value in _read(root / MERGE_FILE, "regraft merge").items() if key in ("model", "graft")}
+    settings = _read(root / MERGE_FILE, "regraft merge") or _read(trainers_folder(root) / MERGE_FILE, "regraft merge")
+    return {key: value for key, value in settings.items() if key in ("model", "graft")}
 
 
 def write_merge_settings(root: Path, model: ModelSettings, graft: GraftSettings) -> None:

@@ -1,5 +1,6 @@
 """Each checkpoint under ROOT, with its facts and its state."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ from regraft.graft.manifest import Manifest
 from regraft.graft.undo.record import record_folder
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
-from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.layouts.unreadable import UnreadableCheckpoint
 from regraft.rundir.classify import State, Verdict, classify
 from regraft.rundir.facts import Facts, read_facts
@@ -45,7 +45,7 @@ class CheckpointStatus(Verdict):
 
     @property
     def graft(self) -> Path:
-        return self.checkpoint.path / GRAFT_FOLDER
+        return self.checkpoint.graft
 
     @property
     def weights_key(self) -> str | None:
@@ -60,7 +60,7 @@ class CheckpointStatus(Verdict):
         """The folder of its undo record, once that is what stands for its weights."""
         graft = self.facts.graft
         is_in_force = self.state is State.FINAL and graft.record and not graft.record_flaw
-        return record_folder(self.checkpoint.path, graft.manifest) if graft.manifest and is_in_force else None
+        return record_folder(self.graft, graft.manifest) if graft.manifest and is_in_force else None
 
 
 def scan(root: Path, spec: GraftSpec | None) -> list[CheckpointStatus]:
@@ -71,11 +71,13 @@ def scan(root: Path, spec: GraftSpec | None) -> list[CheckpointStatus]:
     for checkpoint in checkpoints:
         has_successor = checkpoint.step is not None and checkpoint.step < last_step
         try:
-            statuses.append(scan_one(checkpoint, markers, spec, has_successor=has_successor))
+            status = scan_one(checkpoint, markers, spec, has_successor=has_successor)
+            statuses += [status] if status.facts.graft.exists or os.path.lexists(checkpoint.path) else []
         except OSError as error:
             if not isinstance(error, FileNotFoundError):  # Else it was removed while we looked.
                 facts = Facts("", unreadable=str(explained(error, checkpoint.path)))
                 stand_in = UnreadableCheckpoint(checkpoint.path, checkpoint.step)
+                stand_in.name, stand_in.root, stand_in.graft = checkpoint.name, root, checkpoint.graft
                 statuses.append(CheckpointStatus(**vars(classify(facts, spec)), checkpoint=stand_in, facts=facts))
     return statuses
 

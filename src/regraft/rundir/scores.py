@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from regraft.graft.manifest import Manifest
 from regraft.keys import literal_key
-from regraft.layouts.model_files import GRAFT_FOLDER, LOG_FILE
+from regraft.layouts.model_files import LOG_FILE
+from regraft.layouts.places import graft_of
 from regraft.storage import replace_file
 
 BEST = "best"
@@ -92,9 +93,8 @@ def forget_scores(root: Path, name: str) -> None:
         (root / BEST).unlink()
 
 
-def graft_path(name: str) -> Path:
-    """From ROOT."""
-    return Path(TUNED) if name == TUNED else Path(name, GRAFT_FOLDER)
+def graft_path(root: Path, name: str) -> Path:
+    return root / TUNED if name == TUNED else graft_of(root, name)
 
 
 def reference_name(role: str) -> str:
@@ -122,7 +122,7 @@ def best_of(all_scores: Mapping[str, Scores]) -> str | None:
 def linked_best(root: Path) -> str | None:
     """The name of the model that our link leads to."""
     target = (root / BEST).readlink() if (root / BEST).is_symlink() else Path()
-    return target.parts[0] if target.parts and target == graft_path(target.parts[0]) else None
+    return target.parts[0] if target.parts and root / target == graft_path(root, target.parts[0]) else None
 
 
 def has_users_best(root: Path) -> bool:
@@ -138,7 +138,7 @@ def link_best(root: Path, name: str | None) -> None:
         link.unlink(missing_ok=True)
         return
     with suppress(PermissionError):  # Not every file system has symlinks.
-        draft.symlink_to(graft_path(name))
+        draft.symlink_to(graft_path(root, name).relative_to(root))
         draft.replace(link)
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from regraft.errors import BusyError, RegraftError
 from regraft.graft.manifest import read_manifest
-from regraft.graft.undo.record import discard, record_folder, records_in, superseded
+from regraft.graft.undo.record import discard, record_folder, records_of, superseded
 from regraft.layouts.discovery import find_checkpoints
-from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.markers import lock_in
 from regraft.storage import has_staging_files, owning, remove_dead_drafts
 
@@ -19,18 +18,18 @@ def remove_stale_staging_files(root: Path) -> None:
     remove_dead_drafts(root)
     remove_dead_drafts(root / ".regraft", below=True)
     for checkpoint in find_checkpoints(root):
-        graft = checkpoint.path / GRAFT_FOLDER
-        if has_staging_files(graft) or _superseded(checkpoint.path):
+        graft = checkpoint.graft
+        if has_staging_files(graft) or _superseded(graft):
             with suppress(BusyError, FileNotFoundError), lock_in(root, checkpoint.name, checkpoint.name), owning(graft):
-                for record in _superseded(checkpoint.path):
+                for record in _superseded(graft):
                     discard(record)
                 log.info("%s: removed what an interrupted run left", checkpoint.name)
 
 
-def _superseded(checkpoint: Path) -> list[Path]:
+def _superseded(graft: Path) -> list[Path]:
     """Of an interrupted `--redo-final`: the one of two records that the graft in place does not use."""
     with suppress(RegraftError, KeyError, OSError):
-        if len(records := records_in(checkpoint)) > 1:
-            manifest = read_manifest(checkpoint / GRAFT_FOLDER)
-            return superseded(checkpoint, manifest) if record_folder(checkpoint, manifest) in records else []
+        if len(records := records_of(graft)) > 1:
+            manifest = read_manifest(graft)
+            return superseded(graft, manifest) if record_folder(graft, manifest) in records else []
     return []

@@ -77,7 +77,7 @@ class Uploads:
     def backed_up(self, checkpoint: Checkpoint) -> Receipt | None:
         if self._markers.keys(checkpoint.name, "backed-up"):
             with suppress(FileNotFoundError):
-                key = files_key(checkpoint.path, checkpoint.files)
+                key = files_key(checkpoint.folder, checkpoint.files)
                 return self._receipt(checkpoint.name, "backed-up", f"{self._wish('backing-up')}-{key}")
         return None
 

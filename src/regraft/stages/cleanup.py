@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from regraft.formatting import size_text
+from regraft.layouts.places import bytes_of_run
 from regraft.process.pool import Progress
 from regraft.publish.receipts import audit_receipts, has_receipts
 from regraft.retention.delete import clean_one
@@ -13,7 +14,6 @@ from regraft.retention.policy import Decision
 from regraft.retention.settings import RetentionSettings
 from regraft.stages.context import RunContext
 from regraft.stages.stage import Action, Done, Snapshot, Stage
-from regraft.storage import tree_bytes
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,8 @@ class CleanUp(Stage):
         assert context.retention
         if not context.retention.allow_unpublished and has_receipts(context.root):
             context.pool.call("the copies", partial(audit_receipts, context.root))
-        folder, spec = context.root / action.name, context.read_spec()
-        freed = context.pool.call(
-            action.name, partial(clean_one, folder, spec, context.retention, context.residual_source)
-        )
+        call = partial(clean_one, context.root, action.name, context.read_spec(), context.retention)
+        freed = context.pool.call(action.name, partial(call, context.residual_source))
         return None if freed is None else Done(freed=freed)
 
     def waits_for(self, earlier: Stage, context: RunContext) -> bool:
@@ -63,6 +61,6 @@ class CleanUp(Stage):
         if retention is None:
             if freed := plan_for(root, [*snapshot.checkpoints.values()], snapshot.spec, RetentionSettings()).freed:
                 log.info("nothing was deleted. `regraft clean` or --cleanup would free %s", size_text(freed))
-        elif retention.disk_budget and (used := tree_bytes(root)) > retention.disk_budget:
+        elif retention.disk_budget and (used := bytes_of_run(root)) > retention.disk_budget:
             budget = size_text(retention.disk_budget)
             log.warning("%s holds %s, over its budget of %s. `regraft status` says why", root, size_text(used), budget)

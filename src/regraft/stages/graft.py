@@ -75,14 +75,14 @@ class Graft(Stage):
         status, source, pool = action.status, context.residual_source, context.pool
         assert status
         assert source
-        if not status.checkpoint.path.exists():
+        if not (status.checkpoint.path.exists() or grafting.has_no_source(status)):
             raise vanished(status)
         if pool.beside_trainer.is_set() and (room := room_in(context, True)) < action.writes + action.spares:
             raise TransientError(f"{status.checkpoint.path}: {why_no_room(action, room)}. Free some space.")
         if reason := status.outdated or status.detail:
             log.info("%s is grafted again: %s", status.name, reason)
         checkpoint, started = status.checkpoint.reload(), time.monotonic()
-        call = partial(grafting.graft_in_place, checkpoint, source, context.graft, context.redo, context.evaluator)
+        call = partial(grafting.make_graft, checkpoint, source, context.graft, context.redo, context.evaluator)
         if (manifest := pool.call(status.name, call, progress, nodes=context.nodes)) is None:
             return None
         seconds = time.monotonic() - started

@@ -17,11 +17,10 @@ from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import ResidualSource, Source
-from regraft.graft.undo.cleaned import find_cleaned, no_record
+from regraft.graft.undo.cleaned import find_cleaned, graft_in, no_record
 from regraft.graft.undo.record import discard, graft_hash, record_folder, superseded
 from regraft.graft.verify import check_as_served, verify_unedited
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.rundir.classify import State
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers, lock_in
@@ -38,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def has_no_source(status: CheckpointStatus) -> bool:
-    return status.state in (State.FINAL, State.DAMAGED)
+    return status.state in (State.FINAL, State.DAMAGED) or status.facts.was_cleaned_in_place
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,12 @@ class Redo:
     final: bool = False
 
     def wants(self, status: CheckpointStatus) -> bool:
-        if has_no_source(status):
+        if status.state in (State.FINAL, State.DAMAGED):
             return self.final and bool(status.outdated or (self.done and status.state is State.FINAL))
         return status.state is State.PENDING or (self.done and status.state in (State.GRAFTED, State.FAILED))
 
 
-def graft_in_place(
+def make_graft(
     checkpoint: Checkpoint,
     residual_source: ResidualSource,
     settings: GraftSettings,
@@ -62,10 +61,12 @@ def graft_in_place(
     evaluator: Evaluator | None,
     progress: Progress | None,
 ) -> Manifest | None:
-    """Graft into the checkpoint's own folder. None if it turns out not to need it."""
-    folder, root = checkpoint.path, checkpoint.path.parent
+    """None if the checkpoint turns out not to need it."""
+    folder, root = checkpoint.path, checkpoint.root
     with explaining_os_errors(folder), lock_in(root, checkpoint.name, folder):
-        with owning(folder / GRAFT_FOLDER):  # Puts back an older graft, if a writer was killed in mid-swap.
+        if folder.is_file():
+            checkpoint.graft.parent.mkdir(exist_ok=True)
+        with owning(checkpoint.graft):  # Puts back an older graft, if a writer was killed in mid-swap.
             markers, spec = Markers(root, checkpoint.name), GraftSpec(residual_source.records(), settings.options())
             status = scan_one(checkpoint.reload(), markers, spec)
         if not redo.wants(status):
@@ -91,14 +92,16 @@ def graft_in_place(
         else:
             markers.forget(checkpoint.name, "cleaned", "deleting", "earned", "left")
         with owning(status.graft):
-            for older in superseded(folder, manifest):
+            for older in superseded(status.graft, manifest):
                 discard(older)
         return manifest
 
 
 def _cleaned(status: CheckpointStatus, residual_source: ResidualSource) -> Source:
-    if (cleaned := find_cleaned(str(status.checkpoint.path), status.graft, None)) is None:
-        raise no_record(status.checkpoint.path)
+    place = status.checkpoint.path
+    graft = graft_in(place) if status.facts.was_cleaned_in_place else status.graft
+    if (cleaned := find_cleaned(str(place), graft, None)) is None:
+        raise no_record(place if graft == graft_in(place) else graft)
     return replace(cleaned, given=residual_source.pinned())
 
 
@@ -131,7 +134,7 @@ def _record_and_make_way(plan: Plan, status: CheckpointStatus, new: Path, manife
 
     verify_unedited(new)
     check_against_source(new, manifest, plan)
-    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(status.checkpoint.path, manifest)
+    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(status.graft, manifest)
     if folder.is_dir():  # The weights have not changed, or an interrupted run got this far.
         recording.prove(folder)
     else:
@@ -167,7 +170,7 @@ def _make_way(status: CheckpointStatus, new: Path, manifest: Manifest) -> None:
 
 def read_back(root: Path, name: str, progress: Progress | None = None) -> None:
     """A graft that fails is marked, and so is made again."""
-    graft = root / graft_path(name)
+    graft = graft_path(root, name)
     with explaining_os_errors(graft), lock_in(root, name, root / name, wait=True):
         markers = Markers(root, name)
         if markers.keys(name, "pruned") and not (graft / MANIFEST).exists():
@@ -184,10 +187,10 @@ def read_back(root: Path, name: str, progress: Progress | None = None) -> None:
 def drop_caches(checkpoint: Checkpoint, residual_source: ResidualSource) -> None:
     for folder in (
         checkpoint.path,
-        checkpoint.path / GRAFT_FOLDER,
+        checkpoint.graft,
         *(each.folder for each in residual_source.by_role().values()),
     ):
         with suppress(OSError):
-            for path in folder.iterdir():
-                if path.suffix in (".safetensors", ".bin"):
+            for path in (folder, *folder.glob("*")):
+                if path.suffix in (".safetensors", ".bin", ".ckpt"):
                     drop_from_cache(path)

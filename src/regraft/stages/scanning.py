@@ -8,12 +8,15 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 from regraft.errors import TransientError, explaining_os_errors
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import newest_complete
+from regraft.layouts.places import bytes_of_run, trainers_folder
 from regraft.rundir.claim import was_set_aside
 from regraft.rundir.classify import State
+from regraft.rundir.entering import SavesBelowError, only_run_below, what_else_is_in
 from regraft.rundir.markers import WATCH_LOCK, Markers, lock_in
 from regraft.rundir.scan import scan, scan_one
 from regraft.rundir.tuned import scan_tuned
@@ -21,7 +24,7 @@ from regraft.stages.context import RunContext
 from regraft.stages.graph import Graph
 from regraft.stages.other_trainer import may_be_running, rotation_warning, sign_of_life
 from regraft.stages.stage import Snapshot, Stage
-from regraft.storage import free_bytes, tree_bytes
+from regraft.storage import free_bytes
 
 _SECONDS_A_CHECKPOINT = 0.02  # Between scans of all, which then take about 3% of the time.
 _ROOT_SECONDS = 0.1  # Between looks for a ROOT that is not there yet.
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 def room_in(context: RunContext, beside_trainer: bool) -> int:
     """On the disk and, beside a trainer, within the budget."""
     budget = context.retention.disk_budget if context.retention and beside_trainer else None
-    return min(free_bytes(context.root), budget - tree_bytes(context.root)) if budget else free_bytes(context.root)
+    return min(free_bytes(context.root), budget - bytes_of_run(context.root)) if budget else free_bytes(context.root)
 
 
 def uploads_left(context: RunContext, stages: Sequence[Stage]) -> list[str]:
@@ -58,6 +61,7 @@ class Scanner(ExitStack):
         self._scanned, self._last_news = -math.inf, time.monotonic()
         self._outline: object = None
         self._said: set[str] = set()
+        self._folders, self._has_lock = set[Path](), False  # The folders of the run that have been seen.
 
     def look(self, changed: Collection[str] = (), *, whole: bool = False) -> Snapshot:
         is_training = self._is_training()  # Before the scan, which must see the trainer's last save.
@@ -65,6 +69,8 @@ class Scanner(ExitStack):
             if whole or time.monotonic() >= self._scanned + self._gap or not self._read_again(changed):
                 self._read_all()
             needs = self._trainer_needs(is_training)
+            if len({each.stat().st_dev for each in self._folders}) > 1:  # Grafts take none of its room.
+                needs = min(needs, 1)
             room = room_in(self._context, bool(needs))
         yielding = self._context.pool.beside_trainer
         (yielding.set if needs else yielding.clear)()
@@ -90,7 +96,7 @@ class Scanner(ExitStack):
         if not self._watches or time.monotonic() < self._idle_at:
             return False
         root, limit, newest = self._context.root, self._context.merge.idle_limit_seconds, _newest(self._snapshot)
-        if not (newest and newest.is_end_of_run) and (sign := sign_of_life(root)):
+        if not (newest and newest.is_end_of_run) and (sign := sign_of_life(trainers_folder(root))):
             self.say_once(f"nothing new for {limit:g} s, but the trainer is alive ({sign}), so the watch goes on")
             self.note_news()
             return False
@@ -132,10 +138,11 @@ class Scanner(ExitStack):
 
     def _read_all(self) -> None:
         context, root, before = self._context, self._context.root, self._snapshot
-        if root.is_dir():
-            self._begin()
-        elif self._has_begun:
-            raise TransientError(f"{root}: is no longer there. Is its disk still mounted?")
+        source = trainers_folder(root)
+        if gone_folder := next((each for each in self._folders if not each.is_dir()), None):
+            raise TransientError(f"{gone_folder}: is no longer there. Is its disk still mounted?")
+        self._folders = {each for each in (root, source) if each.is_dir()}
+        self._begin(source)
         spec = context.read_spec()
         checkpoints = {status.name: status for status in scan(root, spec)}
         tuned = scan_tuned(root, [*checkpoints.values()], spec)
@@ -148,9 +155,9 @@ class Scanner(ExitStack):
         vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
         snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
-        self._snapshot = replace(
-            snapshot, found=found, is_short_of_last_step=bool(newest and newest.is_end_of_run is False)
-        )
+        has_ended = newest.is_end_of_run if newest else None
+        others = what_else_is_in(source, has_checkpoints=bool(checkpoints), has_ended=bool(has_ended))
+        self._snapshot = replace(snapshot, found=found, is_short_of_last_step=has_ended is False, passed_over=others)
         self._scanned = time.monotonic()
         outline = [
             (name, status.checkpoint.last_change if status.state is State.INCOMPLETE else status.fingerprint)
@@ -159,17 +166,23 @@ class Scanner(ExitStack):
         if outline != self._outline:
             self._outline, self._last_news = outline, self._scanned
         if self._watches and not checkpoints:
-            what = f"a checkpoint in {root}" if self._has_begun else f"{root}, which is not there"
+            if below := only_run_below(source):
+                raise SavesBelowError(f"{source}: its checkpoints are in {below}. Watch that folder.")
+            if others:
+                self.say_once(others, level=logging.WARNING)
+            what = f"a checkpoint in {source}" if source in self._folders else f"{source}, which is not there"
             limit = context.merge.idle_limit_seconds
             self.say_once(f"waiting for {what}" + (f", for up to {limit:g} s" if limit else ""))
 
-    def _begin(self) -> None:
-        if self._has_begun:
-            return
-        root = self._context.root
-        if self._context.residual_source:  # A loop that prunes its own checkpoints looks for this lock.
+    def _begin(self, source: Path) -> None:
+        # A loop that prunes its own checkpoints looks for this lock. With --out, only such a loop's ROOT gets it.
+        is_ours = source == self._context.root or (source / ".regraft").is_dir()
+        if self._context.residual_source and source in self._folders and is_ours and not self._has_lock:
+            self._has_lock = True
             with suppress(OSError):
-                self.enter_context(lock_in(root, WATCH_LOCK + uuid.uuid4().hex, root))
+                self.enter_context(lock_in(source, WATCH_LOCK + uuid.uuid4().hex, source))
+        if self._has_begun or not self._folders:
+            return
         for stage in self._graph:
             stage.begin(self._context)
         self._has_begun = True

@@ -2,10 +2,12 @@
 
 from pydantic import Field
 
-from regraft.settings import Settings
+from regraft.settings import LocalPath, Settings
 
 
 class MergeSettings(Settings):
+    out: LocalPath | None = None
+    """Keep grafts, undo records and `best` in this folder, not in the trainer's. It then stands for ROOT."""
     poll_seconds: float = Field(60, gt=0)
     """How often a watch looks for new checkpoints."""
     idle_limit_seconds: float = Field(1200, ge=0)

@@ -1,5 +1,6 @@
 """What a stage is, what it is asked about, and what it answers."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from regraft.errors import BusyError, InputError, RegraftError, StoppedError, explaining_os_errors
+from regraft.layouts.places import trainers_folder
 from regraft.process.pool import Progress
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.scan import CheckpointStatus
@@ -35,6 +37,7 @@ class Snapshot:
     is_short_of_last_step: bool = False  # The newest checkpoint says that more steps were to come.
     room: int = 0
     tuned: TunedStatus | None = None
+    passed_over: str | None = None  # Models in ROOT that are none of its checkpoints, and how to graft them.
 
     @property
     def models(self) -> Iterator[CheckpointStatus]:
@@ -152,7 +155,8 @@ def attempt(context: RunContext, action: Action, progress: Progress) -> Done | N
         raise
     except RegraftError:
         with explaining_os_errors(context.root):
-            if action.status and action.name not in {path.name for path in context.root.iterdir()}:
+            there = {*os.listdir(trainers_folder(context.root)), *os.listdir(context.root)}
+            if action.status and there.isdisjoint((action.name, action.status.checkpoint.path.name)):
                 raise vanished(action.status) from None
         context.read_spec()
         raise

@@ -47,7 +47,7 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
         error = UnfinishedError(f"{root}: {'; '.join(unfinished)}. Run the same command again later.")
     elif not snapshot.checkpoints and mode in ("once", "tune"):
         advice = "Check the path, or wait for some with --watch." if mode == "once" else "Check the path."
-        error = InputError(f"{root}: holds no checkpoint, such as checkpoint-100. {advice}")
+        error = InputError(f"{root}: holds no checkpoint, such as checkpoint-100. {snapshot.passed_over or advice}")
     return Conclusion(summary, warnings, error)
 
 
@@ -137,6 +137,8 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
             yield f"{status.name} is legacy: {status.detail}"
         elif status.state is State.FINAL and status.detail and not _problem(status, snapshot):
             yield f"{status.name}: {status.detail}"
+    if snapshot.passed_over and context.mode != "training" and (statuses or context.mode == "scheduled"):
+        yield snapshot.passed_over
     if context.mode == "watch" and not statuses:
         yield f"no checkpoint appeared in {context.root}. Is it the trainer's folder?"
 

@@ -54,7 +54,7 @@ def tune(
         else:
             log.warning("with no base model, the domain scale stays 1. Add --base B to search over it too")
         log.info("tuning over %s", few(sound, 10))
-        sources = {name: locate_checkpoint(root / name, inputs) for name in sound}
+        sources = {each.name: locate_checkpoint(each.graft, inputs, each.graft) for each in held if each.name in sound}
         search = _Search(evaluator, settings, replace(spec.options, search=None), sources)
         plain = Mix((newest[0],), search.options.domain_scale, search.options.scale)
         trials = search.run(Space(plain, groups, has_base=inputs.base is not None), progress)
@@ -95,7 +95,7 @@ def _hold(
 def _is_finite(status: CheckpointStatus) -> bool:
     """A graft has shown that of its source."""
     checkpoint = status.checkpoint
-    if status.state is not State.PENDING or prove_finite(checkpoint, Markers(checkpoint.path.parent, status.name)):
+    if status.state is not State.PENDING or prove_finite(checkpoint, Markers(checkpoint.root, status.name)):
         return True
     log.warning("%s is left out of the search: it holds NaN or infinity", status.name)
     return False

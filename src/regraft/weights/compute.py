@@ -4,7 +4,7 @@ import math
 import mmap
 
 from regraft.errors import InputError
-from regraft.weights.recipe import Kernel, OutputTensor, Span
+from regraft.weights.recipe import Kernel, Observer, OutputTensor, Span
 from regraft.weights.samples import values
 
 CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
@@ -36,9 +36,16 @@ def scratch(size: int) -> memoryview:
 class Computer:
     """One for each thread."""
 
-    def __init__(self, kernel: Kernel, *, refuse_non_finite: bool = True, chunk_values: int = CHUNK_VALUES) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        observer: Observer | None = None,
+        *,
+        refuse_non_finite: bool = True,
+        chunk_values: int = CHUNK_VALUES,
+    ) -> None:
         self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
-        self._chunk_values = chunk_values
+        self._chunk_values, self._observer = chunk_values, observer
         self._buffer = scratch(_INPUT_BYTES * chunk_values)
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
@@ -62,6 +69,8 @@ class Computer:
             inputs.append(free[: count * source.dtype.size])
             source.read_into(first, inputs[-1])
             free = free[padded * source.dtype.size :]
+        if self._observer:
+            self._observer(tensor, span, first, inputs)
         if not self._kernel(span, inputs, tensor.dtype, out) and self._refuse_non_finite:
             raise _not_finite(tensor, span, first, count)
 

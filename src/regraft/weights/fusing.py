@@ -11,7 +11,7 @@ from regraft.weights.views import joined
 _MOST_JOINED = 1024  # So that tensors which are made as they are asked for are not all held at once.
 
 
-def fused(tensors: Iterable[OutputTensor]) -> Iterator[OutputTensor]:
+def fused(tensors: Iterable[OutputTensor], *, with_members: bool = False) -> Iterator[OutputTensor]:
     """The same bytes, end to end."""
     for kind, group in groupby(tensors, _kind):
         if kind is None:
@@ -20,7 +20,8 @@ def fused(tensors: Iterable[OutputTensor]) -> Iterator[OutputTensor]:
         while members := list(islice(group, _MOST_JOINED)):
             inputs = tuple(map(_end_to_end, zip(*[each.spans[0].inputs for each in members], strict=True)))
             first, count = members[0].spans[0], inputs[0].count
-            yield members[0]._replace(shape=(count,), spans=(first._replace(stop=count, inputs=inputs),))
+            spans = (first._replace(stop=count, inputs=inputs),)
+            yield members[0]._replace(shape=(count,), spans=spans, members=tuple(members) if with_members else ())
 
 
 def _kind(tensor: OutputTensor) -> object:

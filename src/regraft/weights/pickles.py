@@ -30,6 +30,7 @@ _PLAIN_BUILTINS = (
     "slice",
     "getattr",
 )
+_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     f"{kind}Storage": BY_NAME[name]
@@ -119,7 +120,9 @@ class _Unpickler(pickle.Unpickler):
                 _Layout(storage, dtype, offset, shape, strides)
             ),
             # A tensor with attributes. `rebuild` can only be something from this list.
-            "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, arguments, _state: rebuild(*arguments),
+            "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, arguments, state: _with_state(
+                rebuild(*arguments), state
+            ),
             "torch.Tensor": lambda: None,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
@@ -138,6 +141,14 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> _Storage:
         _, dtype, key, _, count, *_ = saved
         return self.storages.setdefault(key, _Storage(key, dtype, count * dtype.size))
+
+
+def _with_state(rebuilt: Any, state: Any) -> Any:
+    """A subclass such as DTensor keeps its values among its attributes, which may be in slots."""
+    if isinstance(rebuilt, Inert):
+        parts = state if isinstance(state, tuple) else (state,)
+        rebuilt.state = {key: value for part in parts for key, value in (part or {}).items()}
+    return rebuilt
 
 
 def _describes_data(module: str, name: str) -> bool:
@@ -237,6 +248,8 @@ def _read_legacy(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[
 def _with_tensors(content: Any, file: SourceFile, extents: _Extents, seen: dict[int, Any]) -> Any:
     if isinstance(content, _Layout):
         return _tensor(content, file, *extents[content.storage.key])
+    if isinstance(content, Inert) and content.name == _SUBCLASS and isinstance(content.state, dict):
+        content.state.update(_with_tensors(content.state, file, extents, seen))
     if not isinstance(content, dict | list):
         return content
     # A pickle can name one dict many times; visiting each once keeps the work in proportion to the file.

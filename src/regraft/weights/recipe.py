@@ -1,6 +1,6 @@
 """What an output tensor is made of. Plans produce these; a kernel carries them out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -63,6 +63,7 @@ class OutputTensor(NamedTuple):
     dtype: DType
     shape: Shape
     spans: tuple[Span, ...]  # End to end, from the first value to the last.
+    members: tuple["OutputTensor", ...] = ()  # If it is several small ones, joined.
 
     @property
     def size(self) -> int:
@@ -74,6 +75,10 @@ def verbatim(name: str, tensor: Tensor) -> OutputTensor:
     return OutputTensor(
         name, _AS_INTEGERS[tensor.dtype.name], tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
     )
+
+
+# Shown the inputs' raw values from a flat index on, as they are read.
+Observer = Callable[[OutputTensor, Span, int, Sequence[memoryview]], None]
 
 
 class Kernel(Protocol):

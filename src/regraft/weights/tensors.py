@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -13,37 +14,64 @@ from regraft.weights.dtypes import DType
 Shape = tuple[int, ...]
 
 
+_kept_open: set[int] = set()
+
+
 class SourceFile:
-    """A file that stays open while its tensors are in use, so that all of them come from one version of it."""
+    """A file whose tensors all come from one version of it.
+
+    It stays open while they are in use. Past a quarter of the limit on open files, it is opened for each read instead.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        self.size = os.fstat(self.descriptor).st_size
+        self.path, descriptor = path, os.open(path, os.O_RDONLY)
+        self._version = _version_of(descriptor)
+        self.size, self._descriptor = self._version[0], None
         self._uncached: UncachedReader | None = None
+        if len(_kept_open) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+            _kept_open.add(descriptor)
+            weakref.finalize(self, _close, descriptor)
+            self._descriptor = descriptor
+        else:
+            os.close(descriptor)
 
     def read_once(self) -> None:
         """Says that the file will be streamed a single time, so that caching it would only push out what is reused."""
-        self._uncached = UncachedReader.unless_cached(self.descriptor, self.size)
+        if self._descriptor is not None:
+            self._uncached = UncachedReader.unless_cached(self._descriptor, self.size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if self._uncached and self._uncached.read_into(offset, buffer):
             return
-        while buffer:
-            try:
-                got = os.preadv(self.descriptor, [buffer], offset)
-            except OSError as error:
-                error.filename = str(self.path)
-                raise
-            if not got:
-                raise TransientError(f"{self.path}: shrank while it was read. Is something still writing it?")
-            buffer, offset = buffer[got:], offset + got
+        descriptor = os.open(self.path, os.O_RDONLY) if self._descriptor is None else self._descriptor
+        try:
+            if self._descriptor is None and _version_of(descriptor) != self._version:
+                raise TransientError(f"{self.path}: changed while it was read. Is something still writing it?")
+            while buffer:
+                if not (got := os.preadv(descriptor, [buffer], offset)):
+                    raise TransientError(f"{self.path}: shrank while it was read. Is something still writing it?")
+                buffer, offset = buffer[got:], offset + got
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
 
     def read(self, offset: int, size: int) -> bytearray:
         content = bytearray(size)
         self.read_into(offset, memoryview(content))
         return content
+
+
+def _version_of(descriptor: int) -> tuple[int, int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _close(descriptor: int) -> None:
+    _kept_open.discard(descriptor)
+    os.close(descriptor)
 
 
 class Tensor(ABC):

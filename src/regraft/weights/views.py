@@ -95,6 +95,46 @@ def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
     return StridedView(source, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
+def unstacked(tensor: Tensor) -> list[Tensor]:
+    size = tensor.count // tensor.shape[0]
+    return [part_of(tensor, index * size, tensor.shape[1:]) for index in range(tensor.shape[0])]
+
+
+def query_key_value(fused: Tensor, heads: int, groups: int) -> list[Tensor]:
+    """Each group of heads has its queries, then its key, then its value."""
+    head, queries, width = fused.count // (heads + 2 * groups), heads // groups, fused.shape[1]
+    if fused.shape[0] % (heads + 2 * groups):
+        raise ValueError("its rows are not those of whole heads")
+    places = ((0, queries), (queries, 1), (queries + 1, 1))
+    rows = (StridedView(fused, at * head, (groups, count * head), ((queries + 2) * head, 1)) for at, count in places)
+    return [part_of(each, 0, (each.count // width, width)) for each in rows]
+
+
+class Unshuffled(Tensor):
+    """Of each `rows` rows of a matrix, first the even ones and then the odd ones."""
+
+    def __init__(self, source: Tensor, rows: int) -> None:
+        super().__init__(source.dtype, source.shape, source.origin)
+        if rows % 2 or source.shape[0] % rows:
+            raise ValueError("its rows are not those of whole heads")
+        self._source, self._rows, self._width = source, rows, source.shape[1]
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        """One read takes in the rows between those that are wanted, which is faster than a read for each."""
+        size, half = self.dtype.size, self._rows // 2
+        row_bytes = self._width * size
+        while buffer:
+            row, column = divmod(start, self._width)
+            head, (parity, within) = row // self._rows, divmod(row % self._rows, half)
+            count = min(half - within, -(-(column * size + len(buffer)) // row_bytes))
+            first = head * self._rows + 2 * within + parity
+            both = memoryview(self._source.read(first * self._width, (2 * count - 1) * self._width))
+            for index in range(count):
+                piece = both[2 * index * row_bytes + column * size : (2 * index + 1) * row_bytes][: len(buffer)]
+                buffer[: len(piece)] = piece
+                buffer, start, column = buffer[len(piece) :], start + len(piece) // size, 0
+
+
 def place_in(view: Tensor, tensors: Container[Tensor]) -> tuple[Tensor, int] | None:
     """The one of `tensors` in which the view's values lie end to end, and the flat index of the first."""
     start, count = 0, view.count

@@ -12,23 +12,29 @@ from regraft.weights.compute import Computer
 from regraft.weights.direct import open_blocks
 from regraft.weights.fusing import fused
 from regraft.weights.header import encode_header
-from regraft.weights.recipe import Kernel, OutputTensor
+from regraft.weights.recipe import OutputTensor
 
 SHARD_BYTES = 5_000_000_000
 
 
 def write_weights(
-    folder: Path, tensors: Sequence[OutputTensor], metadata: Mapping[str, str], kernel: Kernel, advance: Advance
+    folder: Path,
+    tensors: Sequence[OutputTensor],
+    metadata: Mapping[str, str],
+    new_computer: Callable[[], Computer],
+    advance: Advance,
 ) -> dict[str, FileRecord]:
     """Write and sync `model.safetensors`, or shards and their index, under transformers' names."""
     shards = _split(tensors)
     if len(shards) == 1:
-        return {"model.safetensors": _write_file(folder / "model.safetensors", tensors, metadata, kernel, advance)}
+        return {
+            "model.safetensors": _write_file(folder / "model.safetensors", tensors, metadata, new_computer, advance)
+        }
     records = {}
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        records[name] = _write_file(folder / name, shard, metadata, kernel, advance)
+        records[name] = _write_file(folder / name, shard, metadata, new_computer, advance)
         weight_map |= {tensor.name: name for tensor in shard}
     index = json_bytes({"metadata": {"total_size": sum(tensor.size for tensor in tensors)}, "weight_map": weight_map})
     write_synced(folder / "model.safetensors.index.json", index)
@@ -49,15 +55,22 @@ def _split(tensors: Sequence[OutputTensor]) -> list[list[OutputTensor]]:
 
 
 def _write_file(
-    path: Path, tensors: Sequence[OutputTensor], metadata: Mapping[str, str], kernel: Kernel, advance: Advance
+    path: Path,
+    tensors: Sequence[OutputTensor],
+    metadata: Mapping[str, str],
+    new_computer: Callable[[], Computer],
+    advance: Advance,
 ) -> FileRecord:
     # Widest dtype first: every value is then aligned, and none straddles two blocks.
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
     header = encode_header([(tensor.name, tensor.dtype, tensor.shape) for tensor in ordered], metadata)
-    size, fill = len(header) + sum(tensor.size for tensor in ordered), filler(header, list(fused(ordered)))
+    size, fill = (
+        len(header) + sum(tensor.size for tensor in ordered),
+        filler(header, list(fused(ordered, with_members=True))),
+    )
 
     def new_worker() -> BlockWork:
-        computer = Computer(kernel)
+        computer = new_computer()
 
         def write_block(offset: int, block: memoryview) -> None:
             try:

@@ -7,8 +7,8 @@ from pathlib import Path
 from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Name, ResidualSource, Source
-from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_in
-from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_of
+from regraft.layouts.places import checkpoint_of, graft_inside, is_apart
 from regraft.layouts.registry import fingerprint, has_whole_weights
 from regraft.storage import hidden_sibling
 from regraft.weights.index import WEIGHT_FILES, Weights, find_entry_file
@@ -46,45 +46,56 @@ class Cleaned(Source):
         )
 
 
-def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None) -> Source:
-    """Its own files while it has them, and after clean-up its undo record. The residual may have been its graft's."""
-    source = Source.locate(name)
-    graft = graft_in(source.folder)
-    if not (graft.is_dir() or records_in(source.folder)) or is_intact(source.folder):
-        return source
-    if cleaned := find_cleaned(source.location, graft, None):
-        return replace(cleaned, given=residual_source.pinned() if residual_source else {})
-    if _manifest_of(graft):
-        raise no_record(source.folder)
-    return source
+def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None, graft: Path | None = None) -> Source:
+    """Its own files while it has them, and after clean-up its undo record. The residual may have been its graft's.
+
+    `graft` is where that is, if not in the checkpoint's folder. `name` may then be either.
+    """
+    location = Source.location_of(name)
+    place = checkpoint_of(graft) if graft else Path(location)
+    if not place.is_absolute():  # A hub id.
+        return Source.locate(name)
+    graft = graft if graft and (graft.is_dir() or records_of(graft)) else graft_in(place)
+    if (graft.is_dir() or records_of(graft)) and not is_intact(place, graft):
+        if cleaned := find_cleaned(str(place), graft, None):
+            return replace(cleaned, given=residual_source.pinned() if residual_source else {})
+        if _manifest_of(graft):
+            raise no_record(place if graft == graft_in(place) else graft)
+    return Source.locate(place)
 
 
-def is_intact(checkpoint: Path) -> bool:
+def graft_named(name: Name) -> Path | None:
+    """In the folder of `merge --out`, a graft whose checkpoint is cleaned up is all that can be named of that."""
+    path = Path(Source.location_of(name))
+    return path if path.is_absolute() and is_apart(path.parent) and records_of(path) else None
+
+
+def is_intact(checkpoint: Path, graft: Path | None = None) -> bool:
     """Whether it has weights of its own. A file that clean-up passed over, such as an average of them, is not that."""
-    manifest = _manifest_of(graft_in(checkpoint))
+    manifest = _manifest_of(graft := graft or graft_in(checkpoint))
     if manifest and manifest.inputs["checkpoint"].fingerprint == fingerprint(checkpoint):
         return True
     if manifest and (entry := find_entry_file(checkpoint)):
-        folder = record_folder(checkpoint, manifest)
+        folder = record_folder(graft, manifest)
         if folder.is_dir() and read_record(folder).left.get(entry.name) == entry.stat().st_size:
             return False
         is_unread = not manifest.report.read_from.endswith(entry.name) and not entry.name.startswith(WEIGHT_FILES)
-        if is_unread and entry.stat().st_mtime_ns <= (graft_in(checkpoint) / MANIFEST).stat().st_mtime_ns:
+        if is_unread and entry.stat().st_mtime_ns <= (graft / MANIFEST).stat().st_mtime_ns:
             return False
     return has_whole_weights(checkpoint)
 
 
 def graft_in(checkpoint: Path) -> Path:
     """Where two renames replace a graft, a kill between them leaves the old one under a hidden name."""
-    graft, old = checkpoint / GRAFT_FOLDER, hidden_sibling(checkpoint / GRAFT_FOLDER, "old")
+    old = hidden_sibling(graft := graft_inside(checkpoint), "old")
     return old if old.is_dir() and not graft.exists() else graft
 
 
 def find_cleaned(location: str, graft: Path, folder: Path | None) -> Cleaned | None:
     """With the record in `folder`, or else the one beside `graft`. None if there is none."""
     if folder is None and (manifest := _manifest_of(graft)):
-        folder = record_folder(graft.parent, manifest)
-    elif folder is None and len(records := records_in(graft.parent)) == 1:  # Its hashes will show if it is not the one.
+        folder = record_folder(graft, manifest)
+    elif folder is None and len(records := records_of(graft)) == 1:  # Its hashes will show if it is not the one.
         folder = records[0]
     return Cleaned(location, folder / KEPT, graft, read_record(folder)) if folder and folder.is_dir() else None
 

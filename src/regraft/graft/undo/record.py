@@ -4,6 +4,7 @@ The folder is named after the checkpoint, and the graft and inputs that rebuild 
 an old one, and one rename, the graft's, switches between them.
 """
 
+import glob
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,12 +15,11 @@ from regraft.formatting import few
 from regraft.graft.manifest import InputRecord, Manifest, parse_sealed, sealed
 from regraft.graft.verify import changed_files, wrong_sizes
 from regraft.keys import key_of
-from regraft.layouts.model_files import GRAFT_FOLDER
+from regraft.layouts.places import BESIDE_A_GRAFT
 from regraft.storage import hidden_sibling, read_small_file
 from regraft.weights.blocks import FileRecord
 
 FORMAT_VERSION = 2  # Written only for a blend, whose pieces have terms.
-PREFIX = f"{GRAFT_FOLDER}.undo-"
 RECORD = "undo.json"
 TENSORS = "tensors.json.zst"
 CORRECTIONS = "corrections"
@@ -55,15 +55,15 @@ def graft_hash(manifest: Manifest) -> str:
     return key_of({name: record.hash for name, record in manifest.files.items() if name.endswith(".safetensors")})
 
 
-def record_folder(checkpoint: Path, manifest: Manifest) -> Path:
+def record_folder(graft: Path, manifest: Manifest) -> Path:
     """Where the record of this graft is, or would be."""
     inputs = {role: [each.location, each.fingerprint] for role, each in manifest.inputs.items()}
-    return checkpoint / f"{_prefix_of(manifest)}{key_of([graft_hash(manifest), inputs])}"
+    return graft.with_name(f"{_prefix_of(graft, manifest)}{key_of([graft_hash(manifest), inputs])}")
 
 
-def records_in(checkpoint: Path) -> list[Path]:
+def records_of(graft: Path) -> list[Path]:
     """Also those of grafts that were set aside."""
-    return sorted(path.parent for path in checkpoint.glob(f"{PREFIX}*/{RECORD}"))
+    return sorted(path.parent for path in graft.parent.glob(f"{glob.escape(_prefix_of(graft))}*/{RECORD}"))
 
 
 def read_record(folder: Path) -> UndoRecord:
@@ -84,20 +84,27 @@ def damaged(folder: Path, names: list[str]) -> DamagedOutputError:
     return DamagedOutputError(f"{folder}: {few(names)} is missing or damaged. Restore the undo record from the backup.")
 
 
-def superseded(checkpoint: Path, manifest: Manifest) -> list[Path]:
+def superseded(graft: Path, manifest: Manifest) -> list[Path]:
     """Other records of the very checkpoint that this graft is of."""
-    return [path for path in checkpoint.glob(f"{_prefix_of(manifest)}*") if path != record_folder(checkpoint, manifest)]
+    records = graft.parent.glob(f"{glob.escape(_prefix_of(graft, manifest))}*")
+    return [path for path in records if path != record_folder(graft, manifest)]
 
 
 def discard(folder: Path) -> None:
     """Use inside `owning` the graft. By way of the name that it is staged under, so that it is whole or absent."""
     with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(staging_folder(folder.parent)))
+        shutil.rmtree(folder.rename(staging_folder(folder)))
 
 
-def staging_folder(checkpoint: Path) -> Path:
-    return hidden_sibling(checkpoint / GRAFT_FOLDER, "undo")
+def staging_folder(record: Path) -> Path:
+    return hidden_sibling(graft_beside(record), "undo")
 
 
-def _prefix_of(manifest: Manifest) -> str:
-    return f"{PREFIX}{manifest.inputs['checkpoint'].fingerprint[:12]}-"
+def graft_beside(sibling: Path) -> Path:
+    """Of a record, or of a graft that was set aside."""
+    return sibling.with_name(found[1]) if (found := BESIDE_A_GRAFT.fullmatch(sibling.name)) else sibling
+
+
+def _prefix_of(graft: Path, manifest: Manifest | None = None) -> str:
+    checkpoint = f"{manifest.inputs['checkpoint'].fingerprint[:12]}-" if manifest else ""
+    return f"{graft_beside(graft).name}.undo-{checkpoint}"

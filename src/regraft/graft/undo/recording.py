@@ -1,5 +1,6 @@
 """Writes a record, and proves it: the weights are rebuilt from what will stay, and compared with the source."""
 
+import glob
 import os
 import shutil
 from dataclasses import replace
@@ -21,13 +22,14 @@ from regraft.graft.undo.record import (
     TENSORS,
     UndoRecord,
     check_files,
+    graft_beside,
     graft_hash,
     read_record,
     staging_folder,
 )
 from regraft.layouts.model_files import (
+    ADAPTER_CONFIG,
     CONFIG,
-    GRAFT_FOLDER,
     SETTINGS_FILES,
     TEMPLATE_FOLDER,
     is_training_file,
@@ -83,7 +85,7 @@ class Recording:
 
     def commit(self, folder: Path) -> None:
         """It gets its name only once it is proved. Use inside `owning` the graft."""
-        draft = staging_folder(folder.parent)
+        draft = staging_folder(folder)
         try:
             draft.mkdir()
             self._write(draft)
@@ -130,13 +132,14 @@ class Recording:
 def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
     """All that a graft reads beside the weights, and the trainer's log."""
     source, lineup = plan.sources["checkpoint"], plan.lineup
-    paths = [source.folder / name for name in (*SETTINGS_FILES, STATE)]
-    paths += source.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
+    folder, unread = source.settings, {ADAPTER_CONFIG} if not lineup.is_adapter else set()
+    paths = [folder / name for name in {*SETTINGS_FILES, STATE} - unread]
+    paths += folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
     if "auto_map" in source.model_config():
-        paths += (path for path in source.folder.glob("*.py") if not is_training_file(path.name))
+        paths += (path for path in folder.glob("*.py") if not is_training_file(path.name))
     if lineup.is_adapter:
-        paths += (source.folder / name for name in weight_files(source.folder))
-    kept: dict[str, Path | bytes] = {str(each.relative_to(source.folder)): each for each in paths if each.is_file()}
+        paths += (folder / name for name in weight_files(folder))
+    kept: dict[str, Path | bytes] = {str(each.relative_to(folder)): each for each in paths if each.is_file()}
     return kept | ({CONFIG: json_bytes(lineup.weights.config)} if lineup.weights.config else {})
 
 
@@ -150,11 +153,11 @@ def check_record(cleaned: Cleaned) -> None:
 
 def verify_record(folder: Path) -> Path:
     """`regraft verify RECORD`. Returns the graft that it is the record of."""
-    grafts = (path.parent for path in folder.parent.glob(f"{GRAFT_FOLDER}*/{MANIFEST}"))
+    grafts = (path.parent for path in folder.parent.glob(f"{glob.escape(graft_beside(folder).name)}*/{MANIFEST}"))
     found = (find_cleaned(str(folder.parent), graft, None) for graft in grafts)
     cleaned = next((each for each in found if each and each.undo_folder == folder), None)
     if cleaned is None:
-        raise InputError(f"{folder}: its graft is not beside it. Put the graft in {folder.parent / GRAFT_FOLDER}.")
+        raise InputError(f"{folder}: its graft is not beside it. Put the graft in {graft_beside(folder)}.")
     check_record(cleaned)
     return cleaned.graft
 
@@ -165,5 +168,5 @@ def _rebuilder(folder: Path, record: UndoRecord, graft: Path, given: dict[str, s
 
 def _unread_weights(folder: Path) -> dict[str, int]:
     read = weight_files(folder)
-    others = (path for path in folder.iterdir() if path.name not in read and path.is_file())
+    others = (path for path in folder.glob("*") if path.name not in read and path.is_file())
     return {path.name: path.stat().st_size for path in others if may_hold_weights(path.name)}

@@ -15,9 +15,10 @@ from regraft.graft.options import GraftOptions, flag_of, kind_of
 from regraft.graft.plan import Plan
 from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
-from regraft.graft.undo.record import RECORD, graft_hash, records_in
+from regraft.graft.undo.record import RECORD, graft_hash, records_of
 from regraft.graft.verify import verify_unedited
 from regraft.layouts.model_files import SETTINGS_FILES
+from regraft.layouts.places import checkpoint_of, is_apart
 from regraft.layouts.registry import fingerprint
 from regraft.storage import require_folder
 from regraft.weights.blocks import Progress
@@ -32,8 +33,10 @@ def ungraft(
     folder: Path, out: Path, given: dict[str, str], record: Path | None, approximate: bool, progress: Progress | None
 ) -> Manifest:
     """`folder` is the checkpoint's, or a graft's. `given` are inputs by role, in place of those that were used."""
+    if not folder.is_dir() and graft_in(folder).parent.is_dir():  # It was one file.
+        folder = graft_in(folder).parent
     require_folder(folder)
-    is_graft = (folder / MANIFEST).is_file() and not graft_in(folder).is_dir() and not records_in(folder)
+    is_graft = (folder / MANIFEST).is_file() and not graft_in(folder).is_dir() and not records_of(graft_in(folder))
     graft = folder.resolve() if is_graft else graft_in(folder.absolute())
     if approximate:
         plan = _plan_approximation(graft, given)
@@ -65,17 +68,17 @@ def _refuse_other_roles(graft: Path, given: Collection[str], roles: Collection[s
 
 
 def _cleaned(graft: Path, record: Path | None) -> Cleaned:
-    checkpoint = graft.parent
+    checkpoint = checkpoint_of(graft)
     if record and not (record / RECORD).is_file():
         raise InputError(f"{record}: has no {RECORD}, so it is no undo record. Name the folder that holds one.")
     if cleaned := find_cleaned(str(checkpoint), graft, record):
         if record and (graft / MANIFEST).is_file() and cleaned.undo.graft != graft_hash(read_manifest(graft)):
             raise InputError(f"{record}: is the record of another graft than {graft}. Name that graft, or its record.")
-        if not record and is_intact(checkpoint) and fingerprint(checkpoint) != cleaned.undo.checkpoint:
+        if not record and is_intact(checkpoint, graft) and fingerprint(checkpoint) != cleaned.undo.checkpoint:
             log.warning("%s has weights of its own again. These are the ones that were cleaned up there", checkpoint)
         return cleaned
     manifest = read_manifest(graft) if (graft / MANIFEST).is_file() else None
-    if graft == graft_in(checkpoint) and is_intact(checkpoint):
+    if (graft == graft_in(checkpoint) or is_apart(graft.parent)) and is_intact(checkpoint, graft):
         raise InputError(f"{checkpoint}: is not cleaned up, so there is nothing to undo. Use its own weights.")
     if manifest is None or manifest.kind not in ("graft", "export"):
         raise InputError(f"{graft}: is no graft of regraft's. Name a checkpoint that was cleaned up, or its graft.")
