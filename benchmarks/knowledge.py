@@ -18,11 +18,12 @@ COLUMNS = ("knowledge", "made_up", "instructions", "stops", "general_loss")
 
 
 class Bench:
-    def __init__(self, work, documents, questions):
-        self.work, self.documents, self.questions = work, documents, questions
+    def __init__(self, work, documents, questions, generator):
+        self.work, self.documents, self.questions, self.generator = work, documents, questions, generator
 
     def flags(self, name, settings):
-        given = {"data.train": str(self.documents), "output_dir": str(self.work / name)} | settings
+        given = {"data.train": str(self.documents), "output_dir": str(self.work / name)}
+        given |= ({"synthesize.model": self.generator} if self.generator else {}) | settings
         return [RECIPE, *(f"--set={key}={json.dumps(value)}" for key, value in given.items())]
 
     def scores(self, name, model, *flags):
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--documents", type=Path, help="a folder; left out: 48 invented facts")
     parser.add_argument("--questions", type=Path, help="JSONL, as for evaluate.questions")
     parser.add_argument("--manual", action="store_true", help="a page of this machine's `man`, in place of the facts")
+    parser.add_argument("--generator", help="a folder or a hub id, in place of the recipe's")
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
     if bool(given.documents) != bool(given.questions):
@@ -98,4 +100,4 @@ if __name__ == "__main__":
     inputs = (given.documents or folder / "documents").resolve(), (given.questions or folder / "asked.jsonl").resolve()
     if not given.documents:
         (write_manual if given.manual else write_almanac)(*inputs)
-    report_targets(main(Bench(folder, *inputs), given.seeds))
+    report_targets(main(Bench(folder, *inputs, given.generator), given.seeds))

@@ -1,8 +1,8 @@
 """What is done to each checkpoint, in every flow, while training goes on. A stage with no settings does nothing.
 
-    graft ─┬─► verify ─► evaluate ─► publish ─► clean up ─► back up the undo record
-    tune ──┘                                    ▲
-    back up ────────────────────────────────────┘
+    graft ─┬─► verify ─► evaluate ─► export ─► publish ─► clean up ─► back up the undo record
+    tune ──┘                                              ▲
+    back up ──────────────────────────────────────────────┘
 
 `tune` waits for the last checkpoint. Its winner then takes the way of any graft.
 """
@@ -10,6 +10,7 @@
 from regraft.stages.backup import Audit, BackUp, BackUpUndo
 from regraft.stages.cleanup import CleanUp
 from regraft.stages.evaluate import Evaluate
+from regraft.stages.export import Export
 from regraft.stages.graft import Graft
 from regraft.stages.publish import Publish
 from regraft.stages.stage import Stage
@@ -21,7 +22,8 @@ STAGES: list[Stage] = [
     Tune(),
     Verify(after=[Graft, Tune]),
     Evaluate(after=[Verify]),
-    Publish(after=[Evaluate]),
+    Export(after=[Evaluate]),
+    Publish(after=[Export]),
     BackUp(),
     CleanUp(after=[Publish, BackUp]),
     BackUpUndo(after=[CleanUp]),

@@ -15,6 +15,7 @@ from regraft.data.settings import DataSettings
 from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings, KnowledgeSettings
 from regraft.evaluate.suite import KNOWLEDGE, EvalSuite
+from regraft.export.settings import ExportSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.launch.backends import backend_for, backend_of
 from regraft.launch.job import Job
@@ -48,6 +49,8 @@ class MergeConfig(Settings):
     """If present, score each graft, and gate deletion. `{}` is the default."""
     tune: TuneSettings | None = None
     """If present, end with a search for the best blend, which goes to `tuned`. `{}` is the default."""
+    export: ExportSettings | None = None
+    """If present, write GGUF files beside each graft. Where grafts are scored, these are too."""
     publish: PublishSettings = PublishSettings()
     retention: RetentionSettings | None = None
     """If present, clean up. `{}` is the default policy."""
@@ -61,6 +64,8 @@ class MergeConfig(Settings):
     @property
     def clash(self) -> str | None:
         """Not a validator of this class, which also holds one layer of several."""
+        if self.export and self.export.gate and not self.scores_grafts:
+            return "export.gate is set, but nothing is scored. Add `evaluate: {}`"
         is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
@@ -80,9 +85,8 @@ class MergeConfig(Settings):
         return EvalSuite.of(self.evaluation(), getattr(self, "data", None), root) if self.scores_grafts else None
 
     def merge_context(self, root: Path, mode: Mode) -> RunContext:
-        return RunContext(
-            root, mode, self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish, self.tune
-        )
+        sections = self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish, self.tune
+        return RunContext(root, mode, *sections, self.export)
 
 
 class RunConfig(MergeConfig):
@@ -158,6 +162,8 @@ class RunConfig(MergeConfig):
             self.publish,
             self.tune if graft else None,
             self.synthesis(),
+            Path(self.merge.out) if self.merge.out else None,
+            self.export if converts else None,
         )
 
     def context(self, request: PreflightRequest) -> RunContext:
@@ -165,7 +171,7 @@ class RunConfig(MergeConfig):
         with suppress(UsageError):  # Preflight reports it.
             gpus = frozenset(gpu.uuid for gpu in backend_of(request.job).place().gpus)
         sections = self.model, self.graft, self.merge, request.retention, request.suite, self.publish, request.tune
-        return RunContext(request.job.root, "training", *sections, trainers_gpus=gpus)
+        return RunContext(request.job.root, "training", *sections, request.export, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
         evaluate = self.evaluation() if self.scores_grafts and self.evaluation().knowledge else self.evaluate

@@ -19,8 +19,8 @@ TRAINERS = ("torchtitan", "verl", "lightning", "torchtune")
 # The sizes of torchtitan's own smallest Llama, and of its smallest Qwen3 with experts.
 DEBUG = {"vocab_size": 2048, "hidden_size": 256, "num_attention_heads": 16}
 DEBUG_LLAMA = DEBUG | {"num_key_value_heads": 16, "num_hidden_layers": 6, "intermediate_size": 768}
-DEBUG_EXPERTS = DEBUG | {"num_key_value_heads": 8, "num_hidden_layers": 8, "head_dim": 128}
-DEBUG_EXPERTS |= {"num_experts": 64, "moe_intermediate_size": 768}
+DEBUG_EXPERTS = DEBUG | {"num_key_value_heads": 8, "num_hidden_layers": 2, "head_dim": 128}
+DEBUG_EXPERTS |= {"num_experts": 8, "moe_intermediate_size": 16}
 ONE_SHARD = {"torchtitan": "step-2/__1_0.distcp", "verl": "*_2/actor/model*rank_1.pt", "lightning": "*step=2.ckpt"}
 ONE_SHARD["torchtune"] = "epoch_2/model-00001-*"
 
@@ -65,6 +65,7 @@ def test_a_run_is_grafted_cleaned_up_and_had_back(family, merge, root, states, c
     for path in notes:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
+    read = {str((older.folder / name).relative_to(root)) for name in older.weight_files}
     before, home = snapshot(root), tmp_path / "grafts" if apart else root
     settings = {"retention": {"undo": "exact"}, "out": str(home) if apart else None}
     assert merge(**settings) == [older.name, newer.name]
@@ -77,7 +78,7 @@ def test_a_run_is_grafted_cleaned_up_and_had_back(family, merge, root, states, c
         assert "warning" not in cli("verify", each.graft)
 
     gone = before.keys() - snapshot(root).keys()
-    assert {str((older.folder / name).relative_to(root)) for name in older.weight_files} <= gone
+    assert read <= gone
     assert all(name.startswith(older.name) and "adapter" not in name for name in gone)
     assert all(path.read_text() == "mine" for path in notes)
 

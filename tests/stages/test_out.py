@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import save_file
 
 from regraft import RegraftError
 from tests.support.models import (
@@ -12,7 +13,6 @@ from tests.support.models import (
     assert_same,
     build,
     expected_graft,
-    load_whole,
     snapshot,
     use_architecture,
     weights,
@@ -119,9 +119,12 @@ def test_other_models_under_root_are_pointed_to(merge, root, family, tmp_path, c
 def test_models_of_2000_shards_are_grafted_with_1024_descriptors(family, tmp_path):
     use_architecture(family, build("qwen3_moe", num_experts=334, num_experts_per_tok=2, moe_intermediate_size=4))
     for folder in (family.base, family.instruct, family.checkpoint):
-        model = load_whole(folder)
+        tensors = weights(folder)
         (folder / "model.safetensors").unlink()
-        model.save_pretrained(folder, max_shard_size=1)
+        files = {name: f"model-{place:05}-of-{len(tensors):05}.safetensors" for place, name in enumerate(tensors, 1)}
+        for name, file in files.items():
+            save_file({name: tensors[name]}, folder / file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     assert len(list(family.base.glob("*.safetensors"))) > 2000
     pair = ["--base", family.base, "--instruct", family.instruct]
     limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", sys.executable, "-m", "regraft"]

@@ -1,7 +1,7 @@
 """Other trainers' folders. `torchrun trainers.py FAMILY… [real]` writes each one's run into the first family's folder.
 
 With `real`, the trainers' own saving code does it. Without, torch does it as their source has it.
-The other families get only torchtitan's. Beside each run, NAME-N is what the model was at its save N, as transformers saves it.
+The other families get only torchtitan's. Beside each run, NAME-N is the model of its save N, as transformers saves it.
 """
 
 import json
@@ -9,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import torch.distributed as distributed
@@ -70,14 +70,17 @@ def torchtitan(base, out, mesh, real):
 def _torchtitans_own(model, out, step, mesh):
     sys.modules["torchtitan.models.common.dist_moe.runtime"] = MagicMock()  # It needs a newer torch, and a GPU.
     from torchtitan.components.checkpointer.dcp import CheckpointManager
-    from torchtitan.config import ParallelismConfig
+    from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.models import llama3, qwen3
     from torchtitan.models.llama3.state_dict_adapter import Llama3StateDictAdapter
     from torchtitan.models.qwen3.state_dict_adapter import Qwen3StateDictAdapter
 
     is_llama = model.config.model_type == "llama"
     make = llama3.flavors._debugmodel if is_llama else qwen3.flavors._debugmodel_moe
-    config = make("flex", seq_len=64, parallelism=ParallelismConfig())
+    layers = qwen3.flavors._build_qwen3_moe_layers
+    fewer = {"n_layers": 2, "moe_hidden_dim": 16, "num_experts": 8}  # Its smallest has 300 million values.
+    with patch.object(qwen3.flavors, "_build_qwen3_moe_layers", lambda **sizes: layers(**sizes | fewer)):
+        config = make("flex", seq_len=64, parallelism=ParallelismConfig())
     adapter, native = (Llama3StateDictAdapter if is_llama else Qwen3StateDictAdapter)(config, None), config.build()
     from safetensors.torch import load_file
 
@@ -171,6 +174,7 @@ def torchtune(base, out, real):
         from safetensors.torch import save_file
 
         model.save_pretrained(folder, max_shard_size="40KB")
+        transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
         adapter = {"base_model.model.model." + module.format("self_attn", n.upper()): t for n, t in factors.items()}
         torch.save(adapter, folder / "adapter_model.pt")
         save_file(adapter, folder / "adapter_model.safetensors")

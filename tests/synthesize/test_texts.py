@@ -9,10 +9,10 @@ import torch
 
 from regraft.data.passages import Passage, passages_in
 from regraft.data.records import Record
+from regraft.endpoint import Reply
 from regraft.evaluate.sampling import Draw, can_sample, generate, sample
 from regraft.synthesize import filters
 from regraft.synthesize.output import read_rows
-from regraft.synthesize.requests import Reply
 from tests.support.models import build
 
 FERRY = Passage(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from regraft.errors import InputError
 from regraft.weights.blocks import BLOCK_BYTES
-from regraft.weights.compute import CHUNK_VALUES, choose_kernel
+from regraft.weights.compute import CHUNK_VALUES, Computer, choose_kernel
 from regraft.weights.dtypes import BY_TORCH_NAME
 from regraft.weights.index import open_weights
 from regraft.weights.numpy_kernel import NumpyKernel
@@ -30,7 +30,7 @@ def compute(tmp_path_factory):
         tensors = tuple(stored[str(index)] for index in range(len(inputs)))
         span = Span(0, inputs[0].numel(), formula, tensors, scale, terms)
         tensor = OutputTensor("w", BY_TORCH_NAME[str(dtype).removeprefix("torch.")], tuple(inputs[0].shape), (span,))
-        write_weights(out, [tensor], {}, kernel, lambda _: None)
+        write_weights(out, [tensor], {}, lambda: Computer(kernel), lambda _: None)
         return load_file(out / "model.safetensors")["w"]
 
     return run

@@ -5,23 +5,26 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from regraft.chat.display import showing
+from regraft.chat.served import ServedConversation, client_for, is_served
 from regraft.chat.speakers import Speaker, speakers_for
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.terminal import explain
 from regraft.config import section
 from regraft.data.streams import first_bad_character
 from regraft.data.tokenizer import template_source
-from regraft.errors import InputError, UsageError
+from regraft.errors import InputError, RegraftError, UsageError
 from regraft.evaluate.devices import choose_device
 from regraft.graft.sources import Source
 
 if TYPE_CHECKING:
     from regraft.chat.conversation import Conversation
+
+    Conversations = Sequence[Conversation | ServedConversation]
 
 _NOT_TEXT = "the prompt is not valid UTF-8. Save its file as UTF-8, or set the terminal to that."
 
@@ -35,7 +38,23 @@ def chat(arguments: Namespace) -> None:
         raise UsageError("the prompt is empty. Give one after -p, or leave -p out to type several.")
     grafting = {key: value for key, value in given(arguments, *GRAFT_OPTIONS).items() if key != "device"}
     flags = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **grafting)
-    conversations = _load(speakers_for(arguments.models, flags, average=bool(arguments.average)), arguments)
+    served = list(filter(is_served, arguments.models))
+    local = [name for name in arguments.models if name not in served]
+    if served and (arguments.average or (flags and not local)):
+        raise UsageError("a GGUF file or a server cannot be grafted. Name a checkpoint, or drop the flags.")
+    loaded = _load(speakers_for(local, flags, average=bool(arguments.average)), arguments) if local else []
+    settings = arguments.system, arguments.max_new_tokens, arguments.temperature
+    with ExitStack() as servers:
+        conversations: list[Conversation | ServedConversation] = [*loaded]
+        for place, name in enumerate(arguments.models):
+            if name in served:
+                conversations.insert(
+                    place, ServedConversation(name, client_for(name, arguments.device, servers), *settings)
+                )
+        _talk(conversations, arguments)
+
+
+def _talk(conversations: "Conversations", arguments: Namespace) -> None:
     if arguments.prompt is not None:
         _ask(conversations, arguments.prompt)
         return
@@ -93,7 +112,7 @@ def _next_line(is_typed: bool) -> str:
         raise InputError(_NOT_TEXT) from None
 
 
-def _ask(conversations: "Sequence[Conversation]", prompt: str) -> None:
+def _ask(conversations: "Conversations", prompt: str) -> None:
     if first_bad_character(prompt) is not None:
         raise InputError(_NOT_TEXT)
     with showing([each.name for each in conversations]) as show:
@@ -102,13 +121,13 @@ def _ask(conversations: "Sequence[Conversation]", prompt: str) -> None:
         log.warning("the reply of %s was cut off. If it had more to say, raise --max-new-tokens", each.name)
 
 
-def _ask_and_go_on(conversations: "Sequence[Conversation]", prompt: str) -> None:
+def _ask_and_go_on(conversations: "Conversations", prompt: str) -> None:
     """A turn that fails or is stopped is forgotten by all, so that they go on from the same place."""
     before = [list(each.history) for each in conversations]
     try:
         _ask(conversations, prompt)
-    except (KeyboardInterrupt, InputError) as error:
-        if isinstance(error, InputError):
+    except (KeyboardInterrupt, RegraftError) as error:
+        if isinstance(error, RegraftError):
             explain(error)
         for each, history in zip(conversations, before, strict=True):
             each.history = history

@@ -40,17 +40,24 @@ def extract(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
+    from regraft.graft.manifest import Manifest
     from regraft.graft.undo.record import RECORD
+    from regraft.rundir.exports import EXPORT_MANIFEST, ExportManifest
 
     if ((folder := Path(arguments.folder).expanduser().absolute()) / RECORD).is_file():
         from regraft.graft.undo.recording import verify_record
 
         print(f"{arguments.folder}: verified; with {verify_record(folder)}, it rebuilds the checkpoint's weights")
         return
+    manifest: Manifest | ExportManifest
     if "://" in arguments.folder:
         from regraft.publish.grafts import verify_published
 
         manifest = verify_published(arguments.folder)
+    elif folder.is_file() or (folder / EXPORT_MANIFEST).is_file():
+        from regraft.export.writing import verify_export
+
+        manifest = verify_export(folder)
     else:
         with progress_bar("verifying") as progress:
             manifest = regraft.verify_output(arguments.folder, progress=progress)

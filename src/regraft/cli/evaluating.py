@@ -1,12 +1,15 @@
 """evaluate and report."""
 
 import json
+import logging
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from regraft import hub
 from regraft.cli.layers import named_run
@@ -15,48 +18,83 @@ from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
 from regraft.config_files import read_document
 from regraft.data.settings import DataSettings
+from regraft.endpoint import Client, is_url
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.knowledge import OPEN_BOOKS
 from regraft.evaluate.overview import cells, overview_of
+from regraft.evaluate.served import measure_at, measure_gguf
 from regraft.evaluate.suite import EvalSuite
+from regraft.export.programs import LlamaCpp
+from regraft.export.server import gguf_values, is_gguf
+from regraft.export.settings import ExportSettings
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned, locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
+from regraft.rundir.scores import Measurements
 from regraft.rundir.tuned import scan_models
+
+if TYPE_CHECKING:
+    from regraft.evaluate.models import Loader
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(arguments: Namespace) -> None:
     config, suite = _settings(arguments)
     suite.check()
-    given_inputs = config.model.model_dump(exclude_none=True)
-    sources = [locate_checkpoint(name) for name in arguments.models]
-    sources = [replace(each, given=given_inputs) if isinstance(each, Cleaned) else each for each in sources]
-    named = arguments.template_from or config.model.instruct
-    chat_sources = [hub.locate(named, weights=False)] if named else [source.settings for source in sources]
-    chat_source = next((folder for folder in chat_sources if Tokenizer(folder).template_text), None)
-    largest = max(source.weights().value_count for source in sources)
-    device = choose_device(suite.settings.device, largest)
-
-    sittings = [(name, source, "") for name, source in zip(arguments.models, sources, strict=True)]
-    if suite.settings.knowledge and named:
-        instruct = Source.locate(named)
-        sittings += [("instruct", instruct, ""), *((role, instruct, role) for role in OPEN_BOOKS)]
     results = []
-    for name, source, open_book in sittings:
+    for name, measure in _sittings(arguments, config, suite):
         with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the JSON must stand alone.
-            from regraft.evaluate.measuring import measure, measure_with_open_book
-            from regraft.evaluate.models import Loader
-
-            model = Loader(device, suite.settings.trust_remote_code).from_source(source, chat_source)
-            scores = measure_with_open_book(model, suite, open_book) if open_book else measure(model, suite)
-            del model
+            scores = measure()
         results.append({"model": name, **scores.model_dump()})
         if not arguments.json:
             print(name)
             print_table([["", *row] for row in cells(scores).items()])
     if arguments.json:
         print(json.dumps(results, indent=2))
+
+
+def _sittings(
+    arguments: Namespace, config: MergeConfig, suite: EvalSuite
+) -> list[tuple[str, Callable[[], Measurements]]]:
+    """Every name is checked before the first model is scored."""
+    given_inputs, programs = config.model.model_dump(exclude_none=True), LlamaCpp(config.export or ExportSettings())
+    clients = {name: Client.at(name) for name in arguments.models if is_url(name)}
+    files = {name: Path(name).expanduser() for name in arguments.models if name not in clients and is_gguf(name)}
+    sources = {name: locate_checkpoint(name) for name in arguments.models if name not in clients | files}
+    sources |= {name: replace(each, given=given_inputs) for name, each in sources.items() if isinstance(each, Cleaned)}
+    named = arguments.template_from or config.model.instruct
+    chat_sources = [hub.locate(named, weights=False)] if named else [each.settings for each in sources.values()]
+    chat_source = next((folder for folder in chat_sources if Tokenizer(folder).template_text), None)
+    instruct = Source.locate(named) if suite.settings.knowledge and named else None
+    sizes = [each.weights().value_count for each in filter(None, (*sources.values(), instruct))]
+    sizes += [gguf_values(file) for file in files.values() if programs.program("llama-server")]
+    device = choose_device(suite.settings.device, max(sizes, default=0))
+
+    def loader() -> "Loader":
+        from regraft.evaluate.models import Loader
+
+        return Loader(device, suite.settings.trust_remote_code)
+
+    def of_source(source: Source, open_book: str = "") -> Measurements:
+        from regraft.evaluate.measuring import measure, measure_with_open_book
+
+        model = loader().from_source(source, chat_source)
+        return measure_with_open_book(model, suite, open_book) if open_book else measure(model, suite)
+
+    def of_name(name: str) -> Measurements:
+        if name in clients:
+            log.info("%s is behind a chat API, so only its replies are scored", name)
+            return measure_at(clients[name], suite)
+        return measure_gguf(files[name], programs, suite, loader()) if name in files else of_source(sources[name])
+
+    sittings: list[tuple[str, Callable[[], Measurements]]] = [
+        (name, partial(of_name, name)) for name in arguments.models
+    ]
+    if instruct:
+        sittings += [(role or "instruct", partial(of_source, instruct, role)) for role in ("", *OPEN_BOOKS)]
+    return sittings
 
 
 def _settings(arguments: Namespace) -> tuple[MergeConfig, EvalSuite]:

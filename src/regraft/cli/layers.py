@@ -16,6 +16,7 @@ from regraft.config import (
     overlay,
     section,
 )
+from regraft.export.programs import LlamaCpp
 from regraft.graft.sources import ResidualSource
 from regraft.layouts.discovery import can_export
 from regraft.storage import require_folder
@@ -51,4 +52,6 @@ def checked_config(root: Path, layers: list[Layer]) -> MergeConfig:
         suite.check(config.model, config.graft)
         if config.tune:
             config.tune.check(suite, config.model)
+    if config.export:
+        LlamaCpp(config.export).check(serves=config.scores_grafts)
     return config

@@ -26,6 +26,7 @@ from regraft.config import (
 )
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.formatting import counted, few, size_text
+from regraft.layouts.places import export_of
 from regraft.publish.store import inside
 from regraft.retention import delete
 from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
@@ -135,11 +136,16 @@ def _facts(status: CheckpointStatus, decision: Decision, uploads: Uploads) -> di
         "would_record": decision.record.undo_needs if decision.deletes_source and not decision.deletes_graft else 0,
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
+        "export": _export(status),
         "published": _place(uploads.published(status)),
         "backup": _place(uploads.backed_up(status.checkpoint)),
         "scores": {name: each.value for name, each in status.scores.metrics.items()} if status.scores else {},
         "warnings": status.manifest.report.warnings if status.manifest else [],
     }
+
+
+def _export(status: CheckpointStatus) -> str | None:
+    return str(export_of(status.graft)) if status.export else None
 
 
 def _place(receipt: Receipt | None) -> str | None:
@@ -177,6 +183,7 @@ def _tuned_facts(tuned: TunedStatus, uploads: Uploads) -> dict[str, Any]:
         "state": tuned.label,
         "detail": tuned.detail,
         **(tuned.tuning.trials[tuned.tuning.winner].mix._asdict() if tuned.tuning else {}),
+        "export": _export(tuned),
         "published": _place(uploads.published(tuned)),
         "scores": {name: each.value for name, each in tuned.scores.metrics.items()} if tuned.scores else {},
     }
@@ -195,7 +202,7 @@ def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | No
         facts = _facts(status, decision, uploads)
         unread = "its graft has not been read back yet. `regraft merge` does that" if status.awaits_read_back else None
         notes += [f"{status.name}: {note}" for note in (status.detail, unread, _undo_note(status)) if note]
-        notes += [f"{status.name}: {key}: {facts[key]}" for key in ("published", "backup") if facts[key]]
+        notes += [f"{status.name}: {key}: {facts[key]}" for key in ("export", "published", "backup") if facts[key]]
         sizes = [
             size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "undo_bytes", "would_free")
         ]

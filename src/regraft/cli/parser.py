@@ -81,8 +81,12 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     extract.add_argument("--dtype", metavar="D", help="bf16, fp16 or fp32 (default fp32)")
     _shared_engine_options(extract)
 
+    _export_options(command("export", "exporting:export", "write a model as GGUF, with a Modelfile for Ollama"))
+
     verify = command("verify", "engine:verify", "read an output back from the disk, and compare it with its manifest")
-    verify.add_argument("folder", metavar="DIR", help="an output, an undo record, or the URL of a published graft")
+    verify.add_argument(
+        "folder", metavar="DIR", help="an output, an export, an undo record, or the URL of a published graft"
+    )
 
     status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
     _switch(status, "--json", "print JSON")
@@ -196,9 +200,20 @@ def _ungraft_options(parser: ArgumentParser) -> None:
     way.add_argument("--approximate", action="store_true", help="use no record: only take the residual off again")
 
 
+def _export_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, a hub id, or a ROOT, which stands for its best model")
+    add("--to", choices=["gguf"], default="gguf", help="the format")
+    add("--out", required=True, metavar="FILE", help="such as model.gguf")
+    add("--quantize", metavar="TYPE", help="such as Q8_0 or Q4_K_M (default BF16)")
+    add("--llama-cpp", metavar="DIR", help="llama.cpp's source folder; default: the variable LLAMA_CPP")
+    add("--config", metavar="FILE", help="a config, for its `export` section")
+    _assignments(parser, "export.programs=/opt/llama/bin")
+
+
 def _evaluate_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", metavar="MODEL", nargs="+", help="a folder or a hub id")
+    add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, a GGUF file, or a server's URL[#MODEL]")
     _test_options(parser)
     add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
     add("--device", help="default: a GPU that nothing uses, else the CPU")
@@ -230,7 +245,7 @@ def _tune_options(parser: ArgumentParser) -> None:
 
 def _chat_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, or a ROOT, which stands for its best model")
+    add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, a ROOT's best, a GGUF file, or URL[#MODEL]")
     add("-p", "--prompt", help="answer this one prompt, and end")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")

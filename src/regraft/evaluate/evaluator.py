@@ -7,19 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from regraft.errors import RegraftError, explaining_os_errors
+from regraft.errors import RegraftError, TransientError, explaining_os_errors
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.knowledge import OPEN_BOOKS
 from regraft.evaluate.movement import movement
+from regraft.evaluate.served import measure_gguf
 from regraft.evaluate.suite import EvalSuite, Half
 from regraft.evaluate.verdicts import gate_failures
+from regraft.export.programs import LlamaCpp
+from regraft.export.settings import ExportSettings
 from regraft.graft.manifest import read_manifest
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.sources import ResidualSource
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.keys import Key, fits
+from regraft.layouts.places import export_of
 from regraft.layouts.registry import open_model
+from regraft.rundir.exports import read_export, scores_name
 from regraft.rundir.scores import (
     TUNED,
     Measurements,
@@ -65,6 +70,29 @@ class Evaluator:
             scores.judged_with, scores.ranked_by = self.suite.verdict_key(), self.suite.ranked_by
             write_scores(self.root, name, scores)
         return scores
+
+    def evaluate_export(self, name: str, settings: ExportSettings, judge: str) -> dict[str, Scores]:
+        """By type. `judge` is the key under which the verdicts are stored."""
+        graft, key, served = graft_path(self.root, name), self.suite.measuring_key(), {}
+        with explaining_os_errors(graft):
+            export, instruct = read_export(graft), self._references(graft).get("instruct", Measurements())
+            if export is None or not export.is_whole:
+                raise TransientError(f"{export_of(graft)}: changed before it was scored. Is something writing it?")
+            for kind, file in export.manifest.types.items():
+                scores, model = read_scores(self.root, scores_name(name, kind)), export.hash_of(kind)
+                if scores is None or scores.model != model or not fits(key, scores.measured_with):
+                    log.info("scoring %s as %s, in llama-server", name, kind)
+                    loader = self._loader_for(open_model(graft).value_count)
+                    measured = measure_gguf(export_of(graft) / file, LlamaCpp(settings), self.suite, loader, graft)
+                    scores = Scores(**dict(measured), model=model, measured_with=key)
+                failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
+                if failures and not settings.gate:
+                    log.warning("as %s, %s would fail the gate (export.gate): %s", kind, name, "; ".join(failures))
+                served[kind] = scores.model_copy(
+                    update={"gate_failures": failures * settings.gate, "judged_with": judge}
+                )
+                write_scores(self.root, scores_name(name, kind), served[kind])
+        return served
 
     def load_plan(self, plan: Plan) -> "Candidate":
         return self._loader_for(sum(each.size // each.dtype.size for each in plan.tensors)).from_plan(plan)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -20,50 +20,28 @@ from regraft.data.records import Record
 from regraft.data.rows import Row, collate, row_of
 from regraft.data.settings import TOKEN_CACHE, DataSource
 from regraft.data.tokenizer import load_tokenizer, template_source
+from regraft.endpoint import Reply
 from regraft.errors import InputError
 from regraft.evaluate import intervals
-from regraft.evaluate.knowledge import OPEN_BOOKS, Sitting
+from regraft.evaluate.asking import mark_open_book, mark_replies
 from regraft.evaluate.models import Candidate
-from regraft.evaluate.prompts import KINDS, PROMPTS, says
 from regraft.evaluate.sampling import Draw, can_sample, generate, has_only_full_attention, sample
-from regraft.evaluate.suite import QUICK_EXAMPLES, EvalSuite, Half, half_of
+from regraft.evaluate.suite import EvalSuite, Half, half_of
 from regraft.rundir.run_file import read_run_settings
-from regraft.rundir.scores import Measure, Measurements, Sample
+from regraft.rundir.scores import Measure, Measurements
 
 _SAMPLED_FROM = 100  # Times as much text as is scored.
 _TOKENS_A_BATCH = 1024  # Each has a row of logits as long as the vocabulary.
-_SAMPLES_KEPT = 10
 _FEW_SEQUENCES, _STRETCH = 8, 16  # So few give no interval, so stretches of their tokens are resampled.
 
 
 @torch.no_grad()
 def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True, half: Half | None = None) -> Measurements:
     """A model with no chat template, of its own or borrowed, gets only the losses."""
-    losses = {name: _loss(candidate, suite, sources, half) for name, sources in suite.texts.items()}
-    scores, chatting = Measurements(metrics=losses), candidate.chat_tokenizer
-    if chatting.chat_template:
-        limit = QUICK_EXAMPLES if suite.settings.quick else None
-        prompts, questions = half_of(PROMPTS, half, KINDS)[:limit], half_of(suite.questions(), half)[:limit]
-        texts = [each.text for each in prompts] + [each.text for each in questions]
-        sitting = _sitting(suite, half) if suite.settings.knowledge else None
-        distinct = list(dict.fromkeys(texts + (sitting.prompts if sitting else [])))
-        said = dict(zip(distinct, zip(*_replies(candidate, distinct, suite), strict=True), strict=True))
-        replies, stops = [said[text][0] for text in texts], [said[text][1] for text in texts]
-        followed = [
-            Sample(prompt=each.text, reply=reply, passed=each.is_followed_by(reply))
-            for each, reply in zip(prompts, replies, strict=False)
-        ]
-        answered = [
-            Sample(prompt=each.text, reply=reply, passed=any(says(answer, reply) for answer in each.answers))
-            for each, reply in zip(questions, replies[len(prompts) :], strict=True)
-        ]
-        outcomes = {"instructions": [each.passed for each in followed], "stops": stops}
-        outcomes["questions"] = [each.passed for each in answered]
-        scores.metrics |= {name: intervals.share(each) for name, each in outcomes.items() if each}
-        scores.samples = answered[:_SAMPLES_KEPT] + followed[:_SAMPLES_KEPT]
-        if sitting:
-            marks = sitting.marks([said[text][0] for text in sitting.prompts])
-            scores = marks.model_copy(update={"metrics": scores.metrics | marks.metrics, "samples": scores.samples})
+    losses = measure_losses(candidate, suite, half)
+    can_chat = candidate.chat_tokenizer.chat_template
+    scores = mark_replies(partial(_replies, candidate, suite), suite, half) if can_chat else Measurements()
+    scores.metrics = losses | scores.metrics
     if harness and suite.settings.tasks:
         from regraft.evaluate.harness import run_tasks
 
@@ -73,14 +51,13 @@ def measure(candidate: Candidate, suite: EvalSuite, *, harness: bool = True, hal
 
 @torch.no_grad()
 def measure_with_open_book(candidate: Candidate, suite: EvalSuite, reference: str) -> Measurements:
-    sitting = replace(_sitting(suite, None), shown=OPEN_BOOKS[reference])
-    has_template = candidate.chat_tokenizer.chat_template
-    return sitting.marks(_replies(candidate, sitting.prompts, suite)[0]) if has_template else Measurements()
+    can_chat = candidate.chat_tokenizer.chat_template
+    return mark_open_book(partial(_replies, candidate, suite), suite, reference) if can_chat else Measurements()
 
 
-def _sitting(suite: EvalSuite, half: Half | None) -> Sitting:
-    exam = suite.exam()
-    return Sitting(exam, half_of(exam.items, half)[: QUICK_EXAMPLES if suite.settings.quick else None])
+@torch.no_grad()
+def measure_losses(candidate: Candidate, suite: EvalSuite, half: Half | None = None) -> dict[str, Measure]:
+    return {name: _loss(candidate, suite, sources, half) for name, sources in suite.texts.items()}
 
 
 def _loss(candidate: Candidate, suite: EvalSuite, sources: list[DataSource], half: Half | None) -> Measure:
@@ -156,18 +133,18 @@ def _trainers_tokenizer(root: Path) -> Any:
     )
 
 
-def _replies(candidate: Candidate, prompts: list[str], suite: EvalSuite) -> tuple[list[str], list[bool]]:
-    """Greedy, so that a score does not depend on luck. Also whether each stopped by itself."""
+def _replies(candidate: Candidate, suite: EvalSuite, prompts: list[str]) -> list[Reply]:
+    """Greedy, so that a score does not depend on luck."""
     model, tokenizer, stop_ids = candidate.model, candidate.chat_tokenizer, candidate.stop_ids
     options = {"add_generation_prompt": True, "return_dict": False, "enable_thinking": False}
     encoded = [tokenizer.apply_chat_template([{"role": "user", "content": text}], **options) for text in prompts]
     order = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))
-    replies, stops = [""] * len(prompts), [False] * len(prompts)
+    replies = [Reply("", False)] * len(prompts)
     # Ours is faster: it drops a row that has ended, and reads the system prompt once.
     write = sample if can_sample(model) and has_only_full_attention(model) else generate
     for start in range(0, len(order), suite.settings.batch_size):
         batch = order[start : start + suite.settings.batch_size]
         draws = [Draw(tuple(encoded[index]), 0, suite.settings.max_new_tokens, 0, 0) for index in batch]
         for place, tokens, stopped in write(model, draws, stop_ids):
-            replies[batch[place]], stops[batch[place]] = tokenizer.decode(tokens, skip_special_tokens=True), stopped
-    return replies, stops
+            replies[batch[place]] = Reply(tokenizer.decode(tokens, skip_special_tokens=True), stopped)
+    return replies

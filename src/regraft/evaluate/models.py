@@ -1,6 +1,8 @@
 """Loads a model to be scored: from a folder, or from a graft's plan with nothing written."""
 
+import io
 import tempfile
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,30 @@ class Loader:
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
+
+    def from_gguf(self, file: Path, graft: Path | None = None) -> Candidate:
+        """With the config and tokenizer of the `graft` that it was made from, so that only the rounding differs."""
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        options: dict[str, Any] = {"gguf_file": file.name}
+        dtype = getattr(torch, self.cpu_dtype) if self.device == "cpu" else torch.bfloat16
+        try:
+            with redirect_stderr(io.StringIO()):  # It has a progress bar of its own.
+                config = transformers.AutoConfig.from_pretrained(graft or file.parent, **({} if graft else options))
+                model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                    file.parent, config=config, dtype=dtype, output_loading_info=True, **options
+                )
+            words = (
+                load_tokenizer(graft, None)
+                if graft
+                else transformers.AutoTokenizer.from_pretrained(file.parent, **options)
+            )
+        except Exception as error:  # Each architecture fails in its own way.
+            cause = next(iter(str(error).splitlines()), repr(error))
+            raise InputError(f"{file}: transformers cannot load it ({cause}).") from None
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"{file}: transformers does not find {few(missing)} in it.")
+        return Candidate(str(file), model.to(self.device).eval(), words)
 
     def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
         """As it is, or as it was before it was cleaned up."""

@@ -41,6 +41,9 @@ class Overview:
         for status in self.statuses:
             row = {"model": status.name, "state": self._state(status), "scale": _scales(status)}
             rows.append(row | cells(status.scores or Measurements()) | {"gate": _verdict(status)})
+            for kind, scores in status.export.scores.items() if status.export else ():
+                row = {"model": f"{status.name} as {kind}", "state": "GGUF", "gate": "; ".join(scores.gate_failures)}
+                rows.append(row | cells(scores))
         columns = list(dict.fromkeys(key for row in rows for key in row))
         return [{key: row.get(key, "") for key in columns} for row in rows]
 

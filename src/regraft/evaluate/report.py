@@ -13,6 +13,7 @@ REPORT = "report.html"
 def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     shown = overview.shown
     speakers = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
+    speakers |= {f"as {kind}": each for kind, each in shown.export.scores.items()} if shown and shown.export else {}
     replies = {
         name: {each.prompt: each for each in scores.samples} for name, scores in speakers.items() if scores.samples
     }

@@ -1,4 +1,4 @@
-"""Is each matrix of a checkpoint descended from the base's? One that is reordered or foreign has the right shape too."""
+"""Is each matrix of a checkpoint descended from the base's? A reordered or foreign one has the right shape too."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -14,8 +14,8 @@ from regraft.storage import json_bytes, read_json, refuse_later_format, replace_
 SOURCE_FILE = ".regraft/source.json"
 FORMAT_VERSION = 1
 FILE_SUFFIX = ".ckpt"  # Of a checkpoint that is one file. Its name is without it.
-# A graft's undo record, its drafts, and what was set aside. The group is the graft's own name.
-BESIDE_A_GRAFT = re.compile(r"\.?(.+?)\.(?:undo-[0-9a-f-]+|(?:old|edited)-[0-9]+|regraft-\w+)")
+# A graft's undo record, its export, its drafts, and what was set aside. The group is the graft's own name.
+BESIDE_A_GRAFT = re.compile(r"\.?(.+?)\.(?:undo-[0-9a-f-]+|(?:old|edited)-[0-9]+|regraft-\w+|export(?:\.old-[0-9]+)?)")
 
 
 def is_apart(root: Path) -> bool:
@@ -48,6 +48,11 @@ def bytes_of_run(root: Path) -> int:
 
 def graft_of(root: Path, name: str) -> Path:
     return root / name if is_apart(root) else root / name / GRAFT_FOLDER
+
+
+def export_of(graft: Path) -> Path:
+    """The folder of its GGUF files."""
+    return graft.with_name(f"{graft.name}.export")
 
 
 def graft_inside(checkpoint: Path) -> Path:

@@ -59,7 +59,7 @@ def run_preflight(request: PreflightRequest) -> Report:
     for url in request.publish.destinations if leads else ():
         with check("publish"):
             findings += publishing.check_destination(
-                Sender(job.root, request.publish, run_fingerprint(job)), url, request.restart
+                Sender(request.out or job.root, request.publish, run_fingerprint(job)), url, request.restart
             )
     if request.publish.release and leads:
         with check("release"):
@@ -77,6 +77,9 @@ def run_preflight(request: PreflightRequest) -> Report:
             suite.check(job.model, request.graft)
             if request.tune:
                 request.tune.check(suite, job.model)
+    if request.export and leads:
+        with check("export"):
+            findings += run.check_export(job, request.export, serves=request.suite is not None)
     _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
@@ -140,6 +143,10 @@ def _predict_disk(
     record = correction_bytes(model.parameters, float(is_fp32), undo) + (0 if undo == "none" else model.side_file_bytes)
     if is_fp32 and undo == "rounded":
         report.findings.append(Finding("ok", "undo", f"{FP32_GOES}."))
+    if request.export:
+        each, peak = request.export.size(model.parameters), request.export.peak_size(model.parameters)
+        graft += each if request.export.grafts == "all" else 0
+        report.predicted["export_bytes"] = peak - each if request.export.grafts == "all" else peak
     report.findings += predictions.check_disk(
         request.job, one, graft, record, saves, request.retention, report.predicted, tunes=request.tune is not None
     )

@@ -125,8 +125,8 @@ def check_disk(
     grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
     held = most_held(saves, checkpoints, grafts, bool(graft))
     undo = undo if prunes else 0
-    tuned = graft if tunes else 0
-    peak = held.size(one, graft, undo) + tuned
+    tuned, exporting = graft if tunes else 0, predicted.get("export_bytes", 0)
+    peak = held.size(one, graft, undo) + tuned + exporting
     predicted |= {"checkpoint_bytes": one, "graft_bytes": graft, "undo_bytes": undo, "peak_disk_bytes": peak}
     there = sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(job.root))
     room, limited_by = free_bytes(job.root) + there, f"{job.root} has room for"
@@ -134,13 +134,15 @@ def check_disk(
         # Over its budget, retention gives up what it would rather keep.
         room, limited_by = retention.disk_budget, "retention.disk_budget is"
         least = most_held(saves, 1 if prunes else None, 1 if retention.prune_final_grafts else None, bool(graft))
-        peak = min(peak, max(room, least.size(one, graft, undo) + tuned))
+        peak = min(peak, max(room, least.size(one, graft, undo) + tuned + exporting))
     parts = f"{counted(held.checkpoints, 'checkpoint')} of {size_text(one)}"
     parts += f" and {counted(held.grafts, 'graft')} of {size_text(graft)}" * bool(graft)
     if undo and held.undo_records:
         parts += f", with {counted(held.undo_records, 'undo record')} of about {size_text(undo)}"
     if tuned:
         parts += ", and the tuned model"
+    if exporting:
+        parts += f", and {size_text(exporting)} for an export"
     amount = size_text(peak) if saves else f"at least {size_text(peak)}"
     message = f"the run is predicted to hold {amount} ({parts}); {limited_by} {size_text(room)}."
     level: Level = "error" if peak > room else "ok"

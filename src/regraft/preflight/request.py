@@ -1,8 +1,10 @@
 """What preflight is asked about."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from regraft.evaluate.suite import EvalSuite
+from regraft.export.settings import ExportSettings
 from regraft.graft.settings import GraftSettings
 from regraft.launch.job import Job
 from regraft.preflight.settings import PreflightSettings
@@ -23,3 +25,5 @@ class PreflightRequest:
     publish: PublishSettings = field(default_factory=PublishSettings)
     tune: TuneSettings | None = None
     synthesis: Synthesis | None = None  # What is yet to be written before training.
+    out: Path | None = None  # Where the grafts go, if not into the job's folder.
+    export: ExportSettings | None = None

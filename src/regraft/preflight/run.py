@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 
 from regraft import hub
+from regraft.export.programs import LlamaCpp
+from regraft.export.settings import ExportSettings
 from regraft.findings import Finding
 from regraft.formatting import counted, few, size_text
 from regraft.graft.ancestry import why_swapped
@@ -69,3 +71,15 @@ def check_synthesis(plan: Synthesis) -> Iterator[Finding]:
             yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
             return
     yield Finding("ok", "synthesize", f"{plan}.")
+
+
+def check_export(job: Job, settings: ExportSettings, *, serves: bool) -> Iterator[Finding]:
+    programs = LlamaCpp(settings)
+    programs.check(serves=serves)
+    if named := job.model.instruct or job.model.base:
+        programs.check_model(hub.locate(named, weights=False))
+        yield Finding("ok", "export", f"llama.cpp knows {named}, and {', '.join(settings.quantize)}.")
+    else:
+        yield Finding(
+            "warning", "export", "with no model.base, only the first export shows whether llama.cpp knows it."
+        )

@@ -1,4 +1,4 @@
-"""Publishes a graft: its files, then its card, and its manifest last."""
+"""Publishes a graft: its files and its export, then its card, and its manifest last."""
 
 import logging
 from contextlib import suppress
@@ -10,16 +10,18 @@ from regraft.formatting import few
 from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import is_model_file
+from regraft.layouts.places import export_of
 from regraft.publish.model_card import CARD, SIGNATURE, model_card
 from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, inside
 from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
+from regraft.rundir.exports import EXPORT_MANIFEST, ExportManifest, parse_export_manifest
 from regraft.rundir.markers import Markers, lock_in
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.scores import TUNED, content_key, higher_is_better, references_of
-from regraft.rundir.uploads import Receipt, Uploads
+from regraft.rundir.uploads import EXPORT_FOLDER, Receipt, Uploads, published_files
 
 LOCK = "publishing"
 BEST = "regraft-best.json"
@@ -51,9 +53,16 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
         folder = "" if repository and is_winner else _folder_for(store, status.name, manifest)
         there = store.listing(folder)
         stale = [name for name in there if name == MANIFEST or (is_model_file(name) and name not in manifest.files)]
+        earlier, files = _export_in(store, folder), published_files(status)
+        if earlier and (status.export or earlier.graft != content_key(manifest)):
+            names = {f"{EXPORT_FOLDER}/{name}" for name in (*earlier.files, EXPORT_MANIFEST)}
+            store.change({}, [inside(folder, name) for name in sorted(names & there.keys() - files.keys())])
         send(store, folder, status.graft, manifest.files, stale)
+        if status.export:
+            send(store, inside(folder, EXPORT_FOLDER), export_of(status.graft), status.export.files)
 
-        columns = {"this model": status.scores, **references_of(root)} if status.scores else {}
+        served = {f"as {kind}": each for kind, each in status.export.scores.items()} if status.export else {}
+        columns = {"this model": status.scores, **served, **references_of(root)} if status.scores else {}
         readme = model_card(status.name, manifest, columns, repository, folder)
         places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
         put_small(store, {place: readme for place in places if _is_our_card(store, place)})
@@ -62,7 +71,7 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
             metric = status.scores.ranked_by
             best = Best(name=status.name, folder=folder, metric=metric, value=status.scores.metrics[metric].value)
             put_small(store, {BEST: best.to_bytes()})
-        Uploads(root).note_published(status, Receipt(store.url, folder, seal(store, folder, manifest.files)))
+        Uploads(root).note_published(status, Receipt(store.url, folder, seal(store, folder, files)))
     log.info("%s is published and verified: %s", status.name, inside(store.url, folder))
     return inside(store.url, folder)
 
@@ -71,7 +80,7 @@ def has_intact_copy(status: CheckpointStatus, receipt: Receipt) -> bool:
     assert status.manifest
     with reaching(receipt.url) as store:
         has_manifest = _manifest_in(store, receipt.folder) == status.manifest
-        return has_manifest and is_intact(store, receipt.folder, status.manifest.files, receipt.seal)
+        return has_manifest and is_intact(store, receipt.folder, published_files(status), receipt.seal)
 
 
 def verify_published(url: str) -> Manifest:
@@ -83,7 +92,9 @@ def verify_published(url: str) -> Manifest:
         place, manifest = inside(url, folder), _manifest_in(store, folder)
         if manifest is None:
             raise InputError(f"{place}: has no whole {MANIFEST}. Name a graft's folder, or finish its upload.")
-        if changed := differing(store, folder, manifest.files):
+        exported = export.files if (export := _export_in(store, folder)) else {}
+        files = {f"{EXPORT_FOLDER}/{name}": each for name, each in exported.items() if name.endswith(".gguf")}
+        if changed := differing(store, folder, manifest.files | files):
             raise DamagedOutputError(
                 f"{place}: {few(changed)} is missing, or does not match {MANIFEST}. Copy it again."
             )
@@ -94,6 +105,13 @@ def _manifest_in(store: Store, folder: str) -> Manifest | None:
     name = inside(folder, MANIFEST)
     with suppress(DamagedOutputError):
         return parse_manifest(read_small(store, name) or b"", f"{store.url}/{name}")
+    return None
+
+
+def _export_in(store: Store, folder: str) -> ExportManifest | None:
+    name = inside(folder, f"{EXPORT_FOLDER}/{EXPORT_MANIFEST}")
+    with suppress(DamagedOutputError):
+        return parse_export_manifest(read_small(store, name) or b"", f"{store.url}/{name}")
     return None
 
 

@@ -14,7 +14,7 @@ from regraft.publish.transfer import reaching
 from regraft.rundir.markers import Markers, MarkKind
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.tuned import scan_models
-from regraft.rundir.uploads import Receipt, Uploads, undo_files
+from regraft.rundir.uploads import Receipt, Uploads, published_files, undo_files
 
 _KINDS: tuple[MarkKind, ...] = ("published", "backed-up", "undo-backed-up")
 
@@ -55,7 +55,7 @@ def _claims(status: CheckpointStatus, uploads: Uploads) -> Iterator[_Claim]:
 
     name, checkpoint = status.name, status.checkpoint
     if status.manifest and (receipt := uploads.published(status)):
-        sizes = {inside(receipt.folder, file): record.size for file, record in status.manifest.files.items()}
+        sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status).items()}
         sizes_there = {**sizes, inside(receipt.folder, MANIFEST): None}
         yield _Claim(name, "published", f"the graft of {name}", receipt, sizes_there)
     if receipt := uploads.backed_up(checkpoint):

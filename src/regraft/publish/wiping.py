@@ -7,6 +7,7 @@ from pathlib import Path
 from regraft.errors import UnfinishedError, explaining_os_errors
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
+from regraft.layouts.places import export_of
 from regraft.publish.backup import COPY, Copy, copy_files
 from regraft.publish.grafts import has_intact_copy
 from regraft.publish.owner import Sender
@@ -105,6 +106,7 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
                 Markers(root).forget(entry.name, "published")
                 raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
             copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
+            copied |= {export_of(entry.graft) / name for name in entry.export.files} if entry.export else set()
         checkpoint = entry.checkpoint
         backups: list[tuple[MarkKind, Receipt | None, Path]] = [
             ("backed-up", uploads.backed_up(checkpoint), checkpoint.folder)

@@ -13,6 +13,7 @@ from regraft.graft.manifest import MANIFEST
 from regraft.graft.sources import ResidualSource
 from regraft.graft.undo.record import RECORD, record_folder
 from regraft.layouts.model_files import may_hold_weights
+from regraft.layouts.places import export_of
 from regraft.retention.plan import CleanupPlan, plan_for
 from regraft.retention.policy import Decision
 from regraft.retention.settings import RetentionSettings
@@ -184,6 +185,7 @@ class _Deletion:
             undo = record_folder(status.graft, graft.manifest).name
             names = [f"{status.graft.name}/{name}" for name in unedited]
             names += [f"{undo}/{name}" for name in (*graft.record.files, RECORD)] if graft.record else []
+            names += [f"{export_of(status.graft).name}/{name}" for name in graft.export.files] if graft.export else []
             listing = listing_of(folder, [*names, f"{status.graft.name}/{MANIFEST}"])
             self.markers.mark(status.name, "pruned", graft.made_from)
             write_down(self.markers, "pruning", status.name, listing)

@@ -34,7 +34,7 @@ def records_of(
                 name=name,
                 ordinal=own.ordinal,
                 source_bytes=sum(own.files.values()) if own.files else None,
-                graft_bytes=(graft.manifest.size if graft.manifest else 0) if has_graft else None,
+                graft_bytes=graft.size if has_graft else None,
                 score=_score(status, own, settings.metric or ""),
                 protected=protected.get(name) or _before_the_gate(status, settings),
                 held=(f"{around.linked[name]} links to it" if name in around.linked else None)
@@ -62,6 +62,11 @@ def protections(around: Surroundings, settings: RetentionSettings) -> dict[str, 
             reasons |= dict.fromkeys(
                 around.tuned.sources, f"ROOT/{TUNED} is made from it, and not published yet; {fix}"
             )
+    if not settings.allow_gated:
+        sources = around.tuned.sources if around.tuned and TUNED in around.unexported else ()
+        reasons |= dict.fromkeys(
+            (*around.unexported, *sources), "an export is still to come; retention.allow_gated allows deleting it"
+        )
     if around.tuned and (gated := _before_the_gate(around.tuned, settings, f"ROOT/{TUNED} is made from it, and")):
         reasons |= dict.fromkeys(around.tuned.sources, gated)
     if around.successor is None:

@@ -13,6 +13,7 @@ from regraft.layouts.model_files import SETTINGS_FILES, is_graft_or_its_sibling,
 from regraft.layouts.places import trainers_folder
 from regraft.layouts.trainer import STATE
 from regraft.rundir.classify import State
+from regraft.rundir.exporting import unexported
 from regraft.rundir.markers import Markers
 from regraft.rundir.resuming import resume_in, successor_in
 from regraft.rundir.scan import CheckpointStatus
@@ -50,6 +51,7 @@ class Surroundings:
     inputs: frozenset[str] = frozenset()  # Those that other checkpoints are grafted with.
     ahead_of_backup: frozenset[str] = frozenset()
     unpublished: frozenset[str] = frozenset()
+    unexported: frozenset[str] = frozenset()
     tuned: TunedStatus | None = None
     fp32_share: float = 0.0  # Of the successor's values, which stand for the run's.
     value_count: int = 0
@@ -71,6 +73,7 @@ def read_surroundings(
     trainers = filter(None, (newest, last_written))
     uploads, (linked, linked_grafts) = Uploads(root, markers), _links(root, checkpoints)
     glance, tuned = successor.glance if successor else None, scan_tuned(root, statuses, spec)
+    models = [*statuses, tuned] if tuned else statuses
     return Surroundings(
         own=own,
         resume=resume.name if resume else None,
@@ -81,7 +84,8 @@ def read_surroundings(
         linked_grafts=linked_grafts,
         inputs=_inputs_among(statuses, spec),
         ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(statuses, resume)),
-        unpublished=frozenset(each.name for each in uploads.unpublished([*statuses, tuned] if tuned else statuses)),
+        unpublished=frozenset(each.name for each in uploads.unpublished(models)),
+        unexported=frozenset(each.name for each in unexported(markers, models)),
         tuned=tuned,
         fp32_share=glance.fp32_values / glance.values if glance else 0.0,
         value_count=glance.values if glance else 0,

@@ -12,7 +12,7 @@ from regraft.formatting import few
 from regraft.graft.undo.record import records_of
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
-from regraft.layouts.places import is_apart, trainers_folder
+from regraft.layouts.places import export_of, is_apart, trainers_folder
 from regraft.rundir.markers import Markers, MarkKind, lock_in
 from regraft.rundir.resuming import resume_in
 from regraft.rundir.run_file import RUN_FILE, read_run_settings
@@ -69,7 +69,8 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
         checkpoints = [*checkpoints, tuned.checkpoint]
     for checkpoint in checkpoints:
         with lock_in(root, checkpoint.name, checkpoint.path, wait=True):
-            for path in {checkpoint.path, root / checkpoint.name}:  # One that is a file has a folder for its graft.
+            # One that is a file has a folder for its graft, and the tuned model's export is beside it.
+            for path in {checkpoint.path, root / checkpoint.name, export_of(checkpoint.path)}:
                 with suppress(FileNotFoundError):
                     path.rename(folder / path.name)
             Markers(root).forget(checkpoint.name, *_OF_THE_FOLDER)
@@ -86,7 +87,7 @@ def _set_grafts_aside(out: Path, names: Collection[str] | None, stamp: str) -> N
     everything = [*(each.name for each in find_checkpoints(out)), TUNED]
     for name in everything if names is None else names:
         with lock_in(out, name, out / name, wait=True):
-            for path in filter(Path.exists, (out / name, *records_of(out / name))):
+            for path in filter(Path.exists, (out / name, export_of(out / name), *records_of(out / name))):
                 (out / SET_ASIDE / stamp).mkdir(parents=True, exist_ok=True)
                 path.rename(out / SET_ASIDE / stamp / path.name)
             Markers(out).forget(name, *_OF_THE_FOLDER)

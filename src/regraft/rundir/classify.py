@@ -30,7 +30,7 @@ class Verdict:
     remnants: tuple[str, ...] = ()  # What is left of its own files, all listed by a deletion that was interrupted.
     outdated: str | None = None  # Why `--redo-final` would graft it again.
     awaits_read_back: bool = False
-    scores: Scores | None = None  # Of this very graft, with the gate's verdict.
+    scores: Scores | None = None  # Of this very graft, with the gate's verdict on it and on its export.
     awaits_scores: bool = False
 
 
@@ -61,6 +61,9 @@ def with_scores(verdict: Verdict, facts: Facts, suite: str | None) -> Verdict:
         return verdict
     is_judged = scores and scores.judged_with and (suite is None or fits(suite, scores.judged_with))
     if scores and is_judged and scores.model == content_key(graft.manifest):
+        served = graft.own_export.scores if graft.own_export else {}
+        if failures := [f"as {kind}, {each}" for kind, theirs in served.items() for each in theirs.gate_failures]:
+            scores = scores.model_copy(update={"gate_failures": [*scores.gate_failures, *failures]})
         return replace(verdict, scores=scores, detail="; ".join(filter(None, (*scores.gate_failures, verdict.detail))))
     return replace(verdict, awaits_scores=bool(scores or suite))
 

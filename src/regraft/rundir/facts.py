@@ -1,10 +1,10 @@
 """Reads what one checkpoint's folder and the markers say, and judges nothing. For one that is done, it opens no file
-but the manifest, the undo record's list and the scores."""
+but the manifest, the lists of the undo record and the export, and the scores."""
 
 import glob
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from regraft.graft.verify import check_files, check_sizes, edited_files, small_f
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.model_files import ADAPTER_CONFIG
 from regraft.layouts.places import graft_inside
+from regraft.rundir.exports import Export, read_export, scores_name
 from regraft.rundir.listing import earned_key, left_key, unfinished_deletion
 from regraft.rundir.markers import Markers
 from regraft.rundir.scores import Scores, content_key, read_scores
@@ -33,6 +34,18 @@ class GraftFacts:
     written_ns: int = 0
     record: UndoRecord | None = None
     record_flaw: str | None = None
+    export: Export | None = None  # It may be of an earlier graft.
+
+    @property
+    def size(self) -> int:
+        """With its export."""
+        return (self.manifest.size if self.manifest else 0) + (self.export.manifest.size if self.export else 0)
+
+    @property
+    def own_export(self) -> Export | None:
+        """Whole, and of this very graft."""
+        is_its = self.export and self.manifest and self.export.manifest.graft == content_key(self.manifest)
+        return self.export if self.export and is_its and self.export.is_whole else None
 
     @property
     def made_from(self) -> str | None:
@@ -121,7 +134,7 @@ def read_back_key(graft: Path, manifest: Manifest) -> str:
 
 def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
     manifest = None
-    record, record_flaw, edited, written = None, None, list[str](), 0
+    record, record_flaw, edited, written, export = None, None, list[str](), 0, None
     try:
         if not (graft / MANIFEST).is_file():
             if graft.is_dir():
@@ -131,6 +144,7 @@ def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
         if manifest.kind not in ("graft", "export"):
             return GraftFacts(True, flaw=f"{graft}: holds a {manifest.kind}, not a graft.")
         record, record_flaw = _read_record(record_folder(graft, manifest))
+        export = _scored(read_export(graft), markers.root, name)
         if manifest_key(graft) in markers.keys(name, "damaged"):
             raise RegraftError(f"{graft}: failed its read-back.")
         versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))
@@ -147,7 +161,16 @@ def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
         flaw, is_read_back = str(error), False
     except OSError as error:
         flaw, is_read_back = f"{graft}: cannot be read: {error.strerror}.", False
-    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, written, record, record_flaw)
+    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, written, record, record_flaw, export)
+
+
+def _scored(export: Export | None, root: Path, name: str) -> Export | None:
+    if export is None:
+        return None
+    found = {kind: read_scores(root, scores_name(name, kind)) for kind in export.manifest.types}
+    return replace(
+        export, scores={kind: each for kind, each in found.items() if each and each.model == export.hash_of(kind)}
+    )
 
 
 def _read_record(folder: Path) -> tuple[UndoRecord | None, str | None]:

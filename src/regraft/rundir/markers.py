@@ -30,6 +30,7 @@ MarkKind = Literal[
     "launched",  # Training was started. The key covers its settings; the file holds the batch in use.
     "finished",  # Training reached its end here. The key covers its settings.
     "identity",  # The key is the id under which the run's destinations know it.
+    "exporting",  # Grafts are to be exported. The key says which, to what types, and what judges them.
     "publishing",  # Grafts are to be published. The key covers where, and which.
     "backing-up",  # The resume checkpoint is to be backed up. The key covers where.
     "published",  # The key covers the destination, the graft and its scores; the file holds the receipt.

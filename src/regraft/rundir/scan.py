@@ -12,6 +12,7 @@ from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.unreadable import UnreadableCheckpoint
 from regraft.rundir.classify import State, Verdict, classify
+from regraft.rundir.exports import Export
 from regraft.rundir.facts import Facts, read_facts
 from regraft.rundir.markers import Markers
 from regraft.rundir.scores import Scores
@@ -46,6 +47,10 @@ class CheckpointStatus(Verdict):
     @property
     def graft(self) -> Path:
         return self.checkpoint.graft
+
+    @property
+    def export(self) -> Export | None:
+        return self.facts.graft.own_export
 
     @property
     def weights_key(self) -> str | None:

@@ -8,6 +8,7 @@ from regraft.errors import BusyError, RegraftError
 from regraft.graft.manifest import read_manifest
 from regraft.graft.undo.record import discard, record_folder, records_of, superseded
 from regraft.layouts.discovery import find_checkpoints
+from regraft.layouts.places import export_of
 from regraft.rundir.markers import lock_in
 from regraft.storage import has_staging_files, owning, remove_dead_drafts
 
@@ -19,6 +20,9 @@ def remove_stale_staging_files(root: Path) -> None:
     remove_dead_drafts(root / ".regraft", below=True)
     for checkpoint in find_checkpoints(root):
         graft = checkpoint.graft
+        if has_staging_files(export_of(graft)):
+            with suppress(BusyError), owning(export_of(graft)):
+                log.info("%s: removed what an interrupted export left", checkpoint.name)
         if has_staging_files(graft) or _superseded(graft):
             with suppress(BusyError, FileNotFoundError), lock_in(root, checkpoint.name, checkpoint.name), owning(graft):
                 for record in _superseded(graft):

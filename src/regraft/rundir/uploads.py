@@ -13,6 +13,9 @@ from regraft.rundir.classify import State
 from regraft.rundir.markers import RUN, Markers, MarkKind
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
 from regraft.rundir.scores import best_of, content_key
+from regraft.weights.blocks import FileRecord
+
+EXPORT_FOLDER = "gguf"
 
 
 class Receipt(NamedTuple):
@@ -26,6 +29,13 @@ class Receipt(NamedTuple):
 def files_key(folder: Path, names: Iterable[str]) -> str:
     statuses = ((name, (folder / name).stat()) for name in sorted(names))
     return literal_key([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+
+
+def published_files(status: CheckpointStatus) -> dict[str, FileRecord]:
+    """By their names in the graft's folder at a destination."""
+    assert status.manifest
+    exported = status.export.files if status.export else {}
+    return status.manifest.files | {f"{EXPORT_FOLDER}/{name}": record for name, record in exported.items()}
 
 
 def undo_files(status: CheckpointStatus) -> list[str]:
@@ -121,7 +131,12 @@ class Uploads:
         """With the scores', since the model card gives them."""
         assert status.manifest
         scores = status.scores.measured_with if status.scores else ""
-        return f"{self._wish('publishing')}-{content_key(status.manifest)}-{scores}"
+        export = (
+            f"-{literal_key(sorted((n, each.hash) for n, each in status.export.files.items()))}"
+            if status.export
+            else ""
+        )
+        return f"{self._wish('publishing')}-{content_key(status.manifest)}-{scores}{export}"
 
     def _receipt(self, name: str, kind: MarkKind, key: str) -> Receipt | None:
         with suppress(ValueError, TypeError):

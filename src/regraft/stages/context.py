@@ -11,6 +11,8 @@ from typing import Literal
 from regraft.errors import TransientError, UsageError, explained, explaining_os_errors
 from regraft.evaluate.evaluator import Evaluator
 from regraft.evaluate.suite import EvalSuite
+from regraft.export.programs import LlamaCpp
+from regraft.export.settings import ExportSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.graft.sources import ResidualSource
 from regraft.process.pool import Nodes, Pool
@@ -43,6 +45,7 @@ class RunContext:
     suite: EvalSuite | None = None  # None: nothing is scored.
     publish: PublishSettings = field(default_factory=PublishSettings)
     tune: TuneSettings | None = None
+    export: ExportSettings | None = None
     redo_final: bool = False
     run_fingerprint: RunFingerprint | None = None
     trainers_gpus: frozenset[str] = frozenset()
@@ -59,6 +62,8 @@ class RunContext:
             self.suite.check(self.model, self.graft)
         if self.suite and self.tune:
             self.tune.check(self.suite, self.model)
+        if self.export:
+            LlamaCpp(self.export).check(serves=self.suite is not None)
         if self.merge.python_bin:
             _check_interpreter(self.merge.python_bin)
         return replace(self, residual_source=source, suite_key=self.suite.verdict_key() if self.suite else None)

@@ -9,6 +9,8 @@ from regraft.process.pool import Progress
 from regraft.publish import grafts
 from regraft.publish.transfer import MismatchError
 from regraft.retention.settings import RetentionSettings
+from regraft.rundir.exporting import unexported
+from regraft.rundir.markers import Markers
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.uploads import Uploads
 from regraft.stages.context import RunContext
@@ -30,7 +32,9 @@ class Publish(Stage):
     def look(self, snapshot: Snapshot) -> dict[str, CheckpointStatus]:
         context = snapshot.context
         unpublished = Uploads(context.root).unpublished([*snapshot.models]) if context.publish.to else []
-        return {status.name: status for status in unpublished}
+        waiting = {each.name for each in unexported(Markers(context.root), [*snapshot.models])} if unpublished else ()
+        # Its export's verdict is still to come, also in a command that exports nothing.
+        return {each.name: replace(each, awaits_scores=True) if each.name in waiting else each for each in unpublished}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         only_the_best = snapshot.context.publish.grafts == "best"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from regraft.errors import BusyError, InputError, RegraftError, UnfinishedError
 from regraft.formatting import counted, few, size_text
+from regraft.layouts.places import export_of
 from regraft.rundir.classify import State
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
 from regraft.rundir.scores import best_of
@@ -77,7 +78,12 @@ def next_steps(statuses: Sequence[CheckpointStatus]) -> list[str]:
     """Where the model is, and how to try it."""
     if chosen := chosen_model(statuses):
         command = "evaluate {} --quick" if chosen.label == "exported" else "chat {}"
-        return [f"The model is in {chosen.graft}", f"Try it: regraft {command.format(shlex.quote(str(chosen.graft)))}"]
+        exported = [f"Its GGUF is in {export_of(chosen.graft)}"] if chosen.export else []
+        return [
+            f"The model is in {chosen.graft}",
+            *exported,
+            f"Try it: regraft {command.format(shlex.quote(str(chosen.graft)))}",
+        ]
     saved = [each for each in statuses if each.state is State.PENDING and each.checkpoint.step is not None]
     if not saved:
         return []

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from regraft.endpoint import Reply
 from regraft.keys import key_of
-from regraft.synthesize.requests import Reply, Request
+from regraft.synthesize.requests import Request
 
 JOURNAL = ".regraft/generations-v1"
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from regraft import hub
 from regraft.data.tokenizer import document_marks, encode
 from regraft.data.wording import spelled
+from regraft.endpoint import Reply
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
 from regraft.hardware.cpu import has_fast_bf16, keep_freed_memory
 from regraft.layouts.registry import open_model
-from regraft.synthesize.requests import Reply, Request
+from regraft.synthesize.requests import Request
 
 if TYPE_CHECKING:
     from regraft.evaluate.models import Candidate

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import filterfalse, groupby
 
 from regraft.data.wording import holds, is_question, sentences, spelled, words
+from regraft.endpoint import Reply
 from regraft.evaluate.exam import GIVEN_AWAY, NOT_IN_PASSAGE, states
 from regraft.synthesize.filters import REPEATED, Ground
 from regraft.synthesize.journal import Page
-from regraft.synthesize.requests import Reply, Request
+from regraft.synthesize.requests import Request
 from regraft.synthesize.settings import SynthesizeSettings
 from regraft.synthesize.tasks import Harvest, seed_of
 from regraft.synthesize.texts import request_about

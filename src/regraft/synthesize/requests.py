@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from regraft.endpoint import Reply
+
 
 class Request(NamedTuple):
     turns: tuple[str, ...]  # With none, a base model starts a document of its own.
@@ -13,11 +15,6 @@ class Request(NamedTuple):
     @property
     def messages(self) -> list[dict[str, str]]:
         return [{"role": ("user", "assistant")[place % 2], "content": turn} for place, turn in enumerate(self.turns)]
-
-
-class Reply(NamedTuple):
-    text: str
-    is_whole: bool  # It ended by itself.
 
 
 class Generator(Protocol):

@@ -1,49 +1,15 @@
 """The `synthesize` section of a config."""
 
 from typing import Any, Self
-from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from regraft.data.passages import PASSAGE_CHARACTERS
+from regraft.endpoint import Endpoint
 from regraft.settings import PathOrHubId, Settings
 from regraft.synthesize.prompts import QUESTION_PROMPT, USUAL_PROMPTS, Prompt
 
 USUAL_TIMES = 30
-
-
-class Endpoint(Settings):
-    url: str
-    """Of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Your documents are sent there."""
-    model: str
-    """The model's name there."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key, if it needs one."""
-    concurrency: int = Field(8, ge=1, le=1024)
-    """Requests at once."""
-    retries: int = Field(8, ge=0, le=100)
-    """Of a request that gets 429, a server's error or no reply. The waits grow to 8 s, or follow `Retry-After`."""
-    timeout_seconds: float = Field(300, gt=0)
-    """How long a reply may take."""
-    extra_body: dict[str, Any] = {}
-    """Further fields of each request, such as `chat_template_kwargs`."""
-
-    @field_validator("url")
-    @classmethod
-    def _address_alone(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
-            raise ValueError("is stored and shown in clear, so it takes no password or query. Set key_variable")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("must be an address such as http://localhost:8000/v1")
-        return url.rstrip("/").removesuffix("/chat/completions")
-
-    @field_validator("key_variable")
-    @classmethod
-    def _not_the_key(cls, name: str) -> str:
-        if not (name.isidentifier() and name.isupper()):
-            raise ValueError("must be the name of a variable, in capitals, and not the key itself")
-        return name
 
 
 class SynthesizeSettings(Settings):
