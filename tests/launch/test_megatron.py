@@ -198,6 +198,18 @@ def test_with_a_residual_it_is_grafted_and_can_be_undone(tmp_path, cli):
     assert_same({name: each.float() for name, each in weights(tmp_path / "back").items()}, weights(tmp_path / "export"))
 
 
+@pytest.mark.parametrize(
+    "setting", [{"softmax_type": "off-by-one"}, {"attn_logit_softcapping": 30.0}, {"new_trick": 2}]
+)
+def test_an_argument_that_is_set_and_not_known_to_be_harmless_is_refused_by_name(cli, tmp_path, monkeypatch, setting):
+    usual = {"new_and_unset": None, "softmax_type": "vanilla", "log_interval": 7, "adam_beta1": 0.8}
+    cli("graft", pretrain_gpt.save(tmp_path / "run", 1, **usual), "--out", tmp_path / "usual")
+    folder, (name,) = pretrain_gpt.save(tmp_path / "run", 2, **usual | setting), setting
+    assert f"with {name}={setting[name]} has no" in cli("graft", folder, "--out", tmp_path / "out", status=1)
+    monkeypatch.setenv("REGRAFT_MEGATRON_HARMLESS", "new_trick")
+    cli("graft", folder, "--out", tmp_path / "out", status=int(name != "new_trick"))
+
+
 def test_an_architecture_with_no_equivalent_is_refused_but_can_still_be_resumed(cli, tmp_path):
     folder = pretrain_gpt.save(tmp_path / "run", 1, multi_latent_attention=True)
     assert "multi_latent_attention=True has no equivalent" in cli("graft", folder, "--out", tmp_path / "out", status=1)

@@ -62,8 +62,14 @@ def written(tmp_path_factory):
         {"argv": argv(f"{TINY} {recipe}", 2) + shlex.split(extra), "out": str(folder / name), **options}
         for name, (recipe, extra, options) in MODELS.items()
     ]
+    jobs.append({"argv": [*jobs[0]["argv"], "--softmax-type", "off-by-one"], "out": str(folder / "off by one")})
     run_megatron(folder, jobs).finish()
     return folder
+
+
+def test_another_softmax_is_refused(written, cli, tmp_path):
+    refusal = cli("graft", written / "off by one/iter_0000001", "--out", tmp_path / "out", status=1)
+    assert "with softmax_type=off-by-one has no equivalent" in refusal
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from regraft.errors import InputError
 from regraft.formatting import few
+from regraft.layouts.megatron_arguments import VARIABLE, unexplained
 from regraft.weights import dcp
 from regraft.weights.dtypes import F32
 from regraft.weights.index import Weights
@@ -16,14 +17,6 @@ from regraft.weights.views import Zeros, part_of, query_key_value, unstacked
 
 END_MARKER = "metadata.json"
 
-# Arguments that change what the model computes, with the one value that the equivalents have.
-_REQUIRED = {"normalization": "RMSNorm", "swiglu": True, "position_embedding_type": "rope", "rotary_percent": 1}
-_UNSET = (
-    *("multi_latent_attention", "qk_layernorm", "qk_l2_norm", "rotary_interleaved", "use_rope_scaling", "no_rope_freq"),
-    *("rotary_seq_len_interpolation_factor", "window_size", "apply_layernorm_1p", "layernorm_zero_centered_gamma"),
-    *("apply_residual_connection_post_layernorm", "moe_apply_probs_on_input", "use_mup", "attention_output_gate"),
-    *("activation_func_clamp_value", "glu_linear_offset", "add_bias_linear", "add_qkv_bias", "softmax_scale"),
-)
 _OUTSIDE_THE_LAYERS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
     "decoder.final_layernorm.weight": "model.norm.weight",
@@ -73,8 +66,7 @@ def read_equivalent(folder: Path) -> Weights:
     entries = dcp.read_dcp(folder)
     arguments, stored = saved_arguments(folder, entries), model_tensors(entries)
     try:
-        differing = [name for name, value in _REQUIRED.items() if arguments.get(name, value) != value]
-        if differing := differing + [name for name in _UNSET if arguments.get(name)]:
+        if differing := unexplained(arguments):
             raise _NoEquivalentError(few((f"{name}={arguments[name]}" for name in differing), 5))
         tensors = dict(_renamed(stored, arguments))
         config = _config(tensors, arguments)
@@ -85,6 +77,8 @@ def read_equivalent(folder: Path) -> Weights:
         raise InputError(
             f"{folder}: a Megatron model with {cause} has no equivalent in transformers. regraft reads GPT models with "
             "RMSNorm, SwiGLU, RoPE, no biases, and sigmoid routing. Convert others with Megatron's own tools."
+            + f" If an argument does not change what the model computes, name it in {VARIABLE}."
+            * bool(unexplained(arguments))
         ) from None
     return Weights(tensors, {}, f"Megatron's shards, as {config['architectures'][0]}", config)
 

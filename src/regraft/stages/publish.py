@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from regraft.export.writing import verify_export
+from regraft.layouts.places import export_of
 from regraft.process.pool import Progress
 from regraft.publish import grafts
 from regraft.publish.transfer import MismatchError
@@ -52,6 +54,8 @@ class Publish(Stage):
             url = context.pool.call(status.name, call, may_restart=False)
         except MismatchError:
             verify(context, status)  # The fault may be on this side, and then the graft is made again.
+            if status.export:
+                verify_export(export_of(status.graft))
             raise
         return Done(event="graft.published", payload={"url": url}, published=url)
 
