@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.timing import CONTENDERS, timed, warm
+from benchmarks.timing import CONTENDERS, files_in, timed, warm
 
 CHECKPOINTS = 8
 FLOORS = {
@@ -39,13 +39,13 @@ def family(arguments, name, *, blend=False):
 
 def evict(*folders):
     os.sync()
-    for folder in folders:
-        with (folder / "model.safetensors").open("rb") as file:
+    for path in files_in(folders):
+        with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def cached_share(folders):
-    paths = [folder / "model.safetensors" for folder in folders]
+    paths = files_in(folders)
     listed = subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", *paths])
     return sum(map(int, listed.split())) / sum(path.stat().st_size for path in paths)
 

@@ -50,8 +50,12 @@ def summary(timings):
     )
 
 
+def files_in(folders):
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+
+
 def warm(*folders):
-    for path in (path for folder in folders for path in folder.iterdir() if path.is_file()):
+    for path in files_in(folders):
         with path.open("rb", buffering=0) as file:
             buffer = bytearray(1 << 22)
             while file.readinto(buffer):

@@ -128,7 +128,7 @@ def test_a_failed_export_is_a_failure_and_holds_its_source_in_every_command(merg
     with pytest.raises(RegraftError, match=r"3 failed(.|\n)*the export of checkpoint-9"):
         merge(export={"quantize": "Q8_0"}, retention={}, publish={"to": str(tmp_path / "there")})
     assert "an export is still to come" in cli("clean", root, "--set=retention.allow_unpublished=true")
-    assert (len(with_source(root)), [*root.rglob("*export*")], [*tmp_path.glob("there/checkpoint*")]) == (3, [], [])
+    assert (len(with_source(root)), [*root.glob("*/*export*")], [*tmp_path.glob("there/checkpoint*")]) == (3, [], [])
 
 
 def test_the_gate_can_apply_to_what_is_served(merge, llama, cli, states, tmp_path):

@@ -87,8 +87,9 @@ def test_a_winner_is_quantised_scored_as_served_and_answers_in_llama_server_and_
         earlier = [{"role": role, "content": 'Say "hi".'} for role in ("system", "user", "assistant")]
         for messages in ([QUESTION], [*earlier, QUESTION]):
             request = {"model": "ours", "messages": messages, "stream": False, "options": {"temperature": 0}}
-            shown = http.post("/api/chat", json=request | {"_debug_render_only": True}).json()["_debug_info"]
-            assert shown["rendered_template"] == words.apply_chat_template(
+            shown = http.post("/api/chat", json=request | {"_debug_render_only": True})
+            assert shown.is_success, shown.text
+            assert shown.json()["_debug_info"]["rendered_template"] == words.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False
             )
         reply = http.post("/api/chat", json=request | {"messages": [QUESTION]}).json()

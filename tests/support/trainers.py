@@ -92,7 +92,8 @@ def _torchtitans_own(model, out, step, mesh):
         def state_dict(self):
             return {"step": torch.tensor(step)}
 
-        load_state_dict = None
+        def load_state_dict(self, state):
+            raise NotImplementedError
 
     settings = CheckpointManager.Config(folder="torchtitan", interval=1, keep_latest_k=0)
     parts = {"optimizers": State(), "lr_schedulers": State(), "extra_states": {"train_state": State()}}

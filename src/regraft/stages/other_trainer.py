@@ -26,5 +26,5 @@ def rotation_warning(newest: Checkpoint) -> str | None:
     cause = f"The trainer has save_total_limit={limit}, so it" if limit else "If the trainer sets save_total_limit, it"
     return (
         f"{cause} deletes whole checkpoint folders, grafted or not, and their grafts with them. "
-        "Unset it, and let --cleanup free the space."
+        "Unset it and let --cleanup free the space, or keep the grafts elsewhere with --out DIR."
     )
