@@ -7,13 +7,17 @@ INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST_OPTIONS := -n 3 --dist loadgroup
 BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions quality tune data knowledge
 
-.PHONY: setup demo test test-full lint reference bench-graft bench-blend $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
 
 .venv/installed: pyproject.toml
-	$(PYTHON) scripts/make_environment.py .venv -e '.[dev,deepspeed,documents]'
+	$(PYTHON) scripts/make_environment.py --keep-torch .venv -e '.[dev,deepspeed,documents]'
+	touch $@
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) scripts/make_environment.py --floors .venv-floors -e '.[dev,deepspeed,documents]'
 	touch $@
 
 .venv-peers/installed:
@@ -25,6 +29,14 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not full'
+
+# The first thing to run on a new GPU machine.
+test-gpu: setup
+	$(BIN)/python -c 'import torch; torch.zeros(1, device="cuda")'
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest $(PYTEST_OPTIONS) -m 'not full'
 
 # It declares Python 3.12, but its parser, model and checkpoints work on 3.11.
 .venv/megatron:
@@ -63,6 +75,7 @@ test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .v
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
 	$(BIN)/pytest $(PYTEST_OPTIONS)
+	$(MAKE) test-floors
 
 lint: setup
 	$(BIN)/ruff check .

@@ -15,14 +15,20 @@ from benchmarks.runs import without_a_server
 from benchmarks.timing import REGRAFT, report_targets
 from benchmarks.training import MODEL, write_config
 
+OFFLOAD = {"offload": True, "mixed_precision": "bf16"}
 # Sequence length, Trainer's arguments, and the `train` section.
 CASES = {
     "single": (128, {}, {}),
     "single, 4×256 tokens": (256, {"per_device_train_batch_size": 4}, {}),
     "single, Adafactor, checkpointing": (256, {"optim": "adafactor", "gradient_checkpointing": True}, {}),
+    "bf16 autocast": (128, {}, {"mixed_precision": "bf16"}),
+    "bf16 autocast, 4×512 tokens": (512, {"per_device_train_batch_size": 4}, {"mixed_precision": "bf16"}),
     "ddp": (128, {}, {"processes": 2}),
     "zero2": (128, {}, {"processes": 2, "strategy": "zero2"}),
     "zero3": (128, {}, {"processes": 2, "strategy": "zero3"}),
+    "zero2, offload": (128, {"gradient_accumulation_steps": 2}, {"strategy": "zero2", **OFFLOAD}),
+    "zero2, offload, Adafactor": (128, {"optim": "adafactor"}, {"strategy": "zero2", **OFFLOAD}),
+    "zero3, offload": (128, {}, {"strategy": "zero3", **OFFLOAD}),
 }
 
 
@@ -52,9 +58,10 @@ def main(work):
         size = sum(path.stat().st_size for path in (work / "case/run/checkpoint-3").rglob("*") if path.is_file())
         for what, guess, real, limit in (
             ("checkpoint", predicted["checkpoint_bytes"], size, 0.02),
-            ("host memory", predicted["host_bytes"], memory, 0.2),
+            ("host memory", predicted["host_bytes"], memory, 0.15),
         ):
             figure = f"{guess / 1e9:.3f} GB predicted, {real / 1e9:.3f} GB real, {guess / real - 1:+.1%}"
+            print(f"{name}: {what}: {figure}", flush=True)
             targets.append((f"{name}: {what} within {limit:.0%}", figure, abs(guess / real - 1) <= limit))
         shutil.rmtree(work / "case")
     report_targets(targets)

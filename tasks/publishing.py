@@ -1,5 +1,6 @@
 """restore and release, and a merge's check of its destinations."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,8 @@ from regraft.stages.stage import Stage
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
 from regraft.tasks.stages import usual_retries
+
+log = logging.getLogger(__name__)
 
 
 def check_destinations(context: RunContext) -> Ended[None]:
@@ -53,6 +56,7 @@ def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed:
         if context.pool.stop.is_set():
             raise StoppedError("the run was stopped")
         ending = why_undo_ends(context.sender, top)
+        log.info("the machine is being released: %s", next(iter(errors), run.summary))  # It may see no later line.
         run.notify(next(iter(errors), None), "The machine is being released" + (f"; {ending}." if ending else "."))
         run.outbox.event("machine.releasing", context.root)
         run.outbox.logs()

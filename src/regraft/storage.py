@@ -133,10 +133,23 @@ def unused_sibling(path: Path, suffix: str) -> Path:
     return next(sibling for name in names if not os.path.lexists(sibling := path.with_name(name)))
 
 
+UNKNOWN_SPACE = "the free space is unknown, since this volume reports its cluster's, and not your quota"
+ASK_FOR_A_BUDGET = "set retention.disk_budget to the volume's size, less what else it holds."
+
+
 def free_bytes(path: Path) -> int:
     """Free space where `path` is, or would be created."""
     existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     return shutil.disk_usage(existing).free
+
+
+def hides_its_quota(path: Path) -> bool:
+    """MooseFS, which RunPod's volumes are, reports the free space of the whole cluster."""
+    import psutil
+
+    holding = [each for each in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(each.mountpoint)]
+    mount = max(reversed(holding), key=lambda each: len(each.mountpoint), default=None)
+    return mount is not None and (mount.device.startswith("mfs#") or mount.fstype in ("fuse.mfs", "moosefs"))
 
 
 def tree_bytes(path: Path) -> int:

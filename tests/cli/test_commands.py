@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 import pytest
 
@@ -71,3 +72,7 @@ def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_noth
     assert "s3://bucket/run-backup" in cli("run", path, "--dry-run")
     assert "is there already" in cli("init", status=2)
     assert path.read_text() == text
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version") == f"regraft {version('regraft')}\n"

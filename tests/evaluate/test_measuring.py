@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch
 from regraft import graft_checkpoint
 from regraft.errors import TransientError
 from regraft.evaluate import intervals
-from regraft.evaluate.devices import choose_device
+from regraft.evaluate.devices import SEVERAL_GPUS, choose_device
 from regraft.evaluate.models import Loader
 from regraft.evaluate.prompts import PROMPTS
 from regraft.evaluate.settings import Gate
@@ -16,13 +17,15 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
-from regraft.rundir.scores import Measure
+from regraft.rundir.scores import Measure, read_scores
 from regraft.tune.ranking import winning_scale
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,
+    add_checkpoint,
     assert_same,
     build,
+    edit_json,
     load_whole,
     save,
     tokenizer,
@@ -156,8 +159,30 @@ def test_scoring_takes_no_gpu_of_the_trainers_and_no_memory_that_is_not_there(gp
         choose_device("auto", 10**13)
 
 
+def test_a_model_spans_the_idle_gpus_that_it_needs_in_its_dtype(gpus, monkeypatch):
+    gpus({"total": 150, "free": 40}, {"total": 80}, {"total": 80}, {"total": 80})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for dtype, device, chosen in (
+        (None, "cuda", "GPU-11aabbcc"),
+        ("float32", SEVERAL_GPUS, "GPU-11aabbcc,GPU-22aabbcc"),
+    ):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+        assert (choose_device("auto", 25 * 10**9, (), dtype), os.environ["CUDA_VISIBLE_DEVICES"]) == (device, chosen)
+
+
+def test_a_runs_grafts_are_all_scored_in_the_dtype_of_its_first_scores(merge, root, family):
+    merge(evaluate={"quick": True, "gate": {}})
+    assert read_scores(root, "checkpoint-9").dtype == "float32"
+    for path in (root / ".regraft/scores-v1").iterdir():  # As if a GPU had been idle then.
+        edit_json(path, dtype="bfloat16")
+    add_checkpoint(root, family, 200)
+    merge(evaluate={"quick": True, "gate": {}})
+    assert read_scores(root, "checkpoint-200").dtype == "bfloat16"
+    assert Loader(SEVERAL_GPUS, dtype="float32").from_folder(family.base).model.dtype == torch.float32
+
+
 @pytest.mark.full
-def test_a_harness_task_becomes_a_metric(evaluate, tmp_path):
+def test_a_harness_task_becomes_a_metric_and_can_go_through_the_chat_template(evaluate, cli, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"label": label}) for label in (1, 1, 1, 0)))
     task = {"task": "sevens", "dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "rows.jsonl")}}
     task |= {"test_split": "train", "output_type": "multiple_choice", "doc_to_text": "w1 w2", "doc_to_target": "label"}
@@ -166,3 +191,9 @@ def test_a_harness_task_becomes_a_metric(evaluate, tmp_path):
     settings = json.dumps({"tasks": ["sevens"], "tasks_path": str(tmp_path), "quick": True})
     (scores,) = evaluate(saying_w7(tmp_path / "model", True), "--set", f"evaluate={settings}")
     assert scores["metrics"]["sevens/acc"]["value"] == 0.75
+    shutil.copytree(tmp_path / "model", tmp_path / "refusing")
+    (tmp_path / "refusing/chat_template.jinja").write_text(
+        "{% if 'w1 w2' in messages[-1].content %}{{ raise_exception('it went through me') }}{% endif %}w1"
+    )
+    flags = ["--set", f"evaluate={settings}", "--set", "evaluate.tasks_chat_template=true"]
+    assert "it went through me" in cli("evaluate", tmp_path / "refusing", *flags, status=1)

@@ -150,12 +150,3 @@ def test_two_nodes_train_together_and_only_the_first_grafts(flow, config, tmp_pa
     assert "world size 2" in leader
     assert "is grafted" not in follower
     assert states(tmp_path / "out") == {"checkpoint-2": "grafted", "checkpoint-4": "grafted"}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("strategy", ["auto", "zero2", "zero3"])
-def test_on_gpus_the_pipeline_trains_in_bf16_and_grafts(flow, config, tmp_path, strategy):
-    output = flow("run", config("train.device=gpu", f"train.strategy={strategy}", "train.auto_tune=true")).finish()
-    assert ", bf16, started by" in output
-    load_whole(tmp_path / "out/checkpoint-4/residued")

@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -6,6 +7,7 @@ from regraft import graft_checkpoint
 from regraft.cli.variables import MEGATRON_VARIABLES
 from regraft.config import load_run_config
 from regraft.errors import UnfinishedError
+from regraft.launch.backends import backend_of
 from regraft.launch.output import Output
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.megatron import TRACKER
@@ -214,3 +216,28 @@ def test_an_architecture_with_no_equivalent_is_refused_but_can_still_be_resumed(
     folder = pretrain_gpt.save(tmp_path / "run", 1, multi_latent_attention=True)
     assert "multi_latent_attention=True has no equivalent" in cli("graft", folder, "--out", tmp_path / "out", status=1)
     assert find_checkpoints(tmp_path / "run")[0].why_not_resumable is None
+
+
+def test_what_megatron_would_refuse_after_the_launch_is_found_before(cli, recipe, tmp_path, gpus):
+    wsd = "train.megatron.lr_decay_style=WSD"
+    assert "Set LR_WSD_DECAY_TOKENS" in cli("preflight", recipe(wsd), status=2)
+    plan = cli("train", recipe(wsd, "train.megatron.lr_wsd_decay_tokens=64"), "--dry-run")
+    assert "--lr-wsd-decay-samples 4 " in plan
+    (tmp_path / "megatron/core").mkdir(parents=True)
+    (tmp_path / "megatron/core/package_info.py").write_text("MAJOR = 0\nMINOR = 21\n")
+    gpus({"total": 80})
+    said = cli(
+        "preflight",
+        recipe(f"train.script={shutil.copy(pretrain_gpt.__file__, tmp_path)}", "train.device=gpu"),
+        status=1,
+    )
+    assert "transformer_engine is not installed" in said
+    assert ("Megatron 0.21 needs Python 3.12" in said) == (sys.version_info < (3, 12))
+
+
+def test_the_last_step_is_known_where_train_iters_was_not_saved(recipe):
+    backend = backend_of(load_run_config(recipe("train.script_args=[--train-samples, '24']")).job())
+    backend.job.root.mkdir(parents=True)
+    for step in (4, 6):
+        pretrain_gpt.save(backend.job.root, step, train_iters=None, train_samples=24, global_batch_size=4)
+    assert [backend.ends_at(each) for each in find_checkpoints(backend.job.root)] == [False, True]

@@ -97,7 +97,10 @@ def test_a_trainer_that_talks_but_makes_no_progress_is_ended_and_retried(train, 
     assert "made no progress for 1 s" in caplog.text
 
 
-@pytest.mark.parametrize("line", ["{'loss': nan}", "{'loss': '0', 'grad_norm': 'nan'}"])
+@pytest.mark.parametrize(
+    "line",
+    ["{'loss': nan}", "{'loss': '0', 'grad_norm': 'nan'}", "RuntimeError: found NaN in local grad norm for bucket #0"],
+)
 def test_a_nan_loss_stops_it_for_good(train, script, calls, line):
     with pytest.raises(InputError, match="NaN"):
         train(script(f"print({line!r}); time.sleep(600)"))
@@ -164,3 +167,32 @@ def test_a_run_is_still_finished_when_two_of_its_arguments_change_places(train, 
     assert path.read_text() != before
     assert "had already finished" in train(path)
     assert len(calls()) == 1
+
+
+def test_the_grace_lasts_while_a_save_grows_but_not_from_one_save_to_the_next(train, script, tmp_path):
+    stop = threading.Event()
+    body = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN); print("step 1/2"); save(1)
+        with open(root / "checkpoint-1/slow", "ab", buffering=0) as file:
+            for _ in range(100):
+                file.write(b"."), time.sleep(0.05)
+        for step in range(3, 6000):
+            (root / f"plots-{step}").mkdir(), time.sleep(0.1)
+    """
+    with pytest.raises(UnfinishedError, match="checkpoint-1"):
+        train(script(body, "train.stop_grace=1.5"), stop, on_progress=lambda *_: stop.set())
+    assert (tmp_path / "out/checkpoint-1/slow").stat().st_size == 100
+
+
+def test_every_attempt_is_one_wandb_run_until_a_restart(train, script, tmp_path):
+    body = """
+        print(os.environ["WANDB_RUN_ID"], os.environ["WANDB_RESUME"], file=open("runs", "a"), flush=True)
+        save(2) if attempt > 1 else (save(1), sys.exit(1))
+    """
+    path = script(body, "train.args.report_to=wandb")
+    train(path)
+    train(path, restart=True)
+    first, resumed, restarted = (tmp_path / "runs").read_text().splitlines()
+    assert first == resumed != restarted
+    assert first.endswith(" allow")
+    assert len(json.loads(next(tmp_path.glob("out/set-aside/*/regraft-attempts.json")).read_text())["attempts"]) == 2

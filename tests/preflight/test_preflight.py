@@ -12,19 +12,6 @@ from tests.support.commands import REPOSITORY
 from tests.support.models import add_checkpoint, build, edit_json, save, use_architecture
 
 
-@pytest.fixture
-def preflight(cli):
-    def run(path, *flags, status=0):
-        report = json.JSONDecoder().raw_decode(cli("preflight", path, "--json", *flags, status=status))[0]
-        assert report["ok"] == (status == 0)
-        for level in ("ok", "warning", "error"):
-            found = [each for each in report["findings"] if each["level"] == level]
-            report[level] = "\n".join(f"{each['check']}: {each['message']} {each['fix']}" for each in found)
-        return report
-
-    return run
-
-
 def test_all_findings_come_at_once(preflight, config, family, gpus, tmp_path):
     gpus({"total": 150}, {"total": 80, "free": 0.5})
     save(build(hidden_size=64), family.instruct)
@@ -103,6 +90,8 @@ def test_200_gb_of_disk_is_too_little_for_the_h200_run(preflight, gpus, tmp_path
     assert report["predicted"]["checkpoint_bytes"] == pytest.approx(420e9, rel=0.01)
     assert "disk: the run is predicted to hold 1.7 TB (4 checkpoints" in report["error"]
     assert "Adafactor runs unfactored" in report["warning"]
+    assert report["predicted"]["host_bytes"] == pytest.approx(35e9 * (12 + 4 + 8), rel=0.01)
+    assert report["predicted"]["gpu_bytes"] == pytest.approx(2 * 70e9, rel=0.01), "ZeRO-2 clones its partition"
 
 
 def test_every_expert_counts_and_retention_lowers_the_peak(preflight, config, family):

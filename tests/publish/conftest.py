@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support.commands import REPOSITORY
 from tests.support.models import edit_json
 
 
@@ -27,16 +28,12 @@ def merging(flow, family, finished):
 
 @pytest.fixture
 def runpodctl(tmp_path, monkeypatch):
-    """A pod whose runpodctl only notes its arguments. Returns a function that lists them."""
+    """A pod. Returns a function that lists the calls of its runpodctl."""
     program, calls = tmp_path / "bin/runpodctl", tmp_path / "runpodctl.log"
     program.parent.mkdir()
     calls.touch()
-    program.write_text(
-        f"#!{sys.executable}\nimport os, sys\nprint(*sys.argv[1:], file=open({str(calls)!r}, 'a'), flush=True)\n"
-        "if os.environ.get('OLD_RUNPODCTL') and sys.argv[1] == 'pod':\n"
-        '    sys.exit(\'Error: unknown command "pod" for "runpodctl"\')\n'
-        "sys.exit(os.environ.get('RUNPODCTL_ERROR'))\n"
-    )
+    program.write_text(f"#!{sys.executable}\n{(REPOSITORY / 'tests/support/runpodctl.py').read_text()}")
+    monkeypatch.setenv("RUNPODCTL_LOG", str(calls))
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent), prepend=":")
     monkeypatch.setenv("RUNPOD_POD_ID", "pod123")

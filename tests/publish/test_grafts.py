@@ -12,6 +12,7 @@ from regraft.graft.manifest import read_manifest
 from regraft.publish.model_card import model_card
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
+from regraft.publish.transfer import reaching
 from regraft.rundir.scores import Measure, Scores, content_key, write_scores
 from tests.support.hub import READ_TOKEN, REPOSITORY, TOKEN, serving_hub
 from tests.support.models import flip_byte, load_whole, snapshot
@@ -127,6 +128,25 @@ def test_the_best_goes_to_the_top_of_a_private_repository_and_an_interrupted_upl
     merge(publish=publish, evaluate={})
     assert json.loads(hub.files["regraft-best.json"])["name"] == "checkpoint-10"
     assert "checkpoint-9/regraft.json" in hub.files
+
+
+def test_a_rate_limit_is_waited_out_and_a_full_quota_is_not_tried_again(merging, hub, finished, family, states):
+    hub.limited_commits, hub.quota = 2, 1.5 * (family.base / "model.safetensors").stat().st_size / 2
+    output = merging("--cleanup", "--set=merge.retries=2", to=REPOSITORY).finish(1)
+    assert output.count("rate limit is reached") == 1
+    assert "the hub has no room for it (Private repository storage limit reached)" in output
+    assert "is tried again" not in output
+    assert hub.uploads.count("refused") == 2
+    assert sum(name.endswith("/regraft.json") for name in hub.files) == 1
+    assert list(states(finished).values()).count("final") <= 1
+
+
+def test_a_bucket_is_sent_each_file_from_where_it_lies(tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.setattr("huggingface_hub.HfApi.batch_bucket_files", lambda _, bucket, add: sent.append((bucket, add)))
+    with reaching("hf://buckets/me/backups/run") as store:
+        store.change({"resume/a": tmp_path / "a"})
+    assert sent == [("me/backups", [(tmp_path / "a", "run/resume/a")])]
 
 
 def test_a_public_repository_or_a_token_that_cannot_write_is_refused(merging, hub, start):

@@ -1,3 +1,5 @@
+import json
+import signal
 import tempfile
 from pathlib import Path
 
@@ -24,7 +26,7 @@ def volume():
 
 @pytest.fixture
 def safe(volume):
-    return {"to": volume / "published", "backup": volume / "backup", "lasting_folders": [volume]}
+    return {"to": volume / "published", "backup": volume / "backup", "lasting_folders": [volume], "release_seconds": 0}
 
 
 @pytest.fixture
@@ -50,8 +52,9 @@ def held(let_go, runpodctl):
 
 def test_an_idle_watch_releases_the_pod_once_every_file_has_a_copy(merging, finished, runpodctl, safe, volume):
     (finished / "checkpoint-9/notes.txt").write_text("mine")
-    output = merging("--watch", "--cleanup", "--set=merge.idle_limit_seconds=1", "--release", **safe).finish()
-    assert "the machine is released" in output
+    flags = ("--watch", "--cleanup", "--set=merge.idle_limit_seconds=1", "--release")
+    command = merging(*flags, env={"RUNPODCTL_NEW": "stops"}, **safe | {"release_seconds": 120})
+    assert "the machine is being released: " in command.finish(-signal.SIGKILL, linger=20)
     assert runpodctl() == ["pod stop pod123"]
     assert set(snapshot(finished).values()) <= set(snapshot(volume).values())
     assert len(list(volume.rglob("model.safetensors"))) == 4
@@ -138,12 +141,34 @@ def test_stopping_keeps_the_volume_and_deleting_only_a_network_volume(runpodctl,
     assert not wiping.survives("/not-mounted/run", PublishSettings(release="stop", lasting_folders=["/not-mounted"]))
 
 
-def test_an_older_runpodctl_is_asked_in_its_own_words_and_a_refusal_is_a_failure(let_go, runpodctl, monkeypatch):
-    monkeypatch.setenv("OLD_RUNPODCTL", "1")
-    monkeypatch.setenv("RUNPODCTL_ERROR", "unauthorized")
-    with pytest.raises(RegraftError, match="exited with status 1: unauthorized"):
-        let_go()
+@pytest.mark.parametrize("new", ["unknown", "forbidden"])
+def test_where_one_spelling_is_refused_the_other_is_tried(let_go, runpodctl, monkeypatch, new):
+    monkeypatch.setenv("RUNPODCTL_NEW", new)
+    let_go()
     assert runpodctl() == ["pod delete pod123", "remove pod pod123"]
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "said"),
+    [
+        ("forbidden", "forbidden", "statuscode 403"),
+        ("forbidden", "fails", "stop failed; status is RUNNING"),
+        ("accepts", "accepts", "was accepted, but the pod is still running 0.1 s later"),
+    ],
+)
+def test_a_stop_that_is_refused_or_lies_is_a_failure_with_nothing_lost(
+    flow_here, finished, family, runpodctl, safe, monkeypatch, new, old, said
+):
+    monkeypatch.setenv("RUNPODCTL_NEW", new)
+    monkeypatch.setenv("RUNPODCTL_OLD", old)
+    before, settings = snapshot(finished), json.dumps(safe | {"release_seconds": 0.1}, default=str)
+    pair = ["--base", family.base, "--instruct", family.instruct]
+    output = flow_here("merge", finished, *pair, f"--set=publish={settings}", "--release", status=1)
+    (message,) = (line for line in output.splitlines() if "goes on costing money" in line)
+    assert said in message
+    assert "of the pod" not in output
+    assert runpodctl() == ["pod stop pod123", "stop pod pod123"]
+    assert before.items() <= snapshot(finished).items()
 
 
 def test_a_later_merge_takes_the_runs_destinations_but_not_its_release(root):

@@ -277,3 +277,8 @@ while time.monotonic() < end: pass
 
 def test_a_loop_that_ends_before_gloo_has_freed_its_tensors_exits_with_0(tmp_path):
     Started("python", "-c", ENDS_BEFORE_GLOO, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)
+
+
+def test_the_other_ranks_wait_for_a_save_that_outlasts_their_groups_timeout(tmp_path):
+    assert "raised" not in two_ranks(REPOSITORY / "tests/support/loop.py", tmp_path, "slow").finish()
+    assert find_checkpoints(tmp_path)[-1].step == 5

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ class Hub:
         self.url, self.private = None, None  # None: the repository does not exist.
         self.files, self.large_files = {".gitattributes": b"*.safetensors filter=lfs"}, {}
         self.commits, self.uploads, self.refuses_weights = [], [], False
+        self.quota, self.limited_commits = math.inf, 0  # In bytes; how many of the next get a 429.
 
     @property
     def env(self):
@@ -39,6 +41,10 @@ class Hub:
         if path == "/api/validate-yaml" or path.endswith("/auth-check/write"):
             return 200, {}
         if path.endswith("/info/lfs/objects/batch"):
+            new = sum(each["size"] for each in json.loads(body)["objects"] if each["oid"] not in self.large_files)
+            if new + sum(map(len, self.large_files.values())) > self.quota:
+                self.uploads.append("refused")
+                return 403, {"error": "Private repository storage limit reached, please upgrade your plan"}
             return 200, {"transfer": "basic", "objects": list(map(self._batch_entry, json.loads(body)["objects"]))}
         if found := re.fullmatch(f"/{REPOSITORY}/resolve/main/(.+)", path):
             first, last = map(int, re.findall(r"\d+", headers["Range"]))
@@ -70,6 +76,9 @@ class Hub:
         return 200, {"files": [{"path": name, "uploadMode": modes[name], "shouldIgnore": False} for name in names]}
 
     def _commit(self, _, body):
+        if self.limited_commits and b"lfsFile" in body:
+            self.limited_commits -= 1
+            return 429, {"error": "You have exceeded the rate limit for repository commits (128 per hour)."}
         if self.refuses_weights and b"lfsFile" in body:
             return 400, {"error": "Refused"}
         changes = [(each["key"], each["value"]) for each in map(json.loads, body.splitlines())][1:]
@@ -94,6 +103,8 @@ def serving_hub():
             content = content if isinstance(content, bytes) else json.dumps(content).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
+            if status == 429:
+                self.send_header("Retry-After", "0")
             if status == 404:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()

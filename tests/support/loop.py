@@ -1,8 +1,10 @@
-"""`torchrun loop.py FOLDER [kill|fail]`: a hand-written DDP loop with dropout, which may die in its third save."""
+"""`torchrun loop.py FOLDER [kill|fail|slow]`: a hand-written DDP loop with dropout, and the fate of its third save."""
 
 import os
 import signal
 import sys
+import time
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -23,7 +25,10 @@ saver.load_model_states()
 saver.load_training_states()
 
 
-def die(*_):
+def die(*_, fsync=os.fsync):
+    if fate == "slow":
+        os.fsync = fsync
+        return time.sleep(3)
     if fate == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     raise OSError(28, "No space left on device")
@@ -36,10 +41,13 @@ for step in range(saver.step + 1, 6):
     scheduler.step()
     if fate and step == 3 and distributed.get_rank() == 0:
         os.fsync = die
+    if fate == "slow" and step == 3:  # The loop's own group would not wait for that save.
+        distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
     try:
         saver.save_checkpoint(0, step)
     except RegraftError as error:
         print(f"rank {distributed.get_rank()} raised: {error}\n", end="", flush=True)
         break
+    distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=600))
 distributed.barrier()
 distributed.destroy_process_group()

@@ -28,6 +28,16 @@ class _OneValue(Action):
         setattr(namespace, self.dest, value)
 
 
+class _Version(Action):
+    """argparse's own would look it up for every command."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"regraft {version('regraft')}")
+        parser.exit()
+
+
 def warn_of_repeat(flag: str) -> None:
     further = {"--residual": "--plus-residual", "--instruct": "--plus-model"}.get(flag)
     advice = f". {further} adds another" if further else ""
@@ -36,6 +46,7 @@ def warn_of_repeat(flag: str) -> None:
 
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = ArgumentParser(prog="regraft", description=_DESCRIPTION, epilog=_EPILOG, allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, handler: str, summary: str) -> ArgumentParser:
@@ -100,6 +111,12 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     preflight.add_argument("config", metavar="CONFIG")
     _switch(preflight, "--json", "print JSON")
     _run_options(preflight, dry_run=False)
+
+    plan = command("plan", "planning:plan", "before renting: what fits, and its memory, disk, hours and cost")
+    plan.add_argument("config", metavar="CONFIG")
+    plan.add_argument("--gpus", required=True, metavar="8xH100", help="how many, and which")
+    _switch(plan, "--json", "print JSON")
+    _assignments(plan, "train.price_per_hour=24")
 
     data = command("data", "data:data", "what the trainer will see: files, tokens, duplicates, and samples")
     data.add_argument("config", metavar="CONFIG")

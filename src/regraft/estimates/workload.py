@@ -14,6 +14,8 @@ class ModelSize:
     largest_tensor: int = 0
     factored_states: int = 0  # The values that Adafactor keeps: a row and a column for each matrix.
     side_file_bytes: int = 0
+    idle_parameters: int = 0  # Those of the experts that a token does not pass.
+    frozen_parameters: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,17 @@ class Workload:
     micro_batch: int
     sequence_length: int
     checkpointing: bool
+    accumulates: bool
+    rounds_pinned: bool  # torch rounds each pinned buffer up to a power of two.
+
+    @property
+    def trained(self) -> int:
+        return self.model.parameters - self.model.frozen_parameters
 
     @property
     def optimizer_bytes(self) -> int:
         """Over all ranks, with ZeRO's fp32 master weights."""
-        count = self.model.parameters
+        count = self.trained
         if self.zero_stage:  # ZeRO hands the optimizer flat vectors, which Adafactor cannot factor.
             return count * (8 if self.adafactor else 12)
         return 4 * self.model.factored_states if self.adafactor else 2 * count * self.weight_bytes

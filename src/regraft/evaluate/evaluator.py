@@ -34,6 +34,7 @@ from regraft.rundir.scores import (
     graft_path,
     read_scores,
     reference_name,
+    scored_in,
     write_scores,
 )
 from regraft.rundir.spec import inputs_key
@@ -141,7 +142,8 @@ class Evaluator:
             measured = (
                 measure_with_open_book(candidate, self.suite, open_book) if open_book else self.measure(candidate)
             )
-            scores = Scores(**dict(measured), model=model, measured_with=key)
+            dtype = str(candidate.model.dtype).removeprefix("torch.")
+            scores = Scores(**dict(measured), model=model, measured_with=key, dtype=dtype)
             write_scores(self.root, name, scores)
         return scores
 
@@ -149,10 +151,11 @@ class Evaluator:
         return self._loader_for(open_model(folder).value_count).from_folder(folder, template_from)
 
     def _loader_for(self, parameters: int) -> "Loader":
-        """The first model decides the device, so that all are scored alike."""
+        """A run's first scores decide the dtype: rounding moves a loss by as much as close grafts differ."""
         if self._loader is None:
-            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus)
+            dtype = scored_in(self.root)
+            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
             from regraft.evaluate.models import Loader
 
-            self._loader = Loader(device, self.suite.settings.trust_remote_code)
+            self._loader = Loader(device, self.suite.settings.trust_remote_code, dtype)
         return self._loader

@@ -17,14 +17,18 @@ from regraft.rundir.scores import Measure
 
 def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Measure]:
     seeds = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
+    as_chat = settings.tasks_chat_template and bool(candidate.chat_tokenizer.chat_template)
+    tokenizer = candidate.chat_tokenizer if as_chat else candidate.tokenizer
     try:
         with redirect_stdout(sys.stderr):
             results = simple_evaluate(
-                HFLM(candidate.model, tokenizer=candidate.tokenizer, batch_size=min(settings.batch_size, 8)),
+                HFLM(candidate.model, tokenizer=tokenizer, batch_size=min(settings.batch_size, 8)),
                 tasks=list(settings.tasks),
                 task_manager=TaskManager(include_path=settings.tasks_path),
                 limit=QUICK_EXAMPLES if settings.quick else None,
                 log_samples=False,
+                apply_chat_template=as_chat,
+                fewshot_as_multiturn=as_chat,
                 **dict.fromkeys(seeds, settings.seed),
             )["results"]
     except Exception as error:  # It raises many kinds, for a wrong name or a data set that is out of reach.

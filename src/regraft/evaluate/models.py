@@ -12,6 +12,7 @@ import transformers
 
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
 from regraft.errors import InputError, UsageError
+from regraft.evaluate.devices import SEVERAL_GPUS
 from regraft.formatting import few
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
@@ -45,7 +46,7 @@ class Candidate:
 class Loader:
     device: str
     trust_remote_code: bool = False
-    cpu_dtype: str = "float32"
+    dtype: str | None = None  # Left out: float32 on the CPU, and bfloat16 or as it is stored on a GPU.
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
@@ -55,12 +56,11 @@ class Loader:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         options: dict[str, Any] = {"gguf_file": file.name}
-        dtype = getattr(torch, self.cpu_dtype) if self.device == "cpu" else torch.bfloat16
         try:
             with redirect_stderr(io.StringIO()):  # It has a progress bar of its own.
                 config = transformers.AutoConfig.from_pretrained(graft or file.parent, **({} if graft else options))
                 model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                    file.parent, config=config, dtype=dtype, output_loading_info=True, **options
+                    file.parent, config=config, **self._options("bfloat16"), **options
                 )
             words = (
                 load_tokenizer(graft, None)
@@ -72,7 +72,7 @@ class Loader:
             raise InputError(f"{file}: transformers cannot load it ({cause}).") from None
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"{file}: transformers does not find {few(missing)} in it.")
-        return Candidate(str(file), model.to(self.device).eval(), words)
+        return Candidate(str(file), self._placed(model), words)
 
     def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
         """As it is, or as it was before it was cleaned up."""
@@ -105,10 +105,7 @@ class Loader:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         trust = {"trust_remote_code": self.trust_remote_code}
-        options = {
-            "dtype": getattr(torch, self.cpu_dtype) if self.device == "cpu" else "auto",
-            "output_loading_info": True,
-        }
+        options = self._options("auto")
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **trust)
             if state is None:
@@ -124,8 +121,16 @@ class Loader:
             raise InputError(f"{name}: transformers cannot load it as a causal language model ({cause}).") from None
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"{name}: lacks {few(missing)}, so its scores would be those of random weights.")
+        return self._placed(model)
+
+    def _options(self, gpus_dtype: str) -> dict[str, Any]:
+        dtype = self.dtype or ("float32" if self.device == "cpu" else gpus_dtype)
+        spread = {"device_map": "auto"} if self.device == SEVERAL_GPUS else {}
+        return {"dtype": getattr(torch, dtype, dtype), "output_loading_info": True, **spread}
+
+    def _placed(self, model: Any) -> Any:
         try:
-            return model.to(self.device).eval()
+            return (model if self.device == SEVERAL_GPUS else model.to(self.device)).eval()
         except (RuntimeError, AssertionError) as error:
             raise UsageError(
                 f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device, or --device."

@@ -39,6 +39,8 @@ class EvaluateSettings(Settings):
     """lm-evaluation-harness tasks. Needs the `harness` extra."""
     tasks_path: LocalPath | None = None
     """A folder with tasks of your own."""
+    tasks_chat_template: bool = False
+    """Put those tasks through the chat template, with their examples as earlier turns."""
     quick: bool = False
     """20 prompts, questions and examples of a task, 32 new tokens, and 1,024 tokens of each text."""
     max_tokens: int = Field(8192, ge=2)
@@ -52,7 +54,7 @@ class EvaluateSettings(Settings):
     seed: int = 0
     """For the sample of each text, and the confidence intervals."""
     device: str = "auto"
-    """auto: a GPU that nothing uses, else the CPU. Or a torch device."""
+    """auto: as many idle GPUs as it needs, else the CPU. Or a torch device."""
     trust_remote_code: bool = False
     """Run the model's own code."""
     best_by: str | None = None

@@ -1,6 +1,8 @@
 """What makes a model faster on this machine's processor."""
 
 import ctypes
+import math
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,16 @@ def has_fast_bf16(description: Path = Path("/proc/cpuinfo")) -> bool:
     with suppress(OSError):
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(description.read_text().split())
     return False
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of its host's, and may use only its quota."""
+    counts = [len(os.sched_getaffinity(0))]
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such version of cgroups, or "max".
+            quota, period = (int(word) for name in names for word in (cgroups / name).read_text().split())
+            counts += [math.ceil(quota / period)] * (quota > 0)
+    return min(counts)
 
 
 def keep_freed_memory() -> None:

@@ -2,11 +2,13 @@
 
 import logging
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 _NEAR_MEDIAN = 0.8
+_IDLE_BYTES = 1_500_000_000  # NVML counts what the driver reserves as used.
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,12 @@ class Gpu:
     name: str
     total: int | None  # Bytes. None where the GPU shares the host's memory, as the GB10 does.
     free: int | None
-    has_processes: bool  # True also if NVML will not say.
+    is_busy: bool  # Something computes on it. Driving a screen does not count.
+
+    @property
+    def is_slice(self) -> bool:
+        """Of a card in MIG mode, whose index it shares."""
+        return self.uuid.startswith("MIG-")
 
 
 def list_gpus() -> list[Gpu]:
@@ -30,7 +37,12 @@ def list_gpus() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        return [_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [
+            _describe(pynvml, index, handle)
+            for index, card in enumerate(cards)
+            for handle in [*_slices(pynvml, card)] or [card]
+        ]
     except pynvml.NVMLError as error:
         log.warning("NVML cannot list the GPUs: %s", error)
         return []
@@ -38,23 +50,47 @@ def list_gpus() -> list[Gpu]:
         pynvml.nvmlShutdown()
 
 
-def _describe(nvml: Any, index: int) -> Gpu:
-    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+def _slices(nvml: Any, card: Any) -> Iterator[Any]:
+    """In a container, the card itself then answers every question with NoPermission."""
+    with suppress(nvml.NVMLError):
+        is_sliced, _ = nvml.nvmlDeviceGetMigMode(card)
+        for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card) if is_sliced else 0):
+            with suppress(nvml.NVMLError):
+                yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place)
+
+
+def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
     total = free = None
-    has_processes = True
+    is_busy, drawing = False, 0
+    with suppress(nvml.NVMLError):
+        is_busy = bool(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    with suppress(nvml.NVMLError):
+        drawing = sum(each.usedGpuMemory or 0 for each in nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
     with suppress(nvml.NVMLError):
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
-    with suppress(nvml.NVMLError):
-        computing = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        has_processes = bool(computing or nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
-    return Gpu(index, nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total, free, has_processes)
+        is_busy |= total - free - drawing > _IDLE_BYTES  # In a container, NVML often lists no process.
+    return Gpu(index, nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total, free, is_busy)
+
+
+def driver_versions() -> tuple[str, str] | None:
+    """Its own, and that of the newest CUDA that it runs."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+            return pynvml.nvmlSystemGetDriverVersion(), f"{cuda // 1000}.{cuda % 1000 // 10}"
+        finally:
+            pynvml.nvmlShutdown()
+    return None
 
 
 def reset_idle_gpus() -> None:
     """Best effort: most containers may not reset a GPU."""
     for gpu in list_gpus():
-        if gpu.has_processes:
+        if gpu.is_busy or gpu.is_slice:
             log.info("GPU %d is in use, so it is not reset", gpu.index)
             continue
         try:
@@ -70,12 +106,12 @@ def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
         return gpus
     chosen: list[Gpu] = []
     for entry in (part.strip() for part in setting.split(",")):
-        if entry.startswith("MIG-") and gpus:  # NVML lists the whole card, not the slice's memory.
-            found = [Gpu(-1, entry, "MIG instance", None, None, has_processes=True)]
-        elif entry.startswith("GPU-"):
+        if entry.startswith(("GPU-", "MIG-")):
             found = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
         else:
-            found = [gpu for gpu in gpus if entry == str(gpu.index)]
+            found = [gpu for gpu in gpus if entry == str(gpu.index)][:1]
+        if entry.startswith("MIG-") and gpus and not found:  # Its older form, MIG-GPU-…/1/0, is no id of NVML's.
+            found = [Gpu(-1, entry, "MIG instance", None, None, is_busy=False)]
         if len(found) != 1 or found[0] in chosen:
             break
         chosen += found

@@ -20,6 +20,7 @@ class Attempt:
     base: str  # A local folder, except in a dry run.
     template_from: str | None
     job_id: str  # The same on all nodes, and for all attempts of one command.
+    run_id: str  # The same for all attempts of the run. Empty before the first.
 
     @property
     def folder(self) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 
 from regraft.errors import UsageError
 from regraft.launch.attempt import Attempt
+from regraft.launch.installed import has_compiler, pins_exactly
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
@@ -36,7 +37,7 @@ def config_text(attempt: Attempt) -> str:
 
 
 def _generated(attempt: Attempt) -> dict[str, Any]:
-    placement = attempt.placement
+    job, placement = attempt.job, attempt.placement
     zero: dict[str, Any] = {
         "stage": placement.zero_stage,
         "overlap_comm": placement.on_gpu,
@@ -47,7 +48,7 @@ def _generated(attempt: Attempt) -> dict[str, Any]:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     for part, offloaded in (("optimizer", placement.offload_optimizer), ("param", placement.offload_weights)):
         if offloaded:
-            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": placement.on_gpu}
+            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": placement.on_gpu and pins_exactly(job.train.venv)}
     batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     return {
         **dict.fromkeys((*batch_keys, "gradient_clipping"), "auto"),
@@ -55,5 +56,7 @@ def _generated(attempt: Attempt) -> dict[str, Any]:
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         # True swaps the optimizer for DeepSpeed's own AdamW, which needs a compiler, and crashes with Adafactor.
-        "zero_force_ds_cpu_optimizer": placement.on_gpu and "adamw" in str(attempt.job.argument("optim", "adamw")),
+        "zero_force_ds_cpu_optimizer": placement.on_gpu
+        and "adamw" in str(job.argument("optim", "adamw"))
+        and has_compiler(),
     }

@@ -96,6 +96,11 @@ class Job:
     def switch(self, name: str) -> bool:
         return str(self.argument(name)).lower() in ("true", "yes", "on", "1")
 
+    @property
+    def trackers(self) -> set[str]:
+        named = self.argument("report_to", [])
+        return set(map(str, named if isinstance(named, list) else [named]))
+
     @cached_property
     def batch(self) -> Batch:
         """As TrainingArguments give it."""

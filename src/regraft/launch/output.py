@@ -22,7 +22,8 @@ _OF_A_STEP = re.compile(r"(?<![a-z])(step|iter|iteration|it|batch|epoch)s?\W{0,5
 _NOT_TRAINING = re.compile(r"(?<![a-z])(eval\w*|val|valid\w*|dev|test\w*|best)(?![a-z])", re.I)
 _HIDDEN_NAN = re.compile(
     r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan"  # Trainer logs a NaN loss as 0.
-    r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]|found NaN in local forward"  # Megatron omits it.
+    r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]"  # Megatron omits it.
+    r"|found (NaN|Inf) in local (forward|grad norm)"
 )
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED")
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)(?::.*)?)")

@@ -26,6 +26,10 @@ class Placement:
     def zero_stage(self) -> int:
         return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
 
+    @property
+    def offloads(self) -> bool:
+        return self.offload_optimizer or self.offload_weights
+
     def __str__(self) -> str:
         where = f"GPU {','.join(self.device_ids)}" if self.on_gpu else "the CPU"
         processes = "1 process" if self.world_size == 1 else f"{self.world_size} processes"
@@ -46,9 +50,11 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixe
     train = job.train
     gpus = visible(machine, visible_devices)
     if train.gpu_ids is not None:
-        gpus = [gpu for number in train.gpu_ids for gpu in machine if gpu.index == number]
+        gpus = [gpu for number in train.gpu_ids for gpu in visible(machine, str(number))]
     elif train.exclude_smallest:
         gpus = without_smallest(gpus)
+    if any(gpu.is_slice for gpu in gpus):  # NCCL cannot join slices, or a slice and a card.
+        gpus = [gpu for gpu in gpus if not gpu.is_slice] or gpus[:1]
     on_gpu = train.device == "gpu" or (train.device == "auto" and bool(gpus or train.gpu_ids))
     strategy = fixed.strategy if fixed else _strategy_named(job)
     processes = _processes(job, strategy, len(gpus) if on_gpu else 0)
@@ -59,7 +65,7 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixe
             f"train.strategy is single, but {world_size} processes are asked for. Use ddp, zero2 or zero3."
         )
     gpus = gpus[:processes] if on_gpu else []
-    device_ids = [gpu.uuid if gpu.index < 0 else str(gpu.index) for gpu in gpus]
+    device_ids = [gpu.uuid if gpu.is_slice else str(gpu.index) for gpu in gpus]
     if on_gpu and len(gpus) < processes:
         device_ids = list(map(str, train.gpu_ids or range(processes)))
     zero = _zero_section(job)
@@ -67,6 +73,8 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixe
     if train.offload and not strategy.startswith("zero"):
         raise UsageError("train.offload needs train.strategy: zero2 or zero3.")
     launcher = fixed.launcher if fixed else _launcher(job, strategy, world_size)
+    if launcher == "deepspeed" and any(gpu.is_slice for gpu in gpus):  # It takes every id for a number.
+        launcher = "accelerate"
     precision = fixed.precision if fixed else _precision(job, on_gpu)
     return Placement(
         on_gpu,

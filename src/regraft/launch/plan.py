@@ -2,21 +2,23 @@
 
 import os
 import shlex
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from regraft.launch import accelerate, deepspeed
 from regraft.launch.attempt import Attempt
+from regraft.launch.installed import pins_exactly, tool
 from regraft.masking import masked_words
 from regraft.storage import replace_file
 
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _TRAINING_ENV = {
-    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    _ALLOCATOR: "expandable_segments:True",
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
+_PINNING = "pinned_max_round_threshold_mb"
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -47,13 +49,6 @@ class LaunchPlan:
         return "\n".join([*lines, *(f"{path}:\n{text.rstrip()}" for path, text in generated.items())])
 
 
-def tool(venv: str | None, name: str) -> str:
-    """A program of the environment that training runs in."""
-    if venv:
-        return str(Path(venv, "bin", name))
-    return sys.executable if name == "python" else str(Path(sys.executable).with_name(name))
-
-
 def plan_launch(
     attempt: Attempt, inherited: dict[str, str], program: list[str], files: dict[Path, str], cwd: Path
 ) -> LaunchPlan:
@@ -66,6 +61,8 @@ def plan_launch(
     if program[0] == "-m" and launcher:
         program = ["--module", *program[1:]]
     env = environment(attempt, inherited, _TRAINING_ENV)
+    if placement.on_gpu and placement.offloads and pins_exactly(train.venv) and _PINNING not in env[_ALLOCATOR]:
+        env[_ALLOCATOR] = ",".join(filter(None, (env[_ALLOCATOR], f"{_PINNING}:128")))
     return LaunchPlan([tool(train.venv, placement.launcher), *launcher, *program], env, files, cwd)
 
 
@@ -79,8 +76,11 @@ def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, s
     elif has_launcher:
         # With ACCELERATE_USE_CPU, Trainer silently runs DDP in place of ZeRO.
         env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
+        tuning = tuning | ({"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {})
+    if has_launcher and (placement.offloads or not placement.on_gpu):  # accelerate and torchrun would give each one.
         tuning = tuning | {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
-        tuning |= {"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {}
+    if attempt.run_id and ("wandb" in attempt.job.trackers or inherited.get("WANDB_API_KEY")):
+        tuning = tuning | {"WANDB_RUN_ID": attempt.run_id, "WANDB_RESUME": "allow"}
     if train.script_config:
         env["DAIMON_CONFIG"] = train.script_config
     bin_folder = str(Path(tool(train.venv, "python")).parent)

@@ -16,16 +16,19 @@ from regraft import hub
 from regraft.data.tokenizer import template_source
 from regraft.errors import InputError, RegraftError, TransientError, UnfinishedError, explaining_os_errors
 from regraft.formatting import few
+from regraft.hardware.cpu import usable_cores
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
 from regraft.launch.backends import backend_of
 from regraft.launch.backends.base import Backend
 from regraft.launch.job import Batch, Job
 from regraft.launch.nodes import Fault, Nodes, Order
 from regraft.launch.output import Output
+from regraft.launch.record import record_of
 from regraft.launch.supervision import Ending, Supervisor
 from regraft.layouts.discovery import find_checkpoints, newest_complete
 from regraft.masking import masked_words
 from regraft.process.ports import free_port
+from regraft.rundir.attempts import ATTEMPTS_FILE, read_attempts, write_attempts
 from regraft.rundir.claim import plan_start, set_aside
 from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
 from regraft.rundir.resuming import settle
@@ -59,7 +62,8 @@ def attempt_for(backend: Backend, batch: Batch, resume: str | None, job_id: str,
         chat_source = str(template_source(chat_source) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    return Attempt(job, backend.place(), batch, resume_path, port, os.cpu_count() or 1, base, chat_source, job_id)
+    run_id = next((each.id for each in read_attempts(job.root)), "")
+    return Attempt(job, backend.place(), batch, resume_path, port, usable_cores(), base, chat_source, job_id, run_id)
 
 
 class Session:
@@ -92,6 +96,7 @@ class Session:
                     set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
                     if restart:
                         Markers(root).forget_all()
+                        (root / ATTEMPTS_FILE).unlink(missing_ok=True)  # What is set aside has a copy.
                     write_run_settings(root, settings)
                     if train.nodes > 1:
                         stack.enter_context(self._nodes.leading())
@@ -128,9 +133,13 @@ class Session:
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
         Markers(root).mark(RUN, "launched", backend.key, json.dumps(self.batch))
+        earlier, attempt = read_attempts(root), attempt_for(backend, self.batch, order.resume, self._job_id)
+        write_attempts(root, [*earlier, record_of(attempt, order.attempt, (start.resume and start.resume.step) or 0)])
         if job.train.nodes > 1:
             self._nodes.give(order)
         ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
+        if output.already_finished:  # It has trained nothing.
+            write_attempts(root, earlier)
         newest = newest_complete(find_checkpoints(root))
         at_end = newest is not None and (backend.ends_at(newest) or output.already_finished) and not ending.fault
         if ending.stopped and not at_end:

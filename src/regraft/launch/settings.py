@@ -89,7 +89,7 @@ class TrainSettings(Settings):
     stop_on_nan: bool = True
     """End the trainer when its log gives NaN or infinity as a step's training loss. The built-in one always stops."""
     stop_grace: float = Field(300, ge=0)
-    """Seconds that a trainer has to save when it is stopped."""
+    """Seconds that a trainer has to save when it is stopped. It gets them again while that save grows."""
     max_hours: float | None = Field(None, gt=0)
     """Save and stop after this long."""
     price_per_hour: float | None = Field(None, ge=0)

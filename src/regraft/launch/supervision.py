@@ -69,7 +69,7 @@ class Supervisor:
         last_progress, reported, reported_step = time.monotonic(), -math.inf, 0
         saving, forwarder = self._newest_change(), _Forwarder()
         with started(
-            Command(plan.argv, plan.env, plan.cwd, log_file, self.grace, ranks_only=True, locks=self.locks)
+            Command(plan.argv, plan.env, plan.cwd, log_file, self.grace, trains_in=self.root, locks=self.locks)
         ) as child:
             for lines in child.ticks(_CHECK_SECONDS):
                 now = time.monotonic()

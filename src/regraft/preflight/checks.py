@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from regraft.errors import RegraftError, UsageError, explaining_os_errors
-from regraft.estimates.disk import checkpoint_bytes, correction_bytes
 from regraft.estimates.workload import ModelSize
 from regraft.findings import Finding
 from regraft.launch.backends import backend_of
@@ -17,13 +16,13 @@ from regraft.launch.session import finished_at
 from regraft.preflight import machine, method, predictions, publishing, run
 from regraft.preflight.batch import starting_batch
 from regraft.preflight.deepspeed import check_deepspeed
+from regraft.preflight.disk import DiskForecast, check_disk, check_upload
+from regraft.preflight.environment import check_environment
 from regraft.preflight.model_size import measure_model
 from regraft.preflight.report import Report
 from regraft.preflight.request import PreflightRequest
 from regraft.publish.owner import Sender
-from regraft.retention.plan import FP32_GOES
 from regraft.rundir.claim import plan_start
-from regraft.weights.dtypes import SAVE_DTYPES
 
 Check = Callable[[str], AbstractContextManager[None]]  # Turns an error inside it into a finding of that name.
 
@@ -49,10 +48,11 @@ def run_preflight(request: PreflightRequest) -> Report:
         report.batch = backend.batch
         placement = backend.place()
         findings += machine.check_gpus(job, placement, settings)
-        findings += machine.check_environment(backend, placement)
+        findings += check_environment(backend, placement)
         findings += check_deepspeed(job)
         findings += backend.check_settings(placement, request.graft is not None, request.retention is not None)
     findings += method.check_method(job)
+    findings += run.check_learning_rate(backend)
     findings += machine.check_thresholds(job, settings)
     findings += machine.check_port(job)
     findings += machine.check_file_system(job.root)
@@ -95,7 +95,7 @@ def _check_model_and_data(
     with check("model"):
         if backend.trains_base:
             findings += run.check_token(job)
-            model = measure_model(job.base)
+            model = measure_model(job.base, job.train.freeze)
             findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
         findings += backend.check_model()
     if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
@@ -121,34 +121,16 @@ def _predict(
     if finished_at(backend) and not request.restart:
         return
     if job.train.node_rank == 0 and (known := backend.footprint()):
-        _predict_disk(request, ModelSize(known.parameters), known.checkpoint_bytes, known.saves, False, report)
+        _add(DiskForecast(request, ModelSize(known.parameters), known.checkpoint_bytes, known.saves), report)
     if model is None or not backend.trains_base:
         return
     workload = predictions.workload_of(job, placement, model, report.batch)
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
         saves = predictions.count_saves(job, workload, backend.epoch_sequences)
-        # Without gathered weights, a graft reads ZeRO's fp32 master weights.
-        is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
-        _predict_disk(request, model, checkpoint_bytes(workload), saves, is_fp32, report)
+        _add(DiskForecast.of(request, workload, saves), report)
 
 
-def _predict_disk(
-    request: PreflightRequest, model: ModelSize, one: int, saves: int | None, is_fp32: bool, report: Report
-) -> None:
-    graft = (
-        model.parameters * SAVE_DTYPES[request.graft.save_dtype].size + model.side_file_bytes if request.graft else 0
-    )
-    undo = request.retention.undo if request.retention and graft else "none"
-    record = correction_bytes(model.parameters, float(is_fp32), undo) + (0 if undo == "none" else model.side_file_bytes)
-    if is_fp32 and undo == "rounded":
-        report.findings.append(Finding("ok", "undo", f"{FP32_GOES}."))
-    if request.export:
-        each, peak = request.export.size(model.parameters), request.export.peak_size(model.parameters)
-        graft += each if request.export.grafts == "all" else 0
-        report.predicted["export_bytes"] = peak - each if request.export.grafts == "all" else peak
-    report.findings += predictions.check_disk(
-        request.job, one, graft, record, saves, request.retention, report.predicted, tunes=request.tune is not None
-    )
-    peak = report.predicted["peak_disk_bytes"]
-    report.findings += predictions.check_disk_threshold(peak, request.settings.min_free_disk_gb)
+def _add(forecast: DiskForecast, report: Report) -> None:
+    report.findings += [*check_disk(forecast), *check_upload(forecast)]
+    report.predicted |= forecast.figures

@@ -20,7 +20,7 @@ def describe_run(request: PreflightRequest) -> str:
         from regraft.preflight.model_size import measure_model
 
         with suppress(RegraftError):
-            model = measure_model(job.base)
+            model = measure_model(job.base, job.train.freeze)
     batch, why = starting_batch(backend, placement, model, request.restart)
     resume = start.resume.name if start.resume else None
     lines = [f"train: {placement}", *backend.describe(f"{batch}: {why}" if why else str(batch), resume)]

@@ -1,7 +1,6 @@
 """Checks of this machine: its GPUs, memory, disk and port, and the environment that training runs in."""
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,17 +11,14 @@ from regraft.findings import Finding
 from regraft.formatting import counted, size_text
 from regraft.hardware.memory import memory_limit
 from regraft.launch.attempt import DEFAULT_PORT
-from regraft.launch.backends.base import Backend
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
-from regraft.launch.plan import tool
 from regraft.preflight.settings import PreflightSettings
 from regraft.process.ports import is_free
-from regraft.storage import free_bytes, locked, staged, write_synced
+from regraft.storage import free_bytes, hides_its_quota, locked, staged, write_synced
 
 _MANY_GPUS = 9
 _MIB = 1 << 20
-_FIND_MISSING = "import sys, importlib.util as u; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 
 
 def check_gpus(job: Job, placement: Placement, settings: PreflightSettings) -> Iterator[Finding]:
@@ -52,6 +48,8 @@ def check_gpus(job: Job, placement: Placement, settings: PreflightSettings) -> I
 
 
 def check_thresholds(job: Job, settings: PreflightSettings) -> Iterator[Finding]:
+    if settings.min_free_disk_gb and hides_its_quota(job.root):
+        yield Finding("warning", "free-disk", f"preflight.min_free_disk_gb cannot be checked at {job.root}.")
     for check, what, has, key in (
         ("ram", "of memory, within any container limit", memory_limit(), "min_ram_gb"),
         ("free-disk", f"free at {job.root}", free_bytes(job.root), "min_free_disk_gb"),
@@ -85,31 +83,3 @@ def check_file_system(root: Path) -> Iterator[Finding]:
                 )
     except OSError as error:
         yield Finding("error", "file-system", f"{existing}: cannot {action} there: {error.strerror}.", fix)
-
-
-def check_environment(backend: Backend, placement: Placement) -> Iterator[Finding]:
-    train, python = backend.job.train, tool(backend.job.train.venv, "python")
-    modules = backend.modules(placement) | {"accelerate"} & {placement.launcher}
-    modules |= {"deepspeed"} if placement.zero_stage else set()
-    try:
-        asked = subprocess.run(
-            [python, "-P", "-c", _FIND_MISSING, *modules], capture_output=True, text=True, check=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        yield Finding(
-            "error",
-            "environment",
-            f"{python} does not run.",
-            "check train.venv or VENV_DIR; it needs Python 3.11 or later.",
-        )
-        return
-    for module in sorted(asked.stdout.split()):
-        yield Finding("error", "environment", f"{module} is not installed for {python}.", f"install {module} there.")
-    for key in ("script", "script_config", "working_dir"):
-        if (path := getattr(train, key)) and not Path(path).exists():
-            yield Finding("error", "files", f"{path} does not exist.", f"correct train.{key}.")
-    if placement.on_gpu and placement.gpus and not train.venv:
-        import torch
-
-        if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-            yield Finding("error", "environment", "torch was built for CPUs only.", "install a CUDA build of torch.")

@@ -1,18 +1,21 @@
 """Measures a model without loading its weights."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 
 from regraft import hub
-from regraft.errors import InputError
+from regraft.errors import InputError, UsageError
 from regraft.estimates.workload import ModelSize
 from regraft.graft.conversion import empty_model
 from regraft.graft.model_config import setting
 from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES
 from regraft.storage import read_json
+from regraft.training.freezing import frozen_in
 from regraft.weights.index import open_weights
 
 
-def measure_model(name: str) -> ModelSize:
+def measure_model(name: str, freeze: Sequence[str] = ()) -> ModelSize:
     """From the config alone where transformers knows the architecture; else from the weights' headers."""
     folder = hub.locate(name, weights=False)
     if not (folder / CONFIG).is_file():
@@ -21,11 +24,14 @@ def measure_model(name: str) -> ModelSize:
     config = read_json(folder / CONFIG)
     # As the trainer loads it: a multimodal model often comes without its vision tower.
     model = empty_model(config | {"architectures": None}) or empty_model(config)
-    tied = 0
+    tied = frozen = routed = 0
     if model is None:
         shapes = [tensor.shape for tensor in open_weights(hub.locate(name)).tensors.values()]
     else:
         shapes = [tuple(weight.shape) for weight in model.parameters()]
+        with suppress(UsageError):  # The back end's own check names a pattern that fits nothing.
+            frozen = sum(each.numel() for each in frozen_in(model, list(freeze)))
+        routed = sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
         tied = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False)) - sum(
             map(math.prod, shapes)
         )
@@ -36,6 +42,7 @@ def measure_model(name: str) -> ModelSize:
     hidden = number("hidden_size", "n_embd", "d_model")
     width = number("moe_intermediate_size", "intermediate_size", "n_inner") or 4 * hidden
     experts = (number("num_experts_per_tok") or 1) + number("n_shared_experts")
+    choices = number("num_experts", "num_local_experts", "n_routed_experts") or 1
     return ModelSize(
         parameters=sum(map(math.prod, shapes)),
         layers=number("num_hidden_layers", "n_layer", "num_layers"),
@@ -43,6 +50,8 @@ def measure_model(name: str) -> ModelSize:
         active_width=width * experts + number("shared_expert_intermediate_size"),
         vocabulary=number("vocab_size"),
         tied_parameters=tied,
+        idle_parameters=routed * max(choices - number("num_experts_per_tok"), 0) // choices,
+        frozen_parameters=frozen,
         largest_tensor=max(map(math.prod, shapes)),
         factored_states=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes),
         side_file_bytes=sum(path.stat().st_size for file in TOKENIZER_FILES if (path := folder / file).is_file()),

@@ -21,6 +21,8 @@ from regraft.layouts.discovery import find_checkpoints
 from regraft.rundir.claim import SET_ASIDE, Start
 from regraft.synthesize.plan import Synthesis
 
+_HIGHEST_USUAL_RATE = 1e-2
+
 
 def check_resume(backend: Backend, placement: Placement | None, start: Start) -> Iterator[Finding]:
     job, resume = backend.job, start.resume
@@ -32,6 +34,13 @@ def check_resume(backend: Backend, placement: Placement | None, start: Start) ->
         )
     if resume and placement:
         yield from backend.check_resume(placement, resume)
+
+
+def check_learning_rate(backend: Backend) -> Iterator[Finding]:
+    if (rate := backend.learning_rate) > _HIGHEST_USUAL_RATE:
+        digits, _, exponent = f"{rate:e}".partition("e")
+        fix = f"did you mean {float(digits):g}e-{int(exponent)}?" if rate >= 10 else "most runs take 1e-5 to 3e-4."
+        yield Finding("warning", "learning-rate", f"a learning rate of {rate:g} is likely to ruin the model.", fix)
 
 
 def check_token(job: Job) -> Iterator[Finding]:

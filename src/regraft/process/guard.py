@@ -7,6 +7,7 @@ reader that is gone, then never breaks the child.
 
 import ctypes
 import json
+import math
 import os
 import select
 import signal
@@ -15,12 +16,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from regraft.masking import masked, secret_values
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LONGEST_LINE = 1 << 20
+_SAVES_WATCHED = 8
 
 
 def _prctl(option: int, value: int) -> None:
@@ -89,7 +92,48 @@ class _Relay:
             os.write(sys.stdout.fileno(), os.fsencode(masked(os.fsdecode(text), self._secrets)))
 
 
-def main(argv: list[str], lifeline: int, grace: float, nice: int | None, ranks_only: bool, pipes: list[int]) -> int:
+class _Grace:
+    """The time from a request to stop until the kill. It starts again for as long as one and the same save grows."""
+
+    def __init__(self, seconds: float, saves_in: str | None) -> None:
+        self._seconds, self._saves_in = seconds, saves_in
+        self._deadline, self._saves, self._growing = math.inf, dict[str, object](), set[str]()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline < math.inf
+
+    def begin(self) -> None:
+        self._deadline, self._saves = time.monotonic() + self._seconds, self._look()
+
+    def end(self) -> None:
+        self._deadline, self._saves_in = 0, None
+
+    def is_over(self) -> bool:
+        if time.monotonic() <= self._deadline:
+            return False
+        before = self._saves
+        self.begin()
+        changed = {name for name, state in self._saves.items() if state != before.get(name)}
+        self._growing = changed & self._growing if self._growing else changed
+        if not self._growing:
+            self.end()
+        return not self._growing
+
+    def _look(self) -> dict[str, object]:
+        """Every layout numbers its folders. Those of logs have no number."""
+        saves: dict[str, object] = {}
+        with suppress(OSError):
+            numbered = Path(self._saves_in).glob("*[0-9]*/") if self._saves_in else ()
+            for folder in sorted(numbered, key=os.path.getmtime)[-_SAVES_WATCHED:]:
+                saves[folder.name] = object()  # It has changed if a file vanishes meanwhile.
+                saves[folder.name] = {(each.st_size, each.st_mtime_ns) for each in map(os.lstat, folder.rglob("*"))}
+        return saves
+
+
+def main(
+    argv: list[str], lifeline: int, grace: float, nice: int | None, trains_in: str | None, pipes: list[int]
+) -> int:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signals, signals_in = os.pipe()
     os.set_blocking(signals_in, False)
@@ -111,7 +155,7 @@ def main(argv: list[str], lifeline: int, grace: float, nice: int | None, ranks_o
         return 127
     assert child.stdout
     relay, watched = _Relay(child.stdout.fileno(), argv), [signals, lifeline]
-    deadline = None
+    time_left = _Grace(grace, trains_in)
     while child.poll() is None:
         for ready in select.select([*watched, relay.source] if relay.open else watched, [], [], 0.2)[0]:
             if ready == relay.source:
@@ -122,15 +166,15 @@ def main(argv: list[str], lifeline: int, grace: float, nice: int | None, ranks_o
                 continue
             if not message:
                 watched.remove(lifeline)
-            if deadline is None:
-                deadline = time.monotonic() + grace
-                _ask_to_stop(ranks_only)
+            if not time_left.has_begun:
+                time_left.begin()
+                _ask_to_stop(ranks_only=trains_in is not None)
             if ready == lifeline and message:  # Any byte means "now".
-                deadline = 0.0
-        if deadline is not None and time.monotonic() > deadline:
+                time_left.end()
+        if time_left.is_over():
             _kill_descendants()
     while _has_children():
-        if deadline is None or time.monotonic() > deadline:
+        if not time_left.has_begun or time_left.is_over():
             _kill_descendants()
         if select.select([relay.source] if relay.open else [], [], [], 0.05)[0]:
             relay.copy_some()

@@ -29,7 +29,9 @@ class Command:
     log: Path | None = None  # The output is appended here, even after we are gone.
     grace: float = 10.0  # Seconds between SIGTERM and SIGKILL.
     nice: int | None = None  # Beside a trainer: added to its niceness. It then also has the lowest I/O priority.
-    ranks_only: bool = False  # A trainer: only its ranks get the SIGTERM.
+    trains_in: Path | None = (
+        None  # Only a trainer's ranks get the SIGTERM, and its grace lasts while a save here grows.
+    )
     stdin: bytes = b""
     locks: Sequence[int] = ()  # Descriptors that stay open until the child's last worker has ended.
     pipes: Sequence[int] = ()  # Descriptors that the child itself gets.
@@ -122,7 +124,7 @@ def started(command: Command) -> Iterator[Child]:
         stack.callback(os.close, ours)
         position = os.fstat(output.fileno()).st_size
         options: dict[str, object] = {"lifeline": theirs, "grace": command.grace, "nice": command.nice}
-        options |= {"ranks_only": command.ranks_only, "pipes": list(command.pipes)}
+        options |= {"trains_in": command.trains_in and str(command.trains_in), "pipes": list(command.pipes)}
         try:
             guard = subprocess.Popen(
                 [sys.executable, "-P", str(_GUARD), json.dumps(options), *command.argv],

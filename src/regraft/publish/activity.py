@@ -19,8 +19,8 @@ def why_in_use(root: Path, own_locks: Collection[str], may_be_training: bool) ->
     """`may_be_training`: ROOT's trainer is not ours, and its newest checkpoint does not say that it has ended."""
     if locks := [name for name in held_locks(root) if name not in own_locks]:
         return f"another regraft process is at work in {root} ({locks[0]})"
-    if busy := [gpu for gpu in list_gpus() if gpu.has_processes]:
-        return f"GPU {busy[0].index} has a process on it"
+    if busy := [gpu for gpu in list_gpus() if gpu.is_busy]:
+        return f"GPU {busy[0].index} has a process on it, or memory in use"
     ours = _our_processes()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):

@@ -17,6 +17,7 @@ from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.store import Store
 from regraft.publish.transfer import fetch, put_small, reaching, seal, send
+from regraft.rundir.attempts import AttemptRecord, read_attempts, write_attempts
 from regraft.rundir.claim import set_aside
 from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
 from regraft.rundir.resuming import prove_finite, resume_in
@@ -48,6 +49,7 @@ class Copy(Record):
     step: int = 0
     pointers: dict[RelativeName, str] = {}
     launches: dict[RelativeName, str] = {}  # From the markers: a resumed run is exact only with the same batch.
+    attempts: list[AttemptRecord] = []
 
     @property
     def written_ns(self) -> int:
@@ -95,7 +97,8 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
             )
         key, trainers = files_key(checkpoint.folder, checkpoint.files), Markers(checkpoint.path.parent, RUN)
         launches = {each: trainers.text(RUN, "launched", each) for each in trainers.keys(RUN, "launched")}
-        about = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
+        about: dict[str, object] = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
+        about["attempts"] = read_attempts(root)
         folder, copy = copy_files(store, _RESUME, checkpoint.folder, checkpoint.files, checkpoint.name, **about)
         staying = [folder]
         for other, each in (item for item in earlier.items() if item[1].files != copy.files):
@@ -172,6 +175,8 @@ def restore(sender: Sender) -> str | None:
             for key, text in copy.launches.items():
                 Markers(root).mark(RUN, "launched", key, text)
             set_aside(root, [each for each in find_checkpoints(root) if each.name == copy.name])
+            if copy.attempts:
+                write_attempts(root, copy.attempts)
             for name, text in copy.pointers.items():
                 replace_file(root / name, text.encode())
             place = root if [*copy.files] == [file := copy.name + FILE_SUFFIX] else root / copy.name

@@ -17,6 +17,7 @@ from regraft.publish.records import Record, read_record
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, inside
 from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
+from regraft.rundir.attempts import leading_to, read_attempts
 from regraft.rundir.exports import EXPORT_MANIFEST, ExportManifest, parse_export_manifest
 from regraft.rundir.markers import Markers, lock_in
 from regraft.rundir.scan import CheckpointStatus
@@ -63,7 +64,8 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
 
         served = {f"as {kind}": each for kind, each in status.export.scores.items()} if status.export else {}
         columns = {"this model": status.scores, **served, **references_of(root)} if status.scores else {}
-        readme = model_card(status.name, manifest, columns, repository, folder)
+        attempts = leading_to(status.checkpoint.step, read_attempts(root))
+        readme = model_card(status.name, manifest, columns, repository, folder, attempts)
         places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
         put_small(store, {place: readme for place in places if _is_our_card(store, place)})
         put_small(store, {inside(folder, MANIFEST): manifest.to_bytes()})

@@ -1,17 +1,33 @@
-"""A model repository on the Hugging Face hub. Each change is one commit."""
+"""The Hugging Face hub: a model repository, where each change is one commit, or a bucket."""
 
-from collections.abc import Collection, Mapping
+import logging
+import re
+import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status, http_backoff
+from huggingface_hub.utils import (
+    build_hf_headers,
+    disable_progress_bars,
+    hf_raise_for_status,
+    http_backoff,
+    parse_ratelimit_headers,
+)
 
 from regraft.errors import InputError
+from regraft.publish.file_stores import FsspecStore
 from regraft.publish.store import Store, Stored
 
-_READ_SECONDS = 120
+_READ_SECONDS, _ASK_AGAIN_SECONDS, _LONGEST_LIMIT_SECONDS = 120, 120, 2 * 3600
+_MESSAGE = "Publish with regraft"
+_OVER_QUOTA = re.compile(r"[\w ]*storage (limit|space|quota|patterns)[\w ]*", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 class HubStore(Store):
@@ -59,4 +75,45 @@ class HubStore(Store):
             *(CommitOperationAdd(*each) for each in put.items()),
         ]
         if operations:
-            self._api.create_commit(self._repository, operations, commit_message="Publish with regraft")
+            within_limits(
+                self.url, partial(self._api.create_commit, self._repository, operations, commit_message=_MESSAGE)
+            )
+
+
+class BucketStore(FsspecStore):
+    """Through fsspec, each file would first be copied whole into the temporary folder."""
+
+    def _put(self, path: str, content: Path | bytes) -> None:
+        _, owner, bucket, name = path.split("/", 3)
+        within_limits(self.url, partial(HfApi().batch_bucket_files, f"{owner}/{bucket}", add=[(content, name)]))
+        self._files.invalidate_cache()
+
+
+def within_limits(url: str, upload: Callable[[], object]) -> None:
+    """Waits a rate limit out. A full quota is permanent."""
+    started = time.monotonic()
+    for attempt in count():
+        try:
+            upload()
+        except Exception as error:  # Xet's client has errors of its own, which quote the hub's.
+            if quota := _OVER_QUOTA.search(str(error)):
+                raise InputError(
+                    f"{url}: the hub has no room for it ({quota[0].strip()}). Free some there, upgrade the plan, or "
+                    "set publish.grafts: best or another destination; then run the command again."
+                ) from None
+            is_limited = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429
+            if not is_limited or time.monotonic() > started + _LONGEST_LIMIT_SECONDS:
+                raise
+            if attempt == 0:
+                log.warning("%s: the hub's rate limit is reached, so the upload waits, for an hour or so at most", url)
+            time.sleep(_seconds_to_wait(error))
+        else:
+            return
+
+
+def _seconds_to_wait(error: Any) -> float:
+    """The limit on commits gives its time only roughly, and in words."""
+    headers = error.response.headers
+    if (window := parse_ratelimit_headers(headers)) and window.remaining == 0:
+        return float(window.reset_in_seconds + 1)
+    return int(after) + 1 if (after := headers.get("Retry-After", "")).isdecimal() else _ASK_AGAIN_SECONDS

@@ -1,20 +1,30 @@
 """The model card: where a graft came from, and how it scored."""
 
 import re
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
 
 from regraft.graft.manifest import InputRecord, Manifest
 from regraft.graft.options import kind_of
+from regraft.masking import masked
+from regraft.rundir.attempts import AttemptRecord
 from regraft.rundir.scores import Scores
 
 CARD = "README.md"
 SIGNATURE = "<!-- Written by regraft. Remove this line to keep your edits. -->"
+_SHOWN = ("tokens", "freeze", "from_scratch", "weights_dtype", "offload")
 
 
 def model_card(
-    name: str, manifest: Manifest, scores: dict[str, Scores], repository: str | None, subfolder: str
+    name: str,
+    manifest: Manifest,
+    scores: dict[str, Scores],
+    repository: str | None,
+    subfolder: str,
+    attempts: Sequence[AttemptRecord] = (),
 ) -> bytes:
     """`scores` are by column: the graft's, and its references'."""
     models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
@@ -28,6 +38,7 @@ def model_card(
     if manifest.is_blend:
         origin.append(["domain scale", f"{options.domain_scale:g}"])
     origin += [["scale", f"{options.scale:g}"]] * is_graft + [["dtype", options.save_dtype], ["made", manifest.created]]
+    origin.append(["published by", f"regraft {version('regraft')}"])
     origin += [["rule", f"{rule.match}: {rule.keep or rule.scale}"] for rule in options.rules]
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---\n{SIGNATURE}",
@@ -39,6 +50,8 @@ def model_card(
         "## Scores",
         _scores(scores),
     ]
+    if attempts:
+        parts += ["## Training", *map(_attempt, attempts)]
     if warnings := manifest.report.warnings:
         parts += ["## Warnings", "\n".join(f"- {_text(warning)}" for warning in warnings)]
     if repository:
@@ -49,6 +62,22 @@ def model_card(
 
 def _origin(record: InputRecord) -> str:
     return Path(record.location).name if record.location.startswith("/") else record.pinned
+
+
+def _attempt(attempt: AttemptRecord) -> str:
+    train, data = (attempt.settings.get(section, {}) for section in ("train", "data"))
+    settings = (
+        {key: value for key, value in train.items() if key in _SHOWN}
+        | train.get("args", {})
+        | train.get("megatron", {})
+    )
+    settings |= {f"data.{key}": value for key, value in data.items()}
+    # A card may be public, so it names no folder and no address.
+    shown = (f"{key} {value}" for key, value in settings.items() if "/" not in str(value))
+    rows = [["hardware", attempt.hardware], ["launch", attempt.launch]]
+    rows.append(["versions", ", ".join(f"{name} {number}" for name, number in attempt.versions.items())])
+    rows += [["settings", masked(", ".join(shown))], *map(list, attempt.fingerprints.items())]
+    return _table([f"from step {attempt.from_step}", attempt.started], rows)
 
 
 def _scores(scores: dict[str, Scores]) -> str:

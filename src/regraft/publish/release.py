@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import shutil
 import threading
@@ -25,6 +26,7 @@ from regraft.rundir.markers import lock_in, trainer_lock
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
 _COMMAND_SECONDS = 600
 _LINES_KEPT = 200
+_STOP_FAILED = re.compile(r'pod "\S+" stop failed; status is \S+')  # The older spelling then exits with 0.
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
             _require_quiet(root, may_be_training)
             last_words()
             os.sync()
-            _run(commands)
+            _run(commands, sender.settings)
     except BusyError:
         raise HeldBackError(f"a trainer is alive in {root}") from None
 
@@ -77,19 +79,30 @@ def _require_quiet(root: Path, may_be_training: bool) -> None:
         time.sleep(0.5)
 
 
-def _run(commands: list[list[str]]) -> None:
+def _run(commands: list[list[str]], settings: PublishSettings) -> None:
+    """The two spellings use two APIs, and a pod's own key may be good for only one."""
+    seconds, refusals = 0 if isinstance(settings.release, list) else settings.release_seconds, []
     for argv in commands:
-        log.info("%s", shlex.join(masked_words(argv)))
-        lines, deadline = list[str](), time.monotonic() + _COMMAND_SECONDS
-        with started(Command(argv)) as child:
-            for new_lines in child.ticks():
-                lines = [*lines, *new_lines][-_LINES_KEPT:]
-                if time.monotonic() > deadline:
-                    child.kill()
-        if not child.status:  # Its output is left unsaid: runpodctl prints the pod's variables.
-            return
-        if not any("unknown command" in line for line in lines):
-            break
-    raise RegraftError(
-        f"`{shlex.join(masked_words(argv))}` {describe_status(child.status or 0)}: {' '.join(lines[-3:])}"
-    )
+        log.info("%s", shown := shlex.join(masked_words(argv)))
+        if not (refusal := _refusal_of(argv)):
+            if not seconds:
+                return
+            log.info("it was accepted. This process now ends with the pod")
+            time.sleep(seconds)
+            refusal = f"was accepted, but the pod is still running {seconds:g} s later"
+        refusals.append(f"`{shown}` {refusal}")
+    raise RegraftError("; ".join(refusals) + ". Nothing is lost, but it goes on costing money: release it by hand")
+
+
+def _refusal_of(argv: list[str]) -> str | None:
+    lines, deadline = list[str](), time.monotonic() + _COMMAND_SECONDS
+    with started(Command(argv)) as child:
+        for new_lines in child.ticks():
+            lines = [*lines, *new_lines][-_LINES_KEPT:]
+            if time.monotonic() > deadline:
+                child.kill()
+    if child.status:
+        causes = [line for line in lines if "error" in line.lower()][-1:] or lines[-3:]
+        return f"{describe_status(child.status)}: {' '.join(causes)}"
+    # The rest is left unsaid: runpodctl prints the pod's variables.
+    return next((f"said: {line}" for line in lines if _STOP_FAILED.fullmatch(line)), None)

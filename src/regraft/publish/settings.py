@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from regraft import hub
 from regraft.settings import Arguments, LocalPath, Settings, absolute, as_text, words_without_secrets
@@ -51,6 +51,8 @@ class PublishSettings(Settings):
     """An fsspec URL or a folder for the resume checkpoint and the undo records. An empty disk carries on from it."""
     release: Literal["stop", "delete"] | Arguments | None = None
     """At the end, stop or delete the RunPod pod, or run this command."""
+    release_seconds: float = Field(120, ge=0)
+    """A pod that is still running this long after it was released is a failure. 0: take runpodctl's word."""
     hold_for_undo: bool = False
     """Hold the release back while it would wipe a model or residual that an undo record needs."""
     lasting_folders: list[LocalPath] = []

@@ -37,6 +37,10 @@ def reaching(url: str, private: bool | None = None) -> Iterator[Store]:
             if private is not None:
                 store.create(private)
             yield store
+        elif url.startswith("hf://buckets/"):
+            from regraft.publish.hub_store import BucketStore
+
+            yield BucketStore(url)
         else:
             from regraft.publish.file_stores import FolderStore, FsspecStore
 

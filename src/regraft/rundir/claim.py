@@ -13,6 +13,7 @@ from regraft.graft.undo.record import records_of
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.places import export_of, is_apart, trainers_folder
+from regraft.rundir.attempts import ATTEMPTS_FILE
 from regraft.rundir.markers import Markers, MarkKind, lock_in
 from regraft.rundir.resuming import resume_in
 from regraft.rundir.run_file import RUN_FILE, read_run_settings
@@ -62,8 +63,8 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
     resumes = len(checkpoints) < len(find_checkpoints(root))
     folder = root / SET_ASIDE / f"{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**9:09d}"
     folder.mkdir(parents=True)
-    if (root / RUN_FILE).exists():
-        (folder / RUN_FILE).write_bytes((root / RUN_FILE).read_bytes())
+    for record in filter(Path.exists, (root / RUN_FILE, root / ATTEMPTS_FILE)):
+        (folder / record.name).write_bytes(record.read_bytes())
     tuned = scan_tuned(root, [], None)
     if tuned and not {each.name for each in checkpoints}.isdisjoint(tuned.sources):
         checkpoints = [*checkpoints, tuned.checkpoint]

@@ -53,6 +53,7 @@ class Measurements(BaseModel):
 class Scores(Measurements):
     model: str = ""  # Identifies what was scored.
     measured_with: str = ""
+    dtype: str = ""  # That the model computed in. The first release did not say.
     judged_with: str = ""
     gate_failures: list[str] = []
     ranked_by: str = ""
@@ -75,6 +76,17 @@ def read_scores(root: Path, name: str) -> Scores | None:
         return None
     except ValidationError:  # A damaged verdict is no verdict.
         return Scores()
+
+
+def scored_in(root: Path) -> str | None:
+    """The dtype of the scores that are there. Where they do not say, that of the CPU."""
+    names = (path.stem for path in _path(root, "").parent.glob("*.json"))
+    dtype = None
+    for scores in (each for name in names if (each := read_scores(root, name)) and each.metrics):
+        if scores.dtype:
+            return scores.dtype
+        dtype = "float32"
+    return dtype
 
 
 def write_scores(root: Path, name: str, scores: Scores) -> None:

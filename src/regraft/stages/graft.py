@@ -21,6 +21,7 @@ from regraft.stages.scanning import room_in
 from regraft.stages.schedule import why_no_room
 from regraft.stages.stage import Action, Done, Slot, Snapshot, Stage, vanished
 from regraft.stages.verify import grafted
+from regraft.storage import ASK_FOR_A_BUDGET, UNKNOWN_SPACE, hides_its_quota
 from regraft.weights.dtypes import SAVE_DTYPES
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,11 @@ class Graft(Stage):
     def begin(self, context: RunContext) -> None:
         remove_stale_staging_files(context.root)
         context.remember_inputs()
+        has_budget = context.retention and context.retention.disk_budget
+        if (
+            context.mode != "training" and not has_budget and hides_its_quota(context.root)
+        ):  # Else preflight has said it.
+            log.warning("%s: %s. To be kept within it, %s", context.root, UNKNOWN_SPACE, ASK_FOR_A_BUDGET)
 
     def look(self, snapshot: Snapshot) -> dict[str, int]:
         """Each graft's size."""

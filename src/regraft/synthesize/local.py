@@ -88,7 +88,9 @@ class LocalGenerator:
         log.info("loading %s on %s", self.name, device)
         if device == "cpu":
             keep_freed_memory()
-        loaded = Loader(device, self._trusts, "bfloat16" if has_fast_bf16() else "float32").from_folder(folder)
+        loaded = Loader(device, self._trusts, "bfloat16" if device == "cpu" and has_fast_bf16() else None).from_folder(
+            folder
+        )
         if not can_sample(loaded.model):
             raise InputError(
                 f"{self.name}: its architecture cannot write here. Set synthesize.endpoint, or data.replay.corpus."

@@ -1,15 +1,18 @@
 """What happens at each step boundary: report progress, stop on NaN, and save when asked to stop."""
 
+import resource
 import signal
 import time
 from typing import Any
 
 import torch
 import torch.distributed as distributed
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from regraft.errors import InputError
+from regraft.formatting import size_text
 from regraft.process.gloo import let_gloo_finish_at_exit
 from regraft.training.spec import ALREADY_FINISHED
 
@@ -27,9 +30,12 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
         self._asked_to_stop = False
         self._reported = 0.0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:  # Trainer would train one more step.
             raise _AlreadyFinishedError
+        if state.global_step:  # It has just loaded the checkpoint's intervals and rate over today's.
+            state.compute_steps(args, state.max_steps)
+            _set_rate(getattr(lr_scheduler, "scheduler", lr_scheduler), args.learning_rate)
         # Only from here on: before the first step there is nothing to save, and SIGTERM may simply end the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
         if state.is_world_process_zero:
@@ -53,6 +59,12 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
             tokens = round(state.global_step * self._tokens_a_step)
             print(f"step {state.global_step}/{state.max_steps} loss {loss:.4f} tokens {tokens}", flush=True)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            gpu = "" if args.use_cpu else f", and {size_text(torch.cuda.max_memory_reserved())} on its GPU"
+            print(f"peak memory of rank 0: {size_text(host)} on the host{gpu}", flush=True)
+
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
         if state.is_world_process_zero:
             print(
@@ -69,6 +81,17 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
         if distributed.is_initialized():
             distributed.all_reduce(joined)
         return [value / args.world_size for value in joined.tolist()]
+
+
+def _set_rate(scheduler: Any, rate: float) -> None:
+    """Where nothing has changed, this gives the very values that were saved."""
+    if isinstance(scheduler, LambdaLR):
+        groups, scheduler.base_lrs = scheduler.optimizer.param_groups, [rate] * len(scheduler.base_lrs)
+        for group, factor in zip(groups, scheduler.lr_lambdas, strict=True):
+            group.update(initial_lr=rate, lr=rate * factor(scheduler.last_epoch))
+        scheduler._last_lr = [group["lr"] for group in groups]
+    elif getattr(scheduler, "base_lrs", [rate])[0] != rate:
+        raise InputError("train.args.learning_rate has changed, which this scheduler cannot resume with. Put it back.")
 
 
 class DataOrder2(TrainerCallback, ExportableState):  # type: ignore[misc]

@@ -1,8 +1,14 @@
-"""Stands in for NVML. FAKE_GPUS is a JSON list of {"total": GB, "free": GB, "busy": bool}; no total is a GB10."""
+"""Stands in for NVML, as a container sees it. FAKE_GPUS is a JSON list of cards.
+
+A card has `total` and `free` in GB (no total is a GB10), `busy` if a process is listed, `screen` for the GB that Xorg
+holds, and in MIG mode a list of `slices`, which have the same keys.
+"""
 
 import json
 import os
 from types import SimpleNamespace
+
+RESERVED = 0.5  # By the driver, and counted as used.
 
 
 class NVMLError(Exception):
@@ -11,6 +17,12 @@ class NVMLError(Exception):
 
 def _gpus():
     return json.loads(os.environ["FAKE_GPUS"])
+
+
+def _permitted(handle):
+    if "slices" in handle:
+        raise NVMLError("Insufficient Permissions")
+    return handle
 
 
 def nvmlInit():
@@ -22,16 +34,40 @@ def nvmlShutdown():
     pass
 
 
+def nvmlSystemGetDriverVersion():
+    return "550.127.05"
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return 12040
+
+
 def nvmlDeviceGetCount():
     return len(_gpus())
 
 
 def nvmlDeviceGetHandleByIndex(index):
-    return index
+    return _gpus()[index] | {"uuid": f"GPU-{index}{index}aabbcc"}
+
+
+def nvmlDeviceGetMigMode(handle):
+    if "slices" not in handle:
+        raise NVMLError("Not Supported")
+    return [1, 1]
+
+
+def nvmlDeviceGetMaxMigDeviceCount(handle):
+    return 7
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(handle, index):
+    if index >= len(handle["slices"]):
+        raise NVMLError("Not Found")
+    return handle["slices"][index] | {"uuid": f"MIG-{index}{index}ddeeff"}
 
 
 def nvmlDeviceGetUUID(handle):
-    return f"GPU-{handle}{handle}aabbcc"
+    return handle["uuid"]
 
 
 def nvmlDeviceGetName(handle):
@@ -39,15 +75,15 @@ def nvmlDeviceGetName(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle):
-    gpu = _gpus()[handle]
-    if "total" not in gpu:
+    if "total" not in _permitted(handle):
         raise NVMLError("Not Supported")
-    return SimpleNamespace(total=int(gpu["total"] * 1e9), free=int(gpu.get("free", gpu["total"]) * 1e9))
+    free = handle.get("free", handle["total"] - RESERVED - handle.get("screen", 0))
+    return SimpleNamespace(total=int(handle["total"] * 1e9), free=int(free * 1e9))
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [SimpleNamespace(pid=1)] * _gpus()[handle].get("busy", False)
+    return [SimpleNamespace(pid=1, usedGpuMemory=None)] * _permitted(handle).get("busy", False)
 
 
 def nvmlDeviceGetGraphicsRunningProcesses(handle):
-    return []
+    return [SimpleNamespace(pid=2, usedGpuMemory=int(handle["screen"] * 1e9))] if "screen" in _permitted(handle) else []

@@ -104,6 +104,11 @@ class Backend(ABC):
         """What the training environment must have, beside the launcher."""
         return set()
 
+    @property
+    def learning_rate(self) -> float:
+        """0 if it is not known."""
+        return self.job.number("learning_rate")
+
     def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterable[Finding]:
         return ()
 

@@ -2,18 +2,22 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 from regraft import hub
 from regraft.data.settings import TOKEN_CACHE, DataSettings
 from regraft.data.tokenizer import load_tokenizer
-from regraft.errors import InputError
+from regraft.errors import InputError, RegraftError
 from regraft.findings import Finding
+from regraft.graft.model_config import setting
 from regraft.graft.settings import ModelSettings
 from regraft.graft.sources import Source, open_tensors
 from regraft.launch.attempt import Attempt
 from regraft.launch.backends.base import Backend
 from regraft.launch.backends.data_checks import findings_in, survey
+from regraft.launch.backends.resume_checks import check_changes
+from regraft.launch.job import Job
 from regraft.launch.placement import Placement
 from regraft.launch.plan import LaunchPlan, plan_launch
 from regraft.launch.settings import TrainSettings
@@ -56,8 +60,7 @@ class BuiltInBackend(Backend):
         shutil.rmtree(self.job.root / START, ignore_errors=True)
 
     def modules(self, placement: Placement) -> set[str]:
-        trackers = self.job.argument("report_to", [])
-        return {"regraft"} | {"tensorboard", "wandb"} & set(trackers if isinstance(trackers, list) else [str(trackers)])
+        return {"regraft"} | {"tensorboard", "wandb"} & self.job.trackers
 
     def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterator[Finding]:
         from regraft.training.arguments import checked_arguments  # It imports transformers.
@@ -71,6 +74,9 @@ class BuiltInBackend(Backend):
             yield Finding("warning", "resume", "with save_only_model, no checkpoint can be resumed.", "unset it.")
         if job.accelerate.get("distributed_type") == "FSDP":
             yield Finding("error", "config", "the built-in trainer does not use FSDP.", "set train.strategy: zero3.")
+        if _has_fp32_experts(job, placement):
+            message = "autocast does not reach the experts, so they compute in TF32 at best, at half the speed of bf16."
+            yield Finding("warning", "experts", message, "set train.strategy: zero2 or zero3, also on one GPU.")
         if placement.precision == "fp16" and job.train.weights_dtype == "bf16" and not placement.zero_stage:
             yield Finding("error", "config", "fp16 mixed precision needs fp32 weights.", "drop train.weights_dtype.")
 
@@ -103,6 +109,7 @@ class BuiltInBackend(Backend):
             yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
         else:
             yield from super().check_resume(placement, resume)
+        yield from check_changes(self.job, resume)
 
     def _check_start(self, restart: bool) -> Iterator[Finding]:
         if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.
@@ -119,6 +126,13 @@ class BuiltInBackend(Backend):
             yield from findings_in(found)
 
 
+def _has_fp32_experts(job: Job, placement: Placement) -> bool:
+    with suppress(RegraftError):
+        if placement.on_gpu and not placement.zero_stage and job.train.weights_dtype == "fp32":
+            return bool(setting(Source.locate(job.base, weights=False).model_config(), "num_experts_per_tok"))
+    return False
+
+
 def _spec(attempt: Attempt) -> TrainerSpec:
     job, placement = attempt.job, attempt.placement
     assert job.data
@@ -127,6 +141,8 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         by_epoch = job.argument("save_strategy") == "epoch"
         defaults |= {"eval_strategy": "epoch" if by_epoch else "steps", "eval_steps": job.argument("save_steps", 500)}
         defaults |= {"per_device_eval_batch_size": attempt.batch.micro, "prediction_loss_only": True}
+    if placement.precision == "bf16" and _has_fp32_experts(job, placement):  # A GPU that has bf16 has TF32.
+        defaults["tf32"] = True
     left_out = ("save_total_limit", "gradient_checkpointing")  # Trainer's rotation would delete grafts too.
     ours = {
         "output_dir": str(job.root),

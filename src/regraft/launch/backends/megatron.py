@@ -10,11 +10,12 @@ from regraft.findings import Finding
 from regraft.graft.settings import ModelSettings
 from regraft.launch.attempt import Attempt
 from regraft.launch.backends.base import Backend, Footprint
+from regraft.launch.installed import tool
 from regraft.launch.job import Batch
 from regraft.launch.megatron import checks, plan
 from regraft.launch.output import Output
 from regraft.launch.placement import Fixed, Placement
-from regraft.launch.plan import LaunchPlan, environment, tool
+from regraft.launch.plan import LaunchPlan, environment
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.megatron import point_trackers_at
@@ -80,13 +81,19 @@ class MegatronBackend(Backend):
         return [*checks.describe(self.job), f"start: {resume or self.job.train.megatron.pretrained or 'from scratch'}"]
 
     def modules(self, placement: Placement) -> set[str]:
-        return {"torch"}
+        is_local = "--transformer-impl local" in " ".join(self.job.train.script_args).replace("=", " ")
+        return {"torch"} | ({"transformer_engine"} if placement.on_gpu and not is_local else set())
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.job.train.megatron.lr)
 
     def check_model(self) -> Iterator[Finding]:
         yield Finding("ok", "model", "; ".join(checks.describe(self.job)) + ".")
 
     def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
         yield "config", (Finding("error", "config", clash) for clash in checks.clashes(self.job))
+        yield "environment", checks.check_python(self.job)
         yield "data", checks.check_files(self.job)
         yield "tokenizer", checks.check_tokenizer(self.job.train.megatron)
 
@@ -111,5 +118,13 @@ class MegatronBackend(Backend):
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:
         options = ("--train-samples", "--train-iters", "--global-batch-size", "--rampup-batch-size")
         is_overridden = any(word.startswith(options) for word in self.job.train.script_args)
-        last = checkpoint.trainer_setting("train_iters") if is_overridden else self.budget
+        saved = checkpoint.trainer_setting
+        last, samples, batch = (
+            saved("train_iters") if is_overridden else self.budget,
+            saved("train_samples"),
+            saved("global_batch_size"),
+        )
+        if last is None and samples and batch:  # It may be saved before Megatron has worked it out.
+            consumed = saved("consumed_train_samples") or (checkpoint.step or 0) * batch
+            return bool(consumed + batch > samples)
         return (checkpoint.step or 0) >= last if isinstance(last, int) else None

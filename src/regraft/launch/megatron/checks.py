@@ -1,6 +1,7 @@
 """What Megatron would refuse minutes after the launch, and what its run amounts to."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from regraft import hub
 from regraft.findings import Finding
 from regraft.formatting import counted, size_text
 from regraft.graft.vocabulary import Tokenizer
+from regraft.launch.installed import release_of, versions
 from regraft.launch.job import Job
 from regraft.launch.megatron.settings import TOKENIZERS, MegatronSettings, is_weight
 from regraft.layouts.checkpoint import Checkpoint
@@ -80,6 +82,11 @@ def clashes(job: Job) -> Iterator[str]:
     if recipe.warmup_samples >= recipe.decay_samples:
         warm_up, decay = recipe.lr_warmup_tokens, recipe.lr_decay_tokens
         yield f"LR_WARMUP_TOKENS is {warm_up}, which reaches LR_DECAY_TOKENS, {decay}. Lower it."
+    is_given = recipe.lr_wsd_decay_tokens or any(
+        word.startswith("--lr-wsd-decay-samples") for word in job.train.script_args
+    )
+    if recipe.lr_decay_style == "WSD" and not is_given:
+        yield "LR_DECAY_STYLE WSD needs the length of its decay. Set LR_WSD_DECAY_TOKENS."
     if float(recipe.min_lr) > float(recipe.lr):
         yield f"MIN_LR is {recipe.min_lr}, which is above LR, {recipe.lr}. Lower it."
     if not recipe.steps:
@@ -94,6 +101,16 @@ def clashes(job: Job) -> Iterator[str]:
         "global_aux_loss",
     ):
         yield f"LOAD_BALANCING {recipe.load_balancing} does not go with a capacity factor. Use dsv3."
+
+
+def check_python(job: Job) -> Iterator[Finding]:
+    """The checkout beside the script comes before an installed package."""
+    found, about = versions(job.train.venv), Path(str(job.train.script)).parent / "megatron/core/package_info.py"
+    numbers = re.findall(r"^(?:MAJOR|MINOR) = ([0-9]+)", about.read_text(), re.MULTILINE) if about.is_file() else []
+    version, python = ".".join(numbers) or found.get("megatron-core", ""), found.get("python")
+    if python and release_of(version) >= (0, 21) and release_of(python) < (3, 12):
+        message = f"Megatron {version} needs Python 3.12, and the trainer's is {python}."
+        yield Finding("error", "environment", message, "name a newer environment as train.venv.")
 
 
 def check_files(job: Job) -> Iterator[Finding]:

@@ -63,6 +63,7 @@ def arguments(attempt: Attempt, inherited: dict[str, str]) -> list[str]:
         "--train-samples": recipe.train_samples,
         "--lr-warmup-samples": recipe.warmup_samples,
         "--lr-decay-samples": recipe.decay_samples,
+        "--lr-wsd-decay-samples": recipe.lr_wsd_decay_tokens and max(recipe.lr_wsd_decay_tokens // recipe.seq_len, 1),
         "--save-interval": recipe.save_interval,
         "--log-interval": recipe.log_interval,
         "--eval-iters": 10

@@ -69,6 +69,8 @@ class MegatronSettings(Settings):
     """The length of the warm-up."""
     lr_decay_tokens: Size = 990_000_000
     """Where the decay ends."""
+    lr_wsd_decay_tokens: Size | None = None
+    """With the style WSD: how long the decay is."""
     save_tokens: Size = 1_000_000_000
     """Between checkpoints, which are at least a step apart."""
     num_layers: Size = 12
