@@ -72,7 +72,7 @@ def test_auto_tune_keeps_the_global_batch_and_says_why(plan, gpus):
     assert "micro-batch 16, accumulation 1, gradient checkpointing off: this is the largest" in plan(*flags)
     gpus({"total": 80, "free": 12})
     assert "micro-batch 2, accumulation 8, gradient checkpointing off" in plan(*flags)
-    gpus({"total": 80, "free": 3.5})
+    gpus({"total": 80, "free": 4})
     assert "micro-batch 1, accumulation 16, gradient checkpointing on: nothing fits without" in plan(*flags)
 
 
