@@ -1,5 +1,5 @@
 # Qwen3.6-35B-A3B on one H200: ZeRO-2, and Adafactor in host memory. Put your own data in place of the demo's.
-# `regraft preflight configs/h200.yaml` shows that the run needs far more disk and memory than the thresholds below.
+# `regraft plan configs/h200.yaml --gpus 1xH200` shows that the run needs far more disk and memory than the thresholds below.
 model:
   base: Qwen/Qwen3.6-35B-A3B
 data:

@@ -23,7 +23,12 @@ class Draw(NamedTuple):
 
 def can_sample(model: Any) -> bool:
     """Whether it has a cache of keys and values, and takes each token's position."""
-    return {"cache", "position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
+    return {_cache_name(model), "position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
+
+
+def _cache_name(model: Any) -> str:
+    """transformers renamed it within version 5."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def has_only_full_attention(model: Any) -> bool:
@@ -60,7 +65,7 @@ def sample(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iter
             cache.reorder_cache(chosen)
             rows, tokens, mask = [row for row in rows if row in going], tokens[chosen], mask[chosen]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        logits = _forward(model, tokens[:, None], mask, cache).logits[:, -1]
+        logits, _ = _forward(model, tokens[:, None], mask, cache)
 
 
 def _continuations(reply: list[int], names: Collection[tuple[int, ...]]) -> set[int]:
@@ -79,15 +84,16 @@ def _read(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Any, Any, Any
     )
     ids, mask = ids.to(model.device), mask.to(model.device)
     if shared:
-        cache = _forward(model, ids[:1, :shared], mask[:1, :shared], None).cache
+        _, cache = _forward(model, ids[:1, :shared], mask[:1, :shared], None)
         cache.reorder_cache(ids.new_zeros(len(prompts)))
-    read = _forward(model, ids[:, shared:], mask, cache)
-    return read.logits[:, -1], read.cache, mask
+    return *_forward(model, ids[:, shared:], mask, cache), mask
 
 
-def _forward(model: Any, ids: Any, mask: Any, cache: Any) -> Any:
-    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    return model(ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1)
+def _forward(model: Any, ids: Any, mask: Any, cache: Any) -> tuple[Any, Any]:
+    """The last logits, and the cache."""
+    positions, name = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], _cache_name(model)
+    output = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1, **{name: cache})
+    return output.logits[:, -1], getattr(output, name)
 
 
 def _pick(logits: Any, draws: Sequence[Draw], chances: list[float]) -> Any:

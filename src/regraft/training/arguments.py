@@ -20,6 +20,8 @@ def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     types = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
     checked, problems = {}, []
     for name, value in given.items():
+        if name not in types:  # It was renamed within transformers 5.
+            name = name.replace("activation_checkpointing", "gradient_checkpointing")
         if name not in types:
             nearest = "warmup_steps, which also takes a share" if name == "warmup_ratio" else None
             nearest = nearest or next(iter(get_close_matches(name, types, 1)), None)
