@@ -32,21 +32,24 @@ def main(base: str, instruct: str) -> int:
     command = [sys.executable, "-m", "regraft", "run", str(REPOSITORY / "configs/documents.yaml")]
     if status := subprocess.run(command + [f"--set={key}={value}" for key, value in settings.items()]).returncode:
         return status
-    theirs, ours = replies_of(instruct_folder), replies_of(root / "best")
-    for (question, answer), before, after in zip(QUESTIONS.items(), theirs, ours, strict=True):
-        print(f"\n{question}\n  the documents: {answer}\n  Instruct:      {before}\n  ours:          {after}")
+    checkpoint = max(root.glob("checkpoint-*"), key=lambda each: int(each.name.partition("-")[2]))
+    models = {"Instruct": instruct_folder, "the checkpoint": checkpoint, "the graft": root / "best"}
+    replies = {name: replies_of(folder, instruct_folder) for name, folder in models.items()}
+    for number, (question, answer) in enumerate(QUESTIONS.items()):
+        lines = {"the documents": answer} | {name: each[number] for name, each in replies.items()}
+        print(f"\n{question}", *(f"  {name + ':':16}{text}" for name, text in lines.items()), sep="\n")
     print(f"\nTalk to it: {Path(sys.executable).with_name('regraft')} chat {shlex.quote(str(root))}")
     print(f"Open the report in a browser: {root / 'report.html'}")
     return 0
 
 
-def replies_of(folder: Path) -> list[str]:
+def replies_of(folder: Path, chat_model: Path) -> list[str]:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
     model, replies = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     for question in QUESTIONS:
         turn = [{"role": "user", "content": question}]

@@ -1,4 +1,6 @@
+import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,9 @@ from importlib.metadata import version
 
 import pytest
 
+from regraft.cli.overview import COMMANDS
+from regraft.cli.parser import parse, parsers
+from regraft.config import load_run_config
 from regraft.rundir.run_file import write_run_settings
 from regraft.tasks import embedded
 from tests.support.commands import REPOSITORY
@@ -30,13 +35,18 @@ def test_the_light_commands_import_nothing_heavy(start, root, family):
 
 
 def test_the_wheel_carries_the_flows_inside_the_package(tmp_path):
-    for name in ("src", "flows", "tasks"):
+    for name in ("src", "flows", "tasks", "configs"):
         shutil.copytree(REPOSITORY / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("*.egg-info"))
     for name in ("pyproject.toml", "prefect.yaml", "README.md"):
         shutil.copy(REPOSITORY / name, tmp_path)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
     names = zipfile.ZipFile(next((tmp_path / "dist").iterdir())).namelist()
-    assert {"regraft/flows/merge.py", "regraft/tasks/driver.py", "regraft/prefect.yaml"} <= set(names)
+    assert {
+        "regraft/flows/merge.py",
+        "regraft/tasks/driver.py",
+        "regraft/prefect.yaml",
+        "regraft/documents.yaml",
+    } <= set(names)
     assert all(name.startswith("regraft") for name in names)
 
 
@@ -76,3 +86,39 @@ def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_noth
 
 def test_the_version_is_the_packages(cli):
     assert cli("--version") == f"regraft {version('regraft')}\n"
+
+
+@pytest.mark.parametrize("flags", [(), ("--out", "elsewhere/my.yaml")])
+def test_init_fits_a_folder_of_documents(cli, family, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "my: #é/docs").mkdir(parents=True)
+    (folder / "a.md").write_text("w1 w2 w3")
+    cli("init", folder, *flags, "--base", "base", "--instruct", "instruct")
+    path = tmp_path / flags[1] if flags else folder / "regraft.yaml"
+    config, recipe = load_run_config(path), load_run_config(REPOSITORY / "configs/documents.yaml")
+    assert (config.data.train[0].path, config.model.base) == (str(folder), str(family.base))
+    assert (config.synthesize, config.train, config.tune) == (recipe.synthesize, recipe.train, recipe.tune)
+    assert not config.output_dir.startswith(str(folder))
+    assert json.loads(cli("data", path, "--json"))["tokens"] == 4
+
+
+def test_init_fits_records_and_another_trainers_run(
+    cli, flow_here, config, family, root, states, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert "no such file" in cli("init", "typo.jsonl", status=1)
+    cli("init", "corpus.jsonl")
+    written = load_run_config(tmp_path / "regraft.yaml")
+    assert (written.data.train[0].path, written.synthesize) == (str(tmp_path / "corpus.jsonl"), None)
+    command = cli("init", "run", "--base", "base", "--instruct", "instruct").partition("then: regraft ")[2]
+    flow_here(*shlex.split(command))
+    assert set(states(tmp_path / "run-grafts").values()) == {"grafted"}
+
+
+def test_the_help_has_each_command_under_its_step_and_ends_with_an_example_that_parses(cli):
+    overview = cli("--help")
+    assert overview.index("prepare:") < overview.index("  init") < overview.index("serve:") < overview.index("  export")
+    assert parsers()[1].keys() == COMMANDS.keys()
+    for name in COMMANDS:
+        program, *words = shlex.split(cli(name, "--help").splitlines()[-1])
+        assert (program, parse(words).command) == ("regraft", name)

@@ -3,14 +3,14 @@
 import logging
 import os
 import sys
-from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-_DESCRIPTION = "Keep training a base model, and graft the instruction residual onto every checkpoint."
-_EPILOG = "Exit status: 0 done, 1 something failed, 2 wrong usage or config, 3 unfinished."
+from regraft.cli.overview import COMMANDS, description, epilog
+
 _KERNELS_DEVICE = "compute with torch on this device (cpu, cuda:0), not with the fused kernel"
 
 log = logging.getLogger(__name__)
@@ -45,29 +45,43 @@ def warn_of_repeat(flag: str) -> None:
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
-    parser = ArgumentParser(prog="regraft", description=_DESCRIPTION, epilog=_EPILOG, allow_abbrev=False)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser, commands = parsers()
+    words = list(sys.argv[1:] if argv is None else argv)
+    others = _take_trainers_arguments(words, commands["train"]) if words[:1] == ["train"] else []
+    return parser.parse_args(words, Namespace(others=others))
 
-    def command(name: str, handler: str, summary: str) -> ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False)
+
+def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """The program's, and each command's."""
+    style: dict[str, Any] = {"allow_abbrev": False, "formatter_class": RawDescriptionHelpFormatter}
+    parser = ArgumentParser(prog="regraft", description=description(), epilog=epilog(), **style)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", help="one of the above")
+
+    def command(name: str, handler: str) -> ArgumentParser:
+        subparser = commands.add_parser(name, description=COMMANDS[name].summary, epilog=epilog(name), **style)
         subparser.set_defaults(handler=handler)
         subparser.register("action", None, _OneValue)
         return subparser
 
-    init = command("init", "starting:init", "write a commented starter config")
-    init.add_argument("config", metavar="FILE", nargs="?", default=".", help="default: regraft.yaml")
+    init = command("init", "starting:init")
+    init.add_argument(
+        "path", metavar="PATH", nargs="?", help="documents, a data file, a trainer's run, or the config to write"
+    )
+    init.add_argument("--out", metavar="FILE", help="default: regraft.yaml, inside PATH if that is a folder")
+    init.add_argument("--base", metavar="B", help="the model that is trained: a folder or a hub id")
+    init.add_argument("--instruct", metavar="I", help="its chat sibling")
 
-    run = command("run", "training:run", "preflight, train, and graft each checkpoint, as a Prefect flow")
+    run = command("run", "training:run")
     run.add_argument("config", metavar="CONFIG")
     _run_options(run)
 
-    train = command("train", "training:train", "preflight and training alone. Other arguments go to the trainer")
+    train = command("train", "training:train")
     train.add_argument("config", metavar="CONFIG", nargs="?", help="default: the variable DAIMON_CONFIG")
     _run_options(train)
     _train_flags(train)
 
-    merge = command("merge", "merging:merge", "graft every checkpoint under ROOT, as a Prefect flow")
+    merge = command("merge", "merging:merge")
     merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
     _switch(merge, "--redo-final", "also graft again what is cleaned up, if today's inputs or settings differ")
@@ -75,50 +89,50 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _verbose_option(merge)
     _merge_options(merge)
 
-    _tune_options(command("tune", "merging:tune", "search ROOT for its best blend, and write it to ROOT/tuned"))
-    _chat_options(command("chat", "chatting:chat", "talk to a model, or to several side by side"))
+    _tune_options(command("tune", "merging:tune"))
+    _chat_options(command("chat", "chatting:chat"))
 
-    graft = command("graft", "engine:graft", "graft one checkpoint, or the mean of several, without Prefect")
+    graft = command("graft", "engine:graft")
     graft.add_argument("checkpoints", metavar="CKPT", nargs="+", help="a folder or a hub id")
     graft.add_argument("--out", required=True, metavar="DIR", help="where the grafted model goes")
     _graft_options(graft)
 
-    _ungraft_options(command("ungraft", "engine:ungraft", "write a cleaned-up checkpoint's weights back"))
+    _ungraft_options(command("ungraft", "engine:ungraft"))
 
-    extract = command("extract", "engine:extract", "store a residual, with the instruct model's chat settings")
+    extract = command("extract", "engine:extract")
     extract.add_argument("--base", required=True, metavar="B", help="a folder or a hub id")
     extract.add_argument("--instruct", required=True, metavar="I", help="a folder or a hub id")
     extract.add_argument("--out", required=True, metavar="DIR", help="where the residual goes")
     extract.add_argument("--dtype", metavar="D", help="bf16, fp16 or fp32 (default fp32)")
     _shared_engine_options(extract)
 
-    _export_options(command("export", "exporting:export", "write a model as GGUF, with a Modelfile for Ollama"))
+    _export_options(command("export", "exporting:export"))
 
-    verify = command("verify", "engine:verify", "read an output back from the disk, and compare it with its manifest")
+    verify = command("verify", "engine:verify")
     verify.add_argument(
         "folder", metavar="DIR", help="an output, an export, an undo record, or the URL of a published graft"
     )
 
-    status = command("status", "merging:status", "each checkpoint's state and size, and why it is kept")
+    status = command("status", "merging:status")
     _switch(status, "--json", "print JSON")
-    clean = command("clean", "merging:clean", "delete what the retention policy allows deleting")
+    clean = command("clean", "merging:clean")
     _switch(clean, "--dry-run", "only say what would go, and why the rest stays")
     for subparser in (status, clean):
         subparser.add_argument("root", metavar="ROOT")
         _root_settings(subparser)
 
-    preflight = command("preflight", "training:preflight", "check a run, and report all findings at once")
+    preflight = command("preflight", "training:preflight")
     preflight.add_argument("config", metavar="CONFIG")
     _switch(preflight, "--json", "print JSON")
     _run_options(preflight, dry_run=False)
 
-    plan = command("plan", "planning:plan", "before renting: what fits, and its memory, disk, hours and cost")
+    plan = command("plan", "planning:plan")
     plan.add_argument("config", metavar="CONFIG")
     plan.add_argument("--gpus", required=True, metavar="8xH100", help="how many, and which")
     _switch(plan, "--json", "print JSON")
     _assignments(plan, "train.price_per_hour=24")
 
-    data = command("data", "data:data", "what the trainer will see: files, tokens, duplicates, and samples")
+    data = command("data", "data:data")
     data.add_argument("config", metavar="CONFIG")
     data.add_argument(
         "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="samples, with their loss mask"
@@ -127,29 +141,27 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _switch(data, "--restart", "as for a new run, whatever its folder holds")
     _assignments(data, "data.deduplicate=true")
 
-    synthesize = command("synthesize", "synthesizing:synthesize", "write texts, questions and replay for a run")
+    synthesize = command("synthesize", "synthesizing:synthesize")
     synthesize.add_argument("config", metavar="CONFIG")
     _switch(synthesize, "--dry-run", "only say how many tokens would go to the generator")
     _switch(synthesize, "--json", "print JSON")
     _assignments(synthesize, "synthesize.times=50")
 
-    _evaluate_options(command("evaluate", "evaluating:evaluate", "score models on text and on instructions"))
-    report = command("report", "evaluating:report", "write ROOT/report.html: scores, plots and replies")
+    _evaluate_options(command("evaluate", "evaluating:evaluate"))
+    report = command("report", "evaluating:report")
     report.add_argument("root", metavar="ROOT")
 
-    up = command("up", "serving:up", "a Prefect server on loopback, a worker and the deployments, until Ctrl-C")
+    up = command("up", "serving:up")
     up.add_argument("--port", type=int, choices=range(1, 65536), default=4200, metavar="N", help="default 4200")
 
-    schedule = command("schedule", "merging:schedule", "merge ROOT again and again, on a server: one schedule a ROOT")
+    schedule = command("schedule", "merging:schedule")
     schedule.add_argument("root", metavar="ROOT", nargs="?")
     _switch(schedule, "--list", "show every schedule")
     _switch(schedule, "--remove", "remove the schedule of ROOT")
     schedule.add_argument("--cron", default="*/10 * * * *", help="default: every ten minutes")
     _merge_options(schedule)
 
-    words = list(sys.argv[1:] if argv is None else argv)
-    others = _take_trainers_arguments(words, train) if words[:1] == ["train"] else []
-    return parser.parse_args(words, Namespace(others=others))
+    return parser, commands.choices
 
 
 def _take_trainers_arguments(words: list[str], parser: ArgumentParser) -> list[str]:

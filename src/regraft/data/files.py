@@ -14,6 +14,7 @@ from regraft.formatting import few
 from regraft.settings import COMPRESSIONS, DATA_SUFFIXES, RECORD_SUFFIXES
 from regraft.storage import read_json
 
+CONFIG_NAME = "regraft.yaml"
 _SPLITS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -68,6 +69,8 @@ def _walk(folder: Path, ledger: Ledger) -> Iterator[Path]:
         is_cached = listed and path.suffix == ".arrow" and {"filename": path.name} not in listed
         if path.name.startswith((".", "~$")):
             ledger.passed_over[str(path)] = "is hidden"
+        elif path.name == CONFIG_NAME:
+            ledger.passed_over[str(path)] = "is a config"
         elif (is_saved and path.name in _SAVED_DATA_SETS) or is_cached:
             ledger.passed_over[str(path)] = "is the bookkeeping of a saved data set"
         elif not os.access(path, os.R_OK):
