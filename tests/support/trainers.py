@@ -140,6 +140,7 @@ def lightning(base, out, real):
 
 def _lightnings_own(model, folder, steps):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Module(lightning.LightningModule):
         def training_step(self, batch):
@@ -150,9 +151,9 @@ def _lightnings_own(model, folder, steps):
 
     module, saver = Module(), lightning.pytorch.callbacks.ModelCheckpoint(folder, save_last=steps == STEPS[-1])
     module.model = model
-    alone = [lightning.pytorch.plugins.environments.LightningEnvironment()]
+    alone = [LightningEnvironment()]
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, callbacks=[saver], plugins=alone)
-    trainer.fit(module, [torch.arange(8)[None]] * steps)
+    trainer.fit(module, torch.utils.data.DataLoader([torch.arange(8)] * steps))
 
 
 def torchtune(base, out, real):
