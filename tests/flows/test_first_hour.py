@@ -41,8 +41,8 @@ def test_each_strategy_trains_and_shows_its_memory_beside_the_prediction(
     predicted = json.loads(cli("preflight", path, "--json"))["predicted"]
     assert train(path) == "training finished, at checkpoint-2"
     last = tmp_path / "out/checkpoint-2"
-    cli("graft", last, "--out", tmp_path / "graft", "--base", family.base, "--instruct", family.base)
-    assert not torch.equal(weights(tmp_path / "graft")[MATRIX], weights(family.base)[MATRIX].bfloat16())
+    cli("graft", last, "--out", tmp_path / "graft", "--base", family.base, "--instruct", family.instruct)
+    assert not torch.equal(weights(tmp_path / "graft")[MATRIX], weights(family.instruct)[MATRIX].bfloat16())
     figures = f"{size_text(predicted['host_bytes'])} on the host for {processes} ranks and their launcher"
     figures += f", and {size_text(predicted['gpu_bytes'])} on each GPU, with CUDA's own" if device == "gpu" else ""
     with capsys.disabled():

@@ -43,6 +43,7 @@ def test_the_old_scripts_command_line_works_on_the_embedded_server(start, root, 
     *events, summary, place, command = output.splitlines()
     assert (summary[:9], place) == ("3 grafted", f"The model is in {root}/checkpoint-100/residued")
     assert command == f"Try it: regraft chat {root}/checkpoint-100/residued"
+    events = [line for line in events if "%" not in line]  # On a busy machine, a graft shows its progress.
     assert [line.split()[2].rstrip(",") for line in events if "checkpoint-9" in line] == ["grafted", "verified"]
     assert not re.search("Task run|Flow run|prefect", output, re.IGNORECASE)
     with closing(sqlite3.connect(tmp_path / "home/prefect.db")) as database:

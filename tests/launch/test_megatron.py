@@ -219,13 +219,13 @@ def test_an_architecture_with_no_equivalent_is_refused_but_can_still_be_resumed(
 
 
 def test_what_megatron_would_refuse_after_the_launch_is_found_before(cli, recipe, tmp_path, gpus):
+    gpus({"total": 80})
     wsd = "train.megatron.lr_decay_style=WSD"
     assert "Set LR_WSD_DECAY_TOKENS" in cli("preflight", recipe(wsd), status=2)
     plan = cli("train", recipe(wsd, "train.megatron.lr_wsd_decay_tokens=64"), "--dry-run")
     assert "--lr-wsd-decay-samples 4 " in plan
     (tmp_path / "megatron/core").mkdir(parents=True)
     (tmp_path / "megatron/core/package_info.py").write_text("MAJOR = 0\nMINOR = 21\n")
-    gpus({"total": 80})
     said = cli(
         "preflight",
         recipe(f"train.script={shutil.copy(pretrain_gpt.__file__, tmp_path)}", "train.device=gpu"),

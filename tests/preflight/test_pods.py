@@ -168,7 +168,7 @@ def test_a_learning_rate_that_ruins_a_model_is_warned_of(preflight, config, rate
 @pytest.mark.full
 def test_the_makefiles_environment_keeps_an_installed_torch(start, tmp_path, request):
     script = request.config.rootpath / "scripts/make_environment.py"
-    said = start("python", script, "--keep-torch", tmp_path / "new", env={"PIP_NO_INDEX": 1}).finish()
+    said = start("python", script, "--keep-torch", tmp_path / "new").finish()
     assert "keeping the torch in" in said
     assert (
         start(tmp_path / "new/bin/python", "-c", "import torch; print(torch.__file__)").finish().strip()

@@ -164,7 +164,7 @@ def test_a_stop_that_is_refused_or_lies_is_a_failure_with_nothing_lost(
     before, settings = snapshot(finished), json.dumps(safe | {"release_seconds": 0.1}, default=str)
     pair = ["--base", family.base, "--instruct", family.instruct]
     output = flow_here("merge", finished, *pair, f"--set=publish={settings}", "--release", status=1)
-    (message,) = (line for line in output.splitlines() if "goes on costing money" in line)
+    (message,) = (line for line in output.splitlines() if line.startswith("error: the machine was not"))
     assert said in message
     assert "of the pod" not in output
     assert runpodctl() == ["pod stop pod123", "stop pod pod123"]

@@ -1,4 +1,5 @@
 import shutil
+import signal
 import uuid
 
 import pytest
@@ -62,7 +63,7 @@ def test_a_lost_pod_is_replaced_and_the_new_one_is_deleted_at_the_end(
     shutil.rmtree(root)
     assert any("partNumber=2" in each for each in s3.puts)
 
-    output = flow("run", path).finish()
+    output = flow("run", path, env={"RUNPODCTL_NEW": "stops"}).finish(-signal.SIGKILL, linger=20)
     assert "resuming from checkpoint-4" in output
     assert SECRET not in output
     assert_same(weights(root / "checkpoint-8"), weights(tmp_path / "calm/checkpoint-8"))

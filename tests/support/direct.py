@@ -18,6 +18,8 @@ _HEAVY = (
     "conversion",
     "evaluating",
     "chatting",
+    "exporting",
+    "planning",
     "synthesizing",
     "data",
     "hub_store",

@@ -91,7 +91,7 @@ def _run(commands: list[list[str]], settings: PublishSettings) -> None:
             time.sleep(seconds)
             refusal = f"was accepted, but the pod is still running {seconds:g} s later"
         refusals.append(f"`{shown}` {refusal}")
-    raise RegraftError("; ".join(refusals) + ". Nothing is lost, but it goes on costing money: release it by hand")
+    raise RegraftError("; ".join(refusals) + ". Nothing is lost. Release it by hand")
 
 
 def _refusal_of(argv: list[str]) -> str | None:
