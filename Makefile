@@ -66,11 +66,15 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 
 # Its converter is only in its source. Where that cannot be cloned, its test is skipped, and says so.
 .venv/llama.cpp:
-	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge 'llama.cpp=*=cpu*'
 	$(BIN)/pip install -q sentencepiece
 	-test -n "$$LLAMA_CPP" || git clone -q --depth 1 https://github.com/ggml-org/llama.cpp $@/source
 
-test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .venv/trainers .venv/llama.cpp
+# In one environment with llama.cpp, it would load that one's ggml, and crash.
+.venv/ollama:
+	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge 'ollama=*=cpu*'
+
+test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .venv/trainers .venv/llama.cpp .venv/ollama
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }

@@ -32,7 +32,7 @@ def root(tmp_path, monkeypatch):
     if not (source := real_source()):
         pytest.skip("no package holds llama.cpp's converter, and its source could not be cloned: set LLAMA_CPP")
     monkeypatch.setenv("LLAMA_CPP", str(source))
-    monkeypatch.setenv("PATH", str(PROGRAMS), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", f"{REPOSITORY}/.venv/ollama/bin:{PROGRAMS}", prepend=os.pathsep)
     try:
         base, _ = map(hub.locate, PAIR.values())
     except RegraftError as error:

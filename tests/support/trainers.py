@@ -49,7 +49,7 @@ def saves(base, out, name):
     """Each step, with a model that has moved."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     for step in STEPS:
-        torch.manual_seed(step)
+        torch.manual_seed(10 + step)  # Not the seed that moved the instruct model.
         with torch.no_grad():
             for weight in model.parameters():
                 weight += 0.001 * torch.randn_like(weight)
@@ -166,6 +166,7 @@ def torchtune(base, out, real):
         if real:
             from torchtune.training import FullModelHFCheckpointer
 
+            transformers.AutoTokenizer.from_pretrained(base).save_pretrained(out / f"torchtune-{step}")
             saver = FullModelHFCheckpointer(
                 str(out / f"torchtune-{step}"), ["model.safetensors"], "LLAMA3", str(out / "torchtune")
             )
