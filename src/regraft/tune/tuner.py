@@ -145,8 +145,9 @@ class _Search:
         return trials
 
     def rank(self, trial: Trial) -> tuple[float, ...]:
-        """Of equals, `max` takes the first, so the plain graft wins a tie."""
-        return -len(trial.gate_failures), *rank(trial.kept, self.settings.keep, self.metric, values_of(trial.metrics))
+        """A tie goes to the domain scale nearest the plain graft's, and then to the first: few questions often tie."""
+        ranked = rank(trial.kept, self.settings.keep, self.metric, values_of(trial.metrics))
+        return -len(trial.gate_failures), *ranked, -abs(trial.mix.domain_scale - self.options.domain_scale)
 
     def report(self, mixes: Mapping[str, Mix]) -> dict[str, Metrics]:
         trials = Trials(self.evaluator, "reporting")
