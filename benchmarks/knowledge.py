@@ -43,11 +43,12 @@ class Bench:
         return self.scores(name, best, *flags)
 
     def raw_documents(self):
-        """The recipe without its texts, for as many tokens. The same questions choose the winner."""
+        """The recipe without its texts, for as many tokens, and with no search."""
         summary = json.loads(subprocess.check_output([REGRAFT, "data", *self.flags("seed-0", {}), "--json"]))
         budget = {"train.tokens": round(summary["epochs"] * summary["tokens"]), "train.args.num_train_epochs": None}
         asked = {"evaluate.questions": str(self.work / "seed-0/synthetic/questions.jsonl")}
-        return self.recipe("raw documents", {"synthesize.times": 0} | budget | asked)
+        plain = {"synthesize.times": 0, "tune": None, "evaluate.gate": {}}
+        return self.recipe("raw documents", plain | budget | asked)
 
     def trained_directly(self):
         """On the recipe's own texts and replay, with no graft."""
