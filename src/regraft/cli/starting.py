@@ -41,10 +41,6 @@ def init(arguments: Namespace) -> None:
     start = _fitting(named, path.parent) if arguments.path and (is_data or named.is_dir()) else None
     start = start or _Start(_template("starter"), {}, "Name your model and data in it, then: regraft run {}")
     values = {key: os.path.relpath(each, path.parent) for key, each in start.paths.items()}
-    values = {
-        key: f"./{each}" if hub.is_hub_id(each, path.parent) and key == "train" else each
-        for key, each in values.items()
-    }
     values |= {role: hub.anchored(name) for role in ("base", "instruct") if (name := getattr(arguments, role))}
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

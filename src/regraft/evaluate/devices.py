@@ -18,9 +18,8 @@ def choose_device(setting: str, parameters: int, reserved: Collection[str] = (),
     """`reserved` are the trainer's GPUs, which are idle for a moment whenever it restarts."""
     if setting == "auto":
         if chosen := _idle_gpus(parameters * (4 if dtype == "float32" else 2) * _HEADROOM, reserved):
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
-                chosen
-            )  # Before torch starts CUDA, so that it touches no other.
+            # Before torch starts CUDA, so that it touches no other.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
             import torch
 
             if torch.cuda.is_available():

@@ -30,7 +30,7 @@ def measure_model(name: str, freeze: Sequence[str] = ()) -> ModelSize:
     else:
         shapes = [tuple(weight.shape) for weight in model.parameters()]
         with suppress(UsageError):  # The back end's own check names a pattern that fits nothing.
-            frozen = sum(each.numel() for each in frozen_in(model, list(freeze)))
+            frozen = sum(each.numel() for each in frozen_in(model, freeze))
         routed = sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
         tied = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False)) - sum(
             map(math.prod, shapes)

@@ -84,20 +84,24 @@ def _judged(check: str, where: str, needed: int, fixed: int, room: int, is_there
 
 def count_steps(job: Job, workload: Workload, epoch_sequences: int | None) -> float:
     """Of the whole run. 0 if the settings do not tell."""
-    sequences_a_step = job.batch.micro * job.batch.accumulation * workload.world_size
-    steps = max(job.number("max_steps"), 0) or (job.train.tokens or 0) / (workload.sequence_length * sequences_a_step)
-    return steps or job.number("num_train_epochs", TRAINERS_EPOCHS) * math.ceil(
-        (epoch_sequences or 0) / sequences_a_step
-    )
+    tokens_a_step = workload.sequence_length * _sequences_a_step(job, workload)
+    steps = max(job.number("max_steps"), 0) or (job.train.tokens or 0) / tokens_a_step
+    return steps or job.number("num_train_epochs", TRAINERS_EPOCHS) * _steps_an_epoch(job, workload, epoch_sequences)
+
+
+def _sequences_a_step(job: Job, workload: Workload) -> int:
+    return job.batch.micro * job.batch.accumulation * workload.world_size
+
+
+def _steps_an_epoch(job: Job, workload: Workload, epoch_sequences: int | None) -> int:
+    return math.ceil((epoch_sequences or 0) / _sequences_a_step(job, workload))
 
 
 def count_saves(job: Job, workload: Workload, epoch_sequences: int | None) -> int | None:
     """How many checkpoints the whole run writes. None if the settings do not tell."""
     steps, strategy = count_steps(job, workload, epoch_sequences), job.argument("save_strategy", "steps")
     if strategy == "epoch":
-        steps_an_epoch = math.ceil(
-            (epoch_sequences or 0) / (job.batch.micro * job.batch.accumulation * workload.world_size)
-        )
+        steps_an_epoch = _steps_an_epoch(job, workload, epoch_sequences)
         if not steps:
             return math.ceil(job.number("num_train_epochs", TRAINERS_EPOCHS))
         return math.ceil(steps / steps_an_epoch) if steps_an_epoch else None

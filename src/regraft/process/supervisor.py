@@ -29,9 +29,8 @@ class Command:
     log: Path | None = None  # The output is appended here, even after we are gone.
     grace: float = 10.0  # Seconds between SIGTERM and SIGKILL.
     nice: int | None = None  # Beside a trainer: added to its niceness. It then also has the lowest I/O priority.
-    trains_in: Path | None = (
-        None  # Only a trainer's ranks get the SIGTERM, and its grace lasts while a save here grows.
-    )
+    # Only a trainer's ranks get the SIGTERM, and its grace lasts while a save here grows.
+    trains_in: Path | None = None
     stdin: bytes = b""
     locks: Sequence[int] = ()  # Descriptors that stay open until the child's last worker has ended.
     pipes: Sequence[int] = ()  # Descriptors that the child itself gets.

@@ -38,9 +38,8 @@ class Graft(Stage):
         remove_stale_staging_files(context.root)
         context.remember_inputs()
         has_budget = context.retention and context.retention.disk_budget
-        if (
-            context.mode != "training" and not has_budget and hides_its_quota(context.root)
-        ):  # Else preflight has said it.
+        # In a run that trains, preflight has said it.
+        if context.mode != "training" and not has_budget and hides_its_quota(context.root):
             log.warning("%s: %s. To be kept within it, %s", context.root, UNKNOWN_SPACE, ASK_FOR_A_BUDGET)
 
     def look(self, snapshot: Snapshot) -> dict[str, int]:
