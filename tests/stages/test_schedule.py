@@ -21,7 +21,7 @@ from regraft.stages.context import RunContext
 from regraft.stages.graph import Graph
 from regraft.stages.schedule import Outcome, schedule
 from regraft.stages.settings import MergeSettings
-from regraft.stages.stage import Done, Snapshot
+from regraft.stages.stage import Done, Snapshot, VanishedError
 from regraft.stages.summary import conclude
 
 GRAPH, NOW = Graph(STAGES), 1000.0
@@ -117,6 +117,16 @@ def test_nothing_is_built_on_a_graft_that_is_about_to_be_made_again():
     assert starts(snapshot) == ["graft a"]
     assert starts(snapshot, ended={"graft a": [{"done": Done()}]}) == ["evaluate a"]
     assert starts(snapshot, running=["evaluate a"]) == []
+
+
+@pytest.mark.parametrize("stage", ["graft", "evaluate"])
+def test_a_loss_is_reported_once_although_a_scan_saw_the_checkpoint_half_deleted(stage):
+    half_deleted = world({"state": State.INCOMPLETE}, fingerprint="fewer files")
+    gone = replace(half_deleted, checkpoints={}, vanished=half_deleted.checkpoints)
+    assert starts(gone) == ["graft a"]
+    reported = {(stage, "a"): [Outcome("all files", NOW, error=VanishedError("it vanished"))]}
+    assert schedule(GRAPH, gone, [], reported, NOW).actions == []
+    assert "it vanished" in str(conclude(GRAPH, gone, reported).error)
 
 
 def test_what_has_used_up_its_retries_is_offered_again_only_in_a_watch_or_with_other_inputs():

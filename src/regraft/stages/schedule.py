@@ -10,7 +10,7 @@ from regraft.errors import BusyError, TransientError
 from regraft.formatting import size_text
 from regraft.stages.graph import Graph
 from regraft.stages.slots import places
-from regraft.stages.stage import Action, ActionId, Done, Snapshot, Stage
+from regraft.stages.stage import Action, ActionId, Done, Snapshot, Stage, VanishedError
 
 _BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
 _MOST_REPEATS = 3  # Of work that succeeds and comes undone, as on a disk that damages every graft.
@@ -150,6 +150,8 @@ class _Turn:
 
     def _offered_again(self, action: Action) -> float:
         """An action that has used up its retries is offered again only in a watch, or when its inputs change."""
+        if action.name in self.snapshot.vanished and self._is_known_to_be_gone(action.name):
+            return math.inf
         same = [each for each in self.outcomes.get(action.id, ()) if each.inputs == action.inputs]
         if not same or same[-1].error is None:
             return 0 if len(same) < _MOST_REPEATS else math.inf
@@ -160,6 +162,11 @@ class _Turn:
             return math.inf
         pause = max(self.snapshot.context.merge.retry_cooldown_seconds, _BUSY_SECONDS)
         return last.ended + pause if self.snapshot.is_watching else 0  # The watch ends with one more try.
+
+    def _is_known_to_be_gone(self, name: str) -> bool:
+        """Whatever its inputs: a scan may have seen it half deleted, with another fingerprint."""
+        ended = (each for stage in self.graph for each in self.outcomes.get((stage.name, name), ()))
+        return any(isinstance(each.error, VanishedError) for each in ended)
 
 
 def why_no_room(action: Action, room: int) -> str:

@@ -162,5 +162,9 @@ def attempt(context: RunContext, action: Action, progress: Progress) -> Done | N
         raise
 
 
-def vanished(status: CheckpointStatus) -> InputError:
-    return InputError(f"{status.name}: it vanished from the run's folder. Does the trainer rotate its checkpoints?")
+class VanishedError(InputError):
+    """A checkpoint is gone, and regraft did not delete it."""
+
+
+def vanished(status: CheckpointStatus) -> VanishedError:
+    return VanishedError(f"{status.name}: it vanished from the run's folder. Does the trainer rotate its checkpoints?")
