@@ -64,7 +64,12 @@ def test_the_users_arguments_reach_the_script_unchanged(train, script, calls):
 @pytest.mark.parametrize("launcher", [(), ("train.processes=2",)], ids=["python", "accelerate"])
 def test_a_failure_has_the_workers_own_status_and_cause(train, script, launcher):
     with pytest.raises(RegraftError, match=r"exited with status 7: ValueError: bad shard .*training_\d+_\d+"):
-        train(script("print('ValueError: bad shard'); sys.exit(7)", "train.retries=0", *launcher))
+        # In one write, as torch's ranks give a traceback. `print` makes two, and the ranks' lines could run together.
+        train(
+            script(
+                "os.write(1, b'ValueError: bad shard' + os.linesep.encode()); sys.exit(7)", "train.retries=0", *launcher
+            )
+        )
 
 
 def test_a_failure_after_the_last_save_is_still_a_failure(train, script, calls):
