@@ -1,8 +1,11 @@
 """`regraft schedule`: one schedule of the deployment `merge/scheduled` for each ROOT, with its own parameters."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from prefect.client.orchestration import get_client
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
@@ -77,13 +80,27 @@ def write(schedules: list[Schedule]) -> None:
         for each, parameters in zip(schedules, complete, strict=True)
     ]
     update = {"parameters": complete[-1] if complete else {"scheduled": True}, "schedules": listing or [_UNUSED]}
-    with get_client(sync_client=True) as client:
+    with _client() as client:
         client.update_deployment(_deployment().id, DeploymentUpdate.model_validate(update))
 
 
 def _deployment() -> Any:
-    with get_client(sync_client=True) as client:
+    with _client() as client:
         try:
             return client.read_deployment_by_name(SCHEDULED)
         except ObjectNotFound:
             return None
+
+
+@contextmanager
+def _client() -> Iterator[SyncPrefectClient]:
+    try:
+        with get_client(sync_client=True) as client:
+            yield client
+    except httpx.HTTPError as error:  # Its text has the address, which may hold a password.
+        cause = (
+            f"status {error.response.status_code}" if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
+        )
+        raise RegraftError(
+            f"Prefect's server failed on a request about {SCHEDULED} ({cause}). See its log, and run the command again."
+        ) from None

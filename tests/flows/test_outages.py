@@ -6,8 +6,10 @@ import shutil
 import signal
 import subprocess
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from regraft import verify_output
 from regraft.retention import earning
@@ -94,6 +96,21 @@ def test_a_checkpoint_that_is_rotated_away_is_reported_once_and_not_retried(
     assert "it vanished" in output.splitlines()[-1]
     assert "lock" not in output
     assert task_run(server, root, f"graft checkpoint-{step}", "FAILED")["run_count"] == 1
+
+
+def test_a_schedule_that_an_overloaded_server_refuses_fails_with_one_sentence(cli, root, pair):
+    class Overloaded(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path.endswith("/health") else 503)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Overloaded) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/api"
+        with temporary_settings({PREFECT_API_URL: url, PREFECT_CLIENT_MAX_RETRIES: 0}):
+            output = cli("schedule", root, *pair, status=1)
+        server.shutdown()
+    assert "(status 503). See its log" in output
 
 
 def test_a_watch_says_so_if_it_never_saw_the_last_step(flow_here, root, pair):
