@@ -104,6 +104,11 @@ def test_memory_in_use_is_busy_and_a_screen_or_an_idle_slice_is_not(gpus):
     assert [each.is_busy for each in list_gpus()] == [True, False, False, False, True, False]
 
 
+def test_a_gpu_is_busy_if_nvml_gives_neither_its_processes_nor_its_memory(gpus):
+    gpus({"busy": "unknown"}, {"busy": "unknown", "total": 80})
+    assert [each.is_busy for each in list_gpus()] == [True, False]
+
+
 @pytest.mark.parametrize("visible", [None, "0", "MIG-00ddeeff", "MIG-GPU-00aabbcc/1/0"])
 def test_a_mig_slice_trains_alone_and_not_by_deepspeeds_launcher(cli, config, gpus, monkeypatch, visible):
     gpus({"slices": [{"total": 20}, {"total": 20}]})

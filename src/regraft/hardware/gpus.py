@@ -20,7 +20,7 @@ class Gpu:
     name: str
     total: int | None  # Bytes. None where the GPU shares the host's memory, as the GB10 does.
     free: int | None
-    is_busy: bool  # Something computes on it. Driving a screen does not count.
+    is_busy: bool  # Something computes on it, or NVML cannot tell. Driving a screen does not count.
 
     @property
     def is_slice(self) -> bool:
@@ -61,7 +61,7 @@ def _slices(nvml: Any, card: Any) -> Iterator[Any]:
 
 def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
     total = free = None
-    is_busy, drawing = False, 0
+    is_busy, drawing = None, 0
     with suppress(nvml.NVMLError):
         is_busy = bool(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
     with suppress(nvml.NVMLError):
@@ -69,8 +69,9 @@ def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
     with suppress(nvml.NVMLError):
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
-        is_busy |= total - free - drawing > _IDLE_BYTES  # In a container, NVML often lists no process.
-    return Gpu(index, nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total, free, is_busy)
+        is_busy = is_busy or total - free - drawing > _IDLE_BYTES  # In a container, NVML often lists no process.
+    uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, name, total, free, is_busy is not False)
 
 
 def driver_versions() -> tuple[str, str] | None:

@@ -1,7 +1,7 @@
 """Stands in for NVML, as a container sees it. FAKE_GPUS is a JSON list of cards.
 
-A card has `total` and `free` in GB (no total is a GB10), `busy` if a process is listed, `screen` for the GB that Xorg
-holds, and in MIG mode a list of `slices`, which have the same keys.
+A card has `total` and `free` in GB (no total is a GB10), `busy` if a process is listed ("unknown": the question
+is refused), `screen` for the GB that Xorg holds, and in MIG mode a list of `slices`, which have the same keys.
 """
 
 import json
@@ -82,6 +82,8 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
+    if handle.get("busy") == "unknown":
+        raise NVMLError("Not Supported")
     return [SimpleNamespace(pid=1, usedGpuMemory=None)] * _permitted(handle).get("busy", False)
 
 
