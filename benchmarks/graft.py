@@ -19,13 +19,13 @@ def plain_graft(folder, form):
     return [folder / role for role in ("checkpoint", *ROLES[form])], [folder / "checkpoint", *options]
 
 
-def against_the_floor(folder, inputs, arguments, cache, rounds):
-    """The two take turns, so that a disk that drifts treats both alike."""
-    out = folder / "out"
-    evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in inputs))
-    way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
-    contenders = [floor(way, out, inputs), [REGRAFT, "graft", *arguments, "--out", out]]
-    timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
+def against_the_floor(folder, inputs, arguments, cache, rounds, plain=None):
+    """The two take turns, so that a disk that drifts treats both alike. The floor reads `plain`, or else the inputs."""
+    out, plain = folder / "out", plain or inputs
+    evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in (*inputs, *plain)))
+    way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, plain), cache, plain, out).seconds)
+    contenders = [(floor(way, out, plain), plain), ([REGRAFT, "graft", *arguments, "--out", out], inputs)]
+    timings = [[timed_with_cache(argv, cache, read, out) for argv, read in contenders] for _ in range(rounds)]
     return [summary(each) for each in zip(*timings, strict=True)]
 
 

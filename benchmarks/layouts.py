@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.families import FLOORS, family, floor, parser_for, timed_with_cache
-from benchmarks.timing import REGRAFT, report_targets, summary
+from benchmarks.families import FLOORS, family, parser_for
+from benchmarks.graft import against_the_floor
+from benchmarks.timing import report_targets
 from regraft.process.ports import free_port
 
 SAVES = {
@@ -17,15 +18,11 @@ SAVES = {
 }
 
 
-def against_the_floor(folder, save, cache, rounds):
+def timings(folder, save, cache, rounds):
     """The floor reads the same values from one plain file."""
-    out, pair = folder / "out", [folder / "base", folder / "instruct"]
-    plain, ours = [folder / "checkpoint", *pair], [save.parent, *pair]
-    way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, plain), cache, plain, out).seconds)
-    graft = [REGRAFT, "graft", save, "--base", pair[0], "--instruct", pair[1], "--out", out]
-    contenders = [(floor(way, out, plain), plain), (graft, ours)]
-    timings = [[timed_with_cache(argv, cache, inputs, out) for argv, inputs in contenders] for _ in range(rounds)]
-    return [summary(each) for each in zip(*timings, strict=True)]
+    base, instruct = pair = [folder / "base", folder / "instruct"]
+    arguments = [save, "--base", base, "--instruct", instruct]
+    return against_the_floor(folder, [save.parent, *pair], arguments, cache, rounds, [folder / "checkpoint", *pair])
 
 
 def main():
@@ -38,7 +35,7 @@ def main():
             subprocess.run([*launch, "-m", "benchmarks.saves", folder / "checkpoint", runs], check=True)
         for trainer, name in SAVES.items():
             for cache in FLOORS:
-                least, ours = against_the_floor(folder, runs / trainer / name, cache, arguments.rounds)
+                least, ours = timings(folder, runs / trainer / name, cache, arguments.rounds)
                 print(trainer, cache, f"regraft {ours}; the floor {least}", flush=True)
                 ratio = ours.seconds / least.seconds
                 figures = f"{ratio:.2f}×, {ours.peak_mb:.0f} MB"

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from regraft import RegraftError, hub
+from regraft.layouts.discovery import find_checkpoints, newest_complete
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 # Each with what the documents say. No run sees them.
@@ -32,7 +33,7 @@ def main(base: str, instruct: str) -> int:
     command = [sys.executable, "-m", "regraft", "run", str(REPOSITORY / "configs/documents.yaml")]
     if status := subprocess.run(command + [f"--set={key}={value}" for key, value in settings.items()]).returncode:
         return status
-    checkpoint = max(root.glob("checkpoint-*"), key=lambda each: int(each.name.partition("-")[2]))
+    checkpoint = newest_complete(find_checkpoints(root)).path
     models = {"Instruct": instruct_folder, "the checkpoint": checkpoint, "the graft": root / "best"}
     replies = {name: replies_of(folder, instruct_folder) for name, folder in models.items()}
     for number, (question, answer) in enumerate(QUESTIONS.items()):

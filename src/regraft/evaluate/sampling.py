@@ -1,5 +1,6 @@
 """Samples replies in batches. Unlike `generate`, it reads each prompt once, and gives each reply its own seed."""
 
+import functools
 import inspect
 import random
 from collections.abc import Collection, Iterator, Sequence
@@ -23,12 +24,17 @@ class Draw(NamedTuple):
 
 def can_sample(model: Any) -> bool:
     """Whether it has a cache of keys and values, and takes each token's position."""
-    return {_cache_name(model), "position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
+    return {_cache_name(model), "position_ids", "logits_to_keep"} <= _arguments_of(type(model))
 
 
 def _cache_name(model: Any) -> str:
     """transformers renamed it within version 5."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return "cache" if "cache" in _arguments_of(type(model)) else "past_key_values"
+
+
+@functools.cache
+def _arguments_of(architecture: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(architecture.forward).parameters)
 
 
 def has_only_full_attention(model: Any) -> bool:

@@ -1,7 +1,7 @@
 """The batch settings that a run starts with."""
 
 from regraft.estimates.tuning import tune
-from regraft.estimates.workload import ModelSize
+from regraft.estimates.workload import ModelSize, Workload
 from regraft.launch.backends.base import Backend
 from regraft.launch.job import Batch
 from regraft.launch.placement import Placement
@@ -25,6 +25,11 @@ def starting_batch(
             backend.batch,
             f"not tuned, because {backend.why_batch_is_fixed or 'the GPUs or the model cannot be measured here'}",
         )
-    sequences = backend.batch.micro * backend.batch.accumulation
-    tuned, why = tune(predictions.workload_of(job, placement, model, backend.batch), sequences, room)
-    return Batch(tuned.micro_batch, sequences // tuned.micro_batch, tuned.checkpointing), why
+    _, batch, why = tuned(predictions.workload_of(job, placement, model, backend.batch), backend.batch, room)
+    return batch, why
+
+
+def tuned(workload: Workload, batch: Batch, room: int) -> tuple[Workload, Batch, str]:
+    """With as many sequences in a step as `batch` has, and the reason."""
+    workload, why = tune(workload, sequences := batch.micro * batch.accumulation, room)
+    return workload, Batch(workload.micro_batch, sequences // workload.micro_batch, workload.checkpointing), why

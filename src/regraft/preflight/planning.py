@@ -9,13 +9,14 @@ from regraft.errors import RegraftError, UsageError
 from regraft.estimates import speed
 from regraft.estimates.cards import CARDS, Machine
 from regraft.estimates.memory import Memory, predict_memory
-from regraft.estimates.tuning import fits, tune
+from regraft.estimates.tuning import fits
 from regraft.estimates.workload import ModelSize, Workload
 from regraft.formatting import size_text
 from regraft.launch.backends import backend_of
 from regraft.launch.backends.data_checks import survey
 from regraft.launch.job import Batch, Job
 from regraft.launch.placement import place
+from regraft.preflight.batch import tuned
 from regraft.preflight.disk import DiskForecast
 from regraft.preflight.model_size import measure_model
 from regraft.preflight.predictions import count_saves, count_steps, workload_of
@@ -121,14 +122,9 @@ class Planner:
         way = Way(machine, placement.strategy, workload_of(job, placement, self.model, batch), batch, is_configured)
         if (way.fits and is_configured and not job.train.auto_tune) or job.why_batch_is_fixed:
             return way
-        tuned, _ = tune(way.workload, sequences := batch.micro * batch.accumulation, machine.card.memory)
-        batch = Batch(tuned.micro_batch, sequences // tuned.micro_batch, tuned.checkpointing)
-        return replace(
-            way,
-            workload=tuned,
-            batch=batch,
-            is_configured=is_configured and (job.train.auto_tune or batch == job.batch),
-        )
+        workload, batch, _ = tuned(way.workload, batch, machine.card.memory)
+        is_configured = is_configured and (job.train.auto_tune or batch == job.batch)
+        return replace(way, workload=workload, batch=batch, is_configured=is_configured)
 
 
 def fastest(ways: list[Way]) -> Way:
