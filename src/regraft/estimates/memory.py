@@ -9,7 +9,7 @@ from regraft.estimates.workload import Workload
 
 _IMPORTS = 500_000_000  # torch, transformers and datasets, in each process.
 _DEEPSPEED = 150_000_000
-_LAUNCHER = 350_000_000
+_LAUNCHER, _ZERO_LAUNCHER = 350_000_000, 530_000_000  # DeepSpeed's is two processes.
 _CUDA_CONTEXT = 1_000_000_000  # An allowance on the GPU, and as much again on the host. No source gives it.
 _SUB_GROUP = 1_000_000_000  # The most values that ZeRO-3 updates at once (zero/config.py, `sub_group_size`).
 
@@ -28,7 +28,7 @@ def predict_memory(workload: Workload) -> Memory:
     # A tensor that is gathered, or has its gradient summed, exists twice for a moment.
     device += 2 * model.largest_tensor * workload.weight_bytes * bool(stage or model.tied_parameters)
     imports, whole = _IMPORTS + _DEEPSPEED * bool(stage), model.parameters * workload.weight_bytes
-    once = _LAUNCHER * bool(stage or workload.world_size > 1)
+    once = _ZERO_LAUNCHER if stage else _LAUNCHER * (workload.world_size > 1)
     # At a gathered save, rank 0 holds the whole model on the host (engine.py:6111).
     once += whole * (stage == 3 and workload.gathers_weights)
     activations = _activation_bytes(workload)

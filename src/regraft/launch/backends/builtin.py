@@ -169,7 +169,10 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         world_size=placement.world_size,
         from_scratch=job.train.from_scratch,
         freeze=job.train.freeze,
-        keeps_freed_memory=not placement.on_gpu,
+        # That is faster, but the holes that it leaves in the heap add a third to these runs' memory.
+        keeps_freed_memory=not (
+            placement.on_gpu or placement.zero_stage or placement.world_size > 1 or attempt.batch.checkpointing
+        ),
         router_bias_rate=job.train.router_bias_rate,
         # ZeRO keeps fp32 master weights of its own.
         weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
