@@ -24,7 +24,7 @@ pytestmark = pytest.mark.full
 
 
 def commands_in(page):
-    return re.findall(r"^    \$ (.+)", (REPOSITORY / "docs" / page).read_text(), re.MULTILINE)
+    return re.findall(r"^    \$ ((?:.*\\\n)*.+)", (REPOSITORY / "docs" / page).read_text(), re.MULTILINE)
 
 
 @pytest.fixture

@@ -27,6 +27,15 @@ def out(tmp_path):
     return tmp_path / "grafts"
 
 
+def test_with_no_checkpoint_the_messages_name_the_trainers_folder(merge, cli, tmp_path, out, caplog):
+    (empty := tmp_path / "empty").mkdir()
+    merge("watch", root=empty, out=str(out), idle_limit_seconds=0.1)
+    assert f"no checkpoint appeared in {empty}." in caplog.text
+    with pytest.raises(RegraftError, match="empty: holds no checkpoint"):
+        merge(root=out)
+    assert "has no graft yet" in cli("chat", out, "-p", "w1", status=1)
+
+
 def everything_in(folder):
     return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
 

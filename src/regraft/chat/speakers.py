@@ -16,6 +16,7 @@ from regraft.graft.vocabulary import Tokenizer
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import weight_files
 from regraft.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart
+from regraft.rundir.run_file import RUN_FILE
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.scores import BEST, has_users_best
 from regraft.rundir.tuned import TunedStatus, chosen_model, scan_models, with_weights
@@ -54,11 +55,15 @@ def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[S
 def _speaker(name: str, flags: Layer) -> Speaker:
     folder = Path(Source.location_of(name))
     folder = entered(folder, []) if folder.is_absolute() and not weight_files(folder) else folder
-    if folder.is_absolute() and (models := scan_models(folder, None)):
+    if folder.is_absolute() and ((models := scan_models(folder, None)) or _is_an_empty_run(folder)):
         return _blend_of_run(name, folder, models, flags) if flags else _best_of_run(name, folder, models)
     if not flags or (folder.is_absolute() and _is_graft(folder)) or _is_an_input(name, flags):
         return Speaker(name, locate_checkpoint(name))
     return Speaker(f"{name}, grafted", _plan([name], _root_around(name), [flags]))
+
+
+def _is_an_empty_run(folder: Path) -> bool:
+    return (is_apart(folder) or (folder / RUN_FILE).is_file()) and not weight_files(folder)
 
 
 def _best_of_run(name: str, root: Path, models: Sequence[CheckpointStatus]) -> Speaker:

@@ -153,7 +153,7 @@ class Scanner(ExitStack):
         if gone := awaited & known.keys() - checkpoints.keys():
             gone -= Markers(root).names("cleaned")
         vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
-        snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned)
+        snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned, saves_in=source)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
         has_ended = newest.is_end_of_run if newest else None
         others = what_else_is_in(source, has_checkpoints=bool(checkpoints), has_ended=bool(has_ended))

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, Literal
 
 from regraft.errors import BusyError, InputError, RegraftError, StoppedError, explaining_os_errors
@@ -37,6 +38,7 @@ class Snapshot:
     is_short_of_last_step: bool = False  # The newest checkpoint says that more steps were to come.
     room: int = 0
     tuned: TunedStatus | None = None
+    saves_in: Path | None = None  # The trainer's folder, which with `merge.out` is not ROOT.
     passed_over: str | None = None  # Models in ROOT that are none of its checkpoints, and how to graft them.
 
     @property

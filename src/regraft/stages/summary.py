@@ -48,7 +48,8 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
         error = UnfinishedError(f"{root}: {'; '.join(unfinished)}. Run the same command again later.")
     elif not snapshot.checkpoints and mode in ("once", "tune"):
         advice = "Check the path, or wait for some with --watch." if mode == "once" else "Check the path."
-        error = InputError(f"{root}: holds no checkpoint, such as checkpoint-100. {snapshot.passed_over or advice}")
+        folder = snapshot.saves_in or root
+        error = InputError(f"{folder}: holds no checkpoint, such as checkpoint-100. {snapshot.passed_over or advice}")
     return Conclusion(summary, warnings, error)
 
 
@@ -146,7 +147,7 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
     if snapshot.passed_over and context.mode != "training" and (statuses or context.mode == "scheduled"):
         yield snapshot.passed_over
     if context.mode == "watch" and not statuses:
-        yield f"no checkpoint appeared in {context.root}. Is it the trainer's folder?"
+        yield f"no checkpoint appeared in {snapshot.saves_in}. Is it the trainer's folder?"
 
 
 def _achieved(outcomes: Outcomes) -> Iterator[tuple[str, Done]]:
