@@ -97,7 +97,10 @@ class Planner:
     def smallest(self, cards: tuple[str, ...] = ()) -> Way | None:
         """With the least GPU memory in all. Offload would nearly always make that one small card, and a huge host."""
         machines = (Machine(count, card) for count in _COUNTS for card in CARDS if not cards or card.name in cards)
-        for machine in sorted(machines, key=lambda each: (each.nodes, each.gpus * each.card.mib)):
+        # In whole GiB, so that of two cards of one class the slower, which costs less, comes first.
+        for machine in sorted(
+            machines, key=lambda each: (each.nodes, each.gpus * (each.card.mib >> 10), each.card.tflops)
+        ):
             if fitting := [each for each in self.ways(machine) if each.fits and not each.workload.offload_optimizer]:
                 return fastest(fitting)
         return None
