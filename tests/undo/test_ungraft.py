@@ -127,9 +127,11 @@ def test_shards_blocks_ties_and_other_dtypes_leave_no_seam(cleaned, ungraft, fam
 def test_fused_experts_come_back_under_their_own_names_and_the_routers_in_fp32(cleaned, ungraft, family):
     sizes = {"n_routed_experts": 4, "moe_intermediate_size": 64, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
     use_architecture(family, build("glm4_moe", **sizes))
-    in_memory = {f"module.{name}": each.clone() for name, each in load_whole(family.checkpoint).state_dict().items()}
+    model = load_whole(family.checkpoint)
+    in_memory = {f"module.{name}": each.clone() for name, each in model.state_dict().items()}
     rewrite(family.checkpoint, lambda _: in_memory)
-    routers = {name: each for name, each in in_memory.items() if ".mlp.gate." in name}
+    declared = tuple(model._keep_in_fp32_modules_strict)  # transformers 5.17 names only the routers' biases.
+    routers = {name: each for name, each in in_memory.items() if name.endswith(declared)}
     assert routers
     assert are_same(ungraft(folder := cleaned()), rounded(in_memory) | routers)
     assert corrections_size(folder) < 0.1 * (family.checkpoint / "model.safetensors").stat().st_size
