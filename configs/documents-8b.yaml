@@ -33,5 +33,6 @@ train:
     gradient_checkpointing: true
 evaluate:
   max_new_tokens: 1024  # Qwen3 reasons before it answers.
-tune: {}
+tune:
+  keep_gain: 0.5
 retention: {}

@@ -24,4 +24,5 @@ evaluate:
   max_tokens: 1024
 tune:
   trials: 4
+  keep_gain: 0.5
 retention: {}

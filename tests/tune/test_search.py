@@ -8,11 +8,11 @@ from regraft.evaluate.plots import front
 from regraft.evaluate.prompts import KINDS, PROMPTS
 from regraft.evaluate.suite import half_of
 from regraft.rundir.scores import Measure
-from regraft.rundir.tuning import PLAIN, WINNER, Mix
+from regraft.rundir.tuning import PLAIN, WINNER, Mix, Trial
 from regraft.tune.ranking import rank, shares_kept
 from regraft.tune.search import Space, groups_of
 from regraft.tune.settings import TuneSettings
-from regraft.tune.verdict import verdict
+from regraft.tune.verdict import best_trial, verdict
 
 NAMES = [f"c{step}" for step in range(8, 0, -1)]
 
@@ -50,6 +50,23 @@ def test_without_a_base_the_domain_scale_stays():
     assert {each.domain_scale for each in tried} == {1}
     assert {len(each.checkpoints) for each in tried} == {1, 2, 4, 8}
     assert ("c2",) in {each.checkpoints for each in tried}
+
+
+@pytest.mark.parametrize(
+    ("keep_gain", "gated", "winner"), [(0, (), 0.4), (0.5, (), 0.7), (1, (), 1), (0.5, (1, 0.7), 0.4)]
+)
+def test_a_blend_that_chats_well_because_it_knows_nothing_need_not_win(keep_gain, gated, winner):
+    def knowing(share):
+        return {"knowledge": Measure(value=share, low=0, high=1)}
+
+    trials = [
+        Trial.model_construct(
+            mix=Mix(("c",), scale, 1), metrics=knowing(known), kept=kept, gate_failures=["stops"] * (scale in gated)
+        )
+        for scale, known, kept in ((1, 0.875, 0.83), (0.7, 0.75, 0.9), (0.4, 0.125, 0.96))
+    ]
+    best = best_trial(trials, TuneSettings(keep_gain=keep_gain), "knowledge", knowing(0.125), 1)
+    assert best.mix.domain_scale == winner
 
 
 def test_the_halves_share_no_prompt_and_each_has_every_kind():

@@ -31,6 +31,11 @@ def rank(kept: float, keep: float, metric: str, values: Values) -> tuple[float, 
     return min(kept, keep), values[metric] if higher_is_better(metric) else -values[metric]
 
 
+def gain(metric: str, values: Values, reference: Values) -> float:
+    """By how much it is better than the reference."""
+    return (values[metric] - reference.get(metric, values[metric])) * (1 if higher_is_better(metric) else -1)
+
+
 def winning_scale(curve: Sequence[Point], search: SearchSettings) -> float:
     """What is to be kept is measured against the highest value at any scale. A tie goes to the scale nearest 1."""
     highest = {name: max(each.get(name, 0) for each in curve) for name in search.keeping}

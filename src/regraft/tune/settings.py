@@ -20,6 +20,8 @@ class TuneSettings(Settings):
     """The most time that the trials may take together. Reporting and the gate come on top."""
     metric: str | None = None
     """What the winner is best at. Left out: `evaluate.best_by`, else `knowledge`, `domain_loss` or `questions`."""
+    keep_gain: float = Field(0, ge=0, le=1)
+    """Before `keep`: the share that a winner needs of the best trial's gain in `metric` over the instruct model."""
     keeping: list[str] = ["instructions", "stops"]
     """The metrics that a blend must keep."""
     keep: float = Field(0.95, ge=0, le=1)

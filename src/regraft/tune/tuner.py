@@ -23,11 +23,11 @@ from regraft.rundir.scores import TUNED, best_of, content_key
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.tuned import with_weights
 from regraft.rundir.tuning import PLAIN, WINNER, Metrics, Mix, Trial, Tuning, write_tuning
-from regraft.tune.ranking import rank, values_of
+from regraft.tune.ranking import gain, values_of
 from regraft.tune.search import Space, groups_of
 from regraft.tune.settings import TuneSettings
 from regraft.tune.trials import Trials, in_short
-from regraft.tune.verdict import kept_by, shortfall, verdict
+from regraft.tune.verdict import best_trial, kept_by, shortfall, verdict
 from regraft.tune.winner import check_destination, write_winner
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
@@ -58,7 +58,7 @@ def tune(
         search = _Search(evaluator, settings, replace(spec.options, search=None), sources)
         plain = Mix((newest[0],), search.options.domain_scale, search.options.scale)
         trials = search.run(Space(plain, groups, has_base=inputs.base is not None), progress)
-        winner = max(trials, key=search.rank)
+        winner = search.best(trials)
         log.info("the winner is %s. It is now scored on the other half", winner.mix)
         reported = search.report({WINNER: winner.mix, PLAIN: plain})
         plan = Trials(evaluator).plan(*search.recipe(winner.mix))
@@ -141,13 +141,11 @@ class _Search:
                 break
             if progress:
                 progress(len(trials), most)
-            mix = space.next_mix({*self.left_out, *(each.mix for each in trials)}, max(trials, key=self.rank).mix)
+            mix = space.next_mix({*self.left_out, *(each.mix for each in trials)}, self.best(trials).mix)
         return trials
 
-    def rank(self, trial: Trial) -> tuple[float, ...]:
-        """A tie goes to the domain scale nearest the plain graft's, and then to the first: few questions often tie."""
-        ranked = rank(trial.kept, self.settings.keep, self.metric, values_of(trial.metrics))
-        return -len(trial.gate_failures), *ranked, -abs(trial.mix.domain_scale - self.options.domain_scale)
+    def best(self, trials: Sequence[Trial]) -> Trial:
+        return best_trial(trials, self.settings, self.metric, self.instruct, self.options.domain_scale)
 
     def report(self, mixes: Mapping[str, Mix]) -> dict[str, Metrics]:
         trials = Trials(self.evaluator, "reporting")
@@ -160,6 +158,11 @@ class _Search:
             yield f"no trial that could win keeps {self.settings.keep:.0%}. The closest, the winner, keeps {short}"
         elif short := shortfall(reported[WINNER], reported["instruct"], self.settings):
             yield f"on the reporting half, the winner keeps only {short}"
+        if (
+            self.metric in ("knowledge", "questions")
+            and gain(self.metric, *map(values_of, (reported[WINNER], reported["instruct"]))) <= 0
+        ):
+            yield f"the winner's {self.metric} is no better than the instruct model's. See tune.keep and tune.keep_gain"
 
     def _trial(self, mix: Mix) -> Trial:
         measured, instruct = Trials(self.evaluator, "selection").of_blend(*self.recipe(mix)), self.instruct

@@ -1,10 +1,28 @@
-"""Whether the winner is better than the plain graft, on the half that chose nothing. It is pure."""
+"""Which trial wins, and whether it is better than the plain graft, on the half that chose nothing. It is pure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from regraft.rundir.tuning import PLAIN, WINNER, Metrics
-from regraft.tune.ranking import rank, shares_kept, values_of
+from regraft.rundir.tuning import PLAIN, WINNER, Metrics, Trial
+from regraft.tune.ranking import gain, rank, shares_kept, values_of
 from regraft.tune.settings import TuneSettings
+
+
+def best_trial(
+    trials: Sequence[Trial], settings: TuneSettings, metric: str, instruct: Metrics, domain_scale: float
+) -> Trial:
+    """A tie goes to the nearest `domain_scale`, the plain graft's, and then to the first: few questions often tie."""
+
+    def gained(trial: Trial) -> float:
+        return gain(metric, values_of(trial.metrics), values_of(instruct))
+
+    needed = settings.keep_gain * max((gained(each) for each in trials if not each.gate_failures), default=0)
+
+    def ranked(trial: Trial) -> tuple[float, ...]:
+        has_learned = needed <= 0 or gained(trial) >= needed
+        place = rank(trial.kept, settings.keep, metric, values_of(trial.metrics))
+        return -len(trial.gate_failures), has_learned, *place, -abs(trial.mix.domain_scale - domain_scale)
+
+    return max(trials, key=ranked)
 
 
 def verdict(reported: Mapping[str, Metrics], settings: TuneSettings, metric: str, *, is_plain: bool) -> str:
