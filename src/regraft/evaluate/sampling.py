@@ -24,12 +24,12 @@ class Draw(NamedTuple):
 
 def can_sample(model: Any) -> bool:
     """Whether it has a cache of keys and values, and takes each token's position."""
-    return {_cache_name(model), "position_ids", "logits_to_keep"} <= _arguments_of(type(model))
+    return {_cache_name(model), "position_ids", "logits_to_keep"} <= _arguments_of(model.__class__)
 
 
 def _cache_name(model: Any) -> str:
     """transformers renamed it within version 5."""
-    return "cache" if "cache" in _arguments_of(type(model)) else "past_key_values"
+    return "cache" if "cache" in _arguments_of(model.__class__) else "past_key_values"
 
 
 @functools.cache
