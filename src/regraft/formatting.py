@@ -20,5 +20,5 @@ def few(items: Iterable[str], shown: int = 3) -> str:
     return ", ".join(listed[:shown]) + rest
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"

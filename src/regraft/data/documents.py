@@ -47,7 +47,7 @@ class Documents:
         cores, stop = len(os.sched_getaffinity(0)), threading.Event()
         count = min(cores * _BATCHES_A_CORE, max(len(due) // _BATCHES_A_CORE, cores), len(due))
         due.sort(key=lambda path: -path.stat().st_size)
-        meter = Meter("converting", "files", len(due))
+        meter = Meter("converting", "file", len(due))
         with ThreadPoolExecutor(cores) as threads:
             try:
                 list(threads.map(partial(self._in_children, meter, stop), (due[at::count] for at in range(count))))

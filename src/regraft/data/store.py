@@ -117,7 +117,7 @@ def _write(
 
 def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tuple[Piece, Any]]]) -> int:
     """Returns the highest id of any token."""
-    meter, end, highest = Meter(f"tokenising {source.path}", "tokens"), 0, 0
+    meter, end, highest = Meter(f"tokenising {source.path}", "token"), 0, 0
     hashed, signature = xxhash.xxh3_64(), None
     with ExitStack() as stack:
         names = ("tokens", "documents", "signatures", "places")

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -134,10 +135,11 @@ class Session:
         )
         Markers(root).mark(RUN, "launched", backend.key, json.dumps(self.batch))
         earlier, attempt = read_attempts(root), attempt_for(backend, self.batch, order.resume, self._job_id)
+        attempt = replace(attempt, run_id=attempt.run_id or order.attempt)
         write_attempts(root, [*earlier, record_of(attempt, order.attempt, (start.resume and start.resume.step) or 0)])
         if job.train.nodes > 1:
             self._nodes.give(order)
-        ending, output = self._run(order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
+        ending, output = self._run(attempt, order, lambda: next(iter(self._nodes.faults(order.attempt)), None))
         if output.already_finished:  # It has trained nothing.
             write_attempts(root, earlier)
         newest = newest_complete(find_checkpoints(root))
@@ -203,7 +205,8 @@ class Session:
                 )
             if order.batch is None:
                 continue
-            ending, _ = self._run(order, partial(self._overruled, order))
+            attempt = attempt_for(self.backend, order.batch, order.resume, order.job_id)
+            ending, _ = self._run(attempt, order, partial(self._overruled, order))
             if ending.fault:
                 cause = f"node {self.job.train.node_rank}: {ending.fault.cause}"
                 log.error("%s", cause)
@@ -215,10 +218,8 @@ class Session:
         is_over = current not in (None, order) and current and current.verdict in (None, "failed")
         return Fault(cause=_OVERRULED) if is_over else None
 
-    def _run(self, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
-        assert order.batch
+    def _run(self, attempt: Attempt, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
         train = self.job.train
-        attempt = attempt_for(self.backend, order.batch, order.resume, order.job_id)
         plan = self.backend.plan(attempt, dict(os.environ))
         log.info("%s; %s", attempt.placement, f"resuming from {order.resume}" if order.resume else "from the start")
         for path, text in plan.files.items():

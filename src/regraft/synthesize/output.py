@@ -49,7 +49,8 @@ class Report:
 
     def lines(self) -> list[str]:
         source = [f"{counted(self.passages, 'passage')} of {self.source_tokens:,} tokens"] * bool(self.passages)
-        return ["; ".join([*source, f"{self.asked:,} replies are new"]), *map(str, self.files.values())]
+        new = counted(self.asked, "reply is new", "replies are new")
+        return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
 def write_rows(path: Path, harvests: Iterable[Harvest], fix: str) -> Tally:

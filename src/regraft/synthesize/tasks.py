@@ -57,7 +57,7 @@ class Asker:
             harvests = [task.harvest(page) for task, page in window]
             while waiting := [place for place, each in enumerate(harvests) if each.missing]:
                 pages = {request: window[place][1] for place in waiting for request in harvests[place].missing}
-                meter = meter or Meter(label, "replies")
+                meter = meter or Meter(label, "reply", plural="replies")
                 for request, reply in self.generator.replies(list(pages)):
                     pages[request].add(request, reply)
                     self.asked += 1
