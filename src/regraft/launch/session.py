@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,7 +54,10 @@ def new_job_id(job: Job) -> str:
     return job.train.megatron.task_uuid or time.strftime("%Y.%m.%d-%H.%M.%S")
 
 
-def attempt_for(backend: Backend, batch: Batch, resume: str | None, job_id: str, *, download: bool = True) -> Attempt:
+def attempt_for(
+    backend: Backend, batch: Batch, resume: str | None, job_id: str, *, name: str = "", download: bool = True
+) -> Attempt:
+    """A run's id is the `name` of its first attempt."""
     job = backend.job
     base, chat_source = job.model.base or "", job.model.chat_source
     if download and backend.needs_local_base:
@@ -63,7 +65,7 @@ def attempt_for(backend: Backend, batch: Batch, resume: str | None, job_id: str,
         chat_source = str(template_source(chat_source) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    run_id = next((each.id for each in read_attempts(job.root)), "")
+    run_id = next((each.id for each in read_attempts(job.root)), name)
     return Attempt(job, backend.place(), batch, resume_path, port, usable_cores(), base, chat_source, job_id, run_id)
 
 
@@ -134,8 +136,8 @@ class Session:
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
         Markers(root).mark(RUN, "launched", backend.key, json.dumps(self.batch))
-        earlier, attempt = read_attempts(root), attempt_for(backend, self.batch, order.resume, self._job_id)
-        attempt = replace(attempt, run_id=attempt.run_id or order.attempt)
+        earlier = read_attempts(root)
+        attempt = attempt_for(backend, self.batch, order.resume, self._job_id, name=order.attempt)
         write_attempts(root, [*earlier, record_of(attempt, order.attempt, (start.resume and start.resume.step) or 0)])
         if job.train.nodes > 1:
             self._nodes.give(order)
