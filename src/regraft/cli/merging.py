@@ -26,12 +26,12 @@ from regraft.config import (
 )
 from regraft.errors import RegraftError, UnfinishedError, UsageError
 from regraft.formatting import counted, few, size_text
+from regraft.graft.undo.inputs import InputCopy, without_a_copy
 from regraft.layouts.places import export_of
 from regraft.publish.store import inside
 from regraft.retention import delete
-from regraft.retention.plan import FP32_GOES, CleanupPlan, plan_for
+from regraft.retention.plan import CleanupPlan, plan_for
 from regraft.retention.policy import Decision
-from regraft.retention.settings import RetentionSettings
 from regraft.rundir.classify import State
 from regraft.rundir.entering import what_else_is_in
 from regraft.rundir.scan import CheckpointStatus, scan
@@ -167,15 +167,14 @@ def _fate(decision: Decision) -> str:
     return "; ".join(parts)
 
 
-def _undo_note(status: CheckpointStatus) -> str | None:
+def _undo_note(status: CheckpointStatus, copies: list[InputCopy]) -> str | None:
     record = status.facts.graft.record
     if status.state is not State.FINAL or status.facts.graft.record_flaw:
         return None
     if record is None:
         return "it has no undo record, so its weights cannot be had back"
-    places = (each.location for each in record.inputs.values())
-    gone = [place for place in places if place.startswith("/") and not os.path.isdir(place)]
-    return f"its undo needs a copy of {few(gone)}, which is not there" if gone else None
+    needed = few(each.location for each in without_a_copy(record.inputs, copies).values())
+    return f"its undo needs {needed}, of which ROOT has no copy. `regraft merge` takes one" if needed else None
 
 
 def _tuned_facts(tuned: TunedStatus, uploads: Uploads) -> dict[str, Any]:
@@ -195,13 +194,14 @@ def _tuned_note(tuned: TunedStatus) -> str:
     return f"{tuned.name}: {'; '.join(filter(None, (state, mix, tuned.detail)))}"
 
 
-def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | None) -> None:
+def _print_plan(root: Path, plan: CleanupPlan) -> None:
     rows = [["CHECKPOINT", "STATE", "SIZE", "GRAFT", "UNDO", "FREES", "CLEAN-UP"]]
     uploads, notes = Uploads(root), []
     for status, decision in plan.items:
         facts = _facts(status, decision, uploads)
         unread = "its graft has not been read back yet. `regraft merge` does that" if status.awaits_read_back else None
-        notes += [f"{status.name}: {note}" for note in (status.detail, unread, _undo_note(status)) if note]
+        undo = _undo_note(status, plan.around.input_copies)
+        notes += [f"{status.name}: {note}" for note in (status.detail, unread, undo) if note]
         notes += [f"{status.name}: {key}: {facts[key]}" for key in ("export", "published", "backup") if facts[key]]
         sizes = [
             size_text(facts[key]) if facts[key] else "-" for key in ("bytes", "graft_bytes", "undo_bytes", "would_free")
@@ -211,8 +211,8 @@ def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | No
         print_table(rows)
     if plan.around.tuned:
         notes.append(_tuned_note(plan.around.tuned))
-    if retention and plan.rounds_fp32(retention):
-        notes.append(FP32_GOES)
+    if plan.input_bytes:
+        notes.append(f"clean-up would first keep a copy of the local inputs, {size_text(plan.input_bytes)}, for undo")
     for note in notes:
         print(note)
     if not plan.items and (others := what_else_is_in(root, has_checkpoints=False, has_ended=False)):
@@ -222,16 +222,17 @@ def _print_plan(root: Path, plan: CleanupPlan, retention: RetentionSettings | No
 
 
 def status(arguments: Namespace) -> None:
-    root, _, config, plan = _planned(arguments)
+    root, *_, plan = _planned(arguments)
     if arguments.json:
         uploads = Uploads(root)
         checkpoints = [_facts(status, decision, uploads) for status, decision in plan.items]
-        facts = {"root": str(root), "would_free": plan.freed, "checkpoints": checkpoints}
+        facts = {"root": str(root), "would_free": plan.freed, "would_copy": plan.input_bytes}
+        facts |= {"last_good": plan.around.last_good, "checkpoints": checkpoints}
         if plan.around.tuned:
             facts["tuned"] = _tuned_facts(plan.around.tuned, uploads)
         print(json.dumps(facts, indent=2))
     else:
-        _print_plan(root, plan, config.retention)
+        _print_plan(root, plan)
 
 
 def clean(arguments: Namespace) -> None:
@@ -240,7 +241,7 @@ def clean(arguments: Namespace) -> None:
     if not arguments.dry_run:
         remove_stale_staging_files(root)
     if arguments.dry_run or not plan.deletions:
-        _print_plan(root, plan, config.retention)
+        _print_plan(root, plan)
         return
     if not config.retention.allow_unpublished:
         from regraft.publish.receipts import audit_receipts
@@ -248,7 +249,8 @@ def clean(arguments: Namespace) -> None:
         with secrets_from_blocks(config.publish.secrets):
             audit_receipts(root)
     cleaned = delete.clean(root, spec, config.retention)
-    print(f"{root}: freed {size_text(sum(cleaned.freed.values()))} from {counted(len(cleaned.freed), 'checkpoint')}")
+    freed = max(sum(cleaned.freed.values()), 0)
+    print(f"{root}: freed {size_text(freed)} from {counted(len(cleaned.freed), 'checkpoint')}")
     if cleaned.failures:
         raise RegraftError(
             f"{few(cleaned.failures)} failed the checks above, and kept the weights. Run `regraft merge`."

@@ -12,7 +12,7 @@ from regraft.weights.tensors import Tensor
 
 ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Also in models that bring their own code.
 _DECLARATION = re.compile(r"_keep_in_fp32_modules_strict = \[(.*?)\]", re.DOTALL)
-SMALL_SHARE = 0.1
+_SMALL_SHARE = 0.1
 
 
 def kept_in_fp32(models: Iterable[Mapping[str, Tensor]], config: dict[str, Any]) -> set[str]:
@@ -20,7 +20,7 @@ def kept_in_fp32(models: Iterable[Mapping[str, Tensor]], config: dict[str, Any])
     kept: set[str] = set()
     for tensors in models:
         wide = {name: tensor.count for name, tensor in tensors.items() if tensor.dtype == F32}
-        if sum(wide.values()) < SMALL_SHARE * sum(tensor.count for tensor in tensors.values()):
+        if sum(wide.values()) < _SMALL_SHARE * sum(tensor.count for tensor in tensors.values()):
             kept |= wide.keys()
         elif wide:
             declared = re.compile("|".join([*ROUTER_BIASES, *_declared_by_architecture(config)]))

@@ -41,7 +41,9 @@ def _found_in(root: Path, grafted: list[str]) -> list[Checkpoint]:
     series = _series()
     pattern = re.compile(rf"({'|'.join(map(re.escape, series))})([0-9]+)")
     entries = list(os.scandir(root)) if root.is_dir() else []
-    grafted = [name for name in grafted if not BESIDE_A_GRAFT.fullmatch(name)]
+    # An undo record shows a checkpoint whose graft has been moved away.
+    recorded = [name.rpartition(".undo-")[0] for name in grafted if ".undo-" in name]
+    grafted = [name for name in (*grafted, *recorded) if not BESIDE_A_GRAFT.fullmatch(name)]
     names = {entry.name for entry in entries if _is_checkpoint(entry, root, pattern)}
     folders = _in_order(
         root, {*names, *(each for each in grafted if _is_named(each) or pattern.fullmatch(each))}, pattern
@@ -54,11 +56,15 @@ def _found_in(root: Path, grafted: list[str]) -> list[Checkpoint]:
 
 
 def _may_be_a_file_checkpoint(entry: os.DirEntry[str]) -> bool:
-    """Or the folder that holds the graft of one."""
+    """True for a checkpoint that is one file, and for the folder that holds its graft or its undo record."""
     with suppress(OSError):
         is_folder = entry.is_dir(follow_symlinks=False)
-        return entry.name.endswith(FILE_SUFFIX) or (is_folder and os.path.exists(Path(entry, GRAFT_FOLDER)))
+        return entry.name.endswith(FILE_SUFFIX) or (is_folder and _holds_a_graft(Path(entry)))
     return False
+
+
+def _holds_a_graft(folder: Path) -> bool:
+    return os.path.exists(folder / GRAFT_FOLDER) or any(folder.glob(f"{GRAFT_FOLDER}.undo-*"))
 
 
 def _in_order(root: Path, found: set[str], pattern: re.Pattern[str]) -> list[Checkpoint]:
@@ -94,7 +100,7 @@ def _holds_a_save(folder: Path) -> bool:
     names = os.listdir(folder)
     is_saved = any(test(name) for name in names for test in (is_model_file, is_training_file, is_named_like_weights))
     has_shards = dcp.metadata_folder(folder) is not None or any(folder.glob("*/*_states.pt"))
-    return is_saved or GRAFT_FOLDER in names or has_shards or layout_of(folder) is not PlainCheckpoint
+    return is_saved or _holds_a_graft(folder) or has_shards or layout_of(folder) is not PlainCheckpoint
 
 
 def _is_own_folder(entry: os.DirEntry[str], root: Path) -> bool:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from regraft.estimates.disk import Held, checkpoint_bytes, correction_bytes, most_held
 from regraft.estimates.workload import ModelSize, Workload
 from regraft.findings import Finding
 from regraft.formatting import counted, size_text
+from regraft.graft.undo.inputs import INPUTS, bytes_to_copy, inputs_of_undo, without_a_copy
 from regraft.launch.backends import backend_of
 from regraft.layouts.discovery import find_checkpoints
 from regraft.preflight.request import PreflightRequest
 from regraft.publish.settings import hub_repository
-from regraft.retention.plan import FP32_GOES
 from regraft.retention.settings import Keep
+from regraft.rundir.spec import GraftSpec
 from regraft.storage import ASK_FOR_A_BUDGET, UNKNOWN_SPACE, free_bytes, hides_its_quota, tree_bytes
 from regraft.weights.dtypes import SAVE_DTYPES
 
@@ -52,6 +54,15 @@ class DiskForecast:
         ):
             return 0
         return correction_bytes(self.model.parameters, float(self.is_fp32), undo) + self.model.side_file_bytes
+
+    @cached_property
+    def inputs(self) -> int:
+        """The copies of the local models and residuals that the undo records need."""
+        model, graft = self.request.job.model, self.request.graft
+        if not (self.undo and self.held.undo_records and graft and model.grafts):
+            return 0
+        inputs = GraftSpec.offline(model, graft).inputs
+        return bytes_to_copy(without_a_copy(inputs_of_undo(inputs, graft.options()), []).values())
 
     @property
     def exporting(self) -> int:
@@ -95,11 +106,14 @@ class DiskForecast:
     @property
     def backed_up(self) -> int:
         """If it backs up, and the link keeps pace."""
-        return (self.saves or 1) * (self.checkpoint + self.undo) - self.undo
+        is_published = self.request.publish.to and self.request.publish.grafts == "all"
+        graft = self.graft if self.undo and not is_published else 0
+        return (self.saves or 1) * self.checkpoint + ((self.saves or 1) - 1) * (self.undo + graft) + self.inputs
 
     @property
     def figures(self) -> dict[str, int]:
         figures = {"checkpoint": self.checkpoint, "graft": self.graft, "undo": self.undo, "peak_disk": self.peak}
+        figures |= {"undo_inputs": self.inputs} if self.inputs else {}
         figures |= {"export": self.exporting} if self.exporting else {}
         figures |= {"upload": self.published} if self.request.publish.to else {}
         return {f"{name}_bytes": size for name, size in figures.items()}
@@ -110,6 +124,8 @@ class DiskForecast:
         parts += f" and {counted(held.grafts, 'graft')} of {size_text(self.graft)}" * bool(self.graft)
         if self.undo and held.undo_records:
             parts += f", with {counted(held.undo_records, 'undo record')} of about {size_text(self.undo)}"
+        if self.inputs:
+            parts += f", {size_text(self.inputs)} of copies of the inputs that those need"
         parts += ", and the tuned model" * bool(self.request.tune and self.graft)
         return parts + f", and {size_text(self.exporting)} for an export" * bool(self.exporting)
 
@@ -125,15 +141,15 @@ class DiskForecast:
         )
 
     def _size(self, held: Held) -> int:
-        return held.size(self.checkpoint, self.graft, self.undo) + self.graft * bool(self.request.tune) + self.exporting
+        tuned = self.graft if self.request.tune else 0
+        return held.size(self.checkpoint, self.graft, self.undo) + self.inputs + tuned + self.exporting
 
 
 def check_disk(forecast: DiskForecast) -> Iterator[Finding]:
     request, peak = forecast.request, forecast.peak
     root, budget = request.job.root, request.retention and request.retention.disk_budget
-    if forecast.is_fp32 and forecast.graft and request.retention and request.retention.undo == "rounded":
-        yield Finding("ok", "undo", f"{FP32_GOES}.")
-    room = free_bytes(root) + sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(root))
+    room = free_bytes(root) + tree_bytes(root / INPUTS)
+    room += sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(root))
     limited_by = f"{root} has room for"
     if budget and budget < room:
         room, limited_by, peak = budget, "retention.disk_budget is", min(peak, max(budget, forecast.least))

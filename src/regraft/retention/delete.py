@@ -11,6 +11,7 @@ from regraft.errors import BusyError, RegraftError, TransientError, explaining_o
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.sources import ResidualSource
+from regraft.graft.undo.inputs import INPUTS
 from regraft.graft.undo.record import RECORD, record_folder
 from regraft.layouts.model_files import may_hold_weights
 from regraft.layouts.places import export_of
@@ -21,7 +22,7 @@ from regraft.retention.surroundings import deletable_files
 from regraft.rundir.classify import State
 from regraft.rundir.listing import Listing, earned_key, left_key, listing_of, write_down
 from regraft.rundir.markers import Markers, lock_in
-from regraft.rundir.resuming import is_known_finite, prove_finite
+from regraft.rundir.resuming import graft_read_every_value, is_known_finite, prove_finite
 from regraft.rundir.scan import CheckpointStatus, scan, scan_one
 from regraft.rundir.spec import GraftSpec
 from regraft.storage import folders_of, owning, sync, tree_bytes
@@ -64,13 +65,16 @@ def clean_one(
 def _settled_plan(
     root: Path, spec: GraftSpec | None, settings: RetentionSettings, spared: Collection[str] = ()
 ) -> CleanupPlan:
-    """One whose successor is known to be finite."""
+    """Plans the clean-up, after checking the checkpoints that stay for resuming for NaN."""
     with explaining_os_errors(root):
         while True:
             plan = plan_for(root, scan(root, spec), spec, settings, spared)
-            if not (plan.deletions and plan.successor) or is_known_finite(plan.successor.checkpoint, Markers(root)):
+            markers, good = Markers(root), plan.last_good
+            staying = [plan.successor, good if good and not graft_read_every_value(good) else None]
+            unread = [each for each in staying if each and not is_known_finite(each.checkpoint, markers)]
+            if not (plan.deletions and unread):
                 return plan
-            prove_finite(plan.successor.checkpoint, Markers(root))
+            prove_finite(unread[0].checkpoint, markers)
 
 
 def _carry_out(
@@ -88,7 +92,9 @@ def _carry_out(
         status = scan_one(planned.checkpoint.reload(), markers, spec)
         if _outline(status) != _outline(planned):
             raise BusyError(f"{path}: changed since the plan was made")
-        freed = _Deletion(status, plan.successor, markers).carry_out(decision, settings, residual_source)
+        freed = _Deletion(status, plan.successor, plan.last_good, markers).carry_out(
+            decision, settings, residual_source
+        )
     for emptied in {path, root / planned.name}:
         with suppress(OSError):
             emptied.rmdir()
@@ -104,18 +110,21 @@ def _outline(status: CheckpointStatus) -> tuple[object, ...]:
 class _Deletion:
     status: CheckpointStatus
     successor: CheckpointStatus
+    last_good: CheckpointStatus | None
     markers: Markers
     freed: int = 0
 
     def carry_out(self, decision: Decision, settings: RetentionSettings, residual_source: ResidualSource | None) -> int:
-        parts = []
+        """The bytes freed. They are negative if the undo record and the copies of its inputs take more."""
+        parts, copies = [], self.markers.root / INPUTS
+        copies_before = tree_bytes(copies)
         if decision.deletes_source:
             parts.append(self._delete_source(settings, residual_source, keeps_graft=not decision.deletes_graft))
         if decision.deletes_graft:
             parts.append(self._delete_graft())
         freed = max(self.freed, 0)  # Weights that another folder shares free less than their record takes.
         log.info("%s: deleted %s, and freed %s", self.status.name, " and ".join(parts), size_text(freed))
-        return freed
+        return freed - (tree_bytes(copies) - copies_before)
 
     def _delete_source(
         self, settings: RetentionSettings, residual_source: ResidualSource | None, *, keeps_graft: bool
@@ -132,6 +141,8 @@ class _Deletion:
 
         def confirm() -> None:
             earning.check_successor(self.successor.checkpoint, markers)
+            if self.last_good and self.last_good is not self.successor:
+                earning.check_last_good(self.last_good)
             if listing_of(checkpoint.folder, listing) != listing:
                 raise TransientError(
                     f"{checkpoint.path}: changed while its graft was checked. Is something writing it?"

@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError, RegraftError, TransientError
+from regraft.errors import BusyError, DamagedOutputError, RegraftError, TransientError
 from regraft.formatting import size_text
 from regraft.graft.plan import plan_graft
 from regraft.graft.recompute import check_against_source, residual_source_of
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.undo.cleaned import find_cleaned
 from regraft.graft.undo.record import discard, record_folder, superseded
-from regraft.graft.undo.recording import Recording, check_record
+from regraft.graft.undo.recording import Recording, check_record, keep_inputs_of
 from regraft.graft.verify import verify_unedited
 from regraft.layouts.checkpoint import Checkpoint
-from regraft.retention.plan import FP32_GOES
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers
+from regraft.rundir.residuals import check_residuals
 from regraft.rundir.resuming import is_known_finite
 from regraft.rundir.scan import CheckpointStatus
 from regraft.storage import folders_of, free_bytes, sync
@@ -34,8 +34,23 @@ def check_successor(planned: Checkpoint, markers: Markers) -> None:
     problem = successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable)
     if problem := problem or (not is_known_finite(successor, markers) and "it has changed"):
         raise TransientError(f"{successor.path}: was to succeed it, but {problem}.")
-    names, folder = {*successor.own_files, *successor.weight_files}, successor.folder
-    for path in (*(folder / name for name in names), *folders_of(folder, names), successor.path.parent):
+    _sync_files(successor)
+
+
+def check_last_good(planned: CheckpointStatus) -> None:
+    """The last good checkpoint can still be resumed, and is on the disk."""
+    good = planned.checkpoint.reload()
+    with suppress(FileNotFoundError):
+        if good.fingerprint() == planned.fingerprint and not good.why_not_resumable:
+            _sync_files(good)
+            return
+    # Another process may have found a newer good one, and cleaned this one up. So the plan is made again.
+    raise BusyError(f"{good.path}: changed since the plan was made")
+
+
+def _sync_files(checkpoint: Checkpoint) -> None:
+    names, folder = {*checkpoint.own_files, *checkpoint.weight_files}, checkpoint.folder
+    for path in (*(folder / name for name in names), *folders_of(folder, names), checkpoint.path.parent):
         sync(path)
 
 
@@ -49,16 +64,18 @@ def earn_source(
     """The graft is whole and is the checkpoint's, and with its record gives the checkpoint's weights back."""
     assert status.manifest
     manifest, source = status.manifest, Source.locate(status.checkpoint.path)
+    residual_source = residual_source or residual_source_of(manifest)
+    check_residuals(markers.root, residual_source)
     try:
         verify_unedited(status.graft)
-        plan = plan_graft(source, residual_source or residual_source_of(manifest), manifest.options, read_once=False)
+        plan = plan_graft(source, residual_source, manifest.options, read_once=False)
         check_against_source(status.graft, manifest, plan)
     except DamagedOutputError:
         markers.mark(status.name, "damaged", manifest_key(status.graft))
         raise
     markers.mark(status.name, "read-back", read_back_key(status.graft, manifest))
     folder = record_folder(status.graft, manifest)
-    recording = Recording(plan, status.graft, manifest, exact=settings.undo == "exact")
+    recording = Recording(markers.root, plan, status.graft, manifest, exact=settings.undo == "exact")
     del plan  # With many tensors, the record needs its memory.
     if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
         discard(folder)
@@ -67,7 +84,7 @@ def earn_source(
     for older in superseded(status.graft, manifest):
         discard(older)
     if recording.rounded and settings.undo == "rounded":
-        log.warning("%s: %s", status.name, FP32_GOES)
+        log.info("%s: its fp32 weights will come back rounded to bf16, as `retention.undo: rounded` asks", status.name)
 
 
 def earn_remnants(status: CheckpointStatus, residual_source: ResidualSource | None, markers: Markers) -> None:
@@ -78,11 +95,13 @@ def earn_remnants(status: CheckpointStatus, residual_source: ResidualSource | No
         markers.mark(status.name, "damaged", manifest_key(status.graft))
         raise
     if cleaned := find_cleaned(str(status.checkpoint.path), status.graft, None):
-        check_record(replace(cleaned, given=residual_source.pinned() if residual_source else {}))
+        cleaned = replace(cleaned, given=residual_source.pinned() if residual_source else {})
+        check_record(cleaned)
+        keep_inputs_of(markers.root, cleaned)
 
 
 def _is_sound(recording: Recording, folder: Path) -> bool:
-    with suppress(RegraftError):
+    with suppress(RegraftError, OSError):
         recording.prove(folder)
         return True
     return False
@@ -101,8 +120,8 @@ def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_roo
         # Room that is said to be free and is not, as under a quota, does not count.
         if spare + (free if free < needed else 0) < needed:
             raise TransientError(
-                f"{folder.parent}: its undo record needs {size_text(needed)}, the disk is full, and its files that "
-                f"hold no weights would free only {size_text(spare)}. Free some space, or set `retention.undo: none`."
+                f"{folder.parent}: its undo record and the copies of its inputs need {size_text(needed)}, the disk is "
+                f"full, and its files that hold no weights would free only {size_text(spare)}. Free some space."
             ) from None
         make_room()
         log.warning("%s: the disk is full, so its optimizer state went first, for the undo record", checkpoint.name)

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from regraft.graft.precision import SMALL_SHARE
+from regraft.graft.manifest import InputRecord
+from regraft.graft.undo.inputs import bytes_to_copy, inputs_of_undo, without_a_copy
 from regraft.layouts.places import bytes_of_run
 from regraft.retention.policy import Decision, plan_cleanup
 from regraft.retention.records import records_of
@@ -13,11 +15,6 @@ from regraft.retention.surroundings import Surroundings, read_surroundings
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
 from regraft.rundir.scores import higher_is_better
 from regraft.rundir.spec import GraftSpec
-
-FP32_GOES = (
-    "fp32 precision goes with clean-up: the undo record gives such weights back rounded to bf16. "
-    "`retention.undo: exact` keeps every bit, at about half of their size"
-)
 
 
 @dataclass(frozen=True)
@@ -33,13 +30,22 @@ class CleanupPlan:
 
     @property
     def freed(self) -> int:
-        return sum(decision.freed for _, decision in self.items)
+        return max(sum(decision.freed for _, decision in self.items) - self.input_bytes, 0)
 
-    def rounds_fp32(self, settings: RetentionSettings) -> bool:
-        """By the successor's dtype, so that no other checkpoint is opened."""
-        recorded = (status for status, each in self.deletions if each.deletes_source and each.record.undo_needs)
-        rounds = settings.undo == "rounded" and self.around.fp32_share >= SMALL_SHARE
-        return rounds and any(not self.around.own[status.name].is_adapter for status in recorded)
+    @cached_property
+    def input_bytes(self) -> int:
+        """The size of the copies of local inputs that the new undo records would need."""
+        needed: set[InputRecord] = set()
+        for status, decision in self.deletions:
+            is_recorded = decision.record.undo_needs and decision.deletes_source and not decision.deletes_graft
+            if status.manifest and is_recorded and not self.around.own[status.name].is_adapter:
+                inputs = inputs_of_undo(status.manifest.inputs, status.manifest.options)
+                needed |= {*without_a_copy(inputs, self.around.input_copies).values()}
+        return bytes_to_copy(needed)
+
+    @property
+    def last_good(self) -> CheckpointStatus | None:
+        return next((status for status, _ in self.items if status.name == self.around.last_good), None)
 
     @property
     def successor(self) -> CheckpointStatus | None:

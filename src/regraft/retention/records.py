@@ -77,6 +77,7 @@ def protections(around: Surroundings, settings: RetentionSettings) -> dict[str, 
     reasons |= dict.fromkeys(names[names.index(around.successor) :], f"newer than {successor}")
     reasons |= {name: "its name has no step" for name in names if around.own[name].step is None}
     reasons |= dict.fromkeys(around.trainers_best, "the trainer's best, which it may still load")
+    reasons |= {around.last_good: "the last good checkpoint"} if around.last_good else {}
     reasons |= {around.newest: "the newest complete checkpoint"} if around.newest else {}
     return reasons | ({around.successor: successor} if around.successor != around.newest or around.resume else {})
 

@@ -29,8 +29,8 @@ class RetentionSettings(Settings):
     """Left out: unless `metric` is a loss or a perplexity."""
     disk_budget: Annotated[ByteSize, Field(gt=0), PlainSerializer(int)] | None = None
     """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
-    undo: Literal["rounded", "exact", "none"] = "rounded"
-    """What clean-up keeps for `regraft ungraft`. rounded: fp32 weights come back as bf16. exact: every bit. none."""
+    undo: Literal["exact", "rounded", "none"] = "exact"
+    """What clean-up keeps for `regraft ungraft`. exact: every bit. rounded: fp32 weights come back as bf16. none."""
     allow_lossy: bool = False
     """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
     allow_gated: bool = False

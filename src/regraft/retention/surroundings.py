@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from regraft.graft.undo.inputs import InputCopy, copies_in
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import natural_order, newest_complete
 from regraft.layouts.model_files import SETTINGS_FILES, is_graft_or_its_sibling, weight_files
@@ -15,7 +16,7 @@ from regraft.layouts.trainer import STATE
 from regraft.rundir.classify import State
 from regraft.rundir.exporting import unexported
 from regraft.rundir.markers import Markers
-from regraft.rundir.resuming import resume_in, successor_in
+from regraft.rundir.resuming import last_good, resume_in, successor_in
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.tuned import TunedStatus, scan_tuned
@@ -45,6 +46,8 @@ class Surroundings:
     resume: str | None = None
     successor: str | None = None  # The resume checkpoint, or else the newest with sound weights.
     newest: str | None = None  # The newest that is complete.
+    last_good: str | None = None
+    input_copies: list[InputCopy] = field(default_factory=list)
     trainers_best: frozenset[str] = frozenset()
     linked: dict[str, str] = field(default_factory=dict)  # A link that leads to each checkpoint's own files.
     linked_grafts: dict[str, str] = field(default_factory=dict)
@@ -79,6 +82,8 @@ def read_surroundings(
         resume=resume.name if resume else None,
         successor=successor.name if successor else None,
         newest=newest.name if newest else None,
+        last_good=good.name if (good := last_good(markers, statuses)) else None,
+        input_copies=copies_in(root),
         trainers_best=frozenset(filter(None, (_best_in_use(each, markers) for each in trainers))),
         linked=linked,
         linked_grafts=linked_grafts,

@@ -9,6 +9,11 @@ from regraft.rundir.facts import Facts
 from regraft.rundir.scores import Scores, content_key
 from regraft.rundir.spec import GraftSpec
 
+GRAFT_MISSING = (
+    "its graft is missing, and was the only copy of this cleaned-up checkpoint on the disk. Put the graft back, or a "
+    "link to it, or fetch it with `regraft restore`. To give the checkpoint up, remove its folder and its undo record."
+)
+
 
 class State(StrEnum):
     INCOMPLETE = "incomplete"  # Not yet whole.
@@ -92,6 +97,8 @@ def _without_source(
     remnants = () if facts.saved else facts.deleting
     is_pruned = graft.made_from in facts.pruned if graft.manifest else bool(facts.pruned)
     is_graft_gone = not graft.exists or (is_pruned and bool(graft.flaw))
+    if not facts.saved and facts.had_graft and not is_pruned:
+        return Verdict(State.DAMAGED, GRAFT_MISSING)
     if not facts.saved and is_graft_gone and (is_pruned or was_cleaned):
         return Verdict(State.PRUNED, remnants=remnants)
     if graft.flaw:

@@ -11,7 +11,7 @@ from pathlib import Path
 from regraft.errors import LaterFormatError, RegraftError
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.undo.cleaned import is_intact
-from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder
+from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder, records_of
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.model_files import ADAPTER_CONFIG
@@ -66,6 +66,7 @@ class Facts:
     pruned: frozenset[str] = frozenset()  # And of the checkpoints whose grafts were pruned.
     failures: Mapping[str, str] = field(default_factory=dict)  # Each permanent error's message, by its key.
     was_cleaned_in_place: bool = False  # Before `merge --out`, so that its undo record is in its own folder.
+    had_graft: bool = False  # Its graft is not there, and a mark or an undo record shows that it once was.
     scores: Scores | None = None
 
 
@@ -94,6 +95,8 @@ def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
         pruned=frozenset(markers.keys(name, "pruned")),
         failures={key: markers.text(name, "failed", key) for key in markers.keys(name, "failed")},
         was_cleaned_in_place=inside != checkpoint.graft and not graft.exists and _is_cleaned_beside(checkpoint, inside),
+        had_graft=not graft.exists
+        and bool((cleaned and markers.keys(name, "read-back")) or records_of(checkpoint.graft)),
         scores=read_scores(markers.root, name) if graft.manifest else None,
     )
 

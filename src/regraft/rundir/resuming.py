@@ -7,7 +7,9 @@ from pathlib import Path
 
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints, resume_point
+from regraft.rundir.classify import State
 from regraft.rundir.markers import Markers, MarkKind
+from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.uploads import files_key
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,28 @@ def successor_in(markers: Markers, checkpoints: Sequence[Checkpoint]) -> Checkpo
     numbered = (each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete)
     sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, markers, "diverged"))
     return resume_in(markers, checkpoints) or next(sound, None)
+
+
+def last_good(markers: Markers, statuses: Sequence[CheckpointStatus]) -> CheckpointStatus | None:
+    """The newest checkpoint that can be resumed, and whose graft has succeeded and has passed any gate.
+
+    A graft that was warned of its lineage may be of a ruined checkpoint, so it counts only if every graft was.
+    """
+    doubtful = None
+    for status in reversed(statuses):
+        checkpoint = status.checkpoint
+        is_decided = status.state is State.GRAFTED and not (status.awaits_read_back or status.awaits_scores)
+        if is_decided and status.manifest and status.label != "gated" and resume_in(markers, [checkpoint]):
+            if not status.manifest.report.doubtful_lineage:
+                return status
+            doubtful = doubtful or status
+    return doubtful
+
+
+def graft_read_every_value(status: CheckpointStatus) -> bool:
+    """True if making the graft would have shown NaN or infinity anywhere in the checkpoint."""
+    report = status.manifest.report if status.manifest else None
+    return report is not None and not (report.from_instruct or report.partly_grafted)
 
 
 def settle(root: Path) -> None:

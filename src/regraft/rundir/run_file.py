@@ -1,5 +1,6 @@
 """The settings that ROOT remembers: those of the run that was started here, and the last merge's inputs."""
 
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from regraft.storage import json_bytes, read_json, refuse_later_format, replace_
 
 RUN_FILE = "regraft-run.json"
 MERGE_FILE = ".regraft/merge.json"
-FORMAT_VERSION = 1  # Of both.
+FORMAT_VERSION = 2  # Of both.
+_OLD_DEFAULTS = {"retention.undo": "rounded"}
+_REMOVED_KEYS = ("publish.hold_for_undo",)
 
 
 def read_run_settings(root: Path) -> dict[str, Any]:
@@ -43,15 +46,34 @@ def write_merge_settings(root: Path, model: ModelSettings, graft: GraftSettings)
 
 
 def _content(settings: dict[str, Any]) -> bytes:
-    return json_bytes({"format_version": FORMAT_VERSION, "settings": settings})
+    return json_bytes({"format_version": FORMAT_VERSION, "regraft": version("regraft"), "settings": settings})
 
 
 def _read(path: Path, writer: str) -> dict[str, Any]:
     if not path.is_file():
         return {}
     content = read_json(path)
-    version, settings = content.get("format_version"), content.get("settings")
-    refuse_later_format(path, version, FORMAT_VERSION)
-    if version != FORMAT_VERSION or not isinstance(settings, dict):
+    written_as, settings = content.get("format_version"), content.get("settings")
+    refuse_later_format(path, written_as, FORMAT_VERSION)
+    if written_as not in (1, FORMAT_VERSION) or not isinstance(settings, dict):
         raise InputError(f"{path}: is damaged. Delete it; `{writer}` writes it again.")
+    return _from_version_1(settings) if written_as == 1 else settings
+
+
+def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 stored every key, so a default of that time looks like a choice. Today's default takes its place."""
+    for name, old_default in _OLD_DEFAULTS.items():
+        section, key = _section_of(settings, name)
+        if key in section and section[key] == old_default:
+            del section[key]
+    for name in _REMOVED_KEYS:
+        section, key = _section_of(settings, name)
+        section.pop(key, None)
     return settings
+
+
+def _section_of(settings: dict[str, Any], dotted_name: str) -> tuple[dict[str, Any], str]:
+    *path, key = dotted_name.split(".")
+    for name in path:
+        settings = settings[name] if isinstance(settings.get(name), dict) else {}
+    return settings, key

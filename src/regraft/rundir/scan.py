@@ -7,7 +7,7 @@ from pathlib import Path
 
 from regraft.errors import explained
 from regraft.graft.manifest import Manifest
-from regraft.graft.undo.record import record_folder
+from regraft.graft.undo.record import record_folder, records_of
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.unreadable import UnreadableCheckpoint
@@ -77,7 +77,8 @@ def scan(root: Path, spec: GraftSpec | None) -> list[CheckpointStatus]:
         has_successor = checkpoint.step is not None and checkpoint.step < last_step
         try:
             status = scan_one(checkpoint, markers, spec, has_successor=has_successor)
-            statuses += [status] if status.facts.graft.exists or os.path.lexists(checkpoint.path) else []
+            if status.facts.graft.exists or os.path.lexists(checkpoint.path) or records_of(checkpoint.graft):
+                statuses.append(status)
         except OSError as error:
             if not isinstance(error, FileNotFoundError):  # Else it was removed while we looked.
                 facts = Facts("", unreadable=str(explained(error, checkpoint.path)))

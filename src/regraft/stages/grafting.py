@@ -24,6 +24,7 @@ from regraft.layouts.checkpoint import Checkpoint
 from regraft.rundir.classify import State
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers, lock_in
+from regraft.rundir.residuals import check_residuals
 from regraft.rundir.resuming import prove_finite
 from regraft.rundir.scan import CheckpointStatus, scan_one
 from regraft.rundir.scores import expect_scores, graft_path
@@ -71,6 +72,7 @@ def make_graft(
             status = scan_one(checkpoint.reload(), markers, spec)
         if not redo.wants(status):
             return None
+        check_residuals(root, residual_source)
         is_final = has_no_source(status)
         source = _cleaned(status, residual_source) if is_final else Source.locate(folder)
         remembering = partial(_remembering_permanent_errors, markers, status, spec, residual_source)
@@ -134,7 +136,8 @@ def _record_and_make_way(plan: Plan, status: CheckpointStatus, new: Path, manife
 
     verify_unedited(new)
     check_against_source(new, manifest, plan)
-    recording, folder = Recording(plan, new, manifest, exact=True), record_folder(status.graft, manifest)
+    recording = Recording(status.checkpoint.root, plan, new, manifest, exact=True)
+    folder = record_folder(status.graft, manifest)
     if folder.is_dir():  # The weights have not changed, or an interrupted run got this far.
         recording.prove(folder)
     else:

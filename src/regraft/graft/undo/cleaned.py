@@ -3,15 +3,20 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from regraft.errors import DamagedOutputError, InputError
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Name, ResidualSource, Source
+from regraft.graft.undo.inputs import copies_near
 from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_of
 from regraft.layouts.places import checkpoint_of, graft_inside, is_apart
 from regraft.layouts.registry import fingerprint, has_whole_weights
 from regraft.storage import hidden_sibling
 from regraft.weights.index import WEIGHT_FILES, Weights, find_entry_file
+
+if TYPE_CHECKING:
+    from regraft.graft.undo.rebuilding import Rebuilder
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,14 @@ class Cleaned(Source):
         if self.is_kept_whole:
             check_files(self.undo_folder, self.undo)
             return super().weights()
+        return Weights(self.rebuilder().tensors(), {}, self.undo.read_from)
+
+    def rebuilder(self) -> "Rebuilder":
         from regraft.graft.undo.rebuilding import Rebuilder, inputs_to_try
 
-        candidates = inputs_to_try(self.undo, self.given, only_given=self.only_given)
-        return Weights(
-            Rebuilder(self.undo_folder, self.undo, self.graft, candidates).tensors(), {}, self.undo.read_from
-        )
+        copies = copies_near(self.undo_folder, self.graft)
+        candidates = inputs_to_try(self.undo, self.given, copies, only_given=self.only_given)
+        return Rebuilder(self.undo_folder, self.undo, self.graft, candidates)
 
 
 def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None, graft: Path | None = None) -> Source:

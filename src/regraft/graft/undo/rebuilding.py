@@ -11,10 +11,11 @@ from cachetools import LRUCache, cached
 
 from regraft.errors import DamagedOutputError, InputError, RegraftError
 from regraft.formatting import few
-from regraft.graft.manifest import MANIFEST, read_manifest
+from regraft.graft.manifest import MANIFEST, InputRecord, read_manifest
 from regraft.graft.options import flag_of
 from regraft.graft.sources import Source, open_tensors
 from regraft.graft.undo import prediction
+from regraft.graft.undo.inputs import InputCopy
 from regraft.graft.undo.prediction import Described, Filler
 from regraft.graft.undo.record import CORRECTIONS, TENSORS, UndoRecord, check_files, damaged
 from regraft.graft.verify import changed_files
@@ -29,13 +30,18 @@ Inputs = dict[str, str]  # Each role's folder or hub id.
 _MOST_WAYS = 16  # Of mixing a blend's given inputs with its own.
 
 
-def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> list[Inputs]:
-    """The given ones first. Then, unless `only_given`, also the record's own in their place."""
+def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *, only_given: bool) -> list[Inputs]:
+    """The sets of inputs that may rebuild the weights, likeliest first.
+
+    With `only_given`, an input that the user has named rules out the record's own in that role.
+    """
     stored = {role: each.pinned for role, each in record.inputs.items()}
 
     def choices(role: str) -> list[str]:
-        own = None if only_given and role in given else stored.get(role)
-        return list(dict.fromkeys(filter(None, (given.get(role), own))))
+        if only_given and role in given:
+            return [given[role]]
+        own = _copies_of(record.inputs[role], copies) if role in stored else []
+        return list(dict.fromkeys(filter(None, (*own, given.get(role), stored.get(role)))))
 
     if record.blend:
         ways = [dict(zip(stored, way, strict=True)) for way in islice(product(*map(choices, stored)), _MOST_WAYS)]
@@ -46,6 +52,18 @@ def inputs_to_try(record: UndoRecord, given: Inputs, *, only_given: bool) -> lis
     if only_given and (prefers_pair or "residual" in given):
         return pairs if prefers_pair else residuals
     return ([*pairs, *residuals] if prefers_pair else [*residuals, *pairs]) if stored else [{}]
+
+
+def lasting_inputs(record: UndoRecord, copies: list[InputCopy]) -> list[Inputs]:
+    """The sets of inputs that the user cannot change: regraft's own copies, and hub models at their commits."""
+    choices = (
+        _copies_of(each, copies) if each.location[0] == "/" else [each.pinned] for each in record.inputs.values()
+    )
+    return [dict(zip(record.inputs, way, strict=True)) for way in islice(product(*choices), _MOST_WAYS)]
+
+
+def _copies_of(original: InputRecord, copies: list[InputCopy]) -> list[str]:
+    return [copy.location for copy in copies if copy.stands_for(original)]
 
 
 class Rebuilder:

@@ -3,18 +3,21 @@
 import glob
 import os
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from regraft.errors import InputError, TransientError
-from regraft.graft.manifest import MANIFEST, Manifest
+from regraft.graft.manifest import MANIFEST, InputRecord, Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
-from regraft.graft.sources import open_tensors
+from regraft.graft.sources import Source, open_tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned
 from regraft.graft.undo.correcting import compare_with_hashes, compare_with_source, write_corrections
-from regraft.graft.undo.rebuilding import Rebuilder, inputs_to_try
+from regraft.graft.undo.inputs import bytes_to_copy, copies_in, keep_copy, without_a_copy
+from regraft.graft.undo.rebuilding import Rebuilder, inputs_to_try, lasting_inputs
 from regraft.graft.undo.record import (
     CORRECTIONS,
     KEPT,
@@ -52,7 +55,8 @@ class Recording:
     It holds on to little of the plan, which with many tensors is most of a graft's memory.
     """
 
-    def __init__(self, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
+    def __init__(self, root: Path, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
+        self._root = root
         source, lineup = plan.sources["checkpoint"], plan.lineup
         self._graft, self._own, self._kept = graft, lineup.weights.tensors, _kept_files(plan)
         self._operands = {} if lineup.is_adapter else {role: plan.sources[role] for role in lineup.opened}
@@ -76,9 +80,10 @@ class Recording:
         )
 
     def measure(self) -> int:
-        """The room that it needs. This takes as long as writing it does."""
+        """The room that the record needs, with the copies of its inputs. This takes as long as writing it does."""
         kept = (len(each) if isinstance(each, bytes) else each.stat().st_size for each in self._kept.values())
         sizes = [*kept, *[_BLOCK_OF_DISK] * 3]  # And two folders, and undo.json.
+        sizes.append(bytes_to_copy(without_a_copy(self._record.inputs, copies_in(self._root)).values()))
         if self._described:
             sizes += self._correct(None), len(prediction.described_to_bytes(self._described))
         return sum(size + -size % _BLOCK_OF_DISK for size in sizes)
@@ -111,7 +116,10 @@ class Recording:
         write_synced(folder / RECORD, replace(self._record, files=files).to_bytes())
 
     def prove(self, folder: Path) -> None:
-        """Raises unless the record in `folder`, as it is on the disk, gives the source back."""
+        """Raises unless the record in `folder`, as it is on the disk, gives the source back.
+
+        It does so without the user's own folders: local inputs are first copied into ROOT, if they have no copy there.
+        """
         drop_from_cache(folder / RECORD)
         record, differs = read_record(folder), TransientError(f"{folder.parent}: its undo record does not rebuild it.")
         for name, content in self._kept.items():
@@ -121,7 +129,17 @@ class Recording:
             check_files(folder, record)
             return
         drop_from_cache(folder / CORRECTIONS)
-        compare_with_source(_rebuilder(folder, record, self._graft, {}), self._own, self.rounded, differs)
+
+        def compare(to_copy: Mapping[str, InputRecord]) -> None:
+            for role, original in to_copy.items():
+                keep_copy(self._root, self._operands[role], original)
+            rebuilder = Rebuilder(folder, record, self._graft, lasting_inputs(record, copies_in(self._root)))
+            compare_with_source(rebuilder, self._own, self.rounded, differs)
+
+        try:
+            compare(without_a_copy(self._record.inputs, copies_in(self._root)))
+        except InputError:  # A copy may have been damaged since it was made, and copying again mends it.
+            compare(without_a_copy(self._record.inputs, []))
 
     def _correct(self, descriptor: int | None) -> int:
         assert self._described
@@ -148,7 +166,25 @@ def check_record(cleaned: Cleaned) -> None:
     if cleaned.is_kept_whole:
         check_files(cleaned.undo_folder, cleaned.undo)
     else:
-        compare_with_hashes(_rebuilder(cleaned.undo_folder, cleaned.undo, cleaned.graft, cleaned.given))
+        compare_with_hashes(cleaned.rebuilder())
+
+
+def keep_inputs_of(root: Path, cleaned: Cleaned) -> bool:
+    """Copies the local inputs that an existing record needs into ROOT. False if they are nowhere to be found.
+
+    They are looked for where they were, and among `cleaned.given`. Only a set that rebuilds the weights is copied.
+    """
+    record, copies = cleaned.undo, copies_in(root)
+    if not (missing := without_a_copy(record.inputs, copies)):
+        return True
+    for inputs in inputs_to_try(record, cleaned.given, copies, only_given=False):
+        if inputs.keys() == record.inputs.keys():
+            with suppress(InputError):
+                compare_with_hashes(Rebuilder(cleaned.undo_folder, record, cleaned.graft, [inputs]))
+                for role, original in missing.items():
+                    keep_copy(root, Source.locate(inputs[role]), original)
+                return True
+    return False
 
 
 def verify_record(folder: Path) -> Path:
@@ -160,10 +196,6 @@ def verify_record(folder: Path) -> Path:
         raise InputError(f"{folder}: its graft is not beside it. Put the graft in {graft_beside(folder)}.")
     check_record(cleaned)
     return cleaned.graft
-
-
-def _rebuilder(folder: Path, record: UndoRecord, graft: Path, given: dict[str, str]) -> Rebuilder:
-    return Rebuilder(folder, record, graft, inputs_to_try(record, given, only_given=False))
 
 
 def _unread_weights(folder: Path) -> dict[str, int]:

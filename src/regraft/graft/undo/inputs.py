@@ -1,0 +1,164 @@
+"""ROOT/undo-inputs: regraft's own copies of the local models and residuals that undo records need.
+
+The user may change or delete the originals at any time. A copy is named after its content, so one copy serves every
+record of the run, also after the original has moved. A hub model is pinned by its commit, and needs no copy.
+"""
+
+import fcntl
+import logging
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from regraft.errors import DamagedOutputError, RegraftError, TransientError
+from regraft.formatting import few, size_text
+from regraft.graft.manifest import MANIFEST, InputRecord, parse_sealed, sealed
+from regraft.graft.options import GraftOptions
+from regraft.graft.sources import INSTRUCT_CONFIG, Source
+from regraft.graft.verify import changed_files, wrong_sizes
+from regraft.keys import key_of
+from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG
+from regraft.layouts.registry import layout_of
+from regraft.storage import locked, owning, read_small_file, staged, sync, write_synced
+from regraft.weights.blocks import FileRecord, record_of_file
+
+INPUTS = "undo-inputs"
+LISTING = "regraft-input.json"
+_ORIGINALS = "originals"  # In a copy: an empty file for each original that it stands for.
+FORMAT_VERSION = 1
+_FOLDERS_UP = 5  # ROOT is at most this far above a record: ROOT/set-aside/TIME/CHECKPOINT/RECORD, or in a backup.
+_FICLONE = 0x40049409
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Listing:
+    copied_from: str
+    entry: str  # The file to open, for a model that is one file. Empty for a folder.
+    files: dict[str, FileRecord]
+
+    def to_bytes(self) -> bytes:
+        return sealed({"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+@dataclass(frozen=True)
+class InputCopy:
+    folder: Path
+    listing: _Listing
+
+    @property
+    def location(self) -> str:
+        """What to open in place of the original."""
+        return str(self.folder / self.listing.entry)
+
+    @property
+    def files(self) -> list[str]:
+        originals = (f"{_ORIGINALS}/{path.name}" for path in self.folder.glob(f"{_ORIGINALS}/*"))
+        return [*self.listing.files, *originals, LISTING]
+
+    def stands_for(self, original: InputRecord) -> bool:
+        return (self.folder / _mark_of(original)).exists()
+
+
+def _mark_of(original: InputRecord) -> str:
+    return f"{_ORIGINALS}/{key_of([original.location, original.fingerprint])}"
+
+
+def copies_in(root: Path) -> list[InputCopy]:
+    """The copies whose files are all there. In a backup, each lies one level deeper."""
+    copies = []
+    for path in sorted(
+        each for depth in ("[!.]*", "[!.]*/files") for each in (root / INPUTS).glob(f"{depth}/{LISTING}")
+    ):
+        with suppress(DamagedOutputError, FileNotFoundError):  # The next clean-up or merge makes such a copy again.
+            listing = parse_sealed(read_small_file(path), path, _Listing, FORMAT_VERSION, DamagedOutputError())
+            if not wrong_sizes(path.parent, listing.files):
+                copies.append(InputCopy(path.parent, listing))
+    return copies
+
+
+def copies_near(*folders: Path) -> list[InputCopy]:
+    """The copies of the run, or of the backup, in which one of these grafts or undo records lies."""
+    above = dict.fromkeys(parent for each in folders for parent in each.absolute().parents[:_FOLDERS_UP])
+    return [copy for root in above for copy in copies_in(root)]
+
+
+def without_a_copy(inputs: Mapping[str, InputRecord], copies: list[InputCopy]) -> dict[str, InputRecord]:
+    """The local inputs among `inputs` that have no copy, by role."""
+    local = {role: each for role, each in inputs.items() if each.location.startswith("/")}
+    return {role: each for role, each in local.items() if not any(copy.stands_for(each) for copy in copies)}
+
+
+def inputs_of_undo(inputs: Mapping[str, InputRecord], options: GraftOptions) -> dict[str, InputRecord]:
+    """Those of a graft's inputs whose values its undo record reads. Beside a stored residual, most supply none."""
+    unread = {"checkpoint"}
+    if "instruct" not in inputs or "residual" in inputs:
+        unread |= set() if options.needs_base_values else {"base"}
+        unread |= set() if options.takes_instruct_values else {"instruct"}
+    return {role: each for role, each in inputs.items() if role not in unread}
+
+
+def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
+    """The room that copies of these inputs take, on a file system without reflinks."""
+    size = 0
+    for location in {each.location for each in originals}:
+        with suppress(RegraftError, OSError):
+            folder, names = _files_to_copy(Source.locate(location))
+            size += sum((folder / name).stat().st_size for name in names)
+    return size
+
+
+def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
+    """Copies `source` into ROOT, as the stand-in for `original`. Mends a copy that is there and is damaged."""
+    before, (origin, names) = source.record(), _files_to_copy(source)
+    files = {name: record_of_file(origin / name) for name in names}
+    folder = root / INPUTS / key_of({name: [each.size, each.hash] for name, each in files.items()})
+    folder.parent.mkdir(exist_ok=True)
+    with locked(folder.with_name(".lock"), folder, wait=True), owning(folder):
+        if folder not in (copy.folder for copy in copies_in(root)) or changed_files(folder, files):
+            listing = _Listing(source.location, "" if source.folder.is_dir() else source.folder.name, files)
+            _write_copy(origin, folder, listing)
+            size = size_text(sum(each.size for each in files.values()))
+            log.info("undo records need %s, so regraft keeps a copy of it, %s, in %s", source.location, size, folder)
+        if source.record() != before:
+            raise TransientError(f"{source.location}: changed while it was copied. Wait until it is written.")
+        (mark := folder / _mark_of(original)).parent.mkdir(exist_ok=True)
+        mark.touch()
+        for changed in (mark.parent, folder, root):
+            sync(changed)
+
+
+def _write_copy(origin: Path, folder: Path, listing: _Listing) -> None:
+    with staged(folder) as draft:
+        for name in listing.files:
+            _clone(origin / name, draft / name)
+        if changed := changed_files(draft, listing.files):
+            raise TransientError(f"{origin}: {few(changed)} differs from its copy. Is something writing it?")
+        if (folder / _ORIGINALS).is_dir():  # The damaged copy that this one replaces stood for these.
+            shutil.copytree(folder / _ORIGINALS, draft / _ORIGINALS)
+        write_synced(draft / LISTING, listing.to_bytes())
+
+
+def _files_to_copy(source: Source) -> tuple[Path, list[str]]:
+    """The folder of the files that reading the source's tensors needs, and their names there."""
+    model = layout_of(source.folder)(source.folder, None)
+    if model.gathered_files:
+        described_by = (CONFIG, INSTRUCT_CONFIG, ADAPTER_CONFIG, MANIFEST) if source.folder.is_dir() else ()
+        names = [*model.gathered_files, *described_by]
+    else:  # Shards come with files of their layout's own, which say how they fit together.
+        names = [name for name in model.files if name not in model.optimizer_files]
+    return model.folder, sorted(name for name in names if (model.folder / name).is_file())
+
+
+def _clone(original: Path, copy: Path) -> None:
+    """A reflink takes no room, and unlike a hard link it does not change with the original."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with original.open("rb") as source, copy.open("wb") as target:
+            fcntl.ioctl(target, _FICLONE, source.fileno())
+    except OSError:  # This file system has no reflinks, or the original is on another one.
+        shutil.copyfile(original, copy)
+    sync(copy)
