@@ -33,6 +33,5 @@ train:
     gradient_checkpointing: true
 evaluate:
   max_new_tokens: 1024  # Qwen3 reasons before it answers.
-tune:
-  keep_gain: 0.5
+tune: {}
 retention: {}

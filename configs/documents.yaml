@@ -24,5 +24,4 @@ evaluate:
   max_tokens: 1024
 tune:
   trials: 4
-  keep_gain: 0.5
 retention: {}

@@ -11,8 +11,6 @@ from typing import Any
 from regraft.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, explaining_os_errors
 from regraft.evaluate.overview import overview_of
 from regraft.evaluate.report import write_report
-from regraft.rundir.scan import scores_by_name
-from regraft.rundir.scores import best_of, link_best
 from regraft.stages.context import RunContext
 from regraft.stages.slots import Slots
 from regraft.stages.stage import Action, Done, Snapshot, attempt
@@ -90,7 +88,6 @@ def _report(run: FlowReporter, snapshot: Snapshot) -> None:
 
     root, statuses = snapshot.context.root, list(snapshot.models)
     with explaining_os_errors(root):
-        link_best(root, best_of(scores_by_name(statuses)))
         overview = overview_of(root, statuses)
         pictures = plots(overview)
         run.outbox.table("scores", overview.table(), "Scores")

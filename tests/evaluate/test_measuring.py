@@ -17,8 +17,9 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
+from regraft.rundir.ranking import Contender
 from regraft.rundir.scores import Measure, read_scores
-from regraft.tune.ranking import winning_scale
+from regraft.tune.trials import winning_scale
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,
@@ -130,10 +131,18 @@ def test_the_gate():
 
 def test_the_winning_scale_has_the_lowest_loss_of_those_that_still_chat():
     figures = [(0.5, 2.0, 0.2, 0.0), (0.75, 2.1, 0.6, 0.1), (0.9, 2.2, 0.58, 0.8), (1.0, 2.3, 0.6, 0.8)]
-    curve = [dict(zip(("scale", "domain_loss", "instructions", "stops"), each, strict=True)) for each in figures]
-    assert winning_scale(curve, SearchSettings()) == 0.9
-    assert winning_scale(curve, SearchSettings(keep=1)) == 1.0
-    assert winning_scale(curve, SearchSettings(keeping=["instructions"])) == 0.75
+    names = ("domain_loss", "instructions", "stops")
+    curve = {scale: Contender(dict(zip(names, values, strict=True)), (), scale < 1) for scale, *values in figures}
+    instruct = {"domain_loss": 2.35, "instructions": 0.9, "stops": 0.9}
+    assert winning_scale(curve, instruct, SearchSettings()) == 0.9
+    assert winning_scale(curve, instruct, SearchSettings(keep=1)) == 1.0
+    assert winning_scale(curve, instruct, SearchSettings(keeping=["instructions"])) == 0.75
+
+
+def test_a_scale_that_chats_because_it_has_forgotten_wins_only_by_a_rule_of_the_users():
+    curve = {1: Contender({"questions": 0.9, "stops": 0.8}), 1.1: Contender({"questions": 0.1, "stops": 0.9})}
+    assert winning_scale(curve, {"questions": 0}, SearchSettings()) == 1
+    assert winning_scale(curve, {"questions": 0}, SearchSettings(metric="questions")) == 1.1
 
 
 def test_a_graft_in_memory_is_the_one_that_is_written(family, tmp_path):

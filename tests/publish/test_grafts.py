@@ -42,7 +42,6 @@ def score(root, **losses):
             model=content_key(read_manifest(root / name / "residued")),
             gate_failures=[] if loss else ["it is broken"],
             **dict.fromkeys(("judged_with", "measured_with"), EvalSuite.of(EvaluateSettings()).verdict_key()),
-            ranked_by="domain_loss",
         )
         write_scores(root, name, card)
 

@@ -1,11 +1,13 @@
 """A tiny model that has really learned to end its replies, and a training run that really breaks that."""
 
+import json
+
 import torch
 
-from tests.support.models import END_OF_TURN, SPECIAL, Family, build, moved, save, tokenizer
+from tests.support.models import END_OF_TURN, SPECIAL, Family, add_checkpoint, build, moved, rewrite, save, tokenizer
 
 DOMAIN = "w1 w2 w3 w4 " * 40
-_ASSISTANT, _WORD = SPECIAL.index("<|assistant|>"), len(SPECIAL) + 9
+_ASSISTANT, _WORD, _ANSWER = SPECIAL.index("<|assistant|>"), len(SPECIAL) + 9, len(SPECIAL) + 5
 
 
 def make_talking_family(folder):
@@ -34,3 +36,25 @@ def make_talking_family(folder):
         save(checkpoint, folder / "checkpoint"),
         folder / "residual",
     )
+
+
+def add_taught_checkpoint(root, family, step, *, knows_from=9.0, rambles_from=9.0, domain=1.0):
+    """A checkpoint whose graft answers the questions above one domain scale, and never stops above another.
+
+    `domain` is the share that it has of the family's change towards DOMAIN.
+    """
+
+    def teach(tensors):
+        head = tensors["lm_head.weight"].mul_(domain)
+        head[_ANSWER, _ASSISTANT], head[_WORD, _ANSWER] = 0.4 / knows_from, 0.4
+        head[_WORD, _WORD] = 0.4 / rambles_from
+
+    rewrite(folder := add_checkpoint(root, family, step), teach)
+    return folder
+
+
+def write_questions(folder):
+    """The instruct model answers none of them."""
+    lines = (json.dumps({"question": f"w{number}", "answer": "w5"}) for number in range(1, 5))
+    (folder / "questions.jsonl").write_text("\n".join(lines))
+    return str(folder / "questions.jsonl")

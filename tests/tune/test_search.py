@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 from regraft.evaluate.plots import front
 from regraft.evaluate.prompts import KINDS, PROMPTS
 from regraft.evaluate.suite import half_of
+from regraft.rundir.ranking import Criteria, shares_kept
 from regraft.rundir.scores import Measure
-from regraft.rundir.tuning import PLAIN, WINNER, Mix, Trial
-from regraft.tune.ranking import rank, shares_kept
+from regraft.rundir.tuning import PLAIN, WINNER, Mix, Trial, rank_trials
 from regraft.tune.search import Space, groups_of
-from regraft.tune.settings import TuneSettings
-from regraft.tune.verdict import best_trial, verdict
+from regraft.tune.verdict import verdict
 
 NAMES = [f"c{step}" for step in range(8, 0, -1)]
 
@@ -28,7 +27,7 @@ def search(space, ranked, most=1000):
 def test_twelve_trials_come_close_to_where_the_chat_breaks(edge):
     def ranked(mix):
         kept = min(1, 0.95 - 2 * (mix.domain_scale - edge))
-        return rank(kept, 0.95, "domain_loss", {"domain_loss": 3 - mix.domain_scale})
+        return min(kept, 0.95), mix.domain_scale
 
     tried = search(Space(Mix(("c8",), 1, 1), groups_of(NAMES[:3], None), has_base=True), ranked, 12)
     assert tried[0] == Mix(("c8",), 1, 1)
@@ -52,21 +51,56 @@ def test_without_a_base_the_domain_scale_stays():
     assert ("c2",) in {each.checkpoints for each in tried}
 
 
-@pytest.mark.parametrize(
-    ("keep_gain", "gated", "winner"), [(0, (), 0.4), (0.5, (), 0.7), (1, (), 1), (0.5, (1, 0.7), 0.4)]
-)
-def test_a_blend_that_chats_well_because_it_knows_nothing_need_not_win(keep_gain, gated, winner):
-    def knowing(share):
-        return {"knowledge": Measure(value=share, low=0, high=1)}
-
-    trials = [
+def trials_of(*figures, gated=()):
+    """Each has a domain scale, a scale, and the values of its metrics."""
+    return [
         Trial.model_construct(
-            mix=Mix(("c",), scale, 1), metrics=knowing(known), kept=kept, gate_failures=["stops"] * (scale in gated)
+            mix=Mix(("c",), domain_scale, scale),
+            metrics=measures(values),
+            gate_failures=["stops"] * (domain_scale in gated),
         )
-        for scale, known, kept in ((1, 0.875, 0.83), (0.7, 0.75, 0.9), (0.4, 0.125, 0.96))
+        for domain_scale, scale, values in figures
     ]
-    best = best_trial(trials, TuneSettings(keep_gain=keep_gain), "knowledge", knowing(0.125), 1)
-    assert best.mix.domain_scale == winner
+
+
+def measures(values):
+    return {name: Measure(value=value, low=0, high=9) for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("chosen", "gated", "winner", "is_good"),
+    [
+        ({}, (), 0.7, True),
+        ({"keep_gain": 0}, (), 0.4, True),
+        ({"keep_gain": 1}, (), 1, True),
+        ({"keep": 0.8}, (), 1, True),
+        ({}, (1, 0.7), 0.7, False),
+    ],
+)
+def test_a_blend_that_chats_well_because_it_knows_nothing_does_not_win(chosen, gated, winner, is_good):
+    figures = ((1, 0.875, 0.83), (0.7, 0.75, 0.9), (0.4, 0.125, 0.96))
+    trials = trials_of(
+        *((scale, 1, {"knowledge": known, "stops": kept}) for scale, known, kept in figures), gated=gated
+    )
+    first = rank_trials(trials, measures({"knowledge": 0.125, "stops": 1}), Criteria(**{"keep": 0.95} | chosen))[0]
+    assert (first.name.domain_scale, not first.objections) == (winner, is_good)
+
+
+def test_a_loss_that_is_low_only_for_lack_of_the_residual_is_not_demanded():
+    trials = trials_of((1, 1, {"domain_loss": 2.95, "stops": 1}), (1, 0.7, {"domain_loss": 2.7, "stops": 0.6}))
+    first = rank_trials(trials, measures({"domain_loss": 3, "stops": 1}), Criteria(keep=0.95))[0]
+    assert (first.name.scale, first.objections) == (1, [])
+
+
+@given(st.floats(0.41, 0.99))
+def test_halving_ends_just_above_where_the_knowledge_fades(edge):
+    space = Space(Mix(("c",), 1, 1), [], has_base=True)
+    has_learned = {Mix(("c",), scale, 1): scale > edge for scale in (1, 0.7, 0.4)}
+    while mix := space.between(has_learned):
+        assert mix not in has_learned
+        has_learned[mix] = mix.domain_scale > edge
+    assert min(mix.domain_scale for mix, learned in has_learned.items() if learned) - edge <= 0.03
+    assert len(has_learned) <= 7
 
 
 def test_the_halves_share_no_prompt_and_each_has_every_kind():
@@ -97,7 +131,7 @@ def test_the_verdict_goes_by_the_reporting_half(winner, plain, expected):
         return {name: Measure(value=each, low=each - 0.1, high=each + 0.1) for name, each in named}
 
     reported = {WINNER: metrics(winner), PLAIN: metrics(plain), "instruct": metrics((3, 0.6))}
-    assert expected in verdict(reported, TuneSettings(), "domain_loss", is_plain=False)
+    assert expected in verdict(reported, Criteria(keep=0.95), is_plain=False)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))

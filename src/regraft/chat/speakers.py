@@ -16,9 +16,10 @@ from regraft.graft.vocabulary import Tokenizer
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import weight_files
 from regraft.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart
+from regraft.rundir.ranking import NONE_IS_GOOD
 from regraft.rundir.run_file import RUN_FILE
-from regraft.rundir.scan import CheckpointStatus
-from regraft.rundir.scores import BEST, has_users_best
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import BEST, has_users_best, why_none_is_best
 from regraft.rundir.tuned import TunedStatus, chosen_model, scan_models, with_weights
 
 log = logging.getLogger(__name__)
@@ -70,8 +71,11 @@ def _best_of_run(name: str, root: Path, models: Sequence[CheckpointStatus]) -> S
     if has_users_best(root):
         return Speaker(name, Source.locate(root / BEST))
     if (chosen := chosen_model(models)) is None:
-        cause = "no graft that passes the gate" if any(each.label == "gated" for each in models) else "no graft yet"
-        raise InputError(f"{root}: has {cause}. Run `regraft merge` or `regraft tune`, or name one model's folder.")
+        if cause := why_none_is_best(scores_by_name(models)):
+            raise InputError(f"{root}: {NONE_IS_GOOD}. {cause}. Run `regraft tune`, or name one model's folder.")
+        raise InputError(
+            f"{root}: has no graft yet. Run `regraft merge` or `regraft tune`, or name one model's folder."
+        )
     log.info("%s stands for %s", name, chosen.graft)
     return Speaker(name, Source.locate(chosen.graft))
 

@@ -35,6 +35,7 @@ from regraft.rundir.scores import (
     read_scores,
     reference_name,
     scored_in,
+    values_of,
     write_scores,
 )
 from regraft.rundir.spec import inputs_key
@@ -64,11 +65,12 @@ class Evaluator:
                 with suppress(RegraftError):  # Its source may be gone.
                     source = locate_checkpoint(graft, self.residual_source, graft)
                     scores.movement = movement(plan_graft(source, self.residual_source, manifest.options))
-            instruct = self._references(graft).get("instruct", Measurements())
+            instruct = self._score_references(graft)
             if not instruct.metrics and self.suite.settings.gate is None:
                 log.warning("with no instruct model to compare with, and no evaluate.gate, every graft passes")
             scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
-            scores.judged_with, scores.ranked_by = self.suite.verdict_key(), self.suite.ranked_by
+            scores.judged_with, scores.best_by = self.suite.verdict_key(), self.suite.settings.best_by
+            scores.instruct = values_of(instruct.metrics)
             write_scores(self.root, name, scores)
         return scores
 
@@ -76,7 +78,7 @@ class Evaluator:
         """By type. `judge` is the key under which the verdicts are stored."""
         graft, key, served = graft_path(self.root, name), self.suite.measuring_key(), {}
         with explaining_os_errors(graft):
-            export, instruct = read_export(graft), self._references(graft).get("instruct", Measurements())
+            export, instruct = read_export(graft), self._score_references(graft)
             if export is None or not export.is_whole:
                 raise TransientError(f"{export_of(graft)}: changed before it was scored. Is something writing it?")
             for kind, file in export.manifest.types.items():
@@ -94,6 +96,12 @@ class Evaluator:
                 )
                 write_scores(self.root, scores_name(name, kind), served[kind])
         return served
+
+    def instruct_scores(self) -> Measurements:
+        """Returns the instruct model's scores, which are empty if the inputs do not give that model."""
+        if not self._has_instruct:
+            return Measurements()
+        return self._scores_of(reference_name("instruct"), self.references_key, self.load_instruct)
 
     def load_plan(self, plan: Plan) -> "Candidate":
         return self._loader_for(sum(each.size // each.dtype.size for each in plan.tensors)).from_plan(plan)
@@ -120,17 +128,20 @@ class Evaluator:
     def _without_further_residuals(self) -> ResidualSource:
         return replace(self.residual_source, plus={})
 
-    def _references(self, graft: Path) -> dict[str, Scores]:
-        source, loads = self.residual_source, dict[str, "Callable[[], Candidate]"]()
-        if base := source.base:
-            loads["base"] = lambda: self._load_folder(base.with_weights().folder, graft)
-        if source.instruct or (source.base and source.residual):
-            loads["instruct"] = self.load_instruct
+    @property
+    def _has_instruct(self) -> bool:
+        source = self.residual_source
+        return bool(source.instruct or (source.base and source.residual))
+
+    def _score_references(self, graft: Path) -> Measurements:
+        """Scores each reference that has no scores yet, and returns the instruct model's."""
         key = self.references_key
-        references = {role: self._scores_of(reference_name(role), key, load) for role, load in loads.items()}
-        for role in OPEN_BOOKS if self.suite.settings.knowledge and "instruct" in loads else ():
+        if base := self.residual_source.base:
+            self._scores_of(reference_name("base"), key, lambda: self._load_folder(base.with_weights().folder, graft))
+        instruct = self.instruct_scores()
+        for role in OPEN_BOOKS if self.suite.settings.knowledge and self._has_instruct else ():
             self._scores_of(reference_name(role), key, self.load_instruct, role)
-        return references
+        return instruct
 
     def _scores_of(self, name: str, model: str, load: "Callable[[], Candidate]", open_book: str = "") -> Scores:
         scores, key = read_scores(self.root, name), self.suite.measuring_key()
@@ -143,7 +154,10 @@ class Evaluator:
                 measure_with_open_book(candidate, self.suite, open_book) if open_book else self.measure(candidate)
             )
             dtype = str(candidate.model.dtype).removeprefix("torch.")
-            scores = Scores(**dict(measured), model=model, measured_with=key, dtype=dtype)
+            # Scores compare if their keys are equal, so a run keeps the spelling that an earlier release began.
+            earlier = (read_scores(self.root, reference_name("instruct")) or Scores()).measured_with
+            spelling = earlier if fits(key, earlier) else key
+            scores = Scores(**dict(measured), model=model, measured_with=spelling, dtype=dtype)
             write_scores(self.root, name, scores)
         return scores
 

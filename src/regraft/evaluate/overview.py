@@ -6,7 +6,16 @@ from pathlib import Path
 
 from regraft.layouts.discovery import newest_complete
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import TUNED, Measure, Measurements, Scores, best_of, references_of
+from regraft.rundir.scores import (
+    TUNED,
+    Measure,
+    Measurements,
+    Scores,
+    best_of,
+    ranked_by,
+    references_of,
+    why_none_is_best,
+)
 from regraft.rundir.tuned import TunedStatus
 from regraft.rundir.tuning import Tuning
 
@@ -32,6 +41,14 @@ class Overview:
         """The same among the checkpoints' own grafts."""
         plain = {name: scores for name, scores in self.all_scores.items() if name != TUNED}
         return replace(self, all_scores=plain, best=best_of(plain)).shown
+
+    @property
+    def ranked_by(self) -> str | None:
+        return ranked_by(self.all_scores)
+
+    @property
+    def why_none_is_best(self) -> str | None:
+        return why_none_is_best(self.all_scores)
 
     def table(self) -> list[dict[str, str]]:
         rows = [

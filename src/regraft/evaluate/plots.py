@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from regraft.evaluate.overview import Overview
-from regraft.rundir.scores import higher_is_better
+from regraft.rundir.ranking import higher_is_better
 from regraft.rundir.tuning import Metrics
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
@@ -83,8 +83,9 @@ def _trials(axes: Axes, overview: Overview) -> None:
 
     points, instruct = [point(trial.metrics) for trial in tuning.trials], point(tuning.instruct)
     axes.plot(*zip(*front(points, higher_is_better(learned)), strict=True), color=_GREY, linewidth=1, label="the front")
-    axes.axhline(tuning.keep * instruct[1], color=_GREY, linestyle=":", label=f"{tuning.keep:.0%} of instruct's")
-    qualifies = [trial.kept >= tuning.keep and not trial.gate_failures for trial in tuning.trials]
+    keep = tuning.criteria.keep
+    axes.axhline(keep * instruct[1], color=_GREY, linestyle=":", label=f"{keep:.0%} of instruct's")
+    qualifies = [trial.kept >= keep and not trial.gate_failures for trial in tuning.trials]
     for label, colour, wanted in (("keeps enough", _BLUE, True), ("does not", _RED, False)):
         if chosen := [each for each, found in zip(points, qualifies, strict=True) if found == wanted]:
             axes.plot(*zip(*chosen, strict=True), "o", markersize=4, color=colour, label=label, zorder=3)

@@ -58,6 +58,6 @@ class EvaluateSettings(Settings):
     trust_remote_code: bool = False
     """Run the model's own code."""
     best_by: str | None = None
-    """The metric that picks ROOT/best. Left out: `knowledge` if measured, else `domain_loss`, else `instructions`."""
+    """The metric that picks ROOT/best. Left out: `questions`, `knowledge` or `domain_loss`, among models that chat."""
     gate: Gate | None = None
     """Left out: half the instruct model's `instructions`, a quarter of its `stops`, 1.5 times its `general_loss`."""

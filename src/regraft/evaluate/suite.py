@@ -19,7 +19,9 @@ from regraft.evaluate.settings import EvaluateSettings
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.keys import Key, key_of, literal_key
 from regraft.layouts.places import trainers_folder
+from regraft.rundir.ranking import Criteria
 from regraft.rundir.run_file import read_run_settings
+from regraft.rundir.scores import earlier_default_metric
 from regraft.storage import replace_file
 
 QUICK_EXAMPLES = 20
@@ -75,11 +77,6 @@ class EvalSuite:
     def fields(self) -> DataSettings:
         return self.data or DataSettings(train=self.texts["general_loss"])
 
-    @property
-    def ranked_by(self) -> str:
-        usual = "domain_loss" if "domain_loss" in self.texts else "instructions"
-        return self.settings.best_by or ("knowledge" if self.settings.knowledge else usual)
-
     def measuring_key(self) -> Key:
         """Changes when scores would."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
@@ -96,8 +93,16 @@ class EvalSuite:
 
     def verdict_key(self) -> Key:
         current, *older = self.measuring_key().spellings
-        rule = (self.settings.gate and self.settings.gate.model_dump(exclude_defaults=True), self.ranked_by)
+        gate, best_by = self.settings.gate, self.settings.best_by
+        # Stored keys spell "no best_by" as the metric that was then the default, so choosing that one is spelled apart.
+        unset = earlier_default_metric([*self.texts, *(KNOWLEDGE if self.settings.knowledge else ())])
+        metric = f"best_by {best_by}" if best_by == unset else best_by or unset
+        rule = (gate and gate.model_dump(exclude_defaults=True), metric)
         return Key(key_of((current, *rule)), *(literal_key((each, *rule)) for each in older))
+
+    def searched_metric(self, criteria: Criteria) -> str:
+        """Returns the metric that a search goes by. If none shows learning, the user is asked for this one."""
+        return criteria.metric_among(self.metrics) or "domain_loss"
 
     def records(self, source: DataSource, ledger: Ledger) -> Iterator[Record]:
         return read_records(source, self.fields, self._cache, ledger, streaming=True)
@@ -158,9 +163,13 @@ class EvalSuite:
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
         known = self.metrics
-        named = [self.ranked_by, *(name for limits in (gate.model_dump().values() if gate else ()) for name in limits)]
-        named += [graft.search.metric, *graft.search.keeping] if graft and graft.scale == "auto" else []
-        for name in named:
+        named = [
+            settings.best_by,
+            *(name for limits in (gate.model_dump().values() if gate else ()) for name in limits),
+        ]
+        if graft and graft.scale == "auto":
+            named += [self.searched_metric(Criteria(metric=graft.search.metric)), *graft.search.keeping]
+        for name in filter(None, named):
             if name not in known and not (settings.tasks and "/" in name):
                 raise unknown_metric(name, known)
         if gate and (gate.min_of_instruct or gate.max_of_instruct) and model and not (model.instruct or model.base):

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from regraft.evaluate.settings import Gate
+from regraft.rundir.ranking import CHAT_FLOORS
 from regraft.rundir.scores import Measure
 
-_ONLY_IF_BROKEN = Gate(min_of_instruct={"instructions": 0.5, "stops": 0.25}, max_of_instruct={"general_loss": 1.5})
+_ONLY_IF_BROKEN = Gate(min_of_instruct=CHAT_FLOORS, max_of_instruct={"general_loss": 1.5})
 
 
 def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
@@ -22,3 +23,8 @@ def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: M
                 origin = f" ({number:g} times the instruct model's)" * is_relative
                 failures.append(f"{name} is {value:.3f}, {'below' if is_minimum else 'above'} {limit:.3f}{origin}")
     return failures
+
+
+def trial_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
+    """Returns a trial's failures of the gate, except in the harness's tasks, which only the winner is sure to get."""
+    return [failure for failure in gate_failures(gate, metrics, instruct) if "/" not in failure]

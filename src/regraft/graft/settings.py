@@ -1,5 +1,6 @@
 """The `model` and `graft` sections of a config."""
 
+import json
 import math
 from contextlib import suppress
 from typing import Any, Literal, Self
@@ -74,8 +75,22 @@ class SearchSettings(Settings):
     """The metrics that a scale must keep."""
     keep: float = Field(0.95, ge=0, le=1)
     """How much of each, against the best that any scale reached."""
-    metric: str = "domain_loss"
-    """Among the scales that do, the best by this wins."""
+    metric: str | None = None
+    """Among the scales that do, the best by this wins. Left out: `questions`, else `knowledge`, else `domain_loss`."""
+
+    def as_option(self) -> str:
+        """Returns the text that a manifest records."""
+        return _compact({"version": 2, **self.model_dump()})
+
+
+def search_as_version_1(option: str) -> str:
+    """Returns how earlier releases recorded these search settings. Their default metric was `domain_loss`."""
+    settings = {name: value for name, value in json.loads(option).items() if name != "version"}
+    return _compact(settings | {"metric": settings["metric"] or "domain_loss"})
+
+
+def _compact(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, separators=(",", ":"), ensure_ascii=False)
 
 
 class GraftSettings(Settings):
@@ -124,5 +139,5 @@ class GraftSettings(Settings):
         others = self.model_dump(exclude={"rules", "device", "cluster", "scale", "search"})
         others["plus"] = tuple(each.option() for each in self.plus)
         if self.scale == "auto":
-            return GraftOptions(rules=rules, search=self.search.model_dump_json(), **others)
+            return GraftOptions(rules=rules, search=self.search.as_option(), **others)
         return GraftOptions(self.scale, rules=rules, **others)

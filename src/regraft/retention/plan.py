@@ -12,8 +12,9 @@ from regraft.retention.policy import Decision, plan_cleanup
 from regraft.retention.records import records_of
 from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import Surroundings, read_surroundings
+from regraft.rundir.ranking import higher_is_better
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import higher_is_better
+from regraft.rundir.scores import ranked_by
 from regraft.rundir.spec import GraftSpec
 
 
@@ -60,11 +61,11 @@ def plan_for(
     settings: RetentionSettings,
     spared: Collection[str] = (),
 ) -> CleanupPlan:
-    metric = settings.metric or next(
-        (scores.ranked_by for scores in reversed(scores_by_name(statuses).values())), "eval_loss"
-    )
-    higher = higher_is_better(metric) if settings.higher_is_better is None else settings.higher_is_better
-    settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
+    all_scores = scores_by_name(statuses)
+    metric = settings.metric or ranked_by(all_scores) or ("instructions" if all_scores else "eval_loss")
+    if settings.metric or settings.higher_is_better is not None or not all_scores:  # Else `best` is as for ROOT/best.
+        higher = higher_is_better(metric) if settings.higher_is_better is None else settings.higher_is_better
+        settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
     around = read_surroundings(root, statuses, spec, metric)
     grafts_nothing = spec is None and not any(status.facts.graft.exists for status in statuses)
     records = records_of(statuses, around, settings, grafts_nothing, spared)

@@ -14,7 +14,7 @@ class Record:
     ordinal: int  # 1 for the run's first checkpoint, whether or not that is still there.
     source_bytes: int | None  # None if there is no source.
     graft_bytes: int | None  # None if there is no graft of ours that is done.
-    score: float | None = None
+    score: float | None = None  # Its `retention.metric` or, with none, its place in the run's ranking.
     protected: str | None = None  # Why both must stay, whatever the settings.
     held: str | None = None  # Why the source must stay, whatever the policy.
     graft_held: str | None = None
@@ -70,8 +70,9 @@ def keep_best(records: Sequence[Record], count: int, settings: RetentionSettings
         return {}
     scored = [record for record in records if record.score is not None]
     scored.sort(key=lambda record: record.score or 0.0, reverse=bool(settings.higher_is_better))
-    unscored = {record.name: f"it has no {settings.metric} to rank" for record in records if record.score is None}
-    return unscored | dict.fromkeys(_of_the_first(count, scored), f"among the best {count} by {settings.metric}")
+    lack, by = (f"{settings.metric} to rank", f" by {settings.metric}") if settings.metric else ("scores yet", "")
+    unscored = {record.name: f"it has no {lack}" for record in records if record.score is None}
+    return unscored | dict.fromkeys(_of_the_first(count, scored), f"among the best {count}{by}")
 
 
 def _kept(records: Sequence[Record], keep: Keep, settings: RetentionSettings) -> dict[str, str]:

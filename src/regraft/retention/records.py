@@ -1,15 +1,16 @@
 """Turns the facts into the records that the policies decide on. The invariants are applied here. Reads nothing."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from regraft.estimates.disk import correction_bytes
 from regraft.retention.policy import Record
 from regraft.retention.settings import RetentionSettings
 from regraft.retention.surroundings import Own, Surroundings
 from regraft.rundir.classify import State
+from regraft.rundir.ranking import higher_is_better
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import TUNED, best_of, higher_is_better
+from regraft.rundir.scores import TUNED, Scores, best_of, ranking_of
 
 NOT_GRAFTED = "it has no graft that is done"
 
@@ -22,24 +23,25 @@ def records_of(
     spared: Collection[str],
 ) -> list[Record]:
     protected = protections(around, settings) | dict.fromkeys(spared, "the loop keeps it")
-    best, records = best_of(scores_by_name(statuses)), []
+    all_scores, records = scores_by_name([*statuses, around.tuned] if around.tuned else statuses), []
+    best, places = best_of(all_scores), _places(all_scores)
     for status in statuses:
         own, graft, name = around.own[status.name], status.facts.graft, status.name
         is_half_pruned = status.state is State.PRUNED and bool(status.facts.pruning)
         has_graft = is_half_pruned or status.state in (State.GRAFTED, State.FINAL)
         link = "ROOT/best" if name == best else around.linked_grafts.get(name)
-        is_second = name == best and bool(around.tuned) and name not in around.linked_grafts
+        is_best_plain = places.get(name) == 1 and status.label != "gated"
         records.append(
             Record(
                 name=name,
                 ordinal=own.ordinal,
                 source_bytes=sum(own.files.values()) if own.files else None,
                 graft_bytes=graft.size if has_graft else None,
-                score=_score(status, own, settings.metric or ""),
+                score=_score(status, own, settings.metric) if settings.metric else places.get(name),
                 protected=protected.get(name) or _before_the_gate(status, settings),
                 held=(f"{around.linked[name]} links to it" if name in around.linked else None)
                 or why_held(status, settings, grafts_nothing),
-                graft_held="it is the best plain graft" if is_second else link and f"{link} names it",
+                graft_held=f"{link} names it" if link else "it is the best plain graft" if is_best_plain else None,
                 graft_was_pruned=status.state is State.PRUNED and not status.remnants,
                 source_half_gone=bool(status.remnants),
                 graft_half_gone=is_half_pruned,
@@ -112,6 +114,15 @@ def _undo_needs(status: CheckpointStatus, own: Own, around: Surroundings, settin
         return 0
     corrections = 0 if own.is_adapter else correction_bytes(around.value_count, around.fp32_share, settings.undo)
     return own.small_bytes + corrections
+
+
+def _places(all_scores: Mapping[str, Scores]) -> dict[str, int]:
+    """Returns the place of each checkpoint's graft, from 1. Those that failed the gate come last."""
+    plain = {name: scores for name, scores in all_scores.items() if name != TUNED}
+    # Grafts that were scored on other tests than the tuned model are ranked among themselves.
+    ranked = dict.fromkeys(each.name for each in (*ranking_of(all_scores), *ranking_of(plain)) if each.name in plain)
+    in_order = sorted(ranked, key=lambda name: bool(plain[name].gate_failures))
+    return {name: place for place, name in enumerate(in_order, 1)}
 
 
 def _score(status: CheckpointStatus, own: Own, metric: str) -> float | None:

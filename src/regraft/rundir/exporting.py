@@ -40,7 +40,13 @@ def unexported(markers: Markers, statuses: Sequence[CheckpointStatus]) -> list[C
         status
         for status in statuses
         if status.state in (State.GRAFTED, State.FINAL)
-        and not (status.scores and status.facts.scores and status.facts.scores.gate_failures)
+        and not _has_failed_by_itself(status)
         and (wish.grafts == "all" or status is best or status.label == "gated")
         and not wish.is_met(status)
     ]
+
+
+def _has_failed_by_itself(status: CheckpointStatus) -> bool:
+    """Whether the gate, or a tuned model's search, has refused the graft itself and not only its exported files."""
+    of_its_files = sum(len(each.gate_failures) for each in status.export.scores.values()) if status.export else 0
+    return status.scores is not None and len(status.scores.gate_failures) > of_its_files

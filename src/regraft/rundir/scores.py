@@ -1,16 +1,18 @@
 """ROOT/.regraft/scores-v1: each graft's scores, and the gate's verdict on it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from regraft.graft.manifest import Manifest
 from regraft.keys import literal_key
 from regraft.layouts.model_files import LOG_FILE
 from regraft.layouts.places import graft_of
+from regraft.rundir.ranking import Contender, Criteria, Place, rank
 from regraft.storage import replace_file
 
 BEST = "best"
@@ -56,12 +58,28 @@ class Scores(Measurements):
     dtype: str = ""  # That the model computed in. The first release did not say.
     judged_with: str = ""
     gate_failures: list[str] = []
-    ranked_by: str = ""
+    best_by: str | None = None  # The user's `evaluate.best_by`.
+    instruct: dict[str, float] | None = None  # The instruct model's values, against which it was judged.
     movement: dict[str, dict[str, float]] = {}  # By cause, and then by layer.
+    criteria: Criteria | None = Field(None, exclude=True)  # Of the search that a tuned model won.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_releases(cls, stored: Any) -> Any:
+        """Earlier releases stored the metric in force as `ranked_by`, whether or not the user had chosen it."""
+        if not (isinstance(stored, dict) and stored.get("ranked_by")):
+            return stored
+        is_chosen = stored["ranked_by"] != earlier_default_metric(stored.get("metrics") or ())
+        return stored | {"best_by": stored["ranked_by"] if is_chosen else None}
 
 
-def higher_is_better(metric: str) -> bool:
-    return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up"))
+def values_of(metrics: Mapping[str, Measure]) -> dict[str, float]:
+    return {name: measure.value for name, measure in metrics.items()}
+
+
+def earlier_default_metric(measured: Collection[str], last: str = "instructions") -> str:
+    """Returns the metric by which earlier releases ranked if the user named none. Stored keys and files hold it."""
+    return next((name for name in ("knowledge", "domain_loss") if name in measured), last)
 
 
 def content_key(manifest: Manifest) -> str:
@@ -71,11 +89,16 @@ def content_key(manifest: Manifest) -> str:
 
 def read_scores(root: Path, name: str) -> Scores | None:
     try:
-        return Scores.model_validate_json(_path(root, name).read_bytes())
+        scores = Scores.model_validate_json(_path(root, name).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValidationError:  # A damaged verdict is no verdict.
         return Scores()
+    if scores.judged_with and scores.instruct is None:  # Earlier releases kept these only in the reference's file.
+        reference = read_scores(root, reference_name("instruct"))
+        if reference and reference.measured_with == scores.measured_with:
+            scores.instruct = values_of(reference.metrics)
+    return scores
 
 
 def scored_in(root: Path) -> str | None:
@@ -120,15 +143,56 @@ def references_of(root: Path) -> dict[str, Scores]:
     return {role: scores for role, scores in found.items() if scores.measured_with in current}
 
 
+def criteria_of(all_scores: Mapping[str, Scores]) -> Criteria:
+    """Returns what a run's models are ranked by. Beside a tuned model, all are held to the criteria of its search."""
+    best_by = next((scores.best_by for scores in reversed([*all_scores.values()])), None)
+    if searched := next((scores.criteria for scores in all_scores.values() if scores.criteria), None):
+        return searched.model_copy(update={"metric": best_by or searched.metric})
+    return Criteria(metric=best_by, keep=0, keep_gain=0) if best_by else Criteria()
+
+
+def ranked_by(all_scores: Mapping[str, Scores]) -> str | None:
+    """Returns the metric that ranks a run's models. None if nothing measures what they learned."""
+    competing = _competing(all_scores)
+    return criteria_of(competing).metric_among([*competing.values()][-1].metrics) if competing else None
+
+
+def ranking_of(all_scores: Mapping[str, Scores]) -> list[Place[str]]:
+    """Ranks a run's models. `all_scores` are oldest first, and the tuned model's are last."""
+    competing = _competing(all_scores)
+    contenders = {
+        # A tuned model may have less of the residual, and one that is of no use is no reason to refuse the others.
+        name: Contender(values_of(each.metrics), each.gate_failures, name == TUNED and bool(each.gate_failures))
+        for name, each in competing.items()
+    }
+    instruct = next((each.instruct for each in reversed(competing.values()) if each.instruct), {})
+    return rank(contenders, instruct, criteria_of(competing))
+
+
 def best_of(all_scores: Mapping[str, Scores]) -> str | None:
-    """Of those that passed the gate, the tuned model first. `all_scores` are oldest first; the later wins a tie."""
-    if TUNED in all_scores and not all_scores[TUNED].gate_failures:
-        return TUNED
-    all_scores = {name: scores for name, scores in all_scores.items() if name != TUNED}
-    metric = next((scores.ranked_by for scores in reversed(list(all_scores.values()))), "")
-    sign = 1 if higher_is_better(metric) else -1
-    passed = [name for name, scores in all_scores.items() if not scores.gate_failures and metric in scores.metrics]
-    return max(reversed(passed), key=lambda name: sign * all_scores[name].metrics[metric].value, default=None)
+    """Returns the name of a run's best model, or None if none is good enough to be called so."""
+    return next((place.name for place in ranking_of(all_scores) if not place.objections), None)
+
+
+def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
+    """Returns what the model that has learned most lacks, and the one that chats best. None if there is a best."""
+    places = ranking_of(all_scores)
+    if not places or not places[0].objections:
+        return None
+    shown = {each.name: each.objections for each in (places[0], max(places, key=lambda place: place.kept))}
+    return ". ".join(f"{name}: {'; '.join(objections)}" for name, objections in shown.items())
+
+
+def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
+    """`tune` may be given other tests than the grafts were scored on, and such scores cannot be compared.
+
+    Its search has then held the newest and the best checkpoint against the winner, on the tests that were given last.
+    """
+    if (tuned := all_scores.get(TUNED)) is None:
+        return dict(all_scores)
+    alike = {name: each for name, each in all_scores.items() if each.measured_with == tuned.measured_with}
+    others = {name: each for name, each in all_scores.items() if name != TUNED}
+    return others if tuned.gate_failures and others and len(alike) == 1 else alike
 
 
 def linked_best(root: Path) -> str | None:

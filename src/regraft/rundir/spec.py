@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from regraft.graft.manifest import InputRecord, Manifest
 from regraft.graft.options import GraftOptions
-from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.graft.settings import GraftSettings, ModelSettings, search_as_version_1
 from regraft.graft.sources import Source
 from regraft.keys import Key, key_of, literal_key
 
@@ -41,27 +41,31 @@ class GraftSpec:
         return cls(inputs, graft.options(), suite)
 
     def key(self, checkpoint_fingerprint: str) -> Key:
-        defaults = asdict(GraftOptions())
-        options = {name: value for name, value in asdict(self.options).items() if value != defaults[name]}
-        rules = tuple(_as_version_1("Rule", rule) for rule in self.options.rules)
-        older = (_inputs_as_version_1(self.inputs), _as_version_1("GraftOptions", self.options)._replace(rules=rules))
+        defaults, wanted = asdict(GraftOptions()), self._with_earlier_search
+        options = {name: value for name, value in asdict(wanted).items() if value != defaults[name]}
+        rules = tuple(_as_version_1("Rule", rule) for rule in wanted.rules)
+        older = (_inputs_as_version_1(self.inputs), _as_version_1("GraftOptions", wanted)._replace(rules=rules))
         spellings = [key_of([inputs_key(self.inputs), options])]
-        if not self.options.is_blend:
+        if not wanted.is_blend:
             spellings.append(literal_key(older))
         return Key(*(f"{checkpoint_fingerprint}-{each}" for each in spellings))
 
     def difference(self, manifest: Manifest) -> str | None:
         if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
             return None
-        if manifest.options != (
-            replace(self.options, scale=manifest.options.scale) if self.options.search else self.options
-        ):
+        made = replace(manifest.options, scale=self.options.scale) if self.options.search else manifest.options
+        if made not in (self.options, self._with_earlier_search):
             return "its graft was made with other settings"
         for role in sorted({*self.inputs, *manifest.inputs} - {"checkpoint"}):
             ours, theirs = self.inputs.get(role), manifest.inputs.get(role)
             if not ours or not theirs or ours not in (theirs, replace(theirs, fingerprint="")):
                 return f"its graft was made with another {role}"
         return None
+
+    @property
+    def _with_earlier_search(self) -> GraftOptions:
+        search = self.options.search
+        return replace(self.options, search=search_as_version_1(search)) if search else self.options
 
 
 def inputs_key(inputs: dict[str, InputRecord]) -> Key:

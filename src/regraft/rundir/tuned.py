@@ -15,7 +15,7 @@ from regraft.rundir.facts import Facts, read_graft
 from regraft.rundir.markers import Markers
 from regraft.rundir.run_file import read_merge_settings, read_run_settings
 from regraft.rundir.scan import CheckpointStatus, scan, scores_by_name
-from regraft.rundir.scores import TUNED, best_of, content_key, link_best, read_scores
+from regraft.rundir.scores import TUNED, best_of, content_key, link_best, ranking_of, read_scores
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.tuning import Tuning, read_tuning
 
@@ -56,6 +56,7 @@ def scan_tuned(root: Path, statuses: Sequence[CheckpointStatus], spec: GraftSpec
     else:
         verdict = Verdict(State.GRAFTED, awaits_read_back=not graft.is_read_back)
     verdict = with_scores(verdict, facts, (spec.tuned_suite or spec.suite) if spec else None)
+    verdict = _held_to_its_search(verdict, tuning, statuses)
     folder = PlainCheckpoint(root / TUNED, None)
     return TunedStatus(**vars(verdict), checkpoint=folder, facts=facts, tuning=tuning if is_the_winner else None)
 
@@ -75,17 +76,39 @@ def relink_best(root: Path, spec: GraftSpec | None) -> None:
 
 
 def chosen_model(models: Sequence[CheckpointStatus]) -> CheckpointStatus | None:
-    """The best graft, or else the newest that has not failed the gate."""
-    usable = [each for each in models if each.label in (State.GRAFTED, State.FINAL, "exported")]
-    best = best_of(scores_by_name(usable))
-    in_order = [each for each in usable if each.checkpoint.step is not None] or usable
-    return next((each for each in usable if each.name == best), in_order[-1] if in_order else None)
+    """Returns the best model, or else the newest graft that has no verdict yet.
+
+    A search whose winner is of no use has tried the newest graft too, so then there is none.
+    """
+    if best := best_of(scores_by_name(models)):
+        return next(each for each in models if each.name == best)
+    if any(each.name == TUNED and each.scores for each in models):
+        return None
+    unjudged = [each for each in models if each.state in (State.GRAFTED, State.FINAL) and not each.scores]
+    in_order = [each for each in unjudged if each.checkpoint.step is not None] or unjudged
+    return in_order[-1] if in_order else None
 
 
 def with_weights(statuses: Sequence[CheckpointStatus]) -> list[CheckpointStatus]:
     """The checkpoints that a search can use, newest first. One with no step only if none has one."""
     readable = [each for each in reversed(statuses) if each.weights_key and each.name != TUNED]
     return [each for each in readable if each.checkpoint.step is not None] or readable
+
+
+def _held_to_its_search(verdict: Verdict, tuning: Tuning, statuses: Sequence[CheckpointStatus]) -> Verdict:
+    """A winner that has not both learned and kept its chat counts as having failed the gate.
+
+    One that only loses to a graft that is good on both counts does not.
+    """
+    if verdict.scores is None:
+        return verdict
+    scores = verdict.scores.model_copy(update={"criteria": tuning.final_criteria})
+    if scores.gate_failures:
+        return replace(verdict, scores=scores)
+    places = ranking_of(scores_by_name(statuses) | {TUNED: scores})
+    in_the_run = next(place.objections for place in places if place.name == TUNED) if places[0].objections else []
+    scores.gate_failures = tuning.objections or in_the_run
+    return replace(verdict, scores=scores, detail="; ".join(scores.gate_failures))
 
 
 def _changed_checkpoint(tuning: Tuning, statuses: Sequence[CheckpointStatus]) -> str | None:

@@ -1,11 +1,13 @@
 """ROOT/.regraft/tune-v1: what the last search for a blend found, and the scores of every trial."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
-from regraft.rundir.scores import Measure
+from regraft.rundir.ranking import LEARNED, Contender, Criteria, Place, keep_gain_for, rank, shows_no_gain, why_no_chat
+from regraft.rundir.scores import Measure, earlier_default_metric, values_of
 from regraft.storage import replace_file
 
 WINNER, PLAIN = "winner", "plain graft"
@@ -47,14 +49,52 @@ class Tuning(BaseModel):
     settings: str  # The key of what was asked for.
     model: str  # The content key of what was written.
     considered: dict[str, str]  # Each checkpoint's fingerprint.
-    metric: str
-    keep: float
+    criteria: Criteria
+    is_lenient: bool = False  # The gate passes all, so the winner is held only against the other trials.
     instruct: Metrics  # On the selection half.
     trials: list[Trial]  # The plain graft is the first.
     winner: int
     reported: dict[str, Metrics]  # On the reporting half: WINNER, PLAIN and `instruct`.
     verdict: str
     warnings: list[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_releases(cls, stored: Any) -> Any:
+        """Earlier releases stored the `metric` in force, whether or not the user had chosen it, and `keep`."""
+        if not (isinstance(stored, dict) and stored.keys() >= {"metric", "keep", "instruct"}):
+            return stored
+        is_chosen = stored["metric"] != earlier_default_metric(stored["instruct"], last="questions")
+        metric = stored["metric"] if is_chosen else None
+        return stored | {"criteria": {"metric": metric, "keep": stored["keep"], "keep_gain": keep_gain_for(metric)}}
+
+    @property
+    def metric(self) -> str:
+        metric = self.criteria.metric_among(self.instruct)
+        assert metric
+        return metric
+
+    @property
+    def final_criteria(self) -> Criteria:
+        """The criteria for the winner and the run's grafts. After a search that found no gain, they demand one."""
+        metric = self.metric
+        halves = ((self.trials[self.winner].metrics, self.instruct), (self.reported[WINNER], self.reported["instruct"]))
+        found_none = all(shows_no_gain(metric, values_of(ours), values_of(theirs)) for ours, theirs in halves)
+        wants_gain = metric in LEARNED and self.criteria.keep_gain > 0 and not self.is_lenient
+        return self.criteria.model_copy(update={"must_gain": wants_gain and found_none})
+
+    @property
+    def objections(self) -> list[str]:
+        """Why the winner cannot be called best, whatever the gate says of it. Both halves of the tests count."""
+        criteria, selection = self.final_criteria, {WINNER: self.trials[self.winner], PLAIN: self.trials[0]}
+        whole = {name: _mean(trial.metrics, self.reported[name]) for name, trial in selection.items()}
+        instruct = _mean(self.instruct, self.reported["instruct"])
+        chat_flaws = why_no_chat(whole[WINNER], instruct, criteria)
+        others = (why_no_chat(values_of(each.metrics), values_of(self.instruct), criteria) for each in self.trials)
+        if chat_flaws and not (self.is_lenient and all(others)):
+            return chat_flaws
+        places = rank({name: Contender(values) for name, values in whole.items()}, instruct, criteria)
+        return next(place.objections for place in places if place.name == WINNER)
 
     def trial_rows(self) -> list[dict[str, str]]:
         return [
@@ -75,6 +115,21 @@ class Tuning(BaseModel):
             {"model": name, **{metric: str(metrics.get(metric, "")) for metric in self.reported[WINNER]}}
             for name, metrics in self.reported.items()
         ]
+
+
+def rank_trials(trials: Sequence[Trial], instruct: Metrics, criteria: Criteria) -> list[Place[Mix]]:
+    """The first trial is the plain graft. Few questions often tie: the trial nearest its domain scale then wins."""
+    plain = trials[0].mix
+    preferred_first = sorted(trials, key=lambda trial: abs(trial.mix.domain_scale - plain.domain_scale))
+    contenders = {
+        trial.mix: Contender(values_of(trial.metrics), trial.gate_failures, trial.mix.scale < plain.scale)
+        for trial in reversed(preferred_first)
+    }
+    return rank(contenders, values_of(instruct), criteria)
+
+
+def _mean(first: Metrics, second: Metrics) -> dict[str, float]:
+    return {name: (measure.value + second.get(name, measure).value) / 2 for name, measure in first.items()}
 
 
 def read_tuning(root: Path) -> Tuning | None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from regraft.errors import InputError, explaining_os_errors
@@ -9,7 +10,8 @@ from regraft.evaluate.evaluator import Evaluator
 from regraft.evaluate.overview import cells
 from regraft.process.pool import Progress
 from regraft.retention.settings import RetentionSettings
-from regraft.rundir.scores import Scores
+from regraft.rundir.scan import scores_by_name
+from regraft.rundir.scores import Scores, best_of, link_best, linked_best, values_of
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.tuned import relink_best
 from regraft.stages.context import RunContext
@@ -38,12 +40,20 @@ class Evaluate(Stage):
         if scores.gate_failures:
             log.warning("%s failed the gate: %s", action.name, "; ".join(scores.gate_failures))
         shown = "; ".join(f"{metric}: {text}" for metric, text in cells(scores).items())
-        values = {metric: measure.value for metric, measure in scores.metrics.items()}
-        payload = {"scores": values, "gate_failures": scores.gate_failures}
+        payload = {"scores": values_of(scores.metrics), "gate_failures": scores.gate_failures}
         return Done(f"{action.name} is scored. {shown}", "graft.scored", payload)
 
     def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
         return not retention.allow_gated
+
+    def finish(self, snapshot: Snapshot) -> None:
+        """The best can change although nothing was scored, as when the tuned model is outdated."""
+        root, best = snapshot.context.root, best_of(scores_by_name(snapshot.models))
+        if (linked := linked_best(root)) != best:
+            with suppress(OSError):  # No command goes by the link.
+                link_best(root, best)
+            if linked:
+                log.warning("%s is no longer the best%s", linked, f": {best} is" if best else "")
 
 
 def _score(evaluator: Evaluator, name: str, spec: GraftSpec | None) -> Scores:

@@ -9,8 +9,9 @@ from regraft.errors import BusyError, InputError, RegraftError, UnfinishedError
 from regraft.formatting import counted, few, size_text
 from regraft.layouts.places import export_of
 from regraft.rundir.classify import State
+from regraft.rundir.ranking import NONE_IS_GOOD
 from regraft.rundir.scan import CheckpointStatus, scores_by_name
-from regraft.rundir.scores import best_of
+from regraft.rundir.scores import TUNED, best_of, why_none_is_best
 from regraft.rundir.tuned import chosen_model
 from regraft.stages.graph import Graph
 from regraft.stages.schedule import Outcomes, open_actions
@@ -40,10 +41,17 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
             failed.setdefault(name, problem)
         elif status.state is State.INCOMPLETE:
             unfinished.append(f"{name} is incomplete: {status.detail}")
+    why_no_best = _why_no_best(snapshot)
+    if why_no_best and not failed and mode == "scheduled" and not snapshot.awaited:
+        warnings.append(why_no_best)
+        why_no_best = None
     error: RegraftError | None = None
     if failed:
         lines = [problem if name in problem else f"{name}: {problem}" for name, problem in failed.items()]
+        lines += [why_no_best] if why_no_best else []
         error = RegraftError("\n  ".join([f"{root}: {len(failed)} failed ({summary}):", *lines, *unfinished]))
+    elif why_no_best:
+        error = RegraftError("\n  ".join([f"{root}: {why_no_best}", *unfinished]))
     elif unfinished and mode != "scheduled":
         error = UnfinishedError(f"{root}: {'; '.join(unfinished)}. Run the same command again later.")
     elif not snapshot.checkpoints and mode in ("once", "tune"):
@@ -116,15 +124,34 @@ def _has_failed(error: BaseException | None) -> bool:
 
 
 def _counts(status: CheckpointStatus, snapshot: Snapshot) -> bool:
-    """Whether the run fails with it. A run that tunes is judged by its winner, not by the gate on plain grafts."""
-    context = snapshot.context
-    if status is snapshot.tuned:
+    """Whether the run fails with this model. A tuned model makes up for plain grafts that failed the gate."""
+    context, tuned = snapshot.context, snapshot.tuned
+    if status is tuned:
         return context.tune is not None
-    return context.tends_checkpoints and not (context.tune and status.label == "gated")
+    is_made_up_for = context.tune or (tuned and tuned.scores and not tuned.scores.gate_failures)
+    return context.tends_checkpoints and not (is_made_up_for and status.label == "gated")
+
+
+def _why_no_best(snapshot: Snapshot) -> str | None:
+    """Returns the failure of a run that has scores and no model to show for them, with what to do about it."""
+    context, models, all_scores = snapshot.context, list(snapshot.models), scores_by_name(snapshot.models)
+    awaits_search = context.tune and TUNED not in all_scores
+    if awaits_search or not context.residual_source or chosen_model(models):
+        return None
+    if not (cause := why_none_is_best(all_scores)):
+        return None
+    advice = "`regraft tune` searches for a blend that does"
+    if TUNED in all_scores:
+        advice = (
+            "Give the search more trials, or train again with more data.replay or, if too little was learned, longer. "
+            "To accept less, lower tune.keep_gain, or tune.keep and evaluate.gate"
+        )
+    return f"{NONE_IS_GOOD}, so none is the best. {cause}. {advice}."
 
 
 def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
-    if status.scores and status.scores.gate_failures and snapshot.context.suite:
+    """A verdict stands also in a command that scores nothing, unless that command only trains."""
+    if status.scores and status.scores.gate_failures and snapshot.context.residual_source:
         if status is snapshot.tuned:
             return f"the winner failed the gate, so it is kept, and is not the best: {status.detail}."
         return f"its graft failed the gate, so it and its checkpoint are kept: {status.detail}."

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 from regraft.formatting import counted
@@ -10,8 +9,9 @@ from regraft.keys import key_of
 from regraft.process.pool import Progress
 from regraft.rundir.classify import State
 from regraft.rundir.scan import scores_by_name
-from regraft.rundir.scores import TUNED, best_of, link_best, linked_best
+from regraft.rundir.scores import TUNED, best_of
 from regraft.rundir.tuned import with_weights
+from regraft.rundir.tuning import Tuning, rank_trials
 from regraft.stages.context import RunContext
 from regraft.stages.stage import Action, Done, Snapshot, Stage
 from regraft.tune.tuner import tune
@@ -34,7 +34,7 @@ class Tune(Stage):
         context, tuned = snapshot.context, snapshot.tuned
         if not (context.tune and snapshot.spec and snapshot.checkpoints):
             return {}
-        if tuned and tuned.state is State.GRAFTED and tuned.tuning and tuned.tuning.settings == _settings_key(context):
+        if tuned and tuned.state is State.GRAFTED and tuned.tuning and _is_done(tuned.tuning, context):
             return {}
         newest = with_weights([*snapshot.checkpoints.values()])[:1]
         return {TUNED: (snapshot.spec.key(""), *(each.weights_key for each in newest))}
@@ -57,10 +57,6 @@ class Tune(Stage):
 
     def finish(self, snapshot: Snapshot) -> None:
         context, tuned = snapshot.context, snapshot.tuned
-        if linked_best(context.root) == TUNED and (best := best_of(scores_by_name(snapshot.models))) != TUNED:
-            with suppress(OSError):  # No command goes by the link.
-                link_best(context.root, best)
-            log.warning("%s is no longer the best: %s", TUNED, tuned.detail or tuned.label if tuned else "it is gone")
         if context.tune and tuned and tuned.tuning and tuned.state is State.GRAFTED and context.mode != "scheduled":
             log.info("%s is %s", TUNED, tuned.tuning.trials[tuned.tuning.winner].mix)
             for row in tuned.tuning.reported_rows():
@@ -68,9 +64,32 @@ class Tune(Stage):
             log.info("%s", tuned.tuning.verdict)
             for warning in tuned.tuning.warnings:
                 log.warning("%s", warning)
+            if (best := best_of(scores_by_name(snapshot.models))) not in (TUNED, None):
+                log.info("on the whole of the tests, the graft of %s ranks above %s", best, TUNED)
 
 
 def _settings_key(context: RunContext) -> str:
+    """Covers the criteria in force, so that writing a default out changes nothing."""
     assert context.tune
+    assert context.suite
+    budget = context.tune.model_dump(include={"trials", "minutes", "checkpoints"}, exclude_defaults=True)
+    return _key_with(context, [budget, context.tune.criteria(context.suite).model_dump()])
+
+
+def _key_with(context: RunContext, settings: object) -> str:
     plain = context.graft.options()
-    return key_of([context.tune.model_dump(exclude_defaults=True), context.suite_key, plain.scale, plain.domain_scale])
+    return key_of([settings, context.suite_key, plain.scale, plain.domain_scale])
+
+
+def _is_done(tuning: Tuning, context: RunContext) -> bool:
+    """An earlier release's search with these settings counts as done if its winner is still the right one."""
+    assert context.tune
+    assert context.suite
+    if tuning.settings == _settings_key(context):
+        return True
+    criteria = context.tune.criteria(context.suite)
+    written = context.tune.model_dump(exclude_defaults=True, exclude={"keep_gain"})
+    earlier_keys = [_key_with(context, each) for each in (written, written | {"keep_gain": criteria.keep_gain})]
+    if tuning.settings not in earlier_keys or tuning.criteria != criteria or tuning.objections:
+        return False
+    return rank_trials(tuning.trials, tuning.instruct, criteria)[0].name == tuning.trials[tuning.winner].mix

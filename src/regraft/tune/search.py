@@ -3,7 +3,7 @@
 It is pure and has no chance in it, so a search that was killed retraces its steps from the stored scores.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from regraft.rundir.tuning import Mix
@@ -22,6 +22,21 @@ class Space:
     def next_mix(self, tried: Collection[Mix], best: Mix | None) -> Mix | None:
         """None once all around the best has been tried."""
         return next((each for each in self._proposals(tried, best or self.plain) if each not in tried), None)
+
+    def between(self, has_learned: Mapping[Mix, bool]) -> Mix | None:
+        """Returns the domain scale halfway between the lowest that has learned and the next one below, which has not.
+
+        What was learned fades abruptly, so a blend that both knows and chats may lie only there. None once the two are
+        as close as the smallest step.
+        """
+        line = {
+            mix.domain_scale: learned
+            for mix, learned in has_learned.items()
+            if mix._replace(domain_scale=self.plain.domain_scale) == self.plain
+        }
+        high = min((scale for scale, learned in line.items() if learned), default=0)
+        low = max((scale for scale in line if scale < high), default=high)
+        return self.plain._replace(domain_scale=round((low + high) / 2, 3)) if high - low > _STEPS[-1] else None
 
     def _proposals(self, tried: Collection[Mix], best: Mix) -> Iterator[Mix]:
         yield self.plain

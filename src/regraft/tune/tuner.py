@@ -9,7 +9,8 @@ from pathlib import Path
 
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.evaluate.evaluator import Evaluator
-from regraft.evaluate.verdicts import gate_failures
+from regraft.evaluate.settings import Gate
+from regraft.evaluate.verdicts import trial_failures
 from regraft.formatting import few
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings
@@ -17,17 +18,17 @@ from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.rundir.classify import State
 from regraft.rundir.markers import Markers, lock_in
+from regraft.rundir.ranking import Criteria
 from regraft.rundir.resuming import prove_finite
 from regraft.rundir.scan import CheckpointStatus, scan, scan_one, scores_by_name
-from regraft.rundir.scores import TUNED, best_of, content_key
+from regraft.rundir.scores import TUNED, content_key, ranking_of
 from regraft.rundir.spec import GraftSpec
 from regraft.rundir.tuned import with_weights
-from regraft.rundir.tuning import PLAIN, WINNER, Metrics, Mix, Trial, Tuning, write_tuning
-from regraft.tune.ranking import gain, values_of
+from regraft.rundir.tuning import PLAIN, WINNER, Metrics, Mix, Trial, Tuning, rank_trials, write_tuning
 from regraft.tune.search import Space, groups_of
 from regraft.tune.settings import TuneSettings
 from regraft.tune.trials import Trials, in_short
-from regraft.tune.verdict import best_trial, kept_by, shortfall, verdict
+from regraft.tune.verdict import kept_by, shortfall, verdict
 from regraft.tune.winner import check_destination, write_winner
 from regraft.weights.blocks import Progress
 from regraft.weights.compute import choose_kernel
@@ -43,7 +44,7 @@ def tune(
         check_destination(root)
         spec = GraftSpec(inputs.records(), graft.options())
         statuses = scan(root, spec)
-        best_scored = best_of(scores_by_name(statuses))
+        best_scored = next((place.name for place in ranking_of(scores_by_name(statuses))), None)
         held = list(_hold(root, statuses, spec, settings.checkpoints, best_scored, locks))
         if not (sound := [each.name for each in held if _is_finite(each)]):
             raise InputError(f"{root}: has no checkpoint with sound weights to tune. `regraft status` says why.")
@@ -67,13 +68,13 @@ def tune(
             settings=key,
             model=content_key(manifest),
             considered={each.name: str(each.weights_key) for each in held},
-            metric=search.metric,
-            keep=settings.keep,
+            criteria=search.criteria,
+            is_lenient=evaluator.suite.settings.gate == Gate(),
             instruct=search.instruct,
             trials=trials,
             winner=trials.index(winner),
             reported=reported,
-            verdict=verdict(reported, settings, search.metric, is_plain=winner.mix == plain),
+            verdict=verdict(reported, search.criteria, is_plain=winner.mix == plain),
             warnings=list(search.warnings(winner, reported)),
         )
         write_tuning(root, tuning)
@@ -110,8 +111,8 @@ class _Search:
     left_out: dict[Mix, str] = field(default_factory=dict)
 
     @property
-    def metric(self) -> str:
-        return self.settings.metric_in(self.evaluator.suite)
+    def criteria(self) -> Criteria:
+        return self.settings.criteria(self.evaluator.suite)
 
     @property
     def instruct(self) -> Metrics:
@@ -141,11 +142,12 @@ class _Search:
                 break
             if progress:
                 progress(len(trials), most)
-            mix = space.next_mix({*self.left_out, *(each.mix for each in trials)}, self.best(trials).mix)
+            mix = self._next_mix(space, trials)
         return trials
 
     def best(self, trials: Sequence[Trial]) -> Trial:
-        return best_trial(trials, self.settings, self.metric, self.instruct, self.options.domain_scale)
+        first = rank_trials(trials, self.instruct, self.criteria)[0]
+        return next(trial for trial in trials if trial.mix == first.name)
 
     def report(self, mixes: Mapping[str, Mix]) -> dict[str, Metrics]:
         trials = Trials(self.evaluator, "reporting")
@@ -154,26 +156,29 @@ class _Search:
 
     def warnings(self, winner: Trial, reported: Mapping[str, Metrics]) -> Iterator[str]:
         yield from (each.rstrip(".") for each in self.left_out.values())
-        if short := shortfall(winner.metrics, self.instruct, self.settings):
-            yield f"no trial that could win keeps {self.settings.keep:.0%}. The closest, the winner, keeps {short}"
-        elif short := shortfall(reported[WINNER], reported["instruct"], self.settings):
+        if short := shortfall(winner.metrics, self.instruct, self.criteria):
+            yield f"no blend that has learned keeps {self.settings.keep:.0%}. The closest, the winner, keeps {short}"
+        elif short := shortfall(reported[WINNER], reported["instruct"], self.criteria):
             yield f"on the reporting half, the winner keeps only {short}"
-        if (
-            self.metric in ("knowledge", "questions")
-            and gain(self.metric, *map(values_of, (reported[WINNER], reported["instruct"]))) <= 0
-        ):
-            yield f"the winner's {self.metric} is no better than the instruct model's. See tune.keep and tune.keep_gain"
+
+    def _next_mix(self, space: Space, trials: Sequence[Trial]) -> Mix | None:
+        places = rank_trials(trials, self.instruct, self.criteria)
+        tried = {*self.left_out, *(trial.mix for trial in trials)}
+        between = space.between({place.name: place.has_learned for place in places}) if places[0].objections else None
+        return between if between and between not in tried else space.next_mix(tried, places[0].name)
 
     def _trial(self, mix: Mix) -> Trial:
         measured, instruct = Trials(self.evaluator, "selection").of_blend(*self.recipe(mix)), self.instruct
-        if missing := [name for name in (self.metric, *self.settings.keeping) if name not in measured.metrics]:
+        suite, criteria = self.evaluator.suite, self.criteria
+        needed = (suite.searched_metric(criteria), *criteria.keeping)
+        if missing := [name for name in needed if name not in measured.metrics]:
             raise InputError(
                 f"{self.evaluator.root}: {few(missing)} could not be measured, as the graft has no chat template. "
                 "Add --instruct I."
             )
-        failures = gate_failures(self.evaluator.suite.settings.gate, measured.metrics, instruct)
-        kept = min(kept_by(measured.metrics, instruct, self.settings).values(), default=1.0)
-        return Trial(**dict(measured), mix=mix, kept=kept, gate_failures=[each for each in failures if "/" not in each])
+        failures = trial_failures(suite.settings.gate, measured.metrics, instruct)
+        kept = min(kept_by(measured.metrics, instruct, criteria).values(), default=1.0)
+        return Trial(**dict(measured), mix=mix, kept=kept, gate_failures=failures)
 
     def _most_trials(self, trials: Sequence[Trial]) -> int:
         """Stored trials count with the time that they took, so a kill neither adds to the budget nor uses it up."""
