@@ -4,6 +4,9 @@ import logging
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Self
+
+from pydantic import Field
 
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.formatting import few
@@ -20,8 +23,9 @@ from regraft.publish.transfer import differing, is_intact, put_small, reaching, 
 from regraft.rundir.attempts import leading_to, read_attempts
 from regraft.rundir.exports import EXPORT_MANIFEST, ExportManifest, parse_export_manifest
 from regraft.rundir.markers import Markers, lock_in
+from regraft.rundir.ranking import LEARNED, Criteria
 from regraft.rundir.scan import CheckpointStatus
-from regraft.rundir.scores import TUNED, content_key, higher_is_better, references_of
+from regraft.rundir.scores import TUNED, Measure, Scores, best_of, content_key, ranked_by, references_of
 from regraft.rundir.uploads import EXPORT_FOLDER, Receipt, Uploads, published_files
 
 LOCK = "publishing"
@@ -35,6 +39,15 @@ class Best(Record):
     folder: str
     metric: str
     value: float
+    # Its other scores, and for a tuned model the criteria of its search. Earlier releases stored neither.
+    metrics: dict[str, Measure] = Field(default_factory=dict)
+    criteria: Criteria | None = None
+
+    @classmethod
+    def of(cls, name: str, folder: str, scores: Scores) -> Self:
+        metric = ranked_by({name: scores}) or next(iter(scores.metrics))
+        everything = {"metrics": scores.metrics, "criteria": scores.criteria}
+        return cls(name=name, folder=folder, metric=metric, value=scores.metrics[metric].value, **everything)
 
 
 def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
@@ -70,9 +83,7 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
         put_small(store, {place: readme for place in places if _is_our_card(store, place)})
         put_small(store, {inside(folder, MANIFEST): manifest.to_bytes()})
         if is_winner and status.scores:
-            metric = status.scores.ranked_by
-            best = Best(name=status.name, folder=folder, metric=metric, value=status.scores.metrics[metric].value)
-            put_small(store, {BEST: best.to_bytes()})
+            put_small(store, {BEST: Best.of(status.name, folder, status.scores).to_bytes()})
         Uploads(root).note_published(status, Receipt(store.url, folder, seal(store, folder, files)))
     log.info("%s is published and verified: %s", status.name, inside(store.url, folder))
     return inside(store.url, folder)
@@ -131,10 +142,14 @@ def _is_our_card(store: Store, name: str) -> bool:
 def _beats_earlier_winner(store: Store, root: Path, status: CheckpointStatus) -> bool:
     """After a restore, the winner so far may be on no disk but the destination's."""
     earlier = read_record(store, BEST, Best)
-    if not (earlier and status.scores) or earlier.metric != status.scores.ranked_by:
+    if not (earlier and (ours := status.scores)):
         return True
     is_ours = earlier.name == TUNED and Markers(root).keys(TUNED, "published")
     if is_ours or any(each.name == earlier.name for each in find_checkpoints(root)):
         return True
-    gain = status.scores.metrics[earlier.metric].value - earlier.value
-    return gain >= 0 if higher_is_better(earlier.metric) else gain <= 0
+    one_score = Measure(value=earlier.value, low=earlier.value, high=earlier.value)
+    metrics = earlier.metrics or ours.metrics | {earlier.metric: one_score}
+    if not earlier.metrics and earlier.metric in LEARNED and earlier.metric in ours.metrics:
+        ours = ours.model_copy(update={"best_by": earlier.metric})  # No other score of the two can be compared.
+    theirs = ours.model_copy(update={"metrics": metrics, "criteria": ours.criteria or earlier.criteria})
+    return best_of({"earlier": theirs, "ours": ours}) != "earlier"
