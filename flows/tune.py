@@ -3,12 +3,11 @@ from pathlib import Path
 from prefect import flow
 
 from regraft.config import as_layer, entered, load_merge_config, section, with_cleanup
+from regraft.flows import checkpoints
 from regraft.flows.merge import Settings
 from regraft.settings import LocalPath, PathOrHubId
-from regraft.stages.evaluate import Evaluate
-from regraft.stages.publish import Publish
-from regraft.stages.tune import Tune
-from regraft.stages.verify import Verify
+from regraft.stages.cleanup import CleanUp
+from regraft.stages.graft import Graft
 from regraft.storage import require_folder
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
@@ -16,7 +15,8 @@ from regraft.tasks.publishing import check_destinations, releasing
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
 
-STAGES = [Tune(), Verify(after=[Tune]), Evaluate(after=[Verify]), Publish(after=[Evaluate])]
+# The checkpoints are only read.
+STAGES = [stage for stage in checkpoints.STAGES if not isinstance(stage, Graft | CleanUp)]
 
 
 @flow(name="tune", persist_result=False)
@@ -31,7 +31,7 @@ def tune(
     minutes: float | None = None,
     config: LocalPath | Settings | None = None,
 ) -> str:
-    """Search a run for its best blend; write it to `tuned`, and verify, score and publish it.
+    """Search a run for its best blend; write it to `tuned`, and verify, score, export and publish it.
 
     What is left out comes from the last merge or run in that folder.
 

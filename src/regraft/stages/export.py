@@ -32,13 +32,13 @@ class Export(Stage):
     subject = "the export of {}"
 
     def begin(self, context: RunContext) -> None:
-        if context.export or (context.residual_source and context.tends_checkpoints):
+        if context.export or context.residual_source:
             wish_for(Markers(context.root), _wish(context))
 
     def look(self, snapshot: Snapshot) -> dict[str, CheckpointStatus]:
         context = snapshot.context
         due = unexported(Markers(context.root), [*snapshot.models]) if context.export and snapshot.spec else []
-        return {each.name: each for each in due if context.tends_checkpoints or each is snapshot.tuned}
+        return {each.name: each for each in due}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         settings, wish = snapshot.context.export, _wish(snapshot.context)

@@ -13,7 +13,8 @@ from regraft.publish.transfer import MismatchError
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.exporting import unexported
 from regraft.rundir.markers import Markers
-from regraft.rundir.scan import CheckpointStatus
+from regraft.rundir.scan import CheckpointStatus, scores_by_name
+from regraft.rundir.scores import best_of
 from regraft.rundir.uploads import Uploads
 from regraft.stages.context import RunContext
 from regraft.stages.stage import Action, Done, Snapshot, Stage
@@ -34,6 +35,8 @@ class Publish(Stage):
     def look(self, snapshot: Snapshot) -> dict[str, CheckpointStatus]:
         context = snapshot.context
         unpublished = Uploads(context.root).unpublished([*snapshot.models]) if context.publish.to else []
+        if context.publish.to and context.publish.grafts == "best":
+            unpublished = unpublished or _superseded_best(snapshot)
         waiting = {each.name for each in unexported(Markers(context.root), [*snapshot.models])} if unpublished else ()
         # Its export's verdict is still to come, also in a command that exports nothing.
         return {each.name: replace(each, awaits_scores=True) if each.name in waiting else each for each in unpublished}
@@ -61,3 +64,10 @@ class Publish(Stage):
 
     def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
         return not retention.allow_unpublished
+
+
+def _superseded_best(snapshot: Snapshot) -> list[CheckpointStatus]:
+    """Returns the best model if another was published after it: the destination then names that other as the best."""
+    markers, best = Markers(snapshot.context.root), best_of(scores_by_name(snapshot.models))
+    latest = max((markers.time_ns(each.name, "published") for each in snapshot.models), default=0)
+    return [each for each in snapshot.models if each.name == best and markers.time_ns(each.name, "published") < latest]
