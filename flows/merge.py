@@ -14,7 +14,7 @@ from regraft.storage import require_folder
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.forms import AS_ONE_BOX, first_in_form
-from regraft.tasks.publishing import check_destinations, releasing
+from regraft.tasks.publishing import check_destinations, holding_destinations, releasing
 from regraft.tasks.run import only_scheduled_merge, running
 from regraft.tasks.stages import resolve_inputs
 
@@ -68,7 +68,7 @@ def merge(
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(folder)
         checked = [check_destinations(run.context)] if settings.publish.destinations and not scheduled else []
-        with only_scheduled_merge(folder) if scheduled else nullcontext(True) as is_alone:
+        with only_scheduled_merge(folder) if scheduled else nullcontext(True) as is_alone, holding_destinations(run):
             if is_alone:
                 may_export = not settings.model.grafts and can_export(folder)
                 try:

@@ -1,4 +1,5 @@
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from regraft.settings import LocalPath
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.policy import Ended
-from regraft.tasks.publishing import releasing, restore
+from regraft.tasks.publishing import holding_destinations, releasing, restore
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
 from regraft.tasks.training import preflight, synthesize, training
@@ -37,16 +38,18 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
     request, leads = config.preflight_request(restart, graft=graft), config.train.node_rank == 0
     with running(flow_name, config, config.context(request)) as run:
         checked = preflight(run, request)
-        with releasing(run, Path(config.output_dir), STAGES, allowed=leads):
+        with releasing(run, Path(config.output_dir), STAGES, allowed=leads), ExitStack() as stack:
             if leads and config.merge.out:
                 keep_apart(out := Path(config.merge.out), request.job.root)
                 run.context = replace(run.context, root=out)
             if leads and config.publish.destinations:
+                request.job.root.mkdir(parents=True, exist_ok=True)
                 run.context = replace(run.context, run_fingerprint=run_fingerprint(request.job))
+                stack.enter_context(holding_destinations(run))
                 if (restored := restore(run.context, after=checked)).result():
                     checked = preflight(run, request, after=[restored])
             if leads and request.synthesis:  # Only now can the data and the questions be checked whole.
-                written = synthesize(run, config, request.synthesis, restart, after=checked)
+                written = synthesize(run, config, request.synthesis, after=checked)
                 checked = preflight(run, replace(request, synthesis=None), after=[written])
             if graft and not config.model.grafts:
                 what = "trains and exports" if request.graft else "trains"

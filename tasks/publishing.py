@@ -1,4 +1,4 @@
-"""restore and release, and a merge's check of its destinations."""
+"""What a flow does with its destinations: check them, restore from one, hold them, and release the machine."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prefect.exceptions import TerminationSignal
+
 from regraft.errors import RegraftError, StoppedError, UnfinishedError, explained, explaining_os_errors, together
 from regraft.formatting import few
-from regraft.publish import backup, release
-from regraft.publish.wiping import HeldBackError, why_undo_ends
+from regraft.process.pool import Pool
+from regraft.publish import backup, lease, release, restoring
+from regraft.publish.wiping import HeldBackError
 from regraft.stages.context import RunContext
 from regraft.stages.scanning import uploads_left
 from regraft.stages.stage import Stage
@@ -31,8 +34,39 @@ def check_destinations(context: RunContext) -> Ended[None]:
 
 def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
     """Its result names the checkpoint that was fetched, if the backup was ahead of the disk."""
-    fetch = partial(context.pool.call, "restore", partial(backup.restore, context.sender), in_our_python=True)
+    fetch = partial(context.pool.call, "restore", partial(restoring.restore, context.sender), in_our_python=True)
     return call("restore", fetch, [after], usual_retries(context))
+
+
+@contextmanager
+def holding_destinations(run: FlowReporter) -> Iterator[None]:
+    """Keeps other runs from the destinations. If the flow is told to stop, it first backs up the newest checkpoint."""
+    context = run.context
+    if not context.publish.destinations or context.mode == "scheduled":
+        yield
+        return
+    with lease.holding(context.root, context.publish.destinations):
+        try:
+            yield
+        except (KeyboardInterrupt, TerminationSignal):
+            if context.publish.backup and context.mode in ("training", "watch"):
+                _back_up_before_stopping(run.context)
+            raise
+
+
+def _back_up_before_stopping(context: RunContext) -> None:
+    """The signal may be a spot machine's notice. Every other child has ended by now, so this has the link to itself."""
+    context.pool.close()
+    log.info("backing up the newest checkpoint before stopping. A second Ctrl-C or SIGTERM gives that up")
+    pool: Pool = type(context.pool)()
+    try:
+        pool.call("the backup", partial(backup.back_up_newest, context.sender))
+    except (RegraftError, KeyboardInterrupt, TerminationSignal) as error:
+        cause = str(error) if isinstance(error, RegraftError) else "That was interrupted."
+        raise RegraftError(
+            f"stopped, and the newest checkpoint is not backed up, so keep this machine's disk. {cause} "
+            f"`regraft merge {context.root}` sends it."
+        ) from None
 
 
 @contextmanager
@@ -47,7 +81,7 @@ def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed:
     try:
         yield
     except Exception as error:
-        if isinstance(error, StoppedError) or run.has_failed_preflight:
+        if isinstance(error, StoppedError) or run.context.pool.stop.is_set() or run.has_failed_preflight:
             raise
         errors.append(explained(error, top) if isinstance(error, OSError) else error)
     context = run.context
@@ -55,9 +89,8 @@ def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed:
     def last_words() -> None:
         if context.pool.stop.is_set():
             raise StoppedError("the run was stopped")
-        ending = why_undo_ends(context.sender, top)
         log.info("the machine is being released: %s", next(iter(errors), run.summary))  # It may see no later line.
-        run.notify(next(iter(errors), None), "The machine is being released" + (f"; {ending}." if ending else "."))
+        run.notify(next(iter(errors), None), "The machine is being released.")
         run.outbox.event("machine.releasing", context.root)
         run.outbox.logs()
         run.outbox.flush()

@@ -1,7 +1,8 @@
 """`regraft schedule`: one schedule of the deployment `merge/scheduled` for each ROOT, with its own parameters."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
@@ -12,6 +13,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from regraft.errors import RegraftError, UsageError
+from regraft.layouts.places import trainers_folder
+from regraft.rundir.entering import only_run_below
 from regraft.tasks.embedded import require_server
 
 SCHEDULED = "merge/scheduled"
@@ -27,9 +30,23 @@ class Schedule(NamedTuple):
     def root(self) -> str:
         return str(self.parameters["root"])
 
+    def is_of(self, folder: str) -> bool:
+        """True if `folder` names this schedule's run, as its trainer's folder or as the folder of its grafts."""
+        config = self.parameters.get("config")
+        out = self.parameters.get("out") or (isinstance(config, dict) and (config.get("merge") or {}).get("out"))
+        return any(not _names_of(each).isdisjoint(_names_of(folder)) for each in (self.root, out) if each)
+
     @property
     def when(self) -> str:
         return str(getattr(self.timetable, "cron", self.timetable))
+
+
+def _names_of(folder: str) -> set[Path]:
+    names = {Path(folder).resolve()}
+    with suppress(RegraftError, OSError):  # A schedule can be removed after its folder has gone.
+        trainers = trainers_folder(Path(folder))
+        names |= {each.resolve() for each in (trainers, only_run_below(trainers)) if each}
+    return names
 
 
 def add(parameters: dict[str, Any], cron: str) -> None:
@@ -37,14 +54,14 @@ def add(parameters: dict[str, Any], cron: str) -> None:
         timetable = CronSchedule(cron=cron)
     except ValueError:
         raise UsageError(f"--cron {cron!r}: is no cron line. Every ten minutes is '*/10 * * * *'.") from None
-    others = [each for each in listed() if each.root != parameters["root"]]
+    others = [each for each in listed() if not each.is_of(parameters["root"])]
     write([*others, Schedule(parameters, timetable, True)])
 
 
 def remove(root: str) -> None:
-    if root not in (each.root for each in listed()):
+    if not any(each.is_of(root) for each in listed()):
         raise UsageError(f"{root}: has no schedule. `regraft schedule --list` shows those that there are.")
-    write([each for each in read() if each.root != root])
+    write([each for each in read() if not each.is_of(root)])
 
 
 def listed() -> list[Schedule]:

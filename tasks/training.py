@@ -43,9 +43,9 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
     return checked
 
 
-def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, restart: bool, after: Ended[Any]) -> Ended[None]:
+def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, after: Ended[Any]) -> Ended[None]:
     def write() -> None:
-        report = run.context.pool.call("synthesize", partial(write_texts, plan, restart), in_our_python=True)
+        report = run.context.pool.call("synthesize", partial(write_texts, plan, run.context.sender), in_our_python=True)
         for line in report.lines():
             log.info("%s", line)
         rows = [

@@ -6,15 +6,17 @@ from regraft import RegraftError, graft_checkpoint
 from regraft.config import load_run_config
 from regraft.launch.fingerprint import run_fingerprint
 from regraft.layouts.discovery import find_checkpoints, resume_point
-from regraft.publish import backup, file_stores
+from regraft.publish import backup, file_stores, restoring
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
+from regraft.rundir.uploads import Uploads
 from tests.support.commands import REPOSITORY, sabotage
 from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
 
 
 @pytest.fixture
 def sender(root, tmp_path):
+    Uploads(root).expect(None, "all", str(tmp_path / "backup"), only_these=True)
     return Sender(root, PublishSettings(backup=tmp_path / "backup"), {"model.base": "b"})
 
 
@@ -57,6 +59,8 @@ def test_the_older_copy_goes_only_once_the_newer_is_verified(sender, root, famil
     assert older.items() <= snapshot(tmp_path / "backup").items()
     assert copies(tmp_path) == ["checkpoint-100"]
     back_up(sender)
+    assert copies(tmp_path) == ["checkpoint-100", "checkpoint-200"]  # The older one holds the only copy of its weights.
+    backup.back_up_weights(sender, "checkpoint-100", None, "exact")
     assert [path.name.partition(".")[0] for path in (tmp_path / "backup/resume").iterdir()] == ["checkpoint-200"]
 
 
@@ -80,22 +84,23 @@ def test_a_restore_brings_back_every_file_and_its_time_or_nothing(sender, root, 
     damaged = tmp_path / folder / "files/scheduler.pt"
     flip_byte(damaged)
     with pytest.raises(RegraftError, match=r"scheduler\.pt: is missing, or does not match"):
-        backup.restore(sender)
+        restoring.restore(sender)
     assert not find_checkpoints(root)
     flip_byte(damaged)
     (tmp_path / folder / "files/optimizer.pt").unlink()  # It has arrived already, and is not asked for again.
-    assert backup.restore(sender) == "checkpoint-100"
+    assert restoring.restore(sender) == "checkpoint-100"
     assert snapshot(root / "checkpoint-100") == before
     assert (root / "checkpoint-100/optimizer.pt").stat().st_mtime_ns == time
-    assert backup.restore(sender) is None
+    assert restoring.restore(sender) is None
 
 
-def test_a_disk_that_is_behind_takes_the_backup_and_never_replaces_it(sender, root):
+def test_a_disk_that_is_behind_takes_the_backup_and_never_replaces_it(sender, root, tmp_path):
     back_up(sender)
     (root / "checkpoint-100/optimizer.pt").unlink()
-    with pytest.raises(RegraftError, match="holds checkpoint-100, which is newer than checkpoint-10"):
-        back_up(sender)
-    assert backup.restore(sender) == "checkpoint-100"
+    back_up(sender)
+    backup.back_up_weights(sender, "checkpoint-100", None, "exact")
+    assert copies(tmp_path) == ["checkpoint-10", "checkpoint-100"]
+    assert restoring.restore(sender) == "checkpoint-100"
     assert resume_point(find_checkpoints(root)).name == "checkpoint-100"
     assert list(root.glob("set-aside/*/checkpoint-100/model.safetensors"))
 

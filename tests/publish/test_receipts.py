@@ -12,7 +12,7 @@ from regraft.publish import backup
 from regraft.publish.owner import OWNER, Sender
 from regraft.publish.settings import PublishSettings
 from tests.support.models import MATRIX, add_checkpoint, edit_json, rewrite, snapshot, weights
-from tests.support.oracle import are_same, rounded
+from tests.support.oracle import are_same
 
 
 @pytest.fixture
@@ -43,11 +43,12 @@ def test_a_copy_that_is_gone_justifies_no_deletion(merge, root, publish, tmp_pat
 
 
 def test_the_backup_and_a_published_graft_give_a_checkpoint_back_with_the_disk_gone(
-    merge, root, publish, tmp_path, cli
+    merge, root, family, publish, tmp_path, cli
 ):
-    saved = rounded(weights(root / "checkpoint-9"))
+    saved = weights(root / "checkpoint-9")
     merge(publish=publish, retention={})
-    shutil.rmtree(root)
+    for folder in (root, family.base, family.instruct):
+        shutil.rmtree(folder)
     ours, other = (next(tmp_path.glob(f"backup/undo/{name}/*/files")) for name in ("checkpoint-9", "checkpoint-10"))
     command = ("ungraft", tmp_path / "published/checkpoint-9", "--out", tmp_path / "back", "--record")
     assert "another graft" in cli(*command, other, status=1)

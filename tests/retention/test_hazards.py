@@ -133,20 +133,14 @@ def test_a_scale_far_from_1_and_a_swapped_pair_are_warned_of(root, family, cli, 
     assert "swapped" in cli(
         "graft", folder, "--out", folder / "residued", "--base", family.instruct, "--instruct", family.base
     )
+    graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     assert "allow_lossy" in cli("clean", root)
     assert with_source(root) == [9, 10, 100]
 
 
-def test_it_says_that_fp32_precision_goes_before_and_when_it_does(merge, root, cli):
-    merge()
-    assert "retention.undo: exact" not in cli("clean", root, "--dry-run", "--set=retention.undo=exact")
-    for flags in (["--dry-run"], []):
-        assert "fp32 precision goes" in (output := cli("clean", root, *flags))
-        assert "retention.undo: exact" in output
-
-
-@pytest.mark.parametrize("undo", ["rounded", "none"])
+@pytest.mark.parametrize("undo", ["exact", "none"])
 def test_a_kernel_that_is_wrong_in_the_graft_and_at_clean_up_deletes_nothing(root, family, cli, monkeypatch, undo):
+    graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     right = kernel._arithmetic
     monkeypatch.setattr(kernel, "_arithmetic", lambda *arguments: right(*arguments).replace("fadd", "fsub"))
     graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
@@ -215,6 +209,7 @@ def test_a_graft_of_an_earlier_save_stays_even_with_no_mark_or_record_but_a_copy
 @pytest.mark.parametrize("harm", ["no graft", "another graft", "no record", "a flipped bit", "a new file"])
 def test_an_interrupted_deletion_is_finished_only_while_what_earned_it_holds(root, family, cli, monkeypatch, harm):
     folder, unlink = root / "checkpoint-9", os.unlink
+    graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     graft_checkpoint(folder, folder / "residued", **family.pair)
 
     def fail_at_the_weights(path, **options):

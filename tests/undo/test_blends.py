@@ -52,12 +52,13 @@ def test_a_blends_record_gives_every_bit_back_and_is_small(merge, family, blend,
     assert_same(weights(tmp_path / "back"), before)
 
 
-def test_a_further_input_that_has_moved_is_named_and_can_be_given(merge, root, blend, cli, tmp_path, family):
+def test_a_further_input_that_has_no_copy_is_named_and_can_be_given(merge, root, blend, cli, tmp_path, family):
     before = weights(root / "checkpoint-9")
     merge(graft=blend(), retention={"undo": "exact"})
     (tmp_path / "m11").rename(tmp_path / "moved")
     ungraft = ["ungraft", root / "checkpoint-9", "--out", tmp_path / "back"]
-    assert "its undo needs a copy of" in cli("status", root)
+    shutil.rmtree(root / "undo-inputs")
+    assert f"{tmp_path / 'm11'}" in cli("status", root)
     assert f"--plus-model (it was {tmp_path / 'm11'})" in cli(*ungraft, status=1)
     assert "no use for --residual" in cli(*ungraft, "--residual", family.residual, status=2)
     cli(*ungraft, "--plus-model", tmp_path / "moved")
@@ -95,12 +96,9 @@ def test_one_command_moves_a_finished_run_onto_a_new_instruct_model(flow_here, m
     merge(graft=blend(), retention={"undo": "exact"})
     newer = save(moved(load_whole(family.base), 0.002, 21), tmp_path / "newer", tokenizer(chat=True))
     rebase = ["merge", root, "--base", family.base, "--instruct", newer, "--redo-final", "--domain-scale", 0.8]
-    family.instruct.rename(tmp_path / "old")
-    assert f"--instruct (it was {family.instruct})" in flow_here(*rebase, status=1)
-    (tmp_path / "old").rename(family.instruct)
-    flow_here(*rebase)
     for folder in (family.instruct, tmp_path / "m11", tmp_path / "reasoning"):
         shutil.rmtree(folder)
+    flow_here(*rebase)
     graft_checkpoint(kept, tmp_path / "direct", base=family.base, instruct=newer, domain_scale=0.8)
     assert verify_output(root / "checkpoint-9/residued").inputs["instruct"].location == str(newer)
     assert_same(weights(root / "checkpoint-9/residued"), weights(tmp_path / "direct"))

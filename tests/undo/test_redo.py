@@ -30,6 +30,7 @@ def test_with_the_old_inputs_gone_or_no_record_it_fails_and_changes_nothing(merg
     merge(retention={})
     before = snapshot(root / "checkpoint-9"), snapshot(root / "checkpoint-10")
     rewrite(family.instruct, lambda tensors: tensors[MATRIX].mul_(1.1))
+    shutil.rmtree(root / "undo-inputs")
     with pytest.raises(RegraftError, match=r"2 failed(.|\n)*no undo record(.|\n)*inputs are wrong or gone"):
         merge(redo_final=True)
     assert (snapshot(root / "checkpoint-9"), snapshot(root / "checkpoint-10")) == before

@@ -92,8 +92,8 @@ def test_nan_that_a_rule_kept_out_of_the_graft_comes_back_as_it_was(ungraft, fam
     rewrite(folder, lambda tensors: tensors[MATRIX].view(torch.int32)[0, :1].fill_(0x7FFFFFFF))
     saved = weights(folder)
     graft_checkpoint(folder, folder / "residued", **family.pair, rules=[{"match": MATRIX, "keep": "instruct"}])
-    add_checkpoint(folder.parent, family, 2)
-    cli("clean", folder.parent)
+    graft_checkpoint(newer := add_checkpoint(folder.parent, family, 2), newer / "residued", **family.pair)
+    cli("clean", folder.parent, "--set=retention.undo=rounded")
     assert are_same(ungraft(folder), rounded(saved))
 
 
@@ -133,7 +133,7 @@ def test_fused_experts_come_back_under_their_own_names_and_the_routers_in_fp32(c
     declared = tuple(model._keep_in_fp32_modules_strict)  # transformers 5.17 names only the routers' biases.
     routers = {name: each for name, each in in_memory.items() if name.endswith(declared)}
     assert routers
-    assert are_same(ungraft(folder := cleaned()), rounded(in_memory) | routers)
+    assert are_same(ungraft(folder := cleaned("undo=rounded")), rounded(in_memory) | routers)
     assert corrections_size(folder) < 0.1 * (family.checkpoint / "model.safetensors").stat().st_size
 
 
@@ -165,15 +165,16 @@ def test_a_cleaned_up_checkpoint_is_grafted_and_scored_like_any_other(cleaned, c
 
 
 def test_the_hash_decides_which_inputs_are_the_right_ones(cleaned, ungraft, refused, family, tmp_path, cli):
-    saved, folder = rounded(weights(family.checkpoint)), cleaned()
+    saved, folder = weights(family.checkpoint), cleaned()
     extract_residual(**family.pair, out=tmp_path / "stored")
     other = shutil.copytree(family.instruct, tmp_path / "other")
     rewrite(other, lambda tensors: tensors[MATRIX][3, 3].add_(0.01))
     refused("not the values that it was grafted with", folder, "--instruct", other)
     load_whole(family.base).save_pretrained(tmp_path / "downloaded again", max_shard_size="20KB")
     shutil.rmtree(family.base)
+    shutil.rmtree(folder.parent / "undo-inputs")
     refused(f"--base (it was {family.base})", folder)
-    assert f"needs a copy of {family.base}" in cli("status", folder.parent)
+    assert str(family.base) in cli("status", folder.parent)
     folder = folder.parent.rename(tmp_path / "moved") / folder.name
     assert are_same(ungraft(folder, "--base", tmp_path / "downloaded again"), saved)
     assert are_same(ungraft(folder / "residued", "--residual", tmp_path / "stored"), saved)
@@ -198,7 +199,7 @@ def test_a_record_of_a_later_release_asks_for_an_upgrade(cleaned, refused, state
 
 def test_the_weights_outlast_a_damaged_manifest(cleaned, ungraft, family):
     flip_byte((folder := cleaned()) / "residued/regraft.json", 40)
-    assert are_same(ungraft(folder), rounded(weights(family.checkpoint)))
+    assert are_same(ungraft(folder), weights(family.checkpoint))
 
 
 def test_with_no_record_only_a_flag_gives_the_approximate_weights(cleaned, ungraft, refused, family, cli, tmp_path):
@@ -227,7 +228,8 @@ def test_it_refuses_what_is_not_cleaned_up_and_never_writes_over_its_own_parts(c
 
 
 def test_a_kernel_that_predicts_wrongly_earns_no_deletion(root, family, cli, monkeypatch):
-    graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
+    for name in ("checkpoint-9", "checkpoint-100"):
+        graft_checkpoint(root / name, root / name / "residued", **family.pair)
     before, right = snapshot(root), kernel._arithmetic
 
     def wrong(formula, *others):
@@ -235,11 +237,12 @@ def test_a_kernel_that_predicts_wrongly_earns_no_deletion(root, family, cli, mon
 
     monkeypatch.setattr(kernel, "_arithmetic", wrong)
     cli("clean", root, status=1)
-    assert snapshot(root) == before
+    assert before.items() <= snapshot(root).items()
+    assert not list(root.glob("*/residued.undo-*"))
 
 
 def test_a_new_save_in_a_cleaned_up_folder_loses_neither(merge, root, family, ungraft):
-    first = rounded(weights(root / "checkpoint-9"))
+    first = weights(root / "checkpoint-9")
     merge(retention={})
     draft = add_checkpoint(root.parent / "draft", family, 9)
     rewrite(draft, lambda tensors: tensors[MATRIX].mul_(1.01))
@@ -248,6 +251,6 @@ def test_a_new_save_in_a_cleaned_up_folder_loses_neither(merge, root, family, un
         graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
     add_checkpoint(root, family, 200)
     merge(retention={})
-    assert are_same(ungraft(root / "checkpoint-9"), rounded(weights(draft)))
+    assert are_same(ungraft(root / "checkpoint-9"), weights(draft))
     shutil.rmtree(root.parent / "back")
     assert are_same(ungraft(root / "checkpoint-9/residued.old-1"), first)

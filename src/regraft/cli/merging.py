@@ -247,7 +247,7 @@ def clean(arguments: Namespace) -> None:
         from regraft.publish.receipts import audit_receipts
 
         with secrets_from_blocks(config.publish.secrets):
-            audit_receipts(root)
+            audit_receipts(root, config.publish)
     cleaned = delete.clean(root, spec, config.retention)
     freed = max(sum(cleaned.freed.values()), 0)
     print(f"{root}: freed {size_text(freed)} from {counted(len(cleaned.freed), 'checkpoint')}")

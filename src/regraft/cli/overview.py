@@ -40,6 +40,7 @@ STEPS = {
         "verify": About("read an output back, and compare it with its manifest", "runs/mine/best"),
         "clean": About("delete what the retention policy allows deleting", "runs/mine --dry-run"),
         "ungraft": About("write a cleaned-up checkpoint's weights back", "runs/mine/checkpoint-600 --out weights"),
+        "restore": About("fetch a whole run from its backup", "s3://bucket/run-backup runs/mine"),
     },
     "with Prefect": {
         "up": About("a server with its UI, a worker and the deployments", "--port 4200"),

@@ -99,6 +99,12 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     _ungraft_options(command("ungraft", "engine:ungraft"))
 
+    restore = command("restore", "restoring:restore")
+    restore.add_argument("backup", metavar="BACKUP", help="what the run had as publish.backup")
+    restore.add_argument("root", metavar="ROOT", help="an empty folder, or the run's own")
+    restore.add_argument("--out", metavar="DIR", help="keep the grafts in this folder, as `merge --out` does")
+    restore.add_argument("--published", metavar="TO", help="the run's publish.to, for a backup of release 0.1")
+
     extract = command("extract", "engine:extract")
     extract.add_argument("--base", required=True, metavar="B", help="a folder or a hub id")
     extract.add_argument("--instruct", required=True, metavar="I", help="a folder or a hub id")

@@ -8,7 +8,7 @@ from regraft.formatting import counted, size_text
 from regraft.hardware.gpus import driver_versions
 from regraft.hardware.memory import memory_limit
 from regraft.launch.attempt import Attempt
-from regraft.launch.fingerprint import run_fingerprint
+from regraft.launch.fingerprint import run_fingerprint, texts_fingerprint
 from regraft.launch.installed import versions
 from regraft.rundir.attempts import AttemptRecord
 
@@ -22,6 +22,7 @@ def record_of(attempt: Attempt, name: str, from_step: int) -> AttemptRecord:
         parts.append(f"driver {driver[0]}")
     parts += [counted(attempt.cores, "core"), f"{size_text(memory_limit())} of memory"]
     fingerprints = {key: str(value) for key, value in run_fingerprint(job).items() if key in _FINGERPRINTED}
+    fingerprints |= texts_fingerprint(job)
     if "/snapshots/" in attempt.base and attempt.base != job.model.base:  # The hub's cache names it by its commit.
         fingerprints["model.base"] = f"{job.base.partition('@')[0]}@{attempt.base.rpartition('/')[2]}"
     sections = {"data": job.data, "train": job.train, "synthesize": job.synthesize}

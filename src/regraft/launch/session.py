@@ -20,6 +20,7 @@ from regraft.hardware.cpu import usable_cores
 from regraft.launch.attempt import DEFAULT_PORT, Attempt
 from regraft.launch.backends import backend_of
 from regraft.launch.backends.base import Backend
+from regraft.launch.fingerprint import base_unless_moved
 from regraft.launch.job import Batch, Job
 from regraft.launch.nodes import Fault, Nodes, Order
 from regraft.launch.output import Output
@@ -96,7 +97,7 @@ class Session:
                 if train.node_rank == 0:
                     if not restart and not finished_at(self.backend):
                         settle(root)
-                    set_aside(root, plan_start(root, self.job.model.base, restart).in_the_way)
+                    set_aside(root, plan_start(root, base_unless_moved(self.job), restart).in_the_way)
                     if restart:
                         Markers(root).forget_all()
                         (root / ATTEMPTS_FILE).unlink(missing_ok=True)  # What is set aside has a copy.

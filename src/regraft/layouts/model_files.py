@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -80,6 +80,16 @@ def fingerprint_of_files(paths: Iterable[Path]) -> str:
     )
 
 
+def fingerprint_of_listing(files: Mapping[str, tuple[int, int]]) -> str:
+    """The fingerprint that a checkpoint of a common format had, from each of its files' size and time."""
+    counted = (name for name in files if len(files) == 1 or _is_stamped(Path(name).name, top="/" not in name))
+    return _hashed([f"{Path(name).name} {files[name][0]} {files[name][1]}" for name in counted])
+
+
+def _is_stamped(name: str, *, top: bool) -> bool:
+    return bool(re.fullmatch(_SHARD, name) or (top and (is_model_file(name) or is_named_like_weights(name))))
+
+
 def _hashed(stamps: list[str]) -> str:
     return xxhash.xxh3_128_hexdigest(os.fsencode("\n".join(sorted(stamps))))
 
@@ -93,9 +103,7 @@ def _stamps(folder: Path, *, top: bool) -> list[str]:
                 # A ZeRO tag can have any name.
                 may_hold_shards = top and not is_graft_or_its_sibling(name)
                 stamps += _stamps(Path(entry.path), top=False) if may_hold_shards and os.access(entry, os.R_OK) else ()
-            elif entry.is_file() and (
-                re.fullmatch(_SHARD, name) or (top and (is_model_file(name) or is_named_like_weights(name)))
-            ):
+            elif entry.is_file() and _is_stamped(name, top=top):
                 status = entry.stat()
                 stamps.append(f"{name} {status.st_size} {status.st_mtime_ns}")
     return stamps

@@ -13,6 +13,7 @@ from regraft.storage import json_bytes, read_json, refuse_later_format, replace_
 
 SOURCE_FILE = ".regraft/source.json"
 FORMAT_VERSION = 1
+JOURNAL = ".regraft/generations-v1"  # In the trainer's folder: every reply that a generator has given.
 FILE_SUFFIX = ".ckpt"  # Of a checkpoint that is one file. Its name is without it.
 # A graft's undo record, its export, its drafts, and what was set aside. The group is the graft's own name.
 BESIDE_A_GRAFT = re.compile(r"\.?(.+?)\.(?:undo-[0-9a-f-]+|(?:old|edited)-[0-9]+|regraft-\w+|export(?:\.old-[0-9]+)?)")

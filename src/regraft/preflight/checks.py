@@ -9,7 +9,7 @@ from regraft.estimates.workload import ModelSize
 from regraft.findings import Finding
 from regraft.launch.backends import backend_of
 from regraft.launch.backends.base import Backend
-from regraft.launch.fingerprint import run_fingerprint
+from regraft.launch.fingerprint import base_unless_moved, run_fingerprint
 from regraft.launch.job import Batch
 from regraft.launch.placement import Placement
 from regraft.launch.session import finished_at
@@ -63,11 +63,12 @@ def run_preflight(request: PreflightRequest) -> Report:
             )
     if request.publish.release and leads:
         with check("release"):
-            records_undo = bool(request.graft and request.retention and request.retention.undo != "none")
-            findings += publishing.check_release(job, request.publish, request.retention is not None, records_undo)
+            findings += publishing.check_release(job, request.publish, request.retention is not None)
     if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
         with check("resume"):
-            findings += run.check_resume(backend, placement, plan_start(job.root, job.model.base, request.restart))
+            findings += run.check_resume(
+                backend, placement, plan_start(job.root, base_unless_moved(job), request.restart)
+            )
     if request.synthesis and leads:
         with check("synthesize"):
             findings += run.check_synthesis(request.synthesis)

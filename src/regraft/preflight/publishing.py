@@ -6,12 +6,12 @@ from regraft.findings import Finding
 from regraft.formatting import few, size_text
 from regraft.launch.job import Job
 from regraft.masking import masked_words
-from regraft.publish.backup import copy_to_restore
 from regraft.publish.owner import Sender
 from regraft.publish.release import release_commands
+from regraft.publish.restoring import copy_to_restore
 from regraft.publish.settings import PublishSettings
+from regraft.publish.survival import survives
 from regraft.publish.transfer import reaching
-from regraft.publish.wiping import survives
 
 
 def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Finding]:
@@ -21,10 +21,10 @@ def check_destination(sender: Sender, url: str, restart: bool) -> Iterator[Findi
         with reaching(url) as store:
             found = copy_to_restore(store, sender.root)
         if found:
-            yield Finding("ok", "restore", f"{found[1].name}, {size_text(found[1].size)}, will be fetched from {url}.")
+            yield Finding("ok", "restore", f"{found.name}, {size_text(found.size)}, will be fetched from {url}.")
 
 
-def check_release(job: Job, settings: PublishSettings, cleans_up: bool, records_undo: bool) -> Iterator[Finding]:
+def check_release(job: Job, settings: PublishSettings, cleans_up: bool) -> Iterator[Finding]:
     yield Finding("ok", "release", f"the run ends with `{' '.join(masked_words(release_commands(settings)[0]))}`.")
     if not survives(job.root, settings):
         if not settings.backup or not survives(settings.backup, settings):
@@ -33,13 +33,6 @@ def check_release(job: Job, settings: PublishSettings, cleans_up: bool, records_
         elif not cleans_up:
             message = f"every checkpoint will first be copied to {settings.backup}."
             yield Finding("warning", "release", message, "add `retention: {}` to keep fewer.")
-    if records_undo and (
-        ends := [each for each in job.model.model_dump().values() if each and not survives(each, settings)]
-    ):
-        message = f"a cleaned-up checkpoint cannot be undone without {few(ends)}, which it may wipe."
-        if settings.hold_for_undo:
-            message += " publish.hold_for_undo will hold it back."
-        yield Finding("warning", "release", message, "use hub ids, or a folder that outlives the release.")
     inputs = [
         *job.model.model_dump().values(),
         job.train.script,

@@ -1,210 +1,240 @@
-"""Mirrors the resume checkpoint and the undo records, and restores a run. A copy's record goes last."""
+"""Sends a run's parts to its backup, and removes there only the copies that others have made needless."""
 
 import logging
-import os
-from collections.abc import Collection
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import AfterValidator
-
-from regraft.errors import InputError, TransientError, explaining_os_errors
-from regraft.formatting import size_text
+from regraft.errors import TransientError, explaining_os_errors
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
-from regraft.layouts.places import FILE_SUFFIX, trainers_folder
+from regraft.layouts.places import trainers_folder
+from regraft.publish.copies import COPY, read_copy, remove_copy, send_copy
+from regraft.publish.history import History
+from regraft.publish.index import Index, Save, read_index
 from regraft.publish.owner import Sender
-from regraft.publish.records import Record, read_record
+from regraft.publish.parts import MARKS, OWN_WEIGHTS, Area, BackupPlan, Part, resume_part, save_key, text_parts
+from regraft.publish.receipts import audit_receipts
 from regraft.publish.store import Store
-from regraft.publish.transfer import fetch, put_small, reaching, seal, send
-from regraft.rundir.attempts import AttemptRecord, read_attempts, write_attempts
-from regraft.rundir.claim import set_aside
-from regraft.rundir.markers import RUN, Markers, lock_in, trainer_lock
+from regraft.publish.transfer import seal
+from regraft.rundir.attempts import read_attempts
+from regraft.rundir.markers import RUN, Markers, lock_in
 from regraft.rundir.resuming import prove_finite, resume_in
-from regraft.rundir.scan import scan_one
-from regraft.rundir.uploads import Receipt, Uploads, files_key, undo_files
-from regraft.storage import free_bytes, hidden_sibling, leaves_folder, replace_file, sync, sync_folders, tree_bytes
-from regraft.weights.blocks import FileRecord, record_of_file
+from regraft.rundir.run_file import MERGE_FILE, RUN_FILE
+from regraft.rundir.scores import TUNED
+from regraft.rundir.spec import GraftSpec
+from regraft.rundir.tuned import scan_models
+from regraft.rundir.uploads import Receipt, Uploads
+from regraft.weights.blocks import FileRecord
 
 LOCK = "backing-up"
-COPY = "regraft-copy.json"
-_RESUME, _UNDO = "resume", "undo"
+REPLIES = "replies.tar"  # There is a file of replies for each passage, and a bucket bills each request.
 
 log = logging.getLogger(__name__)
 
 
-def _relative(name: str) -> str:
-    if leaves_folder(name):
-        raise ValueError("leaves its folder")
-    return name
-
-
-RelativeName = Annotated[str, AfterValidator(_relative)]
-
-
-class Copy(Record):
-    name: RelativeName
-    files: dict[RelativeName, FileRecord]
-    times: dict[str, int]  # In nanoseconds. A graft's fingerprint of its checkpoint includes them.
-    step: int = 0
-    pointers: dict[RelativeName, str] = {}
-    launches: dict[RelativeName, str] = {}  # From the markers: a resumed run is exact only with the same batch.
-    attempts: list[AttemptRecord] = []
-
-    @property
-    def written_ns(self) -> int:
-        return min(self.times.values(), default=0)
-
-    @property
-    def size(self) -> int:
-        return sum(record.size for record in self.files.values())
-
-
-def copy_files(
-    store: Store, area: str, source: Path, names: Collection[str], label: str = "", **about: object
-) -> tuple[str, Copy]:
-    """Returns the copy's folder, which is new whenever a file is, so that no whole copy is ever written over."""
-    with explaining_os_errors(source):
-        key = files_key(source, names)
-        files = {name: record_of_file(source / name) for name in sorted(names)}
-        times = {name: (source / name).stat().st_mtime_ns for name in files}
-    folder = f"{area}/{label or source.name}.{key}"
-    send(store, f"{folder}/files", source, files)
-    if files_key(source, names) != key:
-        raise TransientError(f"{source}: changed while it was copied. Is something writing it?")
-    copy = Copy.model_validate({"name": label or source.name, "files": files, "times": times, **about})
-    put_small(store, {f"{folder}/{COPY}": copy.to_bytes()})
-    return folder, copy
-
-
 def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
-    """Returns where the copy is. None if the checkpoint turns out to have diverged, and so is not the one."""
-    root, url = sender.root, sender.settings.backup
-    assert url
-    with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
+    """Sends a checkpoint to resume from, and returns where it is. None if it turns out to hold NaN or infinity."""
+    with _writing(sender) as backup:
         if problem := checkpoint.why_not_resumable:
             raise TransientError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
-        markers, earlier = Markers(root), _copies(store)
-        names = {copy.name for copy in earlier.values() if copy.step > (checkpoint.step or 0)}
-        for passed_over in (each for each in find_checkpoints(root) if each.name in names and not each.why_incomplete):
-            prove_finite(passed_over, markers)
-        if not prove_finite(checkpoint, markers):
+        if not prove_finite(checkpoint, backup.history.markers):
             return None
-        if (newest := _newest(earlier, markers)) and newest[1].step > (checkpoint.step or 0):
-            raise InputError(
-                f"{url}: holds {newest[1].name}, which is newer than {checkpoint.name}. "
-                "Is the run going on elsewhere? `regraft run` fetches it."
-            )
-        key, trainers = files_key(checkpoint.folder, checkpoint.files), Markers(checkpoint.path.parent, RUN)
-        launches = {each: trainers.text(RUN, "launched", each) for each in trainers.keys(RUN, "launched")}
-        about: dict[str, object] = {"step": checkpoint.step, "pointers": checkpoint.pointers, "launches": launches}
-        about["attempts"] = read_attempts(root)
-        folder, copy = copy_files(store, _RESUME, checkpoint.folder, checkpoint.files, checkpoint.name, **about)
-        staying = [folder]
-        for other, each in (item for item in earlier.items() if item[1].files != copy.files):
-            if each.written_ns > max(copy.times.values()) and not _has_diverged(other, each, markers):
-                log.warning("%s/%s was written after %s, so it stays. Is it another run's?", url, other, copy.name)
-                staying.append(other)
-        there = (f"{_RESUME}/{name}" for name in store.listing(_RESUME))
-        older = [name for name in there if not name.startswith(tuple(f"{each}/" for each in staying))]
-        # A record must not outlive its files.
-        store.change({}, sorted(older, key=lambda name: not name.endswith(COPY)))
-        receipt = Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
-        Uploads(root).note_backed_up(checkpoint.name, key, receipt)
-    log.info("%s is backed up and verified: %s/%s", checkpoint.name, url, folder)
-    return f"{url}/{folder}"
+        url = f"{backup.store.url}/{backup.send_resumable(checkpoint)}"
+    log.info("%s is backed up and verified: %s", checkpoint.name, url)
+    return url
 
 
-def back_up_undo_record(sender: Sender, checkpoint: Checkpoint) -> None:
-    """None is ever removed there: with a published graft, it gives back a checkpoint that is on no disk."""
+def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, undo: str) -> None:
+    """Sends what gives one model's weights back, and then removes its larger copies."""
+    root = sender.root
+    audit_receipts(root, sender.settings, only=name)  # What stands in for a copy must still be there.
+    with _writing(sender) as backup:
+        plan = BackupPlan(root, scan_models(root, spec), sender.settings, undo, spec is not None)
+        if name not in plan.due():
+            return
+        status = plan.models.get(name)
+        if status and (parts := plan.parts_of(status)):
+            save = backup.save_named(name, status.checkpoint.step or 0, str(save_key(status)))
+            for part in (each for each in parts if not plan.receipt(each) or backup.lacks(each, save)):
+                backup.send(part, save, notes=_notes_about(root, name) if part.area == "grafts" else {})
+            backup.remove(save, plan.superseded(name))
+            log.info("the backup now gives the weights of %s back", name)
+        elif plan.was_pruned(name):
+            save_there = backup.index.named(name)
+            if save_there and not plan.markers.keys(name, "cleaned").isdisjoint(save_there.fingerprints):
+                backup.remove(save_there, list(OWN_WEIGHTS))
+        plan.markers.forget(name, *(MARKS[area] for area in plan.superseded(name)))
+
+
+def back_up_texts(sender: Sender) -> None:
+    """Sends the generated texts and the generator's replies, if they have changed."""
+    plan = BackupPlan(sender.root, [], sender.settings)
+    if parts := [part for part in text_parts(sender.root) if not plan.receipt(part)]:
+        with _writing(sender) as backup:
+            for part in parts:
+                backup.send_texts(part)
+        log.info("the generated texts are backed up and verified: %s", sender.settings.backup)
+
+
+def back_up_newest(sender: Sender) -> None:
+    """For a machine that is about to go: the newest checkpoint first, and then the generated texts."""
+    root, uploads = sender.root, Uploads(sender.root)
+    while (newest := resume_in(Markers(root), find_checkpoints(root))) and not uploads.backed_up(newest):
+        if back_up(sender, newest):
+            break
+    back_up_texts(sender)
+
+
+@contextmanager
+def _writing(sender: Sender) -> Iterator["_Backup"]:
     root, url = sender.root, sender.settings.backup
     assert url
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(url) as store:
-        for status in Uploads(root).undo_to_back_up([scan_one(checkpoint, Markers(root), None)]):
-            assert status.undo
-            key = files_key(status.undo, names := undo_files(status))
-            folder, copy = copy_files(store, f"{_UNDO}/{status.name}", status.undo, names)
-            receipt = Receipt(url, folder, seal(store, f"{folder}/files", copy.files))
-            Uploads(root).note_undo_backed_up(status.name, key, receipt)
-            log.info("the undo record of %s is backed up and verified: %s/%s", status.name, url, folder)
+        history = History(store, read_index(store), root)
+        if find_checkpoints(root):
+            history.require_head()
+        yield _Backup(sender, store, history.index, history)
 
 
-def _copies(store: Store) -> dict[str, Copy]:
-    """By folder."""
-    folders = [
-        f"{_RESUME}/{name.partition('/')[0]}" for name in store.listing(_RESUME) if name.partition("/")[2] == COPY
-    ]
-    copies = {folder: copy for folder in folders if (copy := read_record(store, f"{folder}/{COPY}", Copy))}
-    if folders and not copies:  # Starting afresh would end in deleting what may be a whole checkpoint.
-        raise InputError(f"{store.url}/{folders[0]}/{COPY}: is damaged. Fetch the files beside it, and remove it.")
-    return copies
+@dataclass
+class _Backup:
+    sender: Sender
+    store: Store
+    index: Index
+    history: History
 
+    def save_named(self, name: str, step: int, fingerprint: str) -> Save:
+        """The list's entry for a model on the disk. What belongs to another history is first set aside."""
+        earlier, history = self.index.history, self.history
+        if earlier and not any(map(history.holds, reversed(earlier))):  # Another run now saves in this folder.
+            self._set_aside(earlier)
+            self.sender.forget_settings(self.store)
+        if (save := self.index.named(name)) and not history.holds(save):
+            if name == TUNED:  # It can be made again from its checkpoints.
+                self.index.to_remove += save.copies.values()
+                save.copies = {}
+            self._set_aside([save])
+        if (save := self.index.named(name)) is None:
+            known = (each for each in self.index.saves if each.name == name and fingerprint in each.fingerprints)
+            if (save := next(known, None)) is None:
+                self.index.saves.append(save := Save(name=name, step=step, fingerprints=[fingerprint]))
+            save.is_aside = False
+        return save
 
-def _newest(copies: dict[str, Copy], markers: Markers) -> tuple[str, Copy] | None:
-    sound = (each for each in copies.items() if not _has_diverged(*each, markers))
-    return max(sound, key=lambda each: each[1].step, default=None)
+    def lacks(self, part: Part, save: Save) -> bool:
+        return part.area != "undo-inputs" and save.copies.get(part.area) != part.folder
 
+    def send_resumable(self, checkpoint: Checkpoint) -> str:
+        root, part = self.sender.root, resume_part(checkpoint)
+        save, trainers = (
+            self.save_named(part.name, checkpoint.step or 0, checkpoint.fingerprint()),
+            trainers_folder(root),
+        )
+        markers = Markers(trainers, RUN)
+        launches = {each: markers.text(RUN, "launched", each) for each in markers.keys(RUN, "launched")}
+        if self._is_newest(checkpoint):
+            later = (each for each in self.index.history if each.step > save.step)
+            self._set_aside([each for each in later if not self.history.holds(each)])
+            self.index.head = part.folder
+        about = {"pointers": checkpoint.pointers, "launches": launches, "attempts": read_attempts(root)}
+        self.send(part, save, notes=_texts_of(trainers, RUN_FILE) | _texts_of(root, MERGE_FILE), **about)
+        if self.index.head == part.folder:
+            self.history.note_head()
+        self._remove_unfinished("resume")
+        return part.folder
 
-def _has_diverged(folder: str, copy: Copy, markers: Markers) -> bool:
-    """The first release copied such a checkpoint too."""
-    return folder.rpartition(".")[2] in markers.keys(copy.name, "diverged")
+    def send(self, part: Part, save: Save, **about: object) -> None:
+        store, key, earlier = self.store, part.key, save.copies.get(part.area)
+        about |= {"name": part.name, "step": save.step, "save": save.fingerprints[0]}
+        about["published"] = part.published and part.published[:2]
+        copy = send_copy(store, part.folder, part.source, part.files, self._expected(part, save), **about)
+        if part.area != "undo-inputs":
+            save.copies[part.area] = part.folder
+            if earlier and earlier == self.index.head:
+                self.index.head = part.folder
+            # An undo record stays, since an earlier graft that it belongs to may be published.
+            self.index.to_remove += [earlier] if earlier and part.area != "undo" else []
+            self.index.store_in(store)
+        self._note(part, key, seal(store, f"{part.folder}/files", copy.files))
 
+    def send_texts(self, part: Part) -> None:
+        """An earlier copy goes only if this run has sent or fetched it, and so holds all that it held."""
+        key, earlier = part.key, self.index.texts.get(part.area)
+        with tempfile.TemporaryDirectory(dir=self.sender.root / ".regraft") as scratch:
+            source, names = (
+                (_packed(part, Path(scratch)), [REPLIES]) if part.area == "replies" else (part.source, part.files)
+            )
+            copy = send_copy(self.store, part.folder, source, names, {}, name=part.name)
+        if earlier and earlier in Uploads(self.sender.root).backup_folders(part.name, MARKS[part.area]):
+            self.index.to_remove.append(earlier)
+        self.index.texts[part.area] = part.folder
+        self.index.store_in(self.store)
+        self._note(part, key, seal(self.store, f"{part.folder}/files", copy.files))
 
-def copy_to_restore(store: Store, root: Path) -> tuple[str, Copy] | None:
-    """The backup, if it is ahead of the disk."""
-    markers = Markers(root)
-    newest, resume = _newest(_copies(store), markers), resume_in(markers, find_checkpoints(root))
-    return newest if newest and (resume is None or newest[1].step > (resume.step or 0)) else None
+    def remove(self, save: Save, areas: list[Area]) -> None:
+        """The copy to resume from stays in any case."""
+        needless = [area for area in areas if area in save.copies and save.copies[area] != self.index.head]
+        self.index.to_remove += [save.copies.pop(area) for area in needless]
+        if self.index.to_remove:
+            self.index.store_in(self.store)
 
+    def _is_newest(self, checkpoint: Checkpoint) -> bool:
+        """True if the checkpoint takes the place of the copy to resume from."""
+        if (head := self.index.head_save) is None or (checkpoint.step or 0) >= head.step:
+            return True
+        if not self.history.holds(head):  # The user has removed it, or set it aside.
+            resume = resume_in(self.history.markers, find_checkpoints(self.sender.root))
+            return resume is not None and resume.name == checkpoint.name
+        on_disk = self.history.on_disk[head.name].checkpoint  # The first release copied one with NaN too.
+        return not on_disk.why_incomplete and not prove_finite(on_disk, self.history.markers)
 
-def restore(sender: Sender) -> str | None:
-    """The name of the checkpoint that was fetched, if any."""
-    root, url = trainers_folder(sender.root), sender.settings.backup
-    with explaining_os_errors(root):
-        root.mkdir(parents=True, exist_ok=True)
-        with lock_in(root, trainer_lock(), root):
-            sender.adopt()
-            if url is None:
-                return None
-            with reaching(url) as store:
-                if (found := copy_to_restore(store, sender.root)) is None:
-                    return None
-                folder, copy = found
-                log.info("fetching %s, %s, from %s", copy.name, size_text(copy.size), url)
-                draft = _fetched(store, folder, copy, root)
-            for key, text in copy.launches.items():
-                Markers(root).mark(RUN, "launched", key, text)
-            set_aside(root, [each for each in find_checkpoints(root) if each.name == copy.name])
-            if copy.attempts:
-                write_attempts(root, copy.attempts)
-            for name, text in copy.pointers.items():
-                replace_file(root / name, text.encode())
-            place = root if [*copy.files] == [file := copy.name + FILE_SUFFIX] else root / copy.name
-            if place == root:
-                (draft / file).rename(root / file)
-                draft.rmdir()
-            else:
-                draft.rename(place)
-            sync(root)
-            Uploads(sender.root).note_backed_up(copy.name, files_key(place, copy.files), Receipt(url, folder, ""))
-    return copy.name
+    def _expected(self, part: Part, save: Save) -> Mapping[str, FileRecord]:
+        """Weights that a failing disk has changed must not take the place of their sound copy."""
+        earlier = next((save.copies[area] for area in OWN_WEIGHTS if area in save.copies), None)
+        if part.area not in OWN_WEIGHTS or earlier is None or not self.store.size(f"{earlier}/{COPY}"):
+            return part.expected
+        weights = self.history.on_disk[part.name].checkpoint.weight_files
+        return {name: each for name, each in read_copy(self.store, earlier).files.items() if name in weights}
 
-
-def _fetched(store: Store, folder: str, copy: Copy, root: Path) -> Path:
-    """A hidden folder, in which an interrupted restore's finished files are found again."""
-    draft = hidden_sibling(root / copy.name, "restoring")
-    if (needed := copy.size - tree_bytes(draft)) > (free := free_bytes(root)):
-        raise InputError(f"{root}: {copy.name} needs {size_text(needed)}, and {size_text(free)} is free. Make room.")
-    for name, record in copy.files.items():
-        path = draft / name
-        if not path.is_file() or record_of_file(path) != record:
-            fetch(store, f"{folder}/files/{name}", record, path)
-            if record_of_file(path) != record:
-                raise TransientError(
-                    f"{store.url}/{folder}/files/{name}: is missing, or does not match {COPY}. "
-                    "Restore it from the store's own versions, or name a new destination to start afresh."
+    def _set_aside(self, saves: list[Save]) -> None:
+        for save in saves:
+            save.is_aside = True
+            if save.copies:
+                log.warning(
+                    "%s: its %s is not in the history of %s, and is kept beside it. `regraft restore` fetches it too",
+                    *(self.store.url, save.name, self.sender.root),
                 )
-        if time := copy.times.get(name):
-            os.utime(path, ns=(time, time))
-    sync_folders(draft)
-    return draft
+
+    def _remove_unfinished(self, area: Area) -> None:
+        """Removes what an interrupted upload has left: a folder without a record, which the list does not name."""
+        names = self.store.listing(area)
+        named = {save.copies.get(area) for save in self.index.saves}
+        for folder in {name.partition("/")[0] for name in names}:
+            if f"{folder}/{COPY}" not in names and f"{area}/{folder}" not in named:
+                remove_copy(self.store, f"{area}/{folder}")
+
+    def _note(self, part: Part, key: str, sealed_as: str) -> None:
+        receipt = Receipt(self.store.url, part.folder, sealed_as)
+        Uploads(self.sender.root).note_backed_up(part.name, MARKS[part.area], key, receipt)
+
+
+def _packed(part: Part, scratch: Path) -> Path:
+    with tarfile.open(scratch / REPLIES, "w") as archive:
+        for name in part.files:
+            archive.add(part.source / name, name)
+    return scratch
+
+
+def _notes_about(root: Path, name: str) -> dict[str, str]:
+    """A model's scores, and for the tuned model the search that it won."""
+    scores = root.glob(".regraft/scores-v1/*.json")
+    names = [str(path.relative_to(root)) for path in scores if path.stem == name or path.stem.startswith("reference-")]
+    return _texts_of(root, *names, *([".regraft/tune-v1/result.json"] if name == TUNED else []))
+
+
+def _texts_of(folder: Path, *names: str) -> dict[str, str]:
+    return {name: (folder / name).read_text(encoding="utf-8") for name in names if (folder / name).is_file()}

@@ -11,6 +11,9 @@ from regraft.errors import InputError, UsageError
 from regraft.formatting import few
 from regraft.keys import fits
 from regraft.layouts.discovery import find_checkpoints
+from regraft.publish.history import History
+from regraft.publish.index import read_index
+from regraft.publish.lease import place_key, refuse_if_in_use
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import PublishSettings
 from regraft.publish.store import Store
@@ -22,14 +25,18 @@ from regraft.rundir.uploads import Uploads
 
 OWNER = "regraft-owner.json"
 _NOBODYS = ("README.md", "lost+found")
+_NOT_IN_VERSION_1 = ("data.settings", "train.weights_dtype")  # Parts of the fingerprint.
+_NEW_DESTINATION = "For a new run, name a new destination."
 
 RunFingerprint = dict[str, str]  # What tells one run's training from another's, on any machine.
 
 
 class Owner(Record):
+    format_version: int = 2
     run: str
     traits: RunFingerprint
-    root: str = ""  # In a backup: where the run was when it last wrote here.
+    root: str = ""  # In a backup that is not also where grafts are published: where the run was when it last wrote.
+    place: str = ""  # A hash of the same, in any destination.
 
 
 @dataclass(frozen=True)
@@ -49,66 +56,106 @@ class Sender:
             store.prove_writable()
 
     def adopt(self) -> None:
-        """On an empty disk, become the run that the destinations hold."""
-        for url in self.settings.destinations:
-            with reaching(url, self.settings.private) as store:
-                if owner := self._owner(store):
-                    Markers(self.root).mark(RUN, "identity", owner.run)
+        """Claims every destination before training starts. On an empty disk, this becomes the run that they hold."""
+        for url in reversed(self.settings.destinations):  # The backup is first, since only it can vouch for a run.
+            with self.claiming(url):
+                pass
 
     @contextmanager
     def claiming(self, url: str) -> Iterator[Store]:
         with reaching(url, self.settings.private) as store:
             with lock_in(self.root, "identity", self.root, wait=True):
                 owner, markers = self._owner(store), Markers(self.root)
-                run = min(markers.keys(RUN, "identity"), default=owner.run if owner else uuid.uuid4().hex)
-                markers.mark(RUN, "identity", run)
-                home = str(self.root) if url == self.settings.backup else owner.root if owner else ""
-                ours = Owner(run=run, traits=self.fingerprint or (owner.traits if owner else {}), root=home)
+                # With no backup nothing is restored, so an empty disk starts a new run, to which the old one yields.
+                is_adopted = owner and url == self.settings.backup
+                run = owner.run if owner and is_adopted else min(markers.keys(RUN, "identity"), default="")
+                markers.mark(RUN, "identity", run := run or self._run_in_backup() or uuid.uuid4().hex)
+                markers.keep_only(RUN, "identity", run)
+                ours = Owner(run=run, traits=self.fingerprint or {}, place=place_key(self.root))
+                if url == self.settings.backup != self.settings.to:
+                    ours.root = str(self.root)
+                if owner and not self.fingerprint:
+                    ours.traits, ours.format_version = owner.traits, owner.format_version
                 if ours != owner:
                     put_small(store, {OWNER: ours.to_bytes()})
             yield store
 
+    def forget_settings(self, store: Store) -> None:
+        """For a backup into which another trainer now saves: no config may take its checkpoints for its own."""
+        if not self.fingerprint and (owner := read_record(store, OWNER, Owner)):
+            put_small(store, {OWNER: owner.model_copy(update={"traits": {}}).to_bytes()})
+
     def _owner(self, store: Store, restart: bool = False) -> Owner | None:
-        """None if it is free. Raises if it is not this run's."""
+        """None if the destination is free. Raises if it is not this run's."""
+        refuse_if_in_use(store, self.root)
         owner = read_record(store, OWNER, Owner)
         if owner is None:
-            others = (url.removeprefix(f"{store.url}/") for url in self.settings.destinations)
-            allowed = {*_NOBODYS, *(url.partition("/")[0] for url in others)}
-            if strangers := sorted(each for each in store.entries() if each not in allowed and each[0] != "."):
+            if strangers := self._contents(store):
                 raise InputError(
                     f"{store.url}: holds files that are not known as this run's ({few(strangers)}). "
                     "Name an empty destination, such as a folder inside it."
                 )
             return None
-        ids = Markers(self.root).keys(RUN, "identity")
         if restart:
-            cause = "the run that --restart would set aside"
-        elif owner.run in ids:
-            if store.url == self.settings.backup and (original := self._original(owner, store.url)):
-                raise InputError(
-                    f"{store.url}: is the backup of {original}, of which {self.root} is a copy. Each would replace the "
-                    f"other's. Name a new publish.backup for the copy; or, if the run has moved, rename {original}."
-                )
-            return owner
-        elif ids or not self.fingerprint or find_checkpoints(self.root):
-            cause = f"another run than the one in {self.root}"
-        elif changed := _changed(self.fingerprint, owner.traits):
+            raise InputError(f"{store.url}: holds the run that --restart would set aside. {_NEW_DESTINATION}")
+        is_known = owner.run in Markers(self.root).keys(RUN, "identity")
+        if self.fingerprint and not find_checkpoints(self.root):
+            self._check_empty_disk(store, owner, is_known)
+        elif not is_known and owner.run != self._run_in_backup():
+            raise InputError(f"{store.url}: holds another run than the one in {self.root}. {self._ways_on(store)}")
+        if store.url == self.settings.backup and (original := self._original(owner, store.url)):
+            raise InputError(
+                f"{store.url}: is the backup of {original}, of which {self.root} is a copy. Each would replace the "
+                f"other's. Name a new publish.backup for the copy; or, if the run has moved, rename {original}."
+            )
+        return owner
+
+    def _check_empty_disk(self, store: Store, owner: Owner, is_known: bool) -> None:
+        """The markers outlive `rm -r ROOT/*`, so with no checkpoint on the disk only the settings can tell the run."""
+        assert self.fingerprint
+        has_trained = any(name not in ("synthetic", "replies") and "." not in name for name in self._contents(store))
+        if is_known and not has_trained:
+            return
+        if changed := _changed(self.fingerprint, owner):
             values = (
                 f"{key} {owner.traits.get(key, 'unset')}, not {self.fingerprint.get(key, 'unset')}" for key in changed
             )
-            cause = f"another run ({few(values)}). To carry that one on, use its settings"
-        else:
-            return owner
-        raise InputError(f"{store.url}: holds {cause}. For a new run, name a new destination.")
+            raise InputError(
+                f"{store.url}: holds another run ({few(values)}). To carry that one on, use its settings. "
+                f"{self._ways_on(store)}"
+            )
+        is_elsewhere = owner.place not in ("", place_key(self.root))
+        if store.url != self.settings.backup and is_elsewhere and owner.run != self._run_in_backup():
+            raise InputError(f"{store.url}: holds a run in another output_dir than {self.root}. {_NEW_DESTINATION}")
+
+    def _run_in_backup(self) -> str | None:
+        """The id of the run in the backup, if this disk is empty or holds that run's newest checkpoint."""
+        if not self.settings.backup:
+            return None
+        with reaching(self.settings.backup) as store:
+            owner, history = read_record(store, OWNER, Owner), History(store, read_index(store), self.root)
+            head = history.index.head_save
+            continues = (self.fingerprint and not history.on_disk) or (head and history.holds(head))
+            return owner.run if owner and continues else None
+
+    def _contents(self, store: Store) -> list[str]:
+        """The files and folders at the top of a destination, but for the run's other destination."""
+        others = (url.removeprefix(f"{store.url}/") for url in self.settings.destinations)
+        allowed = {*_NOBODYS, *(url.partition("/")[0] for url in others)}
+        return sorted(each for each in store.entries() if each not in allowed and each[0] != ".")
+
+    def _ways_on(self, store: Store) -> str:
+        fetch = f"`regraft restore {store.url} FOLDER` fetches that run. " if store.url == self.settings.backup else ""
+        return fetch + _NEW_DESTINATION
 
     def _original(self, owner: Owner, url: str) -> Path | None:
-        """Another folder that is this very run, and backs up to `url`. Version 1 does not say where its run was."""
+        """Another folder on this machine that is this very run, and backs up to `url`."""
         places = [owner.root] if owner.root else _earlier_places(self.root)
         for folder in map(Path, dict.fromkeys(filter(None, places))):
             with suppress(OSError):
                 markers = Markers(folder)
                 is_this_run = owner.run in markers.keys(RUN, "identity") and Uploads(folder, markers).backs_up_to(url)
-                if is_this_run and not folder.samefile(self.root) and find_checkpoints(folder):
+                if is_this_run and folder.resolve() != self.root.resolve() and find_checkpoints(folder):
                     return folder
         return None
 
@@ -118,5 +165,6 @@ def _earlier_places(root: Path) -> list[str]:
     return [*map(os.path.dirname, grafted), str(read_run_settings(root).get("output_dir") or "")]
 
 
-def _changed(ours: RunFingerprint, stored: RunFingerprint) -> list[str]:
-    return sorted(key for key in {*ours, *stored} if key not in ours or not fits(ours[key], stored.get(key)))
+def _changed(ours: RunFingerprint, owner: Owner) -> list[str]:
+    keys = {*ours, *owner.traits} - {*(_NOT_IN_VERSION_1 if owner.format_version == 1 else ())}
+    return sorted(key for key in keys if key not in ours or not fits(ours[key], owner.traits.get(key)))

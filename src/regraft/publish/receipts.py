@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from regraft.errors import explaining_os_errors
 from regraft.graft.manifest import MANIFEST
-from regraft.publish.backup import COPY
+from regraft.publish.copies import COPY
+from regraft.publish.parts import MARKS, BackupPlan
+from regraft.publish.settings import PublishSettings
 from regraft.publish.store import inside
 from regraft.publish.transfer import reaching
 from regraft.rundir.markers import Markers, MarkKind
-from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.tuned import scan_models
-from regraft.rundir.uploads import Receipt, Uploads, published_files, undo_files
+from regraft.rundir.uploads import Receipt, Uploads, published_files
 
-_KINDS: tuple[MarkKind, ...] = ("published", "backed-up", "undo-backed-up")
+_KINDS: set[MarkKind] = {"published", *MARKS.values()}
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 class _Claim(NamedTuple):
     name: str
     kind: MarkKind
-    what: str
     receipt: Receipt
     sizes: Mapping[str, int | None]  # By each file's name at the destination. None: any size.
 
@@ -33,34 +33,33 @@ def has_receipts(root: Path) -> bool:
     return any(map(Markers(root).names, _KINDS))
 
 
-def audit_receipts(root: Path) -> None:
-    """Forget each receipt whose files are missing there, or of another size. It takes one listing a destination."""
-    uploads = Uploads(root)
+def audit_receipts(root: Path, settings: PublishSettings | None = None, only: str | None = None) -> None:
+    """Forgets each receipt whose files are missing there, or of another size. It takes one listing a destination.
+
+    With `only`, it checks just the copies that give the model of that name back.
+    """
     with explaining_os_errors(root):
-        statuses = scan_models(root, None) if has_receipts(root) else []
-        claims = [claim for status in statuses for claim in _claims(status, uploads)]
+        claims = list(_claims(root, settings or PublishSettings(), only)) if has_receipts(root) else []
     for url, group in groupby(sorted(claims, key=lambda claim: claim.receipt.url), lambda claim: claim.receipt.url):
+        of_this_url = list(group)
         with reaching(url) as store:
-            there = store.listing("")
-        for claim in group:
+            folders = {claim.receipt.folder for claim in of_this_url} if only else {""}
+            there = {inside(folder, name): each for folder in folders for name, each in store.listing(folder).items()}
+        for claim in of_this_url:
             if any(name not in there or size not in (None, there[name].size) for name, size in claim.sizes.items()):
-                log.warning("%s is no longer whole at %s, so it is to be sent again", claim.what, url)
+                log.warning("%s is no longer whole, so it is to be sent again", inside(url, claim.receipt.folder))
                 Markers(root).forget(claim.name, claim.kind)
 
 
-def _claims(status: CheckpointStatus, uploads: Uploads) -> Iterator[_Claim]:
-    def of_backup(receipt: Receipt, folder: Path, names: list[str]) -> dict[str, int | None]:
-        sizes = {f"{receipt.folder}/files/{name}": (folder / name).stat().st_size for name in names}
-        return {**sizes, f"{receipt.folder}/{COPY}": None}
-
-    name, checkpoint = status.name, status.checkpoint
-    if status.manifest and (receipt := uploads.published(status)):
-        sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status).items()}
-        sizes_there = {**sizes, inside(receipt.folder, MANIFEST): None}
-        yield _Claim(name, "published", f"the graft of {name}", receipt, sizes_there)
-    if receipt := uploads.backed_up(checkpoint):
-        sizes_there = of_backup(receipt, checkpoint.path, checkpoint.files)
-        yield _Claim(name, "backed-up", f"the backup of {name}", receipt, sizes_there)
-    if status.undo and (receipt := uploads.undo_backed_up(status)):
-        sizes_there = of_backup(receipt, status.undo, undo_files(status))
-        yield _Claim(name, "undo-backed-up", f"the undo record of {name}", receipt, sizes_there)
+def _claims(root: Path, settings: PublishSettings, only: str | None) -> Iterator[_Claim]:
+    uploads, plan = Uploads(root), BackupPlan(root, scan_models(root, None), settings)
+    statuses = [status for name, status in plan.models.items() if only in (None, name)]
+    for status in statuses:
+        if status.manifest and (receipt := uploads.published(status)):
+            sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status).items()}
+            yield _Claim(status.name, "published", receipt, {**sizes, inside(receipt.folder, MANIFEST): None})
+    for part in [each for status in statuses for each in plan.parts_of(status)] if only else plan.every_part():
+        if receipt := plan.receipt(part):
+            names = () if part.area == "replies" else part.files  # Those are packed into one file.
+            sizes = {f"{receipt.folder}/files/{name}": (part.source / name).stat().st_size for name in names}
+            yield _Claim(part.name, MARKS[part.area], receipt, {**sizes, f"{receipt.folder}/{COPY}": None})

@@ -10,11 +10,9 @@ from regraft.publish.store import Store
 from regraft.publish.transfer import read_small
 from regraft.storage import json_bytes, refuse_later_format
 
-FORMAT_VERSION = 1
-
 
 class Record(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1  # The default of each kind of record is its latest version.
 
     def to_bytes(self) -> bytes:
         return json_bytes(self.model_dump())
@@ -28,6 +26,8 @@ def read_record(store: Store, name: str, kind: type[Kind]) -> Kind | None:
     raw = read_small(store, name)
     with suppress(ValueError, RecursionError, AttributeError):
         content = json.loads(raw or b"")
-        refuse_later_format(f"{store.url}/{name}", content.get("format_version"), FORMAT_VERSION)
+        refuse_later_format(
+            f"{store.url}/{name}", content.get("format_version"), kind.model_fields["format_version"].default
+        )
         return kind.model_validate(content)
     return None

@@ -20,7 +20,7 @@ from regraft.process.supervisor import Command, describe_status, started
 from regraft.publish.activity import our_open_files, why_in_use
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
-from regraft.publish.wiping import HeldBackError, secure, why_undo_ends
+from regraft.publish.wiping import HeldBackError, secure
 from regraft.rundir.markers import lock_in, trainer_lock
 
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
@@ -51,10 +51,6 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
     newest = newest_complete(checkpoints := find_checkpoints(root))
     if not checkpoints:
         raise HeldBackError(f"{root} holds no checkpoint, so the trainer may have saved elsewhere")
-    if ending := why_undo_ends(sender, top):
-        if sender.settings.hold_for_undo:
-            raise HeldBackError(f"{ending}. Copy that elsewhere, and then turn publish.hold_for_undo off")
-        log.warning("%s. publish.hold_for_undo would hold the release back", ending)
     may_be_training = not trained_here and not (newest and newest.is_end_of_run)
     locked = source if ((source := trainers_folder(root)) / ".regraft").is_dir() else root
     try:

@@ -48,13 +48,11 @@ class PublishSettings(Settings):
     private: bool = True
     """Whether a hub repository must be private."""
     backup: Destination | None = None
-    """An fsspec URL or a folder for the resume checkpoint and the undo records. An empty disk carries on from it."""
+    """An fsspec URL or a folder for a copy of the run, which `regraft run` and `regraft restore` fetch."""
     release: Literal["stop", "delete"] | Arguments | None = None
     """At the end, stop or delete the RunPod pod, or run this command."""
     release_seconds: float = Field(120, ge=0)
     """A pod that is still running this long after it was released is a failure. 0: take runpodctl's word."""
-    hold_for_undo: bool = False
-    """Hold the release back while it would wipe a model or residual that an undo record needs."""
     lasting_folders: list[LocalPath] = []
     """Folders that the release does not wipe, such as a mounted share."""
     secrets: dict[str, str] = {}

@@ -1,6 +1,5 @@
 """What a release would wipe, and the copies that must exist first."""
 
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -8,51 +7,24 @@ from regraft.errors import UnfinishedError, explaining_os_errors
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.layouts.places import export_of
-from regraft.publish.backup import COPY, Copy, copy_files
+from regraft.publish.copies import COPY, Copy, send_copy
 from regraft.publish.grafts import has_intact_copy
+from regraft.publish.index import REST
 from regraft.publish.owner import Sender
+from regraft.publish.parts import MARKS, BackupPlan
 from regraft.publish.records import read_record
 from regraft.publish.settings import PublishSettings
+from regraft.publish.survival import survives
 from regraft.publish.transfer import is_intact, reaching
-from regraft.rundir.markers import Markers, MarkKind
-from regraft.rundir.scan import scan
+from regraft.rundir.markers import Markers
 from regraft.rundir.tuned import scan_models
-from regraft.rundir.uploads import Receipt, Uploads, files_key
+from regraft.rundir.uploads import Uploads, files_key
 
-POD_VOLUME = Path("/workspace")
-_REST = "rest"
 _NOT_WORTH_A_COPY = ("locks", "marks-v1", "merge.json", "source.json", "nodes", "tokens")  # In .regraft.
 
 
 class HeldBackError(UnfinishedError):
     """Releasing the machine could lose something."""
-
-
-def survives(location: str | Path, settings: PublishSettings) -> bool:
-    """Whether a path, a URL or a hub id outlives the release. In doubt, it does not."""
-    if not str(location).startswith("/"):
-        return True
-    path, lasting = Path(location).resolve(), [Path(folder).resolve() for folder in settings.lasting_folders]
-    if settings.release in ("stop", "delete"):
-        existing = next(each for each in (path, *path.parents) if each.exists())
-        if existing.stat().st_dev == Path("/").stat().st_dev:  # The container's disk: a volume is not mounted there.
-            return False
-        # Stopping keeps the pod's volume. Deleting keeps only a network volume, which takes its place.
-        lasting += [POD_VOLUME] * bool(settings.release == "stop" or os.environ.get("RUNPOD_VOLUME_ID"))
-    return any(map(path.is_relative_to, lasting))
-
-
-def why_undo_ends(sender: Sender, top: Path) -> str | None:
-    """`secure` copies each graft and record, but of their inputs only those under `top`."""
-    needed: dict[str, list[str]] = {}
-    for entry in scan(sender.root, None):
-        for each in entry.facts.graft.record.inputs.values() if entry.undo and entry.facts.graft.record else ():
-            if not survives(each.location, sender.settings) and not Path(each.location).is_relative_to(top):
-                needed.setdefault(each.location, []).append(entry.name)
-    if not needed:
-        return None
-    names = list(dict.fromkeys(name for each in needed.values() for name in each))
-    return f"the release ends the undo of {few(names, 10)}, unless you have a copy of {few(needed, 10)}, which it wipes"
 
 
 def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
@@ -72,7 +44,8 @@ def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
                 )
             with sender.claiming(settings.backup) as store:
                 for folder, names_there in _by_folder(top, rest).items():
-                    copy_files(store, _REST, folder, names_there)
+                    there = f"{REST}/{folder.name}.{files_key(folder, names_there)}"
+                    send_copy(store, there, folder, names_there, {}, name=folder.name)
         if files_key(top, map(str, _at_stake(top, settings, left_out))) != before:
             raise HeldBackError(f"{top} changed while it was copied, so something is still writing there")
 
@@ -96,10 +69,10 @@ def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) 
 
 
 def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
-    """The files of each published graft, backed-up checkpoint and undo record whose copy is still whole."""
+    """The files of each published graft, and of each part of the backup, whose copy is still whole."""
     root, uploads = sender.root, Uploads(sender.root)
-    copied: set[Path] = set()
-    for entry in scan_models(root, None):
+    copied, plan = set[Path](), BackupPlan(root, scan_models(root, None), sender.settings)
+    for entry in plan.models.values():
         receipt = uploads.published(entry)
         if receipt and entry.manifest and survives(receipt.url, sender.settings) and entry.graft / MANIFEST in at_stake:
             if not has_intact_copy(entry, receipt):
@@ -107,19 +80,16 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
                 raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
             copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
             copied |= {export_of(entry.graft) / name for name in entry.export.files} if entry.export else set()
-        checkpoint = entry.checkpoint
-        backups: list[tuple[MarkKind, Receipt | None, Path]] = [
-            ("backed-up", uploads.backed_up(checkpoint), checkpoint.folder)
-        ]
-        backups += [("undo-backed-up", uploads.undo_backed_up(entry), entry.undo)] if entry.undo else []
-        for kind, receipt, folder in backups:
-            if receipt and survives(receipt.url, sender.settings) and not at_stake.isdisjoint(folder.rglob("*")):
-                with reaching(receipt.url) as store:
-                    copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
-                    if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
-                        Markers(root).forget(entry.name, kind)
-                        raise HeldBackError(f"the backup of {entry.name} at {receipt.url} has changed. Run it again")
-                copied |= {folder / name for name in copy.files}
+    # A checkpoint of which only the weights have a copy is copied whole, so that it can be resumed from one folder.
+    for part in (each for each in plan.every_part() if each.area != "weights"):
+        receipt, paths = plan.receipt(part), {part.source / name for name in part.files}
+        if receipt and survives(receipt.url, sender.settings) and not at_stake.isdisjoint(paths):
+            with reaching(receipt.url) as store:
+                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
+                if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
+                    Markers(root).forget(part.name, MARKS[part.area])
+                    raise HeldBackError(f"the backup of {part.name} at {receipt.url} has changed. Run it again")
+            copied |= paths
     return copied
 
 

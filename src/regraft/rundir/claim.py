@@ -24,7 +24,8 @@ from regraft.storage import sync
 SET_ASIDE = "set-aside"
 _RESTART = f"Choose another output_dir, or pass --restart to move the old run into {SET_ASIDE}/ and start afresh."
 _OF_THE_FOLDER: tuple[MarkKind, ...] = (
-    *("failed", "damaged", "read-back", "finite", "finished", "backed-up", "undo-backed-up"),
+    *("failed", "damaged", "read-back", "finite", "finished", "restored"),
+    *("backed-up", "undo-backed-up", "weights-backed-up", "graft-backed-up", "files-backed-up"),
     *("cleaned", "earned", "deleting", "left", "pruned", "pruning"),
 )
 

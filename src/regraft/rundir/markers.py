@@ -35,7 +35,13 @@ MarkKind = Literal[
     "backing-up",  # The resume checkpoint is to be backed up. The key covers where.
     "published",  # The key covers the destination, the graft and its scores; the file holds the receipt.
     "backed-up",  # The key covers the destination and the checkpoint's files; the file holds the receipt.
-    "undo-backed-up",  # The same of its undo record.
+    "undo-backed-up",  # The same of its undo record,
+    "weights-backed-up",  # of its files without the optimizer,
+    "graft-backed-up",  # of its graft,
+    "files-backed-up",  # and of other files: the user's, the generated texts, or the copy of an input.
+    "head",  # The key is that of the backup's newest checkpoint, when this run last sent or fetched one.
+    "restoring",  # The newest checkpoint has been fetched from the backup, and the older ones are still to come.
+    "restored",  # The key covers its fingerprint here, and the one that the backup knows it by.
 ]
 RUN = "run"  # The name for marks that concern no one checkpoint.
 
@@ -92,6 +98,11 @@ class Markers:
         for kind in kinds:
             for key in self._keys.pop((name, kind), ()):
                 self._path(name, kind, key).unlink(missing_ok=True)
+
+    def keep_only(self, name: str, kind: MarkKind, key: str) -> None:
+        for other in self.keys(name, kind) - {key}:
+            self._path(name, kind, other).unlink(missing_ok=True)
+            self._keys[name, kind].discard(other)
 
     def forget_all(self) -> None:
         for name, kind in list(self._keys):

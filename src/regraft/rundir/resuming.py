@@ -35,7 +35,7 @@ def last_good(markers: Markers, statuses: Sequence[CheckpointStatus]) -> Checkpo
     doubtful = None
     for status in reversed(statuses):
         checkpoint = status.checkpoint
-        is_decided = status.state is State.GRAFTED and not (status.awaits_read_back or status.awaits_scores)
+        is_decided = status.state is State.GRAFTED and not status.awaits_scores
         if is_decided and status.manifest and status.label != "gated" and resume_in(markers, [checkpoint]):
             if not status.manifest.report.doubtful_lineage:
                 return status

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from regraft.graft.undo.record import RECORD
 from regraft.keys import literal_key
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.rundir.classify import State
@@ -36,11 +35,6 @@ def published_files(status: CheckpointStatus) -> dict[str, FileRecord]:
     assert status.manifest
     exported = status.export.files if status.export else {}
     return status.manifest.files | {f"{EXPORT_FOLDER}/{name}": record for name, record in exported.items()}
-
-
-def undo_files(status: CheckpointStatus) -> list[str]:
-    assert status.facts.graft.record
-    return [*status.facts.graft.record.files, RECORD]
 
 
 class Uploads:
@@ -85,30 +79,23 @@ class Uploads:
         self._markers.mark(status.name, "published", self._graft_key(status), json.dumps(receipt))
 
     def backed_up(self, checkpoint: Checkpoint) -> Receipt | None:
+        """The receipt of its copy to resume from."""
         if self._markers.keys(checkpoint.name, "backed-up"):
             with suppress(FileNotFoundError):
-                key = files_key(checkpoint.folder, checkpoint.files)
-                return self._receipt(checkpoint.name, "backed-up", f"{self._wish('backing-up')}-{key}")
+                return self.backup_receipt(checkpoint.name, "backed-up", files_key(checkpoint.folder, checkpoint.files))
         return None
 
-    def note_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
-        for earlier in self._markers.names("backed-up"):
-            self._markers.forget(earlier, "backed-up")
-        self._markers.mark(name, "backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
+    def backup_receipt(self, name: str, kind: MarkKind, key: str) -> Receipt | None:
+        return self._receipt(name, kind, f"{self._wish('backing-up')}-{key}")
 
-    def undo_backed_up(self, status: CheckpointStatus) -> Receipt | None:
-        if status.undo and self._markers.keys(status.name, "undo-backed-up"):
-            with suppress(FileNotFoundError):
-                key = files_key(status.undo, undo_files(status))
-                return self._receipt(status.name, "undo-backed-up", f"{self._wish('backing-up')}-{key}")
-        return None
+    def backup_folders(self, name: str, kind: MarkKind) -> list[str]:
+        """Where this run has sent such a copy, even of files that have changed or gone since."""
+        keys = (key for key in self._markers.keys(name, kind) if key.startswith(f"{self._wish('backing-up')}-"))
+        return [receipt.folder for key in keys if (receipt := self._receipt(name, kind, key))]
 
-    def note_undo_backed_up(self, name: str, key: str, receipt: Receipt) -> None:
-        self._markers.forget(name, "undo-backed-up")
-        self._markers.mark(name, "undo-backed-up", f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
-
-    def undo_to_back_up(self, statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-        return [status for status in statuses if status.undo and not self.undo_backed_up(status)]
+    def note_backed_up(self, name: str, kind: MarkKind, key: str, receipt: Receipt) -> None:
+        self._markers.mark(name, kind, key := f"{literal_key(receipt.url)}-{key}", json.dumps(receipt))
+        self._markers.keep_only(name, kind, key)
 
     def ahead_of_backup(self, statuses: list[CheckpointStatus], resume: Checkpoint | None) -> list[CheckpointStatus]:
         """Those after the last that was backed up, through the resume checkpoint."""

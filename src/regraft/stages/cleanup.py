@@ -48,7 +48,7 @@ class CleanUp(Stage):
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
         assert context.retention
         if not context.retention.allow_unpublished and has_receipts(context.root):
-            context.pool.call("the copies", partial(audit_receipts, context.root))
+            context.pool.call("the copies", partial(audit_receipts, context.root, context.publish))
         call = partial(clean_one, context.root, action.name, context.read_spec(), context.retention)
         freed = context.pool.call(action.name, partial(call, context.residual_source))
         return None if freed is None else Done(freed=freed)

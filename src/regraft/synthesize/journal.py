@@ -7,9 +7,8 @@ from pathlib import Path
 
 from regraft.endpoint import Reply
 from regraft.keys import key_of
+from regraft.layouts.places import JOURNAL
 from regraft.synthesize.requests import Request
-
-JOURNAL = ".regraft/generations-v1"
 
 
 class Page:

@@ -1,20 +1,17 @@
 """ROOT/synthetic: a JSONL file for each kind of text, and the report."""
 
-import filecmp
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from regraft.errors import InputError
 from regraft.formatting import counted
-from regraft.storage import sync
+from regraft.synthesize.edits import put_in_place
+from regraft.synthesize.plan import Synthesis
 from regraft.synthesize.tasks import Harvest
 
-REPORT = "report.json"
 FORMAT_VERSION = 1
 
 
@@ -53,8 +50,9 @@ class Report:
         return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
-def write_rows(path: Path, harvests: Iterable[Harvest], fix: str) -> Tally:
-    """A file that would stay the same is left alone: its time tells the token cache, and the scores, that it has."""
+def write_rows(plan: Synthesis, name: str, harvests: Iterable[Harvest], fix: str) -> Tally:
+    """Writes the file `name` under ROOT. What the user has edited in it stays."""
+    path = plan.root / name
     tally, dropped, draft = Tally(str(path)), Counter[str](), path.with_name(f".{path.name}.draft")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -68,15 +66,7 @@ def write_rows(path: Path, harvests: Iterable[Harvest], fix: str) -> Tally:
         tally.dropped = dict(dropped.most_common())
         if not tally.kept:
             raise InputError(f"{path}: nothing is fit to keep: {tally.drops}. {fix}.")
-        if not (path.exists() and filecmp.cmp(draft, path, shallow=False)):
-            tally.is_new = True
-            draft.replace(path)
-            sync(path.parent)
+        tally.is_new = put_in_place(draft, plan.root, name, plan.earlier_runs)
     finally:
         draft.unlink(missing_ok=True)
     return tally
-
-
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open(encoding="utf-8", newline="\n") as file:
-        yield from map(json.loads, file)

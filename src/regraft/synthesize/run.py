@@ -11,21 +11,23 @@ from itertools import chain
 from typing import Any
 
 from regraft import hub
+from regraft.data.files import Ledger
 from regraft.data.passages import Passage
+from regraft.data.records import read_records
 from regraft.data.selection import select
 from regraft.data.settings import QUESTIONS, REPLAY, SYNTHETIC, TEXTS, TOKEN_CACHE, DataSource, Written
 from regraft.data.tokenizer import encode, load_tokenizer, template_source
 from regraft.data.wording import is_question, sentences
 from regraft.errors import InputError, explaining_os_errors
 from regraft.formatting import counted
-from regraft.layouts.discovery import find_checkpoints
 from regraft.rundir.markers import lock_in
 from regraft.storage import json_bytes, read_json, refuse_later_format, replace_file
 from regraft.synthesize.corpus import Corpus
+from regraft.synthesize.edits import REPORT
 from regraft.synthesize.endpoint import EndpointGenerator
 from regraft.synthesize.filters import Ground, asks_one_of
 from regraft.synthesize.local import LocalGenerator
-from regraft.synthesize.output import FORMAT_VERSION, REPORT, Report, Tally, read_rows, write_rows
+from regraft.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
 from regraft.synthesize.plan import Synthesis
 from regraft.synthesize.questions import Questions
 from regraft.synthesize.replay import samples
@@ -39,7 +41,7 @@ _SHORTFALL = 0.5
 log = logging.getLogger(__name__)
 
 
-def synthesize(plan: Synthesis, *, dry_run: bool = False, restart: bool = False) -> Report:
+def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
     """A dry run only says how much would be asked."""
     with explaining_os_errors(plan.root):
         _claim(plan)
@@ -52,15 +54,10 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False, restart: bool = False)
             if plan.samples_replay:
                 writer.write_replay()
             report = writer.report
-            changed = [each.path for name, each in report.files.items() if each.is_new and name != "questions"]
-            if changed and not restart and find_checkpoints(plan.root):
-                report.warnings.append(
-                    f"{changed[0]} is newer than this run's checkpoints, which have not seen it. "
-                    "To teach it all, start a run in another output_dir with train.start_from, or pass --restart."
-                )
-            replace_file(
-                plan.root / SYNTHETIC / REPORT, json_bytes({"format_version": FORMAT_VERSION} | asdict(report))
-            )
+            stored = plan.root / REPORT
+            # A report that would say nothing new is left alone, so that the backup does not send the folder again.
+            if report.asked or any(each.is_new for each in report.files.values()) or "files" not in read_json(stored):
+                replace_file(stored, json_bytes({"format_version": FORMAT_VERSION} | asdict(report)))
     for warning in report.warnings:
         log.warning("%s", warning)
     return report
@@ -69,7 +66,7 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False, restart: bool = False)
 def _claim(plan: Synthesis) -> None:
     """Its files are replaced, so the folder must be ours."""
     folder = plan.root / SYNTHETIC
-    if (report := folder / REPORT).is_file() and (version := read_json(report).get("format_version")):
+    if (report := plan.root / REPORT).is_file() and (version := read_json(report).get("format_version")):
         refuse_later_format(report, version, FORMAT_VERSION)
     elif folder.is_dir() and any(not each.name.startswith(".") for each in folder.iterdir()):
         raise InputError(f"{folder}: is where generated texts go, and regraft did not write it. Move it.")
@@ -104,14 +101,12 @@ class _Writer:
             trained: Iterable[str] = (each.text for each in corpus)
             if self.settings.writes_texts:
                 harvests = asker.harvests(self._texts(corpus, exam), "writing texts")
-                report.files["texts"] = write_rows(plan.root / TEXTS, harvests, f"Raise the budget. {_STRONGER}")
+                report.files["texts"] = write_rows(plan, TEXTS, harvests, f"Raise the budget. {_STRONGER}")
                 report.warnings += self._shortfalls(report.files["texts"], corpus)
-                trained = chain(trained, (row["text"] for row in read_rows(plan.root / TEXTS)))
+                trained = chain(trained, self._trained_texts())
             if tests:
                 fix = f"Give your own as evaluate.questions. {_STRONGER}"
-                report.files["questions"] = write_rows(
-                    plan.root / QUESTIONS, _unseen(exam, trained, plan.questions), fix
-                )
+                report.files["questions"] = write_rows(plan, QUESTIONS, _unseen(exam, trained, plan.questions), fix)
         report.asked += asker.asked
 
     def write_replay(self) -> None:
@@ -123,8 +118,14 @@ class _Writer:
         asker = Asker(self._local(self.base), plan.root, plan.earlier_runs)
         tasks = samples(tokens, plan.data.max_length, self.settings.seed, self.count, self.base)
         harvests = asker.harvests(tasks, f"sampling {tokens:,} tokens of replay")
-        self.report.files["replay"] = write_rows(plan.root / REPLAY, harvests, "Name data.replay.corpus")
+        self.report.files["replay"] = write_rows(plan, REPLAY, harvests, "Name data.replay.corpus")
         self.report.asked += asker.asked
+
+    def _trained_texts(self) -> Iterator[str]:
+        """The generated texts as the trainer will read them, with the user's edits."""
+        source = DataSource(path=str(self.plan.root / TEXTS))
+        records = read_records(source, self.plan.data, self.plan.root / TOKEN_CACHE, Ledger())
+        return (record.content for record in records if isinstance(record.content, str))
 
     def _local(self, name: str) -> LocalGenerator:
         return LocalGenerator(name, self.settings.device, self.settings.batch_size, self.plan.trust_remote_code)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Final
 
 from regraft.errors import DamagedOutputError, RegraftError, TransientError
 from regraft.formatting import few, size_text
@@ -24,7 +25,7 @@ from regraft.layouts.registry import layout_of
 from regraft.storage import locked, owning, read_small_file, staged, sync, write_synced
 from regraft.weights.blocks import FileRecord, record_of_file
 
-INPUTS = "undo-inputs"
+INPUTS: Final = "undo-inputs"
 LISTING = "regraft-input.json"
 _ORIGINALS = "originals"  # In a copy: an empty file for each original that it stands for.
 FORMAT_VERSION = 1
@@ -60,10 +61,11 @@ class InputCopy:
         return [*self.listing.files, *originals, LISTING]
 
     def stands_for(self, original: InputRecord) -> bool:
-        return (self.folder / _mark_of(original)).exists()
+        return (self.folder / mark_of(original)).exists()
 
 
-def _mark_of(original: InputRecord) -> str:
+def mark_of(original: InputRecord) -> str:
+    """The name of the empty file by which a copy stands for this original."""
     return f"{_ORIGINALS}/{key_of([original.location, original.fingerprint])}"
 
 
@@ -125,7 +127,7 @@ def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
             log.info("undo records need %s, so regraft keeps a copy of it, %s, in %s", source.location, size, folder)
         if source.record() != before:
             raise TransientError(f"{source.location}: changed while it was copied. Wait until it is written.")
-        (mark := folder / _mark_of(original)).parent.mkdir(exist_ok=True)
+        (mark := folder / mark_of(original)).parent.mkdir(exist_ok=True)
         mark.touch()
         for changed in (mark.parent, folder, root):
             sync(changed)

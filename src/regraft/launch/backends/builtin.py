@@ -109,7 +109,7 @@ class BuiltInBackend(Backend):
             yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
         else:
             yield from super().check_resume(placement, resume)
-        yield from check_changes(self.job, resume)
+        yield from check_changes(self.job, resume, placement.world_size)
 
     def _check_start(self, restart: bool) -> Iterator[Finding]:
         if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.
