@@ -11,7 +11,7 @@ from regraft.stages.graft import Graft
 from regraft.storage import require_folder
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
-from regraft.tasks.publishing import check_destinations, releasing
+from regraft.tasks.publishing import check_destinations, holding_destinations, releasing
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
 
@@ -53,5 +53,6 @@ def tune(
     with running("tune", settings, settings.merge_context(folder, "tune")) as run, releasing(run, folder, STAGES):
         require_folder(folder)
         checked = [check_destinations(run.context)] if settings.publish.destinations else []
-        for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export=False, after=checked))
+        with holding_destinations(run):
+            for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export=False, after=checked))
     return run.summary
