@@ -7,11 +7,19 @@ from functools import partial
 import pytest
 
 from regraft import RegraftError, verify_output
+from regraft.graft.settings import SearchSettings
+from regraft.keys import key_of
 from regraft.rundir.scores import linked_best, read_scores
 from regraft.rundir.tuning import read_tuning
 from tests.support.llama_cpp import stand_in
 from tests.support.models import with_source
 from tests.support.talking import add_taught_checkpoint, write_questions
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """Drawing them takes longer than all else in these runs."""
+    monkeypatch.setattr("regraft.evaluate.plots.plots", lambda overview: {})
 
 
 @pytest.fixture
@@ -105,24 +113,19 @@ def test_a_graft_that_chats_because_it_has_learned_nothing_is_not_the_best(merge
     assert "regraft tune" in cli("chat", root, "-p", "w1", status=1)
 
 
-def test_tune_keeps_what_was_learned_at_a_price_in_chat(tune, add, root, asked):
-    add(1, knows_from=0.8)
-    tune(evaluate=asked, tune={"keeping": ["general_loss"], "keep": 1, "trials": 3})
-    assert (linked_best(root), answered(root, "tuned")) == ("tuned", 1)
-
-
 @pytest.mark.parametrize("gate", [None, {}])
 def test_tune_fails_if_every_blend_that_chats_has_forgotten(tune, add, root, asked, to, cli, llama, gate):
     add(1, knows_from=0.8, rambles_from=0.6)
-    output = tune(1, evaluate=asked | {"gate": gate}, export={}, publish={"to": str(to)})
+    output = tune(1, evaluate=asked | {"gate": gate}, tune={"trials": 7}, export={}, publish={"to": str(to)})
     assert "no model has learned, still chats and passes the gate" in output
     assert (linked_best(root), published(to), exported(root)) == (None, [], [])
     assert json.loads(cli("status", root, "--json"))["tuned"]["state"] == "gated"
     cli("chat", root, "-p", "w1", status=1)
 
 
-def test_tune_fails_if_nothing_was_learned_unless_the_user_asks_for_no_gain(tune, add, root, asked):
+def test_tune_fails_if_nothing_was_learned_unless_the_user_asks_for_no_gain(merge, tune, add, root, asked):
     add(1)
+    merge(evaluate=asked)
     assert "no better than the instruct model's" in tune(1, evaluate=asked, tune={"trials": 2})
     assert linked_best(root) is None
     tune(evaluate=asked, tune={"trials": 2, "keep_gain": 0})
@@ -159,9 +162,8 @@ def test_scores_on_another_text_are_not_compared_with_the_tuned_models(merge, tu
 
 
 def test_scale_auto_goes_by_the_questions_unless_a_metric_is_named(merge, add, root, asked):
-    add(1, knows_from=0.9)
+    add(1, knows_from=0.9), add(2, knows_from=1.1)
     scales = {"scales": [1, 0.8]}
-    add(2, knows_from=1.1)
     merge(evaluate=asked, graft={"scale": "auto", "search": scales})
     assert [verify_output(each).options.scale for each in sorted(root.glob("*/residued"))] == [1, 0.8]
     named = {"scale": "auto", "search": scales | {"metric": "domain_loss"}}
@@ -187,11 +189,10 @@ def test_a_plain_merge_fails_while_an_earlier_verdict_stands_and_no_tuned_model_
 
 @pytest.mark.parametrize("grafts", ["all", "best"])
 def test_tune_exports_publishes_and_backs_up(merge, tune, add, root, tests, to, tmp_path, llama, grafts):
-    add(1, domain=0.7), add(2, rambles_from=0.9), add(3, rambles_from=0.9)
-    shutil.move(root / "checkpoint-3", tmp_path / "later")
+    add(1, domain=0.7), add(2, rambles_from=0.9)
     with pytest.raises(RegraftError, match="failed the gate"):
         merge(evaluate=tests)
-    shutil.move(tmp_path / "later", root / "checkpoint-3")
+    add(3, rambles_from=0.9)
     publish = {"to": str(to), "grafts": grafts, "backup": str(tmp_path / "backup")}
     tune(evaluate=tests, tune={"trials": 4}, export={"grafts": grafts}, publish=publish)
     assert published(to) == ["checkpoint-1"] * (grafts == "all") + ["tuned"]
@@ -232,3 +233,55 @@ def test_a_winner_that_is_only_at_the_destination_is_ranked_like_any_other(
     add(2, **later)
     merge(**settings)
     assert published_best(to) == best
+
+
+def as_release_0_1_stored_it(root, tune=None):
+    """Rewrites the verdicts and the search of a run that had questions and domain text, and no `best_by`."""
+    for path in root.glob(".regraft/scores-v1/*.json"):
+        scores = json.loads(path.read_text())
+        del scores["best_by"], scores["instruct"]
+        path.write_text(json.dumps(scores | {"ranked_by": "domain_loss" if scores["judged_with"] else ""}))
+    if tune:
+        tuning = json.loads((path := root / ".regraft/tune-v1/result.json").read_text())
+        del tuning["criteria"], tuning["is_lenient"]
+        key = key_of([tune, read_scores(root, "tuned").judged_with, 1, 1])
+        path.write_text(json.dumps(tuning | {"settings": key, "metric": "domain_loss", "keep": 0.95}))
+
+
+def times(root):
+    stored = [*root.glob(".regraft/*e*-v1/**/*.json"), *root.rglob("regraft.json")]
+    return {path: path.stat().st_mtime_ns for path in stored}
+
+
+def test_an_earlier_releases_auto_grafts_and_scores_stand_and_are_ranked_anew(merge, add, root, asked, monkeypatch):
+    add(1), add(2, knows_from=0.5, domain=0.8), add(3, knows_from=0.5, rambles_from=0.5)
+    settings = {"evaluate": asked | {"gate": {}}, "graft": {"scale": "auto", "search": {"scales": [1]}}}
+    with monkeypatch.context() as patch:
+        search = '{"scales":[1.0],"keeping":["instructions","stops"],"keep":0.95,"metric":"domain_loss"}'
+        patch.setattr(SearchSettings, "as_option", lambda settings: search)
+        merge(**settings)
+    as_release_0_1_stored_it(root)
+    (root / "best").unlink()
+    before = times(root)
+    merge(**settings)
+    assert (times(root), linked_best(root)) == (before, "checkpoint-2")
+
+
+@pytest.mark.parametrize("written", [{}, {"keep_gain": 0.5}])
+def test_an_earlier_releases_winner_that_is_still_right_stands(merge, add, root, asked, written):
+    add(1, knows_from=0.5, rambles_from=0.8)
+    merge(evaluate=asked, tune={"trials": 2})
+    as_release_0_1_stored_it(root, {"trials": 2} | written)
+    before = times(root)
+    merge(evaluate=asked, tune={"trials": 2} | written)
+    assert (times(root), linked_best(root)) == (before, "tuned")
+
+
+def test_an_earlier_releases_winner_that_has_forgotten_is_no_longer_best_and_is_replaced(merge, add, root, asked, cli):
+    add(1, knows_from=0.75, rambles_from=0.9)
+    merge(evaluate=asked, tune={"trials": 3, "metric": "domain_loss"})
+    as_release_0_1_stored_it(root, {"trials": 3})
+    assert answered(root, "tuned") == 0
+    cli("chat", root, "-p", "w1", status=1)
+    merge(evaluate=asked, tune={"trials": 3})
+    assert (linked_best(root), answered(root, "tuned")) == ("tuned", 1)

@@ -11,7 +11,7 @@ LEARNED = ("questions", "knowledge", "domain_loss")  # The first of these that i
 CHAT_FLOORS = {"instructions": 0.5, "stops": 0.25}  # Below these shares of the instruct model's, it no longer chats.
 NONE_IS_GOOD = "no model has learned, still chats and passes the gate"
 _USUAL_KEEP_GAIN = 0.5
-_NOISE = 0.001  # Rounding weights to bf16 moves a loss by about this much, so no model is refused for less.
+_NOISE = 0.001  # Scores are shown to three decimals, and no model is refused for a smaller difference.
 
 Values = Mapping[str, float]  # By metric.
 Name = TypeVar("Name")

@@ -75,7 +75,7 @@ def tune(
             winner=trials.index(winner),
             reported=reported,
             verdict=verdict(reported, search.criteria, is_plain=winner.mix == plain),
-            warnings=list(search.warnings(winner, reported)),
+            warnings=list(search.warnings(trials, reported)),
         )
         write_tuning(root, tuning)
     return tuning
@@ -154,10 +154,13 @@ class _Search:
         reported = {name: trials.of_blend(*self.recipe(mix)).metrics for name, mix in mixes.items()}
         return reported | {"instruct": trials.of_instruct().metrics}
 
-    def warnings(self, winner: Trial, reported: Mapping[str, Metrics]) -> Iterator[str]:
+    def warnings(self, trials: Sequence[Trial], reported: Mapping[str, Metrics]) -> Iterator[str]:
+        winner, places = self.best(trials), rank_trials(trials, self.instruct, self.criteria)
         yield from (each.rstrip(".") for each in self.left_out.values())
         if short := shortfall(winner.metrics, self.instruct, self.criteria):
             yield f"no blend that has learned keeps {self.settings.keep:.0%}. The closest, the winner, keeps {short}"
+            if (other := max(places, key=lambda place: place.kept)).objections and other.name != winner.mix:
+                yield f"{other.name} keeps more, but cannot win: {'; '.join(other.objections)}"
         elif short := shortfall(reported[WINNER], reported["instruct"], self.criteria):
             yield f"on the reporting half, the winner keeps only {short}"
 
