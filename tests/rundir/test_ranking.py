@@ -50,6 +50,8 @@ def test_it_goes_by_the_questions_then_by_knowledge_then_by_the_domain_loss_and_
         ({"a": scored(0.8, questions=0.88), TUNED: tuned(1, questions=0)}, "a"),
         ({"a": scored(0.83, knowledge=0.875), TUNED: tuned(0.9, knowledge=0.875)}, TUNED),
         ({"a": scored(questions=0.5), TUNED: tuned(1, questions=0.5)}, TUNED),
+        ({"a": scored(domain_loss=2.4999), TUNED: tuned(1, domain_loss=2.5)}, TUNED),
+        ({"a": scored(domain_loss=2.49), TUNED: tuned(1, domain_loss=2.5)}, "a"),
         # With `best_by`, that alone ranks the grafts that pass the gate.
         ({"a": scored(1, questions=0.8), "b": scored(0.55, questions=0.9, best_by="questions")}, "b"),
         ({"a": scored(1, questions=0), "b": scored(0.9, questions=0.9, best_by="instructions")}, "a"),

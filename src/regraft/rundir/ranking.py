@@ -39,6 +39,7 @@ class Contender:
     # A graft with less of the residual has a lower domain loss although it has learned no more. Its gain in that loss
     # is therefore not demanded of the others.
     has_less_residual: bool = False
+    wins_near_ties: bool = False  # Another must beat it by a difference that the scores show.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ def rank(contenders: Mapping[Name, Contender], instruct: Values, criteria: Crite
         objections = [*each.gate_failures] or [*gain_flaws, *(chat_flaws[name] if any_chats else ())]
         kept = min(shares_kept(each.values, reference, criteria.keeping).values(), default=1.0)
         score = _signed(metric, each.values[metric]) if metric and metric in each.values else -math.inf
+        score += _NOISE if each.wins_near_ties else 0
         merit = not objections, not gain_flaws, -len(each.gate_failures), min(kept, criteria.keep), score
         places.append(Place(name, kept, not gain_flaws, objections, merit))
     return sorted(places, key=lambda place: place.merit)[::-1]

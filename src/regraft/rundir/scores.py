@@ -161,8 +161,13 @@ def ranking_of(all_scores: Mapping[str, Scores]) -> list[Place[str]]:
     """Ranks a run's models. `all_scores` are oldest first, and the tuned model's are last."""
     competing = _competing(all_scores)
     contenders = {
-        # A tuned model may have less of the residual, and one that is of no use is no reason to refuse the others.
-        name: Contender(values_of(each.metrics), each.gate_failures, name == TUNED and bool(each.gate_failures))
+        name: Contender(
+            values_of(each.metrics),
+            each.gate_failures,
+            # A tuned model may have less of the residual. If it is of no use, it is no reason to refuse the others.
+            has_less_residual=name == TUNED and bool(each.gate_failures),
+            wins_near_ties=name == TUNED,
+        )
         for name, each in competing.items()
     }
     instruct = next((each.instruct for each in reversed(competing.values()) if each.instruct), {})
