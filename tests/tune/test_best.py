@@ -172,15 +172,13 @@ def test_scale_auto_goes_by_the_questions_unless_a_metric_is_named(merge, add, r
     assert manifest.options.scale == min(manifest.report.scale_curve, key=lambda point: point["domain_loss"])["scale"]
 
 
-def test_a_plain_merge_fails_while_an_earlier_verdict_stands_and_no_tuned_model_makes_up_for_it(
-    merge, tune, add, root, tests
-):
+def test_a_plain_merge_fails_while_every_model_has_failed_an_earlier_gate(merge, tune, add, root, tests):
     add(1, rambles_from=0.8), add(2, rambles_from=0.8)
     for settings in ({"evaluate": tests}, {}):
-        with pytest.raises(RegraftError, match="its graft failed the gate"):
+        with pytest.raises(RegraftError, match="none is the best"):
             merge(**settings)
     tune(1, evaluate=tests, tune={"trials": 1})
-    with pytest.raises(RegraftError, match="its graft failed the gate"):
+    with pytest.raises(RegraftError, match="none is the best"):
         merge()
     tune(evaluate=tests, tune={"trials": 2})
     merge()

@@ -124,16 +124,18 @@ def _has_failed(error: BaseException | None) -> bool:
 
 
 def _counts(status: CheckpointStatus, snapshot: Snapshot) -> bool:
-    """Whether the run fails with this model. A tuned model makes up for plain grafts that failed the gate."""
-    context, tuned = snapshot.context, snapshot.tuned
-    if status is tuned:
+    """Whether the run fails with it. A run that tunes is judged by its winner, not by the gate on plain grafts."""
+    context = snapshot.context
+    if status is snapshot.tuned:
         return context.tune is not None
-    is_made_up_for = context.tune or (tuned and tuned.scores and not tuned.scores.gate_failures)
-    return context.tends_checkpoints and not (is_made_up_for and status.label == "gated")
+    return context.tends_checkpoints and not (context.tune and status.label == "gated")
 
 
 def _why_no_best(snapshot: Snapshot) -> str | None:
-    """Returns the failure of a run that has scores and no model to show for them, with what to do about it."""
+    """Returns the failure of a run that has scores and no model to show for them, with what to do about it.
+
+    The verdicts of an earlier command count too.
+    """
     context, models, all_scores = snapshot.context, list(snapshot.models), scores_by_name(snapshot.models)
     awaits_search = context.tune and TUNED not in all_scores
     if awaits_search or not context.residual_source or chosen_model(models):
@@ -150,8 +152,7 @@ def _why_no_best(snapshot: Snapshot) -> str | None:
 
 
 def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
-    """A verdict stands also in a command that scores nothing, unless that command only trains."""
-    if status.scores and status.scores.gate_failures and snapshot.context.residual_source:
+    if status.scores and status.scores.gate_failures and snapshot.context.suite:
         if status is snapshot.tuned:
             return f"the winner failed the gate, so it is kept, and is not the best: {status.detail}."
         return f"its graft failed the gate, so it and its checkpoint are kept: {status.detail}."
