@@ -29,7 +29,7 @@ from regraft.tasks.servers import api_url, embedded_command, serving
 from tests.support.commands import Started
 from tests.support.direct import Direct
 from tests.support.models import add_checkpoint, assert_same, expected_graft, flip_byte, make_family, rewrite, weights
-from tests.support.oracle import Save
+from tests.support.oracle import Save, restored
 
 FAULTS = (
     "kill child",
@@ -72,8 +72,9 @@ class Round:
         self.root, self.armed, self.family = folder / "run", folder / "armed", family
         self.random, self.step = random.Random(seed), 0
         self.sources, self.grafts, self.start = {}, {}, start
-        self.dtype, undo = self.random.choice([(torch.bfloat16, "rounded"), (torch.float32, "exact")])
-        self.undo = f"--set=retention.undo={undo}"
+        self.dtype = self.random.choice([torch.bfloat16, torch.float32])
+        self.backup = self.random.choice([None, folder / "backup"])
+        self.backed_up = []  # The saves that a merge has seen to its end.
         self.inputs = ["--base", family.base, "--instruct", family.instruct]
         python = folder / "python"
         faults = str(Path(__file__).parents[1] / "tests/support/faults.py")
@@ -86,7 +87,7 @@ class Round:
         folder = add_checkpoint(self.root, self.family, self.step)
         rewrite(folder, lambda tensors: {name: each.to(self.dtype) for name, each in tensors.items()})
         (folder / "notes.txt").write_text("the user's own")
-        self.sources[folder] = Save.of(folder, may_be_rounded=False)
+        self.sources[folder] = Save.of(folder)
         self.grafts[folder] = expected_graft(folder, **self.family.pair)
         return folder
 
@@ -95,7 +96,13 @@ class Round:
         return self.start("regraft", *self.merging(), retries, *flags, env=self.env)
 
     def merging(self):
-        return ["merge", self.root, *self.inputs, "--cleanup", self.undo]
+        return [
+            "merge",
+            self.root,
+            *self.inputs,
+            "--cleanup",
+            *([f"--set=publish.backup={self.backup}"] if self.backup else []),
+        ]
 
     def redoing(self):
         return ["--redo-final", "--scale", round(self.random.uniform(0.5, 0.9), 3)]
@@ -189,7 +196,18 @@ class Round:
     def lost(self):
         newest = list(self.sources)[-1]
         lost = [folder for folder, saved in self.sources.items() if not saved.can_be_had_back(self.root)]
-        return lost + [newest] * (not self.sources[newest].is_whole(self.root))
+        lost += [] if self.sources[newest].is_whole(self.root) else [newest]
+        return lost + (self.lost_from_the_backup() if self.backup else [])
+
+    def lost_from_the_backup(self, is_finished=False):
+        """What the backup once gave back, it must always give back. After a whole merge, that is everything."""
+        with restored(self.backup) as root:
+            there = [saved for saved in self.sources.values() if saved.can_be_had_back(root)]
+            can_resume = any(saved.is_whole(root) for saved in self.sources.values())
+        expected = self.sources.values() if is_finished else self.backed_up
+        lost = [self.backup / saved.name for saved in self.sources.values() if saved in expected and saved not in there]
+        self.backed_up = there
+        return lost + ([self.backup] if is_finished and not can_resume else [])
 
     def run_to_the_end(self):
         self.merge("--redo-final").finish(0)
@@ -198,6 +216,7 @@ class Round:
         self.run_to_the_end()
         assert all(map(self.has_graft, self.sources)), self.root
         assert not self.lost(), self.root
+        assert not (self.backup and self.lost_from_the_backup(is_finished=True)), self.backup
         assert all(len(list(folder.glob("residued.undo-*"))) == 1 for folder in list(self.sources)[:-1]), self.root
         assert [folder for folder in self.sources if (folder / "optimizer.pt").exists()] == list(self.sources)[-1:]
         assert not list(self.root.glob("*/.*")), f"staging files in {self.root}"
@@ -214,8 +233,8 @@ class DirectRound(Round):
         if command != "merge":  # So that there is something to clean up, or to redo.
             self.product.run(*self.merging(), *["--no-cleanup"] * (command == "clean"))
         arguments = {"merge": self.merging(), "redo": [*self.merging(), *self.redoing()]}
-        at = self.random.randint(1, 120 if fault == "kill" else 50)
-        status, _ = self.product.run(*arguments.get(command, ["clean", self.root, self.undo]), fault=fault, at=at)
+        at = self.random.randint(1, (300 if self.backup else 150) if fault == "kill" else 100 if self.backup else 60)
+        status, _ = self.product.run(*arguments.get(command, ["clean", self.root]), fault=fault, at=at)
         return status is not None
 
     def run_to_the_end(self):

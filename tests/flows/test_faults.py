@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from benchmarks import users
@@ -6,6 +8,7 @@ from regraft.graft.undo.record import CORRECTIONS
 from tests.support.direct import Direct
 from tests.support.models import flip_byte
 from tests.support.oracle import Save
+from tests.support.user import Backup
 
 
 def test_a_slice_of_the_fault_campaign_loses_nothing(tmp_path, family, server):
@@ -22,21 +25,28 @@ def test_a_slice_of_the_faults_in_one_process_loses_nothing(tmp_path, family):
 
 
 def test_a_slice_of_what_users_do_between_runs_loses_nothing(tmp_path):
-    counts, losses = users.play(range(3), users.make_models(tmp_path))
+    counts, losses = users.play(range(4), users.make_models(tmp_path), steps=8)
     assert not losses
     assert counts["clean-ups"] >= 5
+    assert counts["backups"] >= 5
 
 
-def test_the_oracle_fails_when_weights_cannot_be_had_back(merge, root):
-    saved = Save.of(root / "checkpoint-9")
-    merge(retention={})
-    assert saved.can_be_had_back(root)
-    assert not Save(saved.name, saved.files, may_be_rounded=False).can_be_had_back(root)
-    flip_byte(next(root.glob(f"checkpoint-9/*/{CORRECTIONS}")), 20)
+def test_the_oracle_fails_when_weights_cannot_be_had_back(merge, root, family, tmp_path):
+    saved, other = Save.of(root / "checkpoint-9"), Save.of(root / "checkpoint-10")
+    merge(retention={"undo": "rounded", "checkpoints": {"latest": 2}})
+    merge(retention={}, publish={"backup": tmp_path / "backup"})
     assert not saved.can_be_had_back(root)
+    assert other.can_be_had_back(root)
+    flip_byte(next(root.glob(f"checkpoint-10/*/{CORRECTIONS}")), 20)
+    assert not other.can_be_had_back(root)
+    backup = Backup(tmp_path / "backup", None, [other], [Save.of(root / "checkpoint-100")])
+    assert not backup.losses()
+    for folder in (family.instruct, tmp_path / "backup/undo-inputs", tmp_path / "backup/resume"):
+        shutil.rmtree(folder)
+    assert len(backup.losses()) == 2
 
 
 @pytest.mark.full
-def test_the_oracle_catches_the_first_release(tmp_path):
-    _, losses = users.play(range(6), users.make_models(tmp_path / "family"), users.released_source(tmp_path))
-    assert {"weights", "the resume point"} <= users.kinds_of(losses).keys()
+def test_the_oracle_catches_the_released_version(tmp_path):
+    _, losses = users.play(range(8), users.make_models(tmp_path / "family"), users.released_source(tmp_path))
+    assert {"weights", "the good checkpoint", "weights in the backup"} <= users.kinds_of(losses).keys()

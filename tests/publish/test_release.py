@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 from regraft import RegraftError
 from regraft.config import load_merge_config
-from regraft.publish import release, wiping
+from regraft.publish import release, survival, wiping
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
 from regraft.rundir.markers import lock_in
@@ -15,6 +16,7 @@ from regraft.rundir.run_file import write_run_settings
 from tests.support.commands import wait_until
 from tests.support.hub import REPOSITORY, serving_hub
 from tests.support.models import edit_json, flip_byte, snapshot
+from tests.support.oracle import Save, restored
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def test_an_idle_watch_releases_the_pod_once_every_file_has_a_copy(merging, fini
     assert "the machine is being released: " in command.finish(-signal.SIGKILL, linger=20)
     assert runpodctl() == ["pod stop pod123"]
     assert set(snapshot(finished).values()) <= set(snapshot(volume).values())
-    assert len(list(volume.rglob("model.safetensors"))) == 4
+    assert len(list(volume.rglob("model.safetensors"))) == 6, "three grafts, a checkpoint and two inputs, each once"
 
 
 def test_with_an_upload_that_fails_the_pod_stays_nothing_is_deleted_and_the_user_is_told(
@@ -92,7 +94,7 @@ def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow_her
 def test_it_is_held_back_while_files_have_no_copy_that_outlives_it(held, merge, safe, tmp_path):
     merge(publish=safe | {"backup": None}, retention={})
     held(
-        r"no verified copy elsewhere \(checkpoint-10, checkpoint-100, checkpoint-9\), and publish.backup is not set",
+        r"no verified copy elsewhere \(checkpoint-10, checkpoint-100, checkpoint-9 and 1 more\), and publish.backup is not set",
         backup=None,
     )
     held("would be wiped too", backup=tmp_path / "backup")
@@ -133,12 +135,12 @@ def test_a_folder_with_no_checkpoint_releases_nothing(runpodctl, tmp_path):
 
 
 def test_stopping_keeps_the_volume_and_deleting_only_a_network_volume(runpodctl, volume, monkeypatch):
-    monkeypatch.setattr(wiping, "POD_VOLUME", volume)
+    monkeypatch.setattr(survival, "POD_VOLUME", volume)
     actions = [PublishSettings(release=action) for action in ("stop", "delete", ["halt"])]
-    assert [wiping.survives(volume / "run", each) for each in actions] == [True, False, False]
+    assert [survival.survives(volume / "run", each) for each in actions] == [True, False, False]
     monkeypatch.setenv("RUNPOD_VOLUME_ID", "volume123")
-    assert [wiping.survives(volume / "run", each) for each in actions] == [True, True, False]
-    assert not wiping.survives("/not-mounted/run", PublishSettings(release="stop", lasting_folders=["/not-mounted"]))
+    assert [survival.survives(volume / "run", each) for each in actions] == [True, True, False]
+    assert not survival.survives("/not-mounted/run", PublishSettings(release="stop", lasting_folders=["/not-mounted"]))
 
 
 @pytest.mark.parametrize("new", ["unknown", "forbidden"])
@@ -184,13 +186,18 @@ def test_preflight_proves_the_destinations_and_foresees_a_release_that_is_held_b
     assert not runpodctl()
 
 
-def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, let_go, merge, safe, family, caplog):
-    merge(publish=safe, retention={})
-    ending = f"ends the undo of checkpoint-9, checkpoint-10, unless you have a copy of {family.base}, {family.instruct}"
-    held(ending, hold_for_undo=True)
+@pytest.mark.parametrize("publishes", [True, False])
+def test_what_was_cleaned_up_comes_back_after_the_pod_has_gone_with_the_models(
+    let_go, merge, safe, family, finished, publishes
+):
+    saves = [Save.of(each) for each in finished.iterdir()]
+    merge(publish=safe if publishes else safe | {"to": None}, retention={})
     let_go()
-    assert ending in caplog.text
-    assert not list(safe["backup"].glob("rest/checkpoint-*")), "the records are in the backup already"
+    assert not list(safe["backup"].glob("rest/checkpoint-9*")), "all that it needs is in the backup already"
+    for folder in (finished, family.base, family.instruct):
+        shutil.rmtree(folder)
+    with restored(safe["backup"]) as root:
+        assert all(each.can_be_had_back(root) for each in saves)
 
 
 @pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), KeyError("a bug")], ids=["an OSError", "a bug"])

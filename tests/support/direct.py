@@ -1,5 +1,5 @@
 """Runs commands with no Prefect engine and no children, each in a fork of one warm process, so that thousands
-are affordable. It imports no torch, and also runs the first release."""
+are affordable. It also runs an earlier release."""
 
 import json
 import os
@@ -28,12 +28,16 @@ _HEAVY = (
 
 
 class Direct:
-    """`source` is the `src` folder of another checkout to run."""
+    """`source` is the `src` folder of another checkout to run. With `scores`, the warm process imports torch too."""
 
-    def __init__(self, source=None):
-        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | ({"PYTHONPATH": str(source)} if source else {})
+    def __init__(self, source=None, *, scores=False):
+        self.can_restore = source is None or (source / "regraft/cli/restoring.py").exists()
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        env |= {"PYTHONPATH": str(source)} if source else {}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._server = subprocess.Popen([sys.executable, "-m", __name__], cwd=REPOSITORY, env=env, **pipes)
+        self._server = subprocess.Popen(
+            [sys.executable, "-m", __name__, *["scores"] * scores], cwd=REPOSITORY, env=env, **pipes
+        )
 
     def __enter__(self):
         return self
@@ -53,30 +57,6 @@ class Direct:
 def shared():
     """One for all tests of this process. It ends when its input does."""
     return Direct()
-
-
-def _unplug_the_first_release():
-    from regraft.merging import work as module
-    from regraft.merging.outcome import conclude
-    from regraft.merging.watcher import Steps, Watcher
-
-    from regraft.config import with_cleanup
-
-    def run_flow(name, root, watch, cleanup, config):
-        config = with_cleanup(config, cleanup)
-        work = module.Work(Path(root), None, config.graft, config.merge, config.retention, None, config.publish)
-        work._call = lambda subject, call, *_, **__: call()
-        work.prepare(config.model)
-
-        def graft(checkpoint):
-            return work.graft(checkpoint) and work.verify(checkpoint)
-
-        watcher = Watcher(work, Steps(graft, work.clean_up, work.evaluate, work.publish, work.back_up))
-        watcher.run()
-        return conclude(work, watcher, "once")
-
-    module.send_progress = None
-    return run_flow
 
 
 def _unplug():
@@ -104,23 +84,35 @@ def _in_a_fork(arguments, fault, at, output):
     os._exit(_NEVER_REACHED if next(changes_left, None) else status)
 
 
+def _warm_up_scoring():
+    """Imports what scoring needs. The report's plots are left out: they take seconds, and can lose nothing."""
+    import transformers
+
+    from regraft.evaluate import measuring, plots  # noqa: F401
+
+    plots.plots = lambda overview: {}
+    for name in ("LlamaForCausalLM", "AutoModelForCausalLM", "AutoTokenizer", "PreTrainedTokenizerFast"):
+        getattr(transformers, name)
+
+
 def _serve():
     import gc
     import pkgutil
     from importlib import import_module
-    from importlib.util import find_spec
 
     import regraft.cli.merging
     from regraft.config import MergeConfig
     from regraft.tasks import embedded
 
-    embedded.run_flow = _unplug_the_first_release() if find_spec("regraft.merging") else _unplug()
+    embedded.run_flow = _unplug()
     for package in ("cli", "graft", "graft.undo", "publish", "retention", "weights"):
         for module in pkgutil.iter_modules([str(Path(regraft.__file__).parent / package.replace(".", "/"))]):
             if module.name not in _HEAVY:
                 import_module(f"regraft.{package}.{module.name}")
     MergeConfig().model_dump()
     assert "torch" not in sys.modules
+    if "scores" in sys.argv:
+        _warm_up_scoring()
     gc.freeze()
     for line in sys.stdin:
         with tempfile.TemporaryFile() as output:

@@ -35,7 +35,7 @@ class Owner(Record):
     format_version: int = 2
     run: str
     traits: RunFingerprint
-    root: str = ""  # In a backup that is not also where grafts are published: where the run was when it last wrote.
+    root: str = ""  # In a backup: where the run was when it last wrote.
     place: str = ""  # A hash of the same, in any destination.
 
 
@@ -58,27 +58,32 @@ class Sender:
     def adopt(self) -> None:
         """Claims every destination before training starts. On an empty disk, this becomes the run that they hold."""
         for url in reversed(self.settings.destinations):  # The backup is first, since only it can vouch for a run.
-            with self.claiming(url):
-                pass
+            with reaching(url, self.settings.private) as store:
+                self._claim(store, is_about_to_write=False)
 
     @contextmanager
     def claiming(self, url: str) -> Iterator[Store]:
         with reaching(url, self.settings.private) as store:
-            with lock_in(self.root, "identity", self.root, wait=True):
-                owner, markers = self._owner(store), Markers(self.root)
-                # With no backup nothing is restored, so an empty disk starts a new run, to which the old one yields.
-                is_adopted = owner and url == self.settings.backup
-                run = owner.run if owner and is_adopted else min(markers.keys(RUN, "identity"), default="")
-                markers.mark(RUN, "identity", run := run or self._run_in_backup() or uuid.uuid4().hex)
-                markers.keep_only(RUN, "identity", run)
-                ours = Owner(run=run, traits=self.fingerprint or {}, place=place_key(self.root))
-                if url == self.settings.backup != self.settings.to:
-                    ours.root = str(self.root)
-                if owner and not self.fingerprint:
-                    ours.traits, ours.format_version = owner.traits, owner.format_version
-                if ours != owner:
-                    put_small(store, {OWNER: ours.to_bytes()})
+            self._claim(store, is_about_to_write=True)
             yield store
+
+    def _claim(self, store: Store, *, is_about_to_write: bool) -> None:
+        is_backup = store.url == self.settings.backup
+        with lock_in(self.root, "identity", self.root, wait=True):
+            owner, markers = self._owner(store), Markers(self.root)
+            # With no backup nothing is restored, so an empty disk starts a new run, to which the old one yields.
+            run = owner.run if owner and is_backup else min(markers.keys(RUN, "identity"), default="")
+            markers.mark(RUN, "identity", run := run or self._run_in_backup() or uuid.uuid4().hex)
+            markers.keep_only(RUN, "identity", run)
+            ours = Owner(run=run, traits=self.fingerprint or {}, place=place_key(self.root))
+            ours.root = str(self.root) if is_backup else ""
+            if owner and not self.fingerprint:
+                ours.traits, ours.format_version = owner.traits, owner.format_version
+            is_taken_over = (
+                owner is None or owner.run != run or bool(self.fingerprint and _changed(self.fingerprint, owner))
+            )
+            if ours != owner and (is_about_to_write or is_taken_over):
+                put_small(store, {OWNER: ours.to_bytes()})
 
     def forget_settings(self, store: Store) -> None:
         """For a backup into which another trainer now saves: no config may take its checkpoints for its own."""
