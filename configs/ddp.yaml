@@ -18,5 +18,6 @@ train:
     warmup_steps: 50
     lr_scheduler_type: cosine
     per_device_train_batch_size: 16
+# This deletes the files of all but the newest two checkpoints, once their grafts are verified. Remove it to keep them.
 retention:
   checkpoints: {latest: 2}

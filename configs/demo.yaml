@@ -15,4 +15,5 @@ train:
     learning_rate: 1e-4
     per_device_train_batch_size: 2
 evaluate: {quick: true}
-retention: {}  # Once its graft is verified and passes the gate, an older checkpoint's files go.
+# This deletes an older checkpoint's files, once its graft is verified and passes the gate. Remove it to keep them.
+retention: {}

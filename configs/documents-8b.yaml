@@ -35,4 +35,6 @@ evaluate:
   max_new_tokens: 1024  # Qwen3 reasons before it answers.
 tune:
   keep_gain: 0.5
-retention: {}
+# Nothing is deleted. Remove the `# ` below to delete an older checkpoint's files once its graft is verified and passes
+# the gate. `regraft ungraft` gives the weights back, but not the optimizer's state.
+# retention: {}

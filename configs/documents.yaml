@@ -25,4 +25,6 @@ evaluate:
 tune:
   trials: 4
   keep_gain: 0.5
-retention: {}
+# Nothing is deleted. Remove the `# ` below to delete an older checkpoint's files once its graft is verified and passes
+# the gate. `regraft ungraft` gives the weights back, but not the optimizer's state.
+# retention: {}

@@ -21,7 +21,8 @@ train:
     optim: adafactor
     max_steps: 2000
     save_steps: 250
-    save_total_limit: 3  # regraft prunes, and only once a newer checkpoint can be resumed.
+    # This deletes all but the newest three checkpoints for good, once a newer one can be resumed. Remove it to keep them.
+    save_total_limit: 3
     learning_rate: 1e-5
     per_device_train_batch_size: 1
     gradient_accumulation_steps: 8

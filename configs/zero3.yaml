@@ -23,5 +23,7 @@ train:
     per_device_train_batch_size: 2
     gradient_accumulation_steps: 4
     gradient_checkpointing: true
+# This deletes the files of all but the newest and the best checkpoint, once their grafts are verified. Remove it to keep
+# them.
 retention:
   checkpoints: {latest: 1, best: 1}

@@ -11,7 +11,7 @@ import pytest
 
 from regraft.cli.overview import COMMANDS
 from regraft.cli.parser import parse, parsers
-from regraft.config import load_run_config
+from regraft.config import load_run_config, merge_layer
 from regraft.rundir.run_file import write_run_settings
 from regraft.tasks import embedded
 from tests.support.commands import REPOSITORY
@@ -82,6 +82,23 @@ def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_noth
     assert "s3://bucket/run-backup" in cli("run", path, "--dry-run")
     assert "is there already" in cli("init", status=2)
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize("named", ["new.yaml", "corpus.jsonl", "documents", "run"])
+def test_no_config_that_init_writes_deletes_anything(cli, config, root, tmp_path, monkeypatch, named):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(REPOSITORY / "configs/demo/documents", "documents")
+    cli("init", named, "--out", path := tmp_path / "written.yaml")
+    if named == "run":
+        assert "retention" not in merge_layer(path)
+    else:
+        assert load_run_config(path).retention_in_force() is None
+
+
+def test_a_shipped_config_deletes_only_where_a_comment_says_so():
+    deleting = {path for path in REPOSITORY.glob("configs/*.yaml") if load_run_config(path).retention_in_force()}
+    assert {path.stem for path in deleting} == {"ddp", "demo", "h200", "zero3"}
+    assert all("# This deletes" in path.read_text() for path in deleting)
 
 
 def test_the_version_is_the_packages(cli):
