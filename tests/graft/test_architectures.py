@@ -1,9 +1,12 @@
+import json
+
 import pytest
 import torch
 
 from regraft import graft_checkpoint
+from regraft.graft.conversion import unfilled_parameters
 from tests.support.architectures import CAUSAL, OTHERS, tiny
-from tests.support.models import assert_same, load_whole, make_family, rewrite
+from tests.support.models import assert_same, load_whole, make_family, rewrite, weights
 
 TOKENS = torch.tensor([[1, 7, 19, 12, 30, 8]])
 
@@ -32,6 +35,10 @@ def test_a_graft_has_the_weights_and_logits_of_one_made_in_memory(tmp_path, out,
         plain.load_state_dict(expected)
         torch.testing.assert_close(logits(grafted), logits(plain))
         assert not torch.allclose(logits(grafted), ungrafted, atol=1e-4)
+
+    config, stored = json.loads((family.base / "config.json").read_text()), weights(family.base)
+    assert not unfilled_parameters(config, stored)
+    assert unfilled_parameters(config, [name for name in stored if ".0." not in name])
 
     with_pair = {name: (ours[name] - base[name]) + instruct[name] for name in ours}
     check(with_pair, **family.pair)

@@ -1,10 +1,13 @@
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
 
-from regraft import graft_checkpoint
+from regraft import RegraftError, graft_checkpoint
 from tests.support.architectures import tiny
-from tests.support.models import assert_same, expected_graft, make_family, rewrite, weights
+from tests.support.models import assert_same, edit_json, expected_graft, load_whole, make_family, rewrite, weights
 
 
 @pytest.mark.parametrize(
@@ -41,3 +44,56 @@ def test_a_multimodal_base_that_was_trained_as_a_language_model(tmp_path, out, a
         torch.testing.assert_close(
             tensor, ours.state_dict()[name] - base.state_dict()[name] + instruct.state_dict()[name]
         )
+
+
+def misplace_the_tower(tensors):
+    return {name.replace("model.visual.", "model.language_model.visual."): each for name, each in tensors.items()}
+
+
+@pytest.mark.parametrize("misplaced", [["checkpoint"], ["checkpoint", "base"], ["checkpoint", "base", "instruct"]])
+@pytest.mark.parametrize("architecture", ["Qwen3_5", "Qwen3_5Moe"])
+def test_a_tower_under_the_language_models_prefix_is_put_where_it_loads(tmp_path, out, cli, architecture, misplaced):
+    family = make_family(tmp_path, model := tiny(architecture))
+    expected = expected_graft(family.checkpoint, **family.pair)
+    for role in misplaced:
+        rewrite(getattr(family, role), misplace_the_tower)
+    assert not graft_checkpoint(family.checkpoint, out, **family.pair).report.warnings
+    assert_same(weights(out), expected)
+    load_whole(out, type(model))
+    cli("verify", out)
+
+
+def test_a_misplaced_tower_comes_back_under_the_checkpoints_own_names(tmp_path, out, cli, merge):
+    other = make_family(tmp_path / "qwen", tiny("Qwen3_5"))
+    rewrite(other.checkpoint, misplace_the_tower)
+    for step in (1, 2):
+        folder = shutil.copytree(other.checkpoint, tmp_path / f"qwen/run/checkpoint-{step}")
+        for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+            torch.save({}, folder / name)
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "max_steps": 2}))
+    merge(root=tmp_path / "qwen/run", model=other.pair, retention={"undo": "exact"})
+    cli("ungraft", tmp_path / "qwen/run/checkpoint-1", "--out", out)
+    assert_same(weights(out), weights(other.checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "part"), [("Qwen3_5", "visual"), ("Gemma3", "multi_modal_projector"), ("T5", "decoder")]
+)
+def test_a_part_that_no_input_supplies_is_refused_and_the_pair_supplies_it(tmp_path, out, architecture, part):
+    family = make_family(tmp_path, model := tiny(architecture))
+    rewrite(family.checkpoint, lambda tensors: {name: each for name, each in tensors.items() if part not in name})
+    for inputs in (
+        {"residual": family.residual},
+        family.pair | {"rules": [{"match": f"*{part}*", "keep": "checkpoint"}]},
+    ):
+        with pytest.raises(RegraftError, match=f"{part}.*at random"):
+            graft_checkpoint(family.checkpoint, out, **inputs)
+    assert not out.exists()
+    graft_checkpoint(family.checkpoint, out, **family.pair)
+    load_whole(out, type(model))
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"attention_bias": True}])
+def test_a_config_that_describes_more_than_is_stored_is_refused(family, refused, change):
+    edit_json(family.checkpoint / "config.json", **change)
+    refused("at random")

@@ -21,6 +21,7 @@ from regraft.storage import json_bytes, read_small_file
 from regraft.weights.dtypes import SAVE_DTYPES
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_DECIDED_KEYS = (*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings", "num_nextn_predict_layers")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Chat:
     @cached_property
     def differences(self) -> dict[str, tuple[Any, Any]]:
         return differences(self.config, self.instruct_config)
+
+    @property
+    def unexpected_differences(self) -> list[str]:
+        """The settings that differ from the instruct model's, except those that often do and that regraft decides."""
+        positions = {*position_settings(self.config), *position_settings(self.instruct_config)}
+        return [key for key in self.differences if key not in _DECIDED_KEYS and key not in positions]
 
     @property
     def leaves_towers_out(self) -> bool:
@@ -174,9 +181,7 @@ def _report_settings(config: dict[str, Any], chat: Chat, report: Report) -> None
         key: {"checkpoint": ours, "instruct": theirs, "written": changed[key][1] if key in changed else ours}
         for key, (ours, theirs) in chat.differences.items()
     }
-    positions = {*position_settings(chat.config), *position_settings(chat.instruct_config)}
-    decided = {*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings", "num_nextn_predict_layers", *positions}
-    if others := [key for key in chat.differences if key not in decided]:
+    if others := chat.unexpected_differences:
         report.warnings.append(f"{_listed(chat, others)}. The graft has the checkpoint's.")
 
 

@@ -4,13 +4,15 @@ The table is a list of torch operations. It is run on tensors that have no value
 a view, so that the values can later be streamed from where they lie.
 """
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from regraft.errors import InputError
 from regraft.graft.config.spelling import for_both_versions
@@ -28,7 +30,7 @@ def in_one_spelling(
     if model is None:
         return target, operands
     spelling = _Spelling(model)
-    target = spelling.as_on_disk(spelling.unwrapped(target))
+    target = spelling.as_on_disk(spelling.loadable(spelling.unwrapped(target)))
     names = {spelling.key(name): name for name in target}
     renamed = {}
     for role, operand in operands.items():
@@ -40,9 +42,32 @@ def in_one_spelling(
         tensors = others | spelling.as_on_disk(fused)
         renamed[role] = {names.get(spelling.key(name), name): tensor for name, tensor in tensors.items()}
         if len(renamed[role]) != len(tensors):
-            origin = next(iter(operand.values())).origin
-            raise InputError(f"{origin}: holds some tensors twice, under two spellings of their names. Save one model.")
+            raise _stored_twice(operand)
     return target, renamed
+
+
+def _stored_twice(tensors: Tensors) -> InputError:
+    origin = next(iter(tensors.values())).origin
+    return InputError(f"{origin}: holds some tensors twice, under two spellings of their names. Save one model.")
+
+
+def unfilled_parameters(config: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """The parameters that transformers would give random values, if it loaded tensors with these names.
+
+    Empty for a model that brings its own code, which may name its parameters differently.
+    """
+    if config.get("auto_map") or (model := empty_model(config)) is None:
+        return []
+    filled = _Spelling(model).filled_by(names)
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    filled |= {first for second, first in ties.items() if second in filled}
+    filled |= {second for second, first in ties.items() if first in filled}
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return [
+        name
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.numel() and name not in filled and not any(re.search(pattern, name) for pattern in optional)
+    ]
 
 
 def tied_names(config: dict[str, Any]) -> dict[str, str]:
@@ -73,15 +98,51 @@ class _Spelling:
         self._model = model
         self._in_memory = model.state_dict()
         self.only_in_memory = self._in_memory.keys() - revert_weight_conversion(model, dict(self._in_memory)).keys()
-        self._renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+        steps = get_model_conversion_mapping(model)
+        self._renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+        self._converters = [step for step in steps if isinstance(step, WeightConverter)]
 
     def key(self, name: str) -> str:
         """The same for every spelling of one tensor's name."""
-        if name in self._in_memory:
+        name = self._loadable_name(name)
+        return name if name in self._in_memory else self._renamed(name, [])[0]
+
+    def loadable(self, tensors: Tensors) -> Tensors:
+        """The tensors, under names that transformers finds when it loads them."""
+        renamed = {self._loadable_name(name): tensor for name, tensor in tensors.items()}
+        if len(renamed) != len(tensors):
+            raise _stored_twice(tensors)
+        return renamed
+
+    def filled_by(self, names: Iterable[str]) -> set[str]:
+        """The names in memory that get their values from tensors that are stored under `names`."""
+        filled = set()
+        targets = {source: step.target_patterns for step in self._converters for source in step.source_patterns}
+        for name in names:
+            key, source = self._renamed(name, self._converters)
+            if key not in self._in_memory:
+                filled.add(name)
+            elif source is None:
+                filled.add(key)
+            else:  # A converter may split one stored tensor into several, and `key` names only the first.
+                filled |= {key.replace(targets[source][0], target) for target in targets[source]}
+        return filled
+
+    def _loadable_name(self, name: str) -> str:
+        """Drops a `language_model.` that keeps transformers from finding the tensor.
+
+        A multimodal model's names have one that its text model lacks, and some saves put one before a tower's names.
+        """
+        alone = name.replace("language_model.", "", 1)
+        if alone not in self._in_memory or name in self._in_memory:
             return name
-        key = str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._in_memory)[0])
-        alone = name.replace("language_model.", "", 1)  # Of a multimodal model, where ours is the text model alone.
-        return alone if key not in self._in_memory and alone in self._in_memory else key
+        return name if self._renamed(name, [])[0] in self._in_memory else alone
+
+    def _renamed(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
+        """The name in memory, and the pattern of the converter that the tensor goes through, if any."""
+        prefix = self._model.base_model_prefix
+        key, source = rename_source_key(name, self._renamings, converters, prefix, self._in_memory)
+        return str(key), source
 
     def unwrapped(self, tensors: Tensors) -> Tensors:
         """A wrapper such as a Lightning module holds the model as an attribute, whose name starts all the others."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.graft.model_config import is_tied
-from regraft.graft.names import is_computed_buffer, is_head, is_vocabulary
+from regraft.graft.names import is_computed_buffer, is_head, is_in_a_misplaced_tower, is_vocabulary
 from regraft.weights.samples import are_equal, look_alike
 from regraft.weights.tensors import Tensors
 
@@ -22,7 +22,8 @@ def match(
     target: Tensors, config: dict[str, Any], operands: dict[str, Tensors], operand_configs: dict[str, dict[str, Any]]
 ) -> Matched:
     target = _unwrapped(target, operands)
-    if any(_spelled_differently(target, operand) for operand in operands.values()):
+    is_misspelled = any(map(is_in_a_misplaced_tower, target))  # The operands may have the same fault.
+    if is_misspelled or any(_spelled_differently(target, operand) for operand in operands.values()):
         from regraft.graft.conversion import in_one_spelling
 
         target, operands = in_one_spelling(target, operands, config)

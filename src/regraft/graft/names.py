@@ -25,6 +25,8 @@ _MAY_PASS_THROUGH = re.compile(
 _COMPUTED_BUFFER = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state)$"
 )
+# Some releases of transformers save a tower under the language model's prefix, and none loads it from there.
+_MISPLACED_TOWER = re.compile(r"language_model\.(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.")
 _LAYER_LISTS = ("layers", "layer", "blocks", "block", "h")
 
 
@@ -75,6 +77,10 @@ def is_vocabulary(name: str) -> bool:
 
 def is_computed_buffer(name: str) -> bool:
     return _role(name).is_computed_buffer
+
+
+def is_in_a_misplaced_tower(name: str) -> bool:
+    return "language_model." in name and _MISPLACED_TOWER.search(name) is not None
 
 
 def needs_residual(name: str, tensor: Tensor) -> bool:

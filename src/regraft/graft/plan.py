@@ -1,10 +1,12 @@
 """Plans a graft from headers and a small sample of values. Every mismatch is found here, and nothing is written."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from regraft.errors import InputError
 from regraft.formatting import few
@@ -13,17 +15,18 @@ from regraft.graft.ancestry import check_ancestry
 from regraft.graft.blend import Blend
 from regraft.graft.blend_checks import check_blend
 from regraft.graft.chat import Chat, read_chat, side_files
+from regraft.graft.config.agreement import Shapes, disagreements
 from regraft.graft.descent import Streaming, checking_descent
 from regraft.graft.export import exported
 from regraft.graft.manifest import InputRecord, Kind, Report
 from regraft.graft.matching import Matched, match
 from regraft.graft.model_config import extra_layers, setting
-from regraft.graft.names import is_vocabulary
+from regraft.graft.names import is_computed_buffer, is_vocabulary
 from regraft.graft.options import GraftOptions, checkpoint_roles, kind_of
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
 from regraft.graft.sources import ResidualSource, Source, open_tensors
-from regraft.layouts.model_files import ADAPTER_CONFIG
+from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG
 from regraft.layouts.torchtitan_model import METAS_EMBEDDING, in_transformers_names
 from regraft.weights.index import Weights
 from regraft.weights.recipe import OutputTensor
@@ -114,7 +117,9 @@ def plan_graft(
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
     lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
-    files = side_files(chat, options, {each.name: each.shape for each in tensors}, grown_to, report)
+    shapes = {each.name: each.shape for each in tensors}
+    files = side_files(chat, options, shapes, grown_to, report)
+    _check_nothing_is_random(checkpoint, json.loads(files[CONFIG]), shapes, chat, options, report)
     streaming = checking_descent(sources, matched, opened, report)
     return Plan("graft", sources, inputs, options, tensors, files, report, lineup, streaming=streaming)
 
@@ -135,6 +140,30 @@ def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSour
 
         return adapted_base(checkpoint, residual_source.base), True
     return open_tensors(checkpoint, "checkpoint", weights), False
+
+
+def _check_nothing_is_random(
+    checkpoint: Source, config: dict[str, Any], shapes: Shapes, chat: Chat, options: GraftOptions, report: Report
+) -> None:
+    """Refuses a graft that lacks parameters of the model in its config: transformers would fill them at random.
+
+    Importing transformers takes seconds, so it is asked only where the graft is not built like the instruct model.
+    """
+    lacks_tensors = not all(map(is_computed_buffer, report.dropped))
+    if not (lacks_tensors or chat.unexpected_differences or any(disagreements(config, shapes))):
+        return
+    from regraft.graft.conversion import unfilled_parameters
+
+    if not (unfilled := unfilled_parameters(config, shapes)):
+        return
+    problem = f"its {CONFIG} describes {few(unfilled)}, which the graft would lack, and transformers fill at random."
+    if not options.allow_partial:
+        raise InputError(
+            f"{checkpoint.location}: {problem} If training left out a whole part, such as a vision tower, graft with "
+            f"--base and --instruct, which supplies it. Otherwise put the trained model's own {CONFIG} there."
+        )
+    report.partial = True
+    report.warnings.append(f"the graft is partial: {problem}")
 
 
 def _report_odd_scales(options: GraftOptions, report: Report) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from regraft.formatting import few
 from regraft.graft.config.spelling import Section
 from regraft.graft.model_config import is_tied, sections, setting
-from regraft.graft.names import is_head, is_vocabulary
+from regraft.graft.names import is_head, is_in_a_misplaced_tower, is_vocabulary
 from regraft.weights.tensors import Shape
 
 Shapes = Mapping[str, Shape]
@@ -46,6 +46,8 @@ def disagreements(config: Section, shapes: Shapes) -> Iterator[str]:
         yield "says that the head is not tied to the embedding, and none is stored"
     if towers and is_text_only(config):
         yield f"is of a text model, which has no place for {few(towers)}"
+    elif misplaced := list(filter(is_in_a_misplaced_tower, towers)):
+        yield f"describes a tower that is stored where transformers does not find it: {few(misplaced)}"
     if config.get("vision_config") and not towers:
         yield "describes a vision tower, and none is stored"
     rows = {shape[0] for name, shape in shapes.items() if is_vocabulary(name) and len(shape) == 2}
