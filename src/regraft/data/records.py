@@ -38,12 +38,21 @@ class _SkippedError(Exception):
 
 
 def read_records(
-    source: DataSource, settings: DataSettings, cache: Path | None, ledger: Ledger, *, streaming: bool = False
+    source: DataSource,
+    settings: DataSettings,
+    cache: Path | None,
+    ledger: Ledger,
+    *,
+    streaming: bool = False,
+    sample_seed: int | None = None,
 ) -> Iterator[Record]:
-    """Converted documents are kept in `cache`. Raises if no file can be read."""
+    """Converted documents are kept in `cache`. Raises if no file can be read.
+
+    `streaming` and `sample_seed` apply only to a hub data set: see `hub_rows`.
+    """
     fields = Fields(source.text_field or settings.text_field, settings.messages_field)
     if not (files := files_of(source, ledger)):
-        rows = tables.hub_rows(source, streaming)
+        rows = tables.hub_rows(source, streaming, sample_seed)
         yield from (_record(place, tables.without_nulls(row), fields) for place, row in rows)
         return
     with tempfile.TemporaryDirectory() as temporary:

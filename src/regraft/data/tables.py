@@ -1,8 +1,9 @@
 """The rows of CSV, Parquet and Arrow files, and of the hub's data sets."""
 
 import csv
+import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a lone column, whose commas a spreadsheet that uses semicolons leaves unquoted.
 _HEADER_WITHIN = 12  # Lines. A title and notes may come first.
 _ROWS_AT_ONCE = 256
+_SAMPLED_SHARDS = 4  # A hub data set can have thousands of files, and take days to read.
 
 Rows = Iterator[tuple[str, Any]]  # Each with its place. A ValueError stands for one that does not parse.
 
@@ -101,7 +103,8 @@ def arrow_rows(path: Path, fields: Fields) -> Rows:
             yield from rows_in(stream, needed(stream.schema.names))
 
 
-def hub_rows(source: DataSource, streaming: bool) -> Rows:
+def hub_rows(source: DataSource, streaming: bool, sample_seed: int | None = None) -> Rows:
+    """With `sample_seed`, only a few of a streamed data set's files are read, and the seed picks them."""
     import datasets
 
     repository, _, revision = source.path.partition("@")
@@ -109,6 +112,9 @@ def hub_rows(source: DataSource, streaming: bool) -> Rows:
         rows = datasets.load_dataset(
             repository, source.name, split=source.split, revision=revision or None, streaming=streaming
         )
+        if sample_seed is not None and (count := rows.num_shards) > _SAMPLED_SHARDS:
+            chosen = random.Random(sample_seed).sample(range(count), _SAMPLED_SHARDS)
+            rows = chain.from_iterable([rows.shard(count, index) for index in sorted(chosen)])
         for number, row in enumerate(rows, 1):
             yield f"{source.path}, row {number}", row
     except Exception as error:  # The library raises many kinds.
