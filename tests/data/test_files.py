@@ -215,3 +215,15 @@ def test_a_record_past_the_limit_is_refused_by_its_line(tmp_path):
     (tmp_path / "long.jsonl").write_text('{"text": "w1"}\n' + "x" * (MAX_RECORD_CHARACTERS + 1))
     with pytest.raises(InputError, match=r"long.jsonl, line 2: is longer than the limit"):
         list(json_rows(tmp_path / "long.jsonl"))
+
+
+@pytest.mark.parametrize("folder", ["exp[1]", "exp*", "exp?"])
+def test_only_what_the_user_typed_is_a_pattern(cli, data_config, jsonl, tmp_path, folder):
+    for name in (f"{folder}/a.jsonl", f"{folder}/more/b.jsonl", "exp1/a.jsonl", "exp1/c.jsonl"):
+        jsonl(["Some text."], name)
+    config = data_config("unused.jsonl").rename(tmp_path / folder / "run.json")
+    command = ["data", config, "--json", "--set=model={base: ../base, instruct: ../instruct}"]
+    for pattern, names in (("*.jsonl", ["a"]), ("**/[ab].jsonl", ["a", "more/b"])):
+        (source,) = json.loads(cli(*command, f"--set=data.train='{pattern}'"))["sources"]
+        assert source["files"] == [f"{tmp_path}/{folder}/{name}.jsonl" for name in names]
+    assert "no data file" in cli(*command, "--set=data.train=c.jsonl", status=1)

@@ -15,13 +15,14 @@ NORM = "model.norm.weight"
 def test_frozen_tensors_keep_the_values_that_the_run_started_from(train, cli, config, family, tmp_path, strategy):
     settings = [f"train.strategy={strategy}", f"train.processes={1 if strategy == 'single' else 2}", "train.retries=0"]
     settings += ["train.freeze=[embed_tokens, 'layers.0.*.up_proj']", "train.start_from=checkpoint"]
+    settings.append("output_dir=out[1]")  # Under ZeRO, Trainer would take this name for a glob when it resumes.
     train(config(*settings, "train.args.max_steps=2"))
-    assert not (tmp_path / "out" / START).exists()
+    assert not (tmp_path / "out[1]" / START).exists()
     expected = expected_graft(family.checkpoint, **family.pair)
     shutil.rmtree(family.checkpoint)
     if strategy in ("single", "zero3"):  # Each resumes in its own way.
         train(config(*settings))
-    last = max((tmp_path / "out").glob("checkpoint-*"))
+    last = max((tmp_path / "out[1]").glob("checkpoint-*"))
     cli("graft", last, "--out", tmp_path / "graft", "--base", family.base, "--instruct", family.instruct)
     actual = load_whole(tmp_path / "graft").state_dict()
     unchanged = {name for name in expected if torch.equal(actual[name], expected[name])}

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from regraft.data import first_release
 from regraft.data.isolation import isolates_documents
@@ -57,3 +58,14 @@ def test_a_budget_in_tokens_becomes_steps_of_chat_training(train, config, tmp_pa
     settings = {"device": "cpu", "tokens": 3 * 2 * 12, "args": {"per_device_train_batch_size": 2}}
     train(config("data.train=chat.jsonl", train=settings))
     assert [each.step for each in find_checkpoints(tmp_path / "out")] == [3]
+
+
+def test_a_run_that_another_trainer_began_goes_on_with_todays_data_pipeline(train, cli, config, family, tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path / "out", max_steps=2, save_steps=2, use_cpu=True)
+    rows = [{"input_ids": [7, 8, 9], "labels": [7, 8, 9]}] * 4
+    transformers.Trainer(load_whole(family.base), arguments, train_dataset=rows).train()
+    (tmp_path / "table.csv").write_text("text\nw1 w2 w3\nw4 w5 w6\n")  # The first release read no CSV.
+    path = config("data.train=table.csv")
+    assert json.loads(cli("data", path, "--json"))["tokens"] == 8
+    assert train(path) == "training finished, at checkpoint-4"
+    assert first_release.SIGN in find_checkpoints(tmp_path / "out")[-1].state["stateful_callbacks"]

@@ -46,13 +46,22 @@ def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
     if path.is_dir():
         files = _in_split(sorted(_known(_walk(path, ledger), ledger)), path, source.split, ledger)
     else:
-        matches = (each for each in map(Path, glob.glob(source.path, recursive=True)) if each.is_file())
+        matches = (each for each in paths_matching(path) if each.is_file())
         files = sorted(_known(matches, ledger, or_nameless=True))
         if len(splits := {_split_of(Path(each.name), "train") for each in files} - {None}) > 1:
             ledger.notes.append(f"{path}: matches files of {len(splits)} splits, and all are read. Narrow the glob.")
     if not files:
         raise nothing_to_read(path, ledger)
     return files
+
+
+def paths_matching(pattern: Path) -> Iterator[Path]:
+    """The paths that fit an absolute glob. The folders at its start that exist are taken by their names.
+
+    A relative glob has been joined to the config's folder, whose name, such as `exp[1]`, is no pattern.
+    """
+    folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
+    return (folder / name for name in glob.iglob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True))
 
 
 def nothing_to_read(path: object, ledger: Ledger) -> InputError:

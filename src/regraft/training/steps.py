@@ -1,8 +1,10 @@
 """What happens at each step boundary: report progress, stop on NaN, and save when asked to stop."""
 
+import os
 import resource
 import signal
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -100,6 +102,10 @@ class DataOrder2(TrainerCallback, ExportableState):  # type: ignore[misc]
     def state(self) -> dict[str, Any]:
         return {"args": {}, "attributes": {}}
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Trainer saves only into entries that its state has, and another trainer's checkpoint has none for this."""
+        state.stateful_callbacks.setdefault(type(self).__name__, self.state())
+
 
 class SupervisedTrainer(Trainer):  # type: ignore[misc]
     def train_supervised(self, resume: str | None, tokens_a_step: float, balancer: Any) -> None:
@@ -107,8 +113,10 @@ class SupervisedTrainer(Trainer):  # type: ignore[misc]
         self.remove_callback(PrinterCallback)
         self.add_callback(self._boundary)
         self.add_callback(balancer)
+        # Under ZeRO, Trainer takes this path for a glob. From ROOT, where we run, it holds no name such as `exp[1]`.
+        relative = resume and os.path.relpath(Path(resume).parent.resolve() / Path(resume).name)
         try:
-            self.train(resume_from_checkpoint=resume)
+            self.train(resume_from_checkpoint=relative)
         except _AlreadyFinishedError:
             print(f"{ALREADY_FINISHED}{resume}", flush=True)
         if distributed.is_initialized():

@@ -3,15 +3,23 @@
 from pathlib import Path
 
 from regraft.layouts.discovery import find_checkpoints, newest_complete
-from regraft.storage import read_json
+from regraft.layouts.trainer import STATE, TrainerCheckpoint
 
 # The callback whose name a later release's trainer leaves in each trainer_state.json, where no backup can lose it.
 SIGN = "DataOrder2"
+# Trainer has these arguments on by default. regraft's trainer has always turned both off, whatever the config says.
+_ALWAYS_TURNED_OFF = ("logging_nan_inf_filter", "remove_unused_columns")
 
 
 def saved_by_it(checkpoint: Path) -> bool:
-    state = checkpoint / "trainer_state.json"
-    return state.is_file() and SIGN not in (read_json(state).get("stateful_callbacks") or {})
+    """True if regraft's own trainer saved the checkpoint, and left no `SIGN` in it.
+
+    Only the checkpoint is asked, because the first release's backups hold nothing else of a run.
+    """
+    saved = TrainerCheckpoint(checkpoint, None)
+    if not (checkpoint / STATE).is_file() or SIGN in (saved.state.get("stateful_callbacks") or {}):
+        return False
+    return all(saved.trainer_setting(name) is False for name in _ALWAYS_TURNED_OFF)
 
 
 def began(root: Path) -> bool:

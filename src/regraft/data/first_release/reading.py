@@ -1,10 +1,10 @@
 """Which files and fields it read."""
 
-import glob
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from regraft.data.files import paths_matching
 from regraft.data.records import Record, read_to_its_end, text_records
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.shapes import Chat, Fields
@@ -25,7 +25,7 @@ def files_of(source: DataSource) -> list[Path]:
         visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
         files = [each for each in visible if each.suffix.lower() in _SUFFIXES and each.stem.lower() != "readme"]
     else:
-        files = [path] if path.exists() else list(map(Path, glob.glob(source.path, recursive=True)))
+        files = [path] if path.exists() else list(paths_matching(path))
     if not (files := sorted(each for each in files if each.is_file())):
         raise InputError(f"{path}: no data file is there. Check the path; it is relative to the config file.")
     return files
