@@ -24,9 +24,17 @@ def test_other_variables_are_not(monkeypatch, name):
         ("--wandb_key X --lr 1", "--wandb_key *** --lr 1"),
         ("--db-pass=X hub.api_key=X backend_token=X", "--db-pass=*** hub.api_key=*** backend_token=***"),
         ("--db postgresql://me:p@ss@host/db", "--db postgresql://me:***@host/db"),
+        ("curl https://host/stop?pod=1&api_key=XYZ", "curl https://host/stop?pod=1&api_key=***"),
+        ('--tracker {"project":"a","token":"XYZ"}', '--tracker {"project":"a","token":"***"}'),
         ("--text_key content --eos_token </s> --use_auth_token true --max_tokens 99999999", None),
         ("--second_pass --lr 1 http://host:80/a@b", None),
     ],
 )
 def test_a_commands_secrets_are_masked_and_its_other_words_are_not(words, shown):
     assert " ".join(masked_words(words.split())) == (shown or words)
+
+
+def test_a_header_in_a_commands_word_is_masked_there_and_in_its_output():
+    words = ["curl", "-H", "Authorization: Bearer hunter22", "-H", "Accept: text/plain"]
+    assert masked_words(words) == ["curl", "-H", "Authorization: Bearer ***", "-H", "Accept: text/plain"]
+    assert masked("> Bearer hunter22", secret_values(words)) == "> Bearer ***"

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from regraft import hub
-from regraft.masking import masked_words
+from regraft.masking import masked_words, secret_keys
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
@@ -51,6 +51,13 @@ def words_without_secrets(given: list[Any]) -> list[str]:
         if _SECRET_OPTION.fullmatch(word) and not _TOKENIZER_OPTION.match(word):
             raise ValueError(f"{word.split('=')[0]} would be stored and shown in clear. Pass it in a variable")
     return words
+
+
+def refuse_secrets(section: dict[str, Any], fix: str) -> dict[str, Any]:
+    """Returns a section of free-form settings, unless something in it looks like a secret."""
+    if key := next(secret_keys(section), None):
+        raise ValueError(f"`{key}` looks like a secret, and a config is stored and shown in clear. {fix}")
+    return section
 
 
 def absolute(path: str, info: ValidationInfo) -> str:

@@ -36,9 +36,7 @@ def is_served(name: str) -> bool:
     return is_url(name) or is_gguf(name)
 
 
-def client_for(name: str, device: str | None, servers: ExitStack) -> Client:
-    if is_url(name):
-        return Client.at(name)
+def client_for_gguf(name: str, device: str | None, servers: ExitStack) -> Client:
     file = Path(name).expanduser()
     url = servers.enter_context(serving(LlamaCpp(ExportSettings()), file, 1, on_cpu=device == "cpu"))
     return Client(Endpoint(url=url, model=file.stem, retries=0), is_ours=True)

@@ -10,13 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from regraft.chat.display import showing
-from regraft.chat.served import ServedConversation, client_for, is_served
+from regraft.chat.served import ServedConversation, client_for_gguf, is_served
 from regraft.chat.speakers import Speaker, speakers_for
 from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
 from regraft.cli.terminal import explain
 from regraft.config import section
 from regraft.data.streams import first_bad_character
 from regraft.data.tokenizer import template_source
+from regraft.endpoint import clients_at, is_url
 from regraft.errors import InputError, RegraftError, UsageError
 from regraft.evaluate.devices import choose_device
 from regraft.graft.sources import Source
@@ -42,15 +43,15 @@ def chat(arguments: Namespace) -> None:
     local = [name for name in arguments.models if name not in served]
     if served and (arguments.average or (flags and not local)):
         raise UsageError("a GGUF file or a server cannot be grafted. Name a checkpoint, or drop the flags.")
+    clients = clients_at(list(filter(is_url, served)), arguments.key_variables)
     loaded = _load(speakers_for(local, flags, average=bool(arguments.average)), arguments) if local else []
     settings = arguments.system, arguments.max_new_tokens, arguments.temperature
     with ExitStack() as servers:
         conversations: list[Conversation | ServedConversation] = [*loaded]
         for place, name in enumerate(arguments.models):
             if name in served:
-                conversations.insert(
-                    place, ServedConversation(name, client_for(name, arguments.device, servers), *settings)
-                )
+                client = clients.get(name) or client_for_gguf(name, arguments.device, servers)
+                conversations.insert(place, ServedConversation(name, client, *settings))
         _talk(conversations, arguments)
 
 

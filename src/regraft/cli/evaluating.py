@@ -18,7 +18,7 @@ from regraft.cli.terminal import print_table
 from regraft.config import MergeConfig, assignment, merge_layer, overlay, validated
 from regraft.config_files import read_document
 from regraft.data.settings import DataSettings
-from regraft.endpoint import Client, is_url
+from regraft.endpoint import clients_at, is_url
 from regraft.errors import InputError
 from regraft.evaluate.devices import choose_device
 from regraft.evaluate.knowledge import OPEN_BOOKS
@@ -60,7 +60,7 @@ def _sittings(
 ) -> list[tuple[str, Callable[[], Measurements]]]:
     """Every name is checked before the first model is scored."""
     given_inputs, programs = config.model.model_dump(exclude_none=True), LlamaCpp(config.export or ExportSettings())
-    clients = {name: Client.at(name) for name in arguments.models if is_url(name)}
+    clients = clients_at(list(filter(is_url, arguments.models)), arguments.key_variables)
     files = {name: Path(name).expanduser() for name in arguments.models if name not in clients and is_gguf(name)}
     sources = {name: locate_checkpoint(name) for name in arguments.models if name not in clients | files}
     sources |= {name: replace(each, given=given_inputs) for name, each in sources.items() if isinstance(each, Cleaned)}

@@ -243,12 +243,20 @@ def _export_options(parser: ArgumentParser) -> None:
 def _evaluate_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, a GGUF file, or a server's URL[#MODEL]")
+    _key_option(parser)
     _test_options(parser)
     add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
     add("--device", help="default: a GPU that nothing uses, else the CPU")
     add("--config", metavar="FILE", help="a config, for its `evaluate` section and its validation data")
     _assignments(parser, "evaluate.max_new_tokens=128")
     _switch(parser, "--json", "print JSON, with sample replies")
+
+
+def _key_option(parser: ArgumentParser) -> None:
+    summary = "the variable that holds the server's key; OPENAI_API_KEY is otherwise sent only to OpenAI"
+    parser.add_argument(
+        "--key-variable", dest="key_variables", action="append", default=[], metavar="[HOST=]NAME", help=summary
+    )
 
 
 def _test_options(parser: ArgumentParser) -> None:
@@ -275,6 +283,7 @@ def _tune_options(parser: ArgumentParser) -> None:
 def _chat_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, a ROOT's best, a GGUF file, or URL[#MODEL]")
+    _key_option(parser)
     add("-p", "--prompt", help="answer this one prompt, and end")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")

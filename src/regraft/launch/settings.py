@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from regraft.launch.megatron.settings import MegatronSettings
-from regraft.settings import Arguments, LocalPath, Settings, words_without_secrets
+from regraft.settings import Arguments, LocalPath, Settings, refuse_secrets, words_without_secrets
 
 _NOT_FOR_ARGS = {
     "output_dir": "set `output_dir` at the top of the config",
@@ -132,6 +132,11 @@ class TrainSettings(Settings):
     def _null_lifts_a_budget(cls, args: dict[str, Any]) -> dict[str, Any]:
         """So that `--set` can put another in its place."""
         return {name: value for name, value in args.items() if value is not None or name not in _BUDGETS}
+
+    @field_validator("args")
+    @classmethod
+    def _no_secrets(cls, args: dict[str, Any]) -> dict[str, Any]:
+        return refuse_secrets(args, "Remove it, and set the variable that its library reads, such as HF_TOKEN")
 
     @field_validator("script_args", mode="before")
     @classmethod
