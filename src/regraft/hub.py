@@ -6,6 +6,8 @@ from pathlib import Path
 
 from regraft.errors import InputError, TransientError
 
+# In a published graft, this stands for a local folder. It starts as a path does, so nothing takes it for a hub id.
+WITHHELD = "/<local>"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 _SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "merge.log"]
 # Repositories often hold the same weights again for other runtimes.
@@ -26,6 +28,11 @@ def locate(name: str, *, weights: bool = True) -> Path:
     """The folder that holds a model. A hub id is downloaded into the hub's cache, with its weights if asked."""
     if not is_hub_id(name):
         path = Path(anchored(name))
+        if name.startswith(WITHHELD):
+            raise InputError(
+                f"{name}: was a folder on the machine that published this graft. "
+                "Say where that input is now, with --base, --instruct, --residual, --plus-model or --plus-residual."
+            )
         if not path.exists():
             raise InputError(f"{path}: no such folder. Check the path.")
         if not path.is_dir() and path.suffix != ".ckpt":  # Lightning saves one file.

@@ -1,14 +1,16 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from regraft import RegraftError, verify_output
-from regraft.errors import UsageError
+from regraft.errors import InputError, UsageError
 from regraft.evaluate.settings import EvaluateSettings
 from regraft.evaluate.suite import EvalSuite
 from regraft.graft.manifest import read_manifest
+from regraft.graft.public import public_files
 from regraft.publish.model_card import model_card
 from regraft.publish.owner import Sender
 from regraft.publish.settings import PublishSettings
@@ -50,7 +52,7 @@ def score(root, **losses):
 def test_each_graft_is_published_once_with_its_card_and_then_cleaned_up(merge, root, to, cli, states):
     merge(publish={"to": to}, retention={})
     for name in NAMES:
-        assert verify_output(to / name) == read_manifest(root / name / "residued")
+        assert content_key(verify_output(to / name)) == content_key(read_manifest(root / name / "residued"))
         assert max((to / name).iterdir(), key=lambda path: (path.stat().st_mtime_ns, path.name)).name == "regraft.json"
     load_whole(to / NAMES[0])
     card = (to / NAMES[0] / "README.md").read_text()
@@ -86,11 +88,12 @@ def test_a_published_graft_is_never_replaced(merge, to):
     assert verify_output(to / "checkpoint-9.2").options.scale == 0.5
 
 
-def test_a_graft_that_rotted_on_the_disk_is_made_again_before_it_counts(merge, root, to):
+@pytest.mark.parametrize("name", ["model.safetensors", "merge.log"])
+def test_a_graft_that_rotted_on_the_disk_is_made_again_before_it_counts(merge, root, to, name):
     merge()
-    flip_byte(root / "checkpoint-9/residued/model.safetensors")
+    flip_byte(root / "checkpoint-9/residued" / name)
     merge(publish={"to": to})
-    assert verify_output(to / "checkpoint-9") == verify_output(root / "checkpoint-9/residued")
+    assert content_key(verify_output(to / "checkpoint-9")) == content_key(verify_output(root / "checkpoint-9/residued"))
 
 
 def test_a_graft_that_failed_the_gate_is_not_published(merge, root, to):
@@ -120,7 +123,8 @@ def test_the_best_goes_to_the_top_of_a_private_repository_and_an_interrupted_upl
     hub.refuses_weights = False
     merge(publish=publish, evaluate={})
     assert (hub.private, len(hub.uploads)) == (True, 1)
-    assert snapshot(root / "checkpoint-10/residued").items() <= hub.files.items()
+    graft = root / "checkpoint-10/residued"
+    assert (snapshot(graft) | public_files(graft, read_manifest(graft))).items() <= hub.files.items()
     assert hub.commits[-2:] == [["regraft.json"], ["regraft-best.json"]]
 
     # As after a restore: the winner is on no disk here, and a worse graft must not take its place.
@@ -147,6 +151,22 @@ def test_a_bucket_is_sent_each_file_from_where_it_lies(tmp_path, monkeypatch):
     with reaching("hf://buckets/me/backups/run") as store:
         store.change({"resume/a": tmp_path / "a"})
     assert sent == [("me/backups", [(tmp_path / "a", "run/resume/a")])]
+
+
+def test_a_new_bucket_is_private_and_a_public_one_is_refused(tmp_path, monkeypatch):
+    private = {"me/open": False}
+
+    def create(_, bucket, **options):
+        private.setdefault(bucket, options["private"])
+
+    monkeypatch.setattr("huggingface_hub.HfApi.create_bucket", create)
+    monkeypatch.setattr("huggingface_hub.HfApi.bucket_info", lambda _, bucket: SimpleNamespace(private=private[bucket]))
+    for url, must_be_private in (("me/new/run", True), ("me/backup", False), ("me/open/run", False)):
+        with reaching(f"hf://buckets/{url}", must_be_private):
+            pass
+    assert private == {"me/open": False, "me/new": True, "me/backup": True}
+    with pytest.raises(InputError, match="is public"):
+        Sender(tmp_path, PublishSettings()).check("hf://buckets/me/open/run")
 
 
 def test_a_public_repository_or_a_token_that_cannot_write_is_refused(merging, hub, start):

@@ -36,7 +36,9 @@ def convert(model, *options):
         sys.exit(f"ERROR:hf-to-gguf:Model {config['architectures'][0]} is not supported")
     weights = b"" if "--vocab-only" in options else Path(model, "model.safetensors").read_bytes()
     out = dict(each.partition("=")[::2] for each in options)["--outfile"]
-    Path(out).write_bytes(b"GGUF" + settings.get("chat_template", "").encode() + weights)
+    Path(out).write_bytes(
+        b"GGUF" + (config.get("_name_or_path", "") + settings.get("chat_template", "")).encode() + weights
+    )
 
 
 def quantize(*arguments):

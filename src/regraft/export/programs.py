@@ -13,9 +13,11 @@ from pathlib import Path
 from regraft.errors import InputError, RegraftError, TransientError, UsageError
 from regraft.export.settings import ExportSettings
 from regraft.formatting import few
+from regraft.graft.public import public_config
 from regraft.graft.vocabulary import Tokenizer
+from regraft.layouts.model_files import CONFIG
 from regraft.process.supervisor import Command, describe_status, started
-from regraft.storage import json_bytes
+from regraft.storage import json_bytes, read_small_file
 
 CONVERTER = "convert_hf_to_gguf.py"
 LINES_KEPT = 200
@@ -87,8 +89,13 @@ class LlamaCpp:
 
 
 def _as_converters_read_it(folder: Path, view: Path) -> Path:
-    """Older ones look for the chat template only in the tokenizer's settings, and go on without it in silence."""
+    """Older ones look for the chat template only in the tokenizer's settings, and go on without it in silence.
+
+    They also copy a short `_name_or_path` into the file's metadata, so they get the config as it is published.
+    """
     view.mkdir()
+    if (config := folder / CONFIG).is_file():
+        (view / CONFIG).write_bytes(public_config(str(config), read_small_file(config)))
     tokenizer = Tokenizer(folder)
     if template := tokenizer.template_files.get("chat_template.jinja"):
         (view / _SETTINGS).write_bytes(json_bytes(tokenizer.settings | {"chat_template": template.decode()}))

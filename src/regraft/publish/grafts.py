@@ -1,13 +1,15 @@
-"""Publishes a graft: its files and its export, then its card, and its manifest last."""
+"""Publishes a graft, without its local paths: its files and its export, then its card, and its manifest last."""
 
 import logging
 from contextlib import suppress
+from dataclasses import astuple
 from itertools import count
 from pathlib import Path
 
 from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.formatting import few
 from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
+from regraft.graft.public import public_files
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import is_model_file
 from regraft.layouts.places import export_of
@@ -16,13 +18,14 @@ from regraft.publish.owner import Sender
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import hub_repository
 from regraft.publish.store import Store, inside
-from regraft.publish.transfer import differing, is_intact, put_small, reaching, read_small, seal, send
+from regraft.publish.transfer import MismatchError, differing, is_intact, put_small, reaching, read_small, seal, send
 from regraft.rundir.attempts import leading_to, read_attempts
 from regraft.rundir.exports import EXPORT_MANIFEST, ExportManifest, parse_export_manifest
 from regraft.rundir.markers import Markers, lock_in
 from regraft.rundir.scan import CheckpointStatus
 from regraft.rundir.scores import TUNED, content_key, higher_is_better, references_of
 from regraft.rundir.uploads import EXPORT_FOLDER, Receipt, Uploads, published_files
+from regraft.weights.blocks import FileRecord, record_of_bytes
 
 LOCK = "publishing"
 BEST = "regraft-best.json"
@@ -48,17 +51,26 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
             "`regraft merge --redo-final` keeps the edit aside, and makes a graft that can be published."
         )
     repository = hub_repository(settings.to)
+    try:
+        with explaining_os_errors(root):
+            public = public_files(status.graft, manifest)
+    except DamagedOutputError as error:  # On this error the stage verifies the graft, and has it made again.
+        raise MismatchError(str(error)) from None
+    rewritten = {name: astuple(record_of_bytes(content)) for name, content in public.items()}
+    manifest_bytes = public.get(MANIFEST, manifest.to_bytes())
+    published = parse_manifest(manifest_bytes, MANIFEST)
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(settings.to) as store:
         is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, status)
         # Only a repository, with its history, can have a model replaced safely.
-        folder = "" if repository and is_winner else _folder_for(store, status.name, manifest)
+        folder = "" if repository and is_winner else _folder_for(store, status.name, published, manifest)
         there = store.listing(folder)
         stale = [name for name in there if name == MANIFEST or (is_model_file(name) and name not in manifest.files)]
-        earlier, files = _export_in(store, folder), published_files(status)
+        receipt = Receipt(store.url, folder, "", rewritten)
+        earlier, files = _export_in(store, folder), published_files(status, receipt)
         if earlier and (status.export or earlier.graft != content_key(manifest)):
             names = {f"{EXPORT_FOLDER}/{name}" for name in (*earlier.files, EXPORT_MANIFEST)}
             store.change({}, [inside(folder, name) for name in sorted(names & there.keys() - files.keys())])
-        send(store, folder, status.graft, manifest.files, stale)
+        send(store, folder, status.graft, published.files, stale, public)
         if status.export:
             send(store, inside(folder, EXPORT_FOLDER), export_of(status.graft), status.export.files)
 
@@ -68,12 +80,12 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
         readme = model_card(status.name, manifest, columns, repository, folder, attempts)
         places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
         put_small(store, {place: readme for place in places if _is_our_card(store, place)})
-        put_small(store, {inside(folder, MANIFEST): manifest.to_bytes()})
+        put_small(store, {inside(folder, MANIFEST): manifest_bytes})
         if is_winner and status.scores:
             metric = status.scores.ranked_by
             best = Best(name=status.name, folder=folder, metric=metric, value=status.scores.metrics[metric].value)
             put_small(store, {BEST: best.to_bytes()})
-        Uploads(root).note_published(status, Receipt(store.url, folder, seal(store, folder, files)))
+        Uploads(root).note_published(status, receipt._replace(seal=seal(store, folder, files)))
     log.info("%s is published and verified: %s", status.name, inside(store.url, folder))
     return inside(store.url, folder)
 
@@ -81,8 +93,11 @@ def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
 def has_intact_copy(status: CheckpointStatus, receipt: Receipt) -> bool:
     assert status.manifest
     with reaching(receipt.url) as store:
-        has_manifest = _manifest_in(store, receipt.folder) == status.manifest
-        return has_manifest and is_intact(store, receipt.folder, published_files(status), receipt.seal)
+        if MANIFEST in receipt.rewritten:
+            has_manifest = not differing(store, receipt.folder, {MANIFEST: FileRecord(*receipt.rewritten[MANIFEST])})
+        else:
+            has_manifest = _manifest_in(store, receipt.folder) == status.manifest
+        return has_manifest and is_intact(store, receipt.folder, published_files(status, receipt), receipt.seal)
 
 
 def verify_published(url: str) -> Manifest:
@@ -117,10 +132,14 @@ def _export_in(store: Store, folder: str) -> ExportManifest | None:
     return None
 
 
-def _folder_for(store: Store, name: str, manifest: Manifest) -> str:
-    """Another graft of that name may be the last copy of its checkpoint, so it stays."""
+def _folder_for(store: Store, name: str, published: Manifest, local: Manifest) -> str:
+    """Another graft of that name may be the last copy of its checkpoint, so it stays.
+
+    Earlier releases published the local files as they were, so a copy of those is this graft too.
+    """
+    ours = {content_key(published), content_key(local)}
     folders = (name if number == 1 else f"{name}.{number}" for number in count(1))
-    return next(each for each in folders if content_key(_manifest_in(store, each) or manifest) == content_key(manifest))
+    return next(each for each in folders if content_key(_manifest_in(store, each) or local) in ours)
 
 
 def _is_our_card(store: Store, name: str) -> bool:

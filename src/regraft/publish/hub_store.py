@@ -83,6 +83,13 @@ class HubStore(Store):
 class BucketStore(FsspecStore):
     """Through fsspec, each file would first be copied whole into the temporary folder."""
 
+    def create(self, private: bool) -> None:
+        """A new bucket is always private: it may be the backup of a run whose grafts are public."""
+        api, bucket = HfApi(), "/".join(self.url.removeprefix("hf://buckets/").split("/")[:2])
+        api.create_bucket(bucket, private=True, exist_ok=True)
+        if private and not api.bucket_info(bucket).private:
+            raise InputError(f"{self.url}: is public. Make it private on the hub, or set publish.private: false.")
+
     def _put(self, path: str, content: Path | bytes) -> None:
         _, owner, bucket, name = path.split("/", 3)
         within_limits(self.url, partial(HfApi().batch_bucket_files, f"{owner}/{bucket}", add=[(content, name)]))

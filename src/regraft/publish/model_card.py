@@ -9,13 +9,17 @@ import yaml
 
 from regraft.graft.manifest import InputRecord, Manifest
 from regraft.graft.options import kind_of
-from regraft.masking import masked
+from regraft.graft.public import public_manifest, without_paths
+from regraft.masking import masked, secret_keys
 from regraft.rundir.attempts import AttemptRecord
 from regraft.rundir.scores import Scores
 
 CARD = "README.md"
 SIGNATURE = "<!-- Written by regraft. Remove this line to keep your edits. -->"
 _SHOWN = ("tokens", "freeze", "from_scratch", "weights_dtype", "offload")
+_LABEL = re.compile(
+    r"(^|[._])(name|project|prefix|uuid|id|dir|path)$"
+)  # People put their own and their hosts' names there.
 
 
 def model_card(
@@ -27,6 +31,7 @@ def model_card(
     attempts: Sequence[AttemptRecord] = (),
 ) -> bytes:
     """`scores` are by column: the graft's, and its references'."""
+    manifest = public_manifest(manifest)
     models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
     parents = [each.location.partition("@")[0] for each in models]
     metadata = {"library_name": "transformers", "tags": ["regraft"]}
@@ -72,11 +77,16 @@ def _attempt(attempt: AttemptRecord) -> str:
         | train.get("megatron", {})
     )
     settings |= {f"data.{key}": value for key, value in data.items()}
-    # A card may be public, so it names no folder and no address.
-    shown = (f"{key} {value}" for key, value in settings.items() if "/" not in str(value))
+    # A card may be public, so it names no folder and no address. Earlier releases let secrets into the record.
+    shown = (
+        f"{key} {value}"
+        for key, value in settings.items()
+        if not ("/" in str(value) or _LABEL.search(key) or any(secret_keys({key: value})))
+    )
     rows = [["hardware", attempt.hardware], ["launch", attempt.launch]]
     rows.append(["versions", ", ".join(f"{name} {number}" for name, number in attempt.versions.items())])
-    rows += [["settings", masked(", ".join(shown))], *map(list, attempt.fingerprints.items())]
+    rows.append(["settings", masked(", ".join(shown))])
+    rows += [[name, without_paths(fingerprint)] for name, fingerprint in attempt.fingerprints.items()]
     return _table([f"from step {attempt.from_step}", attempt.started], rows)
 
 

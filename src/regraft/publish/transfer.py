@@ -28,7 +28,7 @@ class MismatchError(TransientError):
 
 @contextmanager
 def reaching(url: str, private: bool | None = None) -> Iterator[Store]:
-    """Unless `private` is None, a hub repository is created if need be."""
+    """Unless `private` is None, a hub repository or bucket is created if need be. If True, a public one is refused."""
     try:
         if repository := hub_repository(url):
             from regraft.publish.hub_store import HubStore
@@ -40,7 +40,10 @@ def reaching(url: str, private: bool | None = None) -> Iterator[Store]:
         elif url.startswith("hf://buckets/"):
             from regraft.publish.hub_store import BucketStore
 
-            yield BucketStore(url)
+            bucket = BucketStore(url)
+            if private is not None:
+                bucket.create(private)
+            yield bucket
         else:
             from regraft.publish.file_stores import FolderStore, FsspecStore
 
@@ -90,17 +93,23 @@ def differing(store: Store, folder: str, records: Records) -> list[str]:
     ]
 
 
-def send(store: Store, folder: str, source: Path, records: Records, stale: Collection[str] = ()) -> None:
-    """Leaves out what is there already. `stale` files go, if anything is sent."""
+def send(
+    store: Store,
+    folder: str,
+    source: Path,
+    records: Records,
+    stale: Collection[str] = (),
+    contents: Mapping[str, bytes] | None = None,
+) -> None:
+    """Leaves out what is there already. `stale` files go, if anything is sent. `contents` replace files of `source`."""
     missing = {name: records[name] for name in differing(store, folder, records)}
     place, size = inside(store.url, folder), size_text(sum(record.size for record in missing.values()))
     log.info(
         "%s: sending %s, %s; %d there already", place, counted(len(missing), "file"), size, len(records) - len(missing)
     )
     if missing:
-        store.change(
-            {inside(folder, name): source / name for name in missing}, [inside(folder, each) for each in stale]
-        )
+        put = {inside(folder, name): (contents or {}).get(name, source / name) for name in missing}
+        store.change(put, [inside(folder, each) for each in stale])
         if changed := differing(store, folder, missing):
             raise MismatchError(f"{place}: {few(changed)} came back changed. Check the destination.")
 
