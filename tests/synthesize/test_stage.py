@@ -178,6 +178,7 @@ def test_a_later_format_asks_for_an_upgrade(synthesize, tmp_path):
 
 def test_the_pipeline_writes_trains_examines_and_tunes(flow, cli, server, arguments, generator, monkeypatch, tmp_path):
     more = ["--set=data.replay=0.3", "--set=tune={trials: 2, keep: 0}", "--set=evaluate={quick: true, gate: {}}"]
+    more.append("--set=synthesize.endpoint.key_variable=OPENAI_API_KEY")
     root = tmp_path / "out"
     assert "synthesize: stand-in at" in cli("run", *arguments, *more, "--dry-run")
     generator.faults = repeat(500, 9)  # More than the library's own retries, so that Prefect's are needed.
