@@ -190,7 +190,7 @@ def test_it_says_which_undos_end_and_is_held_for_them_only_by_a_setting(held, le
     held(ending, hold_for_undo=True)
     let_go()
     assert ending in caplog.text
-    assert not list(safe["backup"].glob("rest/checkpoint-*")), "the records are in the backup already"
+    assert not list(safe["backup"].glob("rest/checkpoint-*/**/undo.json")), "the records are in the backup already"
 
 
 @pytest.mark.parametrize("fault", [OSError(5, "Input/output error"), KeyError("a bug")], ids=["an OSError", "a bug"])

@@ -55,7 +55,7 @@ def _claims(status: CheckpointStatus, uploads: Uploads) -> Iterator[_Claim]:
 
     name, checkpoint = status.name, status.checkpoint
     if status.manifest and (receipt := uploads.published(status)):
-        sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status).items()}
+        sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status, receipt).items()}
         sizes_there = {**sizes, inside(receipt.folder, MANIFEST): None}
         yield _Claim(name, "published", f"the graft of {name}", receipt, sizes_there)
     if receipt := uploads.backed_up(checkpoint):

@@ -7,6 +7,7 @@ from pathlib import Path
 from regraft.errors import UnfinishedError, explaining_os_errors
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
+from regraft.graft.public import files_published_differently
 from regraft.layouts.places import export_of
 from regraft.publish.backup import COPY, Copy, copy_files
 from regraft.publish.grafts import has_intact_copy
@@ -105,7 +106,8 @@ def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
             if not has_intact_copy(entry, receipt):
                 Markers(root).forget(entry.name, "published")
                 raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
-            copied |= {entry.graft / name for name in {MANIFEST, *entry.manifest.files} - {*entry.facts.graft.edited}}
+            only_here = {*entry.facts.graft.edited, *files_published_differently(entry.graft, entry.manifest)}
+            copied |= {entry.graft / name for name in entry.manifest.files.keys() - only_here}
             copied |= {export_of(entry.graft) / name for name in entry.export.files} if entry.export else set()
         checkpoint = entry.checkpoint
         backups: list[tuple[MarkKind, Receipt | None, Path]] = [

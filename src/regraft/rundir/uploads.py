@@ -1,11 +1,12 @@
 """What is to be uploaded, and what has been. It is in the markers, so that every command holds the same files back."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from regraft.graft.manifest import MANIFEST
 from regraft.graft.undo.record import RECORD
 from regraft.keys import literal_key
 from regraft.layouts.checkpoint import Checkpoint
@@ -24,6 +25,8 @@ class Receipt(NamedTuple):
     url: str
     folder: str
     seal: str
+    # Of a published graft: the size and hash of each file that was sent with other content than the local one.
+    rewritten: Mapping[str, Sequence[Any]] = {}
 
 
 def files_key(folder: Path, names: Iterable[str]) -> str:
@@ -31,11 +34,12 @@ def files_key(folder: Path, names: Iterable[str]) -> str:
     return literal_key([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
 
 
-def published_files(status: CheckpointStatus) -> dict[str, FileRecord]:
-    """By their names in the graft's folder at a destination."""
+def published_files(status: CheckpointStatus, receipt: Receipt) -> dict[str, FileRecord]:
+    """The files of the copy that `receipt` is for, but for its manifest, by their names in the graft's folder there."""
     assert status.manifest
+    rewritten = {name: FileRecord(*record) for name, record in receipt.rewritten.items() if name != MANIFEST}
     exported = status.export.files if status.export else {}
-    return status.manifest.files | {f"{EXPORT_FOLDER}/{name}": record for name, record in exported.items()}
+    return status.manifest.files | rewritten | {f"{EXPORT_FOLDER}/{name}": record for name, record in exported.items()}
 
 
 def undo_files(status: CheckpointStatus) -> list[str]:
