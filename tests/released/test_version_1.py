@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -11,27 +10,13 @@ import torch
 from regraft import Checkpointing, graft_checkpoint, verify_output
 from regraft.data import first_release
 from regraft.keys import key_of
-from regraft.storage import locked
 from tests.released import mixed_data
-from tests.released.write_version_1 import ARCHIVE, HERE
+from tests.released.write_version_1 import ARCHIVE
+from tests.released.write_version_1 import HERE as HERE
 from tests.support.models import assert_same, load_whole, weights
 
 pytestmark = pytest.mark.xdist_group("released")  # They share one folder.
 RULES = "--set=graft.rules=[{match: '*.mlp.*', scale: 0.5}]"
-
-
-@pytest.fixture
-def stored():
-    with locked(HERE.with_suffix(".lock"), HERE, wait=True):
-        shutil.rmtree(HERE, ignore_errors=True)
-        HERE.mkdir()
-        subprocess.run(["tar", "--no-same-owner", "-xf", ARCHIVE, "-C", HERE], check=True)
-        yield HERE
-        shutil.rmtree(HERE)
-
-
-def times(*folders):
-    return {path: path.stat().st_mtime_ns for folder in folders for path in folder.rglob("*") if path.is_file()}
 
 
 def test_it_opens_whole(stored, cli, tmp_path):
@@ -56,7 +41,7 @@ def test_a_fault_that_it_remembered_is_not_tried_again(stored, cli):
     assert [row["state"] for row in json.loads(output)["checkpoints"]] == ["final", "failed", "grafted"]
 
 
-def test_nothing_done_is_done_again(stored, flow):
+def test_nothing_done_is_done_again(stored, flow, times):
     done = [*stored.glob("run/checkpoint-*"), *(stored / name for name in ("run/.regraft/scores-v1", "published"))]
     before = times(*done, stored / "backup/resume")
     output = flow("run", stored / "run.yaml").finish()

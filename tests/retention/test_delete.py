@@ -132,7 +132,9 @@ def test_a_deletion_that_is_killed_anywhere_is_finished_by_the_next(grafted, fam
     saved = Save.of(grafted / "checkpoint-9")
     for _ in at_every_change("kill", "clean", grafted):
         verify_output(grafted / "checkpoint-9/residued")
+        away = family.instruct.rename(tmp_path / "away")
         assert saved.can_be_had_back(grafted)
+        away.rename(family.instruct)
         cli("clean", grafted)
         assert left_in(grafted / "checkpoint-9") == ["residued"]
         assert saved.can_be_had_back(grafted)

@@ -87,9 +87,9 @@ class Started:
         self.process.wait()
 
 
-def at_every_change(fault, *arguments):
-    """Runs a regraft command again and again, with the fault one change later each time, and yields each result."""
-    for change in itertools.count(1):
+def at_every_change(fault, *arguments, stride=1):
+    """Runs a regraft command again and again, with the fault `stride` changes later each time. Yields each result."""
+    for change in itertools.count(1, stride):
         status, output = shared().run(*arguments, fault=fault, at=change)
         if status is None:
             assert change > 5, output

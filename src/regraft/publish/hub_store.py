@@ -88,7 +88,10 @@ class BucketStore(FsspecStore):
         api, bucket = HfApi(), "/".join(self.url.removeprefix("hf://buckets/").split("/")[:2])
         api.create_bucket(bucket, private=True, exist_ok=True)
         if private and not api.bucket_info(bucket).private:
-            raise InputError(f"{self.url}: is public. Make it private on the hub, or set publish.private: false.")
+            raise InputError(
+                f"{self.url}: is public. Make it private on the hub; or, if it is not the backup, "
+                "set publish.private: false."
+            )
 
     def _put(self, path: str, content: Path | bytes) -> None:
         _, owner, bucket, name = path.split("/", 3)

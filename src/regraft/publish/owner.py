@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,21 +51,25 @@ class Sender:
         """Proves that the destination can be written, and is this run's or nobody's."""
         if url.startswith("/") and Path(url).resolve().is_relative_to(self.root.resolve()):
             raise UsageError(f"{url}: lies in the run's own folder. Name a destination outside it.")
-        with reaching(url, self.settings.private) as store:
+        with self._reaching(url) as store:
             self._owner(store, restart)
             store.prove_writable()
 
     def adopt(self) -> None:
         """Claims every destination before training starts. On an empty disk, this becomes the run that they hold."""
         for url in reversed(self.settings.destinations):  # The backup is first, since only it can vouch for a run.
-            with reaching(url, self.settings.private) as store:
+            with self._reaching(url) as store:
                 self._claim(store, is_about_to_write=False)
 
     @contextmanager
     def claiming(self, url: str) -> Iterator[Store]:
-        with reaching(url, self.settings.private) as store:
+        with self._reaching(url) as store:
             self._claim(store, is_about_to_write=True)
             yield store
+
+    def _reaching(self, url: str) -> AbstractContextManager[Store]:
+        """A backup holds the run's texts and its local paths, so it is never public."""
+        return reaching(url, self.settings.private or url == self.settings.backup)
 
     def _claim(self, store: Store, *, is_about_to_write: bool) -> None:
         is_backup = store.url == self.settings.backup
@@ -137,7 +141,7 @@ class Sender:
         """The id of the run in the backup, if this disk is empty or holds that run's newest checkpoint."""
         if not self.settings.backup:
             return None
-        with reaching(self.settings.backup) as store:
+        with self._reaching(self.settings.backup) as store:
             owner, history = read_record(store, OWNER, Owner), History(store, read_index(store), self.root)
             head = history.index.head_save
             continues = (self.fingerprint and not history.on_disk) or (head and history.holds(head))

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.data.settings import SYNTHETIC
-from regraft.errors import InputError, RegraftError, explaining_os_errors, together
+from regraft.errors import DamagedOutputError, InputError, RegraftError, explaining_os_errors, together
 from regraft.formatting import size_text
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, parse_manifest, read_manifest
 from regraft.graft.undo.inputs import INPUTS, LISTING, copies_in, mark_of, without_a_copy
-from regraft.graft.undo.record import graft_hash, read_record, record_folder
+from regraft.graft.undo.record import graft_hash, read_record, record_folder, records_of
+from regraft.graft.verify import changed_files
 from regraft.layouts.discovery import find_checkpoints
 from regraft.layouts.model_files import GRAFT_FOLDER
 from regraft.layouts.places import FILE_SUFFIX, JOURNAL, graft_of, trainers_folder
@@ -227,10 +228,11 @@ class _Restoring:
         is_in_the_run, moves = graft in (graft_of(self.root, save.name), self.root / TUNED), dict[Area, Path]()
         wanted = None
         if "undo" in save.copies:
-            in_place = record_folder(graft, read_manifest(graft)) if (graft / MANIFEST).is_file() else None
-            if not (in_place and in_place.is_dir()):
-                fetch_copy(self.store, save.copies["undo"], in_place := drafts / "undo")
-            record = read_record(in_place)
+            files = read_copy(self.store, save.copies["undo"]).files
+            record_in = next((each for each in records_of(graft) if not changed_files(each, files)), None)
+            if record_in is None:
+                fetch_copy(self.store, save.copies["undo"], record_in := drafts / "undo")
+            record = read_record(record_in)
             self._fetch_inputs(without_a_copy(record.inputs, copies_in(self.root)))
             wanted = record.graft
         if not graft.exists():
@@ -239,9 +241,12 @@ class _Restoring:
             moves["grafts"] = graft
         if (drafts / "undo").is_dir():
             manifest = read_manifest(drafts / "grafts" if moves else graft)
-            if graft_hash(manifest) != wanted:
-                raise InputError(f"{graft}: is another graft than the one that the backup's undo record needs.")
-            moves["undo"] = record_folder(graft, manifest)
+            place = record_folder(graft, manifest)
+            if graft_hash(manifest) == wanted and not _is_sound(place):
+                shutil.rmtree(place, ignore_errors=True)
+                moves["undo"] = place
+            else:  # The graft has been made again since it was backed up, and has a record of its own.
+                shutil.rmtree(drafts / "undo")
         if is_in_the_run and moves and save.name != TUNED:
             Markers(self.root).mark_all(save.name, "cleaned", save.fingerprints)
         for area, place in moves.items():
@@ -324,6 +329,12 @@ class _Restoring:
 
 class _GraftNotCopiedError(InputError):
     """The backup has a checkpoint's undo record, and its graft was never sent anywhere that is known."""
+
+
+def _is_sound(record: Path) -> bool:
+    with suppress(DamagedOutputError):
+        return not changed_files(record, read_record(record).files)
+    return False
 
 
 def _unpack(draft: Path) -> None:
