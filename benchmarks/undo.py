@@ -63,7 +63,7 @@ def merges(folder, pair, rounds):
         return timed(argv, env=without_a_server(folder / "prefect"))
 
     timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))  # Its first start.
-    return [summary(each) for each in zip(*([one("rounded"), one("none")] for _ in range(rounds)), strict=True)]
+    return [summary(each) for each in zip(*([one("exact"), one("none")] for _ in range(rounds)), strict=True)]
 
 
 def peak_of_children(folder, *arguments):

@@ -132,6 +132,17 @@ def test_each_root_has_its_own_schedule_which_never_overlaps_itself(up, cli, roo
         cli("schedule", other, "--remove")
 
 
+def test_a_schedule_is_replaced_and_removed_by_either_of_its_folders(up, cli, root, family, tmp_path):
+    given, out = ["--residual", family.residual, "--cron", "0 0 1 1 *"], tmp_path / "grafts"
+    with temporary_settings({PREFECT_API_URL: up.url}):
+        for first, second in ((root, out), (out, root)):
+            cli("schedule", root, "--out", out, *given)
+            cli("schedule", first, *given, "--out", out)
+            assert len(schedules.listed()) == 1
+            cli("schedule", second, "--remove")
+            assert not schedules.listed()
+
+
 def test_the_first_releases_schedule_stays_beside_a_new_one_which_takes_none_of_its_parameters(up, cli, root, family):
     with temporary_settings({PREFECT_API_URL: up.url}), get_client(sync_client=True) as client:
         theirs = {"root": "/earlier", "cleanup": True, "residual": "/residual", "scheduled": True}

@@ -94,7 +94,7 @@ def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow_her
 def test_it_is_held_back_while_files_have_no_copy_that_outlives_it(held, merge, safe, tmp_path):
     merge(publish=safe | {"backup": None}, retention={})
     held(
-        r"no verified copy elsewhere \(checkpoint-10, checkpoint-100, checkpoint-9 and 1 more\), and publish.backup is not set",
+        r"no verified copy elsewhere \(checkpoint-10, checkpoint-100, .*\), and publish.backup is not set",
         backup=None,
     )
     held("would be wiped too", backup=tmp_path / "backup")
@@ -184,6 +184,12 @@ def test_preflight_proves_the_destinations_and_foresees_a_release_that_is_held_b
     assert f"error   publish: {tmp_path}/file/x" in output
     assert "so it will be held back" in output
     assert not runpodctl()
+
+
+def test_it_is_held_back_while_an_undo_needs_a_model_that_it_would_wipe(held, merge, safe, family, finished):
+    merge(publish=safe, retention={})
+    shutil.rmtree(finished / "undo-inputs")
+    held(f"needs {family.base}")
 
 
 @pytest.mark.parametrize("publishes", [True, False])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from regraft import RegraftError, extract_residual
+from regraft.graft import residual_check
 from regraft.graft.undo import inputs
 from tests.support.models import MATRIX, add_checkpoint, flip_byte, rewrite, snapshot, with_source
 from tests.support.oracle import Save
@@ -87,12 +88,14 @@ def test_nothing_is_deleted_while_the_inputs_cannot_be_copied(merge, root, monke
     assert with_source(root) == [9, 10, 100]
 
 
-def test_a_damaged_stored_residual_is_refused_and_earns_no_deletion(merge, root, residual, cli):
+def test_a_damaged_stored_residual_is_refused_and_earns_no_deletion(merge, root, residual, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(residual_check, "_QUICKLY_READ_BYTES", 0)
     merge(model={"residual": residual})
     flip_byte(next(residual.glob("*.safetensors")), -5000)
     cli("clean", root, "--set=retention.undo=none", status=1)
     assert with_source(root) == [9, 10, 100]
-    shutil.rmtree(root / "checkpoint-100/residued")
+    cli("graft", root / "checkpoint-9", "--residual", residual, "--out", tmp_path / "graft", status=1)
     with pytest.raises(RegraftError, match="the residual is damaged"):
         merge(model={"residual": residual})
 

@@ -12,6 +12,7 @@ from regraft.errors import InputError, UsageError
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions, flag_of, kind_of
+from regraft.graft.residual_check import check_residual
 from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
 from regraft.layouts.registry import fingerprint, layout_of, open_model
 from regraft.storage import read_json
@@ -110,6 +111,9 @@ class ResidualSource:
             and residual_source.base.folder.samefile(residual_source.instruct.folder)
         ):
             raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
+        for role, source in residual_source.by_role().items():
+            if kind_of(role) == "residual":
+                check_residual(source.folder)
         return residual_source
 
     @classmethod

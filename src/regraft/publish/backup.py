@@ -16,7 +16,17 @@ from regraft.publish.copies import COPY, read_copy, remove_copy, send_copy
 from regraft.publish.history import History
 from regraft.publish.index import Index, Save, read_index
 from regraft.publish.owner import Sender
-from regraft.publish.parts import MARKS, OWN_WEIGHTS, Area, BackupPlan, Part, resume_part, save_key, text_parts
+from regraft.publish.parts import (
+    MARKS,
+    OWN_WEIGHTS,
+    Area,
+    BackupPlan,
+    Part,
+    has_source,
+    resume_part,
+    save_key,
+    text_parts,
+)
 from regraft.publish.receipts import audit_receipts
 from regraft.publish.store import Store
 from regraft.publish.transfer import seal
@@ -62,7 +72,8 @@ def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, undo: str
             for part in (each for each in parts if not plan.receipt(each) or backup.lacks(each, save)):
                 backup.send(part, save, notes=_notes_about(root, name) if part.area == "grafts" else {})
             backup.remove(save, plan.superseded(name))
-            log.info("the backup now gives the weights of %s back", name)
+            what = "weights" if has_source(status) else "graft and the undo record" if status.undo else "graft"
+            log.info("backed up and verified the %s of %s", what, name)
         elif plan.was_pruned(name):
             save_there = backup.index.named(name)
             if save_there and not plan.markers.keys(name, "cleaned").isdisjoint(save_there.fingerprints):

@@ -7,7 +7,9 @@ from regraft.errors import UnfinishedError, explaining_os_errors
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.public import files_published_differently
+from regraft.graft.undo.inputs import copies_in, without_a_copy
 from regraft.layouts.places import export_of
+from regraft.layouts.registry import fingerprint
 from regraft.publish.copies import COPY, Copy, send_copy
 from regraft.publish.grafts import has_intact_copy
 from regraft.publish.index import REST
@@ -18,6 +20,7 @@ from regraft.publish.settings import PublishSettings
 from regraft.publish.survival import survives
 from regraft.publish.transfer import is_intact, reaching
 from regraft.rundir.markers import Markers
+from regraft.rundir.scan import scan
 from regraft.rundir.tuned import scan_models
 from regraft.rundir.uploads import Uploads, files_key
 
@@ -32,6 +35,7 @@ def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
     """Returns once every file under `top` that would be wiped has a verified copy. Makes those that are missing."""
     settings = sender.settings
     with explaining_os_errors(top):
+        _require_copies_of_inputs(sender)
         at_stake = _at_stake(top, settings, left_out)
         before = files_key(top, map(str, at_stake))
         if rest := sorted(at_stake - _copied(sender, at_stake)):
@@ -49,6 +53,17 @@ def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
                     send_copy(store, there, folder, names_there, {}, name=folder.name)
         if files_key(top, map(str, _at_stake(top, settings, left_out))) != before:
             raise HeldBackError(f"{top} changed while it was copied, so something is still writing there")
+
+
+def _require_copies_of_inputs(sender: Sender) -> None:
+    """An undo record of release 0.1 needs the user's own folders, until a merge has copied them into ROOT."""
+    copies = copies_in(sender.root)
+    for status in scan(sender.root, None):
+        record = status.facts.graft.record
+        for each in without_a_copy(record.inputs, copies).values() if record and status.undo else ():
+            is_as_it_was = fingerprint(Path(each.location)) == each.fingerprint
+            if is_as_it_was and not survives(each.location, sender.settings):
+                raise HeldBackError(f"the undo of {status.name} needs {each.location}, which has no copy. Merge again")
 
 
 def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) -> set[Path]:

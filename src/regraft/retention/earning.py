@@ -20,7 +20,6 @@ from regraft.layouts.checkpoint import Checkpoint
 from regraft.retention.settings import RetentionSettings
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers
-from regraft.rundir.residuals import check_residuals
 from regraft.rundir.resuming import is_known_finite
 from regraft.rundir.scan import CheckpointStatus
 from regraft.storage import folders_of, free_bytes, sync
@@ -64,11 +63,9 @@ def earn_source(
     """The graft is whole and is the checkpoint's, and with its record gives the checkpoint's weights back."""
     assert status.manifest
     manifest, source = status.manifest, Source.locate(status.checkpoint.path)
-    residual_source = residual_source or residual_source_of(manifest)
-    check_residuals(markers.root, residual_source)
     try:
         verify_unedited(status.graft)
-        plan = plan_graft(source, residual_source, manifest.options, read_once=False)
+        plan = plan_graft(source, residual_source or residual_source_of(manifest), manifest.options, read_once=False)
         check_against_source(status.graft, manifest, plan)
     except DamagedOutputError:
         markers.mark(status.name, "damaged", manifest_key(status.graft))

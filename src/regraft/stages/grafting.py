@@ -24,7 +24,6 @@ from regraft.layouts.checkpoint import Checkpoint
 from regraft.rundir.classify import State
 from regraft.rundir.facts import manifest_key, read_back_key
 from regraft.rundir.markers import Markers, lock_in
-from regraft.rundir.residuals import check_residuals
 from regraft.rundir.resuming import prove_finite
 from regraft.rundir.scan import CheckpointStatus, scan_one
 from regraft.rundir.scores import expect_scores, graft_path
@@ -72,7 +71,6 @@ def make_graft(
             status = scan_one(checkpoint.reload(), markers, spec)
         if not redo.wants(status):
             return None
-        check_residuals(root, residual_source)
         is_final = has_no_source(status)
         source = _cleaned(status, residual_source) if is_final else Source.locate(folder)
         remembering = partial(_remembering_permanent_errors, markers, status, spec, residual_source)

@@ -1,0 +1,40 @@
+"""Checks a stored residual against its own manifest, once on each machine for each version of its files.
+
+Nothing else can show that a residual is damaged: with no instruct model, the gate's reference is built from it too.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.errors import InputError
+from regraft.formatting import few
+from regraft.graft.manifest import MANIFEST, read_manifest
+from regraft.keys import key_of
+from regraft.layouts.model_files import weight_files
+from regraft.weights.blocks import record_of_file
+
+_QUICKLY_READ_BYTES = 20_000_000  # A smaller residual is simply checked every time.
+
+
+def check_residual(folder: Path) -> None:
+    """Raises if a residual that `regraft extract` wrote no longer has the values that it wrote."""
+    if not (folder / MANIFEST).is_file():
+        return
+    statuses = {name: path.stat() for name in weight_files(folder) if (path := folder / name).is_file()}
+    # The time of the last change covers an edit that has kept a file's size and its time of writing.
+    key = key_of([str(folder), {name: [each.st_size, each.st_ctime_ns] for name, each in statuses.items()}])
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if os.path.exists(checked := cache / "regraft/checked-residuals" / key):
+        return
+    manifest = read_manifest(folder)
+    changed = [name for name in statuses if manifest.files.get(name) != record_of_file(folder / name)]
+    if changed and manifest.kind == "residual":
+        raise InputError(
+            f"{folder}: {few(changed)} does not match {MANIFEST}, so the residual is damaged. Copy it again, or make "
+            f"it again with `regraft extract`. If you changed it on purpose, delete its {MANIFEST}."
+        )
+    if sum(each.st_size for each in statuses.values()) > _QUICKLY_READ_BYTES:
+        with suppress(OSError):  # It is then checked again next time.
+            checked.parent.mkdir(parents=True, exist_ok=True)
+            checked.touch()
