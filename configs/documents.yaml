@@ -24,4 +24,6 @@ evaluate:
   max_tokens: 1024
 tune:
   trials: 4
-retention: {}
+# Nothing is deleted. Remove the `# ` below to delete an older checkpoint's files once its graft is verified and passes
+# the gate. `regraft ungraft` gives the weights back, but not the optimizer's state.
+# retention: {}

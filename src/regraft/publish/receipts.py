@@ -56,7 +56,9 @@ def _claims(root: Path, settings: PublishSettings, only: str | None) -> Iterator
     statuses = [status for name, status in plan.models.items() if only in (None, name)]
     for status in statuses:
         if status.manifest and (receipt := uploads.published(status)):
-            sizes = {inside(receipt.folder, file): record.size for file, record in published_files(status).items()}
+            sizes = {
+                inside(receipt.folder, file): record.size for file, record in published_files(status, receipt).items()
+            }
             yield _Claim(status.name, "published", receipt, {**sizes, inside(receipt.folder, MANIFEST): None})
     for part in [each for status in statuses for each in plan.parts_of(status)] if only else plan.every_part():
         if receipt := plan.receipt(part):
