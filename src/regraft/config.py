@@ -64,8 +64,6 @@ class MergeConfig(Settings):
     @property
     def clash(self) -> str | None:
         """Not a validator of this class, which also holds one layer of several."""
-        if self.export and self.export.gate and not self.scores_grafts:
-            return "export.gate is set, but nothing is scored. Add `evaluate: {}`"
         is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 

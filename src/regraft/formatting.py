@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 def size_text(size: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if abs(size) >= factor:
+        if size >= factor:
             return f"{size / factor:.1f} {unit}"
     return f"{size:.0f} B"
 

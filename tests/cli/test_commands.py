@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 import pytest
 
+from regraft import graft_checkpoint
 from regraft.cli.overview import COMMANDS
 from regraft.cli.parser import parse, parsers
 from regraft.config import load_run_config, merge_layer
@@ -29,6 +30,7 @@ finally:
 def test_the_light_commands_import_nothing_heavy(start, root, family):
     out = root / "checkpoint-9/residued"
     graft = ["graft", out.parent, "--out", out, "--base", family.base, "--instruct", family.instruct]
+    graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     for arguments in (["--help"], graft, ["verify", out], ["status", root], ["clean", root]):
         start("python", "-c", LIGHT, *arguments).finish()
     assert not (out.parent / "model.safetensors").exists()

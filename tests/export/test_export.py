@@ -141,14 +141,14 @@ def test_the_gate_can_apply_to_what_is_served(merge, llama, cli, states, tmp_pat
         merge(root=root, model=talking.pair, export=export, retention={}, **scored)
 
     with pytest.raises(RegraftError, match=r"as Q2_K, stops is 0\.000, below 0\.500"):
-        run(quantize=["Q8_0", "Q2_K"], gate=True)
+        run(quantize=["Q8_0", "Q2_K"])
     assert [*states(root).values()] == ["gated", "gated"]
     assert not (root / "best").exists()
     cli("clean", root)
     assert len(with_source(root)) == 2
     assert "checkpoint-2 as Q2_K" in (root / "report.html").read_text()
     calls(llama)
-    run(quantize=["Q8_0", "Q2_K"])
+    run(quantize=["Q8_0", "Q2_K"], gate=False)
     assert ([*states(root).values()], calls(llama)) == (["final", "grafted"], [])
     assert (root / "best").exists()
 

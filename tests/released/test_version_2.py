@@ -79,7 +79,7 @@ def test_it_carries_on_with_exact_records_although_it_stored_the_old_default(sto
     for ours in newer.glob("residued*"):
         shutil.rmtree(ours)
     (newer / "trainer_state.json").write_text('{"global_step": 8}')
-    flow_here("merge", stored / "run", "--set=tune=null", "--set=export=null")
+    flow_here("merge", stored / "run", "--set=tune=null", "--set=export=null", "--set=retention.allow_lossy=true")
     assert not saved.has_weights(stored / "run")
     assert saved.can_be_had_back(stored / "run")
     assert [path.name.partition(".")[0] for path in stored.glob("backup/resume/*")] == ["checkpoint-8"]

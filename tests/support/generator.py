@@ -62,3 +62,7 @@ def serving():
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield generator
         server.shutdown()
+
+
+def read_rows(path):
+    return (json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip())

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.generator import read_rows
 from tests.support.models import snapshot
 
 MINE = {"text": "w1 w2 w3 is what I typed"}
@@ -16,7 +17,7 @@ def texts(tmp_path):
 
 
 def rows(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line]
+    return list(read_rows(path))
 
 
 def edit(path):

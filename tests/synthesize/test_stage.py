@@ -5,9 +5,9 @@ import pytest
 
 from regraft.process.ports import free_port
 from regraft.synthesize.journal import JOURNAL
-from regraft.synthesize.output import read_rows
 from tests.support import api
 from tests.support.commands import REPOSITORY, wait_until
+from tests.support.generator import read_rows
 from tests.support.models import load_whole
 
 KEY = "sk-only-for-the-stand-in"

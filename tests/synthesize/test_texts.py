@@ -12,7 +12,7 @@ from regraft.data.records import Record
 from regraft.endpoint import Reply
 from regraft.evaluate.sampling import Draw, can_sample, generate, sample
 from regraft.synthesize import filters
-from regraft.synthesize.output import read_rows
+from tests.support.generator import read_rows
 from tests.support.models import build
 
 FERRY = Passage(

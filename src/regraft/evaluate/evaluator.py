@@ -92,7 +92,7 @@ class Evaluator:
                 if failures and not settings.gate:
                     log.warning("as %s, %s would fail the gate (export.gate): %s", kind, name, "; ".join(failures))
                 served[kind] = scores.model_copy(
-                    update={"gate_failures": failures * settings.gate, "judged_with": judge}
+                    update={"gate_failures": failures if settings.gate else [], "judged_with": judge}
                 )
                 write_scores(self.root, scores_name(name, kind), served[kind])
         return served

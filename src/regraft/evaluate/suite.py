@@ -84,12 +84,24 @@ class EvalSuite:
         own += self.documents
         files = [path for source in own for path in files_of(source)]
         files += [self.exam_file] if self.exam_file and (self.settings.questions or self.settings.knowledge) else []
+        if self._has_a_long_text():  # Release 0.1 drew only from its start, so those scores do not compare.
+            settings["drawn_from"] = "all"
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
         stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
         sources = [(each.path, each.split) for each in own]
         # Version 1 told a `validation_fraction` of 0 from one of 0.0.
         older = (literal_key((settings, each, sources, stamps)) for each in ((0, 0.0) if share == 0 else (share,)))
         return Key(key_of((settings, share or None, sources, stamps)), *older)
+
+    def _has_a_long_text(self) -> bool:
+        """True if a scored text may have over a hundred times `max_tokens`: it has as many bytes, or is on the hub."""
+        for sources in self.texts.values():
+            share = 1 if sources else self.fields.validation_fraction
+            files = [files_of(each) for each in sources or self.fields.train[:1]]
+            size = share * sum(path.stat().st_size for each in files for path in each)
+            if not all(files) or size > 100 * self.settings.max_tokens:
+                return True
+        return False
 
     def verdict_key(self) -> Key:
         current, *older = self.measuring_key().spellings

@@ -29,8 +29,8 @@ class ExportSettings(Settings):
     """A file for each of these types, such as `[Q8_0, Q4_K_M]`."""
     grafts: Literal["all", "best"] = "all"
     """Which of the grafts that pass the gate are exported. With no scores, the newest is the best."""
-    gate: bool = False
-    """A graft passes the gate only if each of its files does too."""
+    gate: bool = True
+    """Where grafts are scored, one passes the gate only if each of its files does too."""
 
     @property
     def quantised(self) -> list[str]:

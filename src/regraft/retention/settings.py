@@ -15,7 +15,7 @@ class Keep(Settings):
     every: int | None = Field(None, ge=1)
     """Every Nth of the run's checkpoints, counting those already cleaned up."""
     best: int = Field(0, ge=0)
-    """The N with the best `metric`."""
+    """The N best: as for ROOT/best, or by `metric`."""
 
 
 class RetentionSettings(Settings):

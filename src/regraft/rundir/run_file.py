@@ -12,7 +12,12 @@ from regraft.storage import json_bytes, read_json, refuse_later_format, replace_
 RUN_FILE = "regraft-run.json"
 MERGE_FILE = ".regraft/merge.json"
 FORMAT_VERSION = 2  # Of both.
-_OLD_DEFAULTS = {"retention.undo": "rounded", "tune.keep_gain": 0, "graft.search.metric": "domain_loss"}
+_OLD_DEFAULTS = {
+    "retention.undo": "rounded",
+    "export.gate": False,
+    "tune.keep_gain": 0,
+    "graft.search.metric": "domain_loss",
+}
 _REMOVED_KEYS = ("publish.hold_for_undo",)
 
 

@@ -89,7 +89,7 @@ def _wish(context: RunContext) -> Wish | None:
 
 def _write(root: Path, name: str, graft: Path, settings: ExportSettings) -> None:
     with lock_in(root, name, graft):
-        export_beside(graft, f"{root.name}-{name}", settings)
+        export_beside(graft, name, settings)
 
 
 def _score(

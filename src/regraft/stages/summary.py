@@ -76,7 +76,7 @@ def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
             "size": size_text(status.checkpoint.size),
             "graft size": size_text(status.manifest.size) if status.manifest else "",
             "graft time": f"{seconds[-1]:.1f} s" if seconds else "",
-            "freed": size_text(sum(each.freed for each in done)),
+            "freed": size_text(max(sum(each.freed for each in done), 0)),
             "note": failures.get(status.name) or status.detail or url,
         }
 
@@ -187,7 +187,10 @@ def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
     source = context.residual_source
     states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in statuses)
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
-    verb, freed = "exported" if source and not source.roles else "grafted", sum(done.freed for _, done in achieved)
+    verb, freed = (
+        "exported" if source and not source.roles else "grafted",
+        max(sum(done.freed for _, done in achieved), 0),
+    )
     parts = [
         ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",
         f"this run {verb} {grafted} and freed {size_text(freed)}",
