@@ -134,7 +134,10 @@ def unused_sibling(path: Path, suffix: str) -> Path:
 
 
 UNKNOWN_SPACE = "the free space is unknown, since this volume reports its cluster's, and not your quota"
-ASK_FOR_A_BUDGET = "set retention.disk_budget to the volume's size, less what else it holds."
+ASK_FOR_A_BUDGET = (
+    "set retention.disk_budget to the volume's size, less what else it holds. That also turns clean-up on: once an "
+    "older checkpoint is grafted, its files are deleted. `regraft ungraft` gives back its weights, not its optimizer."
+)
 
 
 def free_bytes(path: Path) -> int:

@@ -136,6 +136,7 @@ def test_a_volume_that_hides_its_quota_has_unknown_space(preflight, config, merg
     report = preflight(config("preflight.min_free_disk_gb=1"))
     assert "has room for" not in report["ok"]
     assert all(each in report["warning"] for each in ("is unknown", "retention.disk_budget", "cannot be checked"))
+    assert "also turns clean-up on" in report["warning"]
     assert "is unknown" not in preflight(config("retention.disk_budget=1GB"))["warning"]
     assert "disk_budget is 10.0 kB" in preflight(config("retention.disk_budget=10kB"), status=1)["error"]
     merge()
