@@ -69,7 +69,19 @@ def test_folders_state_and_log_are_as_users_know_them_and_weights_are_written_on
     assert restarted.load_model_states() == restarted.load_training_states() == str(tmp_path / one_save[2])
     assert (restarted.epoch, restarted.train_loss) == (3, 2.5)
     assert restarted.load_model_states("epoch_003") == str(tmp_path / one_save[1])
-    assert restarted.load_model_states("epoch_004") is None
+
+
+def test_a_name_that_fits_no_checkpoint_raises_except_on_a_first_run(tmp_path):
+    saver = Checkpointing(tied(), tmp_path)
+    assert [saver.load_model_states(kind) for kind in ("recent", "best", "epoch_003")] == [None] * 3
+    with pytest.raises(RegraftError):
+        saver.load_model_states("latest")
+    saver.save_checkpoint(3)
+    for wanted in ("latest", "epoch_3", "epoch_004", names(tmp_path)[0][:-1]):
+        for load in (saver.load_model_states, saver.load_training_states):
+            with pytest.raises(RegraftError, match=names(tmp_path)[0]):
+                load(wanted)
+    assert saver.load_model_states("best") is None
 
 
 def test_an_equal_name_overwrites_nothing(tmp_path):

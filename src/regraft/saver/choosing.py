@@ -2,13 +2,17 @@
 
 import logging
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import InputError
+from regraft.formatting import few
 from regraft.layouts import loop
 from regraft.layouts.trainer import STATE
 from regraft.storage import read_json
+
+_KIND = re.compile(r"recent|best|epoch_[0-9]{3,}")
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +23,11 @@ def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
 
 
 def choose(root: Path, wanted: str) -> Path | None:
-    """The newest whole one. None only if there never was one: starting afresh beside damaged ones would be silent."""
+    """Returns the newest whole checkpoint that `wanted` names.
+
+    None means a first run, or that no `val_loss` has made a best checkpoint yet. Any other miss raises, because the
+    caller would go on to train from the start.
+    """
     saved = saved_in(root)
     fitting = [
         each
@@ -42,8 +50,14 @@ def choose(root: Path, wanted: str) -> Path | None:
         raise InputError(
             f"{root}: no {wanted} checkpoint is whole ({problems[0]}). Restore one, or use another folder."
         )
-    if saved:
-        log.warning("%s has checkpoints, but none is %r, so nothing is loaded", root, wanted)
+    if wanted == "best" and saved:
+        log.warning("%s has no best checkpoint, since none was saved with a val_loss, so nothing is loaded", root)
+    elif saved or not _KIND.fullmatch(wanted):
+        present = f"It has {few(each.name for each in reversed(saved))}" if saved else "It has none at all"
+        raise InputError(
+            f'{root}: has no checkpoint {wanted!r}. {present}. Ask for "recent", "best", an epoch such as "epoch_003", '
+            "or the name of a folder in it."
+        )
     return None
 
 

@@ -98,7 +98,7 @@ class Checkpointing:
             raise
 
     def load_model_states(self, checkpoint_type: str = "recent") -> str | None:
-        """Takes `recent`, `best`, `epoch_NNN` or a folder's name. Returns the folder, or None if there is none."""
+        """Takes `recent`, `best`, `epoch_NNN` or a folder's name. Returns the folder, or None on a first run."""
         if folder := self._choose(checkpoint_type):
             ranks.on_all(lambda: self.load_only_model_weights(folder, strict=True, verbose=False) and None)
         return str(folder) if folder else None
