@@ -1,8 +1,11 @@
 """What `--dry-run` prints."""
 
+import json
+
 import pytest
 
 from tests.support.commands import REPOSITORY
+from tests.support.models import snapshot
 
 BIG, SMALL = {"total": 80}, {"total": 8}
 
@@ -91,3 +94,16 @@ def test_each_shipped_config_has_a_plan_on_a_machine_without_gpus(cli, gpus, tmp
     gpus()
     settings = ["--set", f"output_dir={tmp_path}", "--set", "train.auto_tune=false"]
     assert expected in cli("run", REPOSITORY / f"configs/{name}.yaml", "--dry-run", *settings)
+
+
+@pytest.mark.parametrize("setting", ["deepspeed_config", "accelerate_config"])
+def test_a_secret_in_a_launchers_file_is_refused_and_is_neither_shown_nor_stored(flow_here, config, tmp_path, setting):
+    path = config(f"train.{setting}=theirs.json", "train.launcher=accelerate")
+    harmless = {"zero_optimization": {"stage": 2}, "comet": {"experiment_key": "a1b2c3d4e5", "api_key": None}}
+    (tmp_path / "theirs.json").write_text(json.dumps(harmless))
+    assert "a1b2c3d4e5" in flow_here("train", path, "--dry-run")
+    (tmp_path / "theirs.json").write_text(json.dumps(harmless | {"comet": {"api_key": "hush-hush-hush"}}))
+    for command in (["train", "--dry-run"], ["preflight"], ["run"]):
+        output = flow_here(*command, path, status=2)
+        assert ("comet.api_key" in output, "hush" in output) == (True, False)
+    assert not any(b"hush" in content for content in snapshot(tmp_path / "out").values())

@@ -11,10 +11,12 @@ from regraft.data.settings import REPLAY, TEXTS, DataSettings, DataSource, Writt
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
+from regraft.masking import secret_keys
 from regraft.synthesize.settings import SynthesizeSettings
 
 _TRAINERS_MICRO_BATCH = 8
 _COUNTS = ("stage", "size", "steps", "per_gpu")
+_NO_SECRETS = {"experiment_key", "layer_token_lr_schedule"}  # Settings of DeepSpeed whose names only look secret.
 
 
 class Batch(NamedTuple):
@@ -75,11 +77,11 @@ class Job:
 
     @cached_property
     def accelerate(self) -> dict[str, Any]:
-        return read_document(Path(self.train.accelerate_config)) if self.train.accelerate_config else {}
+        return _without_secrets(self.train.accelerate_config) if self.train.accelerate_config else {}
 
     @cached_property
     def deepspeed(self) -> dict[str, Any]:
-        return _with_numbers(read_document(Path(self.train.deepspeed_config))) if self.train.deepspeed_config else {}
+        return _with_numbers(_without_secrets(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
         """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
@@ -122,6 +124,20 @@ class Job:
     def _fixed_by_deepspeed(self, key: str) -> int | None:
         value = self.deepspeed.get(key)
         return value if isinstance(value, int) else None
+
+
+def _without_secrets(path: str) -> dict[str, Any]:
+    """Reads a launcher's config, and refuses one that holds a secret.
+
+    Masking our copy would not be enough: Trainer pickles the DeepSpeed config into every checkpoint.
+    """
+    settings = read_document(Path(path))
+    if key := next((key for key in secret_keys(settings) if _NO_SECRETS.isdisjoint(key.split("."))), None):
+        raise UsageError(
+            f"{path}: `{key}` looks like a secret, and this file's settings are shown and stored with the run in "
+            "clear. Remove it, and set the variable that its library reads, such as COMET_API_KEY."
+        )
+    return settings
 
 
 def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:
