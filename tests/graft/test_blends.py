@@ -164,10 +164,12 @@ def test_a_flag_that_is_given_twice_warns_and_the_last_one_counts(cli, family, o
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_a_further_model_that_descends_from_the_instruct_model_is_warned_of(graft, family, sibling, stored):
+def test_a_further_model_that_descends_from_the_instruct_model_is_refused(graft, refused, family, sibling, stored):
     inputs = {"residual": family.residual, "base": family.base} if stored else {}
-    warnings = graft(**inputs, plus=[{"model": sibling("safer", 11, family.instruct)}]).report.warnings
-    assert any("counts twice" in each for each in warnings)
+    safer = sibling("safer", 11, family.instruct)
+    refused("counts twice", **inputs, plus=[{"model": safer}])
+    assert graft(**inputs, plus=[{"model": safer}], allow_unrelated=True).report.doubtful_lineage
+    assert not graft(**inputs, scale=0.5, plus=[{"model": safer, "scale": 0.5}]).report.doubtful_lineage
     assert not any("twice" in each for each in graft(**inputs, plus=[{"model": sibling("other", 11)}]).report.warnings)
 
 

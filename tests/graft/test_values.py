@@ -144,13 +144,6 @@ def test_fp8_is_widened_with_its_scales(family, graft, out):
     assert torch.equal(weights(out)[MATRIX], learned + codes.float() * spread)
 
 
-def test_a_checkpoint_trained_from_the_instruct_model_is_warned_of(family, graft):
-    save(moved(load_whole(family.instruct), 0.001, 7), family.checkpoint)
-    report = graft().report
-    assert report.doubtful_lineage
-    assert "twice" in report.warnings[0]
-
-
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_rows_past_the_bases_vocabulary_in_the_packages_residual_are_the_instruct_models(family, graft, out, file):
     instruct = load_whole(family.instruct)

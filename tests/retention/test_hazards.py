@@ -124,15 +124,14 @@ def test_a_checkpoint_that_a_link_names_stays(merge, root, cli, link, target):
     assert f"{link} links to it" in cli("status", root)
 
 
-def test_a_scale_far_from_1_and_a_swapped_pair_are_warned_of(root, family, cli, tmp_path):
+def test_a_scale_far_from_1_is_warned_of_and_an_allowed_swapped_pair_holds_clean_up(root, family, cli, tmp_path):
     assert (
         "far from 1"
         in graft_checkpoint(family.checkpoint, tmp_path / "out", **family.pair, scale=80).report.warnings[0]
     )
     folder = root / "checkpoint-9"
-    assert "swapped" in cli(
-        "graft", folder, "--out", folder / "residued", "--base", family.instruct, "--instruct", family.base
-    )
+    swapped = "--base", family.instruct, "--instruct", family.base, "--allow-unrelated"
+    assert "swapped" in cli("graft", folder, "--out", folder / "residued", *swapped)
     graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     assert "allow_lossy" in cli("clean", root)
     assert with_source(root) == [9, 10, 100]

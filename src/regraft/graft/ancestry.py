@@ -1,6 +1,7 @@
 """Holds each input of a graft against the base, by the samples of `lineage`."""
 
 from collections.abc import Mapping, Sequence
+from operator import add
 from typing import Any
 
 from regraft.errors import InputError
@@ -11,6 +12,9 @@ from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.sources import Source
 from regraft.graft.vocabulary import Tokenizer
 from regraft.weights.tensors import Tensor, Tensors
+
+TO_GRAFT_ANYWAY = "To graft all the same, pass --allow-unrelated (graft.allow_unrelated in a config)."
+_MOST_OF_THE_RESIDUAL = 1.25
 
 
 def check_ancestry(
@@ -29,20 +33,34 @@ def check_ancestry(
         base_values = {opened[role][name]: numbers for name, numbers in sample.items() if name in opened[role]}
         return _probes({name: ours[name] for name in among}, matched.operands, role, base_values)
 
-    def note(mismatch: str | None, doubt: str | None = None) -> None:
-        if mismatch and not options.allow_unrelated:
-            raise InputError(f"{mismatch} To graft all the same, pass --allow-unrelated.")
-        if (warning := mismatch or doubt) and warning not in report.warnings:
+    def note(problem: str | None, *, is_certain: bool = True) -> None:
+        if problem and is_certain and not options.allow_unrelated:
+            raise InputError(f"{problem} {TO_GRAFT_ANYWAY}")
+        if problem and problem not in report.warnings:
             report.doubtful_lineage = True
-            report.warnings.append(warning)
+            report.warnings.append(problem)
 
     main = "residual" if "residual" in sources else "instruct"
-    origin = sources["residual" if main == "residual" else "base"].location
+    origin, swapped = sources["residual" if main == "residual" else "base"].location, why_swapped(sources)
     for role in (role for role in sources if kind_of(role) == "checkpoint"):
         ours, name = matched.operands.get(role, matched.target), sources[role].location
         found = probes(ours, main, [each for each in report.grafted if each in ours])
-        mismatch = lineage.mismatch(found, name, origin, stored=main == "residual")
-        note(mismatch, why_swapped(sources) or lineage.doubt(found, name))
+        held = lineage.held_residual(found)
+        if mismatch := lineage.mismatch(found, name, origin, stored=main == "residual"):
+            note(mismatch)
+        elif swapped:
+            # Some base models have a chat template, and a folder of bare weights has none whichever model it holds.
+            is_certain = held is not None or Tokenizer(sources["instruct"].folder).has_vocabulary
+            note(f"{swapped} Exchange --base and --instruct (model.base and model.instruct).", is_certain=is_certain)
+        elif held and _is_too_much(options.scale, options.domain_scale * held.share):
+            note(
+                f"{name} already holds {held.share:.0%} of the residual, so the graft would count it twice. If it was "
+                "trained from the instruct model or from a graft, it needs no graft: use it as it is, or with "
+                "--scale 0. Otherwise the base and the instruct model are swapped: exchange them.",
+                is_certain=held.is_certain,
+            )
+        else:
+            note(lineage.doubt(found, origin), is_certain=False)
     for role, plus in options.plus_by_role.items():
         needed = [matched.operands[each] for each in (role, "base") if each in matched.operands]
         names = lineage.probed_names(
@@ -50,15 +68,19 @@ def check_ancestry(
         )
         further = probes(matched.target, role, names)
         note(lineage.further_mismatch(further, plus.location, stored=plus.kind == "residual"))
-        if not options.scale:
-            continue
-        residuals = [[_residual(matched.operands, each, name) for name in names] for each in (role, main)]
-        if share := lineage.held_share(*residuals):
-            report.warnings.append(
-                f"{plus.location} descends from the instruct model: it holds {share:.0%} of the instruction residual, "
-                "which then counts twice. To add only what it learned after that, store that with "
-                "`regraft extract --base INSTRUCT --instruct MODEL`, and give it as --plus-residual."
+        held = lineage.held_residual([_probe_further(matched, role, main, name) for name in names])
+        if held and _is_too_much(options.scale, plus.scale * held.share):
+            note(
+                f"{plus.location} descends from the instruct model: it holds {held.share:.0%} of the instruction "
+                "residual, which then counts twice. To add only what it learned after that, store that with "
+                "`regraft extract --base INSTRUCT --instruct MODEL`, and give it as --plus-residual.",
+                is_certain=held.is_certain,
             )
+
+
+def _is_too_much(scale: float, held: float) -> bool:
+    """Whether two terms together add well over one residual. Half of it from each, for example, is a sound blend."""
+    return scale > 0 and held > 0 and scale + held > _MOST_OF_THE_RESIDUAL
 
 
 def why_swapped(sources: Mapping[str, Source]) -> str | None:
@@ -87,6 +109,13 @@ def _probes(
         )
         for name in names
     ]
+
+
+def _probe_further(matched: Matched, role: str, main: str, name: str) -> lineage.Probe:
+    """The model that a further residual stands for, as a checkpoint. Where the base is unknown, ours stands in."""
+    base = lineage.probe_values(matched.operands.get("base", matched.target)[name])
+    further, residual = (_residual(matched.operands, each, name) for each in (role, main))
+    return lineage.Probe(list(map(add, base, further)), residual, base)
 
 
 def _residual(operands: Mapping[str, Tensors], role: str, name: str) -> Sequence[float]:

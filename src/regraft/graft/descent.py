@@ -1,6 +1,7 @@
 """Is each matrix of a checkpoint descended from the base's? A reordered or foreign one has the right shape too."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from statistics import median
@@ -8,9 +9,11 @@ from typing import NamedTuple
 
 from regraft.errors import InputError
 from regraft.formatting import counted, few
+from regraft.graft import lineage
+from regraft.graft.ancestry import TO_GRAFT_ANYWAY
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
-from regraft.graft.options import kind_of
+from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.sources import Source, open_tensors
 from regraft.weights.signs import SignCollector, Signs, read_signs, stride_for
 from regraft.weights.tensors import Tensor, Tensors
@@ -21,11 +24,14 @@ _FEWEST_VALUES = 128
 _ONE_SIGNED = 0.1  # A matrix that starts at zero has nothing to compare with.
 _FOREIGN = 0.22  # Of the signs. That is a cosine of 0.77, and unrelated matrices differ in a half.
 _ALL_FAR = 0.3
+_BY_CHANCE = 0.35  # Of the signs. Reordered rows stay below a half, since some of them keep their place.
+_BEYOND_TRAINING = 3  # Times the distance that training moved the usual matrix.
+_MOST_MEASURED = 32
 _MOST_READ = 1000  # Of a base that is not streamed, since each takes 512 reads.
 
 
 class Streaming(NamedTuple):
-    """What is looked at while the weights are written. `finish` may add to the report, and returns further files."""
+    """What is looked at while the weights are written. `finish` adds to the report or raises, and returns files."""
 
     collector: SignCollector
     finish: Callable[[], dict[str, bytes]]
@@ -43,7 +49,11 @@ def storing_signs(base: Tensors, instruct: Tensors) -> Streaming:
 
 
 def checking_descent(
-    sources: Mapping[str, Source], matched: Matched, opened: Mapping[str, Tensors], report: Report
+    sources: Mapping[str, Source],
+    matched: Matched,
+    opened: Mapping[str, Tensors],
+    options: GraftOptions,
+    report: Report,
 ) -> Streaming:
     roles = [role for role in sources if kind_of(role) == "checkpoint"]
     trained = [matched.operands.get(role, matched.target) for role in roles]
@@ -64,10 +74,15 @@ def checking_descent(
         if "residual" in sources and not original:
             original = _signs_beside_residual(sources, opened["residual"], {name: tuned[name] for name in watched})
         for slot, role in enumerate(roles):
-            shares = {name: _differing(found.get((name, slot), Signs()), each) for name, each in original.items()}
-            if foreign := _outliers({name: share for name, share in shares.items() if share is not None}):
-                report.doubtful_lineage, report.unrelated = True, sorted({*report.unrelated, *foreign})
-                report.warnings.append(_warning(sources[role].location, foreign))
+            compared = {name: _differing(found.get((name, slot), Signs()), each) for name, each in original.items()}
+            shares = {name: share for name, share in compared.items() if share is not None}
+            if not (foreign := sorted(_outliers(shares))):
+                continue
+            problem = _problem(sources[role].location, foreign)
+            if not options.allow_unrelated and _is_beyond_training(trained[slot], shares, foreign):
+                raise InputError(f"{problem} {TO_GRAFT_ANYWAY}")
+            report.doubtful_lineage, report.unrelated = True, sorted({*report.unrelated, *foreign})
+            report.warnings.append(problem)
         return {}
 
     return Streaming(collector, finish)
@@ -108,11 +123,28 @@ def _outliers(shares: Mapping[str, float]) -> list[str]:
     return [name for name, share in shares.items() if share > limit] if usual <= _ALL_FAR else []
 
 
-def _warning(checkpoint: str, names: list[str]) -> str:
+def _is_beyond_training(tensors: Tensors, shares: Mapping[str, float], foreign: list[str]) -> bool:
+    """Whether any of the `foreign` matrices is too large for training to have turned its signs.
+
+    Training moves all matrices about equally far, so a long run does turn the signs of one with small values.
+    """
+    rest = sorted(shares.keys() - set(foreign))
+    sampled = rest[:: max(len(rest) // _MOST_MEASURED, 1)]
+    # The share of the signs that differ is the angle between the two matrices, in half turns.
+    moved = median(_size(tensors[name]) * math.sin(math.pi * shares[name]) for name in sampled)
+    return any(shares[name] > _BY_CHANCE and _size(tensors[name]) > _BEYOND_TRAINING * moved for name in foreign)
+
+
+def _size(tensor: Tensor) -> float:
+    """The median magnitude of a sample of its values."""
+    return median(map(abs, lineage.probe_values(tensor)))
+
+
+def _problem(checkpoint: str, names: list[str]) -> str:
     is_rope = all(name.endswith(("q_proj.weight", "k_proj.weight")) for name in names)
     cause = "Are their rows in Meta's order?" if is_rope else "Were they reordered, or started afresh?"
     return (
         f"{checkpoint}: in {counted(len(names), 'tensor')}, unlike the rest, the values are unrelated to the base's, "
         f"so the residual does not fit them: {few(names, 8)}. {cause} Convert the checkpoint again, or leave them "
-        "without a residual with --keep-checkpoint."
+        "without a residual with --keep-checkpoint (graft.rules in a config)."
     )

@@ -17,6 +17,9 @@ _FEWEST_VALUES = 128  # In a smaller sample, chance could trip any of the limits
 _WHOLE_MODEL_RATIO = 0.6  # A residual's norm is about a tenth of the model's.
 _RELATED_COSINE = 0.25  # Unrelated weights score 0, and a long run of training leaves well above a half.
 _RESIDUAL_PRESENT = 0.5
+_FEWEST_FOR_CERTAINTY = 8  # Matrices.
+_ROUNDING = 2**-8  # A residual below this share of the weights may be only their rounding to bf16.
+_MARGIN = 7.5  # Divided by the root of the count: four standard errors of a median, in median absolute deviations.
 _DRIFT_SHARE = 0.1
 
 
@@ -26,6 +29,13 @@ class Probe(NamedTuple):
     checkpoint: Sequence[float]
     residual: Sequence[float]
     base: Sequence[float] | None
+
+
+class Held(NamedTuple):
+    """How much of the residual a model holds already."""
+
+    share: float
+    is_certain: bool  # False if chance could have given that share, as it can after long training.
 
 
 def probed_names(tensors: Mapping[str, Tensor]) -> list[str]:
@@ -66,23 +76,31 @@ def further_mismatch(probes: Sequence[Probe], origin: str, *, stored: bool) -> s
     return unrelated if _leaves_the_base(probes) else None
 
 
-def held_share(changes: Iterable[Sequence[float]], residuals: Iterable[Sequence[float]]) -> float | None:
-    """How much of the residual a change already holds. None if not much."""
-    pairs = zip(changes, residuals, strict=True)
-    share = _median(_ratio(_dot(change, residual), _dot(residual, residual)) for change, residual in pairs)
-    return share if share > _RESIDUAL_PRESENT else None
+def held_residual(probes: Sequence[Probe]) -> Held | None:
+    """How much of the residual is in each probe's `checkpoint`, beyond its base. None if not much."""
+    shares, clear = [], []
+    for checkpoint, residual, base in probes:
+        if not base:
+            continue
+        # Weight decay shrinks any two models alike, so what the residual has along the base is left out.
+        along = _ratio(_dot(residual, base), _dot(base, base))
+        across = [value - along * weight for value, weight in zip(residual, base, strict=True)]
+        shares.append(_ratio(_dot(_minus(checkpoint, base), across), _dot(across, across)))
+        if math.hypot(*across) > _ROUNDING * math.hypot(*base):
+            clear.append(shares[-1])
+    if not (share := _median(shares)) > _RESIDUAL_PRESENT:
+        return None
+    if len(clear) < _FEWEST_FOR_CERTAINTY:
+        return Held(share, is_certain=False)
+    middle = _median(clear)
+    margin = _MARGIN * _median(abs(each - middle) for each in clear) / math.sqrt(len(clear))
+    return Held(share, is_certain=middle - margin > _RESIDUAL_PRESENT)
 
 
-def doubt(probes: Sequence[Probe], checkpoint: str) -> str | None:
-    """Why the graft may be worse than it looks, if there is a reason."""
+def doubt(probes: Sequence[Probe], origin: str) -> str | None:
+    """Why the residual may add nothing, if there is a reason. `origin` names the stored residual, or the base."""
     if probes and not any(any(probe.residual) for probe in probes):
-        return "the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
-    changes = (_minus(probe.checkpoint, probe.base) for probe in probes if probe.base)
-    if share := held_share(changes, (probe.residual for probe in probes if probe.base)):
-        return (
-            f"{checkpoint} already holds {share:.0%} of the residual, so the graft would count it twice. Was it "
-            "trained from the instruct model or from a graft, or are the base and the instruct model swapped?"
-        )
+        return f"{origin}: the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
     return None
 
 

@@ -120,7 +120,7 @@ def plan_graft(
     shapes = {each.name: each.shape for each in tensors}
     files = side_files(chat, options, shapes, grown_to, report)
     _check_nothing_is_random(checkpoint, json.loads(files[CONFIG]), shapes, chat, options, report)
-    streaming = checking_descent(sources, matched, opened, report)
+    streaming = checking_descent(sources, matched, opened, options, report)
     return Plan("graft", sources, inputs, options, tensors, files, report, lineup, streaming=streaming)
 
 
