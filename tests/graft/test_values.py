@@ -17,9 +17,7 @@ from tests.support.models import (
     edit_json,
     expected_graft,
     load_whole,
-    moved,
     rewrite,
-    save,
     tokenizer,
     weights,
 )

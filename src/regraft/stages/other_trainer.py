@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.model_files import weight_files
 from regraft.publish.activity import trainer_at_work
 from regraft.rundir.markers import held_locks, trainer_lock
 
@@ -20,11 +21,25 @@ def sign_of_life(root: Path) -> str | None:
 
 
 def rotation_warning(newest: Checkpoint) -> str | None:
-    limit, is_known = newest.trainer_setting("save_total_limit"), newest.trainer_setting("output_dir") is not None
-    if is_known and not limit:
+    """For a checkpoint that does not record its trainer's settings."""
+    if newest.trainer_setting("output_dir") is not None:
         return None
-    cause = f"The trainer has save_total_limit={limit}, so it" if limit else "If the trainer sets save_total_limit, it"
     return (
-        f"{cause} deletes whole checkpoint folders, grafted or not, and their grafts with them. "
+        "If the trainer sets save_total_limit, it deletes whole checkpoint folders, and their grafts with them. "
         "Unset it and let --cleanup free the space, or keep the grafts elsewhere with --out DIR."
+    )
+
+
+def why_grafts_would_be_lost(newest: Checkpoint) -> str | None:
+    """Says so if the trainer has steps left, and is known to delete its older checkpoint folders as it saves."""
+    limit, folder = newest.trainer_setting("save_total_limit"), newest.path.parent
+    if not (isinstance(limit, int) and limit > 0) or newest.is_end_of_run:
+        return None
+    # A trainer that stops early is short of its last step, but it then saves its final model beside its checkpoints.
+    if any((folder / name).stat().st_mtime_ns >= newest.written_ns for name in weight_files(folder)[:1]):
+        return None
+    return (
+        f"{folder}: its trainer has save_total_limit={limit}, so it would delete the checkpoint folders with the "
+        "grafts in them. Keep the grafts elsewhere with --out DIR (merge.out in a config). Or resume the trainer "
+        "without that limit, and run this again once it has saved a checkpoint; --cleanup then frees the space."
     )

@@ -10,10 +10,10 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from regraft.errors import TransientError, explaining_os_errors
+from regraft.errors import InputError, TransientError, explaining_os_errors
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import newest_complete
-from regraft.layouts.places import bytes_of_run, trainers_folder
+from regraft.layouts.places import bytes_of_run, is_apart, trainers_folder
 from regraft.rundir.claim import was_set_aside
 from regraft.rundir.classify import State
 from regraft.rundir.entering import SavesBelowError, only_run_below, what_else_is_in
@@ -22,7 +22,7 @@ from regraft.rundir.scan import scan, scan_one
 from regraft.rundir.tuned import scan_tuned
 from regraft.stages.context import RunContext
 from regraft.stages.graph import Graph
-from regraft.stages.other_trainer import may_be_running, rotation_warning, sign_of_life
+from regraft.stages.other_trainer import may_be_running, rotation_warning, sign_of_life, why_grafts_would_be_lost
 from regraft.stages.stage import Snapshot, Stage
 from regraft.storage import free_bytes
 
@@ -61,6 +61,7 @@ class Scanner(ExitStack):
         self._scanned, self._last_news = -math.inf, time.monotonic()
         self._outline: object = None
         self._said: set[str] = set()
+        self._started_ns, self._trainer_rotates = time.time_ns(), False
         self._folders, self._has_lock = set[Path](), False  # The folders of the run that have been seen.
 
     def look(self, changed: Collection[str] = (), *, whole: bool = False) -> Snapshot:
@@ -74,7 +75,12 @@ class Scanner(ExitStack):
             room = room_in(self._context, bool(needs))
         yielding = self._context.pool.beside_trainer
         (yielding.set if needs else yielding.clear)()
-        return replace(self._snapshot, is_watching=is_training or self._watches, trainer_needs=needs, room=room)
+        snapshot = replace(self._snapshot, is_watching=is_training or self._watches, trainer_needs=needs, room=room)
+        if self._trainer_rotates and (is_training or self._context.training_failed.is_set()):
+            # Until the trainer has finished, no checkpoint is stable enough to hold a graft. Backups go on.
+            waiting = self._context.merge.model_copy(update={"stable_seconds": math.inf})
+            return replace(snapshot, context=replace(self._context, merge=waiting))
+        return snapshot
 
     @property
     def is_watching(self) -> bool:
@@ -155,6 +161,8 @@ class Scanner(ExitStack):
         vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
         snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned, saves_in=source)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
+        if newest and spec and context.tends_checkpoints and not is_apart(root):
+            self._guard_against_rotation(newest, any(map(context.redo.wants, checkpoints.values())))
         has_ended = newest.is_end_of_run if newest else None
         others = what_else_is_in(source, has_checkpoints=bool(checkpoints), has_ended=bool(has_ended))
         self._snapshot = replace(snapshot, found=found, is_short_of_last_step=has_ended is False, passed_over=others)
@@ -173,6 +181,19 @@ class Scanner(ExitStack):
             what = f"a checkpoint in {source}" if source in self._folders else f"{source}, which is not there"
             limit = context.merge.idle_limit_seconds
             self.say_once(f"waiting for {what}" + (f", for up to {limit:g} s" if limit else ""))
+
+    def _guard_against_rotation(self, newest: Checkpoint, has_grafts_to_make: bool) -> None:
+        """Refuses a merge into folders that their trainer will delete. Beside a trainer of ours, the grafts wait."""
+        context, why = self._context, why_grafts_would_be_lost(newest)
+        if context.mode == "training":
+            # An older checkpoint shows the settings of an earlier start, which the user may have corrected since.
+            self._trainer_rotates = why is not None and newest.written_ns >= self._started_ns
+            if self._trainer_rotates:
+                self.say_once(f"{why} Until training has finished, nothing is grafted.", level=logging.ERROR)
+        elif why and (self._watches or has_grafts_to_make):
+            is_recent = may_be_running(newest, context.merge.idle_limit_seconds)
+            if self._watches or is_recent or sign_of_life(context.root):
+                raise InputError(why)
 
     def _begin(self, source: Path) -> None:
         # A loop that prunes its own checkpoints looks for this lock. With --out, only such a loop's ROOT gets it.
@@ -194,7 +215,7 @@ class Scanner(ExitStack):
         newest = _newest(self._snapshot) if self._watches or self._context.mode == "scheduled" else None
         if not newest or not may_be_running(newest, 0 if self._watches else self._context.merge.idle_limit_seconds):
             return 0
-        if warning := rotation_warning(newest):
+        if not is_apart(self._context.root) and (warning := rotation_warning(newest)):
             self.say_once(warning, level=logging.WARNING)
         return newest.size
 
