@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from regraft.launch.output import Output
+from regraft.launch.output import Output, Resuming
 
 
 def test_progress_has_loss_rate_time_left_and_cost(monkeypatch):
@@ -51,3 +51,26 @@ def test_only_the_training_loss_of_a_step_can_stop_a_trainer_and_a_setting_turns
     output.read(line)
     indifferent.read(line)
     assert (bool(output.permanent_error), indifferent.permanent_error) == (has_diverged, None)
+
+
+def bars(*steps, total=600):
+    return [f" 1%|▏    | {step}/{total} [00:01<01:00, 9.9it/s]" for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_trainer", "starts_again"),
+    [
+        (bars(0, 1, 2), True, True),
+        (["step 10/600 loss 2.3", "step 20/600 loss 2.2"], False, True),
+        (bars(0, 101, 102), True, False),
+        (bars(0, 1, 2, 3), False, False),  # A loop that skips the batches that it has seen.
+        (bars(1, 2, 3, total=900), True, False),  # The bar of an evaluation.
+        (["step 1/500 loss 2.3", "step 2/500 loss 2.2"], False, False),  # It counts the steps that are left.
+        (["loaded: step 50/600 loss 2.3", "step 101/600 loss 2.2", "recall step 40/600 loss 2.4"], False, False),
+    ],
+)
+def test_only_training_before_the_resume_point_counts_as_starting_again(lines, is_trainer, starts_again):
+    output = Output(resuming=Resuming("checkpoint-100", 100, [600], is_trainer))
+    for line in lines:
+        output.read(line)
+    assert (output.permanent_error is not None) == starts_again

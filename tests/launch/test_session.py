@@ -201,3 +201,24 @@ def test_every_attempt_is_one_wandb_run_until_a_restart(train, script, tmp_path)
     assert first == resumed != restarted
     assert first.endswith(" allow")
     assert len(json.loads(next(tmp_path.glob("out/set-aside/*/regraft-attempts.json")).read_text())["attempts"]) == 2
+
+
+def test_a_script_that_trains_saved_steps_again_is_ended_before_it_saves(train, script, calls, family, tmp_path):
+    before = snapshot(add_checkpoint(tmp_path / "out", family, 5, max_steps=9))
+    body = """
+        for step in (1, 2):
+            print(f"step {step}/9 loss 2.5")
+        time.sleep(60), shutil.rmtree(root / "checkpoint-5")
+    """
+    with pytest.raises(InputError, match="trained step 2 again"):
+        train(script(body))
+    assert (len(calls()), snapshot(tmp_path / "out/checkpoint-5")) == (1, before)
+
+
+def test_a_retry_is_refused_to_a_script_with_no_way_to_resume(train, script, config, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import shutil\nshutil.copytree('saves/checkpoint-1', 'out/checkpoint-1', dirs_exist_ok=True)\nexit(1)"
+    )
+    with pytest.raises(InputError, match="no way to resume"):
+        train(config("train.script=train.py"))
+    assert len(list((tmp_path / "out/logs").iterdir())) == 1

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,16 @@ class Batch(NamedTuple):
     micro: int
     accumulation: int
     checkpointing: bool
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences one process trains on in a step."""
+        return self.micro * self.accumulation
+
+    def resized(self, sequences: int) -> "Batch":
+        """A batch of that many sequences, with the largest micro-batch that is no larger than this one."""
+        micro = next(size for size in range(self.micro, 0, -1) if sequences % size == 0)
+        return Batch(micro, sequences // micro, self.checkpointing)
 
     def halved(self) -> "Batch | None":
         """The next smaller micro-batch that gives the same global batch. None if it is already 1."""
@@ -88,6 +99,12 @@ class Job:
         nested = [section for section in self.script_settings.values() if isinstance(section, dict)]
         found = (section.get(name) for section in (self.train.args, self.script_settings, *nested))
         return next((value for value in found if value is not None), default)
+
+    def script_option(self, name: str) -> str | None:
+        """The value that `train.script_args` gives last as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
+        words = [part for word in self.train.script_args for part in word.split("=", 1)]
+        values = [value for option, value in pairwise(words) if option.lstrip("-").replace("-", "_") == name]
+        return values[-1] if values else None
 
     def number(self, name: str, default: float = 0) -> float:
         try:

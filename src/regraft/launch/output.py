@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from regraft.process.supervisor import describe_status
@@ -31,6 +32,37 @@ _FROM_THE_LAUNCHER = ("ChildFailedError", "CalledProcessError")
 _WORKER_STATUS = re.compile(r"failed \(exitcode: (-?\d+)\)|exits with return code = (-?\d+)")
 _RATE_WINDOW = 20
 _DIVERGED = "the loss became NaN or infinite. Lower the learning rate, or else set train.stop_on_nan: false."
+HOW_TO_RESUME = (
+    "have the script load the checkpoint that {resume} in train.script_args, or the variable REGRAFT_RESUME, names. "
+    "Or pass --restart, which moves the checkpoints aside."
+)
+
+
+@dataclass
+class Resuming:
+    """Tells from a script's log that it is training steps again that its resume checkpoint already has."""
+
+    checkpoint: str
+    step: int
+    totals: Collection[int]  # The run's number of steps. A count toward any other total is of something else.
+    has_trainers_bar: bool  # Trainer's bar leaps over the steps that it resumes after. Another loop's may count them.
+    _repeated: int = 0
+    _is_past: bool = False
+
+    def why_stop(self, step: int, total: int, line: str) -> str | None:
+        """Call it for each line that shows a new step. One earlier step is not enough: a script may quote it."""
+        if total not in self.totals or self._is_past:
+            return None
+        self._is_past = step > self.step
+        is_trained = _training_loss(line) is not None or (self.has_trainers_bar and _BAR.search(line))
+        if is_trained and 0 < step < self.step:
+            self._repeated += 1
+        if self._repeated < 2:
+            return None
+        return (
+            f"your script trained step {step} again, when it was to resume from {self.checkpoint}. It was ended, "
+            f"since it would write over its checkpoints. To go on, {HOW_TO_RESUME}"
+        )
 
 
 @dataclass
@@ -40,6 +72,7 @@ class Output:
     tokens_a_unit: int = 1  # Megatron counts sequences.
     stops_on_nan: bool = True
     step_patterns: tuple[re.Pattern[str], ...] = (_OUR_STEP, _MEGATRON_STEP, _BAR)  # Groups: step, total, any tokens.
+    resuming: Resuming | None = None
     step: int = 0
     total: int = 0
     loss: float | None = None
@@ -79,6 +112,8 @@ class Output:
             self.step, self.total = step, total
             self._marks.append((time.monotonic(), step, tokens[0] * self.tokens_a_unit if tokens else None))
             self.exception, self.out_of_memory = None, False  # It got over whatever it printed before.
+            if self.resuming and (why := self.resuming.why_stop(step, total, line)):
+                self.permanent_error = self.permanent_error or why
         return advanced
 
     @property

@@ -8,12 +8,26 @@ from regraft.launch.placement import Placement
 from regraft.launch.session import remembered_batch
 from regraft.layouts.discovery import find_checkpoints
 from regraft.preflight import predictions
+from regraft.rundir.markers import Markers
+from regraft.rundir.resuming import resume_in
 
 
 def starting_batch(
     backend: Backend, placement: Placement, model: ModelSize | None, restart: bool
 ) -> tuple[Batch, str | None]:
     """With the reason, unless it is simply as configured."""
+    batch, why = _remembered_or_tuned(backend, placement, model, restart)
+    root = backend.job.root
+    resume = None if restart else resume_in(Markers(root), find_checkpoints(root))
+    sequences = backend.sequences_a_step(placement, resume) if not backend.why_batch_is_fixed else None
+    if not sequences or sequences == batch.sequences:
+        return batch, why
+    return batch.resized(sequences), f"this keeps the global batch at {sequences * placement.world_size} sequences"
+
+
+def _remembered_or_tuned(
+    backend: Backend, placement: Placement, model: ModelSize | None, restart: bool
+) -> tuple[Batch, str | None]:
     job, remembered = backend.job, None if restart else remembered_batch(backend)
     if remembered and (remembered != backend.batch or (job.train.auto_tune and find_checkpoints(job.root))):
         return remembered, "as this run last had it"
@@ -31,5 +45,5 @@ def starting_batch(
 
 def tuned(workload: Workload, batch: Batch, room: int) -> tuple[Workload, Batch, str]:
     """With as many sequences in a step as `batch` has, and the reason."""
-    workload, why = tune(workload, sequences := batch.micro * batch.accumulation, room)
-    return workload, Batch(workload.micro_batch, sequences // workload.micro_batch, workload.checkpointing), why
+    workload, why = tune(workload, batch.sequences, room)
+    return workload, Batch(workload.micro_batch, batch.sequences // workload.micro_batch, workload.checkpointing), why

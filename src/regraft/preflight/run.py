@@ -16,8 +16,10 @@ from regraft.graft.vocabulary import Tokenizer
 from regraft.launch.backends.base import Backend
 from regraft.launch.job import Job
 from regraft.launch.placement import Placement
+from regraft.launch.session import finished_at
 from regraft.launch.starting import locate_start
 from regraft.layouts.discovery import find_checkpoints
+from regraft.preflight.request import PreflightRequest
 from regraft.rundir.claim import SET_ASIDE, Start
 from regraft.synthesize.plan import Synthesis
 
@@ -34,6 +36,22 @@ def check_resume(backend: Backend, placement: Placement | None, start: Start) ->
         )
     if resume and placement:
         yield from backend.check_resume(placement, resume)
+    if placement and not (resume and finished_at(backend)):
+        yield from backend.check_further_training(placement, resume)
+
+
+def check_rotation(backend: Backend, request: PreflightRequest) -> Iterator[Finding]:
+    """Refuses to put grafts into the folders of a script that is known to delete them."""
+    job = backend.job
+    limit = str(job.script_option("save_total_limit") or job.argument("save_total_limit"))
+    rotates = backend.obeys_save_total_limit and limit.isdecimal() and int(limit) > 0
+    if rotates and request.graft and not request.out and (request.restart or not finished_at(backend)):
+        message = f"your script has save_total_limit {limit}, so it would delete checkpoints with the grafts in them."
+        fix = (
+            "set merge.out to a folder for the grafts. Or remove the limit from the script's settings and from "
+            "train.args, and add a `retention` section to free the space."
+        )
+        yield Finding("error", "rotation", message, fix)
 
 
 def check_learning_rate(backend: Backend) -> Iterator[Finding]:

@@ -20,11 +20,19 @@ from regraft.launch.plan import LaunchPlan
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
 
+BATCH_SETTINGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+
 
 class Footprint(NamedTuple):
     parameters: int
     checkpoint_bytes: int
     saves: int
+
+
+def sequences_in(checkpoint: Checkpoint) -> int | None:
+    """How many sequences each process trained on in the checkpoint's last step. None if it does not say."""
+    micro, accumulation = map(checkpoint.trainer_setting, BATCH_SETTINGS)
+    return micro * accumulation if isinstance(micro, int) and isinstance(accumulation, int) else None
 
 
 class Backend(ABC):
@@ -84,6 +92,14 @@ class Backend(ABC):
     def why_batch_is_fixed(self) -> str | None:
         return self.job.why_batch_is_fixed
 
+    def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
+        """How many sequences each process will train on in a step. None if that is not known."""
+        return None
+
+    def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
+        """Whether the user has changed the batch since `resume` was saved."""
+        return self.sequences_a_step(placement, resume) != sequences_in(resume)
+
     @property
     def needs_local_base(self) -> bool:
         return self.trains_base
@@ -121,12 +137,28 @@ class Backend(ABC):
 
     def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
         saved_by, now = resume.process_count, placement.world_size
-        counts = f"{resume.name} was saved by {saved_by} and would be resumed by {now} processes"
         if saved_by not in (None, now) and resume.is_sharded_by_zero:
-            yield Finding("error", "resume", f"{counts}, and ZeRO's shards do not allow that.", f"train in {saved_by}.")
-        elif saved_by not in (None, now):
-            fix = "scale the accumulation to match."
-            yield Finding("warning", "resume", f"{counts}, which changes the global batch.", fix)
+            message = f"{_process_counts(resume, now)}, and ZeRO's shards do not allow that."
+            yield Finding("error", "resume", message, f"train in {saved_by}.")
+
+    def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
+        """The checks that matter only while there are steps left to train."""
+        saved_by, now = resume and resume.process_count, placement.world_size
+        if not (resume and saved_by) or saved_by == now or resume.is_sharded_by_zero:
+            return
+        counts = _process_counts(resume, now)
+        saved, planned = sequences_in(resume), self.sequences_a_step(placement, resume)
+        if not (saved and planned):
+            fix = "scale the accumulation to match, unless the trainer does."
+            yield Finding("warning", "resume", f"{counts}, which may change the global batch.", fix)
+        elif (before := saved * saved_by) != planned * now:
+            message = f"{counts}, which changes the global batch from {before} to {planned * now} sequences."
+            if self.has_new_batch(placement, resume):
+                yield Finding("ok", "resume", message)
+                return
+            settings = " × ".join(BATCH_SETTINGS)
+            share = f"make {settings} {before // now}" if before % now == 0 else f"choose a new {settings}"
+            yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all, or {share}.")
 
     def footprint(self) -> Footprint | None:
         """For one that does not train the base."""
@@ -161,3 +193,7 @@ class Backend(ABC):
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:
         """Whether it is of the run's last step. None if nothing says."""
         return checkpoint.is_end_of_run
+
+
+def _process_counts(resume: Checkpoint, now: int) -> str:
+    return f"{resume.name} was saved by {resume.process_count} and would be resumed by {now} processes"

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 from regraft import hub
@@ -14,7 +15,7 @@ from regraft.graft.model_config import setting
 from regraft.graft.settings import ModelSettings
 from regraft.graft.sources import Source, open_tensors
 from regraft.launch.attempt import Attempt
-from regraft.launch.backends.base import Backend
+from regraft.launch.backends.base import Backend, sequences_in
 from regraft.launch.backends.data_checks import findings_in, survey
 from regraft.launch.backends.resume_checks import check_changes
 from regraft.launch.job import Job
@@ -24,6 +25,7 @@ from regraft.launch.settings import TrainSettings
 from regraft.launch.starting import START, plan_start_weights, write_start_weights
 from regraft.layouts.checkpoint import Checkpoint
 from regraft.layouts.discovery import find_checkpoints
+from regraft.rundir.attempts import leading_to, read_attempts
 from regraft.rundir.run_file import read_run_settings
 from regraft.training.freezing import frozen_in
 from regraft.training.spec import TrainerSpec
@@ -51,6 +53,22 @@ class BuiltInBackend(Backend):
         path = attempt.folder / "trainer.json"
         files = {path: _spec(attempt).model_dump_json(indent=2) + "\n"}
         return plan_launch(attempt, inherited, ["-m", "regraft.training.entry", str(path)], files, self.job.root)
+
+    def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int:
+        """A resumed run keeps its global batch in any number of processes that can share it evenly."""
+        saved = resume and (sequences_in(resume) or 0) * (resume.process_count or 0)
+        if not (resume and saved) or self.why_batch_is_fixed or self.has_new_batch(placement, resume):
+            return self.batch.sequences
+        return self.batch.sequences if saved % placement.world_size else saved // placement.world_size
+
+    def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
+        """By the settings of the attempt that saved it, since that attempt's batch may have been rescaled."""
+        attempts = leading_to(resume.step, read_attempts(self.job.root))
+        stored = attempts[-1].settings.get("train", {}) if attempts else None
+        if stored is None or stored.get("script"):
+            return self.batch.sequences != sequences_in(resume)
+        then = replace(self.job, train=self.job.train.model_copy(update={"args": stored.get("args", {})}))
+        return self.batch.sequences != then.batch.sequences
 
     def prepare(self, resume: Checkpoint | None) -> None:
         if self.job.train.start_from and not resume:
@@ -110,6 +128,10 @@ class BuiltInBackend(Backend):
         else:
             yield from super().check_resume(placement, resume)
         yield from check_changes(self.job, resume, placement.world_size)
+
+    def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
+        if not (resume and 0 < self.job.number("max_steps") <= (resume.step or 0)):
+            yield from super().check_further_training(placement, resume)
 
     def _check_start(self, restart: bool) -> Iterator[Finding]:
         if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.

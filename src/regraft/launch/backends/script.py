@@ -1,28 +1,48 @@
 """The user's own trainer, `train.script`."""
 
+import ast
+import os
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from regraft.errors import InputError
 from regraft.findings import Finding
 from regraft.launch.attempt import Attempt
-from regraft.launch.backends.base import Backend
+from regraft.launch.backends.base import BATCH_SETTINGS, Backend
+from regraft.launch.output import HOW_TO_RESUME, Output, Resuming
 from regraft.launch.placement import Placement
 from regraft.launch.plan import LaunchPlan, plan_launch
 from regraft.launch.settings import TrainSettings
 from regraft.layouts.checkpoint import Checkpoint
+from regraft.layouts.trainer import TrainerCheckpoint
+
+# Words with which a script could look for a checkpoint, load a training state, or hand over to other code.
+_MAY_FIND_A_CHECKPOINT = re.compile(
+    r"resum|(last|latest|load)_?(checkpoint|ckpt)|load_state|\.train\(\s*[^\s)]|glob\(|listdir|iterdir|scandir|walk\("
+    r"|exists\(|is_?(dir|file)\(|torch\.load|subprocess|runpy|importlib|__import__|exec\w*\(|system\(",
+    re.I,
+)
+_RESUME_ONLY_IF_ASKED = sys.stdlib_module_names | {
+    *("accelerate", "datasets", "deepspeed", "numpy", "safetensors", "tokenizers", "torch", "tqdm"),
+    *("transformers", "trl", "wandb", "yaml"),
+}
 
 
 class ScriptBackend(Backend):
+    _resume: Checkpoint | None = None  # Of the attempt that was prepared last.
+
     @classmethod
     def claims(cls, train: TrainSettings) -> bool:
         return bool(train.script) and super().claims(train)
 
     def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
-        script = Path(str(self.job.train.script))
-        cwd = Path(self.job.train.working_dir or script.parent)
-        plan = plan_launch(attempt, inherited, [str(script), *_script_arguments(attempt)], {}, cwd)
+        plan = plan_launch(attempt, inherited, [str(self.job.train.script), *_script_arguments(attempt)], {}, self._cwd)
         ours = {"REGRAFT_OUTPUT_DIR": str(self.job.root), "REGRAFT_RESUME": attempt.resume or ""}
         return replace(plan, env=plan.env | ours)
 
@@ -36,20 +56,93 @@ class ScriptBackend(Backend):
     def needs_local_base(self) -> bool:
         return self._passes("model")
 
-    def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterator[Finding]:
-        job, limit, theirs = self.job, self.job.argument("save_total_limit"), self.job.argument("output_dir")
-        if limit and grafts:
-            message = f"your script has save_total_limit: {limit}, so it deletes whole checkpoints, grafts and all."
-            yield Finding("warning", "rotation", message, "unset it, and add a `retention` section.")
-        if isinstance(theirs, str) and Path(job.train.working_dir or "", theirs).resolve() != job.root.resolve():
-            message = f"{job.train.script_config} has output_dir {theirs}, and regraft watches {job.root}."
-            yield Finding("warning", "files", message, "make the two the same.")
+    def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
+        """Known if regraft passes the batch, or if the script's own settings name the accumulation."""
+        if self._passes("micro_batch") and self._passes("accumulation"):
+            return self.batch.sequences
+        micro, accumulation = (self._own_count(name) for name in BATCH_SETTINGS)
+        if micro is None and resume:
+            micro = resume.trainer_setting(BATCH_SETTINGS[0])
+        return micro * accumulation if micro and accumulation else None
 
-    def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
-        if not self._passes("resume"):
+    def prepare(self, resume: Checkpoint | None) -> None:
+        if resume and self._cannot_resume():  # A retry has had no preflight.
+            raise InputError(f"{self._would_start_again(resume)} To go on, {HOW_TO_RESUME}")
+        self._resume = resume
+
+    def parser(self, started: float) -> Output:
+        if not (resume := self._resume) or not resume.step:
+            return super().parser(started)
+        saved = resume.state.get("max_steps") if isinstance(resume, TrainerCheckpoint) else None
+        totals = [saved, self._own_count("max_steps"), int(self.job.number("max_steps"))]
+        is_trainers = resume.trainer_setting("output_dir") is not None
+        resuming = Resuming(resume.name, resume.step, [total for total in totals if total], is_trainers)
+        return replace(super().parser(started), resuming=resuming)
+
+    def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
+        yield from self._check_output_dir()
+        if resume and self._cannot_resume():
+            yield Finding("error", "resume", self._would_start_again(resume), HOW_TO_RESUME)
+        elif resume and not self._passes("resume") and "REGRAFT_RESUME" not in self._source:
             message = f"train.script_args has no {{resume}}, so your script must itself resume from {resume.name}."
             yield Finding("warning", "resume", message, "pass {resume}, or read the variable REGRAFT_RESUME.")
-        yield from super().check_resume(placement, resume)
+        yield from super().check_further_training(placement, resume)
+
+    def _check_output_dir(self) -> Iterator[Finding]:
+        job, theirs = self.job, self._own_setting("output_dir")
+        if not isinstance(theirs, str) or self._passes("output_dir") or "REGRAFT_OUTPUT_DIR" in self._source:
+            return
+        root, named = job.root.resolve(), os.path.expanduser(theirs)
+        if (self._cwd / named).resolve() == root:
+            return
+        # A script may fill in a variable, add a run's name, or take the path from its own folder or its config's.
+        starts = [self._cwd, *(Path(path).parent for path in (job.train.script, job.train.script_config) if path)]
+        may_be_root = re.search(r"[${%]", named) or any(root.is_relative_to((at / named).resolve()) for at in starts)
+        message = f"your script has output_dir {theirs}, and regraft watches {job.root}."
+        fix = "make the two the same, or pass {output_dir} in train.script_args."
+        yield Finding("warning" if may_be_root else "error", "files", message, fix)
+
+    def _cannot_resume(self) -> bool:
+        """True only if the script is one file, and nothing in that file or in its settings could find a checkpoint."""
+        settings = " ".join([*self.job.train.script_args, str(self.job.script_settings)])
+        if not self._source or "resum" in settings.lower() or _MAY_FIND_A_CHECKPOINT.search(self._source):
+            return False
+        try:
+            nodes = list(ast.walk(ast.parse(self._source)))
+        except (SyntaxError, ValueError):  # It may be for a later Python.
+            return False
+        modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        modules += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
+        return {name.partition(".")[0] for name in modules} <= _RESUME_ONLY_IF_ASKED
+
+    def _would_start_again(self, resume: Checkpoint) -> str:
+        return (
+            f"{self.job.train.script} has no way to resume from {resume.name}, so it would start again and write over "
+            "its checkpoints."
+        )
+
+    def _own_setting(self, name: str) -> Any:
+        """From the script's arguments, or its config's top level or training section. It never sees `train.args`."""
+        settings = self.job.script_settings
+        sections = [settings, *(value for key, value in settings.items() if str(key).startswith("train"))]
+        found = (section[name] for section in sections if isinstance(section, dict) and name in section)
+        return self.job.script_option(name) or next(found, None)
+
+    def _own_count(self, name: str) -> int | None:
+        """0 for a value that is no whole number, such as a placeholder. None if the script's settings lack it."""
+        value = self._own_setting(name)
+        return None if value is None else int(value) if str(value).isdecimal() else 0
+
+    @cached_property
+    def _source(self) -> str:
+        """Empty if the script cannot be read, which another check reports."""
+        with suppress(OSError):
+            return Path(str(self.job.train.script)).read_text(errors="replace")
+        return ""
+
+    @property
+    def _cwd(self) -> Path:
+        return Path(self.job.train.working_dir or Path(str(self.job.train.script)).parent)
 
     def _passes(self, placeholder: str) -> bool:
         return any(f"{{{placeholder}}}" in word for word in self.job.train.script_args)
