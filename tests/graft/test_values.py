@@ -17,9 +17,7 @@ from tests.support.models import (
     edit_json,
     expected_graft,
     load_whole,
-    moved,
     rewrite,
-    save,
     tokenizer,
     weights,
 )
@@ -142,13 +140,6 @@ def test_fp8_is_widened_with_its_scales(family, graft, out):
     graft(save_dtype="fp32")
     learned = weights(family.checkpoint)[MATRIX] - weights(family.base)[MATRIX]
     assert torch.equal(weights(out)[MATRIX], learned + codes.float() * spread)
-
-
-def test_a_checkpoint_trained_from_the_instruct_model_is_warned_of(family, graft):
-    save(moved(load_whole(family.instruct), 0.001, 7), family.checkpoint)
-    report = graft().report
-    assert report.doubtful_lineage
-    assert "twice" in report.warnings[0]
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])

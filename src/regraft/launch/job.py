@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +12,28 @@ from regraft.data.settings import REPLAY, TEXTS, DataSettings, DataSource, Writt
 from regraft.errors import UsageError
 from regraft.graft.settings import ModelSettings
 from regraft.launch.settings import TrainSettings
+from regraft.masking import secret_keys
 from regraft.synthesize.settings import SynthesizeSettings
 
 _TRAINERS_MICRO_BATCH = 8
 _COUNTS = ("stage", "size", "steps", "per_gpu")
+_NO_SECRETS = {"experiment_key", "layer_token_lr_schedule"}  # Settings of DeepSpeed whose names only look secret.
 
 
 class Batch(NamedTuple):
     micro: int
     accumulation: int
     checkpointing: bool
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences one process trains on in a step."""
+        return self.micro * self.accumulation
+
+    def resized(self, sequences: int) -> "Batch":
+        """A batch of that many sequences, with the largest micro-batch that is no larger than this one."""
+        micro = next(size for size in range(self.micro, 0, -1) if sequences % size == 0)
+        return Batch(micro, sequences // micro, self.checkpointing)
 
     def halved(self) -> "Batch | None":
         """The next smaller micro-batch that gives the same global batch. None if it is already 1."""
@@ -75,17 +88,23 @@ class Job:
 
     @cached_property
     def accelerate(self) -> dict[str, Any]:
-        return read_document(Path(self.train.accelerate_config)) if self.train.accelerate_config else {}
+        return _without_secrets(self.train.accelerate_config) if self.train.accelerate_config else {}
 
     @cached_property
     def deepspeed(self) -> dict[str, Any]:
-        return _with_numbers(read_document(Path(self.train.deepspeed_config))) if self.train.deepspeed_config else {}
+        return _with_numbers(_without_secrets(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
         """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
         nested = [section for section in self.script_settings.values() if isinstance(section, dict)]
         found = (section.get(name) for section in (self.train.args, self.script_settings, *nested))
         return next((value for value in found if value is not None), default)
+
+    def script_option(self, name: str) -> str | None:
+        """The value that `train.script_args` gives last as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
+        words = [part for word in self.train.script_args for part in word.split("=", 1)]
+        values = [value for option, value in pairwise(words) if option.lstrip("-").replace("-", "_") == name]
+        return values[-1] if values else None
 
     def number(self, name: str, default: float = 0) -> float:
         try:
@@ -122,6 +141,20 @@ class Job:
     def _fixed_by_deepspeed(self, key: str) -> int | None:
         value = self.deepspeed.get(key)
         return value if isinstance(value, int) else None
+
+
+def _without_secrets(path: str) -> dict[str, Any]:
+    """Reads a launcher's config, and refuses one that holds a secret.
+
+    Masking our copy would not be enough: Trainer pickles the DeepSpeed config into every checkpoint.
+    """
+    settings = read_document(Path(path))
+    if key := next((key for key in secret_keys(settings) if _NO_SECRETS.isdisjoint(key.split("."))), None):
+        raise UsageError(
+            f"{path}: `{key}` looks like a secret, and this file's settings are shown and stored with the run in "
+            "clear. Remove it, and set the variable that its library reads, such as COMET_API_KEY."
+        )
+    return settings
 
 
 def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:
