@@ -25,7 +25,7 @@ def test_a_slice_of_the_faults_in_one_process_loses_nothing(tmp_path, family):
 
 
 def test_a_slice_of_what_users_do_between_runs_loses_nothing(tmp_path):
-    counts, losses = users.play(range(4), users.make_models(tmp_path), steps=8)
+    counts, losses = users.play([1, 4, 9, 10, 11], users.make_models(tmp_path), steps=8)
     assert not losses
     assert counts["clean-ups"] >= 5
     assert counts["backups"] >= 5

@@ -130,7 +130,7 @@ def test_root_remembers_the_last_merges_inputs_and_never_its_consent(flow_here, 
     assert "this run grafted 1 and freed 0 B" in output
     assert verify_output(newest).options.scale == 0.5
     stored = json.loads((root / ".regraft/merge.json").read_text())
-    assert (stored["format_version"], [*stored["settings"]]) == (1, ["model", "graft"])
+    assert (stored["format_version"], [*stored["settings"]]) == (2, ["model", "graft"])
 
     assert "last merge" not in flow_here("merge", root, *pair)
     assert verify_output(newest).options.scale == 1

@@ -69,3 +69,12 @@ def test_chance_in_training_that_dwarfs_the_residual_is_never_refused(family, gr
         save(moved(base, 0.01, seed), family.checkpoint)
         doubts.append(graft().report.doubtful_lineage)
     assert any(doubts), "no seed came near the limit"
+
+
+def test_a_graft_that_an_earlier_release_only_warned_of_stays_done(merge, root, family, states, monkeypatch):
+    rewrite(root / "checkpoint-9", lambda _: weights(family.instruct))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("regraft.graft.lineage._FEWEST_FOR_CERTAINTY", 1000)
+        merge()
+    assert merge() == merge(graft={"allow_unrelated": True}) == merge(retention={"allow_lossy": True}) == []
+    assert states(root)["checkpoint-9"] == "final"

@@ -177,7 +177,7 @@ def test_an_export_justifies_a_deletion_only_if_the_user_says_so_and_the_tracker
     (root / TRACKER).write_text("3")
     assert "allow_exported" in cli("clean", root)
     assert list(states(root).values()) == ["exported", "exported", "exported", "incomplete"]
-    cli("clean", root, "--set", "retention.allow_exported=true")
+    cli("clean", root, "--set", "retention={allow_exported: true, undo: rounded}")
     assert list(states(root).values()) == ["final", "final", "exported", "incomplete"]
     cli("ungraft", root / "iter_0000001", "--out", tmp_path / "back")
     assert_same(weights(tmp_path / "back"), weights(root / "iter_0000001/residued"))
@@ -192,7 +192,7 @@ def test_with_a_residual_it_is_grafted_and_can_be_undone(tmp_path, cli):
     graft_checkpoint(folder, tmp_path / "graft", **family.pair)
     assert_same(weights(tmp_path / "graft"), expected_graft(tmp_path / "export", **family.pair))
     graft_checkpoint(folder, folder / "residued", **family.pair)
-    pretrain_gpt.save(tmp_path / "run", 6)
+    graft_checkpoint(newer := pretrain_gpt.save(tmp_path / "run", 6), newer / "residued", **family.pair)
     cli("clean", tmp_path / "run", "--set=retention.undo=exact")
     graft_checkpoint(folder, tmp_path / "again", **family.pair)
     assert_same(weights(tmp_path / "again"), weights(tmp_path / "graft"))

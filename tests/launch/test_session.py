@@ -141,7 +141,7 @@ def test_a_root_that_would_lose_its_run_is_refused_unless_restart_moves_it_aside
     if obstacle == "nothing resumable":
         (tmp_path / "out/checkpoint-2/optimizer.pt").unlink()
     else:
-        shutil.copytree(tmp_path / "base", tmp_path / "other")
+        shutil.copytree(tmp_path / "instruct", tmp_path / "other")
     path = script("save(2)", "train.args.seed=1", *["model.base=other"] * (obstacle == "another model"))
     before = snapshot(tmp_path / "out/checkpoint-2")
     with pytest.raises(InputError, match="--restart"):

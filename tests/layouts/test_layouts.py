@@ -91,9 +91,10 @@ def test_merge_status_clean_and_resume_know_the_layout(merge, root, states):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_layouts_weights_come_back_and_load(written, cli, tmp_path, architecture, undo, domain_scale, layout):
     family = written[architecture]
-    older, _ = find_checkpoints(shutil.copytree(family.base.parent / layout, tmp_path / "run"))
+    older, newer = find_checkpoints(shutil.copytree(family.base.parent / layout, tmp_path / "run"))
     saved = read_state(older.path)
-    graft_checkpoint(older.path, older.path / "residued", **family.pair, domain_scale=domain_scale)
+    for each in (older, newer):
+        graft_checkpoint(each.path, each.graft, **family.pair, domain_scale=domain_scale)
     cli("clean", tmp_path / "run", f"--set=retention.undo={undo}")
     cli("ungraft", older.path, "--out", tmp_path / "back")
     assert are_same(weights(tmp_path / "back"), saved if undo == "exact" else rounded(saved))

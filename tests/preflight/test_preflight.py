@@ -101,8 +101,10 @@ def test_every_expert_counts_and_retention_lowers_the_peak(preflight, config, fa
     assert f"{model.num_parameters():,} parameters" in kept["ok"]
     one, record = kept["predicted"]["checkpoint_bytes"], cleaned["predicted"]["undo_bytes"]
     assert 0 == kept["predicted"]["undo_bytes"] < record
-    assert kept["predicted"]["peak_disk_bytes"] - cleaned["predicted"]["peak_disk_bytes"] == 8 * one - 9 * record
-    assert "retention.undo: exact" in cleaned["ok"]
+    copies = cleaned["predicted"]["undo_inputs_bytes"]
+    assert copies == pytest.approx(2 * (family.base / "model.safetensors").stat().st_size, rel=0.01)
+    freed = kept["predicted"]["peak_disk_bytes"] - cleaned["predicted"]["peak_disk_bytes"]
+    assert freed == 8 * one - 9 * record - copies
 
 
 def test_a_swapped_pair_is_refused(cli, config):

@@ -64,3 +64,13 @@ def test_another_process_count_is_refused_until_the_scripts_batch_is_adjusted(pr
     assert "global batch" not in str(preflight(script(*two, gradient_accumulation_steps=2))["findings"])
     assert "from 8 to 12 sequences" in preflight(script(*two, gradient_accumulation_steps=3))["ok"]
     assert "may change the global batch" in preflight(script(*two))["warning"]
+
+
+def test_a_script_that_would_delete_its_grafts_is_refused(preflight, script, family, tmp_path):
+    assert "rotation:" in preflight(script(save_total_limit=2), status=1)["error"]
+    assert "rotation:" in preflight(script("train.script_args=[--save_total_limit, '2']"), status=1)["error"]
+    for way_on in ("merge.out=grafts", "model.instruct=null"):
+        assert "rotation" not in str(preflight(script(way_on, save_total_limit=2))["findings"])
+    add_checkpoint(tmp_path / "out", family, 2, max_steps=2)
+    preflight(script(save_total_limit=2))
+    preflight(script(save_total_limit=2), "--restart", status=1)

@@ -8,7 +8,7 @@ from regraft import graft_checkpoint, verify_output
 from regraft.rundir.run_file import write_run_settings
 from regraft.storage import tree_bytes
 from tests.support.commands import at_every_change
-from tests.support.models import MATRIX, add_checkpoint, edit_json, flip_byte, left_in, rewrite, snapshot, with_source
+from tests.support.models import MATRIX, edit_json, flip_byte, left_in, rewrite, snapshot, with_source
 from tests.support.oracle import Save
 
 
@@ -19,20 +19,17 @@ def grafted(root, family):
     return root
 
 
-@pytest.mark.parametrize(("undo", "error"), [("none", 0), ("rounded", 0.05), ("exact", 0.25)])
-def test_a_dry_run_says_what_clean_then_frees_and_why_the_rest_stays(grafted, family, cli, undo, error):
-    for step in range(1, 8):  # So that more is freed than the copies of the inputs take.
-        folder = add_checkpoint(grafted, family, step)
-        graft_checkpoint(folder, folder / "residued", **family.pair)
-    add_checkpoint(grafted, family, 101)
-    graft_checkpoint(grafted / "checkpoint-101", grafted / "checkpoint-101/residued", **family.pair)
+@pytest.mark.parametrize(("undo", "error"), [("none", 0), ("rounded", 0.05), ("exact", 0.15)])
+def test_a_dry_run_says_what_clean_then_frees_and_why_the_rest_stays(grafted, cli, undo, error):
     before, size, setting = snapshot(grafted), tree_bytes(grafted), f"--set=retention.undo={undo}"
     assert "stays: the resume checkpoint" in cli("clean", grafted, "--dry-run", setting)
-    promised = json.loads(cli("status", grafted, "--json", setting))["would_free"]
+    promised = json.loads(cli("status", grafted, "--json", setting))
     assert snapshot(grafted) == before
     cli("clean", grafted, setting)
-    assert size - tree_bytes(grafted) == pytest.approx(promised, rel=error)
-    stays = {name: content for name, content in before.items() if "residued" in name or "-101/" in name}
+    copied = tree_bytes(grafted / "undo-inputs")
+    assert copied == pytest.approx(promised["would_copy"], rel=0.01)
+    assert size + copied - tree_bytes(grafted) == pytest.approx(promised["would_free"], rel=error)
+    stays = {name: content for name, content in before.items() if "residued" in name or "-100/" in name}
     records = {name: content for name, content in snapshot(grafted).items() if "residued.undo-" in name}
     copies = {name: content for name, content in snapshot(grafted).items() if name.startswith("undo-inputs/")}
     assert snapshot(grafted) == stays | records | copies

@@ -154,7 +154,7 @@ def test_retention_says_once_that_a_graft_makes_it_keep_the_others(family, tmp_p
     graft_checkpoint(first, first / "residued", **family.pair)
     for step in (2, 3, 4):
         saver.save_checkpoint(0, step)
-    assert len(list(tmp_path.glob("run/*/optimizer.pt"))) == 3
+    assert len(list(tmp_path.glob("run/*/optimizer.pt"))) == 4  # The first is the last good one.
     assert caplog.text.count(f"since {first.name} has a graft. Run `regraft merge`") == 1
 
 

@@ -55,9 +55,9 @@ def test_what_a_run_would_not_use_is_refused_by_name(train, cli, config, tmp_pat
     shutil.copy(tmp_path / "corpus.jsonl", tmp_path / "moved.jsonl")
     assert "has changed" not in cli("preflight", config("data.train=moved.jsonl"))
     (tmp_path / "corpus.jsonl").write_text('{"text": "w1 w2 w3 w4"}\n' * 50)
-    assert "checkpoint-4 has not seen that" in cli("preflight", config())
+    assert "data.train has changed" in cli("preflight", config(), status=1)
     shutil.copy(tmp_path / "corpus.jsonl", tmp_path / "other.jsonl")
-    assert "trained with this: data.train has changed" in cli("preflight", config("data.train=other.jsonl"), status=1)
+    assert "data.train has changed" in cli("preflight", config("data.train=other.jsonl"), status=1)
     assert "nothing would be trained" in cli("preflight", config("train.args.learning_rate=1e-6"), status=1)
     cli("preflight", config("data.train=other.jsonl", longer))
     assert (tmp_path / "out/regraft-run.json").read_bytes() == record

@@ -5,6 +5,7 @@ import pytest
 
 from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.evaluate.evaluator import Evaluator
+from regraft.graft.undo.record import graft_hash
 from regraft.rundir.scores import read_scores
 from regraft.rundir.tuning import PLAIN, WINNER, read_tuning
 from tests.support import api
@@ -151,7 +152,7 @@ def test_only_the_winner_is_published_as_the_best(merge, root, tests, tmp_path, 
     assert [path.parent.name for path in to.glob("*/regraft.json")] == ["tuned"]
     assert json.loads((to / "regraft-best.json").read_text())["name"] == "tuned"
     assert "| domain scale | 0.7 |" in (to / "tuned/README.md").read_text()
-    assert verify_output(to / "tuned") == verify_output(root / "tuned")
+    assert graft_hash(verify_output(to / "tuned")) == graft_hash(verify_output(root / "tuned"))
     assert with_source(root) == [10]
     (to / "tuned/model.safetensors").unlink()
     merge(evaluate=tests | {"gate": {}}, tune=FEW, publish={"to": str(to), "grafts": "best"})

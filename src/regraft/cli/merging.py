@@ -249,7 +249,7 @@ def clean(arguments: Namespace) -> None:
         with secrets_from_blocks(config.publish.secrets):
             audit_receipts(root, config.publish)
     cleaned = delete.clean(root, spec, config.retention)
-    freed = max(sum(cleaned.freed.values()), 0)
+    freed = sum(cleaned.freed.values())
     print(f"{root}: freed {size_text(freed)} from {counted(len(cleaned.freed), 'checkpoint')}")
     if cleaned.failures:
         raise RegraftError(

@@ -103,7 +103,9 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     restore.add_argument("backup", metavar="BACKUP", help="what the run had as publish.backup")
     restore.add_argument("root", metavar="ROOT", help="an empty folder, or the run's own")
     restore.add_argument("--out", metavar="DIR", help="keep the grafts in this folder, as `merge --out` does")
-    restore.add_argument("--published", metavar="TO", help="the run's publish.to, for a backup of release 0.1")
+    restore.add_argument(
+        "--published", metavar="TO", help="the run's publish.to, if it has moved or the backup is of 0.1"
+    )
 
     extract = command("extract", "engine:extract")
     extract.add_argument("--base", required=True, metavar="B", help="a folder or a hub id")
@@ -278,7 +280,11 @@ def _tune_options(parser: ArgumentParser) -> None:
     add("root", metavar="ROOT")
     add("--trials", type=int, metavar="N", help="score at most this many blends (default 12)")
     add("--minutes", type=float, metavar="M", help="or as many as fit in this time")
-    add("--metric", metavar="NAME", help="what the winner is best at (default domain_loss)")
+    add(
+        "--metric",
+        metavar="NAME",
+        help="what the winner is best at (default questions, else knowledge, else domain_loss)",
+    )
     _test_options(parser)
     _graft_options(parser)
     _root_settings(parser)

@@ -12,7 +12,7 @@ from regraft.formatting import few
 from regraft.keys import fits
 from regraft.layouts.discovery import find_checkpoints
 from regraft.publish.history import History
-from regraft.publish.index import read_index
+from regraft.publish.index import INDEX, read_index
 from regraft.publish.lease import place_key, refuse_if_in_use
 from regraft.publish.records import Record, read_record
 from regraft.publish.settings import PublishSettings
@@ -122,7 +122,7 @@ class Sender:
     def _check_empty_disk(self, store: Store, owner: Owner, is_known: bool) -> None:
         """The markers outlive `rm -r ROOT/*`, so with no checkpoint on the disk only the settings can tell the run."""
         assert self.fingerprint
-        has_trained = any(name not in ("synthetic", "replies") and "." not in name for name in self._contents(store))
+        has_trained = not {*self._contents(store)} <= {"synthetic", "replies", OWNER, INDEX}
         if is_known and not has_trained:
             return
         if changed := _changed(self.fingerprint, owner):

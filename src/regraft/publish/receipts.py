@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -61,7 +62,8 @@ def _claims(root: Path, settings: PublishSettings, only: str | None) -> Iterator
             }
             yield _Claim(status.name, "published", receipt, {**sizes, inside(receipt.folder, MANIFEST): None})
     for part in [each for status in statuses for each in plan.parts_of(status)] if only else plan.every_part():
-        if receipt := plan.receipt(part):
-            names = () if part.area == "replies" else part.files  # Those are packed into one file.
-            sizes = {f"{receipt.folder}/files/{name}": (part.source / name).stat().st_size for name in names}
-            yield _Claim(part.name, MARKS[part.area], receipt, {**sizes, f"{receipt.folder}/{COPY}": None})
+        with suppress(FileNotFoundError):  # Clean-up has just deleted it, so its receipt counts for nothing.
+            if receipt := plan.receipt(part):
+                names = () if part.area == "replies" else part.files  # Those are packed into one file.
+                sizes = {f"{receipt.folder}/files/{name}": (part.source / name).stat().st_size for name in names}
+                yield _Claim(part.name, MARKS[part.area], receipt, {**sizes, f"{receipt.folder}/{COPY}": None})

@@ -278,8 +278,11 @@ class _Restoring:
             missing, time = manifest.files, read_copy(self.store, save.copies["undo"]).written_ns
             replace_file(draft / MANIFEST, manifest.to_bytes())
         if missing and place:
-            with reaching(place[0]) as published:
-                fetch_files(published, place[1], missing, dict.fromkeys(missing, time), draft)
+            url, folder = place
+            if self.settings.to and url.startswith("/") and not Path(url).exists():  # It is mounted elsewhere here.
+                url = self.settings.to
+            with reaching(url) as published:
+                fetch_files(published, folder, missing, dict.fromkeys(missing, time), draft)
 
     def _graft_of_release_1(self, save: Save, wanted: str | None) -> tuple[tuple[str, str], Manifest]:
         """Release 0.1 backed up only the undo record. The graft may be published, or among a release's last copies."""

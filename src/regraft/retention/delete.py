@@ -11,7 +11,6 @@ from regraft.errors import BusyError, RegraftError, TransientError, explaining_o
 from regraft.formatting import few, size_text
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.sources import ResidualSource
-from regraft.graft.undo.inputs import INPUTS
 from regraft.graft.undo.record import RECORD, record_folder
 from regraft.layouts.model_files import may_hold_weights
 from regraft.layouts.places import export_of
@@ -115,16 +114,14 @@ class _Deletion:
     freed: int = 0
 
     def carry_out(self, decision: Decision, settings: RetentionSettings, residual_source: ResidualSource | None) -> int:
-        """The bytes freed. They are negative if the undo record and the copies of its inputs take more."""
-        parts, copies = [], self.markers.root / INPUTS
-        copies_before = tree_bytes(copies)
+        parts = []
         if decision.deletes_source:
             parts.append(self._delete_source(settings, residual_source, keeps_graft=not decision.deletes_graft))
         if decision.deletes_graft:
             parts.append(self._delete_graft())
         freed = max(self.freed, 0)  # Weights that another folder shares free less than their record takes.
         log.info("%s: deleted %s, and freed %s", self.status.name, " and ".join(parts), size_text(freed))
-        return freed - (tree_bytes(copies) - copies_before)
+        return freed
 
     def _delete_source(
         self, settings: RetentionSettings, residual_source: ResidualSource | None, *, keeps_graft: bool

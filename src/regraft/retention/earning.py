@@ -65,7 +65,9 @@ def earn_source(
     manifest, source = status.manifest, Source.locate(status.checkpoint.path)
     try:
         verify_unedited(status.graft)
-        plan = plan_graft(source, residual_source or residual_source_of(manifest), manifest.options, read_once=False)
+        # The graft exists, and `retention.allow_lossy` has decided whether a doubt about it matters.
+        options = replace(manifest.options, allow_unrelated=True)
+        plan = plan_graft(source, residual_source or residual_source_of(manifest), options, read_once=False)
         check_against_source(status.graft, manifest, plan)
     except DamagedOutputError:
         markers.mark(status.name, "damaged", manifest_key(status.graft))

@@ -31,7 +31,7 @@ class CleanupPlan:
 
     @property
     def freed(self) -> int:
-        return max(sum(decision.freed for _, decision in self.items) - self.input_bytes, 0)
+        return sum(decision.freed for _, decision in self.items)
 
     @cached_property
     def input_bytes(self) -> int:

@@ -53,7 +53,9 @@ class GraftSpec:
     def difference(self, manifest: Manifest) -> str | None:
         if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
             return None
-        made = replace(manifest.options, scale=self.options.scale) if self.options.search else manifest.options
+        # Allowing unrelated inputs changes no value, so it is no reason to make a graft again.
+        made = replace(manifest.options, allow_unrelated=self.options.allow_unrelated)
+        made = replace(made, scale=self.options.scale) if self.options.search else made
         if made not in (self.options, self._with_earlier_search):
             return "its graft was made with other settings"
         for role in sorted({*self.inputs, *manifest.inputs} - {"checkpoint"}):

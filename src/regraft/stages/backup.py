@@ -143,7 +143,7 @@ class Audit(Stage):
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         if snapshot.context.publish.destinations:
-            yield Action(self, "the copies", lock=backup.LOCK, once=True)
+            yield Action(self, "the copies", once=True)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> None:
         if has_receipts(context.root):

@@ -76,7 +76,7 @@ def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
             "size": size_text(status.checkpoint.size),
             "graft size": size_text(status.manifest.size) if status.manifest else "",
             "graft time": f"{seconds[-1]:.1f} s" if seconds else "",
-            "freed": size_text(max(sum(each.freed for each in done), 0)),
+            "freed": size_text(sum(each.freed for each in done)),
             "note": failures.get(status.name) or status.detail or url,
         }
 
@@ -189,7 +189,7 @@ def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
     verb, freed = (
         "exported" if source and not source.roles else "grafted",
-        max(sum(done.freed for _, done in achieved), 0),
+        sum(done.freed for _, done in achieved),
     )
     parts = [
         ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",

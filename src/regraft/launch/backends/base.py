@@ -125,7 +125,7 @@ class Backend(ABC):
         """0 if it is not known."""
         return self.job.number("learning_rate")
 
-    def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterable[Finding]:
+    def check_settings(self, placement: Placement, has_retention: bool) -> Iterable[Finding]:
         return ()
 
     def check_model(self) -> Iterable[Finding]:

@@ -80,7 +80,7 @@ class BuiltInBackend(Backend):
     def modules(self, placement: Placement) -> set[str]:
         return {"regraft"} | {"tensorboard", "wandb"} & self.job.trackers
 
-    def check_settings(self, placement: Placement, grafts: bool, has_retention: bool) -> Iterator[Finding]:
+    def check_settings(self, placement: Placement, has_retention: bool) -> Iterator[Finding]:
         from regraft.training.arguments import checked_arguments  # It imports transformers.
 
         job = self.job
