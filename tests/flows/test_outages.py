@@ -134,7 +134,7 @@ def test_root_remembers_the_last_merges_inputs_and_never_its_consent(flow_here, 
 
     assert "last merge" not in flow_here("merge", root, *pair)
     assert verify_output(newest).options.scale == 1
-    edit_json(root / ".regraft/merge.json", format_version=2)
+    edit_json(root / ".regraft/merge.json", format_version=3)
     assert "Upgrade it" in flow_here("status", root, status=1)
 
 

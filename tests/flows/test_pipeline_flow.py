@@ -75,8 +75,8 @@ def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
     assert not torch.equal(load_whole(tmp_path / "graft").state_dict()[MATRIX], expected[MATRIX])
 
     alone = config(f"train.strategy={strategy}", "train.args.max_steps=6")
-    status = 0 if strategy == "ddp" else 1
-    assert "saved by 2 and would be resumed by 1" in cli("preflight", alone, status=status)
+    is_sharded = strategy != "ddp"  # Otherwise it resumes alone, with the same global batch.
+    assert ("saved by 2 and would be resumed by 1" in cli("preflight", alone, status=int(is_sharded))) == is_sharded
 
 
 def test_ungathered_zero3_with_adafactor_and_the_users_own_config_is_grafted_from_its_shards(

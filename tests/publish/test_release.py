@@ -78,7 +78,7 @@ def test_with_an_upload_that_fails_the_pod_stays_nothing_is_deleted_and_the_user
 
 
 def test_a_run_whose_trainer_failed_is_released_after_its_log_is_copied(flow_here, config, tmp_path, volume, finished):
-    (tmp_path / "train.py").write_text("raise SystemExit('it broke')")
+    (tmp_path / "train.py").write_text("import os; os.environ.get('REGRAFT_RESUME'); raise SystemExit('it broke')")
     (finished / "checkpoint-100/trainer_state.json").write_text('{"global_step": 100, "max_steps": 200}')
     publish = {
         "backup": str(volume / "b"),
