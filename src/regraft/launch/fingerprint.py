@@ -93,8 +93,9 @@ def _other_data_settings(data: DataSettings, content: Content) -> dict[str, obje
     """Those that decide what is trained on, where they differ from the defaults."""
     names = {"validation_fraction", "deduplicate", "isolate_documents", "text_field", "messages_field"}
     settings = data.model_dump(include=names, exclude_defaults=True)
-    if own := [each.model_dump(include={"text_field", "encoding"}, exclude_none=True) for each in data.train]:
-        settings |= {"train": own} if any(own) else {}
+    own = [each.model_dump(include={"text_field", "encoding"}, exclude_none=True) for each in data.train]
+    if any(own):
+        settings["train"] = own
     if data.replay and data.replay.corpus:
         settings["replay.corpus"] = _sources_key([data.replay.corpus], files_of, content)
     return settings

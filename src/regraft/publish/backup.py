@@ -205,7 +205,7 @@ class _Backup:
 
     def _expected(self, part: Part, save: Save) -> Mapping[str, FileRecord]:
         """Weights that a failing disk has changed must not take the place of their sound copy."""
-        earlier = next((save.copies[area] for area in OWN_WEIGHTS if area in save.copies), None)
+        earlier = save.copies[save.weights_area] if save.weights_area else None
         if part.area not in OWN_WEIGHTS or earlier is None or not self.store.size(f"{earlier}/{COPY}"):
             return part.expected
         weights = self.history.on_disk[part.name].checkpoint.weight_files

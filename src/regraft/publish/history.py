@@ -10,7 +10,7 @@ from regraft.keys import key_of
 from regraft.layouts.discovery import newest_complete
 from regraft.publish.copies import read_copy
 from regraft.publish.index import Index, Save
-from regraft.publish.parts import OWN_WEIGHTS, has_source, save_key
+from regraft.publish.parts import has_source, save_key
 from regraft.publish.store import Store
 from regraft.rundir.markers import RUN, Markers
 from regraft.rundir.resuming import resume_in
@@ -101,10 +101,9 @@ class History:
 
     def _has_same_weights(self, save: Save, status: CheckpointStatus) -> bool:
         """A copy that keeps no times has another fingerprint, and the same content."""
-        folder = next((save.copies[area] for area in OWN_WEIGHTS if area in save.copies), None)
-        if folder is None or not has_source(status):
+        if save.weights_area is None or not has_source(status):
             return False
-        checkpoint, there = status.checkpoint, read_copy(self.store, folder).files
+        checkpoint, there = status.checkpoint, read_copy(self.store, save.copies[save.weights_area]).files
         with suppress(FileNotFoundError):
             names = checkpoint.gathered_files or checkpoint.weight_files
             return bool(names) and all(there.get(name) == record_of_file(checkpoint.folder / name) for name in names)

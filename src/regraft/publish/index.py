@@ -31,6 +31,11 @@ class Save(BaseModel):
     copies: dict[Area, RelativeName] = {}
     is_aside: bool = False  # It is not in the history of the run that writes here now.
 
+    @property
+    def weights_area(self) -> Area | None:
+        """The area of a copy that gives the weights with no graft, if there is one."""
+        return next((area for area in OWN_WEIGHTS if area in self.copies), None)
+
 
 class Index(Record):
     head: str = ""  # The folder of the copy to resume from.

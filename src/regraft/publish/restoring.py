@@ -25,7 +25,7 @@ from regraft.publish.copies import Copy, fetch_copy, fetch_files, read_copy
 from regraft.publish.history import History, restored_key
 from regraft.publish.index import REST, Save, copies_in_area, read_index
 from regraft.publish.owner import OWNER, Owner, Sender
-from regraft.publish.parts import MARKS, OWN_WEIGHTS, Area, BackupPlan, Part, text_parts
+from regraft.publish.parts import MARKS, Area, BackupPlan, Part, text_parts
 from regraft.publish.records import read_record as read_remote
 from regraft.publish.settings import PublishSettings
 from regraft.publish.store import Store, inside
@@ -170,7 +170,7 @@ class _Restoring:
     def _fetch_save(self, save: Save, root: Path) -> None:
         trainers = trainers_folder(root)
         graft = root / TUNED if save.name == TUNED else graft_of(root, save.name)
-        own = next((area for area in OWN_WEIGHTS if area in save.copies), None)
+        own = save.weights_area
         on_disk = next((each for each in find_checkpoints(root) if each.name == save.name), None)
         if on_disk and not on_disk.why_incomplete:
             return

@@ -74,8 +74,9 @@ class BackUp(Stage):
 def _is_overtaken(root: Path, status: CheckpointStatus) -> bool:
     """True if a newer checkpoint has been saved, and has no copy yet either."""
     resume = resume_in(Markers(root), find_checkpoints(root))
-    is_newer = resume is not None and (resume.step or 0) > (status.checkpoint.step or 0)
-    return resume is not None and is_newer and not Uploads(root).backed_up(resume)
+    if resume is None or (resume.step or 0) <= (status.checkpoint.step or 0):
+        return False
+    return not Uploads(root).backed_up(resume)
 
 
 class BackUpWeights(Stage):
