@@ -187,10 +187,8 @@ def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
     source = context.residual_source
     states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in statuses)
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
-    verb, freed = (
-        "exported" if source and not source.roles else "grafted",
-        sum(done.freed for _, done in achieved),
-    )
+    verb = "exported" if source and not source.roles else "grafted"
+    freed = sum(done.freed for _, done in achieved)
     parts = [
         ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",
         f"this run {verb} {grafted} and freed {size_text(freed)}",

@@ -15,7 +15,7 @@ import zstandard
 
 from regraft.weights.blocks import BLOCK_BYTES
 from regraft.weights.compute import scratch
-from regraft.weights.jit import Jit, address
+from regraft.weights.jit import address, shared_jit
 from regraft.weights.tensors import SourceFile
 
 _ENTRY = struct.Struct("<QQ16s")
@@ -30,7 +30,7 @@ class CorrectionWriter:
 
     def __init__(self, descriptor: int | None, blocks: int) -> None:
         self.size = blocks * _ENTRY.size
-        self._descriptor, self._jit = descriptor, Jit()
+        self._descriptor, self._jit = descriptor, shared_jit()
         self._placing, self._local = threading.Lock(), threading.local()
 
     def add(self, number: int, word_size: int, true: memoryview, predicted: memoryview) -> None:
@@ -59,7 +59,7 @@ class CorrectionWriter:
 
 class CorrectionReader:
     def __init__(self, file: SourceFile) -> None:
-        self._file, self._jit, self._local = file, Jit(), threading.local()
+        self._file, self._jit, self._local = file, shared_jit(), threading.local()
 
     def correct(self, number: int, word_size: int, block: memoryview) -> bool:
         """Turn the prediction in `block` into the true values. False if the result does not have their hash."""

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -29,6 +30,12 @@ class Jit:
                     self._engine.finalize_object()
                     self._compiled[key] = signature(self._engine.get_function_address(name))
         return self._compiled[key]
+
+
+@cache
+def shared_jit() -> Jit:
+    """Returns this process's compiler, so that no function is compiled twice."""
+    return Jit()
 
 
 def address(buffer: memoryview | bytearray) -> int:

@@ -12,7 +12,7 @@ from functools import cache, partial, reduce
 import llvmlite.binding as llvm
 
 from regraft.weights.dtypes import BF16, F16, F32, F64, DType
-from regraft.weights.jit import Jit, address
+from regraft.weights.jit import address, shared_jit
 from regraft.weights.recipe import Formula, Span
 
 _LANES = 16
@@ -31,7 +31,7 @@ def supports_this_cpu() -> bool:
 
 class FusedKernel:
     def __init__(self) -> None:
-        self._jit = Jit()
+        self._jit = shared_jit()
 
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
         weights = [term.weight for term in span.terms] or [span.scale, 1 - span.scale]
