@@ -24,7 +24,7 @@ import torch
 from benchmarks.forked import Forked
 from benchmarks.timing import report_targets
 from regraft import RegraftError, verify_output
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from regraft.tasks.servers import api_url, embedded_command, serving
 from tests.support.commands import Started
 from tests.support.direct import Direct
@@ -44,7 +44,7 @@ FAULTS = (
 DIRECT_FAULTS = [
     f"{fault} in {command}" for fault in ("kill", "ENOSPC", "EIO") for command in ("merge", "clean", "redo")
 ]
-CHILDREN = "regraft.process.pool"
+CHILDREN = "regraft.core.process.pool"
 # As PYTHON_BIN: if the file `armed` is there, the first child to make that many changes to the disk meets the fault.
 INTERPRETER = """#!{python}
 import os, runpy, sys

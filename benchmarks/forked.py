@@ -13,7 +13,7 @@ from tests.support.commands import Started, wait_until
 _POLLING = threading.Lock()  # Starting one process polls all the others, whichever thread they belong to.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.support.models", "regraft.cli.merging", "regraft.flows.merge", "prefect.flow_engine"]
+    ["tests.support.models", "regraft.cli.merge", "regraft.flows.merge", "prefect.flow_engine"]
 )
 
 

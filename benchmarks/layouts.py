@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.families import FLOORS, family, parser_for
 from benchmarks.graft import against_the_floor
 from benchmarks.timing import report_targets
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 
 SAVES = {
     "torchtitan": "step-1",

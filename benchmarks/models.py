@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen3MoeConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from regraft.weights.dtypes import BF16, F32
-from regraft.weights.header import encode_header
+from regraft.checkpoints.weights.dtypes import BF16, F32
+from regraft.checkpoints.weights.header import encode_header
 
 COMMON = {"vocab_size": 32000, "tie_word_embeddings": False, "dtype": "bfloat16"}
 ROLES = ("base", "checkpoint", "instruct", "residual")

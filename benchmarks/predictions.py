@@ -39,7 +39,8 @@ def peak_memory(argv, env):
         with suppress(psutil.Error):
             children = psutil.Process(process.pid).children(recursive=True)
             peak = max(
-                peak, sum(each.memory_info().rss for each in children if "regraft.training.entry" in each.cmdline())
+                peak,
+                sum(each.memory_info().rss for each in children if "regraft.train.builtin.entry" in each.cmdline()),
             )
         time.sleep(0.02)
     if process.returncode:

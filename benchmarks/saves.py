@@ -11,7 +11,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from regraft.process.gloo import let_gloo_finish_at_exit
+from regraft.core.process.gloo import let_gloo_finish_at_exit
 from tests.support.trainers import titans_names
 
 

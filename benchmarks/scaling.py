@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.timing import report_targets
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from regraft.tasks.servers import api_url, embedded_command, serving
 from tests.support.commands import Started
 from tests.support.models import add_checkpoint, make_family

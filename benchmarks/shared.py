@@ -7,7 +7,7 @@ import time
 from benchmarks.families import CHECKPOINTS, evict, family, floor, parser_for
 from benchmarks.runs import add_training_state, without_a_server
 from benchmarks.timing import REGRAFT, report_targets, timed, warm
-from regraft.storage import sync
+from regraft.core.storage import sync
 
 # The checkpoints are links to one file, and only the newest graft is kept, so that they fit on a small disk.
 KEEP_ONE_GRAFT = f"--set=retention={{checkpoints: {{latest: {CHECKPOINTS}}}, grafts: {{latest: 1}}}}"

@@ -29,7 +29,7 @@ def cpu_seconds(top):
     totals = [0, 0]
     for process in (top, *top.children(recursive=True)):
         with suppress(psutil.Error):
-            totals[process.cmdline()[1:3] != ["-m", "regraft.training.entry"]] += sum(process.cpu_times()[:2])
+            totals[process.cmdline()[1:3] != ["-m", "regraft.train.builtin.entry"]] += sum(process.cpu_times()[:2])
     return totals
 
 
@@ -55,7 +55,7 @@ def main(work):
         supervised.append(measured([REGRAFT, "train", config], env, root))
         assert json.loads((root / "launch/trainer.json").read_text())["resume"] is None
         alone.append(
-            measured([sys.executable, "-m", "regraft.training.entry", root / "launch/trainer.json"], env, root)
+            measured([sys.executable, "-m", "regraft.train.builtin.entry", root / "launch/trainer.json"], env, root)
         )
     for name, runs in (("alone", alone), ("supervised", supervised)):
         print(f"{name}: {', '.join(f'{rate:.3f}' for rate, _ in runs)} steps a second")

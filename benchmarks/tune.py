@@ -28,7 +28,7 @@ def train(work):
 
 
 def tune(work):
-    from regraft.rundir.tuning import PLAIN, WINNER, read_tuning
+    from regraft.run.tuning import PLAIN, WINNER, read_tuning
 
     root = work / "run"
     for folder in ("tuned", ".regraft/tune-v1", ".regraft/scores-v1"):

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
-from regraft import hub
-from regraft.process.ports import free_port
+from regraft.core import hub
+from regraft.core.process.ports import free_port
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M")
 ROUNDS = 3

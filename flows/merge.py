@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from prefect import flow
 
-from regraft.config import MergeConfig, as_layer, entered, load_merge_config, section, with_cleanup
-from regraft.flows.checkpoints import STAGES
-from regraft.layouts.discovery import can_export
-from regraft.rundir.entering import SavesBelowError
-from regraft.settings import LocalPath, PathOrHubId
-from regraft.storage import require_folder
+from regraft.checkpoints.layouts.discovery import can_export
+from regraft.core.settings import LocalPath, PathOrHubId
+from regraft.core.storage import require_folder
+from regraft.flows.config import MergeConfig, as_layer, entered, load_merge_config, section, with_cleanup
+from regraft.flows.stages import STAGES
+from regraft.run.entering import SavesBelowError
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.forms import AS_ONE_BOX, first_in_form

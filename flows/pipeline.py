@@ -5,11 +5,10 @@ from pathlib import Path
 
 from prefect import flow
 
-from regraft.config import RunConfig, as_run_config
-from regraft.flows.checkpoints import STAGES
-from regraft.launch.fingerprint import run_fingerprint
-from regraft.rundir.entering import keep_apart
-from regraft.settings import LocalPath
+from regraft.core.settings import LocalPath
+from regraft.flows.config import RunConfig, as_run_config
+from regraft.flows.stages import STAGES
+from regraft.run.entering import keep_apart
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.policy import Ended
@@ -17,6 +16,7 @@ from regraft.tasks.publishing import holding_destinations, releasing, restore
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
 from regraft.tasks.training import preflight, synthesize, training
+from regraft.train.launch.fingerprint import run_fingerprint
 
 log = logging.getLogger(__name__)
 

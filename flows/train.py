@@ -1,8 +1,8 @@
 from prefect import flow
 
-from regraft.config import RunConfig, as_run_config
+from regraft.core.settings import LocalPath
+from regraft.flows.config import RunConfig, as_run_config
 from regraft.flows.pipeline import train_and_graft
-from regraft.settings import LocalPath
 from regraft.tasks.ending import orderly
 
 

@@ -2,13 +2,13 @@ from pathlib import Path
 
 from prefect import flow
 
-from regraft.config import as_layer, entered, load_merge_config, section, with_cleanup
-from regraft.flows import checkpoints
+from regraft.core.settings import LocalPath, PathOrHubId
+from regraft.core.storage import require_folder
+from regraft.flows import stages as checkpoints
+from regraft.flows.config import as_layer, entered, load_merge_config, section, with_cleanup
 from regraft.flows.merge import Settings
-from regraft.settings import LocalPath, PathOrHubId
-from regraft.stages.cleanup import CleanUp
-from regraft.stages.graft import Graft
-from regraft.storage import require_folder
+from regraft.stages.cleanup.stage import CleanUp
+from regraft.stages.graft.stage import Graft
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.publishing import check_destinations, holding_destinations, releasing

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from regraft.config import RunConfig, all_keys
+from regraft.flows.config import RunConfig, all_keys
 
 INTRODUCTION = """# Config
 

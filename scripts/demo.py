@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from regraft import RegraftError, hub
-from regraft.layouts.discovery import find_checkpoints, newest_complete
+from regraft import RegraftError
+from regraft.checkpoints.layouts.discovery import find_checkpoints, newest_complete
+from regraft.core import hub
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 # Each with what the documents say. No run sees them.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from regraft.errors import UsageError
-from regraft.masking import SECRET_VARIABLES
+from regraft.core.errors import UsageError
+from regraft.core.masking import SECRET_VARIABLES
 
 
 def load_blocks(slugs: list[str]) -> list[Any]:

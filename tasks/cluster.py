@@ -23,11 +23,11 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import hydrated_context, serialize_context
 from prefect.settings import PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
 
-from regraft.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, UsageError
-from regraft.formatting import counted
+from regraft.core.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, UsageError
+from regraft.core.formatting import counted
+from regraft.core.process.pool import Result, call_in_child
 from regraft.graft.sources import ResidualSource
-from regraft.process.pool import Result, call_in_child
-from regraft.rundir.markers import lock_in
+from regraft.run.markers import lock_in
 
 _CONNECT_SECONDS = 10
 

@@ -7,9 +7,9 @@ from importlib.resources import files
 
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from regraft.errors import RegraftError, UsageError
-from regraft.process.ports import is_free
-from regraft.process.supervisor import Command, describe_status, started
+from regraft.core.errors import RegraftError, UsageError
+from regraft.core.process.ports import is_free
+from regraft.core.process.supervisor import Command, describe_status, started
 from regraft.tasks import schedules
 from regraft.tasks.servers import PREFECT, api_url, client_env, full_command, serving, spare_loopback_from_proxies
 

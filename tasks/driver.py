@@ -9,17 +9,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from regraft.errors import BusyError, TransientError
-from regraft.rundir.markers import is_held
-from regraft.stages.context import RunContext
-from regraft.stages.graph import Graph
-from regraft.stages.scanning import Scanner
-from regraft.stages.schedule import Outcome, schedule, with_outcome
-from regraft.stages.slots import Slots
-from regraft.stages.stage import Action, ActionId, Done, Snapshot, Stage
-from regraft.stages.summary import conclude
+from regraft.core.errors import BusyError, TransientError
+from regraft.run.context import RunContext
+from regraft.run.markers import is_held
+from regraft.run.stage import Action, ActionId, Done, Snapshot, Stage
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
+from regraft.tasks.scheduler.graph import Graph
+from regraft.tasks.scheduler.scanning import Scanner
+from regraft.tasks.scheduler.schedule import Outcome, schedule, with_outcome
+from regraft.tasks.scheduler.slots import Slots
+from regraft.tasks.scheduler.summary import conclude
 from regraft.tasks.stages import outage_retries, report, start, tell_of_failure
 
 log = logging.getLogger(__name__)

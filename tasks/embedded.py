@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from regraft.errors import RegraftError
-from regraft.process.ports import free_port
+from regraft.core.errors import RegraftError
+from regraft.core.process.ports import free_port
 from regraft.tasks.servers import api_url, embedded_command, serving, spare_loopback_from_proxies
 
 _FLUSH_SECONDS = 10

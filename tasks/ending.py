@@ -9,7 +9,7 @@ from prefect.exceptions import TerminationSignal
 from prefect.runtime import deployment
 from prefect.states import Cancelled
 
-from regraft.errors import STOPPED, StoppedError
+from regraft.core.errors import STOPPED, StoppedError
 
 Parameters = ParamSpec("Parameters")
 

@@ -15,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Cancelled
 
-from regraft.errors import BusyError, RegraftError, StoppedError, TransientError
+from regraft.core.errors import BusyError, RegraftError, StoppedError, TransientError
 
 Result = TypeVar("Result")
 

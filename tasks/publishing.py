@@ -9,16 +9,19 @@ from typing import Any
 
 from prefect.exceptions import TerminationSignal
 
-from regraft.errors import RegraftError, StoppedError, UnfinishedError, explained, explaining_os_errors, together
-from regraft.formatting import few
-from regraft.process.pool import Pool
-from regraft.publish import backup, lease, release, restoring
-from regraft.publish.wiping import HeldBackError
-from regraft.stages.context import RunContext
-from regraft.stages.scanning import uploads_left
-from regraft.stages.stage import Stage
+from regraft.core.errors import RegraftError, StoppedError, UnfinishedError, explained, explaining_os_errors, together
+from regraft.core.formatting import few
+from regraft.core.process.pool import Pool
+from regraft.run.context import RunContext
+from regraft.run.stage import Stage
+from regraft.stages.backup import restoring
+from regraft.stages.backup import sending as backup
+from regraft.stages.destinations import lease
+from regraft.stages.release import releasing as release
+from regraft.stages.release.wiping import HeldBackError
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
+from regraft.tasks.scheduler.scanning import uploads_left
 from regraft.tasks.stages import usual_retries
 
 log = logging.getLogger(__name__)

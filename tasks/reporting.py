@@ -26,8 +26,8 @@ from prefect.exceptions import MissingContextError
 from prefect.logging.handlers import APILogHandler
 from prefect.utilities.urls import url_for
 
-from regraft.errors import RegraftError
-from regraft.masking import masked, secret_values
+from regraft.core.errors import RegraftError
+from regraft.core.masking import masked, secret_values
 from regraft.tasks.ending import watching_terminal
 
 _LONGEST_LINE = 10_000

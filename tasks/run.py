@@ -10,19 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from regraft.config import MergeConfig
-from regraft.errors import BusyError, RegraftError, UnfinishedError, explaining_os_errors
-from regraft.findings import Finding
-from regraft.masking import masked
-from regraft.process.pool import Pool
-from regraft.rundir.markers import lock_in
-from regraft.stages.context import RunContext
-from regraft.stages.schedule import Outcomes
-from regraft.stages.stage import Snapshot
-from regraft.stages.summary import table
+from regraft.core.errors import BusyError, RegraftError, UnfinishedError, explaining_os_errors
+from regraft.core.findings import Finding
+from regraft.core.masking import masked
+from regraft.core.process.pool import Pool
+from regraft.flows.config import MergeConfig
+from regraft.run.context import RunContext
+from regraft.run.markers import lock_in
+from regraft.run.stage import Snapshot
 from regraft.tasks.blocks import load_blocks, secrets_in_environment
 from regraft.tasks.policy import Ended
 from regraft.tasks.reporting import Outbox, recorded_in_prefect
+from regraft.tasks.scheduler.schedule import Outcomes
+from regraft.tasks.scheduler.summary import table
 
 _TABLE_SECONDS = 60
 STILL_BILLED = "The machine was not released, and goes on costing money."

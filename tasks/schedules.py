@@ -12,9 +12,9 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
-from regraft.errors import RegraftError, UsageError
-from regraft.layouts.places import trainers_folder
-from regraft.rundir.entering import only_run_below
+from regraft.checkpoints.layouts.places import trainers_folder
+from regraft.core.errors import RegraftError, UsageError
+from regraft.run.entering import only_run_below
 from regraft.tasks.embedded import require_server
 
 SCHEDULED = "merge/scheduled"

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from regraft.errors import RegraftError
-from regraft.process.supervisor import Child, Command, started
-from regraft.storage import locked
+from regraft.core.errors import RegraftError
+from regraft.core.process.supervisor import Child, Command, started
+from regraft.core.storage import locked
 
 PREFECT = [sys.executable, "-P", "-m", "prefect"]
 _QUIET = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}

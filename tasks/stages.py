@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from regraft.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, explaining_os_errors
-from regraft.evaluate.overview import overview_of
-from regraft.evaluate.report import write_report
-from regraft.stages.context import RunContext
-from regraft.stages.slots import Slots
-from regraft.stages.stage import Action, Done, Snapshot, attempt
+from regraft.core.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, explaining_os_errors
+from regraft.run.context import RunContext
+from regraft.run.stage import Action, Done, Snapshot, attempt
+from regraft.stages.evaluate.overview import overview_of
+from regraft.stages.evaluate.report import write_report
 from regraft.tasks.cluster import Cluster
 from regraft.tasks.policy import NO_RETRIES, OUTAGE, Ended, Retries, call, submit
 from regraft.tasks.run import FlowReporter
+from regraft.tasks.scheduler.slots import Slots
 
 _PROGRESS_SECONDS = 10
 
@@ -84,7 +84,7 @@ def report(run: FlowReporter, snapshot: Snapshot, after: Iterable[Ended[Any]]) -
 
 
 def _report(run: FlowReporter, snapshot: Snapshot) -> None:
-    from regraft.evaluate.plots import plots
+    from regraft.stages.evaluate.plots import plots
 
     root, statuses = snapshot.context.root, list(snapshot.models)
     with explaining_os_errors(root):

@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from regraft.config import RunConfig
-from regraft.errors import StoppedError, UnfinishedError, together
-from regraft.launch.session import MOST_HALVINGS, Session
-from regraft.preflight.entry import preflight_checks
-from regraft.preflight.report import Report
-from regraft.preflight.request import PreflightRequest
-from regraft.synthesize.entry import write_texts
-from regraft.synthesize.plan import Synthesis
+from regraft.core.errors import StoppedError, UnfinishedError, together
+from regraft.flows.config import RunConfig
+from regraft.stages.backup.sending import backing_up_texts
+from regraft.stages.synthesize.entry import write_texts
+from regraft.stages.synthesize.plan import Synthesis
 from regraft.tasks.policy import Ended, Retries, call, submit
+from regraft.tasks.preflight.entry import preflight_checks
+from regraft.tasks.preflight.report import Report
+from regraft.tasks.preflight.request import PreflightRequest
 from regraft.tasks.run import FlowReporter
+from regraft.train.launch.session import MOST_HALVINGS, Session
 
 _LEVELS = {"ok": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
@@ -45,7 +46,8 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
 
 def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, after: Ended[Any]) -> Ended[None]:
     def write() -> None:
-        report = run.context.pool.call("synthesize", partial(write_texts, plan, run.context.sender), in_our_python=True)
+        work = partial(backing_up_texts, run.context.sender, partial(write_texts, plan))
+        report = run.context.pool.call("synthesize", work, in_our_python=True)
         for line in report.lines():
             log.info("%s", line)
         rows = [

@@ -19,16 +19,16 @@ from hypothesis import settings
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft.cli import main
-from regraft.cli.variables import MERGE_VARIABLES
-from regraft.config import MergeConfig, assignment, load_run_config, overlay
-from regraft.errors import TransientError
-from regraft.launch.backends import backend_of
-from regraft.launch.session import Session
-from regraft.process.pool import InProcessPool, Pool
-from regraft.process.ports import free_port
-from regraft.process.supervisor import started
-from regraft.stages.graft import Graft
+from regraft.cli.common.variables import MERGE_VARIABLES
+from regraft.core.errors import TransientError
+from regraft.core.process.pool import InProcessPool, Pool
+from regraft.core.process.ports import free_port
+from regraft.core.process.supervisor import started
+from regraft.flows.config import MergeConfig, assignment, load_run_config, overlay
+from regraft.stages.graft.stage import Graft
 from regraft.tasks.servers import api_url, full_command
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.session import Session
 from tests.support.commands import REPOSITORY, Started, wait_until
 from tests.support.models import WORDS, add_checkpoint, make_family
 from tests.support.nvml import pynvml

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from regraft.config import assignment, load_run_config
-from regraft.errors import UsageError
+from regraft.core.errors import UsageError
+from regraft.flows.config import assignment, load_run_config
 from tests.support.commands import REPOSITORY
 
 CLEAN = """model:

@@ -7,7 +7,7 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from regraft.endpoint import Endpoint
+from regraft.inference.endpoint import Endpoint
 from tests.support import llama_cpp
 
 FOR_OPENAI = {

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from regraft import verify_output
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from tests.support.commands import REPOSITORY
 
 pytestmark = pytest.mark.full

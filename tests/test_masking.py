@@ -1,6 +1,6 @@
 import pytest
 
-from regraft.masking import masked, masked_words, secret_values
+from regraft.core.masking import masked, masked_words, secret_values
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from regraft.errors import RegraftError
+from regraft.core.errors import RegraftError
 
 if TYPE_CHECKING:
     from regraft.graft.extract import extract_residual
     from regraft.graft.run import graft_checkpoint
     from regraft.graft.verify import verify_output
-    from regraft.saver.loop import Checkpointing
+    from regraft.train.checkpointing.loop import Checkpointing
 
 __all__ = ["Checkpointing", "RegraftError", "extract_residual", "graft_checkpoint", "verify_output"]
 
 _HOMES = {
-    "Checkpointing": "saver.loop",
+    "Checkpointing": "train.checkpointing.loop",
     "extract_residual": "graft.extract",
     "graft_checkpoint": "graft.run",
     "verify_output": "graft.verify",

@@ -1,3 +1,3 @@
-from regraft.cli import run
+from regraft.cli import entry_point
 
-run()
+entry_point()

@@ -12,8 +12,8 @@ import pytest
 from regraft import graft_checkpoint
 from regraft.cli.overview import COMMANDS
 from regraft.cli.parser import parse, parsers
-from regraft.config import load_run_config, merge_layer
-from regraft.rundir.run_file import write_run_settings
+from regraft.flows.config import load_run_config, merge_layer
+from regraft.run.run_file import write_run_settings
 from regraft.tasks import embedded
 from tests.support.commands import REPOSITORY
 

@@ -12,9 +12,9 @@ import PIL.Image
 import pyarrow.parquet
 import pytest
 
+from regraft.core.errors import InputError
 from regraft.data import documents
 from regraft.data.streams import MAX_RECORD_CHARACTERS, json_rows
-from regraft.errors import InputError
 
 TEXTS = ["Café Müller, at dawn.", 'The "wheel"; it\nturns.']
 ROWS = [{"text": TEXTS[0], "source": None}, {"text": TEXTS[1], "source": "later text"}]

@@ -13,8 +13,8 @@ import torch
 import yaml
 
 from regraft import verify_output
-from regraft.config import overlay
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
+from regraft.flows.config import overlay
 from tests.support import llama_cpp
 from tests.support.commands import BIN, REPOSITORY
 from tests.support.generator import serving

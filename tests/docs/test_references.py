@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from regraft.cli.parser import parsers
-from regraft.config import RunConfig, all_keys
+from regraft.flows.config import RunConfig, all_keys
 from tests.support.commands import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

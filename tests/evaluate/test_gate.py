@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from regraft import RegraftError, verify_output
-from regraft.config import load_merge_config, load_run_config
-from regraft.evaluate.verdicts import gate_failures
-from regraft.rundir.run_file import write_run_settings
-from regraft.rundir.scores import Measure, Sample, read_scores, write_scores
+from regraft.flows.config import load_merge_config, load_run_config
+from regraft.run.run_file import write_run_settings
+from regraft.run.scores import Measure, Sample, read_scores, write_scores
+from regraft.stages.evaluate.verdicts import gate_failures
 from tests.support import api
 from tests.support.browser import browser_page
 from tests.support.models import assert_same, rewrite, snapshot, weights

@@ -3,10 +3,11 @@ import json
 import pytest
 
 from regraft.data.passages import Passage
-from regraft.evaluate.exam import GIVEN_AWAY, NOT_IN_PASSAGE, set_exam
-from regraft.evaluate.knowledge import OPEN_BOOKS, Sitting
-from regraft.evaluate.questions import Question
-from regraft.rundir.scores import WITH_PASSAGE, WITH_RETRIEVAL
+from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE
+from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL
+from regraft.stages.evaluate.exam import set_exam
+from regraft.stages.evaluate.knowledge import OPEN_BOOKS, Sitting
+from regraft.stages.evaluate.questions import Question
 from tests.support.models import add_checkpoint
 from tests.support.talking import make_talking_family
 

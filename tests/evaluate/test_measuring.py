@@ -6,20 +6,20 @@ import pytest
 import torch
 
 from regraft import graft_checkpoint
-from regraft.errors import TransientError
-from regraft.evaluate import intervals
-from regraft.evaluate.devices import SEVERAL_GPUS, choose_device
-from regraft.evaluate.models import Loader
-from regraft.evaluate.prompts import PROMPTS
-from regraft.evaluate.settings import Gate
-from regraft.evaluate.verdicts import gate_failures
+from regraft.core.errors import TransientError
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
-from regraft.rundir.ranking import Contender
-from regraft.rundir.scores import Measure, read_scores
-from regraft.tune.trials import winning_scale
+from regraft.inference.devices import SEVERAL_GPUS, choose_device
+from regraft.inference.models import Loader
+from regraft.run.ranking import Contender
+from regraft.run.scores import Measure, read_scores
+from regraft.stages.evaluate import intervals
+from regraft.stages.evaluate.prompts import PROMPTS
+from regraft.stages.evaluate.settings import Gate
+from regraft.stages.evaluate.verdicts import gate_failures
+from regraft.stages.tune.trials import winning_scale
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,

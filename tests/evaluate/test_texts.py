@@ -8,9 +8,9 @@ import pytest
 
 from regraft.data.encoding import Encoder
 from regraft.data.settings import DataSettings
-from regraft.evaluate import texts
-from regraft.evaluate.settings import EvaluateSettings
-from regraft.evaluate.suite import EvalSuite
+from regraft.stages.evaluate import texts
+from regraft.stages.evaluate.settings import EvaluateSettings
+from regraft.stages.evaluate.suite import EvalSuite
 from tests.support.models import SPECIAL, WORDS, tokenizer
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from regraft import RegraftError, graft_checkpoint
-from regraft.export.modelfile import modelfile_settings
+from regraft.stages.export.modelfile import modelfile_settings
 from tests.support.llama_cpp import handler, stand_in
 from tests.support.models import add_checkpoint, build, edit_json, flip_byte, save, snapshot, tokenizer, with_source
 from tests.support.talking import make_talking_family

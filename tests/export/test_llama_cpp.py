@@ -14,9 +14,10 @@ import httpx
 import pytest
 import transformers
 
-from regraft import RegraftError, hub
-from regraft.process.ports import free_port
-from regraft.process.supervisor import Command, started
+from regraft import RegraftError
+from regraft.core import hub
+from regraft.core.process.ports import free_port
+from regraft.core.process.supervisor import Command, started
 from tests.support.commands import REPOSITORY, wait_until
 from tests.support.llama_cpp import PROGRAMS, real_source
 

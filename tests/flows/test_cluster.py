@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from regraft import graft_checkpoint
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from tests.support.models import add_checkpoint, build, snapshot, use_architecture
 
 pytestmark = pytest.mark.full
@@ -39,7 +39,7 @@ def cluster(start, monkeypatch):
 
 def freeze_in_mid_graft(node):
     """Whether a graft of this node's has been caught with its weights half written."""
-    for process in node.processes("regraft.process.pool"):
+    for process in node.processes("regraft.core.process.pool"):
         with suppress(psutil.Error):
             process.suspend()
             if any(".regraft-new/model.safetensors" in file.path for file in process.open_files()):

@@ -16,9 +16,9 @@ from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft import verify_output
-from regraft.layouts.discovery import find_checkpoints
-from regraft.process.ports import free_port
-from regraft.rundir.markers import lock_in
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core.process.ports import free_port
+from regraft.run.markers import lock_in
 from regraft.tasks import schedules
 from regraft.tasks.servers import api_url
 from tests.support import api
@@ -163,7 +163,7 @@ def test_a_cancel_lets_the_trainer_save_and_ends_every_child(up, config, tmp_pat
     up.command.wait_for("/1000000 loss")
     up.run("prefect", "flow-run", "cancel", run)
     assert up.end_of(run)["type"] == "CANCELLED"
-    wait_until(lambda: not up.command.processes("regraft.training"), 60)
+    wait_until(lambda: not up.command.processes("regraft.train.builtin"), 60)
     (saved,) = find_checkpoints(tmp_path / "out")
     assert saved.why_not_resumable is None
 

@@ -1,10 +1,10 @@
 import pytest
 
-from regraft.flows.checkpoints import STAGES
-from regraft.launch.backends import BACKENDS
-from regraft.layouts.registry import LAYOUTS
-from regraft.stages.cleanup import CleanUp
-from regraft.stages.verify import Verify
+from regraft.checkpoints.layouts.registry import LAYOUTS
+from regraft.flows.stages import STAGES
+from regraft.stages.cleanup.stage import CleanUp
+from regraft.stages.graft.verify import Verify
+from regraft.train.launch.backends import BACKENDS
 from tests.support import api
 from tests.support.commands import wait_until
 from tests.support.extension import NestedCheckpoint, RoundsBackend, Stamp

@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from regraft.formatting import size_text
-from regraft.hardware.gpus import list_gpus
-from regraft.rundir.scores import read_scores
+from regraft.core.formatting import size_text
+from regraft.core.hardware.gpus import list_gpus
+from regraft.run.scores import read_scores
 from tests.support.commands import sabotage
 from tests.support.models import MATRIX, build, load_whole, use_architecture, weights
 

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from regraft import verify_output
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from tests.support import api
 from tests.support.commands import wait_until
 from tests.support.models import build, load_whole, save, snapshot

@@ -12,9 +12,9 @@ import pytest
 from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from regraft import verify_output
-from regraft.retention import earning
-from regraft.stages.graft import Graft
-from regraft.stages.verify import Verify
+from regraft.run.retention import earning
+from regraft.stages.graft.stage import Graft
+from regraft.stages.graft.verify import Verify
 from tests.support import api
 from tests.support.commands import Started, wait_until
 from tests.support.models import add_checkpoint, edit_json

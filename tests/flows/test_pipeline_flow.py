@@ -5,8 +5,8 @@ import signal
 import pytest
 import torch
 
-from regraft.layouts.discovery import find_checkpoints
-from regraft.process.ports import free_port
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core.process.ports import free_port
 from tests.support import api
 from tests.support.commands import sabotage, wait_until
 from tests.support.models import MATRIX, assert_same, build, expected_graft, load_whole, use_architecture, weights

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from regraft import RegraftError, storage, verify_output
+from regraft import RegraftError, verify_output
+from regraft.core import storage
 from tests.support.commands import at_every_change
 from tests.support.models import edit_json, flip_byte, snapshot
 

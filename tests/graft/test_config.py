@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from regraft import extract_residual, graft_checkpoint
+from regraft.checkpoints.weights.blocks import record_of_file
 from regraft.graft.config.comparing import differences
 from regraft.graft.config.spelling import for_both_versions, plain_copy
 from regraft.graft.manifest import read_manifest
-from regraft.weights.blocks import record_of_file
 from tests.support.architectures import CAUSAL, OTHERS, tiny
 from tests.support.commands import REPOSITORY
 from tests.support.lora import train_adapter

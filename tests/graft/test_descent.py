@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from regraft import extract_residual, graft_checkpoint
-from regraft.errors import InputError, RegraftError
-from regraft.weights.index import open_weights
-from regraft.weights.views import Unshuffled
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.views import Unshuffled
+from regraft.core.errors import InputError, RegraftError
 from tests.support.models import (
     EMBEDDING,
     MATRIX,

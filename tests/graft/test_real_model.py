@@ -1,7 +1,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from regraft import RegraftError, hub
+from regraft import RegraftError
+from regraft.core import hub
 from tests.support.models import assert_same, load_whole, weights
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"

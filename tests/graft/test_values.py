@@ -7,7 +7,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from regraft import extract_residual, graft_checkpoint, verify_output
-from regraft.weights import writer
+from regraft.checkpoints.weights import writer
 from tests.support.models import (
     EMBEDDING,
     END_OF_TURN,

@@ -4,14 +4,14 @@ import sys
 import pytest
 
 from regraft import graft_checkpoint
-from regraft.cli.variables import MEGATRON_VARIABLES
-from regraft.config import load_run_config
-from regraft.errors import UnfinishedError
-from regraft.launch.backends import backend_of
-from regraft.launch.output import Output
-from regraft.layouts.discovery import find_checkpoints
-from regraft.layouts.megatron import TRACKER
-from regraft.process.ports import free_port
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.checkpoints.layouts.megatron import TRACKER
+from regraft.cli.common.variables import MEGATRON_VARIABLES
+from regraft.core.errors import UnfinishedError
+from regraft.core.process.ports import free_port
+from regraft.flows.config import load_run_config
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.output import Output
 from tests.support import pretrain_gpt
 from tests.support.commands import REPOSITORY
 from tests.support.models import assert_same, expected_graft, load_whole, make_family, weights

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from regraft.launch.output import Output, Resuming
+from regraft.train.launch.output import Output, Resuming
 
 
 def test_progress_has_loss_rate_time_left_and_cost(monkeypatch):

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from regraft import RegraftError
-from regraft.errors import BusyError, InputError, UnfinishedError
-from regraft.rundir.markers import lock_in
+from regraft.core.errors import BusyError, InputError, UnfinishedError
+from regraft.run.markers import lock_in
 from tests.support.models import add_checkpoint, snapshot
 
 PREAMBLE = """

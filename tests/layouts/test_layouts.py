@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from regraft import RegraftError, graft_checkpoint
-from regraft.layouts.discovery import find_checkpoints, resume_point
-from regraft.saver.loading import read_state
+from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.train.checkpointing.loading import read_state
 from tests.support.commands import REPOSITORY, two_ranks
 from tests.support.models import assert_same, build, left_in, load_whole, make_family, rewrite, snapshot, weights
 from tests.support.oracle import are_same, rounded

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from regraft import graft_checkpoint
-from regraft.config import assignment, load_run_config
-from regraft.launch.backends import backend_of
-from regraft.launch.session import attempt_for
+from regraft.flows.config import assignment, load_run_config
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.session import attempt_for
 from tests.support.commands import REPOSITORY, two_ranks
 from tests.support.models import load_whole
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from regraft import RegraftError, extract_residual, graft_checkpoint
-from regraft.evaluate.models import Loader
+from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
 from regraft.graft.sources import Source
-from regraft.layouts.discovery import find_checkpoints, resume_point
+from regraft.inference.models import Loader
 from tests.support.commands import REPOSITORY, two_ranks
 from tests.support.models import assert_same, build, expected_graft, load_whole, make_family, snapshot, weights
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
-from regraft.hardware.cpu import usable_cores
-from regraft.hardware.gpus import list_gpus
-from regraft.preflight import disk
+from regraft.core.hardware.cpu import usable_cores
+from regraft.core.hardware.gpus import list_gpus
+from regraft.tasks.preflight import disk
 from tests.support.models import build, use_architecture
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -54,7 +54,7 @@ def test_the_trainers_own_torch_must_compute_and_both_versions_are_named(preflig
 @pytest.mark.parametrize("version", ["2.11.0", "2.13.0"])
 def test_pinned_memory_is_not_rounded_up_or_else_is_predicted_so(preflight, cli, image, tmp_path, monkeypatch, version):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512")
-    monkeypatch.setattr("regraft.launch.session.usable_cores", lambda: 24)
+    monkeypatch.setattr("regraft.train.launch.session.usable_cores", lambda: 24)
     monkeypatch.delenv("OMP_NUM_THREADS")
     is_new, offload = version == "2.13.0", ("train.strategy=zero2", "train.offload=true", "train.launcher=accelerate")
     plan = cli("train", image(*offload, version=version), "--dry-run")
@@ -144,7 +144,7 @@ def test_a_volume_that_hides_its_quota_has_unknown_space(preflight, config, merg
 
 
 def test_the_upload_is_predicted_and_held_against_a_free_account(preflight, config, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.preflight.publishing.check_destination", lambda *_: ())
+    monkeypatch.setattr("regraft.tasks.preflight.publishing.check_destination", lambda *_: ())
     settings = ("publish.to=hf://me/model", "train.args.max_steps=14")
     predicted = preflight(config(*settings))["predicted"]
     assert predicted["upload_bytes"] == 7 * predicted["graft_bytes"]

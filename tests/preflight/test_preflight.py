@@ -7,7 +7,7 @@ from collections import namedtuple
 
 import pytest
 
-from regraft.hardware.memory import memory_limit
+from regraft.core.hardware.memory import memory_limit
 from tests.support.commands import REPOSITORY
 from tests.support.models import add_checkpoint, build, edit_json, save, use_architecture
 

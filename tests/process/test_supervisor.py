@@ -9,9 +9,9 @@ from functools import partial
 import psutil
 import pytest
 
-from regraft.errors import InputError, TransientError
-from regraft.process.pool import Pool, call_in_child
-from regraft.process.supervisor import Command, started
+from regraft.core.errors import InputError, TransientError
+from regraft.core.process.pool import Pool, call_in_child
+from regraft.core.process.supervisor import Command, started
 from tests.support.commands import wait_until
 
 STUBBORN = """
@@ -38,7 +38,7 @@ def test_no_child_outlives_a_parent_that_is_killed(start):
     parent = start(
         "python",
         "-c",
-        "import sys\nfrom regraft.process.supervisor import *\n"
+        "import sys\nfrom regraft.core.process.supervisor import *\n"
         "with started(Command([sys.executable, '-c', sys.argv[1]], grace=0.2)) as child:\n"
         "    for lines in child.ticks(): print('started' * len(lines), flush=True)",
         STUBBORN,

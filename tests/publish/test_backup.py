@@ -3,13 +3,15 @@ import shutil
 import pytest
 
 from regraft import RegraftError, graft_checkpoint
-from regraft.config import load_run_config
-from regraft.launch.fingerprint import run_fingerprint
-from regraft.layouts.discovery import find_checkpoints, resume_point
-from regraft.publish import backup, file_stores, restoring
-from regraft.publish.owner import Sender
-from regraft.publish.settings import PublishSettings
-from regraft.rundir.uploads import Uploads
+from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.flows.config import load_run_config
+from regraft.run.uploads import Uploads
+from regraft.stages.backup import restoring
+from regraft.stages.backup import sending as backup
+from regraft.stages.destinations import file_stores
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.settings import PublishSettings
+from regraft.train.launch.fingerprint import run_fingerprint
 from tests.support.commands import REPOSITORY, sabotage
 from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
 

@@ -6,16 +6,16 @@ import pytest
 import yaml
 
 from regraft import RegraftError, verify_output
-from regraft.errors import InputError, UsageError
-from regraft.evaluate.settings import EvaluateSettings
-from regraft.evaluate.suite import EvalSuite
+from regraft.core.errors import InputError, UsageError
 from regraft.graft.manifest import read_manifest
 from regraft.graft.public import public_files
-from regraft.publish.model_card import model_card
-from regraft.publish.owner import Sender
-from regraft.publish.settings import PublishSettings
-from regraft.publish.transfer import reaching
-from regraft.rundir.scores import Measure, Scores, content_key, write_scores
+from regraft.run.scores import Measure, Scores, content_key, write_scores
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.settings import PublishSettings
+from regraft.stages.destinations.transfer import reaching
+from regraft.stages.evaluate.settings import EvaluateSettings
+from regraft.stages.evaluate.suite import EvalSuite
+from regraft.stages.publish.model_card import model_card
 from tests.support.hub import READ_TOKEN, REPOSITORY, TOKEN, serving_hub
 from tests.support.models import flip_byte, load_whole, snapshot
 

@@ -9,12 +9,12 @@ import time
 import pytest
 
 from regraft import RegraftError
-from regraft.config import load_run_config
-from regraft.launch.fingerprint import run_fingerprint
-from regraft.publish import lease
-from regraft.publish.owner import Sender
-from regraft.publish.settings import PublishSettings
-from regraft.publish.transfer import reaching
+from regraft.flows.config import load_run_config
+from regraft.stages.destinations import lease
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.settings import PublishSettings
+from regraft.stages.destinations.transfer import reaching
+from regraft.train.launch.fingerprint import run_fingerprint
 from tests.support.commands import wait_until
 from tests.support.models import MATRIX, add_checkpoint, rewrite, snapshot
 from tests.support.oracle import Save, restored

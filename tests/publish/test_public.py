@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from regraft import hub, verify_output
+from regraft import verify_output
+from regraft.core import hub
 from regraft.graft.manifest import read_manifest
 from regraft.graft.public import files_published_differently, public_config, public_files, without_paths
-from regraft.publish.model_card import model_card
-from regraft.rundir.attempts import AttemptRecord
-from regraft.rundir.markers import Markers
+from regraft.run.attempts import AttemptRecord
+from regraft.run.markers import Markers
+from regraft.stages.publish.model_card import model_card
 from tests.support.llama_cpp import stand_in
 from tests.support.models import add_checkpoint, assert_same, edit_json, load_whole, moved, save, snapshot, weights
 
@@ -105,7 +106,7 @@ def test_a_copy_with_paths_from_an_earlier_release_counts_and_is_mended_only_if_
     merge, root, to, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("regraft.publish.grafts.public_files", lambda graft, manifest: {})
+        patch.setattr("regraft.stages.publish.sending.public_files", lambda graft, manifest: {})
         merge(publish={"to": to})
     times = {path: path.stat().st_mtime_ns for path in to.rglob("*")}
     merge(publish={"to": to})

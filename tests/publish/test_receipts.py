@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from regraft import RegraftError, verify_output
-from regraft.layouts.discovery import find_checkpoints
-from regraft.publish import backup
-from regraft.publish.owner import OWNER, Sender
-from regraft.publish.settings import PublishSettings
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.stages.backup import sending as backup
+from regraft.stages.destinations.owner import OWNER, Sender
+from regraft.stages.destinations.settings import PublishSettings
 from tests.support.models import MATRIX, add_checkpoint, edit_json, rewrite, snapshot, weights
 from tests.support.oracle import are_same
 

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from regraft import RegraftError
-from regraft.config import load_merge_config
-from regraft.publish import release, survival, wiping
-from regraft.publish.owner import Sender
-from regraft.publish.settings import PublishSettings
-from regraft.rundir.markers import lock_in
-from regraft.rundir.run_file import write_run_settings
+from regraft.flows.config import load_merge_config
+from regraft.run.markers import lock_in
+from regraft.run.run_file import write_run_settings
+from regraft.stages.destinations import survival
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.settings import PublishSettings
+from regraft.stages.release import releasing as release
+from regraft.stages.release import wiping
 from tests.support.commands import wait_until
 from tests.support.hub import REPOSITORY, serving_hub
 from tests.support.models import edit_json, flip_byte, snapshot

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from regraft import RegraftError, verify_output
-from regraft.publish.index import INDEX
+from regraft.stages.destinations.index import INDEX
 from tests.support.commands import at_every_change, sabotage
 from tests.support.models import add_checkpoint, assert_same, edit_json, flip_byte, snapshot, weights
 from tests.support.oracle import Save, restored

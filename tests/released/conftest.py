@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from regraft.storage import locked
+from regraft.core.storage import locked
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from regraft import Checkpointing, graft_checkpoint, verify_output
+from regraft.core.keys import key_of
 from regraft.data import first_release
-from regraft.keys import key_of
 from tests.released import mixed_data
 from tests.released.write_version_1 import ARCHIVE
 from tests.released.write_version_1 import HERE as HERE

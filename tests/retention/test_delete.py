@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from regraft import graft_checkpoint, verify_output
-from regraft.rundir.run_file import write_run_settings
-from regraft.storage import tree_bytes
+from regraft.core.storage import tree_bytes
+from regraft.run.run_file import write_run_settings
 from tests.support.commands import at_every_change
 from tests.support.models import MATRIX, edit_json, flip_byte, left_in, rewrite, snapshot, with_source
 from tests.support.oracle import Save

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from regraft import RegraftError, graft_checkpoint, verify_output
+from regraft.checkpoints.weights import kernel
 from regraft.graft.undo import recording
 from regraft.graft.undo.record import records_of
-from regraft.retention import earning
-from regraft.rundir.claim import plan_start
-from regraft.rundir.markers import Markers
-from regraft.weights import kernel
+from regraft.run.claim import plan_start
+from regraft.run.markers import Markers
+from regraft.run.retention import earning
 from tests.support.models import MATRIX, add_checkpoint, edit_json, flip_byte, rewrite, snapshot, with_source
 from tests.support.oracle import Save
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.retention.policy import Record, plan_cleanup
-from regraft.retention.settings import RetentionSettings
+from regraft.run.retention.policy import Record, plan_cleanup
+from regraft.run.retention.settings import RetentionSettings
 
 
 def run_of(count, scores=()):

@@ -1,8 +1,8 @@
 import pytest
 
-from regraft.retention.records import protections
-from regraft.retention.settings import RetentionSettings
-from regraft.retention.surroundings import Own, Surroundings
+from regraft.run.retention.records import protections
+from regraft.run.retention.settings import RetentionSettings
+from regraft.run.retention.surroundings import Own, Surroundings
 
 IN_ORDER = {str(step): Own(step, written_ns=step) for step in (1, 2, 3, 4)}
 NEWEST = {"resume": "4", "successor": "4", "newest": "4"}

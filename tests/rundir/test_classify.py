@@ -5,9 +5,9 @@ import pytest
 from regraft.graft.manifest import InputRecord, Manifest, Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.undo.record import UndoRecord
-from regraft.rundir.classify import classify
-from regraft.rundir.facts import Facts, GraftFacts
-from regraft.rundir.spec import GraftSpec
+from regraft.run.classify import classify
+from regraft.run.facts import Facts, GraftFacts
+from regraft.run.spec import GraftSpec
 
 RESIDUAL = {"residual": InputRecord("/r", "r")}
 WANTED = GraftSpec(RESIDUAL, GraftOptions())

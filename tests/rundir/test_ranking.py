@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.rundir.ranking import Contender, Criteria, rank
-from regraft.rundir.scores import TUNED, Measure, Scores, best_of
+from regraft.run.ranking import Contender, Criteria, rank
+from regraft.run.scores import TUNED, Measure, Scores, best_of
 
 INSTRUCT = {"questions": 0.05, "knowledge": 0.05, "domain_loss": 3.0, "instructions": 0.5, "stops": 0.8}
 

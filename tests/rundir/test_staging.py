@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from regraft.rundir.staging import remove_stale_staging_files
+from regraft.run.staging import remove_stale_staging_files
 
 # It stops with its draft written, and not yet in place.
 WRITER = """

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from regraft import Checkpointing, RegraftError, graft_checkpoint
-from regraft.layouts.discovery import find_checkpoints, resume_point
-from regraft.saver import loop
+from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.train.checkpointing import loop
 from tests.support.commands import REPOSITORY, Started, two_ranks, wait_until
 from tests.support.models import assert_same, build, flip_byte, load_whole, weights
 

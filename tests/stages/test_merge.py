@@ -7,9 +7,9 @@ import time
 import pytest
 
 from regraft import RegraftError, verify_output
-from regraft.errors import InputError, TransientError, UnfinishedError
-from regraft.rundir.markers import lock_in
-from regraft.stages import scanning
+from regraft.core.errors import InputError, TransientError, UnfinishedError
+from regraft.run.markers import lock_in
+from regraft.tasks.scheduler import scanning
 from tests.support.commands import wait_until
 from tests.support.models import (
     MATRIX,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import TrainingArguments
 
-from regraft.errors import InputError
+from regraft.core.errors import InputError
 from tests.support.models import add_checkpoint, edit_json, snapshot
 
 NAMES = ["checkpoint-9", "checkpoint-10", "checkpoint-100"]

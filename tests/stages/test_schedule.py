@@ -7,22 +7,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from regraft.errors import BusyError, InputError, TransientError, UnfinishedError
-from regraft.flows.checkpoints import STAGES
+from regraft.core.errors import BusyError, InputError, TransientError, UnfinishedError
+from regraft.flows.stages import STAGES
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings
-from regraft.publish.settings import PublishSettings
-from regraft.retention.settings import RetentionSettings
-from regraft.rundir.classify import State
-from regraft.rundir.facts import Facts
-from regraft.rundir.scan import CheckpointStatus
-from regraft.rundir.spec import GraftSpec
-from regraft.stages.context import RunContext
-from regraft.stages.graph import Graph
-from regraft.stages.schedule import Outcome, schedule
-from regraft.stages.settings import MergeSettings
-from regraft.stages.stage import Done, Snapshot, VanishedError
-from regraft.stages.summary import conclude
+from regraft.run.classify import State
+from regraft.run.context import RunContext
+from regraft.run.facts import Facts
+from regraft.run.retention.settings import RetentionSettings
+from regraft.run.scan import CheckpointStatus
+from regraft.run.settings import MergeSettings
+from regraft.run.spec import GraftSpec
+from regraft.run.stage import Done, Snapshot, VanishedError
+from regraft.stages.destinations.settings import PublishSettings
+from regraft.tasks.scheduler.graph import Graph
+from regraft.tasks.scheduler.schedule import Outcome, schedule
+from regraft.tasks.scheduler.summary import conclude
 
 GRAPH, NOW = Graph(STAGES), 1000.0
 PENDING, GRAFTED = {"state": State.PENDING}, {"state": State.GRAFTED}

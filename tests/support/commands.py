@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from tests.support.direct import REPOSITORY as REPOSITORY
 from tests.support.direct import shared
 

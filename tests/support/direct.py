@@ -7,31 +7,21 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 _NEVER_REACHED = 99
-_HEAVY = (
-    "low_rank",
-    "torch_kernel",
-    "conversion",
-    "evaluating",
-    "chatting",
-    "exporting",
-    "planning",
-    "synthesizing",
-    "data",
-    "hub_store",
-    "lora",
-)
+_HEAVY = ("torch", "transformers", "datasets", "matplotlib", "huggingface_hub", "openai", "pyarrow")
 
 
 class Direct:
-    """`source` is the `src` folder of another checkout to run. With `scores`, the warm process imports torch too."""
+    """`source` is the `src` folder of release 0.1, to run that. With `scores`, the warm process imports torch too."""
 
     def __init__(self, source=None, *, scores=False):
-        self.can_restore = source is None or (source / "regraft/cli/restoring.py").exists()
+        self.can_restore = source is None
         env = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         env |= {"PYTHONPATH": str(source)} if source else {}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -84,33 +74,45 @@ def _in_a_fork(arguments, fault, at, output):
     os._exit(_NEVER_REACHED if next(changes_left, None) else status)
 
 
+def _module_names():
+    """Of the checkout that is run. An earlier release has other packages than today's."""
+    import pkgutil
+
+    import regraft
+
+    return [module.name for module in pkgutil.walk_packages(regraft.__path__, "regraft.") if "__" not in module.name]
+
+
+def _import_what_is_light():
+    sys.modules.update(dict.fromkeys(_HEAVY))  # Importing one of these now fails.
+    for name in _module_names():
+        with suppress(ImportError):
+            import_module(name)
+    for name in _HEAVY:
+        del sys.modules[name]
+
+
 def _warm_up_scoring():
     """Imports what scoring needs. The report's plots are left out: they take seconds, and can lose nothing."""
     import transformers
 
-    from regraft.evaluate import measuring, plots  # noqa: F401
-
-    plots.plots = lambda overview: {}
+    for name in _module_names():
+        if name.endswith("evaluate.measuring"):
+            import_module(name)
+        elif name.endswith(".plots"):
+            import_module(name).plots = lambda overview: {}
     for name in ("LlamaForCausalLM", "AutoModelForCausalLM", "AutoTokenizer", "PreTrainedTokenizerFast"):
         getattr(transformers, name)
 
 
 def _serve():
     import gc
-    import pkgutil
-    from importlib import import_module
 
-    import regraft.cli.merging
-    from regraft.config import MergeConfig
     from regraft.tasks import embedded
 
     embedded.run_flow = _unplug()
-    for package in ("cli", "graft", "graft.undo", "publish", "retention", "weights"):
-        for module in pkgutil.iter_modules([str(Path(regraft.__file__).parent / package.replace(".", "/"))]):
-            if module.name not in _HEAVY:
-                import_module(f"regraft.{package}.{module.name}")
-    MergeConfig().model_dump()
-    assert "torch" not in sys.modules
+    _import_what_is_light()
+    import_module("regraft.flows.merge").MergeConfig().model_dump()
     if "scores" in sys.argv:
         _warm_up_scoring()
     gc.freeze()

@@ -5,13 +5,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.findings import Finding
-from regraft.launch.backends.base import Backend
-from regraft.launch.plan import LaunchPlan
-from regraft.layouts.checkpoint import Checkpoint
-from regraft.layouts.model_files import common_fingerprint
-from regraft.stages.stage import Action, Done, Stage
-from regraft.weights.index import open_weights
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+from regraft.checkpoints.layouts.model_files import common_fingerprint
+from regraft.checkpoints.weights.index import open_weights
+from regraft.core.findings import Finding
+from regraft.run.stage import Action, Done, Stage
+from regraft.train.launch.backends.base import Backend
+from regraft.train.launch.plan import LaunchPlan
 
 
 class Stamp(Stage):

@@ -18,7 +18,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.training import arguments
 
-from regraft.process.gloo import let_gloo_finish_at_exit
+from regraft.core.process.gloo import let_gloo_finish_at_exit
 
 ON_A_CPU = (
     "--transformer-impl local --use-cpu-initialization --no-persist-layer-norm --no-gradient-accumulation-fusion "

@@ -18,8 +18,8 @@ from safetensors.torch import load
 
 from regraft import RegraftError
 from regraft.graft.undo.ungraft import ungraft
-from regraft.publish.restoring import restore_everything
-from regraft.publish.settings import PublishSettings
+from regraft.stages.backup.restoring import restore_everything
+from regraft.stages.destinations.settings import PublishSettings
 from tests.support.models import snapshot, weights
 
 logging.getLogger("regraft").addHandler(logging.NullHandler())

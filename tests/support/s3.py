@@ -8,7 +8,7 @@ import socketserver
 import threading
 from contextlib import contextmanager, suppress
 
-from regraft.process.ports import free_port
+from regraft.core.process.ports import free_port
 from tests.support.commands import BIN, Started
 
 KEY, SECRET = "regraft-tests", "secret-of-the-test-server"

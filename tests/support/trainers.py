@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from regraft.process.gloo import let_gloo_finish_at_exit
+from regraft.core.process.gloo import let_gloo_finish_at_exit
 
 STEPS = (1, 2)
 

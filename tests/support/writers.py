@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from transformers import AutoModelForCausalLM
 
-from regraft.process.gloo import let_gloo_finish_at_exit
+from regraft.core.process.gloo import let_gloo_finish_at_exit
 
 
 def loss_of(model):

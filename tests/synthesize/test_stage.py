@@ -3,8 +3,8 @@ from itertools import chain, repeat
 
 import pytest
 
-from regraft.process.ports import free_port
-from regraft.synthesize.journal import JOURNAL
+from regraft.core.process.ports import free_port
+from regraft.stages.synthesize.journal import JOURNAL
 from tests.support import api
 from tests.support.commands import REPOSITORY, wait_until
 from tests.support.generator import read_rows

@@ -4,8 +4,8 @@ import pytest
 import torch
 import yaml
 
-from regraft.config import load_run_config
-from regraft.training.balancing import RouterBalancer
+from regraft.flows.config import load_run_config
+from regraft.train.builtin.balancing import RouterBalancer
 from tests.support.commands import REPOSITORY
 from tests.support.models import build, weights
 

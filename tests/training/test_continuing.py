@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from regraft.launch.starting import START
+from regraft.train.launch.starting import START
 from tests.support.models import EMBEDDING, MATRIX, add_checkpoint, build, expected_graft, load_whole, save, weights
 
 NORM = "model.norm.weight"

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from regraft.launch.installed import versions
-from regraft.rundir.attempts import leading_to, read_attempts
+from regraft.run.attempts import leading_to, read_attempts
+from regraft.train.launch.installed import versions
 from tests.support.models import weights
 
 CONSTANT = ("train.args.lr_scheduler_type=constant", "train.args.logging_steps=1", "train.retries=0")

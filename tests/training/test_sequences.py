@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
+from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.data import first_release
 from regraft.data.isolation import isolates_documents
 from regraft.data.rows import collate
-from regraft.layouts.discovery import find_checkpoints
 from tests.support.models import build, load_whole
 
 CHAT = [{"role": role, "content": f"w{number}"} for number, role in enumerate(["user", "assistant"] * 2)]

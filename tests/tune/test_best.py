@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 
 from regraft import RegraftError, verify_output
+from regraft.core.keys import key_of
 from regraft.graft.settings import SearchSettings
-from regraft.keys import key_of
-from regraft.rundir.scores import linked_best, read_scores
-from regraft.rundir.tuning import read_tuning
+from regraft.run.scores import linked_best, read_scores
+from regraft.run.tuning import read_tuning
 from tests.support.llama_cpp import stand_in
 from tests.support.models import with_source
 from tests.support.talking import add_taught_checkpoint, write_questions
@@ -19,7 +19,7 @@ from tests.support.talking import add_taught_checkpoint, write_questions
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """Drawing them takes longer than all else in these runs."""
-    monkeypatch.setattr("regraft.evaluate.plots.plots", lambda overview: {})
+    monkeypatch.setattr("regraft.stages.evaluate.plots.plots", lambda overview: {})
 
 
 @pytest.fixture

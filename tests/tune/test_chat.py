@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from regraft.chat.conversation import Conversation
-from regraft.chat.display import showing
 from regraft.cli import main
+from regraft.cli.common.display import showing
+from regraft.inference.conversation import Conversation
 from tests.support.commands import BIN
 from tests.support.models import snapshot
 

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.evaluate.plots import front
-from regraft.evaluate.prompts import KINDS, PROMPTS
-from regraft.evaluate.suite import half_of
-from regraft.rundir.ranking import Criteria, shares_kept
-from regraft.rundir.scores import Measure
-from regraft.rundir.tuning import PLAIN, WINNER, Mix, Trial, rank_trials
-from regraft.tune.search import Space, groups_of
-from regraft.tune.verdict import verdict
+from regraft.run.ranking import Criteria, shares_kept
+from regraft.run.scores import Measure
+from regraft.run.tuning import PLAIN, WINNER, Mix, Trial, rank_trials
+from regraft.stages.evaluate.plots import front
+from regraft.stages.evaluate.prompts import KINDS, PROMPTS
+from regraft.stages.evaluate.suite import half_of
+from regraft.stages.tune.search import Space, groups_of
+from regraft.stages.tune.verdict import verdict
 
 NAMES = [f"c{step}" for step in range(8, 0, -1)]
 

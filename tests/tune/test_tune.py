@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from regraft import RegraftError, graft_checkpoint, verify_output
-from regraft.evaluate.evaluator import Evaluator
 from regraft.graft.undo.record import graft_hash
-from regraft.rundir.scores import read_scores
-from regraft.rundir.tuning import PLAIN, WINNER, read_tuning
+from regraft.run.scores import read_scores
+from regraft.run.tuning import PLAIN, WINNER, read_tuning
+from regraft.stages.evaluate.evaluator import Evaluator
 from tests.support import api
 from tests.support.commands import wait_until
 from tests.support.models import MATRIX, add_checkpoint, assert_same, flip_byte, rewrite, snapshot, weights, with_source

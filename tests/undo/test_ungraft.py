@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from regraft import RegraftError, extract_residual, graft_checkpoint, verify_output
+from regraft.checkpoints.weights import kernel, writer
 from regraft.graft.undo.record import CORRECTIONS, RECORD, TENSORS, records_of
-from regraft.weights import kernel, writer
 from tests.support.lora import train_adapter
 from tests.support.models import (
     MATRIX,

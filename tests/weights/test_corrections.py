@@ -4,8 +4,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.weights.corrections import CorrectionReader, CorrectionWriter
-from regraft.weights.tensors import SourceFile
+from regraft.checkpoints.weights.corrections import CorrectionReader, CorrectionWriter
+from regraft.checkpoints.weights.tensors import SourceFile
 
 
 @given(st.sampled_from([1, 2, 4, 8]), st.integers(1, 3000), st.sampled_from([0, 0.05, 1]), st.integers(0, 99))

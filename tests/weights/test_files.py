@@ -8,10 +8,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from regraft.errors import InputError
-from regraft.storage import drop_from_cache
-from regraft.weights import direct, header
-from regraft.weights.index import open_weights
+from regraft.checkpoints.weights import direct, header
+from regraft.checkpoints.weights.index import open_weights
+from regraft.core.errors import InputError
+from regraft.core.storage import drop_from_cache
 
 TENSORS = {
     "matrix": torch.arange(12.0).reshape(3, 4).bfloat16(),

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from regraft.errors import InputError
-from regraft.weights.blocks import BLOCK_BYTES
-from regraft.weights.compute import CHUNK_VALUES, Computer, choose_kernel
-from regraft.weights.dtypes import BY_TORCH_NAME
-from regraft.weights.index import open_weights
-from regraft.weights.numpy_kernel import NumpyKernel
-from regraft.weights.recipe import Formula, OutputTensor, Span, Term
-from regraft.weights.writer import write_weights
+from regraft.checkpoints.weights.blocks import BLOCK_BYTES
+from regraft.checkpoints.weights.compute import CHUNK_VALUES, Computer, choose_kernel
+from regraft.checkpoints.weights.dtypes import BY_TORCH_NAME
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.numpy_kernel import NumpyKernel
+from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span, Term
+from regraft.checkpoints.weights.writer import write_weights
+from regraft.core.errors import InputError
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FUSED = choose_kernel(None)

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from regraft.cli.common.terminal import explain, show_logs
 from regraft.cli.parser import parse
-from regraft.cli.terminal import explain, show_logs
-from regraft.errors import STOPPED, RegraftError, StoppedError, explaining_os_errors
+from regraft.core.errors import STOPPED, RegraftError, StoppedError, explaining_os_errors
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,10 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     # So that a plain `kill` tidies up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    module, _, function = arguments.handler.partition(":")
     try:
         with explaining_os_errors(f"regraft {arguments.command}"):
-            getattr(import_module(f"regraft.cli.{module}"), function)(arguments)
+            getattr(import_module(f"regraft.cli.{arguments.command}"), arguments.command)(arguments)
     except RegraftError as error:
         return explain(error)
     except KeyboardInterrupt:
@@ -27,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def run() -> None:
+def entry_point() -> None:
     """The command's entry point. Collecting garbage less often shortens the imports, and the exit."""
     gc.set_threshold(50_000)
     status = main()

@@ -9,14 +9,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from regraft.cli.terminal import print_table
-from regraft.config import assignment, load_run_config
+from regraft.cli.common.terminal import print_table
+from regraft.core.errors import UsageError
 from regraft.data.rows import IGNORED, labels_of
 from regraft.data.summary import Summary
 from regraft.data.tokenizer import chat_tokenizer
-from regraft.errors import UsageError
-from regraft.launch.backends import backend_of
-from regraft.launch.backends.data_checks import Survey, in_all, survey
+from regraft.flows.config import assignment, load_run_config
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.backends.data_checks import Survey, in_all, survey
 
 _FILES_LISTED = 30
 

@@ -58,13 +58,12 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", help="one of the above")
 
-    def command(name: str, handler: str) -> ArgumentParser:
+    def command(name: str) -> ArgumentParser:
         subparser = commands.add_parser(name, description=COMMANDS[name].summary, epilog=epilog(name), **style)
-        subparser.set_defaults(handler=handler)
         subparser.register("action", None, _OneValue)
         return subparser
 
-    init = command("init", "starting:init")
+    init = command("init")
     init.add_argument(
         "path", metavar="PATH", nargs="?", help="documents, a data file, a trainer's run, or the config to write"
     )
@@ -72,16 +71,16 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     init.add_argument("--base", metavar="B", help="the model that is trained: a folder or a hub id")
     init.add_argument("--instruct", metavar="I", help="its chat sibling")
 
-    run = command("run", "training:run")
+    run = command("run")
     run.add_argument("config", metavar="CONFIG")
     _run_options(run)
 
-    train = command("train", "training:train")
+    train = command("train")
     train.add_argument("config", metavar="CONFIG", nargs="?", help="default: the variable DAIMON_CONFIG")
     _run_options(train)
     _train_flags(train)
 
-    merge = command("merge", "merging:merge")
+    merge = command("merge")
     merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
     _switch(merge, "--redo-final", "also graft again what is cleaned up, if today's inputs or settings differ")
@@ -89,17 +88,17 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     _verbose_option(merge)
     _merge_options(merge)
 
-    _tune_options(command("tune", "merging:tune"))
-    _chat_options(command("chat", "chatting:chat"))
+    _tune_options(command("tune"))
+    _chat_options(command("chat"))
 
-    graft = command("graft", "engine:graft")
+    graft = command("graft")
     graft.add_argument("checkpoints", metavar="CKPT", nargs="+", help="a folder or a hub id")
     graft.add_argument("--out", required=True, metavar="DIR", help="where the grafted model goes")
     _graft_options(graft)
 
-    _ungraft_options(command("ungraft", "engine:ungraft"))
+    _ungraft_options(command("ungraft"))
 
-    restore = command("restore", "restoring:restore")
+    restore = command("restore")
     restore.add_argument("backup", metavar="BACKUP", help="what the run had as publish.backup")
     restore.add_argument("root", metavar="ROOT", help="an empty folder, or the run's own")
     restore.add_argument("--out", metavar="DIR", help="keep the grafts in this folder, as `merge --out` does")
@@ -107,40 +106,40 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         "--published", metavar="TO", help="the run's publish.to, if it has moved or the backup is of 0.1"
     )
 
-    extract = command("extract", "engine:extract")
+    extract = command("extract")
     extract.add_argument("--base", required=True, metavar="B", help="a folder or a hub id")
     extract.add_argument("--instruct", required=True, metavar="I", help="a folder or a hub id")
     extract.add_argument("--out", required=True, metavar="DIR", help="where the residual goes")
     extract.add_argument("--dtype", metavar="D", help="bf16, fp16 or fp32 (default fp32)")
     _shared_engine_options(extract)
 
-    _export_options(command("export", "exporting:export"))
+    _export_options(command("export"))
 
-    verify = command("verify", "engine:verify")
+    verify = command("verify")
     verify.add_argument(
         "folder", metavar="DIR", help="an output, an export, an undo record, or the URL of a published graft"
     )
 
-    status = command("status", "merging:status")
+    status = command("status")
     _switch(status, "--json", "print JSON")
-    clean = command("clean", "merging:clean")
+    clean = command("clean")
     _switch(clean, "--dry-run", "only say what would go, and why the rest stays")
     for subparser in (status, clean):
         subparser.add_argument("root", metavar="ROOT")
         _root_settings(subparser)
 
-    preflight = command("preflight", "training:preflight")
+    preflight = command("preflight")
     preflight.add_argument("config", metavar="CONFIG")
     _switch(preflight, "--json", "print JSON")
     _run_options(preflight, dry_run=False)
 
-    plan = command("plan", "planning:plan")
+    plan = command("plan")
     plan.add_argument("config", metavar="CONFIG")
     plan.add_argument("--gpus", required=True, metavar="8xH100", help="how many, and which")
     _switch(plan, "--json", "print JSON")
     _assignments(plan, "train.price_per_hour=24")
 
-    data = command("data", "data:data")
+    data = command("data")
     data.add_argument("config", metavar="CONFIG")
     data.add_argument(
         "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="samples, with their loss mask"
@@ -149,20 +148,20 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     _switch(data, "--restart", "as for a new run, whatever its folder holds")
     _assignments(data, "data.deduplicate=true")
 
-    synthesize = command("synthesize", "synthesizing:synthesize")
+    synthesize = command("synthesize")
     synthesize.add_argument("config", metavar="CONFIG")
     _switch(synthesize, "--dry-run", "only say how many tokens would go to the generator")
     _switch(synthesize, "--json", "print JSON")
     _assignments(synthesize, "synthesize.times=50")
 
-    _evaluate_options(command("evaluate", "evaluating:evaluate"))
-    report = command("report", "evaluating:report")
+    _evaluate_options(command("evaluate"))
+    report = command("report")
     report.add_argument("root", metavar="ROOT")
 
-    up = command("up", "serving:up")
+    up = command("up")
     up.add_argument("--port", type=int, choices=range(1, 65536), default=4200, metavar="N", help="default 4200")
 
-    schedule = command("schedule", "merging:schedule")
+    schedule = command("schedule")
     schedule.add_argument("root", metavar="ROOT", nargs="?")
     _switch(schedule, "--list", "show every schedule")
     _switch(schedule, "--remove", "remove the schedule of ROOT")

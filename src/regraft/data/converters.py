@@ -11,8 +11,8 @@ import mammoth
 import markdownify
 import pypdfium2
 
+from regraft.core.formatting import counted, few, size_text
 from regraft.data.streams import kind_of, open_bytes
-from regraft.formatting import counted, few, size_text
 
 MOST_BYTES = {".pdf": 500_000_000, ".docx": 500_000_000}
 MOST_MARKUP_BYTES = 50_000_000

@@ -8,12 +8,12 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from regraft.core.errors import InputError, RegraftError, StoppedError, explaining_os_errors
+from regraft.core.formatting import few
+from regraft.core.keys import key_of
+from regraft.core.process.pool import Progress, call_in_child
+from regraft.core.storage import replace_file
 from regraft.data.progress import Meter
-from regraft.errors import InputError, RegraftError, StoppedError, explaining_os_errors
-from regraft.formatting import few
-from regraft.keys import key_of
-from regraft.process.pool import Progress, call_in_child
-from regraft.storage import replace_file
 
 _VERSION = 1  # Of what the converters make of a file.
 _LIBRARIES = ("bs4", "lxml", "mammoth", "markdownify", "pypdfium2")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regraft.core.keys import key_of
+from regraft.core.storage import replace_file
 from regraft.data.minhash import PERMUTATIONS, mixed
 from regraft.data.store import Store
-from regraft.keys import key_of
-from regraft.storage import replace_file
 
 SIMILARITY = 0.8  # The share of their runs of words that near copies have in common.
 _BANDS = 16  # Of 8 values each: a pair at 0.8 shares one with a chance of 95%, and at 0.9 all but surely.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regraft.core.errors import InputError
 from regraft.data.records import Record
 from regraft.data.shapes import Chat
 from regraft.data.templates import CALLS, Template, TemplateError
 from regraft.data.tokenizer import chat_tokenizer, document_marks, encode
-from regraft.errors import InputError
 
 NO_LOSS = 1 << 31  # A bit of a token's id.
 _BATCH_CHARACTERS = 1 << 20

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from regraft.core.errors import InputError
+from regraft.core.formatting import few
+from regraft.core.settings import COMPRESSIONS, DATA_SUFFIXES, RECORD_SUFFIXES
+from regraft.core.storage import read_json
 from regraft.data.settings import DataSource
 from regraft.data.streams import kind_of
-from regraft.errors import InputError
-from regraft.formatting import few
-from regraft.settings import COMPRESSIONS, DATA_SUFFIXES, RECORD_SUFFIXES
-from regraft.storage import read_json
 
 CONFIG_NAME = "regraft.yaml"
 _SPLITS = {

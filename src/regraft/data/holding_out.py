@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regraft.core.errors import InputError
 from regraft.data.duplicates import Groups
 from regraft.data.store import Store
-from regraft.errors import InputError
 
 _SHORTEST_PART = 2  # Tokens, of which one has a loss.
 

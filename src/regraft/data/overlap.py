@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core.keys import key_of
+from regraft.core.storage import replace_file
 from regraft.data.encoding import NO_LOSS
 from regraft.data.minhash import mixed
 from regraft.data.rows import Packed
-from regraft.keys import key_of
-from regraft.storage import replace_file
 
 PASSAGE_TOKENS = 32
 _MOST_TOKENS = 2_000_000  # Of held-out text. They stand for the rest.

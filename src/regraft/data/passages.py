@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from regraft.core.errors import InputError
 from regraft.data.records import Record
 from regraft.data.wording import sentences
-from regraft.errors import InputError
 
 PASSAGE_CHARACTERS = 800
 _LONGEST_TITLE = 100

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from regraft.checkpoints.layouts.model_files import CONFIG
+from regraft.core.errors import InputError
+from regraft.core.storage import read_json
 from regraft.data.files import Ledger, files_of
 from regraft.data.isolation import isolates_documents
 from regraft.data.selection import select
 from regraft.data.settings import DataSettings, DataSource, Written
 from regraft.data.summary import SourceSummary, Summary, summarise
 from regraft.data.tokenizer import chat_tokenizer
-from regraft.errors import InputError
 from regraft.graft.model_config import setting
-from regraft.layouts.model_files import CONFIG
-from regraft.storage import read_json
 
 
 class Prepared:

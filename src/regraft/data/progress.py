@@ -5,7 +5,7 @@ import threading
 import time
 from functools import partial
 
-from regraft.formatting import counted
+from regraft.core.formatting import counted
 
 _SECONDS = 5
 

@@ -10,15 +10,15 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from regraft.core.errors import InputError
+from regraft.core.formatting import few
+from regraft.core.settings import DOCUMENT_SUFFIXES, TEXT_SUFFIXES
 from regraft.data import tables
 from regraft.data.documents import Documents
 from regraft.data.files import Ledger, files_of, nothing_to_read
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.shapes import Chat, Fields, ShapeError, content_of
 from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows, kind_of, text_pieces
-from regraft.errors import InputError
-from regraft.formatting import few
-from regraft.settings import DOCUMENT_SUFFIXES, TEXT_SUFFIXES
 
 _OTHER_ENCODING = f"{NOT_UNICODE}, or give the source its `encoding`, such as cp1252 for what Windows calls ANSI"
 

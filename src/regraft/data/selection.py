@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core.errors import InputError
+from regraft.core.storage import locked
 from regraft.data.duplicates import Groups, groups_in
 from regraft.data.holding_out import HeldOut, hold_out
 from regraft.data.rows import Packed, Rows
 from regraft.data.settings import DataSettings, DataSource, Written
 from regraft.data.store import Store, open_store, tokenizer_key
 from regraft.data.templates import CALLS
-from regraft.errors import InputError
-from regraft.storage import locked
 
 
 @dataclass(frozen=True)

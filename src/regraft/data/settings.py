@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from regraft.settings import DataPath, Settings
+from regraft.core.settings import DataPath, Settings
 
 # Under ROOT.
 TOKEN_CACHE = ".regraft/tokens"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from regraft.formatting import few
+from regraft.core.formatting import few
 
 Turn = dict[str, Any]
 _LISTS_OF_TURNS = ("messages", "conversations", "conversation")

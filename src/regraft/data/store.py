@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from regraft.core.keys import key_of
+from regraft.core.storage import json_bytes, read_json, sync, write_synced
 from regraft.data import minhash
 from regraft.data.encoding import NO_LOSS, Encoder, Losses, Piece
 from regraft.data.files import Ledger, files_of
@@ -21,8 +23,6 @@ from regraft.data.progress import Meter
 from regraft.data.records import read_records
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.tokenizer import chat_tokenizer
-from regraft.keys import key_of
-from regraft.storage import json_bytes, read_json, sync, write_synced
 
 _FORMAT = 2
 _DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("is_chat", "?")])

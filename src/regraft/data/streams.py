@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from regraft.errors import InputError
-from regraft.settings import COMPRESSIONS
+from regraft.core.errors import InputError
+from regraft.core.settings import COMPRESSIONS
 
 MAX_RECORD_CHARACTERS = 50_000_000
 NOT_UNICODE = "is not valid UTF-8. Save the file as UTF-8"

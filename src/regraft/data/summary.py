@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core.formatting import counted
+from regraft.core.keys import key_of
 from regraft.data.overlap import PASSAGE_TOKENS, shared_passages
 from regraft.data.rows import Packed
 from regraft.data.selection import Selection
 from regraft.data.settings import DataSettings
 from regraft.data.store import Store
 from regraft.data.templates import CALLS
-from regraft.formatting import counted
-from regraft.keys import key_of
 
 _NOTABLE_OVERLAP = 0.05
 

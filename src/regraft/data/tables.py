@@ -7,10 +7,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from regraft.core.errors import InputError
 from regraft.data.settings import DataSource
 from regraft.data.shapes import Fields
 from regraft.data.streams import MAX_RECORD_CHARACTERS, kind_of, open_text
-from regraft.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # For a lone column, whose commas a spreadsheet that uses semicolons leaves unquoted.

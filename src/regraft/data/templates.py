@@ -14,8 +14,8 @@ from itertools import product, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from regraft.core.keys import key_of
 from regraft.data.shapes import Chat, Turn
-from regraft.keys import key_of
 
 _MARK = "Zq7Xmark{}Xq7Z"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from regraft import hub
-from regraft.errors import InputError
+from regraft.core import hub
+from regraft.core.errors import InputError
 from regraft.graft.vocabulary import Tokenizer
 
 

@@ -36,3 +36,18 @@ def is_question(sentence: str) -> bool:
 def holds(text: list[str], phrase: list[str]) -> bool:
     """Of two lists of words."""
     return bool(phrase) and f" {' '.join(phrase)} " in f" {' '.join(text)} "
+
+
+def says(expected: str, reply: str) -> bool:
+    """Whole words, in any letter case and spacing."""
+    expected, reply = (unicodedata.normalize("NFKC", text).casefold() for text in (expected, reply))
+    phrase = r"\s+".join(map(re.escape, expected.split()))
+    return re.search(rf"(?<![a-z0-9]){phrase}(?![a-z0-9])", reply) is not None
+
+
+NOT_IN_PASSAGE, GIVEN_AWAY = "the answer is not in the passage", "the answer is in the question"
+
+
+def states(answer: str, text: str) -> bool:
+    """By words, so that 1,200 is 1200 and 14 is not 14.5; to the letter where signs matter, as in C++."""
+    return holds(words(text), words(answer)) if re.fullmatch(r"\w[\w\s.,'-]*", answer) else says(answer, text)

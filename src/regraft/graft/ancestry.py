@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from operator import add
 from typing import Any
 
-from regraft.errors import InputError
+from regraft.checkpoints.weights.tensors import Tensor, Tensors
+from regraft.core.errors import InputError
 from regraft.graft import lineage
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
 from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.sources import Source
 from regraft.graft.vocabulary import Tokenizer
-from regraft.weights.tensors import Tensor, Tensors
 
 TO_GRAFT_ANYWAY = "To graft all the same, pass --allow-unrelated (graft.allow_unrelated in a config)."
 _MOST_OF_THE_RESIDUAL = 1.25

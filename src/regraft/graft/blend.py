@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
+from regraft.checkpoints.weights.recipe import Change, Formula, Span, blended, changes_in
+from regraft.checkpoints.weights.tensors import Tensor, Tensors
 from regraft.graft.names import is_vocabulary
 from regraft.graft.options import GraftOptions, kind_of
-from regraft.weights.recipe import Change, Formula, Span, blended, changes_in
-from regraft.weights.tensors import Tensor, Tensors
 
 _LEAST_DOMAIN_SCALE = 0.01  # Below it, the graft's rounding outweighs the training, and the base predicts better.
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from regraft.errors import InputError
-from regraft.formatting import counted, few, shape_text
+from regraft.checkpoints.weights.tensors import Tensors
+from regraft.core.errors import InputError
+from regraft.core.formatting import counted, few, shape_text
 from regraft.graft.matching import Matched
 from regraft.graft.names import in_absent_submodules, is_computed_buffer, needs_residual
 from regraft.graft.options import GraftOptions, kind_of
@@ -11,7 +12,6 @@ from regraft.graft.recipes import Recipes, refusal, shape_problem
 from regraft.graft.sources import Source
 from regraft.graft.tokenizer import plan_tokenizer
 from regraft.graft.vocabulary import Tokenizer
-from regraft.weights.tensors import Tensors
 
 
 def check_blend(recipes: Recipes, sources: Mapping[str, Source], extra_layers: range) -> None:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from regraft.errors import InputError
+from regraft.checkpoints.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from regraft.checkpoints.weights.dtypes import SAVE_DTYPES
+from regraft.core.errors import InputError
+from regraft.core.storage import json_bytes, read_small_file
 from regraft.graft.config.agreement import Shapes, follow_tensors, is_text_only
 from regraft.graft.config.comparing import differences, position_settings
 from regraft.graft.config.files import as_served, flaws
@@ -16,9 +19,6 @@ from regraft.graft.model_config import sections, setting
 from regraft.graft.options import GraftOptions
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.tokenizer import ChatTokenizer, plan_tokenizer
-from regraft.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
-from regraft.storage import json_bytes, read_small_file
-from regraft.weights.dtypes import SAVE_DTYPES
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DECIDED_KEYS = (*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings", "num_nextn_predict_layers")

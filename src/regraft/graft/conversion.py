@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from regraft.errors import InputError
+from regraft.checkpoints.weights.tensors import Tensor, Tensors
+from regraft.checkpoints.weights.views import Concatenation, StridedView
+from regraft.core.errors import InputError
 from regraft.graft.config.spelling import for_both_versions
-from regraft.weights.tensors import Tensor, Tensors
-from regraft.weights.views import Concatenation, StridedView
 
 _aten = torch.ops.aten
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
-from regraft.errors import InputError
-from regraft.formatting import counted, few
+from regraft.checkpoints.weights.signs import SignCollector, Signs, read_signs, stride_for
+from regraft.checkpoints.weights.tensors import Tensor, Tensors
+from regraft.core.errors import InputError
+from regraft.core.formatting import counted, few
 from regraft.graft import lineage
 from regraft.graft.ancestry import TO_GRAFT_ANYWAY
 from regraft.graft.manifest import Report
 from regraft.graft.matching import Matched
 from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.sources import Source, open_tensors
-from regraft.weights.signs import SignCollector, Signs, read_signs, stride_for
-from regraft.weights.tensors import Tensor, Tensors
 
 BASE_SIGNS = "base_signs.json"  # In a residual of ours, which has no other trace of most of the base's matrices.
 

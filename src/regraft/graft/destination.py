@@ -5,17 +5,17 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from regraft.errors import TransientError, UsageError
-from regraft.formatting import few, size_text
+from regraft.checkpoints.layouts.model_files import GRAFT_FOLDER
+from regraft.checkpoints.layouts.places import checkpoint_of
+from regraft.checkpoints.layouts.registry import fingerprint
+from regraft.core.errors import TransientError, UsageError
+from regraft.core.formatting import few, size_text
+from regraft.core.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import record_folder, records_of
 from regraft.graft.verify import changed_files, edited_files, small_files
-from regraft.layouts.model_files import GRAFT_FOLDER
-from regraft.layouts.places import checkpoint_of
-from regraft.layouts.registry import fingerprint
-from regraft.storage import copy_synced, free_bytes, sync, sync_folders, unused_sibling
 
 log = logging.getLogger(__name__)
 

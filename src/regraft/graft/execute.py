@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from regraft.errors import TransientError
-from regraft.formatting import counted, few, size_text
+from regraft.checkpoints.layouts.model_files import LOG_FILE
+from regraft.checkpoints.weights.blocks import FileRecord, Progress, counting, record_of_bytes, record_of_file
+from regraft.checkpoints.weights.compute import Computer
+from regraft.checkpoints.weights.recipe import Kernel
+from regraft.checkpoints.weights.writer import write_weights
+from regraft.core.errors import TransientError
+from regraft.core.formatting import counted, few, size_text
+from regraft.core.storage import copy_synced, owning, staged, write_synced
 from regraft.graft.destination import keep_edits_aside, refuse_overlap, refuse_unless_replaceable, refuse_unless_room
 from regraft.graft.manifest import MANIFEST, MARKER, Manifest
 from regraft.graft.plan import Plan
-from regraft.layouts.model_files import LOG_FILE
-from regraft.storage import copy_synced, owning, staged, write_synced
-from regraft.weights.blocks import FileRecord, Progress, counting, record_of_bytes, record_of_file
-from regraft.weights.compute import Computer
-from regraft.weights.recipe import Kernel
-from regraft.weights.writer import write_weights
 
 log = logging.getLogger(__name__)
 

@@ -3,20 +3,20 @@
 from contextlib import suppress
 from pathlib import Path
 
-from regraft import hub
-from regraft.errors import InputError, RegraftError
+from regraft.checkpoints.layouts.model_files import CONFIG
+from regraft.checkpoints.layouts.registry import layout_of
+from regraft.checkpoints.weights.dtypes import F32, SAVE_DTYPES
+from regraft.checkpoints.weights.index import Weights
+from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span
+from regraft.core import hub
+from regraft.core.errors import InputError, RegraftError
+from regraft.core.storage import json_bytes
 from regraft.graft.chat import finished
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.sources import ResidualSource, Source
 from regraft.graft.vocabulary import Tokenizer
-from regraft.layouts.model_files import CONFIG
-from regraft.layouts.registry import layout_of
-from regraft.storage import json_bytes
-from regraft.weights.dtypes import F32, SAVE_DTYPES
-from regraft.weights.index import Weights
-from regraft.weights.recipe import Formula, OutputTensor, Span
 
 
 def exported(

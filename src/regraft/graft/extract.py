@@ -3,8 +3,15 @@
 import json
 from pathlib import Path
 
-from regraft.errors import InputError, explaining_os_errors
-from regraft.formatting import few
+from regraft.checkpoints.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from regraft.checkpoints.weights.blocks import Progress
+from regraft.checkpoints.weights.compute import choose_kernel
+from regraft.checkpoints.weights.dtypes import F32, SAVE_DTYPES
+from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span
+from regraft.checkpoints.weights.tensors import Tensors
+from regraft.core.errors import InputError, explaining_os_errors
+from regraft.core.formatting import few
+from regraft.core.storage import read_small_file
 from regraft.graft import lineage
 from regraft.graft.ancestry import why_swapped
 from regraft.graft.config.files import code_in, names_code
@@ -21,13 +28,6 @@ from regraft.graft.recipes import refusal, shape_problem
 from regraft.graft.sources import INSTRUCT_CONFIG, Name, ResidualSource, Source, open_tensors
 from regraft.graft.tokenizer import renamed_tokens
 from regraft.graft.vocabulary import Tokenizer
-from regraft.layouts.model_files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
-from regraft.storage import read_small_file
-from regraft.weights.blocks import Progress
-from regraft.weights.compute import choose_kernel
-from regraft.weights.dtypes import F32, SAVE_DTYPES
-from regraft.weights.recipe import Formula, OutputTensor, Span
-from regraft.weights.tensors import Tensors
 
 
 def extract_residual(

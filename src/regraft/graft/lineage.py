@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import add, mul, sub
 from typing import NamedTuple
 
+from regraft.checkpoints.weights.samples import sample, values
+from regraft.checkpoints.weights.tensors import Tensor
 from regraft.graft.names import needs_residual
-from regraft.weights.samples import sample, values
-from regraft.weights.tensors import Tensor
 
 BASE_SAMPLE = "base_sample.json"  # In a residual of ours, so that it can be checked as a pair can.
 

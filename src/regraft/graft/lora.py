@@ -4,16 +4,16 @@ import math
 import re
 from typing import Any
 
-from regraft.errors import InputError
-from regraft.formatting import few, shape_text
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.low_rank import LowRank, Sum
+from regraft.checkpoints.weights.tensors import Tensor, Tensors
+from regraft.checkpoints.weights.views import StridedView
+from regraft.core.errors import InputError
+from regraft.core.formatting import few, shape_text
 from regraft.graft.model_config import is_tied
 from regraft.graft.names import is_vocabulary, plain_names
 from regraft.graft.sources import Source, open_tensors
-from regraft.layouts.model_files import ADAPTER_CONFIG
-from regraft.weights.index import open_weights
-from regraft.weights.low_rank import LowRank, Sum
-from regraft.weights.tensors import Tensor, Tensors
-from regraft.weights.views import StridedView
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 _NOT_A_PLAIN_SUM = (

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import xxhash
 
-from regraft.errors import DamagedOutputError, InputError, UsageError
+from regraft.checkpoints.weights.blocks import FileRecord
+from regraft.core.errors import DamagedOutputError, InputError, UsageError
+from regraft.core.storage import json_bytes, leaves_folder, parse_json, read_small_file, refuse_later_format
 from regraft.graft.options import GraftOptions, kind_of
-from regraft.storage import json_bytes, leaves_folder, parse_json, read_small_file, refuse_later_format
-from regraft.weights.blocks import FileRecord
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.checkpoints.weights.samples import are_equal, look_alike
+from regraft.checkpoints.weights.tensors import Tensors
 from regraft.graft.model_config import is_tied
 from regraft.graft.names import is_computed_buffer, is_head, is_in_a_misplaced_tower, is_vocabulary
-from regraft.weights.samples import are_equal, look_alike
-from regraft.weights.tensors import Tensors
 
 _MOST_TIES = 16
 

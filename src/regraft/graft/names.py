@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from regraft.errors import InputError
-from regraft.weights.tensors import Tensor
+from regraft.checkpoints.weights.tensors import Tensor
+from regraft.core.errors import InputError
 
 # torch.compile and activation checkpointing can wrap any submodule; the others wrap only the whole model.
 _WRAPPERS = re.compile(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from regraft.errors import UsageError
-from regraft.weights.dtypes import save_dtype_name
+from regraft.checkpoints.weights.dtypes import save_dtype_name
+from regraft.core.errors import UsageError
 
 Side = Literal["checkpoint", "instruct"]
 MOST_BLENDED = 100  # Checkpoints, and further residuals. Each is open all the while, and an argument of the kernel.

@@ -8,8 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import InputError
-from regraft.formatting import few
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG
+from regraft.checkpoints.layouts.torchtitan_model import METAS_EMBEDDING, in_transformers_names
+from regraft.checkpoints.weights.index import Weights
+from regraft.checkpoints.weights.recipe import OutputTensor
+from regraft.checkpoints.weights.tensors import Tensors
+from regraft.core.errors import InputError
+from regraft.core.formatting import few
 from regraft.graft import lineage
 from regraft.graft.ancestry import check_ancestry
 from regraft.graft.blend import Blend
@@ -26,11 +31,6 @@ from regraft.graft.options import GraftOptions, checkpoint_roles, kind_of
 from regraft.graft.precision import kept_in_fp32
 from regraft.graft.recipes import Recipes, refusal
 from regraft.graft.sources import ResidualSource, Source, open_tensors
-from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG
-from regraft.layouts.torchtitan_model import METAS_EMBEDDING, in_transformers_names
-from regraft.weights.index import Weights
-from regraft.weights.recipe import OutputTensor
-from regraft.weights.tensors import Tensors
 
 _USUAL_SCALES = (0.25, 2.0)
 

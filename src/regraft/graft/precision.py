@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from regraft.checkpoints.weights.dtypes import F32
+from regraft.checkpoints.weights.tensors import Tensor
 from regraft.graft.model_config import sections
-from regraft.weights.dtypes import F32
-from regraft.weights.tensors import Tensor
 
 ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Also in models that bring their own code.
 _DECLARATION = re.compile(r"_keep_in_fp32_modules_strict = \[(.*?)\]", re.DOTALL)

@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regraft import hub
-from regraft.errors import DamagedOutputError
+from regraft.checkpoints.layouts.model_files import LOG_FILE
+from regraft.checkpoints.weights.blocks import record_of_bytes
+from regraft.core import hub
+from regraft.core.errors import DamagedOutputError
+from regraft.core.storage import json_bytes, parse_json, read_small_file
 from regraft.graft.manifest import MANIFEST, Manifest, Report
-from regraft.layouts.model_files import LOG_FILE
-from regraft.storage import json_bytes, parse_json, read_small_file
-from regraft.weights.blocks import record_of_bytes
 
 _START = r"(?:(?:~|\.\.?|file://)?/|[A-Za-z]:[\\/])"
 # A folder's name may hold spaces, so a path is taken to run to the last slash of its line.

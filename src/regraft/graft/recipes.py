@@ -3,8 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from regraft.errors import InputError
-from regraft.formatting import counted, few, shape_text
+from regraft.checkpoints.weights.dtypes import F32, SAVE_DTYPES
+from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span
+from regraft.checkpoints.weights.tensors import Shape, Tensor
+from regraft.core.errors import InputError
+from regraft.core.formatting import counted, few, shape_text
 from regraft.graft.blend import Blend
 from regraft.graft.config.agreement import is_in_a_tower
 from regraft.graft.manifest import Report
@@ -13,9 +16,6 @@ from regraft.graft.names import in_absent_submodules, is_computed_buffer, is_voc
 from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.rows import Origin, Rows, describe_rows, plan_rows
 from regraft.graft.tokenizer import ChatTokenizer
-from regraft.weights.dtypes import F32, SAVE_DTYPES
-from regraft.weights.recipe import Formula, OutputTensor, Span
-from regraft.weights.tensors import Shape, Tensor
 
 _PROBLEMS_SHOWN = 5
 

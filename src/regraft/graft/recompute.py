@@ -3,15 +3,15 @@
 import random
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError, InputError
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.numpy_kernel import NumpyKernel
+from regraft.checkpoints.weights.recipe import Span
+from regraft.checkpoints.weights.samples import windows
+from regraft.core.errors import DamagedOutputError, InputError
+from regraft.core.storage import read_json
 from regraft.graft.manifest import Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.sources import ResidualSource
-from regraft.storage import read_json
-from regraft.weights.index import open_weights
-from regraft.weights.numpy_kernel import NumpyKernel
-from regraft.weights.recipe import Span
-from regraft.weights.samples import windows
 
 _WINDOW = 1024
 

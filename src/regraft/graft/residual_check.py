@@ -7,12 +7,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from regraft.errors import InputError
-from regraft.formatting import few
+from regraft.checkpoints.layouts.model_files import weight_files
+from regraft.checkpoints.weights.blocks import record_of_file
+from regraft.core.errors import InputError
+from regraft.core.formatting import few
+from regraft.core.keys import key_of
 from regraft.graft.manifest import MANIFEST, read_manifest
-from regraft.keys import key_of
-from regraft.layouts.model_files import weight_files
-from regraft.weights.blocks import record_of_file
 
 _QUICKLY_READ_BYTES = 20_000_000  # A smaller residual is simply checked every time.
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from regraft.errors import UsageError, explaining_os_errors
+from regraft.checkpoints.layouts.registry import layout_of
+from regraft.checkpoints.weights.blocks import Progress
+from regraft.checkpoints.weights.compute import choose_kernel
+from regraft.core.errors import UsageError, explaining_os_errors
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest
 from regraft.graft.options import MOST_BLENDED, GraftOptions, Plus, Rule, Side
 from regraft.graft.plan import plan_graft
 from regraft.graft.sources import Name, ResidualSource, Source
 from regraft.graft.undo.cleaned import graft_named, locate_checkpoint
-from regraft.layouts.registry import layout_of
-from regraft.weights.blocks import Progress
-from regraft.weights.compute import choose_kernel
 
 
 def graft_checkpoint(

@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from regraft.errors import UsageError
+from regraft.checkpoints.weights.dtypes import save_dtype_name
+from regraft.core.errors import UsageError
+from regraft.core.settings import PathOrHubId, Settings
 from regraft.graft.options import GraftOptions, Plus, Rule, Side
 from regraft.graft.sources import ResidualSource
-from regraft.settings import PathOrHubId, Settings
-from regraft.weights.dtypes import save_dtype_name
 
 
 class ModelSettings(Settings):

@@ -7,18 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from regraft import hub
-from regraft.errors import InputError, UsageError
+from regraft.checkpoints.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
+from regraft.checkpoints.layouts.registry import fingerprint, layout_of, open_model
+from regraft.checkpoints.weights.index import Weights
+from regraft.checkpoints.weights.quantised import widened
+from regraft.checkpoints.weights.tensors import Tensor
+from regraft.core import hub
+from regraft.core.errors import InputError, UsageError
+from regraft.core.storage import read_json
 from regraft.graft.manifest import MANIFEST, MARKER, InputRecord
 from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions, flag_of, kind_of
 from regraft.graft.residual_check import check_residual
-from regraft.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
-from regraft.layouts.registry import fingerprint, layout_of, open_model
-from regraft.storage import read_json
-from regraft.weights.index import Weights
-from regraft.weights.quantised import widened
-from regraft.weights.tensors import Tensor
 
 # In a stored residual. Under its own name, transformers would take the folder for a model.
 INSTRUCT_CONFIG = "instruct_config.json"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import InputError
+from regraft.checkpoints.layouts.model_files import VOCABULARY_FILES
+from regraft.core.errors import InputError
+from regraft.core.storage import json_bytes
 from regraft.graft.vocabulary import Tokenizer
-from regraft.layouts.model_files import VOCABULARY_FILES
-from regraft.storage import json_bytes
 
 # Base models ship spare tokens, to which their instruct siblings give a name.
 _SPARE_TOKEN = re.compile(r"[<\[].*(reserved|unused|placeholder|dummy|extra|special|control).*\d.*[>\]]", re.IGNORECASE)

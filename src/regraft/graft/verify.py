@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.checkpoints.layouts.model_files import may_hold_weights
+from regraft.checkpoints.weights.blocks import Advance, FileRecord, Progress, counting, record_of_file
+from regraft.checkpoints.weights.index import open_weights
+from regraft.core.errors import DamagedOutputError, InputError, explaining_os_errors
+from regraft.core.storage import read_json, read_small_file, require_folder
 from regraft.graft.config.files import NAMING_FILES, flaws
 from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.sources import Name
-from regraft.layouts.model_files import may_hold_weights
-from regraft.storage import read_json, read_small_file, require_folder
-from regraft.weights.blocks import Advance, FileRecord, Progress, counting, record_of_file
-from regraft.weights.index import open_weights
 
 _FIX = "Restore the file from a copy, or make the output again."
 

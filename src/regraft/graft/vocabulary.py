@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import InputError
-from regraft.layouts.model_files import TEMPLATE_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
-from regraft.storage import parse_json, read_small_file
+from regraft.checkpoints.layouts.model_files import TEMPLATE_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
+from regraft.core.errors import InputError
+from regraft.core.storage import parse_json, read_small_file
 
 _MERGES = re.compile(rb',\s*"merges"\s*:\s*\[')
 

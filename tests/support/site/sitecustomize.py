@@ -44,5 +44,5 @@ def _arm(marks, kill_in_step=None, kill_in_save=None, hang_in_step=None, largest
 
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
-if "regraft.training.entry" in sys.orig_argv[1:4] and "SABOTAGE" in os.environ:
+if "regraft.train.builtin.entry" in sys.orig_argv[1:4] and "SABOTAGE" in os.environ:
     _arm(**json.loads(os.environ["SABOTAGE"]))

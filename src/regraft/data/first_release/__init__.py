@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from regraft.layouts.discovery import find_checkpoints, newest_complete
-from regraft.layouts.trainer import STATE, TrainerCheckpoint
+from regraft.checkpoints.layouts.discovery import find_checkpoints, newest_complete
+from regraft.checkpoints.layouts.trainer import STATE, TrainerCheckpoint
 
 # The callback whose name a later release's trainer leaves in each trainer_state.json, where no backup can lose it.
 SIGN = "DataOrder2"

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from regraft.core.errors import InputError
 from regraft.data.records import Record
 from regraft.data.rows import Row
 from regraft.data.shapes import Chat, Turn
 from regraft.data.tokenizer import chat_tokenizer, document_marks
-from regraft.errors import InputError
 
 _BATCH_CHARACTERS = 1 << 20
 

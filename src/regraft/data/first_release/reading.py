@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from regraft.core.errors import InputError
+from regraft.core.settings import COMPRESSIONS
 from regraft.data.files import paths_matching
 from regraft.data.records import Record, read_to_its_end, text_records
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.shapes import Chat, Fields
 from regraft.data.streams import json_rows, kind_of
 from regraft.data.tables import arrow_rows, hub_rows
-from regraft.errors import InputError
-from regraft.settings import COMPRESSIONS
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
 

@@ -8,12 +8,12 @@ import datasets
 import numpy as np
 import pyarrow.compute
 
+from regraft.core.errors import InputError
+from regraft.core.keys import key_of, literal_key
+from regraft.core.storage import locked, sync
 from regraft.data.first_release.packing import sequences
 from regraft.data.first_release.reading import files_of, read_records
 from regraft.data.settings import DataSettings, DataSource
-from regraft.errors import InputError
-from regraft.keys import key_of, literal_key
-from regraft.storage import locked, sync
 
 _CACHE_FORMAT = 1
 _FEATURES = datasets.Features(

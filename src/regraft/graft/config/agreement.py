@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regraft.formatting import few
+from regraft.checkpoints.weights.tensors import Shape
+from regraft.core.formatting import few
 from regraft.graft.config.spelling import Section
 from regraft.graft.model_config import is_tied, sections, setting
 from regraft.graft.names import is_head, is_in_a_misplaced_tower, is_vocabulary
-from regraft.weights.tensors import Shape
 
 Shapes = Mapping[str, Shape]
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from regraft.formatting import few
+from regraft.checkpoints.layouts.model_files import CONFIG, PROCESSOR_FILES, is_training_file
+from regraft.core.formatting import few
+from regraft.core.storage import json_bytes, parse_json, read_small_file
 from regraft.graft.config.agreement import Shapes, disagreements
 from regraft.graft.config.spelling import Section, for_both_versions, strings_in, tokenizer_for_both_versions
-from regraft.layouts.model_files import CONFIG, PROCESSOR_FILES, is_training_file
-from regraft.storage import json_bytes, parse_json, read_small_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 NAMING_FILES = (CONFIG, TOKENIZER_CONFIG, *PROCESSOR_FILES)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from regraft.errors import DamagedOutputError, InputError
+from regraft.checkpoints.layouts.places import checkpoint_of, graft_inside, is_apart
+from regraft.checkpoints.layouts.registry import fingerprint, has_whole_weights
+from regraft.checkpoints.weights.index import WEIGHT_FILES, Weights, find_entry_file
+from regraft.core.errors import DamagedOutputError, InputError
+from regraft.core.storage import hidden_sibling
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, read_manifest
 from regraft.graft.sources import Name, ResidualSource, Source
 from regraft.graft.undo.inputs import copies_near
 from regraft.graft.undo.record import CORRECTIONS, KEPT, UndoRecord, check_files, read_record, record_folder, records_of
-from regraft.layouts.places import checkpoint_of, graft_inside, is_apart
-from regraft.layouts.registry import fingerprint, has_whole_weights
-from regraft.storage import hidden_sibling
-from regraft.weights.index import WEIGHT_FILES, Weights, find_entry_file
 
 if TYPE_CHECKING:
     from regraft.graft.undo.rebuilding import Rebuilder

@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
+from regraft.checkpoints.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks
+from regraft.checkpoints.weights.compute import choose_kernel, scratch
+from regraft.checkpoints.weights.corrections import CorrectionWriter
+from regraft.checkpoints.weights.numpy_kernel import NumpyKernel
+from regraft.checkpoints.weights.tensors import Tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
 from regraft.graft.undo.rebuilding import Rebuilder
-from regraft.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks
-from regraft.weights.compute import choose_kernel, scratch
-from regraft.weights.corrections import CorrectionWriter
-from regraft.weights.numpy_kernel import NumpyKernel
-from regraft.weights.tensors import Tensors
 
 _THREADS = 4  # Each holds twice the buffers of a graft's thread.
 

@@ -13,17 +13,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Final
 
-from regraft.errors import DamagedOutputError, RegraftError, TransientError
-from regraft.formatting import few, size_text
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG
+from regraft.checkpoints.layouts.registry import layout_of
+from regraft.checkpoints.weights.blocks import FileRecord, record_of_file
+from regraft.core.errors import DamagedOutputError, RegraftError, TransientError
+from regraft.core.formatting import few, size_text
+from regraft.core.keys import key_of
+from regraft.core.storage import locked, owning, read_small_file, staged, sync, write_synced
 from regraft.graft.manifest import MANIFEST, InputRecord, parse_sealed, sealed
 from regraft.graft.options import GraftOptions
 from regraft.graft.sources import INSTRUCT_CONFIG, Source
 from regraft.graft.verify import changed_files, wrong_sizes
-from regraft.keys import key_of
-from regraft.layouts.model_files import ADAPTER_CONFIG, CONFIG
-from regraft.layouts.registry import layout_of
-from regraft.storage import locked, owning, read_small_file, staged, sync, write_synced
-from regraft.weights.blocks import FileRecord, record_of_file
 
 INPUTS: Final = "undo-inputs"
 LISTING = "regraft-input.json"

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import zstandard
 
+from regraft.checkpoints.weights.compute import CHUNK_VALUES, Computer
+from regraft.checkpoints.weights.dtypes import BF16, BY_NAME, F32, SAVE_DTYPES, DType
+from regraft.checkpoints.weights.fusing import fused
+from regraft.checkpoints.weights.recipe import Formula, Kernel, OutputTensor, Span, blended, verbatim
+from regraft.checkpoints.weights.samples import look_alike
+from regraft.checkpoints.weights.tensors import Shape, Tensor, Tensors
+from regraft.checkpoints.weights.views import Zeros, part_of, place_in
+from regraft.checkpoints.weights.writer import filler
 from regraft.graft.blend import as_change, undone
 from regraft.graft.plan import Plan
-from regraft.weights.compute import CHUNK_VALUES, Computer
-from regraft.weights.dtypes import BF16, BY_NAME, F32, SAVE_DTYPES, DType
-from regraft.weights.fusing import fused
-from regraft.weights.recipe import Formula, Kernel, OutputTensor, Span, blended, verbatim
-from regraft.weights.samples import look_alike
-from regraft.weights.tensors import Shape, Tensor, Tensors
-from regraft.weights.views import Zeros, part_of, place_in
-from regraft.weights.writer import filler
 
 Place = tuple[str | None, int]  # A tensor's name, or None if it is the checkpoint's own; and a flat index in it.
 InputPlace = tuple[str, str | None, int]  # The same in an input, after its role. The graft's role is `graft`.

@@ -9,8 +9,14 @@ from pathlib import Path
 
 from cachetools import LRUCache, cached
 
-from regraft.errors import DamagedOutputError, InputError, RegraftError
-from regraft.formatting import few
+from regraft.checkpoints.weights.blocks import BLOCK_BYTES, THREADS
+from regraft.checkpoints.weights.compute import choose_kernel
+from regraft.checkpoints.weights.corrections import CorrectionReader
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.tensors import SourceFile, Tensor, Tensors
+from regraft.core.errors import DamagedOutputError, InputError, RegraftError
+from regraft.core.formatting import few
+from regraft.core.storage import read_small_file
 from regraft.graft.manifest import MANIFEST, InputRecord, read_manifest
 from regraft.graft.options import flag_of
 from regraft.graft.sources import Source, open_tensors
@@ -19,12 +25,6 @@ from regraft.graft.undo.inputs import InputCopy
 from regraft.graft.undo.prediction import Described, Filler
 from regraft.graft.undo.record import CORRECTIONS, TENSORS, UndoRecord, check_files, damaged
 from regraft.graft.verify import changed_files
-from regraft.storage import read_small_file
-from regraft.weights.blocks import BLOCK_BYTES, THREADS
-from regraft.weights.compute import choose_kernel
-from regraft.weights.corrections import CorrectionReader
-from regraft.weights.index import open_weights
-from regraft.weights.tensors import SourceFile, Tensor, Tensors
 
 Inputs = dict[str, str]  # Each role's folder or hub id.
 _MOST_WAYS = 16  # Of mixing a blend's given inputs with its own.

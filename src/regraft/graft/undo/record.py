@@ -10,14 +10,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from regraft.errors import DamagedOutputError
-from regraft.formatting import few
+from regraft.checkpoints.layouts.places import BESIDE_A_GRAFT
+from regraft.checkpoints.weights.blocks import FileRecord
+from regraft.core.errors import DamagedOutputError
+from regraft.core.formatting import few
+from regraft.core.keys import key_of
+from regraft.core.storage import hidden_sibling, read_small_file
 from regraft.graft.manifest import InputRecord, Manifest, parse_sealed, sealed
 from regraft.graft.verify import changed_files, wrong_sizes
-from regraft.keys import key_of
-from regraft.layouts.places import BESIDE_A_GRAFT
-from regraft.storage import hidden_sibling, read_small_file
-from regraft.weights.blocks import FileRecord
 
 FORMAT_VERSION = 2  # Written only for a blend, whose pieces have terms.
 RECORD = "undo.json"

@@ -8,7 +8,22 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.errors import InputError, TransientError
+from regraft.checkpoints.layouts.model_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    SETTINGS_FILES,
+    TEMPLATE_FOLDER,
+    is_training_file,
+    may_hold_weights,
+    weight_files,
+)
+from regraft.checkpoints.layouts.trainer import STATE
+from regraft.checkpoints.weights.blocks import record_of_file
+from regraft.checkpoints.weights.dtypes import F32
+from regraft.checkpoints.weights.finite import find_divergence
+from regraft.checkpoints.weights.index import open_weights
+from regraft.core.errors import InputError, TransientError
+from regraft.core.storage import copy_synced, drop_from_cache, json_bytes, sync, sync_folders, write_synced
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.precision import kept_in_fp32
@@ -30,21 +45,6 @@ from regraft.graft.undo.record import (
     read_record,
     staging_folder,
 )
-from regraft.layouts.model_files import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    SETTINGS_FILES,
-    TEMPLATE_FOLDER,
-    is_training_file,
-    may_hold_weights,
-    weight_files,
-)
-from regraft.layouts.trainer import STATE
-from regraft.storage import copy_synced, drop_from_cache, json_bytes, sync, sync_folders, write_synced
-from regraft.weights.blocks import record_of_file
-from regraft.weights.dtypes import F32
-from regraft.weights.finite import find_divergence
-from regraft.weights.index import open_weights
 
 _BLOCK_OF_DISK = 4096
 

@@ -5,8 +5,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.errors import InputError, UsageError
-from regraft.formatting import few
+from regraft.checkpoints.layouts.model_files import SETTINGS_FILES
+from regraft.checkpoints.layouts.places import checkpoint_of, is_apart
+from regraft.checkpoints.layouts.registry import fingerprint
+from regraft.checkpoints.weights.blocks import Progress
+from regraft.checkpoints.weights.compute import choose_kernel
+from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span, blended, verbatim
+from regraft.core.errors import InputError, UsageError
+from regraft.core.formatting import few
+from regraft.core.storage import require_folder
 from regraft.graft.blend import Blend, as_change, undone
 from regraft.graft.execute import execute
 from regraft.graft.manifest import MANIFEST, Manifest, Report, read_manifest
@@ -17,14 +25,6 @@ from regraft.graft.sources import ResidualSource, Source, open_tensors
 from regraft.graft.undo.cleaned import Cleaned, find_cleaned, graft_in, is_intact, no_record
 from regraft.graft.undo.record import RECORD, graft_hash, records_of
 from regraft.graft.verify import verify_unedited
-from regraft.layouts.model_files import SETTINGS_FILES
-from regraft.layouts.places import checkpoint_of, is_apart
-from regraft.layouts.registry import fingerprint
-from regraft.storage import require_folder
-from regraft.weights.blocks import Progress
-from regraft.weights.compute import choose_kernel
-from regraft.weights.index import open_weights
-from regraft.weights.recipe import Formula, OutputTensor, Span, blended, verbatim
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-"""`regraft chat`: which models are meant, a conversation with each, and how the replies are shown."""

@@ -1,0 +1,313 @@
+"""The one definition of "complete" and of "resumable". It serves watching, resuming and retention."""
+
+import copy
+import os
+import re
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from regraft.checkpoints.layouts.model_files import (
+    ADAPTER_CONFIG,
+    SETTINGS_FILES,
+    common_fingerprint,
+    is_graft_or_its_sibling,
+    is_training_file,
+    weight_files,
+)
+from regraft.checkpoints.layouts.places import graft_inside
+from regraft.checkpoints.layouts.reading import open_common_formats
+from regraft.checkpoints.weights import dcp, zero
+from regraft.checkpoints.weights.dtypes import F32
+from regraft.checkpoints.weights.finite import find_divergence, glance_for_divergence
+from regraft.checkpoints.weights.index import WEIGHT_FILES, Weights
+from regraft.checkpoints.weights.pickles import is_whole_torch_file
+from regraft.checkpoints.weights.tensors import SourceFile, Tensor
+from regraft.core.errors import InputError, TransientError
+
+_ZERO_SHARD = re.compile(r"\w+_(model|optim)_states\.pt")
+_OPTIMIZER_ALONE = re.compile(r"optimizer\.(pt|bin)|optimizer(_0)?/.+")
+
+
+class Glance(NamedTuple):
+    """What the headers say, and a few values."""
+
+    values: int
+    fp32_values: int
+    not_finite: str | None  # A tensor's name.
+
+
+class Checkpoint(ABC):
+    """One save in a run's folder. Each subclass is a layout: a way in which some trainer writes its saves.
+
+    An instance is one look at the folder: each answer is worked out when it is first asked for, and then kept.
+    """
+
+    series: tuple[str, ...] = ()  # What its folders are called, before the step, if that is not a common name.
+    numbers_itself = False  # Its names hold no step, and `in_order` finds the order.
+    is_exportable = False  # transformers cannot load it, so it is worth converting even with no residual.
+    end_markers: tuple[str, ...] = ()  # Without any one of these, the folder is no longer complete.
+    ordinal: int | None = None  # Which of the run's saves it is, where the layout counts them.
+
+    def __init__(self, path: Path, step: int | None) -> None:
+        self.path, self.name, self.step = path, path.name, step
+        self.folder = path  # What the names of its files start from.
+        self.root, self.graft = path.parent, graft_inside(path)  # Discovery changes both, for `merge --out`.
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, folder: Path) -> bool:
+        """Whether the folder shows this layout. One that is half written, or cleaned up, need not."""
+
+    @classmethod
+    def is_named(cls, name: str) -> bool:
+        """Whether a folder of this name is a checkpoint, whatever it holds."""
+        return False
+
+    @classmethod
+    def found_among(cls, folder: Path, names: Collection[str]) -> list["Checkpoint"]:
+        """Its saves, oldest first, where they are no folders of a series. `names` are the entries of `folder`."""
+        return []
+
+    @classmethod
+    def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
+        """A run's folders, oldest first."""
+        return [cls(path, step) for path, step in steps.items()]
+
+    @classmethod
+    def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
+        """The model's tensors. Raises InputError unless they are whole."""
+        return open_common_formats(folder, read_once=read_once)
+
+    @classmethod
+    def fingerprint_of(cls, folder: Path) -> str:
+        """Changes when any file that `open` reads is rewritten."""
+        return common_fingerprint(folder)
+
+    @classmethod
+    def settings_in(cls, folder: Path) -> Path:
+        """Where its config and tokenizer are."""
+        return folder
+
+    @classmethod
+    def derived_config(cls, folder: Path) -> dict[str, Any] | None:
+        """The transformers config, where the layout has no config.json."""
+        return None
+
+    def fingerprint(self) -> str:
+        """As it is at this moment."""
+        return self.fingerprint_of(self.path)
+
+    def reload(self) -> Self:
+        """A new look at the same folder."""
+        duplicate = copy.copy(self)
+        for name in list(vars(duplicate)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(duplicate, name)
+        return duplicate
+
+    @cached_property
+    def why_incomplete(self) -> str | None:
+        """None if the weights are whole and their writer is done with them."""
+        try:
+            return self._check_complete()
+        except (InputError, TransientError, OSError) as error:
+            return str(error)
+
+    @cached_property
+    def why_state_is_not_whole(self) -> str | None:
+        """None if every rank's training state is there too, and parses."""
+        try:
+            return self._check_resumable() or self.why_incomplete
+        except (InputError, TransientError, OSError) as error:
+            return str(error)
+
+    @property
+    def why_not_resumable(self) -> str | None:
+        """None if all is whole, and no divergence shows at a glance. `rundir.resuming` knows what a full read shows."""
+        return self.why_state_is_not_whole or _why_diverged(self.glance.not_finite)
+
+    def why_diverged(self) -> str | None:
+        """Reads every value."""
+        return _why_diverged(find_divergence(self._tensors(self.path)))
+
+    @cached_property
+    def contents(self) -> dict[str, os.stat_result]:
+        """Every file and symlink under the folder but grafts and our hidden files, by relative name."""
+        found: dict[str, os.stat_result] = {}
+        _scan(self.path, "", found)
+        return found
+
+    @cached_property
+    def own_files(self) -> dict[str, os.stat_result]:
+        """Those that the layout names. Nothing else is ever deleted."""
+        return {name: status for name, status in self.contents.items() if self._owns(name)}
+
+    @cached_property
+    def gathered_files(self) -> list[str]:
+        return weight_files(self.path)
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """All that hold the model's values, in any form. ZeRO's optimizer shards are among them."""
+        shards = (
+            name for name in self.own_files if name.endswith(("_states.pt", ".distcp", dcp.METADATA, "_fsdp.bin"))
+        )
+        named = {*self.gathered_files, *shards} - {*self.optimizer_files}
+        return sorted(named & self.contents.keys())
+
+    @property
+    def optimizer_files(self) -> list[str]:
+        """Those that hold nothing else."""
+        return list(filter(_OPTIMIZER_ALONE.fullmatch, self.own_files))
+
+    @property
+    def written_ns(self) -> int:
+        """When it was saved. A save writes both weights and other files; an edit of one of them is no save."""
+        times = {name: status.st_mtime_ns for name, status in self.own_files.items()}
+        weights = [self.contents[name].st_mtime_ns for name in self.weight_files]
+        others = [times[name] for name in times.keys() - {*self.weight_files}]
+        return min((max(each) for each in (weights, others) if each), default=0)
+
+    @property
+    def files(self) -> list[str]:
+        """All that a copy needs: also a callback's own state, and what is behind a symlink."""
+        links = [self.folder / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
+        behind = [str(path.relative_to(self.folder)) for link in links for path in link.rglob("*")]
+        return [name for name in (*self.contents, *behind) if (self.folder / name).is_file()]
+
+    @property
+    def size(self) -> int:
+        return sum(status.st_size for status in self.own_files.values())
+
+    @property
+    def pointers(self) -> dict[str, str]:
+        """The files in ROOT without which it could not be resumed, with their text."""
+        return {}
+
+    @property
+    def value_count(self) -> int:
+        return self.glance.values
+
+    @cached_property
+    def glance(self) -> Glance:
+        changes = [(name, status.st_size, status.st_ctime_ns) for name, status in self.contents.items()]
+        return _glance(self._tensors, self.path, self.fingerprint(), hash(frozenset(changes)))
+
+    @property
+    def last_change(self) -> float:
+        return max((status.st_mtime for status in self.contents.values()), default=0.0)
+
+    @property
+    def is_end_of_run(self) -> bool | None:
+        """None if the layout does not say."""
+        return None
+
+    @property
+    def ended_by_choice(self) -> bool:
+        """Whether the trainer may rightly have stopped here, before its last step."""
+        return False
+
+    @property
+    def needed_by_trainer(self) -> str | None:
+        """The name of another checkpoint that the trainer may load when it ends."""
+        return None
+
+    def scores(self, metric: str) -> dict[int, float]:
+        """The run's history of a metric up to here, by step."""
+        return {}
+
+    def own_score(self, metric: str) -> float | None:
+        """Where the layout keeps no history."""
+        return None
+
+    def trainer_setting(self, name: str) -> Any:
+        """None if the layout does not record it."""
+        return None
+
+    @property
+    def process_count(self) -> int | None:
+        """How many ranks wrote it. None if the layout does not say."""
+        return None
+
+    @property
+    def is_sharded_by_zero(self) -> bool:
+        return False
+
+    @classmethod
+    def _tensors(cls, folder: Path) -> dict[str, Tensor]:
+        return cls.open(folder).tensors
+
+    def _check_weights(self) -> str | None:
+        return None if self.value_count else "its weights are empty"
+
+    def _check_optimizer(self, gathered: str) -> str | None:
+        """It is in ZeRO's shards, in a distributed checkpoint of its own, or else in the file `gathered`."""
+        if shards := zero.shard_folder(self.path):
+            zero.read_zero(shards)
+        elif chunks := next(
+            (path for name in ("optimizer_0", "optimizer") if (path := self.path / name).is_dir()), None
+        ):
+            dcp.read_dcp(chunks)
+        else:
+            return self._check_torch_files(gathered)
+        return None
+
+    def _check_torch_files(self, *names: str) -> str | None:
+        for name in names:
+            if name not in self.contents:
+                return f"{name} is missing"
+            if not is_whole_torch_file(SourceFile(self.folder / name)):
+                return f"{name} is not whole"
+        return None
+
+    @abstractmethod
+    def _check_complete(self) -> str | None: ...
+
+    @abstractmethod
+    def _check_resumable(self) -> str | None: ...
+
+    def _owns(self, name: str) -> bool:
+        if name in self.gathered_files:  # A file with a name of the loop's own may hold more than the model.
+            return self.gathered_files[0].startswith(WEIGHT_FILES)
+        if name == ADAPTER_CONFIG:
+            return any(each.startswith("adapter_") for each in self.gathered_files)
+        if _ZERO_SHARD.fullmatch(Path(name).name):  # Another tag is another save.
+            return (self.path / name).parent == self._zero_folder
+        return name in SETTINGS_FILES or is_training_file(name)
+
+    @cached_property
+    def _zero_folder(self) -> Path | None:
+        return zero.shard_folder(self.path)
+
+
+@lru_cache(maxsize=4096)
+def _glance(tensors_in: Callable[[Path], dict[str, Tensor]], folder: Path, *version: object) -> Glance:
+    """A watcher looks at every waiting checkpoint again and again, and a header can take a second to parse."""
+    tensors = tensors_in(folder)
+    wide = sum(tensor.count for tensor in tensors.values() if tensor.dtype == F32)
+    return Glance(sum(tensor.count for tensor in tensors.values()), wide, glance_for_divergence(tensors))
+
+
+def _why_diverged(tensor: str | None) -> str | None:
+    return tensor and f"its {tensor} holds NaN or infinity"
+
+
+def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if is_graft_or_its_sibling(entry.name):
+            continue
+        try:
+            if entry.is_dir(follow_symlinks=False):
+                _scan(Path(entry.path), f"{prefix}{entry.name}/", found)
+            else:
+                found[prefix + entry.name] = entry.stat(follow_symlinks=False)
+        except FileNotFoundError:  # A writer's temporary file.
+            continue

@@ -1,0 +1,25 @@
+"""The model's tensors in the formats that many layouts share, with no step that consolidates them."""
+
+from pathlib import Path
+
+from regraft.checkpoints.weights import dcp, zero
+from regraft.checkpoints.weights.index import Weights, find_entry_file, open_weights, state_dict_in
+from regraft.core.errors import InputError
+
+
+def open_common_formats(folder: Path, *, read_once: bool = False) -> Weights:
+    """Gathered weights where there are some, else the ranks' shards. Raises InputError unless they are whole."""
+    has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
+    if shards and has_gathered:
+        gathered = open_weights(folder, may_be_empty=True, read_once=read_once)
+        # Ungathered, ZeRO-3 saves no tensors, or empty ones.
+        if gathered.tensors and all(tensor.shape != (0,) for tensor in gathered.tensors.values()):
+            return gathered
+    if shards:
+        return Weights(zero.read_zero(shards), {}, f"ZeRO's fp32 master weights in {shards.name}")
+    if not has_gathered and (chunks := dcp.metadata_folder(folder)):
+        tensors = state_dict_in(dcp.read_dcp(chunks), chunks)
+        if not tensors:
+            raise InputError(f"{chunks}: holds no model's tensors, on top or under a key such as `model`.")
+        return Weights(tensors, {}, f"the distributed checkpoint in {chunks.name}")
+    return open_weights(folder, read_once=read_once)

@@ -1,0 +1,60 @@
+"""The list of layouts, and what any folder's own layout says of it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.checkpoints.layouts.accelerator import AcceleratorCheckpoint
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+from regraft.checkpoints.layouts.lightning import LightningCheckpoint
+from regraft.checkpoints.layouts.loop import LoopCheckpoint
+from regraft.checkpoints.layouts.megatron import MegatronCheckpoint
+from regraft.checkpoints.layouts.plain import PlainCheckpoint
+from regraft.checkpoints.layouts.sharded import DistributedCheckpoint, ZeroCheckpoint
+from regraft.checkpoints.layouts.torchtitan import TorchtitanCheckpoint
+from regraft.checkpoints.layouts.torchtune import TorchtuneCheckpoint
+from regraft.checkpoints.layouts.trainer import TrainerCheckpoint
+from regraft.checkpoints.layouts.verl import VerlCheckpoint
+from regraft.checkpoints.weights.index import Weights
+from regraft.core.errors import InputError
+
+# The first that detects a folder has it, so the particular come before the general.
+LAYOUTS: list[type[Checkpoint]] = [
+    LightningCheckpoint,
+    LoopCheckpoint,
+    MegatronCheckpoint,
+    TrainerCheckpoint,
+    VerlCheckpoint,
+    TorchtitanCheckpoint,
+    TorchtuneCheckpoint,
+    AcceleratorCheckpoint,
+    ZeroCheckpoint,
+    DistributedCheckpoint,
+]
+
+
+def layout_of(*folders: Path) -> type[Checkpoint]:
+    """One that is half written, cleaned up or unreadable does not show its layout, so any of them speaks for all."""
+    return next((layout for layout in LAYOUTS if _is_among(layout, folders)), PlainCheckpoint)
+
+
+def _is_among(layout: type[Checkpoint], folders: Sequence[Path]) -> bool:
+    for folder in reversed(folders):
+        with suppress(OSError):
+            if layout.detect(folder):
+                return True
+    return False
+
+
+def open_model(folder: Path, *, read_once: bool = False) -> Weights:
+    return layout_of(folder).open(folder, read_once=read_once)
+
+
+def fingerprint(folder: Path) -> str:
+    return layout_of(folder).fingerprint_of(folder)
+
+
+def has_whole_weights(folder: Path) -> bool:
+    with suppress(InputError, OSError):
+        return bool(open_model(folder).tensors)
+    return False

@@ -1,0 +1,48 @@
+"""torchtitan's `step-N`: a distributed checkpoint with the model's tensors on top, beside the training state."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from regraft.checkpoints.layouts.sharded import DistributedCheckpoint
+from regraft.checkpoints.weights import dcp
+from regraft.checkpoints.weights.index import Weights, find_entry_file
+from regraft.checkpoints.weights.tensors import Tensor
+from regraft.core.errors import InputError
+
+_LOOKED_AT = 1 << 20  # The embedding, or its optimizer state, is the first entry.
+_OTHER_METADATA = "metadata.pkl"  # Of its second checkpointer, which has a format of its own.
+
+
+class TorchtitanCheckpoint(DistributedCheckpoint):
+    end_markers = (dcp.METADATA,)
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        if (metadata := folder / dcp.METADATA).is_file():
+            return _names_its_embedding(metadata, metadata.stat().st_ctime_ns)
+        return folder.name.startswith("step-") and (folder / _OTHER_METADATA).is_file()
+
+    @classmethod
+    def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
+        """Under torchtitan's names. `torchtitan_model` has those of transformers, for which it needs a config."""
+        if (folder / _OTHER_METADATA).is_file() and not (folder / dcp.METADATA).is_file():
+            raise InputError(f"{folder}: is in torch_checkpointing's format. Save with torchtitan's DCP checkpointer.")
+        if (folder / dcp.METADATA).is_file() and not find_entry_file(folder):
+            on_top = {name: each for name, each in dcp.read_dcp(folder).items() if isinstance(each, Tensor)}
+            if any("tok_embeddings" in name for name in on_top):
+                return Weights(on_top, {}, f"torchtitan's distributed checkpoint in {folder.name}")
+        return super().open(folder, read_once=read_once)
+
+    @cached_property
+    def _holds_an_average(self) -> bool:
+        return dcp.METADATA in self.contents and not self.why_incomplete and bool(dcp.read_dcp(self.path).get("ema"))
+
+    def _owns(self, name: str) -> bool:
+        """A moving average of the weights is in the same files, and no undo record would give it back."""
+        return super()._owns(name) and not self._holds_an_average
+
+
+@lru_cache(maxsize=4096)
+def _names_its_embedding(metadata: Path, version: int) -> bool:
+    with metadata.open("rb") as file:
+        return b"tok_embeddings." in file.read(_LOOKED_AT)

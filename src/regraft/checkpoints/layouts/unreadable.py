@@ -1,0 +1,32 @@
+"""Stands in for a checkpoint whose folder cannot be read."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+
+
+class UnreadableCheckpoint(Checkpoint):
+    """It keeps its place in the run, and shows no files, so nothing is built on it and nothing of it is deleted."""
+
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return False
+
+    @classmethod
+    def fingerprint_of(cls, folder: Path) -> str:
+        return ""
+
+    @cached_property
+    def contents(self) -> dict[str, os.stat_result]:
+        return {}
+
+    @cached_property
+    def gathered_files(self) -> list[str]:
+        return []
+
+    def _check_complete(self) -> str | None:
+        return "it cannot be read"
+
+    _check_resumable = _check_complete

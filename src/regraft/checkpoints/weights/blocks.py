@@ -1,0 +1,108 @@
+"""Files are written, hashed and read back in blocks, which threads can take in any order."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from regraft.checkpoints.weights.compute import scratch
+from regraft.checkpoints.weights.direct import open_blocks
+from regraft.core.storage import drop_from_cache
+
+BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
+THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of them are waiting for the disk at any moment.
+_REPORT_SECONDS = 0.25
+
+Progress = Callable[[int, int], None]  # Told the bytes done and the total.
+Advance = Callable[[int], None]  # Told how many more bytes are done.
+BlockWork = Callable[[int, memoryview], None]  # Given a block's offset, leaves the block's bytes in the buffer.
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    hash: str  # xxh3-128 of the blocks' xxh3-128 digests, end to end.
+
+
+def counting(total: int, progress: Progress | None) -> Advance:
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done = min(total, done + size)
+        if progress:
+            progress(done, total)
+
+    return advance
+
+
+def record_of_bytes(content: bytes) -> FileRecord:
+    return record_of_digests(len(content), [block_digests(content)])
+
+
+def block_digests(content: bytes) -> bytes:
+    view, starts = memoryview(content), range(0, len(content), BLOCK_BYTES)
+    return b"".join(xxhash.xxh3_128_digest(view[start : start + BLOCK_BYTES]) for start in starts)
+
+
+def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileRecord:
+    """Hash what is on the disk, whatever the page cache holds."""
+    drop_from_cache(path)
+    with open_blocks(path) as file:
+        return process_blocks(path.stat().st_size, lambda: file.read, advance)
+
+
+def process_blocks(
+    size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int = THREADS
+) -> FileRecord:
+    """Run a worker for each thread over all blocks of a file of `size` bytes, and hash what they produce."""
+    offsets = range(0, size, BLOCK_BYTES)
+    digests = bytearray(16 * len(offsets))
+    waiting, taking, halt = iter(enumerate(offsets)), threading.Lock(), threading.Event()
+    failures: list[BaseException] = []
+    reached = 0
+
+    def work() -> None:
+        nonlocal reached
+        try:
+            worker, buffer = new_worker(), scratch(BLOCK_BYTES)
+            while not halt.is_set():
+                with taking:
+                    index, reached = next(waiting, (-1, size))
+                    offset = reached
+                if index < 0:
+                    return
+                block = buffer[: size - offset]
+                worker(offset, block)
+                digests[16 * index : 16 * index + 16] = xxhash.xxh3_128_digest(block)
+        except BaseException as error:
+            failures.append(error)
+            halt.set()
+
+    threads = [threading.Thread(target=work) for _ in range(min(most_threads, len(offsets)))]
+    reported = 0
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(_REPORT_SECONDS)
+                newly_done = reached - reported
+                reported += newly_done
+                advance(newly_done)
+    finally:
+        halt.set()
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
+    if failures:
+        raise failures[0]
+    advance(size - reported)
+    return record_of_digests(size, [digests])
+
+
+def record_of_digests(size: int, digests: Iterable[bytes | bytearray]) -> FileRecord:
+    return FileRecord(size, xxhash.xxh3_128_hexdigest(b"".join(digests)))

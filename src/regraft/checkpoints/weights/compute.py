@@ -1,0 +1,88 @@
+"""Makes any run of an output tensor's values, in buffers that are reused."""
+
+import math
+import mmap
+
+from regraft.checkpoints.weights.recipe import Kernel, Observer, OutputTensor, Span
+from regraft.checkpoints.weights.samples import values
+from regraft.core.errors import InputError
+
+CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
+_INPUT_BYTES = 24  # For each value of a chunk. Wider inputs come in shorter chunks, so memory does not grow with them.
+_ALIGNMENT = 64  # In values, so that each input starts on a cache line.
+
+
+class NotFiniteError(InputError):
+    """An input holds NaN or infinity."""
+
+
+def choose_kernel(device: str | None) -> Kernel:
+    """The fused kernel, or torch on `device` if one is named."""
+    if device is None:
+        from regraft.checkpoints.weights import kernel
+
+        if kernel.supports_this_cpu():
+            return kernel.FusedKernel()
+    from regraft.checkpoints.weights.torch_kernel import TorchKernel
+
+    return TorchKernel(device or "cpu")
+
+
+def scratch(size: int) -> memoryview:
+    """A page-aligned buffer that takes memory only where it is used."""
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+class Computer:
+    """One for each thread."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        observer: Observer | None = None,
+        *,
+        refuse_non_finite: bool = True,
+        chunk_values: int = CHUNK_VALUES,
+    ) -> None:
+        self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
+        self._chunk_values, self._observer = chunk_values, observer
+        self._buffer = scratch(_INPUT_BYTES * chunk_values)
+
+    def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
+        """Fill `out` with the tensor's values from flat index `start` on."""
+        size = tensor.dtype.size
+        stop = start + len(out) // size
+        for span in tensor.spans:
+            span_stop, width = min(stop, span.stop), sum([each.dtype.size for each in span.inputs])
+            chunk = min(self._chunk_values, len(self._buffer) // width & -_ALIGNMENT)
+            for first in range(max(start, span.start), span_stop, chunk):
+                count = min(chunk, span_stop - first)
+                self._fill_chunk(tensor, span, first, out[(first - start) * size :][: count * size])
+
+    def _fill_chunk(self, tensor: OutputTensor, span: Span, first: int, out: memoryview) -> None:
+        if not tensor.dtype.floating:
+            span.inputs[0].read_into(first, out)
+            return
+        count = len(out) // tensor.dtype.size
+        inputs, free, padded = [], self._buffer, count + -count % _ALIGNMENT
+        for source in span.inputs:
+            inputs.append(free[: count * source.dtype.size])
+            source.read_into(first, inputs[-1])
+            free = free[padded * source.dtype.size :]
+        if self._observer:
+            self._observer(tensor, span, first, inputs)
+        if not self._kernel(span, inputs, tensor.dtype, out) and self._refuse_non_finite:
+            raise _not_finite(tensor, span, first, count)
+
+
+def _not_finite(tensor: OutputTensor, span: Span, first: int, count: int) -> InputError:
+    for source in span.inputs:
+        if not all(map(math.isfinite, values(source, first, count))):
+            return NotFiniteError(
+                f"{source.origin}: {tensor.name} holds NaN or infinity. "
+                "The file is corrupt or its training diverged: use another."
+            )
+    return InputError(
+        f"{span.inputs[0].origin}: {tensor.name} overflows to infinity in {tensor.dtype.torch_name}. "
+        "Save in a dtype with more range (bf16 or fp32), or lower the scale."
+    )

@@ -1,0 +1,182 @@
+"""A file of corrections: for each block of values, what turns a prediction of them into the true ones, bit for bit.
+
+It starts with a table that gives each block's place, and the hash of its true values. A block is one zstd frame: a bit
+for each value, set where the prediction is wrong; then, for those values alone, the difference of the raw words,
+zigzagged and split into byte planes. Most predictions are right, so this leaves zstd a seventh of the bytes.
+"""
+
+import ctypes
+import os
+import struct
+import threading
+
+import xxhash
+import zstandard
+
+from regraft.checkpoints.weights.blocks import BLOCK_BYTES
+from regraft.checkpoints.weights.compute import scratch
+from regraft.checkpoints.weights.jit import address, shared_jit
+from regraft.checkpoints.weights.tensors import SourceFile
+
+_ENTRY = struct.Struct("<QQ16s")
+_GROUP = 64  # Values whose bits are one word of the bitmap.
+_MOST_BYTES = 2 * BLOCK_BYTES  # Of a frame, and of its content.
+# The number of groups, a plane's length; the values, their prediction, the bitmap, the planes. Returns how many differ.
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 4)
+
+
+class CorrectionWriter:
+    """Threads add blocks in any order. With no `descriptor`, it only counts the bytes."""
+
+    def __init__(self, descriptor: int | None, blocks: int) -> None:
+        self.size = blocks * _ENTRY.size
+        self._descriptor, self._jit = descriptor, shared_jit()
+        self._placing, self._local = threading.Lock(), threading.local()
+
+    def add(self, number: int, word_size: int, true: memoryview, predicted: memoryview) -> None:
+        local = self._local
+        if not hasattr(local, "compressor"):
+            local.compressor = zstandard.ZstdCompressor(level=1)
+            local.bitmap, local.planes = scratch(BLOCK_BYTES // 8), scratch(BLOCK_BYTES)
+        buffers = (_padded(true, word_size), _padded(predicted, word_size), local.bitmap, local.planes)
+        count = len(buffers[0]) // word_size
+        wrong = self._jit.function(_gathering, word_size, _SIGNATURE)(count // _GROUP, count, *map(address, buffers))
+        parts = [local.bitmap[: count // 8], *(local.planes[plane * count :][:wrong] for plane in range(word_size))]
+        stream, pieces = local.compressor.compressobj(sum(map(len, parts))), list[bytes]()
+        for part in parts:  # A zstd block for each, so that each gets a code of its own.
+            pieces += stream.compress(part), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        frame = b"".join([*pieces, stream.flush()])
+        with self._placing:
+            offset, self.size = self.size, self.size + len(frame)
+        self._write(offset, frame)
+        self._write(number * _ENTRY.size, _ENTRY.pack(offset, len(frame), xxhash.xxh3_128_digest(true)))
+
+    def _write(self, offset: int, content: bytes) -> None:
+        while content and self._descriptor is not None:
+            done = os.pwritev(self._descriptor, [content], offset)
+            offset, content = offset + done, content[done:]
+
+
+class CorrectionReader:
+    def __init__(self, file: SourceFile) -> None:
+        self._file, self._jit, self._local = file, shared_jit(), threading.local()
+
+    def correct(self, number: int, word_size: int, block: memoryview) -> bool:
+        """Turn the prediction in `block` into the true values. False if the result does not have their hash."""
+        if not hasattr(self._local, "decompressor"):
+            self._local.decompressor = zstandard.ZstdDecompressor()
+        offset, size, digest = _ENTRY.unpack(self._file.read(number * _ENTRY.size, _ENTRY.size))
+        if offset + size > self._file.size or size > _MOST_BYTES:
+            return False
+        frame, values = self._file.read(offset, size), _padded(block, word_size)
+        try:
+            if zstandard.frame_content_size(frame) > _MOST_BYTES:
+                return False
+            content = bytearray(self._local.decompressor.decompress(frame))
+        except zstandard.ZstdError:
+            return False
+        count = len(values) // word_size
+        if (wrong := (len(content) - count // 8) // word_size) < 0:
+            return False
+        scatter, bitmap = self._jit.function(_scattering, word_size, _SIGNATURE), address(content)
+        scatter(count // _GROUP, wrong, address(values), None, bitmap, bitmap + count // 8)
+        if values is not block:
+            block[:] = values[: len(block)]
+        return bool(xxhash.xxh3_128_digest(block) == digest)
+
+
+def _padded(block: memoryview, word_size: int) -> memoryview:
+    """To whole groups. Only the last block of a stream needs it."""
+    missing = -len(block) % (_GROUP * word_size)
+    return memoryview(bytearray(block) + bytes(missing)) if missing else block
+
+
+def _gathering(name: str, word_size: int) -> str:
+    word = f"i{8 * word_size}"
+    group = f"<{_GROUP} x {word}>"
+    find = f"""
+  %true.group = getelementptr {word}, ptr %values, i64 %first
+  %guess.group = getelementptr {word}, ptr %predicted, i64 %first
+  %trues = load {group}, ptr %true.group, align 1
+  %guesses = load {group}, ptr %guess.group, align 1
+  %differs = icmp ne {group} %trues, %guesses
+  %mask = bitcast <{_GROUP} x i1> %differs to i64
+  store i64 %mask, ptr %mask.at, align 1"""
+    take = f"""
+  %guess.at = getelementptr {word}, ptr %predicted, i64 %index
+  %guess = load {word}, ptr %guess.at, align 1
+  %difference = sub {word} %value, %guess
+  %long = {"bitcast" if word_size == 8 else "sext"} {word} %difference to i64
+  %doubled = shl i64 %long, 1
+  %sign = ashr i64 %long, 63
+  %zigzag = xor i64 %doubled, %sign"""
+    for plane in range(word_size):
+        take += f"""{_place_in(plane)}
+  %shifted{plane} = lshr i64 %zigzag, {8 * plane}
+  %byte{plane} = trunc i64 %shifted{plane} to i8
+  store i8 %byte{plane}, ptr %byte{plane}.at"""
+    return _over_set_bits(name, word, find, take)
+
+
+def _scattering(name: str, word_size: int) -> str:
+    word, take = f"i{8 * word_size}", "\n  %sum0 = add i64 0, 0"
+    for plane in range(word_size):
+        take += f"""{_place_in(plane)}
+  %byte{plane} = load i8, ptr %byte{plane}.at
+  %long{plane} = zext i8 %byte{plane} to i64
+  %shifted{plane} = shl i64 %long{plane}, {8 * plane}
+  %sum{plane + 1} = or i64 %sum{plane}, %shifted{plane}"""
+    take += f"""
+  %halved = lshr i64 %sum{word_size}, 1
+  %odd = and i64 %sum{word_size}, 1
+  %sign = sub i64 0, %odd
+  %long = xor i64 %halved, %sign
+  %difference = {"bitcast" if word_size == 8 else "trunc"} i64 %long to {word}
+  %true = add {word} %value, %difference
+  store {word} %true, ptr %value.at, align 1"""
+    return _over_set_bits(name, word, "\n  %mask = load i64, ptr %mask.at, align 1", take)
+
+
+def _place_in(plane: int) -> str:
+    return f"""
+  %start{plane} = mul i64 %length, {plane}
+  %place{plane} = add i64 %start{plane}, %taken
+  %byte{plane}.at = getelementptr i8, ptr %planes, i64 %place{plane}"""
+
+
+def _over_set_bits(name: str, word: str, find_mask: str, take_value: str) -> str:
+    """It stops at the end of a plane, whatever a damaged bitmap says."""
+    return f"""
+declare i64 @llvm.cttz.i64(i64, i1)
+define i64 @{name}(i64 %groups, i64 %length, ptr %values, ptr %predicted, ptr %bitmap, ptr %planes) {{
+entry:
+  br label %test.group
+test.group:
+  %group = phi i64 [0, %entry], [%next.group, %test.bit]
+  %before = phi i64 [0, %entry], [%taken, %test.bit]
+  %more.groups = icmp ult i64 %group, %groups
+  br i1 %more.groups, label %find, label %done
+find:
+  %next.group = add i64 %group, 1
+  %first = mul i64 %group, {_GROUP}
+  %mask.at = getelementptr i64, ptr %bitmap, i64 %group{find_mask}
+  br label %test.bit
+test.bit:
+  %bits = phi i64 [%mask, %find], [%other.bits, %take]
+  %taken = phi i64 [%before, %find], [%next.taken, %take]
+  %has.bit = icmp ne i64 %bits, 0
+  %has.room = icmp ult i64 %taken, %length
+  %more.bits = and i1 %has.bit, %has.room
+  br i1 %more.bits, label %take, label %test.group
+take:
+  %bit = call i64 @llvm.cttz.i64(i64 %bits, i1 true)
+  %index = add i64 %first, %bit
+  %value.at = getelementptr {word}, ptr %values, i64 %index
+  %value = load {word}, ptr %value.at, align 1{take_value}
+  %below = sub i64 %bits, 1
+  %other.bits = and i64 %bits, %below
+  %next.taken = add i64 %taken, 1
+  br label %test.bit
+done:
+  ret i64 %before
+}}"""

@@ -1,0 +1,120 @@
+"""torch's distributed checkpoints: `.metadata` says where each chunk of each tensor lies in the ranks' files."""
+
+import math
+from contextlib import nullcontext, suppress
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoints.weights.dtypes import DType
+from regraft.checkpoints.weights.pickles import read_pickle, read_torch_file
+from regraft.checkpoints.weights.tensors import Shape, SourceFile, Tensor
+from regraft.checkpoints.weights.views import Concatenation
+from regraft.core.errors import InputError
+
+METADATA = ".metadata"
+# Where accelerate and Trainer put the model's, and where hand-written loops often do.
+MODEL_FOLDERS = ("", "pytorch_model_fsdp_0", "model")
+
+
+def metadata_folder(folder: Path) -> Path | None:
+    """Also one whose `.metadata` is still to come, so that the error can name it."""
+    candidates = (folder / name for name in MODEL_FOLDERS)
+    return next((each for each in candidates if (each / METADATA).is_file() or any(each.glob("*.distcp"))), None)
+
+
+class Blob:
+    """What one `torch.save` left in a rank's file."""
+
+    def __init__(self, file: SourceFile, offset: int, length: int) -> None:
+        if offset + length > file.size:
+            raise InputError(
+                f"{file.path}: is truncated: {METADATA} has data up to byte {offset + length:,}. Copy it again."
+            )
+        self.file, self._offset, self._length = file, offset, length
+
+    @cached_property
+    def content(self) -> Any:
+        return read_torch_file(self.file, stand_ins=True, start=self._offset, size=self._length)
+
+
+class _Chunk(Tensor):
+    """Parsed when it is first read, since most of a checkpoint's chunks are the optimizer's."""
+
+    def __init__(self, dtype: DType, corner: Shape, shape: Shape, blob: Blob) -> None:
+        super().__init__(dtype, shape, blob.file.path)
+        self.corner, self._blob = corner, blob
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        stored = self._blob.content
+        if not isinstance(stored, Tensor) or (stored.dtype, stored.count) != (self.dtype, self.count):
+            raise InputError(f"{self.origin}: a chunk is not what {METADATA} says. Are the files all from one save?")
+        stored.read_into(start, buffer)
+
+
+def read_dcp(folder: Path) -> dict[str, Any]:
+    """The state dict, nested as it was saved, with a `Tensor` or a `Blob` for each value."""
+    if not (folder / METADATA).is_file():
+        raise InputError(f"{folder}: has no {METADATA}, which torch writes last. The save did not finish.")
+    try:
+        return _read(folder, read_pickle(folder / METADATA).state)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{folder / METADATA}: does not describe whole tensors ({type(error).__name__}: {error}). "
+            "Copy it again, or convert it with torch's dcp_to_torch_save."
+        ) from None
+
+
+def _read(folder: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    present, files = {path.name for path in folder.iterdir()}, {}
+    blobs = {}
+    for index, place in ((key.state, value.state) for key, value in metadata["storage_data"].items()):
+        name = place["relative_path"]
+        if name not in present:
+            raise InputError(f"{folder / name}: this rank's shard is missing. Copy it from the node that wrote it.")
+        if place.get("transform_descriptors") or not name.endswith(".distcp"):
+            raise ValueError("its data is compressed, or not in torch.save's format")
+        if name not in files:
+            files[name] = SourceFile(folder / name)
+        blobs[index["fqn"], index.get("offset")] = Blob(files[name], place["offset"], place["length"])
+
+    nested: dict[str, Any] = {}
+    paths = metadata.get("planner_data") or {}
+    for name, entry in metadata["state_dict_metadata"].items():
+        *parents, key = paths.get(name, [name])
+        section = nested
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        # Megatron's optimizer is cut in ways of its own, and nothing reads it.
+        with suppress(ValueError) if "optimizer" in name else nullcontext():
+            section[key] = _tensor(name, entry.state, blobs) if entry.state else blobs[name, None]
+    return nested
+
+
+def _tensor(name: str, entry: dict[str, Any], blobs: dict[tuple[str, Any], Blob]) -> Tensor | None:
+    properties = entry["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if not isinstance(dtype, DType):  # Complex or quantised: no weight of ours.
+        return None
+    places = sorted((chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"])
+    chunks = [_Chunk(dtype, corner, shape, blobs[name, corner]) for corner, shape in places]
+    whole = _tiled([chunk for chunk in chunks if chunk.count], 0) if math.prod(entry["size"]) else chunks[0]
+    if whole.shape != entry["size"]:
+        raise ValueError(f"the chunks of {name} do not cover it")
+    return whole
+
+
+def _tiled(chunks: list[_Chunk], axis: int) -> Tensor:
+    """`chunks` are sorted by their corners, which agree on the axes before `axis`."""
+    if axis == len(chunks[0].shape):
+        return chunks[0]
+    parts: list[Tensor] = []
+    reached = 0
+    for start, group in groupby(chunks, lambda chunk: chunk.corner[axis]):
+        parts.append(_tiled(list(group), axis + 1))
+        shape = parts[-1].shape
+        if start != reached or (shape[:axis], shape[axis + 1 :]) != (parts[0].shape[:axis], parts[0].shape[axis + 1 :]):
+            raise ValueError("a tensor's chunks leave a gap, or overlap")
+        reached += shape[axis]
+    return parts[0] if len(parts) == 1 else Concatenation(parts, axis, (*shape[:axis], reached, *shape[axis + 1 :]))

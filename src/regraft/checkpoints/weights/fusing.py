@@ -1,0 +1,52 @@
+"""Joins small neighbours into one long tensor. With thousands of experts, calls cost more than the values do."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice, zip_longest
+
+from regraft.checkpoints.weights.compute import CHUNK_VALUES
+from regraft.checkpoints.weights.recipe import OutputTensor
+from regraft.checkpoints.weights.tensors import StoredTensor, Tensor
+from regraft.checkpoints.weights.views import joined
+
+_MOST_JOINED = 1024  # So that tensors which are made as they are asked for are not all held at once.
+
+
+def fused(tensors: Iterable[OutputTensor], *, with_members: bool = False) -> Iterator[OutputTensor]:
+    """The same bytes, end to end."""
+    for kind, group in groupby(tensors, _kind):
+        if kind is None:
+            yield from group
+            continue
+        while members := list(islice(group, _MOST_JOINED)):
+            inputs = tuple(map(_end_to_end, zip(*[each.spans[0].inputs for each in members], strict=True)))
+            first, count = members[0].spans[0], inputs[0].count
+            spans = (first._replace(stop=count, inputs=inputs),)
+            yield members[0]._replace(shape=(count,), spans=spans, members=tuple(members) if with_members else ())
+
+
+def _kind(tensor: OutputTensor) -> object:
+    """Equal for tensors that one call of the kernel can make. None for one that is large, or not all of its inputs."""
+    if len(tensor.spans) != 1:
+        return None
+    _, count, formula, inputs, *weights = tensor.spans[0]
+    dtypes = [each.dtype for each in inputs if each.count == count]
+    return (tensor.dtype, formula, weights, dtypes) if count < CHUNK_VALUES and len(dtypes) == len(inputs) else None
+
+
+def _end_to_end(parts: Sequence[Tensor]) -> Tensor:
+    """Those that lie side by side in a file are read in one go."""
+    dtype, runs, start = parts[0].dtype, [], 0
+    for stop, (part, following) in enumerate(zip_longest(parts, parts[1:]), 1):
+        is_followed = (
+            type(part) is StoredTensor
+            and type(following) is StoredTensor
+            and following.file is part.file
+            and following.offset == part.offset + part.count * dtype.size
+        )
+        if not is_followed:
+            first, count = parts[start], sum([each.count for each in parts[start:stop]])
+            runs.append(
+                StoredTensor(dtype, (count,), first.file, first.offset) if type(first) is StoredTensor else first
+            )
+            start = stop
+    return joined(runs)

@@ -1,0 +1,125 @@
+"""One index over a folder's weights, whatever their format and however many shards they have."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoints.weights.header import read_safetensors, refuse_too_many
+from regraft.checkpoints.weights.tensors import SourceFile, Tensor
+from regraft.core.errors import InputError
+from regraft.core.formatting import few
+from regraft.core.storage import read_json
+
+# In transformers' order of preference, then the names that residuals go by.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+INDEX_SUFFIX = ".index.json"
+_OTHER_NAME = re.compile(r"[^.].*\.(pt|pth|ckpt|safetensors)|pytorch_model_fsdp\.bin")
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|sampler|_states|train_state|common|-of-\d", re.IGNORECASE)
+NESTING_KEYS = ("chat_vector", "state_dict", "model_state_dict", "model", "module", "state")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    read_from: str  # Which of the folder's files, in words.
+    config: dict[str, Any] | None = None  # Where the layout has no config.json, but says as much.
+
+    @property
+    def value_count(self) -> int:
+        return sum(tensor.count for tensor in self.tensors.values())
+
+
+def find_entry_file(folder: Path) -> Path | None:
+    """The single weight file, or the index of the shards."""
+    candidates = (folder / (name + suffix) for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX))
+    if standard := next((path for path in candidates if path.is_file()), None):
+        return standard
+    others = [path for path in folder.iterdir() if is_named_like_weights(path.name)] if folder.is_dir() else []
+    return others[0] if len(others) == 1 else None
+
+
+def is_named_like_weights(name: str) -> bool:
+    """Whether this may be a model that a hand-written loop saved under a name of its own."""
+    return _OTHER_NAME.fullmatch(name) is not None and _NOT_WEIGHTS.search(name) is None
+
+
+def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = False) -> Weights:
+    """Read every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
+    entry = path if path.is_file() else _entry_file(path)
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    for shard, promised in (_shards(entry) if entry.name.endswith(INDEX_SUFFIX) else {entry: []}).items():
+        file = SourceFile(shard)
+        if read_once:
+            file.read_once()
+        found, shard_metadata = _read_file(file)
+        if absent := [name for name in promised if name not in found]:
+            raise InputError(f"{shard}: lacks {few(absent)}, which {entry.name} places there. Copy the model again.")
+        if twice := sorted(found.keys() & tensors.keys()):
+            raise InputError(f"{shard}: {few(twice)} is in another shard too. Are these shards of one save?")
+        tensors |= found
+        metadata |= shard_metadata
+        refuse_too_many(entry, len(tensors))
+    if not tensors and not may_be_empty:
+        raise InputError(f"{entry}: holds no tensors. Is it the right file?")
+    return Weights(tensors, metadata, entry.name)
+
+
+def _entry_file(folder: Path) -> Path:
+    entry = find_entry_file(folder)
+    if entry is None:
+        if others := sorted(path.name for path in folder.glob("*") if is_named_like_weights(path.name)):
+            raise InputError(
+                f"{folder}: any of {few(others)} could be the model. Leave one, or name it {WEIGHT_FILES[1]}."
+            )
+        shards = any(folder.glob("*-of-*"))
+        fix = "Its shards lack their index file." if shards else "Name the folder that holds the weights."
+        raise InputError(f"{folder}: no weights: none of {', '.join(WEIGHT_FILES)} or their index is there. {fix}")
+    return entry
+
+
+def files_read(entry: Path) -> list[str]:
+    """The entry file and, if it is an index, the shards that it names, whether or not they are there."""
+    with suppress(InputError, AttributeError, TypeError):
+        if entry.name.endswith(INDEX_SUFFIX):
+            return [entry.name, *sorted({*read_json(entry).get("weight_map", {}).values()})]
+    return [entry.name]
+
+
+def _shards(index: Path) -> dict[Path, list[str]]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise InputError(f"{index}: has no weight_map from tensor names to files. Copy or download it again.")
+    refuse_too_many(index, len(weight_map))
+    names: dict[str, list[str]] = {}
+    for name, shard in weight_map.items():
+        names.setdefault(shard, []).append(name)
+    present = {path.name for path in index.parent.iterdir() if path.is_file()}
+    if absent := sorted(names.keys() - present):
+        raise InputError(f"{index}: names the shard {few(absent)}, which is not beside it. Copy or download it again.")
+    return {index.with_name(shard): names[shard] for shard in sorted(names)}
+
+
+def _read_file(file: SourceFile) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if file.path.suffix == ".safetensors":
+        tensors, metadata = read_safetensors(file)
+        return dict(tensors), metadata
+    from regraft.checkpoints.weights.pickles import read_torch_file
+
+    return state_dict_in(read_torch_file(file), file.path), {}
+
+
+def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: holds no state dict. Save `model.state_dict()`, or safetensors.")
+    for key in NESTING_KEYS:
+        if isinstance(content.get(key), dict):
+            return state_dict_in(content[key], path)
+    sections = [value for value in content.values() if isinstance(value, dict)]
+    holders = [each for each in sections if any(isinstance(each.get(key), dict) for key in NESTING_KEYS)]
+    if len(holders) == 1:  # Such as {"app": {"model": …, "optimizer": …}}.
+        return state_dict_in(holders[0], path)
+    return {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}

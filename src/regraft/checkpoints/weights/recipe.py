@@ -1,0 +1,86 @@
+"""What an output tensor is made of. Plans produce these; a kernel carries them out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from regraft.checkpoints.weights.dtypes import BY_NAME, DType
+from regraft.checkpoints.weights.tensors import Shape, Tensor
+
+_AS_INTEGERS = {name: dtype._replace(floating=False) for name, dtype in BY_NAME.items()}
+
+
+class Formula(Enum):
+    """All in fp32 and in this order, with no fused multiply-add, then rounded once to nearest even."""
+
+    COPY = "a"
+    ADD = "a + s * b"
+    PAIR = "(a - b) + c"
+    SCALED_PAIR = "(a - b) + (s * c + (1 - s) * b)"
+    BLEND = "a + (the span's terms, summed from the first to the last)"
+
+
+class Term(NamedTuple):
+    """`weight * (x - y)`, or `weight * x`, with x and y by their places among a span's inputs."""
+
+    weight: float
+    x: int
+    y: int | None = None
+
+
+class Span(NamedTuple):
+    """The output's values from flat index `start` to `stop`, made from the same places in each input."""
+
+    start: int
+    stop: int
+    formula: Formula
+    inputs: tuple[Tensor, ...]
+    scale: float = 1.0
+    terms: tuple[Term, ...] = ()
+
+
+Change = tuple[float, Tensor, Tensor | None]  # A term, with the tensors themselves.
+
+
+def blended(start: int, stop: int, origin: Tensor, changes: Iterable[Change]) -> Span:
+    """`origin` plus the changes. They are summed first, since they are small beside it. Each input is read once."""
+    places = {origin: 0}
+
+    def place(tensor: Tensor) -> int:
+        return places.setdefault(tensor, len(places))
+
+    effective = [(weight, x, y) for weight, x, y in changes if weight and x is not y]
+    terms = tuple([Term(weight, place(x), place(y) if y else None) for weight, x, y in effective])
+    return Span(start, stop, Formula.BLEND if terms else Formula.COPY, tuple(places), terms=terms)
+
+
+def changes_in(span: Span) -> list[Change]:
+    return [(weight, span.inputs[x], None if y is None else span.inputs[y]) for weight, x, y in span.terms]
+
+
+class OutputTensor(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    spans: tuple[Span, ...]  # End to end, from the first value to the last.
+    members: tuple["OutputTensor", ...] = ()  # If it is several small ones, joined.
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1].stop * self.dtype.size if self.spans else 0
+
+
+def verbatim(name: str, tensor: Tensor) -> OutputTensor:
+    """The same bytes. Calling its dtype an integer keeps them out of the kernel."""
+    return OutputTensor(
+        name, _AS_INTEGERS[tensor.dtype.name], tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
+    )
+
+
+# Shown the inputs' raw values from a flat index on, as they are read.
+Observer = Callable[[OutputTensor, Span, int, Sequence[memoryview]], None]
+
+
+class Kernel(Protocol):
+    def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
+        """Fill `out` from the raw values of the span's inputs. False if any result is NaN or infinite."""

@@ -1,0 +1,43 @@
+"""A few of a tensor's values as Python floats. No numpy: importing it would take longer than planning does."""
+
+import struct
+from collections.abc import Sequence
+
+from regraft.checkpoints.weights.dtypes import BF16, F16, F32, F64
+from regraft.checkpoints.weights.tensors import Tensor
+
+_STRUCT_CODES = {BF16: "f", F16: "e", F32: "f", F64: "d"}
+_COMPARED_AT_ONCE = 1 << 20
+
+
+def values(tensor: Tensor, start: int, count: int) -> Sequence[float]:
+    raw = tensor.read(start, count)
+    if tensor.dtype == BF16:
+        halves, raw = raw, bytearray(4 * count)
+        raw[2::4], raw[3::4] = halves[0::2], halves[1::2]
+    return struct.unpack(f"<{count}{_STRUCT_CODES[tensor.dtype]}", raw)
+
+
+def windows(count: int, size: int, number: int = 3) -> list[tuple[int, int]]:
+    """The start and length of `number` runs spread over `count` values, from the first value to the last."""
+    if count <= size * number:
+        return [(0, count)]
+    return [((count - size) * index // (number - 1), size) for index in range(number)]
+
+
+def sample(tensor: Tensor, count: int, size: int = 256) -> list[float]:
+    """Values from among the first `count`. The same `count` picks the same places in any tensor."""
+    return [value for start, length in windows(count, size) for value in values(tensor, start, length)]
+
+
+def look_alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and sample(first, first.count) == sample(second, second.count)
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    runs = ((start, min(_COMPARED_AT_ONCE, first.count - start)) for start in range(0, first.count, _COMPARED_AT_ONCE))
+    return all(first.read(*run) == second.read(*run) for run in runs)

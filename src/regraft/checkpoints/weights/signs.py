@@ -1,0 +1,76 @@
+"""The signs of some values of each input, taken from the buffers that a graft reads anyway.
+
+Training flips few signs, and half of them differ between two matrices that have nothing to do with each other.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from regraft.checkpoints.weights.recipe import OutputTensor, Span
+from regraft.checkpoints.weights.tensors import Tensor
+
+_SAMPLED = 512
+_SIGN_OF_TOP_BYTE = b"0" * 128 + b"1" * 128
+
+
+class Signs(NamedTuple):
+    """Bit n is of the value at flat index n * stride."""
+
+    negative: int = 0
+    seen: int = 0
+
+
+def stride_for(count: int) -> int:
+    """Odd, so that it does not stay in one column."""
+    return max(count // _SAMPLED, 1) | 1
+
+
+def read_signs(tensor: Tensor, stride: int) -> Signs:
+    """Of a tensor that is not streamed."""
+    top_bytes = bytes(tensor.read(place, 1)[-1] for place in range(0, tensor.count, stride))
+    return Signs(_bits(top_bytes), (1 << len(top_bytes)) - 1)
+
+
+class SignCollector:
+    """`watched` has, by an output's name, a stride and the inputs whose signs are wanted. Threads may share it."""
+
+    def __init__(self, watched: Mapping[str, tuple[int, Sequence[Tensor]]]) -> None:
+        self._watched, self._pieces = watched, list[tuple[str, int, int, int, int]]()
+        self._starts: dict[str, list[int]] = {}
+
+    def __call__(self, output: OutputTensor, span: Span, first: int, inputs: Sequence[memoryview]) -> None:
+        stop = first + len(inputs[0]) // span.inputs[0].dtype.size
+        if not output.members:
+            self._take(output.name, span, first, stop, -first, inputs)
+            return
+        if (starts := self._starts.get(output.name)) is None:
+            starts = self._starts[output.name] = [0, *accumulate(each.spans[0].stop for each in output.members)]
+        for index in range(bisect_right(starts, first) - 1, bisect_right(starts, stop - 1)):
+            member, start = output.members[index], starts[index]
+            within = max(first - start, 0), min(stop, starts[index + 1]) - start
+            self._take(member.name, member.spans[0], *within, start - first, inputs)
+
+    def collected(self) -> dict[tuple[str, int], Signs]:
+        """By the output's name, and the input's place among those that are watched."""
+        found: dict[tuple[str, int], Signs] = {}
+        while self._pieces:
+            name, slot, number, count, bits = self._pieces.pop()
+            negative, seen = found.get((name, slot), (0, 0))
+            found[name, slot] = Signs(negative | bits << number, seen | ((1 << count) - 1) << number)
+        return found
+
+    def _take(self, name: str, span: Span, first: int, stop: int, shift: int, inputs: Sequence[memoryview]) -> None:
+        """The values from `first` to `stop` lie in the buffers at their index plus `shift`."""
+        stride, tensors = self._watched.get(name, (1, ()))
+        number = -(-first // stride)
+        for slot, tensor in enumerate(tensors if number * stride < stop else ()):
+            if tensor in span.inputs:
+                size, buffer = tensor.dtype.size, inputs[span.inputs.index(tensor)]
+                top_bytes = buffer[(number * stride + shift + 1) * size - 1 : (stop + shift) * size : stride * size]
+                self._pieces.append((name, slot, number, len(top_bytes), _bits(top_bytes.tobytes())))
+
+
+def _bits(top_bytes: bytes) -> int:
+    return int(top_bytes.translate(_SIGN_OF_TOP_BYTE)[::-1], 2)

@@ -1,0 +1,92 @@
+"""DeepSpeed ZeRO's fp32 master weights, read from the ranks' shards where they lie."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from regraft.checkpoints.weights.pickles import Inert, read_torch_file
+from regraft.checkpoints.weights.tensors import Shape, SourceFile, Tensor
+from regraft.checkpoints.weights.views import joined, part_of
+from regraft.core.errors import InputError
+
+LATEST = "latest"
+_OPTIMIZER_SHARD = re.compile(r"(\w*zero_pp_rank_)(\d+)(_mp_rank_\d+_optim_states\.pt)")
+
+
+def shard_folder(folder: Path) -> Path | None:
+    """The subfolder that `latest` names, or `folder` itself if it holds shards."""
+    if (folder / LATEST).is_file():
+        with (folder / LATEST).open(errors="replace") as file:
+            tag = file.read(255).strip()
+        return folder / tag if re.fullmatch(r"\w[\w.-]*", tag) and (folder / tag).is_dir() else None
+    return folder if any(folder.glob("*_optim_states.pt")) or any(folder.glob("*_model_states.pt")) else None
+
+
+def read_zero(folder: Path) -> dict[str, Tensor]:
+    """`folder` holds the shards. Raises InputError unless every rank's is there, and whole."""
+    try:
+        return _read(folder)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{folder}: its ZeRO shards do not fit together ({type(error).__name__}: {error}). "
+            "Are they all from one save? If so, convert them with the zero_to_fp32.py beside them."
+        ) from None
+
+
+def _read(folder: Path) -> dict[str, Tensor]:
+    names = sorted(path.name for path in folder.iterdir())
+    if any(re.search(r"mp_rank_0*[1-9]|expert_|^layer_", name) for name in names):
+        raise InputError(f"{folder}: was saved with tensor, pipeline or expert parallelism. Convert it with DeepSpeed.")
+    found = next(filter(None, map(_OPTIMIZER_SHARD.fullmatch, names)), None)
+    if found is None:
+        raise InputError(f"{folder}: has no *_optim_states.pt, which hold ZeRO's master weights. Copy it again.")
+    first = _load(folder / found[0])["optimizer_state_dict"]
+    counts, stage = first["partition_count"], first["zero_stage"]
+    stage = stage.arguments[0] if isinstance(stage, Inert) else stage
+    ranks = range(max(counts) if isinstance(counts, list) else counts)
+    optimizers = [_load(folder / f"{found[1]}{rank}{found[3]}")["optimizer_state_dict"] for rank in ranks]
+    model_files = (f"zero_pp_rank_{rank}_mp_rank_00" for rank in ranks) if stage == 3 else ["mp_rank_00"]
+    models = [_load(folder / f"{name}_model_states.pt") for name in model_files]
+    model = models[0]
+    if model.get("ds_autoep_layers") or model.get("autoep_layers"):
+        raise InputError(
+            f"{folder}: was saved with expert parallelism. Convert it with DeepSpeed's ds_to_universal.py."
+        )
+
+    tensors = {name: model["module"][name] for name in model["buffer_names"] if name in model["module"]}
+    for name, shape in (model.get("frozen_param_shapes") or {}).items():
+        tensors[name] = part_of(joined([each["frozen_param_fragments"][name] for each in models]), 0, shape)
+    tensors.update((_by_parameter if stage == 3 else _by_group)(model["param_shapes"], optimizers))
+    shared = dict(model.get("shared_params") or {})
+    return tensors | {name: tensors[original] for name, original in shared.items() if original in tensors}
+
+
+def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path}: this rank's shard is missing. Copy it from the node that wrote it.")
+    return read_torch_file(SourceFile(path), stand_ins=True)
+
+
+def _by_group(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Stages 1 and 2 lay a group's parameters end to end, and give each rank one stretch of that."""
+    paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
+    for index, shapes in enumerate(groups):
+        flat, offset = joined([each["single_partition_of_fp32_groups"][index] for each in optimizers]), 0
+        for (name, shape), padding in zip(shapes.items(), paddings[index], strict=True):
+            yield name, part_of(flat, offset, shape)
+            offset += math.prod(shape) + padding
+        if flat.count - offset >= 2 * len(optimizers):
+            raise ValueError(f"a group has {flat.count} values, and its parameters {offset}")
+
+
+def _by_parameter(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Stage 3 gives each rank an equal, padded share of every parameter."""
+    flats, offset = [joined(each["fp32_flat_groups"]) for each in optimizers], 0
+    for name, shape in (item for shapes in groups for item in shapes.items()):
+        share = -(-math.prod(shape) // len(flats))
+        yield name, part_of(joined([part_of(flat, offset, (share,)) for flat in flats]), 0, shape)
+        offset += share
+    if any(flat.count != offset for flat in flats):
+        raise ValueError(f"a rank has {flats[0].count} values, and its parameters {offset}")

@@ -1,0 +1,41 @@
+"""Runs a flow for a command, and ends with where the model is."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from regraft.cli.common.terminal import explain, say
+from regraft.core.errors import RegraftError
+from regraft.flows.config import entered
+from regraft.run.tuned import scan_models
+from regraft.tasks.scheduler.summary import next_steps
+
+
+def run_flow(name: str, folder: Path, arguments: Namespace, **parameters: Any) -> None:
+    from regraft.tasks import embedded
+
+    def tell(summary: str) -> None:
+        say(summary)
+        with suppress(RegraftError, OSError):
+            for line in next_steps(scan_models(entered(folder, []), None)):
+                say(line)
+
+    def leave(outcome: str | BaseException) -> NoReturn:
+        if isinstance(outcome, str):
+            tell(outcome)
+        status = 0 if isinstance(outcome, str) else explain(outcome)
+        with suppress(OSError):
+            sys.stderr.flush()
+        os._exit(status)
+
+    verbose = bool(arguments.verbose or os.environ.get("PREFECT_LOGGING_LEVEL"))
+    tell(embedded.run_flow(name, leave, verbose, **parameters))
+
+
+def outlive_the_terminal() -> None:
+    """A handler and not SIG_IGN, which the trainer would inherit."""
+    signal.signal(signal.SIGHUP, lambda *_: None)

@@ -1,0 +1,57 @@
+"""The settings of a command that works on a run's folder."""
+
+import os
+from argparse import Namespace
+from functools import reduce
+from pathlib import Path
+
+from regraft.checkpoints.layouts.discovery import can_export
+from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
+from regraft.core.storage import require_folder
+from regraft.flows.config import (
+    Layer,
+    MergeConfig,
+    assignment,
+    entered,
+    load_merge_config,
+    merge_layer,
+    overlay,
+    section,
+)
+from regraft.graft.sources import ResidualSource
+from regraft.stages.export.programs import Converter
+
+
+def flag_layer(arguments: Namespace) -> Layer:
+    named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
+    named |= section("publish", **given(arguments, "release")) | section("merge", **given(arguments, "out"))
+    return reduce(overlay, [*map(assignment, arguments.assignments), named])
+
+
+def file_layer(arguments: Namespace) -> Layer:
+    return merge_layer(Path(arguments.config)) if arguments.config else {}
+
+
+def absolute_root(name: str) -> Path:
+    return Path(os.path.abspath(Path(name).expanduser()))
+
+
+def named_run(name: str, layers: list[Layer]) -> Path:
+    require_folder(root := absolute_root(name))
+    return entered(root, layers)
+
+
+def checked_config(root: Path, layers: list[Layer]) -> MergeConfig:
+    """Wrong usage shows before a server is started."""
+    config = load_merge_config(root, layers)
+    if config.model.grafts or not can_export(root):
+        ResidualSource.check_names(
+            config.model.residual, config.model.base, config.model.instruct, config.graft.options()
+        )
+    if suite := config.suite(root):
+        suite.check(config.model, config.graft)
+        if config.tune:
+            config.tune.check(suite, config.model)
+    if config.export:
+        Converter(config.export).check(serves=config.scores_grafts)
+    return config

@@ -1,0 +1,126 @@
+"""What each name on the command line stands for: a model as it is, a run's best, or a graft that is made in memory."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.checkpoints.layouts.model_files import weight_files
+from regraft.checkpoints.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart
+from regraft.core.errors import InputError, UsageError
+from regraft.flows.config import Layer, entered, load_merge_config
+from regraft.graft.manifest import MANIFEST, read_manifest
+from regraft.graft.options import MOST_BLENDED
+from regraft.graft.plan import Plan, plan_graft
+from regraft.graft.sources import Source
+from regraft.graft.undo.cleaned import locate_checkpoint
+from regraft.graft.vocabulary import Tokenizer
+from regraft.run.ranking import NONE_IS_GOOD
+from regraft.run.run_file import RUN_FILE
+from regraft.run.scan import CheckpointStatus, scores_by_name
+from regraft.run.scores import BEST, has_users_best, why_none_is_best
+from regraft.run.tuned import TunedStatus, chosen_model, scan_models, with_weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Speaker:
+    name: str
+    model: Source | Plan
+
+    @property
+    def parameters(self) -> int:
+        if isinstance(self.model, Source):
+            return self.model.weights().value_count
+        return sum(each.size // each.dtype.size for each in self.model.tensors)
+
+    @property
+    def template_folder(self) -> Path | None:
+        """Where its chat template is, if it has one."""
+        sources = [self.model] if isinstance(self.model, Source) else self.model.sources.values()
+        return next((each.settings for each in sources if Tokenizer(each.settings).template_text), None)
+
+
+def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[Speaker]:
+    """With `flags`, which are a graft's, each checkpoint is grafted. What chats already is still taken as it is."""
+    if average:
+        return [Speaker(f"the mean of {len(names)}", _plan(names, _root_around(names[0]), [flags]))]
+    speakers = [_speaker(name, flags) for name in names]
+    if flags and not any(isinstance(each.model, Plan) for each in speakers):
+        raise UsageError(f"{names[0]}: is no checkpoint, so there is nothing to graft. Name one, or drop the flags.")
+    return speakers
+
+
+def _speaker(name: str, flags: Layer) -> Speaker:
+    folder = Path(Source.location_of(name))
+    folder = entered(folder, []) if folder.is_absolute() and not weight_files(folder) else folder
+    if folder.is_absolute() and ((models := scan_models(folder, None)) or _is_an_empty_run(folder)):
+        return _blend_of_run(name, folder, models, flags) if flags else _best_of_run(name, folder, models)
+    if not flags or (folder.is_absolute() and _is_graft(folder)) or _is_an_input(name, flags):
+        return Speaker(name, locate_checkpoint(name))
+    return Speaker(f"{name}, grafted", _plan([name], _root_around(name), [flags]))
+
+
+def _is_an_empty_run(folder: Path) -> bool:
+    return (is_apart(folder) or (folder / RUN_FILE).is_file()) and not weight_files(folder)
+
+
+def _best_of_run(name: str, root: Path, models: Sequence[CheckpointStatus]) -> Speaker:
+    if has_users_best(root):
+        return Speaker(name, Source.locate(root / BEST))
+    if (chosen := chosen_model(models)) is None:
+        if cause := why_none_is_best(scores_by_name(models)):
+            raise InputError(f"{root}: {NONE_IS_GOOD}. {cause}. Run `regraft tune`, or name one model's folder.")
+        raise InputError(
+            f"{root}: has no graft yet. Run `regraft merge` or `regraft tune`, or name one model's folder."
+        )
+    log.info("%s stands for %s", name, chosen.graft)
+    return Speaker(name, Source.locate(chosen.graft))
+
+
+def _blend_of_run(name: str, root: Path, models: Sequence[CheckpointStatus], flags: Layer) -> Speaker:
+    """The best model's own recipe, with the flags laid over it."""
+    chosen, readable = chosen_model(models), [each.name for each in with_weights(models)]
+    names = list(chosen.sources) if isinstance(chosen, TunedStatus) else [chosen.name] if chosen else readable[:1]
+    if not names:
+        raise InputError(f"{root}: has no checkpoint whose weights can be read. `regraft status` says why.")
+    made = chosen.manifest.options if chosen and chosen.manifest else None
+    scales = {"graft": {"scale": made.scale, "domain_scale": made.domain_scale}} if made else {}
+    return Speaker(
+        f"{name}, grafted", _plan([str(checkpoint_of(graft_of(root, each))) for each in names], root, [scales, flags])
+    )
+
+
+def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
+    """What the layers leave out comes from what `root` remembers."""
+    config = load_merge_config(root, layers)
+    if config.graft.scale == "auto":
+        raise UsageError("chat does not search for a scale. Give a number, such as --scale 0.9, or run `regraft tune`.")
+    if len(names) > MOST_BLENDED:
+        raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED}")
+    inputs, options = config.model.locate(config.graft), config.graft.options()
+    apart = root if root and is_apart(root) else None
+    grafts = [apart / Path(name).name.removesuffix(FILE_SUFFIX) if apart else None for name in names]
+    first, *others = (locate_checkpoint(name, inputs, graft) for name, graft in zip(names, grafts, strict=True))
+    plan = plan_graft(first, inputs, options, averaged_with=others, read_once=False)
+    scales = f"domain scale {options.domain_scale:g} and scale {options.scale:g}"
+    log.info("grafting %s in memory, at %s", " and ".join(each.location for each in (first, *others)), scales)
+    for warning in plan.report.warnings:
+        log.warning("%s", warning)
+    return plan
+
+
+def _root_around(name: str) -> Path | None:
+    folder = Path(Source.location_of(name))
+    is_in_a_run = folder.is_absolute() and any(each.path == folder for each in find_checkpoints(folder.parent))
+    return folder.parent if is_in_a_run else None
+
+
+def _is_graft(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and read_manifest(folder).kind == "graft"
+
+
+def _is_an_input(name: str, flags: Layer) -> bool:
+    return Source.location_of(name) in map(Source.location_of, flags.get("model", {}).values())

@@ -1,0 +1,82 @@
+"""init."""
+
+import json
+import os
+import re
+import shlex
+from argparse import Namespace
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core import hub
+from regraft.core.errors import InputError, UsageError
+from regraft.core.settings import DATA_SUFFIXES, DOCUMENT_SUFFIXES, TEXT_SUFFIXES
+from regraft.data.files import CONFIG_NAME, files_of
+from regraft.data.settings import DataSource
+from regraft.data.streams import kind_of
+from regraft.run.entering import only_run_below
+
+_DOCUMENTS_HEADING = """\
+# Teaches a model these documents, and ends with it at OUTPUT_DIR/best. Start it with `regraft run FILE`.
+# Every budget is a multiple of the documents' size. docs/knowledge.md says what each part is for.
+"""
+
+
+class _Start(NamedTuple):
+    text: str
+    paths: dict[str, Path]  # By their keys.
+    advice: str  # With `{}` for the config.
+
+
+def init(arguments: Namespace) -> None:
+    named = Path(arguments.path or ".").expanduser()
+    if (is_data := named.suffix.lower() in DATA_SUFFIXES and named.suffix.lower() != ".json") and not named.exists():
+        raise InputError(f"{named}: no such file. Check the path.")
+    is_data |= named.is_file() and named.suffix.lower() == ".json"
+    usual = named / CONFIG_NAME if named.is_dir() else Path(CONFIG_NAME) if is_data else named
+    path = Path(arguments.out).expanduser() if arguments.out else usual
+    start = _fitting(named, path.parent) if arguments.path and (is_data or named.is_dir()) else None
+    start = start or _Start(_template("starter"), {}, "Name your model and data in it, then: regraft run {}")
+    values = {key: os.path.relpath(each, path.parent) for key, each in start.paths.items()}
+    values |= {role: hub.anchored(name) for role in ("base", "instruct") if (name := getattr(arguments, role))}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(_with(values, start.text).encode(errors="backslashreplace"))
+    except FileExistsError:
+        raise UsageError(f"{path}: is there already. Name another file with --out") from None
+    print(f"wrote {path}. {start.advice.replace('{}', shlex.quote(str(path)))}")
+
+
+def _fitting(named: Path, home: Path) -> _Start | None:
+    """None for a folder with neither checkpoints nor data."""
+    name = named.resolve().name.partition(".")[0] or "first"
+    outside = named.resolve().parent if home.resolve().is_relative_to(named.resolve()) else home
+    if named.is_dir() and (find_checkpoints(named) or only_run_below(named)):
+        advice = f"Check the two models in it, then: regraft merge {shlex.quote(str(named))} --config {{}}"
+        return _Start(_template("starter_merge"), {"out": outside / f"{name}-grafts"}, advice)
+    with suppress(InputError):
+        found = files_of(DataSource(path=str(named.absolute())))
+        paths, advice = {"train": named, "output_dir": outside / "runs" / name}, "Next: regraft data {}"
+        if any(kind_of(each) in (*TEXT_SUFFIXES, *DOCUMENT_SUFFIXES) for each in found):
+            return _Start(re.sub(r"\A(#.*\n)+", _DOCUMENTS_HEADING, _template("documents")), paths, advice)
+        return _Start(_template("starter"), paths, advice)
+    return None
+
+
+def _template(name: str) -> str:
+    return (files("regraft") / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def _with(values: dict[str, str], text: str) -> str:
+    """By lines, so that the comments stay."""
+
+    def replaced(line: re.Match[str]) -> str:
+        return (
+            f"{line[1]}{line[2]}: {json.dumps(values[line[2]], ensure_ascii=False)}" if line[2] in values else line[0]
+        )
+
+    return re.sub(r"^( *)(\w+): \S+", replaced, text, flags=re.MULTILINE)

@@ -1,0 +1,34 @@
+"""`regraft merge`: grafts every checkpoint of a run."""
+
+import logging
+import os
+from argparse import Namespace
+
+from regraft.cli.common.flows import run_flow
+from regraft.cli.common.layers import absolute_root, checked_config, file_layer, flag_layer
+from regraft.cli.common.variables import merge_variables, switch, variable
+from regraft.core.errors import UsageError
+from regraft.core.storage import require_folder
+from regraft.flows.config import entered
+
+log = logging.getLogger(__name__)
+
+
+def merge(arguments: Namespace) -> None:
+    if not (name := arguments.root or variable("ROOT")):
+        raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
+    flags = flag_layer(arguments)
+    layers = [file_layer(arguments), merge_variables(flags), flags]
+    watch = bool(arguments.watch if arguments.watch is not None else switch("WATCH"))
+    root = absolute_root(name)
+    root = entered(root, layers) if watch or root.is_dir() else root
+    config = checked_config(root, layers)
+    cleanup = arguments.cleanup if arguments.cleanup is not None else switch("CLEANUP")
+    if not watch:
+        require_folder(root)
+    if watch and not config.publish.release and (pod := os.environ.get("RUNPOD_POD_ID")):
+        log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends. --release stops it", pod)
+    redo_final = bool(arguments.redo_final)
+    run_flow(
+        "merge", root, arguments, root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=redo_final
+    )

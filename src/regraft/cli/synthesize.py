@@ -1,0 +1,49 @@
+"""synthesize: the stage alone."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from regraft.cli.common.secrets import secrets_from_blocks
+from regraft.core.errors import UsageError
+from regraft.flows.config import RunConfig, assignment, load_run_config
+from regraft.run.entering import keep_apart
+from regraft.stages.backup.restoring import restore
+from regraft.stages.backup.sending import back_up_texts, backing_up_texts
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.synthesize.run import synthesize as write
+from regraft.train.launch.fingerprint import run_fingerprint
+
+
+def synthesize(arguments: Namespace) -> None:
+    path, layers = Path(arguments.config).expanduser(), list(map(assignment, arguments.assignments))
+    # A config that wants nothing written gets the section's defaults.
+    config = load_run_config(path, layers)
+    config = config if config.synthesis() else load_run_config(path, [*layers, {"synthesize": {}}])
+    if (plan := config.synthesis()) is None:
+        raise UsageError(f"{path}: asks for no text, question or replay. Raise synthesize.times.")
+    # Libraries print as they load, and the JSON must stand alone.
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
+        sender = Sender(plan.root, config.publish)
+        if config.publish.backup:
+            stack.enter_context(secrets_from_blocks(config.publish.secrets))
+            sender = _with_texts_restored(config, plan.root)
+        report = write(plan, dry_run=True) if arguments.dry_run else backing_up_texts(sender, partial(write, plan))
+        if config.publish.backup and not arguments.dry_run:
+            back_up_texts(sender)  # No later stage would try again, so a failure ends the command.
+    print(json.dumps(asdict(report)) if arguments.json else "\n".join(report.lines()))
+
+
+def _with_texts_restored(config: RunConfig, root: Path) -> Sender:
+    """Fetches what the backup holds of the texts, so that no request is paid for twice."""
+    if config.merge.out:
+        keep_apart(Path(config.merge.out), root)
+    settings = config.publish.model_copy(update={"to": None})
+    sender = Sender(Path(config.merge.out or root), settings, run_fingerprint(config.job()))
+    sender.check(str(settings.backup))
+    restore(sender, only_texts=True)
+    return sender

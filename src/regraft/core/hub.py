@@ -1,0 +1,73 @@
+"""Turns the name of a model, a folder or a hub id, into a local folder."""
+
+import os
+import re
+from pathlib import Path
+
+from regraft.core.errors import InputError, TransientError
+
+# In a published graft, this stands for a local folder. It starts as a path does, so nothing takes it for a hub id.
+WITHHELD = "/<local>"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
+_SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "merge.log"]
+# Repositories often hold the same weights again for other runtimes.
+_OTHER_RUNTIMES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*", "consolidated*"]
+
+
+def is_hub_id(name: str, relative_to: Path = Path()) -> bool:
+    """Whether `name` has the form `owner/model[@revision]`, and does not start with a local folder."""
+    return _HUB_ID.fullmatch(name) is not None and not (relative_to / name.split("/")[0]).exists()
+
+
+def anchored(name: str, relative_to: Path = Path()) -> str:
+    """The name in a form that means the same from any working folder."""
+    return name if is_hub_id(name, relative_to) else os.path.abspath(relative_to / Path(name).expanduser())
+
+
+def locate(name: str, *, weights: bool = True) -> Path:
+    """The folder that holds a model. A hub id is downloaded into the hub's cache, with its weights if asked."""
+    if not is_hub_id(name):
+        path = Path(anchored(name))
+        if name.startswith(WITHHELD):
+            raise InputError(
+                f"{name}: was a folder on the machine that published this graft. "
+                "Say where that input is now, with --base, --instruct, --residual, --plus-model or --plus-residual."
+            )
+        if not path.exists():
+            raise InputError(f"{path}: no such folder. Check the path.")
+        if not path.is_dir() and path.suffix != ".ckpt":  # Lightning saves one file.
+            raise InputError(f"{path}: is a file. Name the folder that holds it.")
+        return path
+    folder = _download(name, _SIDE_FILES + (["*.safetensors"] if weights else []))
+    if weights and not any(folder.glob("*.safetensors")):
+        # The same commit as the side files, even if the branch has just moved.
+        folder = _download(f"{name.partition('@')[0]}@{folder.name}", ["pytorch_model*.bin", "adapter_model*.bin"])
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class TerminalOnlyBar(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **{**options, "disable": None, "delay": 1})  # type: ignore[no-untyped-call]
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                repository,
+                revision=revision or None,
+                allow_patterns=patterns,
+                ignore_patterns=_OTHER_RUNTIMES,
+                tqdm_class=TerminalOnlyBar,
+            )
+        )
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        absent = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise (InputError if isinstance(error, absent) else TransientError)(
+            f"{name}: no such folder, and the hub cannot serve it ({cause}). "
+            "Check the name and the network, set HF_TOKEN for a private or gated model, or name a local folder."
+        ) from error

@@ -1,0 +1,241 @@
+"""Durable writes, and locks that die with their holder."""
+
+import ctypes
+import errno
+import fcntl
+import glob
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from regraft.core.errors import BusyError, InputError, LaterFormatError
+from regraft.core.formatting import size_text
+
+MAX_JSON_BYTES = 200_000_000
+
+_DRAFT = f".{os.uname().nodename}.draft"  # Only its own host can tell whether the writer still lives.
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def require_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise InputError(f"{path}: no such folder. Check the path.")
+
+
+def read_small_file(path: Path) -> bytes:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path}: larger than the limit of {size_text(MAX_JSON_BYTES)}. Is it the right file?")
+    return path.read_bytes()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_small_file(path), path)
+
+
+def parse_json(raw: bytes, path: object) -> dict[str, Any]:
+    try:
+        content = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Mend it, or copy it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: holds no JSON object. Is it the right file?")
+    return content
+
+
+def refuse_later_format(path: object, version: object, known: int) -> None:
+    if isinstance(version, int) and version > known:
+        raise LaterFormatError(f"{path}: has format {version}, and this regraft reads up to {known}. Upgrade it.")
+
+
+def leaves_folder(name: str) -> bool:
+    """For a file's name that comes from a stored list."""
+    return name.startswith("/") or ".." in name.split("/")
+
+
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder, and say so with EINVAL.
+        if error.errno != errno.EINVAL or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def folders_of(top: Path, names: Iterable[str]) -> list[Path]:
+    """The folders that hold `names`, deepest first and `top` last."""
+    return sorted({top, *(top / parent for name in names for parent in Path(name).parents)}, reverse=True)
+
+
+def sync_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top):
+        sync(Path(folder))
+
+
+def drop_from_cache(path: Path) -> None:
+    """Evict a file from the page cache, so that the next read comes from the disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # Dirty pages cannot be evicted.
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def copy_synced(content: Path | bytes, path: Path) -> None:
+    if isinstance(content, bytes):
+        write_synced(path, content)
+    else:
+        shutil.copyfile(content, path)
+        sync(path)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file so that readers see the old content or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}{_DRAFT}")
+    try:
+        write_synced(draft, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def remove_dead_drafts(folder: Path, *, below: bool = False) -> None:
+    """What `replace_file` left when it was killed. The draft of a writer that lives stays."""
+    for draft in (folder.rglob if below else folder.glob)(".*" + glob.escape(_DRAFT)):
+        writer = draft.name.removesuffix(_DRAFT).rpartition(".")[2]
+        if writer.isdigit() and not Path("/proc", writer).exists():
+            draft.unlink(missing_ok=True)
+
+
+def unused_sibling(path: Path, suffix: str) -> Path:
+    names = (f"{path.name}.{suffix}-{number}" for number in itertools.count(1))
+    return next(sibling for name in names if not os.path.lexists(sibling := path.with_name(name)))
+
+
+UNKNOWN_SPACE = "the free space is unknown, since this volume reports its cluster's, and not your quota"
+ASK_FOR_A_BUDGET = (
+    "set retention.disk_budget to the volume's size, less what else it holds. That also turns clean-up on: once an "
+    "older checkpoint is grafted, its files are deleted. `regraft ungraft` gives back its weights, not its optimizer."
+)
+
+
+def free_bytes(path: Path) -> int:
+    """Free space where `path` is, or would be created."""
+    existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    return shutil.disk_usage(existing).free
+
+
+def hides_its_quota(path: Path) -> bool:
+    """MooseFS, which RunPod's volumes are, reports the free space of the whole cluster."""
+    import psutil
+
+    holding = [each for each in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(each.mountpoint)]
+    mount = max(reversed(holding), key=lambda each: len(each.mountpoint), default=None)
+    return mount is not None and (mount.device.startswith("mfs#") or mount.fstype in ("fuse.mfs", "moosefs"))
+
+
+def tree_bytes(path: Path) -> int:
+    """The size of a file, or of all files under a folder. Follows no symlink; what vanishes counts as nothing."""
+    with suppress(FileNotFoundError):
+        if path.is_symlink() or not path.is_dir():
+            return path.lstat().st_size
+        return sum(map(tree_bytes, path.iterdir()))
+    return 0
+
+
+@contextmanager
+def locked(path: Path, subject: object, *, wait: bool = False) -> Iterator[int]:
+    """Hold the lock file `path`, and yield its descriptor: a child that inherits it holds the lock too."""
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise BusyError(f"{subject}: another regraft process is working on it. Wait for it to end.") from None
+            # The last holder unlinks the file. A lock on a file that is no longer at `path` excludes nobody.
+            if not _is_at(file.fileno(), path):
+                continue
+            try:
+                yield file.fileno()
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def hidden_sibling(folder: Path, role: str) -> Path:
+    return folder.with_name(f".{folder.name}.regraft-{role}")
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Be the one writer of `folder`, and first tidy up after a writer that was killed."""
+    with locked(hidden_sibling(folder, "lock"), folder):
+        _tidy(folder)
+        yield
+
+
+def has_staging_files(folder: Path) -> bool:
+    """Whether a writer is at work on `folder`, or was killed at it."""
+    return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old", "undo"))
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield a hidden sibling to fill with synced files; on success it becomes `folder`. Use inside `owning`."""
+    new = hidden_sibling(folder, "new")
+    new.mkdir()
+    try:
+        yield new
+        sync_folders(new)
+        if not folder.exists():
+            new.rename(folder)
+        elif not _exchange(new, folder):
+            folder.rename(hidden_sibling(folder, "old"))
+            new.rename(folder)
+        sync(folder.parent)
+    finally:
+        _tidy(folder)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system cannot, as on NFS."""
+    if not hasattr(_libc, "renameat2"):
+        return False
+    return bool(_libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+
+
+def _tidy(folder: Path) -> None:
+    old, new = hidden_sibling(folder, "old"), hidden_sibling(folder, "new")
+    if old.exists() and not folder.exists():
+        old.rename(folder)
+    for stale in (old, new, hidden_sibling(folder, "undo")):
+        if stale.exists():
+            shutil.rmtree(stale)

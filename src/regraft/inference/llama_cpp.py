@@ -1,0 +1,56 @@
+"""Finds llama.cpp's source folder and its programs."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.core.errors import InputError, RegraftError, TransientError
+from regraft.core.process.supervisor import describe_status
+
+CONVERTER = "convert_hf_to_gguf.py"
+LINES_KEPT = 200  # How much of a program's output is searched for the cause of a failure.
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    """An installation of llama.cpp. What is left out is looked for in the variable LLAMA_CPP, and on PATH."""
+
+    source_folder: str | None = None
+    programs_folder: str | None = None
+
+    @property
+    def source(self) -> Path | None:
+        named = self.source_folder or os.environ.get("LLAMA_CPP")
+        path = Path(named).expanduser().absolute() if named else None
+        return path.parent if path and path.name == CONVERTER else path
+
+    def program(self, name: str) -> str:
+        """Returns the path of a program, such as llama-server."""
+        built = [str(self.source / folder) for folder in ("build/bin", ".")] if self.source else []
+        folders = [self.programs_folder] if self.programs_folder else [*built, *os.get_exec_path()]
+        if found := shutil.which(name, path=os.pathsep.join(folders)):
+            return found
+        raise InputError(
+            f"{name}: is not in {self.programs_folder or 'PATH'}. Build llama.cpp, or install conda-forge's, and "
+            "put its programs on PATH or give their folder as export.programs."
+        )
+
+
+_LONGEST_CAUSE = 400
+
+
+def failure(subject: str, status: int, lines: Iterable[str], fix: str) -> RegraftError:
+    """Quotes the last line that speaks of an error."""
+    lines = list(lines)
+    last = ([each for each in lines if re.search("error|fail|cannot", each, re.IGNORECASE)] or lines or ["no output"])[
+        -1
+    ]
+    message = f"{subject} {describe_status(status) if status else 'wrote nothing'} ({last.strip()[:_LONGEST_CAUSE]})."
+    if status == 128 + 9 or re.search(
+        "No space left|quota|iostream error|requested and .* written", "".join(lines[-5:])
+    ):
+        return TransientError(f"{message} Free some memory or disk, and run the command again.")
+    return InputError(f"{message} {fix}")

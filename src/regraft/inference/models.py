@@ -1,0 +1,137 @@
+"""Loads a model to be scored: from a folder, or from a graft's plan with nothing written."""
+
+import io
+import tempfile
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, SETTINGS_FILES
+from regraft.checkpoints.weights.compute import Computer, choose_kernel
+from regraft.checkpoints.weights.recipe import verbatim
+from regraft.core.errors import InputError, UsageError
+from regraft.core.formatting import few
+from regraft.core.storage import copy_synced
+from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
+from regraft.graft.manifest import Report
+from regraft.graft.options import GraftOptions
+from regraft.graft.plan import Plan
+from regraft.graft.sources import Source
+from regraft.graft.undo.cleaned import Cleaned
+from regraft.graft.undo.ungraft import plan_ungraft
+from regraft.inference.devices import SEVERAL_GPUS
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    model: Any
+    tokenizer: Any  # With `borrowed`, if it has no chat template of its own.
+
+    @property
+    def chat_tokenizer(self) -> Any:
+        return chat_tokenizer(self.tokenizer)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        own = self.model.generation_config.eos_token_id
+        return sorted({*(own if isinstance(own, list) else [own]), self.chat_tokenizer.eos_token_id} - {None})
+
+
+@dataclass(frozen=True)
+class Loader:
+    device: str
+    trust_remote_code: bool = False
+    dtype: str | None = None  # Left out: float32 on the CPU, and bfloat16 or as it is stored on a GPU.
+
+    def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
+        return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
+
+    def from_gguf(self, file: Path, graft: Path | None = None) -> Candidate:
+        """With the config and tokenizer of the `graft` that it was made from, so that only the rounding differs."""
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        options: dict[str, Any] = {"gguf_file": file.name}
+        try:
+            with redirect_stderr(io.StringIO()):  # It has a progress bar of its own.
+                config = transformers.AutoConfig.from_pretrained(graft or file.parent, **({} if graft else options))
+                model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                    file.parent, config=config, **self._options("bfloat16"), **options
+                )
+            words = (
+                load_tokenizer(graft, None)
+                if graft
+                else transformers.AutoTokenizer.from_pretrained(file.parent, **options)
+            )
+        except Exception as error:  # Each architecture fails in its own way.
+            cause = next(iter(str(error).splitlines()), repr(error))
+            raise InputError(f"{file}: transformers cannot load it ({cause}).") from None
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"{file}: transformers does not find {few(missing)} in it.")
+        return Candidate(str(file), self._placed(model), words)
+
+    def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
+        """As it is, or as it was before it was cleaned up."""
+        if isinstance(source, Cleaned) and not source.is_kept_whole:
+            return self.from_plan(plan_ungraft(source), template_from)
+        weights, folder = source.weights(), source.settings
+        is_merged = (folder / ADAPTER_CONFIG).is_file() and not weights.read_from.startswith("adapter_")
+        if (is_merged or folder != source.folder) and source.model_config():  # transformers would not read it so.
+            tensors = [verbatim(name, each) for name, each in weights.tensors.items()]
+            files = {name: folder / name for name in SETTINGS_FILES - {ADAPTER_CONFIG} if (folder / name).is_file()}
+            inputs = {"checkpoint": source.record()}
+            plan = Plan("checkpoint", {}, inputs, GraftOptions(), tensors, {}, Report(), copied=files)
+            return self.from_plan(plan, template_from)
+        return self.from_folder(source.folder, template_from)
+
+    def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:
+        """With the very values that `execute` would write."""
+        computer, state, name = Computer(choose_kernel(None)), {}, plan.inputs["checkpoint"].location
+        for tensor in plan.tensors:
+            values = torch.empty(tensor.size // tensor.dtype.size, dtype=getattr(torch, tensor.dtype.torch_name))
+            computer.fill(tensor, 0, values.view(torch.uint8).numpy().data)
+            state[tensor.name] = values.reshape(tensor.shape)
+        with tempfile.TemporaryDirectory() as folder:
+            for file, content in (plan.copied | plan.side_files).items():
+                Path(folder, file).parent.mkdir(exist_ok=True)
+                copy_synced(content, Path(folder, file))
+            return Candidate(name, self._model(Path(folder), name, state), load_tokenizer(Path(folder), template_from))
+
+    def _model(self, folder: Path, name: str, state: dict[str, torch.Tensor] | None) -> Any:
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        trust = {"trust_remote_code": self.trust_remote_code}
+        options = self._options("auto")
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, **trust)
+            if state is None:
+                model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options, **trust)
+            else:
+                with torch.device("meta"):
+                    empty = transformers.AutoModelForCausalLM.from_config(config, **trust)
+                model, loading = type(empty).from_pretrained(None, config=empty.config, state_dict=state, **options)
+                if (folder / "generation_config.json").exists():
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        except Exception as error:  # Each architecture and file format fails in its own way.
+            cause = next(iter(str(error).splitlines()), repr(error))
+            raise InputError(f"{name}: transformers cannot load it as a causal language model ({cause}).") from None
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"{name}: lacks {few(missing)}, so its scores would be those of random weights.")
+        return self._placed(model)
+
+    def _options(self, gpus_dtype: str) -> dict[str, Any]:
+        dtype = self.dtype or ("float32" if self.device == "cpu" else gpus_dtype)
+        spread = {"device_map": "auto"} if self.device == SEVERAL_GPUS else {}
+        return {"dtype": getattr(torch, dtype, dtype), "output_loading_info": True, **spread}
+
+    def _placed(self, model: Any) -> Any:
+        try:
+            return (model if self.device == SEVERAL_GPUS else model.to(self.device)).eval()
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device, or --device."
+            ) from None

@@ -1,1 +1,0 @@
-"""Copies that outlive the machine: published grafts, the backup, and the release that they earn."""

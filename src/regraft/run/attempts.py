@@ -1,0 +1,50 @@
+"""ROOT/regraft-attempts.json: what each start of the trainer really ran with."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from regraft.checkpoints.layouts.places import trainers_folder
+from regraft.core.errors import InputError
+from regraft.core.storage import json_bytes, read_json, refuse_later_format, replace_file
+
+ATTEMPTS_FILE = "regraft-attempts.json"
+FORMAT_VERSION = 1
+
+
+class AttemptRecord(BaseModel):
+    id: str
+    started: str
+    from_step: int
+    versions: dict[str, str]
+    hardware: str
+    launch: str  # The strategy, the processes, the precision and the batch.
+    fingerprints: dict[str, str]  # Of the base model and the data.
+    settings: dict[str, Any]
+
+
+def read_attempts(root: Path) -> list[AttemptRecord]:
+    if not (path := trainers_folder(root) / ATTEMPTS_FILE).is_file():
+        return []
+    content = read_json(path)
+    refuse_later_format(path, content.get("format_version"), FORMAT_VERSION)
+    try:
+        return TypeAdapter(list[AttemptRecord]).validate_python(content.get("attempts"))
+    except ValidationError:
+        raise InputError(f"{path}: is damaged. Move it away; the record then starts again.") from None
+
+
+def write_attempts(root: Path, attempts: list[AttemptRecord]) -> None:
+    content = {"format_version": FORMAT_VERSION, "attempts": [each.model_dump() for each in attempts]}
+    replace_file(root / ATTEMPTS_FILE, json_bytes(content))
+
+
+def leading_to(step: int | None, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    """Those whose work is in the checkpoint of that step. None stands for the newest."""
+    kept: list[AttemptRecord] = []
+    for attempt in reversed(attempts):
+        if step is None or attempt.from_step < step:
+            kept.insert(0, attempt)
+            step = attempt.from_step
+    return kept

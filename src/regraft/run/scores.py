@@ -1,0 +1,227 @@
+"""ROOT/.regraft/scores-v1: each graft's scores, and the gate's verdict on it."""
+
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from regraft.checkpoints.layouts.model_files import LOG_FILE
+from regraft.checkpoints.layouts.places import graft_of
+from regraft.core.keys import literal_key
+from regraft.core.storage import replace_file
+from regraft.graft.manifest import Manifest
+from regraft.run.ranking import Contender, Criteria, Place, rank
+
+BEST = "best"
+TUNED = "tuned"  # The folder of the search's winner, and its name among the checkpoints'.
+WITH_PASSAGE, WITH_RETRIEVAL = "instruct+passage", "instruct+retrieval"  # References that have only `knowledge`.
+
+
+class Measure(BaseModel):
+    """With its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+class Sample(BaseModel):
+    prompt: str
+    reply: str
+    passed: bool
+
+
+class Answer(Sample):
+    """To a question of `knowledge`. These three are empty if the documents hold no answer."""
+
+    expected: str = ""
+    source: str = ""
+    passage: str = ""
+
+
+class Measurements(BaseModel):
+    metrics: dict[str, Measure] = {}
+    samples: list[Sample] = []
+    answers: list[Answer] = []
+    questions: str = ""  # How many there are, who wrote them, and which were dropped.
+
+
+class Scores(Measurements):
+    model: str = ""  # Identifies what was scored.
+    measured_with: str = ""
+    dtype: str = ""  # That the model computed in. The first release did not say.
+    judged_with: str = ""
+    gate_failures: list[str] = []
+    best_by: str | None = None  # The user's `evaluate.best_by`.
+    instruct: dict[str, float] | None = None  # The instruct model's values, against which it was judged.
+    movement: dict[str, dict[str, float]] = {}  # By cause, and then by layer.
+    criteria: Criteria | None = Field(None, exclude=True)  # Of the search that a tuned model won.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_releases(cls, stored: Any) -> Any:
+        """Earlier releases stored the metric in force as `ranked_by`, whether or not the user had chosen it."""
+        if not (isinstance(stored, dict) and stored.get("ranked_by")):
+            return stored
+        is_chosen = stored["ranked_by"] != earlier_default_metric(stored.get("metrics") or ())
+        return stored | {"best_by": stored["ranked_by"] if is_chosen else None}
+
+
+def values_of(metrics: Mapping[str, Measure]) -> dict[str, float]:
+    return {name: measure.value for name, measure in metrics.items()}
+
+
+def earlier_default_metric(measured: Collection[str], last: str = "instructions") -> str:
+    """Returns the metric by which earlier releases ranked if the user named none. Stored keys and files hold it."""
+    return next((name for name in ("knowledge", "domain_loss") if name in measured), last)
+
+
+def content_key(manifest: Manifest) -> str:
+    files = sorted((name, record.hash) for name, record in manifest.files.items() if name != LOG_FILE)
+    return literal_key(files)
+
+
+def read_scores(root: Path, name: str) -> Scores | None:
+    try:
+        scores = Scores.model_validate_json(_path(root, name).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValidationError:  # A damaged verdict is no verdict.
+        return Scores()
+    if scores.judged_with and scores.instruct is None:  # Earlier releases kept these only in the reference's file.
+        reference = read_scores(root, reference_name("instruct"))
+        if reference and reference.measured_with == scores.measured_with:
+            scores.instruct = values_of(reference.metrics)
+    return scores
+
+
+def scored_in(root: Path) -> str | None:
+    """The dtype of the scores that are there. Where they do not say, that of the CPU."""
+    names = (path.stem for path in _path(root, "").parent.glob("*.json"))
+    dtype = None
+    for scores in (each for name in names if (each := read_scores(root, name)) and each.metrics):
+        if scores.dtype:
+            return scores.dtype
+        dtype = "float32"
+    return dtype
+
+
+def write_scores(root: Path, name: str, scores: Scores) -> None:
+    replace_file(_path(root, name), scores.model_dump_json(indent=1).encode())
+
+
+def expect_scores(root: Path, name: str) -> None:
+    """From here on, any command knows that a verdict is still to come."""
+    if read_scores(root, name) is None:
+        write_scores(root, name, Scores())
+
+
+def forget_scores(root: Path, name: str) -> None:
+    _path(root, name).unlink(missing_ok=True)
+    if linked_best(root) == name:
+        (root / BEST).unlink()
+
+
+def graft_path(root: Path, name: str) -> Path:
+    return root / TUNED if name == TUNED else graft_of(root, name)
+
+
+def reference_name(role: str) -> str:
+    return f"reference-{role}"
+
+
+def references_of(root: Path) -> dict[str, Scores]:
+    roles = ("base", "instruct", WITH_PASSAGE, WITH_RETRIEVAL)
+    found = {role: scores for role in roles if (scores := read_scores(root, reference_name(role)))}
+    current = {found[role].measured_with for role in roles[:2] if role in found}
+    return {role: scores for role, scores in found.items() if scores.measured_with in current}
+
+
+def criteria_of(all_scores: Mapping[str, Scores]) -> Criteria:
+    """Returns what a run's models are ranked by. Beside a tuned model, all are held to the criteria of its search."""
+    best_by = next((scores.best_by for scores in reversed([*all_scores.values()])), None)
+    if searched := next((scores.criteria for scores in all_scores.values() if scores.criteria), None):
+        return searched.model_copy(update={"metric": best_by or searched.metric})
+    return Criteria(metric=best_by, keep=0, keep_gain=0) if best_by else Criteria()
+
+
+def ranked_by(all_scores: Mapping[str, Scores]) -> str | None:
+    """Returns the metric that ranks a run's models. None if nothing measures what they learned."""
+    competing = _competing(all_scores)
+    return criteria_of(competing).metric_among([*competing.values()][-1].metrics) if competing else None
+
+
+def ranking_of(all_scores: Mapping[str, Scores]) -> list[Place[str]]:
+    """Ranks a run's models. `all_scores` are oldest first, and the tuned model's are last."""
+    competing = _competing(all_scores)
+    contenders = {
+        name: Contender(
+            values_of(each.metrics),
+            each.gate_failures,
+            # A tuned model may have less of the residual. If it is of no use, it is no reason to refuse the others.
+            has_less_residual=name == TUNED and bool(each.gate_failures),
+            wins_near_ties=name == TUNED,
+        )
+        for name, each in competing.items()
+    }
+    instruct = next((each.instruct for each in reversed(competing.values()) if each.instruct), {})
+    return rank(contenders, instruct, criteria_of(competing))
+
+
+def best_of(all_scores: Mapping[str, Scores]) -> str | None:
+    """Returns the name of a run's best model, or None if none is good enough to be called so."""
+    return next((place.name for place in ranking_of(all_scores) if not place.objections), None)
+
+
+def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
+    """Returns what the model that has learned most lacks, and the one that chats best. None if there is a best."""
+    places = ranking_of(all_scores)
+    if not places or not places[0].objections:
+        return None
+    shown = {each.name: each.objections for each in (places[0], max(places, key=lambda place: place.kept))}
+    return ". ".join(f"{name}: {'; '.join(objections)}" for name, objections in shown.items())
+
+
+def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
+    """`tune` may be given other tests than the grafts were scored on, and such scores cannot be compared.
+
+    Its search has then held the newest and the best checkpoint against the winner, on the tests that were given last.
+    """
+    if (tuned := all_scores.get(TUNED)) is None:
+        return dict(all_scores)
+    alike = {name: each for name, each in all_scores.items() if each.measured_with == tuned.measured_with}
+    others = {name: each for name, each in all_scores.items() if name != TUNED}
+    return others if tuned.gate_failures and others and len(alike) == 1 else alike
+
+
+def linked_best(root: Path) -> str | None:
+    """The name of the model that our link leads to."""
+    target = (root / BEST).readlink() if (root / BEST).is_symlink() else Path()
+    return target.parts[0] if target.parts and root / target == graft_path(root, target.parts[0]) else None
+
+
+def has_users_best(root: Path) -> bool:
+    """A `best` that is not our link stays as it is."""
+    return os.path.lexists(root / BEST) and linked_best(root) is None
+
+
+def link_best(root: Path, name: str | None) -> None:
+    link, draft = root / BEST, root / f".{BEST}.{os.getpid()}"
+    if has_users_best(root):
+        return
+    if name is None:
+        link.unlink(missing_ok=True)
+        return
+    with suppress(PermissionError):  # Not every file system has symlinks.
+        draft.symlink_to(graft_path(root, name).relative_to(root))
+        draft.replace(link)
+
+
+def _path(root: Path, name: str) -> Path:
+    return root / ".regraft" / "scores-v1" / f"{name}.json"

@@ -1,0 +1,160 @@
+"""ROOT/.regraft/tune-v1: what the last search for a blend found, and the scores of every trial."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from regraft.core.storage import replace_file
+from regraft.run.ranking import LEARNED, Contender, Criteria, Place, keep_gain_for, rank, shows_no_gain, why_no_chat
+from regraft.run.scores import Measure, earlier_default_metric, values_of
+
+WINNER, PLAIN = "winner", "plain graft"
+
+Metrics = dict[str, Measure]
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class Mix(NamedTuple):
+    """One point of the search."""
+
+    checkpoints: tuple[str, ...]  # Newest first.
+    domain_scale: float
+    scale: float
+
+    @property
+    def source(self) -> str:
+        newest, *others = self.checkpoints
+        return f"the mean of {1 + len(others)}, from {others[-1]} to {newest}" if others else newest
+
+    def __str__(self) -> str:
+        return f"{self.source}, domain scale {self.domain_scale:g}, scale {self.scale:g}"
+
+
+class Measured(BaseModel):
+    metrics: Metrics
+    seconds: float
+
+
+class Trial(Measured):
+    """On the selection half."""
+
+    mix: Mix
+    kept: float  # The least share of the instruct model's value, among the metrics that are to be kept.
+    gate_failures: list[str]
+
+
+class Tuning(BaseModel):
+    settings: str  # The key of what was asked for.
+    model: str  # The content key of what was written.
+    considered: dict[str, str]  # Each checkpoint's fingerprint.
+    criteria: Criteria
+    is_lenient: bool = False  # The gate passes all, so the winner is held only against the other trials.
+    instruct: Metrics  # On the selection half.
+    trials: list[Trial]  # The plain graft is the first.
+    winner: int
+    reported: dict[str, Metrics]  # On the reporting half: WINNER, PLAIN and `instruct`.
+    verdict: str
+    warnings: list[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_releases(cls, stored: Any) -> Any:
+        """Earlier releases stored the `metric` in force, whether or not the user had chosen it, and `keep`."""
+        if not (isinstance(stored, dict) and stored.keys() >= {"metric", "keep", "instruct"}):
+            return stored
+        is_chosen = stored["metric"] != earlier_default_metric(stored["instruct"], last="questions")
+        metric = stored["metric"] if is_chosen else None
+        return stored | {"criteria": {"metric": metric, "keep": stored["keep"], "keep_gain": keep_gain_for(metric)}}
+
+    @property
+    def metric(self) -> str:
+        metric = self.criteria.metric_among(self.instruct)
+        assert metric
+        return metric
+
+    @property
+    def final_criteria(self) -> Criteria:
+        """The criteria for the winner and the run's grafts. After a search that found no gain, they demand one."""
+        metric = self.metric
+        halves = ((self.trials[self.winner].metrics, self.instruct), (self.reported[WINNER], self.reported["instruct"]))
+        found_none = all(shows_no_gain(metric, values_of(ours), values_of(theirs)) for ours, theirs in halves)
+        wants_gain = metric in LEARNED and self.criteria.keep_gain > 0 and not self.is_lenient
+        return self.criteria.model_copy(update={"must_gain": wants_gain and found_none})
+
+    @property
+    def objections(self) -> list[str]:
+        """Why the winner cannot be called best, whatever the gate says of it. Both halves of the tests count."""
+        criteria, selection = self.final_criteria, {WINNER: self.trials[self.winner], PLAIN: self.trials[0]}
+        whole = {name: _mean(trial.metrics, self.reported[name]) for name, trial in selection.items()}
+        instruct = _mean(self.instruct, self.reported["instruct"])
+        chat_flaws = why_no_chat(whole[WINNER], instruct, criteria)
+        others = (why_no_chat(values_of(each.metrics), values_of(self.instruct), criteria) for each in self.trials)
+        if chat_flaws and not (self.is_lenient and all(others)):
+            return chat_flaws
+        places = rank({name: Contender(values) for name, values in whole.items()}, instruct, criteria)
+        return next(place.objections for place in places if place.name == WINNER)
+
+    def trial_rows(self) -> list[dict[str, str]]:
+        return [
+            {
+                "trial": f"{number + 1}, the winner" if number == self.winner else str(number + 1),
+                "checkpoints": trial.mix.source,
+                "domain scale": f"{trial.mix.domain_scale:g}",
+                "scale": f"{trial.mix.scale:g}",
+                **{name: f"{measure.value:.3f}" for name, measure in trial.metrics.items()},
+                "keeps": f"{trial.kept:.0%}",
+                "gate": "; ".join(trial.gate_failures) or "passed",
+            }
+            for number, trial in enumerate(self.trials)
+        ]
+
+    def reported_rows(self) -> list[dict[str, str]]:
+        return [
+            {"model": name, **{metric: str(metrics.get(metric, "")) for metric in self.reported[WINNER]}}
+            for name, metrics in self.reported.items()
+        ]
+
+
+def rank_trials(trials: Sequence[Trial], instruct: Metrics, criteria: Criteria) -> list[Place[Mix]]:
+    """The first trial is the plain graft. Few questions often tie: the trial nearest its domain scale then wins."""
+    plain = trials[0].mix
+    preferred_first = sorted(trials, key=lambda trial: abs(trial.mix.domain_scale - plain.domain_scale))
+    contenders = {
+        trial.mix: Contender(values_of(trial.metrics), trial.gate_failures, trial.mix.scale < plain.scale)
+        for trial in reversed(preferred_first)
+    }
+    return rank(contenders, values_of(instruct), criteria)
+
+
+def _mean(first: Metrics, second: Metrics) -> dict[str, float]:
+    return {name: (measure.value + second.get(name, measure).value) / 2 for name, measure in first.items()}
+
+
+def read_tuning(root: Path) -> Tuning | None:
+    return _read(_path(root, "result"), Tuning)
+
+
+def write_tuning(root: Path, tuning: Tuning) -> None:
+    replace_file(_path(root, "result"), tuning.model_dump_json(indent=1).encode())
+
+
+def read_trial(root: Path, key: str) -> Measured | None:
+    return _read(_path(root, f"trials/{key}"), Measured)
+
+
+def write_trial(root: Path, key: str, measured: Measured) -> None:
+    replace_file(_path(root, f"trials/{key}"), measured.model_dump_json(indent=1).encode())
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored | None:
+    """What is damaged is worked out again."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        return None
+
+
+def _path(root: Path, name: str) -> Path:
+    return root / ".regraft" / "tune-v1" / f"{name}.json"

@@ -1,0 +1,1 @@
+"""The stages that free disk space, and keep what undoing that needs."""

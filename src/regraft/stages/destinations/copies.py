@@ -1,0 +1,125 @@
+"""One folder's copy in the backup: its files under `files/`, and then a record of them, which is written last."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from regraft.checkpoints.weights.blocks import FileRecord, record_of_file
+from regraft.core.errors import DamagedOutputError, InputError, TransientError, explaining_os_errors
+from regraft.core.formatting import few, size_text
+from regraft.core.storage import free_bytes, leaves_folder, sync, sync_folders
+from regraft.run.attempts import AttemptRecord
+from regraft.run.uploads import files_key
+from regraft.stages.destinations.records import Record, read_record
+from regraft.stages.destinations.store import Store, inside
+from regraft.stages.destinations.transfer import fetch, put_small, send
+
+COPY = "regraft-copy.json"
+
+
+def _relative(name: str) -> str:
+    if leaves_folder(name):
+        raise ValueError("leaves its folder")
+    return name
+
+
+RelativeName = Annotated[str, AfterValidator(_relative)]
+
+
+class Copy(Record):
+    name: RelativeName
+    files: dict[RelativeName, FileRecord]
+    times: dict[str, int]  # In nanoseconds. A graft's fingerprint of its checkpoint includes them.
+    step: int = 0
+    save: str = ""  # The fingerprint of the checkpoint that it is a part of.
+    pointers: dict[RelativeName, str] = {}  # Small files in the trainer's folder that resuming needs, with their text.
+    launches: dict[RelativeName, str] = {}  # From the markers: a resumed run is exact only with the same batch.
+    attempts: list[AttemptRecord] = []
+    notes: dict[RelativeName, str] = {}  # Small files under ROOT, such as scores, with their text.
+    published: tuple[str, str] | None = None  # The destination and the folder that hold a graft's other files.
+
+    @property
+    def written_ns(self) -> int:
+        return min(self.times.values(), default=0)
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+
+def read_copy(store: Store, folder: str) -> Copy:
+    if (copy := read_record(store, f"{folder}/{COPY}", Copy)) is None:
+        raise InputError(
+            f"{store.url}/{folder}/{COPY}: is missing or damaged. Restore it from the store's own versions, "
+            "or fetch the files beside it by hand."
+        )
+    return copy
+
+
+def send_copy(
+    store: Store, folder: str, source: Path, names: Collection[str], expected: Mapping[str, FileRecord], **about: object
+) -> Copy:
+    """Sends the files that are not there yet. Refuses a file whose hash is not the `expected` one."""
+    with explaining_os_errors(source):
+        key = files_key(source, names)
+        files = {name: record_of_file(source / name) for name in sorted(names)}
+        times = {name: (source / name).stat().st_mtime_ns for name in files}
+    if damaged := [name for name in files if expected.get(name, files[name]) != files[name]]:
+        raise DamagedOutputError(
+            f"{source}: {few(damaged)} is no longer as it was written, so it is not backed up. Restore it from a copy."
+        )
+    send(store, f"{folder}/files", source, files)
+    if files_key(source, names) != key:
+        raise TransientError(f"{source}: changed while it was copied. Is something writing it?")
+    if earlier := read_record(store, f"{folder}/{COPY}", Copy):  # The copy of an input gains files, and loses none.
+        there = store.listing(f"{folder}/files")
+        files, times = (
+            {name: each for name, each in earlier.files.items() if name in there} | files,
+            earlier.times | times,
+        )
+    copy = Copy.model_validate({"files": files, "times": times, **about})
+    put_small(store, {f"{folder}/{COPY}": copy.to_bytes()})
+    return copy
+
+
+def remove_copy(store: Store, folder: str) -> None:
+    """The record goes first, so that it never outlives its files."""
+    names = sorted(store.listing(folder), key=lambda name: name != COPY)
+    store.change({}, [f"{folder}/{name}" for name in names])
+
+
+def fetch_copy(store: Store, folder: str, draft: Path) -> Copy:
+    copy = read_copy(store, folder)
+    fetch_files(store, f"{folder}/files", copy.files, copy.times, draft)
+    return copy
+
+
+def fetch_files(
+    store: Store, folder: str, files: Mapping[str, FileRecord], times: Mapping[str, int], draft: Path
+) -> None:
+    """Fetches files into `draft`, and checks each. Those that an interrupted restore has fetched already stay."""
+    missing = {name: each for name, each in files.items() if not _holds(draft / name, each)}
+    if (needed := sum(each.size for each in missing.values())) > (free := free_bytes(draft)):
+        place = inside(store.url, folder)
+        raise InputError(
+            f"{draft.parent}: {place} needs {size_text(needed)}, and {size_text(free)} is free. Make room."
+        )
+    for name, record in missing.items():
+        fetch(store, inside(folder, name), record, draft / name)
+        if not _holds(draft / name, record):
+            raise TransientError(
+                f"{store.url}/{inside(folder, name)}: is missing, or does not match its hash. "
+                "Restore it from the store's own versions, or name a new destination to start afresh."
+            )
+    for name in files:
+        if time := times.get(name):
+            os.utime(draft / name, ns=(time, time))
+        sync(draft / name)
+    sync_folders(draft)
+
+
+def _holds(path: Path, record: FileRecord) -> bool:
+    return path.is_file() and record_of_file(path) == record

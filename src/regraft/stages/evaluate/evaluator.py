@@ -1,0 +1,164 @@
+"""Scores a run's grafts against its two references. Runs in a child process."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from regraft.checkpoints.layouts.registry import open_model
+from regraft.core.errors import RegraftError, explaining_os_errors
+from regraft.core.keys import Key, fits
+from regraft.graft.manifest import read_manifest
+from regraft.graft.options import GraftOptions
+from regraft.graft.plan import Plan, plan_graft
+from regraft.graft.sources import ResidualSource
+from regraft.graft.undo.cleaned import locate_checkpoint
+from regraft.inference.devices import choose_device
+from regraft.inference.llama_cpp import LlamaCpp
+from regraft.run.scores import (
+    TUNED,
+    Measurements,
+    Scores,
+    content_key,
+    expect_scores,
+    graft_path,
+    read_scores,
+    reference_name,
+    scored_in,
+    values_of,
+    write_scores,
+)
+from regraft.run.spec import inputs_key
+from regraft.stages.evaluate.knowledge import OPEN_BOOKS
+from regraft.stages.evaluate.movement import movement
+from regraft.stages.evaluate.served import measure_gguf
+from regraft.stages.evaluate.suite import EvalSuite, Half
+from regraft.stages.evaluate.verdicts import gate_failures
+
+if TYPE_CHECKING:
+    from regraft.inference.models import Candidate, Loader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluator:
+    root: Path
+    suite: EvalSuite
+    residual_source: ResidualSource
+    reserved_gpus: frozenset[str] = frozenset()
+    _loader: "Loader | None" = None
+
+    def evaluate(self, name: str) -> Scores:
+        """A graft that is already measured is only held against the gate again."""
+        graft = graft_path(self.root, name)
+        with explaining_os_errors(graft):
+            expect_scores(self.root, name)
+            manifest = read_manifest(graft)
+            scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
+            if name != TUNED and not scores.movement:
+                with suppress(RegraftError):  # Its source may be gone.
+                    source = locate_checkpoint(graft, self.residual_source, graft)
+                    scores.movement = movement(plan_graft(source, self.residual_source, manifest.options))
+            instruct = self._score_references(graft)
+            if not instruct.metrics and self.suite.settings.gate is None:
+                log.warning("with no instruct model to compare with, and no evaluate.gate, every graft passes")
+            scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
+            scores.judged_with, scores.best_by = self.suite.verdict_key(), self.suite.settings.best_by
+            scores.instruct = values_of(instruct.metrics)
+            write_scores(self.root, name, scores)
+        return scores
+
+    def evaluate_gguf(self, file: Path, programs: LlamaCpp, graft: Path, stored_as: str, content: str) -> Scores:
+        """Returns the scores of a GGUF file that was made from `graft`, with the gate's verdict. Stores nothing.
+
+        The scores that are stored under the name `stored_as` are used again if they are of the same `content`.
+        """
+        key, instruct = self.suite.measuring_key(), self._score_references(graft)
+        scores = read_scores(self.root, stored_as)
+        if scores is None or scores.model != content or not fits(key, scores.measured_with):
+            log.info("scoring %s in llama-server", file)
+            loader = self._loader_for(open_model(graft).value_count)
+            measured = measure_gguf(file, programs, self.suite, loader, graft)
+            scores = Scores(**dict(measured), model=content, measured_with=key)
+        scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
+        return scores
+
+    def instruct_scores(self) -> Measurements:
+        """Returns the instruct model's scores, which are empty if the inputs do not give that model."""
+        if not self._has_instruct:
+            return Measurements()
+        return self._scores_of(reference_name("instruct"), self.references_key, self.load_instruct)
+
+    def load_plan(self, plan: Plan) -> "Candidate":
+        return self._loader_for(sum(each.size // each.dtype.size for each in plan.tensors)).from_plan(plan)
+
+    def load_instruct(self) -> "Candidate":
+        """The model itself, or else the base with the stored residual."""
+        source = self._without_further_residuals
+        if source.instruct:
+            return self._load_folder(source.instruct.with_weights().folder)
+        assert source.base
+        options = GraftOptions(allow_partial=True, allow_unrelated=True)
+        return self.load_plan(plan_graft(source.base.with_weights(), source, options))
+
+    def measure(self, candidate: "Candidate", *, harness: bool = True, half: Half | None = None) -> Measurements:
+        from regraft.stages.evaluate.measuring import measure
+
+        return measure(candidate, self.suite, harness=harness, half=half)
+
+    @property
+    def references_key(self) -> Key:
+        return inputs_key(self._without_further_residuals.records())
+
+    @property
+    def _without_further_residuals(self) -> ResidualSource:
+        return replace(self.residual_source, plus={})
+
+    @property
+    def _has_instruct(self) -> bool:
+        source = self.residual_source
+        return bool(source.instruct or (source.base and source.residual))
+
+    def _score_references(self, graft: Path) -> Measurements:
+        """Scores each reference that has no scores yet, and returns the instruct model's."""
+        key = self.references_key
+        if base := self.residual_source.base:
+            self._scores_of(reference_name("base"), key, lambda: self._load_folder(base.with_weights().folder, graft))
+        instruct = self.instruct_scores()
+        for role in OPEN_BOOKS if self.suite.settings.knowledge and self._has_instruct else ():
+            self._scores_of(reference_name(role), key, self.load_instruct, role)
+        return instruct
+
+    def _scores_of(self, name: str, model: str, load: "Callable[[], Candidate]", open_book: str = "") -> Scores:
+        scores, key = read_scores(self.root, name), self.suite.measuring_key()
+        if scores is None or not (fits(model, scores.model) and fits(key, scores.measured_with)):
+            candidate = load()
+            log.info("scoring %s on %s", name, candidate.model.device)
+            from regraft.stages.evaluate.measuring import measure_with_open_book
+
+            measured = (
+                measure_with_open_book(candidate, self.suite, open_book) if open_book else self.measure(candidate)
+            )
+            dtype = str(candidate.model.dtype).removeprefix("torch.")
+            # Scores compare if their keys are equal, so a run keeps the spelling that an earlier release began.
+            earlier = (read_scores(self.root, reference_name("instruct")) or Scores()).measured_with
+            spelling = earlier if fits(key, earlier) else key
+            scores = Scores(**dict(measured), model=model, measured_with=spelling, dtype=dtype)
+            write_scores(self.root, name, scores)
+        return scores
+
+    def _load_folder(self, folder: Path, template_from: Path | None = None) -> "Candidate":
+        return self._loader_for(open_model(folder).value_count).from_folder(folder, template_from)
+
+    def _loader_for(self, parameters: int) -> "Loader":
+        """A run's first scores decide the dtype: rounding moves a loss by as much as close grafts differ."""
+        if self._loader is None:
+            dtype = scored_in(self.root)
+            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
+            from regraft.inference.models import Loader
+
+            self._loader = Loader(device, self.suite.settings.trust_remote_code, dtype)
+        return self._loader

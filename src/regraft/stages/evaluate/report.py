@@ -1,0 +1,30 @@
+"""ROOT/report.html: one page, with no script and no link to anything else."""
+
+from pathlib import Path
+
+from jinja2 import Environment
+
+from regraft.core.storage import replace_file
+from regraft.stages.evaluate.overview import Overview
+
+REPORT = "report.html"
+
+
+def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
+    shown = overview.shown
+    speakers = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
+    speakers |= {f"as {kind}": each for kind, each in shown.export.scores.items()} if shown and shown.export else {}
+    replies = {
+        name: {each.prompt: each for each in scores.samples} for name, scores in speakers.items() if scores.samples
+    }
+    template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
+    prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
+    answers = {
+        name: {each.prompt: each for each in scores.answers}
+        for name, scores in speakers.items()
+        if scores.answers and name != "base"
+    }
+    parts = {"pictures": pictures, "replies": replies, "prompts": prompts, "answers": answers}
+    page = template.render(run=overview, table=overview.table(), examined=shown and shown.scores, **parts)
+    replace_file(overview.root / REPORT, page.encode(errors="replace"))
+    return overview.root / REPORT

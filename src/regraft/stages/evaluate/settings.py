@@ -1,0 +1,63 @@
+"""The `evaluate` section of a config."""
+
+from pydantic import Field
+
+from regraft.core.settings import LocalPath, Settings
+from regraft.data.settings import Sources
+
+
+class Gate(Settings):
+    min: dict[str, float] = {}
+    """The least value of each metric named."""
+    max: dict[str, float] = {}
+    """The highest value of each metric named."""
+    min_of_instruct: dict[str, float] = {}
+    """The least, as a multiple of the instruct model's value."""
+    max_of_instruct: dict[str, float] = {}
+    """The highest, as a multiple of the instruct model's value."""
+
+
+class KnowledgeSettings(Settings):
+    documents: Sources = []
+    """Those that the questions are about, with the keys of `data.train`. Left out: the run's."""
+    written: int = Field(100, ge=1, le=10_000)
+    """The most questions that the generator writes, if `evaluate.questions` gives none."""
+    retrieved: int = Field(3, ge=1, le=20)
+    """How many passages BM25 finds for the reference that uses retrieval."""
+
+
+class EvaluateSettings(Settings):
+    domain: Sources = []
+    """Held-out domain text, with the keys of `data.train`. Left out: the run's validation data."""
+    general: Sources = []
+    """General text, to measure forgetting. Left out: a short built-in text."""
+    questions: LocalPath | None = None
+    """JSONL, with a `question` and its `answer`, or a list of right answers, on each line."""
+    knowledge: KnowledgeSettings | None = None
+    """If present, measure `knowledge` and `made_up`. It is on beside `synthesize`, and where a setting names either."""
+    tasks: list[str] = []
+    """lm-evaluation-harness tasks. Needs the `harness` extra."""
+    tasks_path: LocalPath | None = None
+    """A folder with tasks of your own."""
+    tasks_chat_template: bool = False
+    """Put those tasks through the chat template, with their examples as earlier turns."""
+    quick: bool = False
+    """20 prompts, questions and examples of a task, 32 new tokens, and 1,024 tokens of each text."""
+    max_tokens: int = Field(8192, ge=2)
+    """How much of each text is scored."""
+    max_length: int = Field(256, ge=2)
+    """Tokens in a scored sequence."""
+    max_new_tokens: int = Field(64, ge=1)
+    """The longest reply."""
+    batch_size: int = Field(40, ge=1)
+    """Replies generated at once."""
+    seed: int = 0
+    """For the sample of each text, and the confidence intervals."""
+    device: str = "auto"
+    """auto: as many idle GPUs as it needs, else the CPU. Or a torch device."""
+    trust_remote_code: bool = False
+    """Run the model's own code."""
+    best_by: str | None = None
+    """The metric that picks ROOT/best. Left out: `questions`, `knowledge` or `domain_loss`, among models that chat."""
+    gate: Gate | None = None
+    """Left out: half the instruct model's `instructions`, a quarter of its `stops`, 1.5 times its `general_loss`."""

@@ -1,0 +1,1 @@
+"""The stages that graft each checkpoint, and read the graft back."""

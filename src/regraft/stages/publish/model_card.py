@@ -1,0 +1,109 @@
+"""The model card: where a graft came from, and how it scored."""
+
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+
+from regraft.core.masking import masked, secret_keys
+from regraft.graft.manifest import InputRecord, Manifest
+from regraft.graft.options import kind_of
+from regraft.graft.public import public_manifest, without_paths
+from regraft.run.attempts import AttemptRecord
+from regraft.run.scores import Scores
+
+CARD = "README.md"
+SIGNATURE = "<!-- Written by regraft. Remove this line to keep your edits. -->"
+_SHOWN = ("tokens", "freeze", "from_scratch", "weights_dtype", "offload")
+_LABEL = re.compile(
+    r"(^|[._])(name|project|prefix|uuid|id|dir|path)$"
+)  # People put their own and their hosts' names there.
+
+
+def model_card(
+    name: str,
+    manifest: Manifest,
+    scores: dict[str, Scores],
+    repository: str | None,
+    subfolder: str,
+    attempts: Sequence[AttemptRecord] = (),
+) -> bytes:
+    """`scores` are by column: the graft's, and its references'."""
+    manifest = public_manifest(manifest)
+    models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
+    parents = [each.location.partition("@")[0] for each in models]
+    metadata = {"library_name": "transformers", "tags": ["regraft"]}
+    if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
+        metadata["base_model"] = on_the_hub
+    is_graft, options = manifest.kind == "graft", manifest.options
+    scales = {role: f", at scale {each.scale:g}" for role, each in options.plus_by_role.items()}
+    origin = [[role, _origin(record) + scales.get(role, "")] for role, record in manifest.inputs.items()]
+    if manifest.is_blend:
+        origin.append(["domain scale", f"{options.domain_scale:g}"])
+    origin += [["scale", f"{options.scale:g}"]] * is_graft + [["dtype", options.save_dtype], ["made", manifest.created]]
+    origin.append(["published by", f"regraft {version('regraft')}"])
+    origin += [["rule", f"{rule.match}: {rule.keep or rule.scale}"] for rule in options.rules]
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---\n{SIGNATURE}",
+        f"# {_text(name)}",
+        "A checkpoint of continued training, plus the instruction residual: instruct weights minus base weights."
+        if is_graft
+        else "A Megatron checkpoint, exported to transformers. No instruction residual was added.",
+        _table(["origin", ""], origin),
+        "## Scores",
+        _scores(scores),
+    ]
+    if attempts:
+        parts += ["## Training", *map(_attempt, attempts)]
+    if warnings := manifest.report.warnings:
+        parts += ["## Warnings", "\n".join(f"- {_text(warning)}" for warning in warnings)]
+    if repository:
+        where = f", subfolder={subfolder!r}" * bool(subfolder)
+        parts += ["## Loading", f"    AutoModelForCausalLM.from_pretrained({repository!r}{where})"]
+    return ("\n\n".join(parts) + "\n").encode(errors="replace")
+
+
+def _origin(record: InputRecord) -> str:
+    return Path(record.location).name if record.location.startswith("/") else record.pinned
+
+
+def _attempt(attempt: AttemptRecord) -> str:
+    train, data = (attempt.settings.get(section, {}) for section in ("train", "data"))
+    settings = (
+        {key: value for key, value in train.items() if key in _SHOWN}
+        | train.get("args", {})
+        | train.get("megatron", {})
+    )
+    settings |= {f"data.{key}": value for key, value in data.items()}
+    # A card may be public, so it names no folder and no address. Earlier releases let secrets into the record.
+    shown = (
+        f"{key} {value}"
+        for key, value in settings.items()
+        if not ("/" in str(value) or _LABEL.search(key) or any(secret_keys({key: value})))
+    )
+    rows = [["hardware", attempt.hardware], ["launch", attempt.launch]]
+    rows.append(["versions", ", ".join(f"{name} {number}" for name, number in attempt.versions.items())])
+    rows.append(["settings", masked(", ".join(shown))])
+    rows += [[name, without_paths(fingerprint)] for name, fingerprint in attempt.fingerprints.items()]
+    return _table([f"from step {attempt.from_step}", attempt.started], rows)
+
+
+def _scores(scores: dict[str, Scores]) -> str:
+    metrics = next((each.metrics for each in scores.values()), None)
+    if not metrics:
+        return "It was not scored."
+    rows = [[name, *(str(each.metrics.get(name, "")) for each in scores.values())] for name in metrics]
+    return _table(["with 95% intervals", *scores], rows)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _text(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown."""
+    special = r"[\\`*\[\]<>|&#!~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", " ".join(text.split()))

@@ -1,0 +1,1 @@
+"""Gives a rented machine back when a run ends."""

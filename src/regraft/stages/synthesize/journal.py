@@ -1,0 +1,41 @@
+"""Every reply that a generator has given, kept or dropped, so that none is asked for twice."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.checkpoints.layouts.places import JOURNAL
+from regraft.core.keys import key_of
+from regraft.inference.endpoint import Reply
+from regraft.stages.synthesize.requests import Request
+
+
+class Page:
+    """One file: the replies about one passage, a line each. `earlier` are other runs' folders, which are only read."""
+
+    def __init__(self, root: Path, earlier: Sequence[Path], generator: str, subject: object) -> None:
+        self.name = key_of([generator, subject])
+        relative = Path(JOURNAL, self.name[:2], f"{self.name}.jsonl")
+        self._path, self._replies = root / relative, _read(root / relative)
+        self._earlier = {key: reply for each in earlier for key, reply in _read(each / relative).items()}
+
+    def get(self, request: Request) -> Reply | None:
+        if (key := key_of(request)) not in self._replies and key in self._earlier:
+            self.add(request, self._earlier[key])
+        return self._replies.get(key)
+
+    def add(self, request: Request, reply: Reply) -> None:
+        self._replies[key := key_of(request)] = reply
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a", encoding="ascii") as file:
+            file.write("\n" + json.dumps([key, *reply]))  # The break comes first, to end a line that a kill has torn.
+
+
+def _read(path: Path) -> dict[str, Reply]:
+    replies = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, TypeError):
+            key, *reply = json.loads(line)
+            replies[key] = Reply(*reply)
+    return replies

@@ -1,0 +1,46 @@
+"""What a run wants written before it trains. Imports nothing heavy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft.data.settings import DataSettings, DataSource
+from regraft.graft.settings import ModelSettings
+from regraft.stages.synthesize.settings import SynthesizeSettings
+
+
+@dataclass(frozen=True)
+class Synthesis:
+    root: Path
+    model: ModelSettings
+    data: DataSettings
+    evaluated: tuple[DataSource, ...]
+    settings: SynthesizeSettings
+    questions: int  # The most to write.
+    start_from: str | None
+    trust_remote_code: bool
+
+    @property
+    def samples_replay(self) -> bool:
+        return bool(self.data.replay and not self.data.replay.corpus)
+
+    @property
+    def reads_documents(self) -> bool:
+        return self.settings.writes_texts or bool(self.questions)
+
+    @property
+    def generator_name(self) -> str | None:
+        settings = self.settings
+        return settings.endpoint.model if settings.endpoint else settings.model or self.model.instruct
+
+    @property
+    def earlier_runs(self) -> list[Path]:
+        return [Path(self.start_from), Path(self.start_from).parent] if self.start_from else []
+
+    def __str__(self) -> str:
+        settings, parts = self.settings, []
+        if self.reads_documents:
+            budget = f"{settings.tokens:,}" if settings.tokens else f"{settings.times_of(1):g} times the documents'"
+            wanted = [f"texts, up to {budget} tokens"] * settings.writes_texts + ["questions"] * bool(self.questions)
+            where = f" at {settings.endpoint.url}, which is sent the documents," if settings.endpoint else ""
+            parts.append(f"{self.generator_name}{where} writes {', and '.join(wanted)}")
+        return "; ".join(parts + [f"{self.model.base} writes the replay"] * self.samples_replay)

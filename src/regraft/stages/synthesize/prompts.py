@@ -1,0 +1,78 @@
+"""What the generator is asked. The examples show a small model the form of a reply, and belong to no corpus."""
+
+import re
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from regraft.core.settings import Settings
+
+_PLACEHOLDER = re.compile(r"\{(title|passage|sentence)\}")
+
+
+class Example(Settings):
+    title: str = ""
+    """Stands for `{title}`."""
+    text: str
+    """Stands for `{passage}` and `{sentence}`."""
+    reply: str
+    """What a good generator would write."""
+
+
+class Prompt(Settings):
+    text: str
+    """With `{title}`, and `{passage}` or `{sentence}`. Sentences take turns."""
+    examples: list[Example] = Field([], max_length=20)
+    """They are shown as earlier turns of the chat."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_alone(cls, given: Any) -> Any:
+        return {"text": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _shows_the_document(self) -> Self:
+        if not {"passage", "sentence"} & set(_PLACEHOLDER.findall(self.text)):
+            raise ValueError("a prompt needs {passage} or {sentence}, where the document's text goes")
+        return self
+
+    @property
+    def is_of_a_sentence(self) -> bool:
+        return "{sentence}" in self.text
+
+    def turns(self, title: str, passage: str, sentence: str) -> tuple[str, ...]:
+        """The user's and the assistant's, by turns."""
+        shown = [(self._filled(each.title, each.text, each.text), each.reply) for each in self.examples]
+        return *(turn for pair in shown for turn in pair), self._filled(title, passage, sentence)
+
+    def _filled(self, title: str, passage: str, sentence: str) -> str:
+        values = {"title": title, "passage": passage, "sentence": sentence}
+        return _PLACEHOLDER.sub(lambda found: values[found[1]], self.text).strip()
+
+
+def _of_a_sentence(instruction: str, *replies: str) -> dict[str, Any]:
+    shown = (("Eiffel Tower", "It was finished in 1889."), ("The koala", "Its diet consists of eucalyptus leaves."))
+    examples = [
+        {"title": title, "text": text, "reply": reply} for (title, text), reply in zip(shown, replies, strict=False)
+    ]
+    return {"text": "{title}: {sentence}\n" + instruction, "examples": examples}
+
+
+USUAL_PROMPTS: list[Any] = [
+    _of_a_sentence(
+        "Say this in other words, in its language.",
+        "Work on the Eiffel Tower ended in 1889.",
+        "What the koala eats is eucalyptus leaves.",
+    ),
+    _of_a_sentence(
+        "Ask about this and answer, in its language.",
+        "In what year was the Eiffel Tower finished? The Eiffel Tower was finished in 1889.",
+        "What does the koala eat? The koala eats eucalyptus leaves.",
+    ),
+    "{title}\n{passage}\n\nRewrite this text in other words, in its language. Keep every fact, and add none.",
+]
+QUESTION_PROMPT: Any = _of_a_sentence(
+    "Write a quiz question and its short answer, in the same language.",
+    "When was the Eiffel Tower completed? 1889",
+    "Which leaves does the koala live on? eucalyptus",
+)

@@ -1,0 +1,51 @@
+"""General text, which the base model writes from nothing."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from regraft.stages.synthesize.filters import EMPTY, TokenCount
+from regraft.stages.synthesize.journal import Page
+from regraft.stages.synthesize.requests import Request
+from regraft.stages.synthesize.tasks import Harvest, seed_of
+
+_LONGEST = 256
+_TEXTS_A_TASK, _EFFORT = 64, 20
+_WHOLE_SENTENCES = re.compile(r".{20,}[.!?\u3002](?=\s)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Samples:
+    subject: tuple[int, int]  # The seed, and its number.
+    quota: int
+    length: int
+    count: TokenCount
+    source: str
+
+    def attempts(self) -> Iterator[Request]:
+        numbers = range(_EFFORT * math.ceil(self.quota / self.length))
+        return (Request((), seed_of(self.subject, number), self.length, 1.0) for number in numbers)
+
+    def harvest(self, page: Page) -> Harvest:
+        found = Harvest()
+        for request in self.attempts():
+            if found.tokens + len(found.missing) * self.length * 3 / 4 >= self.quota:
+                break
+            if (reply := page.get(request)) is None:
+                found.missing.append(request)
+                continue
+            # The trainer ends each text, and must not teach the model to stop in mid-sentence.
+            whole = None if reply.is_whole else _WHOLE_SENTENCES.match(reply.text)
+            if text := (whole[0] if whole else reply.text).strip():
+                found.rows.append({"text": text, "source": self.source})
+                found.tokens += self.count(text)
+            else:
+                found.dropped[EMPTY] += 1
+        return found
+
+
+def samples(tokens: int, max_length: int, seed: int, count: TokenCount, base: str) -> Iterator[Samples]:
+    length = min(max_length, _LONGEST)
+    for number, start in enumerate(range(0, tokens, size := length * _TEXTS_A_TASK)):
+        yield Samples((seed, number), min(size, tokens - start), length, count, f"sampled from {base}")

@@ -1,0 +1,67 @@
+"""Asks a generator, round after round, until each task has enough or has used up its attempts."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+from regraft.core.keys import key_of
+from regraft.data.progress import Meter
+from regraft.stages.synthesize.journal import Page
+from regraft.stages.synthesize.requests import Generator, Request
+
+_TASKS_AT_ONCE = 256
+
+
+@dataclass
+class Harvest:
+    """What a task has so far. It follows from the replies alone, so a run that was killed ends with the same."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+    missing: list[Request] = field(default_factory=list)  # About as many as will be enough.
+
+
+class Task(Protocol):
+    @property
+    def subject(self) -> object:
+        """Names its page of the journal."""
+
+    def attempts(self) -> Iterable[Request]:
+        """All that it may ever ask."""
+
+    def harvest(self, page: Page) -> Harvest: ...
+
+
+def seed_of(*facts: object) -> int:
+    return int(key_of(facts), 16) % 2**31
+
+
+@dataclass
+class Asker:
+    generator: Generator
+    root: Path
+    earlier: Sequence[Path]
+    asked: int = 0
+
+    def page_of(self, task: Task) -> Page:
+        return Page(self.root, self.earlier, self.generator.name, task.subject)
+
+    def harvests(self, tasks: Iterable[Task], label: str) -> Iterator[Harvest]:
+        """In the order of `tasks`."""
+        remaining, meter = iter(tasks), None
+        while window := [(task, self.page_of(task)) for task in islice(remaining, _TASKS_AT_ONCE)]:
+            harvests = [task.harvest(page) for task, page in window]
+            while waiting := [place for place, each in enumerate(harvests) if each.missing]:
+                pages = {request: window[place][1] for place in waiting for request in harvests[place].missing}
+                meter = meter or Meter(label, "reply", plural="replies")
+                for request, reply in self.generator.replies(list(pages)):
+                    pages[request].add(request, reply)
+                    self.asked += 1
+                    meter.add(1)
+                for place in waiting:
+                    harvests[place] = window[place][0].harvest(window[place][1])
+            yield from harvests

@@ -1,0 +1,1 @@
+"""Everything about training: the built-in trainer, launchers, estimates, checks and `Checkpointing`."""

@@ -1,0 +1,122 @@
+"""The built-in trainer, one rank of it: `python -m regraft.train.builtin.entry SPEC`."""
+
+import gc
+import math
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from regraft.core.errors import InputError, UsageError
+from regraft.core.hardware.cpu import keep_freed_memory
+from regraft.train.builtin.freezing import frozen_in
+from regraft.train.builtin.spec import PERMANENT_ERROR, TrainerSpec
+
+
+def train(spec: TrainerSpec) -> None:
+    gc.disable()  # Collecting takes a third of these imports' time, and what they make is kept anyway.
+    import transformers
+
+    from regraft.data import first_release
+    from regraft.data.prepared import way_of_preparing
+    from regraft.data.rows import collate
+    from regraft.data.tokenizer import load_tokenizer
+    from regraft.train.builtin.arguments import checked_arguments
+    from regraft.train.builtin.balancing import RouterBalancer
+    from regraft.train.builtin.steps import DataOrder2, SupervisedTrainer
+
+    gc.freeze()
+    gc.enable()
+    transformers.logging.disable_progress_bar()
+    # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
+    tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)
+    is_older = bool(spec.resume and first_release.saved_by_it(Path(spec.resume)))
+    data = way_of_preparing(is_older)(spec.data, tokenizer, Path(spec.cache), spec.evaluated, spec.written)
+    data.check_rows(Path(spec.base))
+    given = checked_arguments(spec.arguments)
+    if given.get("use_cpu") and given.get("deepspeed"):
+        _without_shared_memory_op()
+    try:
+        arguments = transformers.TrainingArguments(**given)
+    except ValueError as error:
+        raise UsageError(f"train.args: {error}") from None
+    sequences_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    tokens_a_step = data.token_count / len(data.train) * sequences_a_step
+    if spec.tokens:
+        arguments.max_steps = math.ceil(spec.tokens / tokens_a_step)
+
+    if arguments.use_cpu and arguments.deepspeed:
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")  # accelerate does it only for GPUs, and ZeRO-3 needs it to load a model.
+    transformers.set_seed(arguments.seed)
+    model = _model(spec, uses_zero=bool(arguments.deepspeed))
+    for tensor in frozen_in(model, spec.freeze):
+        tensor.requires_grad_(False)
+    if spec.keeps_freed_memory:
+        keep_freed_memory()
+    model.generation_config = _savable(model.generation_config)
+    vars(tokenizer).pop("borrowed", None)
+    trainer = SupervisedTrainer(
+        model=model,
+        args=arguments,
+        train_dataset=data.train,
+        eval_dataset=data.validation,
+        data_collator=partial(collate, isolated=data.is_isolated_in(Path(spec.base))),
+        callbacks=[] if is_older else [DataOrder2()],
+        processing_class=tokenizer,
+    )
+    if (arguments.world_size, trainer.is_deepspeed_enabled) != (spec.world_size, bool(arguments.deepspeed)):
+        found = f"{arguments.world_size} processes {'with' if trainer.is_deepspeed_enabled else 'without'} ZeRO"
+        raise InputError(f"the launcher gave {found}, which is not the plan. Unset any ACCELERATE_* variables.")
+    trainer.train_supervised(spec.resume, tokens_a_step, RouterBalancer(model, spec.router_bias_rate))
+
+
+def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    options = {"dtype": getattr(torch, spec.weights_dtype), "trust_remote_code": spec.trust_remote_code}
+    # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
+    weights = spec.resume if spec.resume and not uses_zero else spec.start or spec.base
+    if spec.from_scratch and weights == spec.base:
+        config = AutoConfig.from_pretrained(spec.base, trust_remote_code=spec.trust_remote_code)
+        return AutoModelForCausalLM.from_config(config, **options)
+    model, loading = AutoModelForCausalLM.from_pretrained(weights, output_loading_info=True, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values.")
+    return model
+
+
+def _without_shared_memory_op() -> None:
+    """On a CPU, DeepSpeed would spend minutes compiling an optional all-reduce, and leave shared memory behind."""
+    import deepspeed.ops
+
+    for name in deepspeed.ops.__compatible_ops__:
+        if "shm" in name:
+            deepspeed.ops.__compatible_ops__[name] = False
+
+
+def _savable(generation: Any) -> Any:
+    """transformers loads settings such as `temperature` without `do_sample`, but refuses to save them."""
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        ids = {name: value for name, value in generation.to_diff_dict().items() if name.endswith("_token_id")}
+        return type(generation)(**{name: value for name, value in ids.items() if value != -1})
+    return generation
+
+
+def main() -> int:
+    # DeepSpeed's launcher puts --local_rank before the spec.
+    spec = TrainerSpec.model_validate_json(Path(sys.argv[-1]).read_bytes())
+    try:
+        train(spec)
+    except (InputError, UsageError) as error:
+        print(PERMANENT_ERROR + " ".join(str(error).splitlines()), flush=True)
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Preflight's checks of the machine and the training settings."""

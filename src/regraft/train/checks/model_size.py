@@ -1,0 +1,58 @@
+"""Measures a model without loading its weights."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_FILES
+from regraft.checkpoints.weights.index import open_weights
+from regraft.core import hub
+from regraft.core.errors import InputError, UsageError
+from regraft.core.storage import read_json
+from regraft.graft.conversion import empty_model
+from regraft.graft.model_config import setting
+from regraft.train.builtin.freezing import frozen_in
+from regraft.train.estimates.workload import ModelSize
+
+
+def measure_model(name: str, freeze: Sequence[str] = ()) -> ModelSize:
+    """From the config alone where transformers knows the architecture; else from the weights' headers."""
+    folder = hub.locate(name, weights=False)
+    if not (folder / CONFIG).is_file():
+        adapter = " It is an adapter: name its base model." * (folder / ADAPTER_CONFIG).exists()
+        raise InputError(f"{folder}: has no {CONFIG}, so it is no model.{adapter or ' Check model.base.'}")
+    config = read_json(folder / CONFIG)
+    # As the trainer loads it: a multimodal model often comes without its vision tower.
+    model = empty_model(config | {"architectures": None}) or empty_model(config)
+    tied = frozen = routed = 0
+    if model is None:
+        shapes = [tensor.shape for tensor in open_weights(hub.locate(name)).tensors.values()]
+    else:
+        shapes = [tuple(weight.shape) for weight in model.parameters()]
+        with suppress(UsageError):  # The back end's own check names a pattern that fits nothing.
+            frozen = sum(each.numel() for each in frozen_in(model, freeze))
+        routed = sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
+        tied = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False)) - sum(
+            map(math.prod, shapes)
+        )
+
+    def number(*keys: str) -> int:
+        return next((value for key in keys if isinstance(value := setting(config, key), int)), 0)
+
+    hidden = number("hidden_size", "n_embd", "d_model")
+    width = number("moe_intermediate_size", "intermediate_size", "n_inner") or 4 * hidden
+    experts = (number("num_experts_per_tok") or 1) + number("n_shared_experts")
+    choices = number("num_experts", "num_local_experts", "n_routed_experts") or 1
+    return ModelSize(
+        parameters=sum(map(math.prod, shapes)),
+        layers=number("num_hidden_layers", "n_layer", "num_layers"),
+        hidden=hidden,
+        active_width=width * experts + number("shared_expert_intermediate_size"),
+        vocabulary=number("vocab_size"),
+        tied_parameters=tied,
+        idle_parameters=routed * max(choices - number("num_experts_per_tok"), 0) // choices,
+        frozen_parameters=frozen,
+        largest_tensor=max(map(math.prod, shapes)),
+        factored_states=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes),
+        side_file_bytes=sum(path.stat().st_size for file in TOKENIZER_FILES if (path := folder / file).is_file()),
+    )

@@ -1,0 +1,42 @@
+"""The size of a checkpoint, and the most that a run holds at once."""
+
+from dataclasses import dataclass
+
+from regraft.train.estimates.workload import Workload
+
+_SMALL_FILES = 100_000
+_UNKNOWN_SAVES = 2
+
+
+def checkpoint_bytes(workload: Workload) -> int:
+    model = workload.model
+    weights = model.parameters * workload.weight_bytes
+    if workload.zero_stage in (1, 2):  # Once with the tied head as a copy, and once more in model_states.pt.
+        weights = 2 * weights + model.tied_parameters * workload.weight_bytes
+    elif workload.zero_stage == 3 and not workload.gathers_weights:
+        weights = 0
+    return weights + workload.optimizer_bytes + model.side_file_bytes + _SMALL_FILES
+
+
+@dataclass(frozen=True)
+class Held:
+    checkpoints: int
+    grafts: int
+    undo_records: int
+
+    def size(self, checkpoint: int, graft: int, undo_record: int) -> int:
+        return self.checkpoints * checkpoint + self.grafts * graft + self.undo_records * undo_record
+
+
+def most_held(saves: int | None, kept_checkpoints: int | None, kept_grafts: int | None, grafts: bool) -> Held:
+    """`saves` is how many checkpoints the run writes, if known. A limit of None keeps all.
+
+    An old checkpoint goes only when a newer one is whole, so one more than the policy keeps is there for a while.
+    """
+
+    def peak(kept: int | None) -> int:
+        return min(saves or kept + 1, kept + 1) if kept else saves or _UNKNOWN_SAVES
+
+    grafted = peak(kept_grafts) if grafts else 0
+    # A record is written before its checkpoint goes, so only those that the policy keeps have none.
+    return Held(peak(kept_checkpoints), grafted, max(grafted - kept_checkpoints, 0) if kept_checkpoints else 0)

@@ -1,0 +1,199 @@
+"""All that differs between trainers."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+from regraft.core.findings import Finding
+from regraft.core.hardware.gpus import list_gpus
+from regraft.core.keys import Key, key_of, literal_key
+from regraft.data.settings import DataSettings
+from regraft.graft.settings import ModelSettings
+from regraft.train.launch.attempt import Attempt
+from regraft.train.launch.job import Batch, Job
+from regraft.train.launch.output import Output
+from regraft.train.launch.placement import Fixed, Placement, place
+from regraft.train.launch.plan import LaunchPlan
+from regraft.train.launch.settings import TrainSettings
+
+BATCH_SETTINGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+
+
+class Footprint(NamedTuple):
+    parameters: int
+    checkpoint_bytes: int
+    saves: int
+
+
+def sequences_in(checkpoint: Checkpoint) -> int | None:
+    """How many sequences each process trained on in the checkpoint's last step. None if it does not say."""
+    micro, accumulation = map(checkpoint.trainer_setting, BATCH_SETTINGS)
+    return micro * accumulation if isinstance(micro, int) and isinstance(accumulation, int) else None
+
+
+class Backend(ABC):
+    """A way to train a job: its launch plan, its checks, the parser of its log, and its last step.
+
+    The defaults suit a program that is built on transformers' Trainer.
+    """
+
+    launchers: tuple[str, ...] = ("auto", "python", "accelerate", "deepspeed")  # Its values of `train.launcher`.
+    fixed: Fixed | None = None
+    trains_base = True  # Its model is `model.base`, from which memory and disk are predicted.
+    reads_data = False  # It trains on the `data` section.
+    obeys_save_total_limit = True  # It deletes its own checkpoints, if that is set.
+    knows_it_has_finished = False  # Resumed at its last step, it trains no further.
+    needs_export = False  # Its checkpoints are converted even with no residual.
+    epoch_sequences: int | None = None  # Known once `check_inputs` has prepared the data.
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @classmethod
+    def claims(cls, train: TrainSettings) -> bool:
+        return train.launcher in cls.launchers
+
+    @classmethod
+    def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
+        """Raises ValueError for settings that it cannot use."""
+        if train.megatron.model_dump(exclude_defaults=True):
+            raise ValueError("train: the section `megatron` needs `launcher: megatron`")
+        cls.refuse_built_in_settings(data, train)
+        if model.base is None:
+            raise ValueError("model.base is missing: name the model to train")
+
+    @classmethod
+    def refuse_built_in_settings(cls, data: DataSettings | None, train: TrainSettings) -> None:
+        ours = {"train.freeze": train.freeze, "train.start_from": train.start_from, "data.replay": data and data.replay}
+        if not cls.reads_data and (named := [name for name, value in ours.items() if value]):
+            raise ValueError(f"{named[0]} is for the built-in trainer, and train.script would not see it. Remove one")
+
+    @classmethod
+    def root_in(cls, output_dir: Path, train: TrainSettings) -> Path:
+        return output_dir
+
+    # The plan
+
+    @abstractmethod
+    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan: ...
+
+    def place(self) -> Placement:
+        return place(self.job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.fixed)
+
+    @property
+    def batch(self) -> Batch:
+        return self.job.batch
+
+    @property
+    def why_batch_is_fixed(self) -> str | None:
+        return self.job.why_batch_is_fixed
+
+    def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
+        """How many sequences each process will train on in a step. None if that is not known."""
+        return None
+
+    def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
+        """Whether the user has changed the batch since `resume` was saved."""
+        return self.sequences_a_step(placement, resume) != sequences_in(resume)
+
+    @property
+    def needs_local_base(self) -> bool:
+        return self.trains_base
+
+    def prepare(self, resume: Checkpoint | None) -> None:  # noqa: B027  Most have nothing to do.
+        """On node 0, before each attempt."""
+
+    def tidy(self) -> None:  # noqa: B027
+        """On node 0, when training has finished."""
+
+    def describe(self, batch: str, resume: str | None) -> list[str]:
+        """For a dry run."""
+        return [f"batch: {batch}", f"start: {resume or self.job.train.start_from or self.job.base}"]
+
+    # The checks. An error that one raises becomes a finding.
+
+    def modules(self, placement: Placement) -> set[str]:
+        """What the training environment must have, beside the launcher."""
+        return set()
+
+    @property
+    def learning_rate(self) -> float:
+        """0 if it is not known."""
+        return self.job.number("learning_rate")
+
+    def check_settings(self, placement: Placement, has_retention: bool) -> Iterable[Finding]:
+        return ()
+
+    def check_model(self) -> Iterable[Finding]:
+        return ()
+
+    def check_inputs(self, restart: bool) -> Iterable[tuple[str, Iterable[Finding]]]:
+        """Each check's name, and a generator of its findings."""
+        return ()
+
+    def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
+        saved_by, now = resume.process_count, placement.world_size
+        if saved_by not in (None, now) and resume.is_sharded_by_zero:
+            message = f"{_process_counts(resume, now)}, and ZeRO's shards do not allow that."
+            yield Finding("error", "resume", message, f"train in {saved_by}.")
+
+    def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
+        """The checks that matter only while there are steps left to train."""
+        saved_by, now = resume and resume.process_count, placement.world_size
+        if not (resume and saved_by) or saved_by == now or resume.is_sharded_by_zero:
+            return
+        counts = _process_counts(resume, now)
+        saved, planned = sequences_in(resume), self.sequences_a_step(placement, resume)
+        if not (saved and planned):
+            fix = "scale the accumulation to match, unless the trainer does."
+            yield Finding("warning", "resume", f"{counts}, which may change the global batch.", fix)
+        elif (before := saved * saved_by) != planned * now:
+            message = f"{counts}, which changes the global batch from {before} to {planned * now} sequences."
+            if self.has_new_batch(placement, resume):
+                yield Finding("ok", "resume", message)
+                return
+            settings = " × ".join(BATCH_SETTINGS)
+            share = f"make {settings} {before // now}" if before % now == 0 else f"choose a new {settings}"
+            yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all, or {share}.")
+
+    def footprint(self) -> Footprint | None:
+        """For one that does not train the base."""
+        return None
+
+    # The log
+
+    def parser(self, started: float) -> Output:
+        return Output(self.job.train.price_per_hour, started, stops_on_nan=self.job.train.stop_on_nan)
+
+    @property
+    def printing_node(self) -> int:
+        """The others' silence means nothing."""
+        return 0
+
+    # The last step
+
+    @property
+    def budget(self) -> int | None:
+        return self.job.train.tokens
+
+    @cached_property
+    def key(self) -> Key:
+        """Changes when a finished run may have more to train."""
+        job, train = self.job, self.job.train
+        data = job.data and job.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
+        what = (job.model.base, data, train.args, self.budget, train.script, train.script_args, job.script_settings)
+        if job.later_settings:
+            return Key(key_of((*what, job.later_settings)))
+        return Key(key_of(what), literal_key(what))
+
+    def ends_at(self, checkpoint: Checkpoint) -> bool | None:
+        """Whether it is of the run's last step. None if nothing says."""
+        return checkpoint.is_end_of_run
+
+
+def _process_counts(resume: Checkpoint, now: int) -> str:
+    return f"{resume.name} was saved by {resume.process_count} and would be resumed by {now} processes"

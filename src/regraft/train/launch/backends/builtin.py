@@ -1,0 +1,203 @@
+"""The built-in trainer, `regraft.train.builtin.entry`."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core import hub
+from regraft.core.errors import InputError, RegraftError
+from regraft.core.findings import Finding
+from regraft.data.settings import TOKEN_CACHE, DataSettings
+from regraft.data.tokenizer import load_tokenizer
+from regraft.graft.model_config import setting
+from regraft.graft.settings import ModelSettings
+from regraft.graft.sources import Source, open_tensors
+from regraft.run.attempts import leading_to, read_attempts
+from regraft.run.run_file import read_run_settings
+from regraft.train.builtin.freezing import frozen_in
+from regraft.train.builtin.spec import TrainerSpec
+from regraft.train.launch.attempt import Attempt
+from regraft.train.launch.backends.base import Backend, sequences_in
+from regraft.train.launch.backends.data_checks import findings_in, survey
+from regraft.train.launch.backends.resume_checks import check_changes
+from regraft.train.launch.job import Job
+from regraft.train.launch.placement import Placement
+from regraft.train.launch.plan import LaunchPlan, plan_launch
+from regraft.train.launch.settings import TrainSettings
+from regraft.train.launch.starting import START, plan_start_weights, write_start_weights
+
+_DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "no": "float32",
+}
+
+
+class BuiltInBackend(Backend):
+    reads_data = True
+    obeys_save_total_limit = False
+    knows_it_has_finished = True
+
+    @classmethod
+    def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
+        super().validate(model, data, train)
+        if data is None:
+            raise ValueError("data.train is missing: name the data, or your own trainer as train.script")
+
+    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
+        path = attempt.folder / "trainer.json"
+        files = {path: _spec(attempt).model_dump_json(indent=2) + "\n"}
+        return plan_launch(attempt, inherited, ["-m", "regraft.train.builtin.entry", str(path)], files, self.job.root)
+
+    def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int:
+        """A resumed run keeps its global batch in any number of processes that can share it evenly."""
+        saved = resume and (sequences_in(resume) or 0) * (resume.process_count or 0)
+        if not (resume and saved) or self.why_batch_is_fixed or self.has_new_batch(placement, resume):
+            return self.batch.sequences
+        return self.batch.sequences if saved % placement.world_size else saved // placement.world_size
+
+    def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
+        """By the settings of the attempt that saved it, since that attempt's batch may have been rescaled."""
+        attempts = leading_to(resume.step, read_attempts(self.job.root))
+        stored = attempts[-1].settings.get("train", {}) if attempts else None
+        if stored is None or stored.get("script"):
+            return self.batch.sequences != sequences_in(resume)
+        then = replace(self.job, train=self.job.train.model_copy(update={"args": stored.get("args", {})}))
+        return self.batch.sequences != then.batch.sequences
+
+    def prepare(self, resume: Checkpoint | None) -> None:
+        if self.job.train.start_from and not resume:
+            write_start_weights(self.job)
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.job.root / START, ignore_errors=True)
+
+    def modules(self, placement: Placement) -> set[str]:
+        return {"regraft"} | {"tensorboard", "wandb"} & self.job.trackers
+
+    def check_settings(self, placement: Placement, has_retention: bool) -> Iterator[Finding]:
+        from regraft.train.builtin.arguments import checked_arguments  # It imports transformers.
+
+        job = self.job
+        checked_arguments(job.train.args)
+        if job.argument("save_total_limit") and job.model.grafts and not has_retention:
+            message = "save_total_limit never reaches the trainer, and alone it deletes nothing in a run that grafts."
+            yield Finding("warning", "rotation", message, "add `retention: {}` to free space as grafts are verified.")
+        if job.switch("save_only_model"):
+            yield Finding("warning", "resume", "with save_only_model, no checkpoint can be resumed.", "unset it.")
+        if job.accelerate.get("distributed_type") == "FSDP":
+            yield Finding("error", "config", "the built-in trainer does not use FSDP.", "set train.strategy: zero3.")
+        if _has_fp32_experts(job, placement):
+            message = "autocast does not reach the experts, so they compute in TF32 at best, at half the speed of bf16."
+            yield Finding("warning", "experts", message, "set train.strategy: zero2 or zero3, also on one GPU.")
+        if placement.precision == "fp16" and job.train.weights_dtype == "bf16" and not placement.zero_stage:
+            yield Finding("error", "config", "fp16 mixed precision needs fp32 weights.", "drop train.weights_dtype.")
+
+    def check_model(self) -> Iterable[Finding]:
+        load_tokenizer(hub.locate(self.job.base, weights=False), None)
+        if not self.job.train.from_scratch:
+            open_tensors(Source.locate(self.job.base), "base")
+        if self.job.train.freeze:
+            from regraft.graft.conversion import empty_model  # It imports transformers.
+
+            config = Source.locate(self.job.base, weights=False).model_config()
+            if model := empty_model(config | {"architectures": None}):  # A model with its own code is checked later.
+                count = sum(each.numel() for each in frozen_in(model, self.job.train.freeze))
+                yield Finding("ok", "model", f"{count:,} of its parameters are frozen.")
+
+    def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
+        if self.job.train.node_rank == 0:
+            yield "data", self._check_data(restart)
+            if self.job.train.start_from:
+                yield "start", self._check_start(restart)
+
+    def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
+        stored = read_run_settings(self.job.root).get("train")
+        if stored and {*(frozen := stored.get("freeze", []))} != {*self.job.train.freeze}:
+            message = f"{resume.name} was trained with train.freeze {frozen}, and its optimizer fits no other."
+            yield Finding("error", "resume", message, "keep that, or start another run with train.start_from.")
+        elif resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
+            saved_with = "with" if resume.is_sharded_by_zero else "without"
+            message = f"{resume.name} was saved {saved_with} ZeRO, and {placement.strategy} cannot load its optimizer."
+            yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
+        else:
+            yield from super().check_resume(placement, resume)
+        yield from check_changes(self.job, resume, placement.world_size)
+
+    def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
+        if not (resume and 0 < self.job.number("max_steps") <= (resume.step or 0)):
+            yield from super().check_further_training(placement, resume)
+
+    def _check_start(self, restart: bool) -> Iterator[Finding]:
+        if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.
+            plan = plan_start_weights(self.job)
+            yield Finding("ok", "start", f"training starts from {plan.sources['checkpoint'].location}.")
+
+    def _check_data(self, restart: bool) -> Iterator[Finding]:
+        try:
+            found = survey(self, restart)
+        except InputError as error:  # It has a line for each bad record.
+            yield from (Finding("error", "data", line) for line in str(error).splitlines())
+        else:
+            self.epoch_sequences = found.summary.sequences
+            yield from findings_in(found)
+
+
+def _has_fp32_experts(job: Job, placement: Placement) -> bool:
+    with suppress(RegraftError):
+        if placement.on_gpu and not placement.zero_stage and job.train.weights_dtype == "fp32":
+            return bool(setting(Source.locate(job.base, weights=False).model_config(), "num_experts_per_tok"))
+    return False
+
+
+def _spec(attempt: Attempt) -> TrainerSpec:
+    job, placement = attempt.job, attempt.placement
+    assert job.data
+    defaults: dict[str, Any] = {"logging_steps": 10, "disable_tqdm": True, "dataloader_pin_memory": placement.on_gpu}
+    if job.data.validation or job.data.validation_fraction:  # Each checkpoint gets a score.
+        by_epoch = job.argument("save_strategy") == "epoch"
+        defaults |= {"eval_strategy": "epoch" if by_epoch else "steps", "eval_steps": job.argument("save_steps", 500)}
+        defaults |= {"per_device_eval_batch_size": attempt.batch.micro, "prediction_loss_only": True}
+    if placement.precision == "bf16" and _has_fp32_experts(job, placement):  # A GPU that has bf16 has TF32.
+        defaults["tf32"] = True
+    left_out = ("save_total_limit", "gradient_checkpointing")  # Trainer's rotation would delete grafts too.
+    ours = {
+        "output_dir": str(job.root),
+        "per_device_train_batch_size": attempt.batch.micro,
+        "gradient_accumulation_steps": attempt.batch.accumulation,
+        "activation_checkpointing": attempt.batch.checkpointing,
+        "use_cpu": not placement.on_gpu,
+        "bf16": placement.precision == "bf16",
+        "fp16": placement.precision == "fp16",
+        "deepspeed": str(attempt.deepspeed_file) if placement.zero_stage else None,
+        "logging_nan_inf_filter": False,  # It would log a NaN loss as 0.
+        "remove_unused_columns": False,
+    }
+    return TrainerSpec(
+        base=attempt.base,
+        template_from=attempt.template_from,
+        data=job.data,
+        evaluated=list(job.evaluated),
+        cache=str(job.root / TOKEN_CACHE),
+        written=job.written,
+        start=str(job.root / START) if job.train.start_from and not attempt.resume else None,
+        resume=attempt.resume,
+        tokens=job.train.tokens,
+        world_size=placement.world_size,
+        from_scratch=job.train.from_scratch,
+        freeze=job.train.freeze,
+        # That is faster, but the holes that it leaves in the heap add a third to these runs' memory.
+        keeps_freed_memory=not (
+            placement.on_gpu or placement.zero_stage or placement.world_size > 1 or attempt.batch.checkpointing
+        ),
+        router_bias_rate=job.train.router_bias_rate,
+        # ZeRO keeps fp32 master weights of its own.
+        weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
+        trust_remote_code=job.train.trust_remote_code,
+        arguments=defaults | {name: value for name, value in job.train.args.items() if name not in left_out} | ours,
+    )

@@ -1,0 +1,170 @@
+"""A training run as the launchers see it, and the parts of it that can change from one attempt to the next."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regraft.core.config_files import parse_value, read_document
+from regraft.core.errors import UsageError
+from regraft.core.masking import secret_keys
+from regraft.data.settings import REPLAY, TEXTS, DataSettings, DataSource, Written
+from regraft.graft.settings import ModelSettings
+from regraft.stages.synthesize.settings import SynthesizeSettings
+from regraft.train.launch.settings import TrainSettings
+
+_TRAINERS_MICRO_BATCH = 8
+_COUNTS = ("stage", "size", "steps", "per_gpu")
+_NO_SECRETS = {"experiment_key", "layer_token_lr_schedule"}  # Settings of DeepSpeed whose names only look secret.
+
+
+class Batch(NamedTuple):
+    micro: int
+    accumulation: int
+    checkpointing: bool
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences one process trains on in a step."""
+        return self.micro * self.accumulation
+
+    def resized(self, sequences: int) -> "Batch":
+        """A batch of that many sequences, with the largest micro-batch that is no larger than this one."""
+        micro = next(size for size in range(self.micro, 0, -1) if sequences % size == 0)
+        return Batch(micro, sequences // micro, self.checkpointing)
+
+    def halved(self) -> "Batch | None":
+        """The next smaller micro-batch that gives the same global batch. None if it is already 1."""
+        micro = next((size for size in range(self.micro // 2, 0, -1) if self.micro % size == 0), None)
+        return Batch(micro, self.accumulation * self.micro // micro, self.checkpointing) if micro else None
+
+    def __str__(self) -> str:
+        checkpointing = "on" if self.checkpointing else "off"
+        return f"micro-batch {self.micro}, accumulation {self.accumulation}, gradient checkpointing {checkpointing}"
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    model: ModelSettings
+    data: DataSettings | None
+    train: TrainSettings
+    evaluated: tuple[DataSource, ...] = ()  # The evaluation's own files, which the training data must not repeat.
+    synthesize: SynthesizeSettings | None = None
+
+    @property
+    def written(self) -> Written:
+        """Where the stage `synthesize` puts what is trained on."""
+        texts, replay = (DataSource(path=str(self.root / name)) for name in (TEXTS, REPLAY))
+        return Written(
+            texts=texts if self.synthesize and self.synthesize.writes_texts else None,
+            replay=replay if self.data and self.data.replay and not self.data.replay.corpus else None,
+        )
+
+    @property
+    def later_settings(self) -> dict[str, Any]:
+        """Those that tell runs apart, and that the first release lacked. Its keys stay the same if there is none."""
+        texts = self.synthesize.what_decides_the_texts() if self.synthesize and self.synthesize.writes_texts else None
+        named = {
+            "train.freeze": self.train.freeze or None,
+            "train.start_from": self.train.start_from,
+            "synthesize": texts,
+        }
+        return {name: value for name, value in named.items() if value is not None}
+
+    @property
+    def base(self) -> str:
+        assert self.model.base
+        return self.model.base
+
+    @cached_property
+    def script_settings(self) -> dict[str, Any]:
+        """The config of the user's script, if it can be parsed. Preflight reports one that cannot."""
+        with suppress(UsageError):
+            return read_document(Path(self.train.script_config)) if self.train.script_config else {}
+        return {}
+
+    @cached_property
+    def accelerate(self) -> dict[str, Any]:
+        return _without_secrets(self.train.accelerate_config) if self.train.accelerate_config else {}
+
+    @cached_property
+    def deepspeed(self) -> dict[str, Any]:
+        return _with_numbers(_without_secrets(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
+        nested = [section for section in self.script_settings.values() if isinstance(section, dict)]
+        found = (section.get(name) for section in (self.train.args, self.script_settings, *nested))
+        return next((value for value in found if value is not None), default)
+
+    def script_option(self, name: str) -> str | None:
+        """The value that `train.script_args` gives last as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
+        words = [part for word in self.train.script_args for part in word.split("=", 1)]
+        values = [value for option, value in pairwise(words) if option.lstrip("-").replace("-", "_") == name]
+        return values[-1] if values else None
+
+    def number(self, name: str, default: float = 0) -> float:
+        try:
+            return float(self.argument(name, default))
+        except (TypeError, ValueError):  # Preflight names the setting.
+            return default
+
+    def switch(self, name: str) -> bool:
+        return str(self.argument(name)).lower() in ("true", "yes", "on", "1")
+
+    @property
+    def trackers(self) -> set[str]:
+        named = self.argument("report_to", [])
+        return set(map(str, named if isinstance(named, list) else [named]))
+
+    @cached_property
+    def batch(self) -> Batch:
+        """As TrainingArguments give it."""
+        micro = self._fixed_by_deepspeed("train_micro_batch_size_per_gpu") or _TRAINERS_MICRO_BATCH
+        accumulation = self._fixed_by_deepspeed("gradient_accumulation_steps") or 1
+        return Batch(
+            max(int(self.number("per_device_train_batch_size", micro)), 1),
+            max(int(self.number("gradient_accumulation_steps", accumulation)), 1),
+            self.switch("gradient_checkpointing") or self.switch("activation_checkpointing"),
+        )
+
+    @property
+    def why_batch_is_fixed(self) -> str | None:
+        keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        if any(map(self._fixed_by_deepspeed, keys)):
+            return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
+        return None
+
+    def _fixed_by_deepspeed(self, key: str) -> int | None:
+        value = self.deepspeed.get(key)
+        return value if isinstance(value, int) else None
+
+
+def _without_secrets(path: str) -> dict[str, Any]:
+    """Reads a launcher's config, and refuses one that holds a secret.
+
+    Masking our copy would not be enough: Trainer pickles the DeepSpeed config into every checkpoint.
+    """
+    settings = read_document(Path(path))
+    if key := next((key for key in secret_keys(settings) if _NO_SECRETS.isdisjoint(key.split("."))), None):
+        raise UsageError(
+            f"{path}: `{key}` looks like a secret, and this file's settings are shown and stored with the run in "
+            "clear. Remove it, and set the variable that its library reads, such as COMET_API_KEY."
+        )
+    return settings
+
+
+def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed takes neither `"1.0"` for a number nor `2.0` for a count."""
+
+    def mended(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _with_numbers(value)
+        if isinstance(value, str) and not key.endswith(("name", "path")):
+            value = number if isinstance(number := parse_value(value), int | float) else value
+        return int(value) if isinstance(value, float) and value.is_integer() and key.endswith(_COUNTS) else value
+
+    return {key: mended(key, value) for key, value in section.items()}

@@ -1,0 +1,38 @@
+"""Describes an attempt for the run's record."""
+
+import time
+from collections import Counter
+from importlib.metadata import version
+
+from regraft.core.formatting import counted, size_text
+from regraft.core.hardware.gpus import driver_versions
+from regraft.core.hardware.memory import memory_limit
+from regraft.run.attempts import AttemptRecord
+from regraft.train.launch.attempt import Attempt
+from regraft.train.launch.fingerprint import run_fingerprint, texts_fingerprint
+from regraft.train.launch.installed import versions
+
+_FINGERPRINTED = ("model.base", "data.train", "train.script_config", "synthesize")
+
+
+def record_of(attempt: Attempt, name: str, from_step: int) -> AttemptRecord:
+    job, placement = attempt.job, attempt.placement
+    parts = [f"{count} × {card}" for card, count in Counter(gpu.name for gpu in placement.gpus).items()]
+    if parts and (driver := driver_versions()):
+        parts.append(f"driver {driver[0]}")
+    parts += [counted(attempt.cores, "core"), f"{size_text(memory_limit())} of memory"]
+    fingerprints = {key: str(value) for key, value in run_fingerprint(job).items() if key in _FINGERPRINTED}
+    fingerprints |= texts_fingerprint(job)
+    if "/snapshots/" in attempt.base and attempt.base != job.model.base:  # The hub's cache names it by its commit.
+        fingerprints["model.base"] = f"{job.base.partition('@')[0]}@{attempt.base.rpartition('/')[2]}"
+    sections = {"data": job.data, "train": job.train, "synthesize": job.synthesize}
+    return AttemptRecord(
+        id=name,
+        started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        from_step=from_step,
+        versions={"regraft": version("regraft")} | versions(job.train.venv),
+        hardware=", ".join(parts) + f", on each of {job.train.nodes} nodes" * (job.train.nodes > 1),
+        launch=f"{placement}; {attempt.batch}",
+        fingerprints=fingerprints,
+        settings={key: each.model_dump(mode="json", exclude_defaults=True) for key, each in sections.items() if each},
+    )

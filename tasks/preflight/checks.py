@@ -1,0 +1,139 @@
+"""Runs every check. One that fails becomes a finding, and stops no other."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from regraft.core.errors import RegraftError, UsageError, explaining_os_errors
+from regraft.core.findings import Finding
+from regraft.run.claim import plan_start
+from regraft.stages.destinations.owner import Sender
+from regraft.tasks.preflight import publishing, run
+from regraft.tasks.preflight.disk import DiskForecast, check_disk, check_upload
+from regraft.tasks.preflight.report import Report
+from regraft.tasks.preflight.request import PreflightRequest
+from regraft.train.checks import machine, method, predictions
+from regraft.train.checks.batch import starting_batch
+from regraft.train.checks.deepspeed import check_deepspeed
+from regraft.train.checks.environment import check_environment
+from regraft.train.checks.model_size import measure_model
+from regraft.train.estimates.workload import ModelSize
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.backends.base import Backend
+from regraft.train.launch.fingerprint import base_unless_moved, run_fingerprint
+from regraft.train.launch.job import Batch
+from regraft.train.launch.placement import Placement
+from regraft.train.launch.session import finished_at
+
+Check = Callable[[str], AbstractContextManager[None]]  # Turns an error inside it into a finding of that name.
+
+
+def run_preflight(request: PreflightRequest) -> Report:
+    job, settings, backend = request.job, request.settings, backend_of(request.job)
+    leads = job.train.node_rank == 0
+    report = Report(Batch(1, 1, False))
+    findings = report.findings
+
+    @contextmanager
+    def check(name: str) -> Iterator[None]:
+        try:
+            with explaining_os_errors(name):
+                yield
+        except RegraftError as error:
+            is_usage = isinstance(error, UsageError)
+            messages = str(error).splitlines() if is_usage else [str(error)]
+            findings.extend(Finding("error", "config" if is_usage else name, message) for message in messages)
+
+    placement = None
+    with check("config"):
+        report.batch = backend.batch
+        placement = backend.place()
+        findings += machine.check_gpus(job, placement, settings)
+        findings += check_environment(backend, placement)
+        findings += check_deepspeed(job)
+        findings += backend.check_settings(placement, request.retention is not None)
+        findings += run.check_rotation(backend, request)
+    findings += method.check_method(job)
+    findings += run.check_learning_rate(backend)
+    findings += machine.check_thresholds(job, settings)
+    findings += machine.check_port(job)
+    findings += machine.check_file_system(job.root)
+    for url in request.publish.destinations if leads else ():
+        with check("publish"):
+            findings += publishing.check_destination(
+                Sender(request.out or job.root, request.publish, run_fingerprint(job)), url, request.restart
+            )
+    if request.publish.release and leads:
+        with check("release"):
+            findings += publishing.check_release(job, request.publish, request.retention is not None)
+    if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
+        with check("resume"):
+            findings += run.check_resume(
+                backend, placement, plan_start(job.root, base_unless_moved(job), request.restart)
+            )
+    if request.synthesis and leads:
+        with check("synthesize"):
+            findings += run.check_synthesis(request.synthesis)
+    if request.suite and leads:
+        with check("evaluate"):
+            suite = replace(request.suite, awaits_questions=bool(request.synthesis and request.synthesis.questions))
+            suite.check(job.model, request.graft)
+            if request.tune:
+                request.tune.check(suite, job.model)
+    if request.export and leads:
+        with check("export"):
+            findings += run.check_export(job, request.export, serves=request.suite is not None)
+    _check_model_and_data(request, backend, placement, check, report)
+    report.findings = [
+        replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
+        for each in findings
+    ]
+    return report
+
+
+def _check_model_and_data(
+    request: PreflightRequest, backend: Backend, placement: Placement | None, check: Check, report: Report
+) -> None:
+    job, findings, model = request.job, report.findings, None
+    with check("model"):
+        if backend.trains_base:
+            findings += run.check_token(job)
+            model = measure_model(job.base, job.train.freeze)
+            findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
+        findings += backend.check_model()
+    if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
+        with check("residual"):
+            job.model.locate(request.graft)
+            findings += run.check_residual(job, request.graft, request.restart) if job.model.base else ()
+    for name, found in backend.check_inputs(request.restart):
+        with check(name):
+            findings += found
+    model = model or (ModelSize(request.settings.parameters) if request.settings.parameters else None)
+    if placement:
+        with check("predictions"):
+            _predict(request, backend, placement, model, report)
+
+
+def _predict(
+    request: PreflightRequest, backend: Backend, placement: Placement, model: ModelSize | None, report: Report
+) -> None:
+    job = request.job
+    report.batch, why = starting_batch(backend, placement, model, request.restart)
+    if why:
+        report.findings.append(Finding("ok", "batch", f"{report.batch}: {why}."))
+    if finished_at(backend) and not request.restart:
+        return
+    if job.train.node_rank == 0 and (known := backend.footprint()):
+        _add(DiskForecast(request, ModelSize(known.parameters), known.checkpoint_bytes, known.saves), report)
+    if model is None or not backend.trains_base:
+        return
+    workload = predictions.workload_of(job, placement, model, report.batch)
+    report.findings += predictions.check_memory(workload, placement, report.predicted)
+    if job.train.node_rank == 0:
+        saves = predictions.count_saves(job, workload, backend.epoch_sequences)
+        _add(DiskForecast.of(request, workload, saves), report)
+
+
+def _add(forecast: DiskForecast, report: Report) -> None:
+    report.findings += [*check_disk(forecast), *check_upload(forecast)]
+    report.predicted |= forecast.figures

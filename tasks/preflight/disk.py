@@ -1,0 +1,180 @@
+"""Predicts what a run holds on the disk and uploads, and holds that against the room that there is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.checkpoints.weights.dtypes import SAVE_DTYPES
+from regraft.core.findings import Finding
+from regraft.core.formatting import counted, size_text
+from regraft.core.storage import ASK_FOR_A_BUDGET, UNKNOWN_SPACE, free_bytes, hides_its_quota, tree_bytes
+from regraft.graft.undo.inputs import INPUTS, bytes_to_copy, inputs_of_undo, without_a_copy
+from regraft.graft.undo.size import correction_bytes
+from regraft.run.retention.settings import Keep
+from regraft.run.spec import GraftSpec
+from regraft.stages.destinations.settings import hub_repository
+from regraft.tasks.preflight.request import PreflightRequest
+from regraft.train.estimates.disk import Held, checkpoint_bytes, most_held
+from regraft.train.estimates.workload import ModelSize, Workload
+from regraft.train.launch.backends import backend_of
+
+_FREE_HUB_ACCOUNT = 100e9  # Of private storage.
+
+
+@dataclass(frozen=True)
+class DiskForecast:
+    request: PreflightRequest
+    model: ModelSize
+    checkpoint: int
+    saves: int | None
+    is_fp32: bool = False
+
+    @classmethod
+    def of(cls, request: PreflightRequest, workload: Workload, saves: int | None) -> "DiskForecast":
+        # Without gathered weights, a graft reads ZeRO's fp32 master weights.
+        is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
+        return cls(request, workload.model, checkpoint_bytes(workload), saves, is_fp32)
+
+    @property
+    def graft(self) -> int:
+        """With its export, if each has one."""
+        settings, export = self.request.graft, self.request.export
+        own = (
+            self.model.parameters * SAVE_DTYPES[settings.save_dtype].size + self.model.side_file_bytes
+            if settings
+            else 0
+        )
+        return own + (self._exported if export and export.grafts == "all" else 0)
+
+    @property
+    def undo(self) -> int:
+        if (
+            not (self.request.retention and self.graft and self._prunes)
+            or (undo := self.request.retention.undo) == "none"
+        ):
+            return 0
+        return correction_bytes(self.model.parameters, float(self.is_fp32), undo) + self.model.side_file_bytes
+
+    @cached_property
+    def inputs(self) -> int:
+        """The copies of the local models and residuals that the undo records need."""
+        model, graft = self.request.job.model, self.request.graft
+        if not (self.undo and self.held.undo_records and graft and model.grafts):
+            return 0
+        inputs = GraftSpec.offline(model, graft).inputs
+        return bytes_to_copy(without_a_copy(inputs_of_undo(inputs, graft.options()), []).values())
+
+    @property
+    def exporting(self) -> int:
+        if (export := self.request.export) is None:
+            return 0
+        return export.peak_size(self.model.parameters) - self._exported * (export.grafts == "all")
+
+    @property
+    def held(self) -> Held:
+        job, retention = self.request.job, self.request.retention
+
+        def kept(keep: Keep | None) -> int | None:
+            return keep.latest + keep.best + ((self.saves or 0) // keep.every if keep.every else 0) if keep else None
+
+        checkpoints = kept(retention.checkpoints) if retention and self._prunes else None
+        if backend_of(job).obeys_save_total_limit and (limit := int(job.number("save_total_limit"))):
+            checkpoints = min(checkpoints or limit, limit)
+        grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
+        return most_held(self.saves, checkpoints, grafts, bool(self.graft))
+
+    @property
+    def peak(self) -> int:
+        return self._size(self.held)
+
+    @property
+    def least(self) -> int:
+        """Over its budget, retention gives up what it would rather keep."""
+        prunes_grafts = self.request.retention and self.request.retention.prune_final_grafts
+        return self._size(
+            most_held(self.saves, 1 if self._prunes else None, 1 if prunes_grafts else None, bool(self.graft))
+        )
+
+    @property
+    def published(self) -> int:
+        """If it publishes."""
+        count = 1 if self.request.publish.grafts == "best" else (self.saves or 1) + bool(self.request.tune)
+        return count * self.graft + (
+            self._exported if self.request.export and self.request.export.grafts == "best" else 0
+        )
+
+    @property
+    def backed_up(self) -> int:
+        """If it backs up, and the link keeps pace."""
+        is_published = self.request.publish.to and self.request.publish.grafts == "all"
+        graft = self.graft if self.undo and not is_published else 0
+        return (self.saves or 1) * self.checkpoint + ((self.saves or 1) - 1) * (self.undo + graft) + self.inputs
+
+    @property
+    def figures(self) -> dict[str, int]:
+        figures = {"checkpoint": self.checkpoint, "graft": self.graft, "undo": self.undo, "peak_disk": self.peak}
+        figures |= {"undo_inputs": self.inputs} if self.inputs else {}
+        figures |= {"export": self.exporting} if self.exporting else {}
+        figures |= {"upload": self.published} if self.request.publish.to else {}
+        return {f"{name}_bytes": size for name, size in figures.items()}
+
+    def __str__(self) -> str:
+        held = self.held
+        parts = f"{counted(held.checkpoints, 'checkpoint')} of {size_text(self.checkpoint)}"
+        parts += f" and {counted(held.grafts, 'graft')} of {size_text(self.graft)}" * bool(self.graft)
+        if self.undo and held.undo_records:
+            parts += f", with {counted(held.undo_records, 'undo record')} of about {size_text(self.undo)}"
+        if self.inputs:
+            parts += f", {size_text(self.inputs)} of copies of the inputs that those need"
+        parts += ", and the tuned model" * bool(self.request.tune and self.graft)
+        return parts + f", and {size_text(self.exporting)} for an export" * bool(self.exporting)
+
+    @property
+    def _exported(self) -> int:
+        return self.request.export.size(self.model.parameters) if self.request.export else 0
+
+    @property
+    def _prunes(self) -> bool:
+        retention = self.request.retention
+        return retention is not None and (
+            self.request.job.model.grafts or (retention.allow_exported if self.graft else retention.prune_ungrafted)
+        )
+
+    def _size(self, held: Held) -> int:
+        tuned = self.graft if self.request.tune else 0
+        return held.size(self.checkpoint, self.graft, self.undo) + self.inputs + tuned + self.exporting
+
+
+def check_disk(forecast: DiskForecast) -> Iterator[Finding]:
+    request, peak = forecast.request, forecast.peak
+    root, budget = request.job.root, request.retention and request.retention.disk_budget
+    room = free_bytes(root) + tree_bytes(root / INPUTS)
+    room += sum(tree_bytes(checkpoint.path) for checkpoint in find_checkpoints(root))
+    limited_by = f"{root} has room for"
+    if budget and budget < room:
+        room, limited_by, peak = budget, "retention.disk_budget is", min(peak, max(budget, forecast.least))
+    needs = f"the run is predicted to hold {'' if forecast.saves else 'at least '}{size_text(peak)} ({forecast})"
+    if peak > room:
+        fix = "use a larger disk, save less often, or keep less with `retention`."
+        yield Finding("error", "disk", f"{needs}; {limited_by} {size_text(room)}.", fix)
+    elif not budget and hides_its_quota(root):
+        yield Finding("warning", "disk", f"{needs}; at {root}, {UNKNOWN_SPACE}.", ASK_FOR_A_BUDGET)
+    else:
+        yield Finding("ok", "disk", f"{needs}; {limited_by} {size_text(room)}.")
+    if 0 < (threshold := request.settings.min_free_disk_gb) * 1e9 < forecast.peak:
+        message = f"{threshold:g} GB of disk (preflight.min_free_disk_gb) is too little for {size_text(forecast.peak)}."
+        yield Finding("warning", "disk", message, "raise it, and rent by the prediction.")
+
+
+def check_upload(forecast: DiskForecast) -> Iterator[Finding]:
+    settings, size = forecast.request.publish, forecast.published
+    if settings.to and size:
+        message = f"{'about' if forecast.saves else 'at least'} {size_text(size)} will go to {settings.to}"
+        if hub_repository(settings.to) and settings.private and size > _FREE_HUB_ACCOUNT:
+            message += f", and a free account holds {size_text(_FREE_HUB_ACCOUNT)} in private."
+            yield Finding(
+                "warning", "upload", message, "check your plan, save less often, or set publish.grafts: best."
+            )
+        else:
+            yield Finding("ok", "upload", f"{message}.")

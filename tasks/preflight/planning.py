@@ -1,0 +1,164 @@
+"""What a run would take on GPUs that are not here. It reads the model's config, and no weights."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from regraft.core.errors import RegraftError, UsageError
+from regraft.core.formatting import size_text
+from regraft.data.files import files_of
+from regraft.tasks.preflight.disk import DiskForecast
+from regraft.tasks.preflight.request import PreflightRequest
+from regraft.train.checks.batch import tuned
+from regraft.train.checks.model_size import measure_model
+from regraft.train.checks.predictions import count_saves, count_steps, workload_of
+from regraft.train.estimates import speed
+from regraft.train.estimates.cards import CARDS, Machine
+from regraft.train.estimates.memory import Memory, predict_memory
+from regraft.train.estimates.tuning import fits
+from regraft.train.estimates.workload import ModelSize, Workload
+from regraft.train.launch.backends import backend_of
+from regraft.train.launch.backends.data_checks import survey
+from regraft.train.launch.job import Batch, Job
+from regraft.train.launch.placement import place
+
+_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_MOST_TOKENISED, _BYTES_A_TOKEN = 100_000_000, 4
+
+
+@dataclass(frozen=True)
+class Way:
+    """One strategy on one machine, with the batch that suits it."""
+
+    machine: Machine
+    strategy: str
+    workload: Workload
+    batch: Batch
+    is_configured: bool  # The config gives this, with nothing changed.
+
+    @property
+    def name(self) -> str:
+        return self.strategy + "+offload" * self.workload.offload_optimizer
+
+    @property
+    def memory(self) -> Memory:
+        return predict_memory(self.workload)
+
+    @property
+    def fits(self) -> bool:
+        """With headroom, but for what no batch changes: as in preflight, that has only to be there."""
+        room, memory = self.machine.card.memory, self.memory
+        return fits(self.workload, room) or memory.gpu == memory.gpu_fixed <= room
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.batch.micro * self.batch.accumulation * self.machine.gpus * self.workload.sequence_length
+
+    @property
+    def tokens_a_second(self) -> float:
+        return self.tokens_a_step / speed.step_seconds(self.workload, self.machine, self.batch.accumulation)
+
+
+@dataclass(frozen=True)
+class Planner:
+    request: PreflightRequest
+    model: ModelSize
+    epoch_sequences: int | None
+    assumptions: list[str]
+
+    @classmethod
+    def of(cls, request: PreflightRequest) -> "Planner":
+        job, assumptions = request.job, list[str]()
+        if not backend_of(job).trains_base:
+            raise UsageError(
+                f"plan knows no {job.train.launcher} run. `regraft run --dry-run` gives its steps and disk."
+            )
+        try:
+            model = measure_model(job.base, job.train.freeze)
+        except RegraftError as error:
+            if not request.settings.parameters:
+                raise
+            model = ModelSize(request.settings.parameters)
+            assumptions.append(f"A dense model of preflight.parameters, without its activations. {error}")
+        needs_data = not (job.train.tokens or job.number("max_steps") > 0) or job.argument("save_strategy") == "epoch"
+        return cls(request, model, _epoch_sequences(job, assumptions) if needs_data else None, assumptions)
+
+    def ways(self, machine: Machine) -> list[Way]:
+        """First that of the config."""
+        job = _on(machine, self.request.job)
+        own, ways = self._way(job, machine, is_configured=True), []
+        for strategy in ("single" if machine.gpus == 1 else "ddp", "zero2", "zero3"):
+            for offload in (False, True) if strategy.startswith("zero") else (False,):
+                changes = dict.fromkeys(("deepspeed_config", "accelerate_config")) | {"launcher": "auto"}
+                train = job.train.model_copy(update=changes | {"strategy": strategy, "offload": offload})
+                ways.append(self._way(replace(job, train=train), machine, is_configured=False))
+        return [own, *(each for each in ways if each.name != own.name)]
+
+    def smallest(self, cards: tuple[str, ...] = ()) -> Way | None:
+        """With the least GPU memory in all. Offload would nearly always make that one small card, and a huge host."""
+        machines = (Machine(count, card) for count in _COUNTS for card in CARDS if not cards or card.name in cards)
+        # In whole GiB, so that of two cards of one class the slower, which costs less, comes first.
+        for machine in sorted(
+            machines, key=lambda each: (each.nodes, each.gpus * (each.card.mib >> 10), each.card.tflops)
+        ):
+            if fitting := [each for each in self.ways(machine) if each.fits and not each.workload.offload_optimizer]:
+                return fastest(fitting)
+        return None
+
+    def steps(self, way: Way) -> float:
+        return count_steps(self.request.job, way.workload, self.epoch_sequences)
+
+    def disk(self, way: Way, request: PreflightRequest | None = None) -> DiskForecast:
+        saves = count_saves(self.request.job, way.workload, self.epoch_sequences)
+        return DiskForecast.of(request or self.request, way.workload, saves)
+
+    def hours(self, way: Way) -> float | None:
+        """None if the budget is not known."""
+        if not (steps := self.steps(way)):
+            return None
+        disk = self.disk(way)
+        saving = (disk.saves or 1) * disk.checkpoint / speed.SAVE_BYTES_A_SECOND
+        return (steps * way.tokens_a_step / way.tokens_a_second + saving + speed.START_SECONDS) / 3600
+
+    def _way(self, job: Job, machine: Machine, *, is_configured: bool) -> Way:
+        placement, batch = place(job, [], None), job.batch
+        way = Way(machine, placement.strategy, workload_of(job, placement, self.model, batch), batch, is_configured)
+        if (way.fits and is_configured and not job.train.auto_tune) or job.why_batch_is_fixed:
+            return way
+        workload, batch, _ = tuned(way.workload, batch, machine.card.memory)
+        is_configured = is_configured and (job.train.auto_tune or batch == job.batch)
+        return replace(way, workload=workload, batch=batch, is_configured=is_configured)
+
+
+def fastest(ways: list[Way]) -> Way:
+    return max(ways, key=lambda each: each.tokens_a_second)
+
+
+def _on(machine: Machine, job: Job) -> Job:
+    """A config for one GPU is taken to mean DDP on several."""
+    changes = {"device": "gpu", "gpu_ids": None, "nodes": machine.nodes, "processes": machine.gpus // machine.nodes}
+    if machine.gpus > 1 and (job.train.strategy == "single" or job.train.launcher == "python"):
+        changes |= {"strategy": "auto", "launcher": "auto"}
+    return replace(job, train=job.train.model_copy(update=changes))
+
+
+def _epoch_sequences(job: Job, assumptions: list[str]) -> int | None:
+    if job.data is None or not all(each.path.startswith("/") for each in job.data.train):
+        return None
+    size = sum(path.stat().st_size for source in job.data.train for path in files_of(source))
+    if size > _MOST_TOKENISED or not backend_of(job).reads_data:
+        assumptions.append(
+            f"The data's {size_text(size)} have {_BYTES_A_TOKEN} bytes a token. `regraft data` counts them."
+        )
+        sequences = size / _BYTES_A_TOKEN / job.data.max_length
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            summary = survey(backend_of(replace(job, root=Path(folder))), restart=True).summary
+        # A few long documents may leave much of their last sequence empty, and what is written from them will not.
+        sequences = summary.tokens / job.data.max_length if job.written.texts else summary.sequences
+    if job.written.texts and job.synthesize:
+        sequences *= 1 + (times := job.synthesize.times_of(max(round(sequences * job.data.max_length), 1)))
+        assumptions.append(f"`synthesize` writes {times:.3g} times the documents' tokens.")
+    if job.written.replay and job.data.replay:
+        sequences /= 1 - job.data.replay.share
+    return max(round(sequences), 1)

@@ -1,0 +1,112 @@
+"""Checks of the run itself: where it resumes, and whether the residual fits."""
+
+import os
+from collections.abc import Iterator
+
+from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core import hub
+from regraft.core.findings import Finding
+from regraft.core.formatting import counted, few, size_text
+from regraft.graft.ancestry import why_swapped
+from regraft.graft.plan import plan_graft
+from regraft.graft.settings import GraftSettings
+from regraft.graft.sources import Source
+from regraft.graft.vocabulary import Tokenizer
+from regraft.run.claim import SET_ASIDE, Start
+from regraft.stages.export.programs import Converter
+from regraft.stages.export.settings import ExportSettings
+from regraft.stages.synthesize.plan import Synthesis
+from regraft.tasks.preflight.request import PreflightRequest
+from regraft.train.launch.backends.base import Backend
+from regraft.train.launch.job import Job
+from regraft.train.launch.placement import Placement
+from regraft.train.launch.session import finished_at
+from regraft.train.launch.starting import locate_start
+
+_HIGHEST_USUAL_RATE = 1e-2
+
+
+def check_resume(backend: Backend, placement: Placement | None, start: Start) -> Iterator[Finding]:
+    job, resume = backend.job, start.resume
+    where = f"resumes from {resume.name}" if resume else f"starts from {job.train.start_from or 'the base model'}"
+    yield Finding("ok", "resume", f"{job.root} has {counted(start.count, 'checkpoint')}; training {where}.")
+    if start.in_the_way:
+        yield Finding(
+            "warning", "resume", f"{few(each.name for each in start.in_the_way)} will be moved to {SET_ASIDE}/."
+        )
+    if resume and placement:
+        yield from backend.check_resume(placement, resume)
+    if placement and not (resume and finished_at(backend)):
+        yield from backend.check_further_training(placement, resume)
+
+
+def check_rotation(backend: Backend, request: PreflightRequest) -> Iterator[Finding]:
+    """Refuses to put grafts into the folders of a script that is known to delete them."""
+    job = backend.job
+    limit = str(job.script_option("save_total_limit") or job.argument("save_total_limit"))
+    rotates = backend.obeys_save_total_limit and limit.isdecimal() and int(limit) > 0
+    if rotates and request.graft and not request.out and (request.restart or not finished_at(backend)):
+        message = f"your script has save_total_limit {limit}, so it would delete checkpoints with the grafts in them."
+        fix = (
+            "set merge.out to a folder for the grafts. Or remove the limit from the script's settings and from "
+            "train.args, and add a `retention` section to free the space."
+        )
+        yield Finding("error", "rotation", message, fix)
+
+
+def check_learning_rate(backend: Backend) -> Iterator[Finding]:
+    if (rate := backend.learning_rate) > _HIGHEST_USUAL_RATE:
+        digits, _, exponent = f"{rate:e}".partition("e")
+        fix = f"did you mean {float(digits):g}e-{int(exponent)}?" if rate >= 10 else "most runs take 1e-5 to 3e-4."
+        yield Finding("warning", "learning-rate", f"a learning rate of {rate:g} is likely to ruin the model.", fix)
+
+
+def check_token(job: Job) -> Iterator[Finding]:
+    from huggingface_hub import get_token
+
+    if hub.is_hub_id(job.base) and not (os.environ.get("HF_TOKEN") or get_token()):
+        yield Finding(
+            "warning",
+            "model",
+            f"{job.base} comes from the hub, and HF_TOKEN is not set.",
+            "set it if the model is gated or private.",
+        )
+
+
+def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator[Finding]:
+    """Plans a graft onto the first weights, which have the shapes and the ancestry that every checkpoint will have."""
+    residual_source = job.model.locate(settings)
+    if (swapped := why_swapped(residual_source.by_role())) and not settings.allow_unrelated:
+        yield Finding(
+            "error", "residual", swapped, "exchange model.base and model.instruct, or set graft.allow_unrelated."
+        )
+        return
+    is_later_start = job.train.start_from and (restart or not find_checkpoints(job.root))
+    plan = plan_graft(
+        locate_start(job) if is_later_start else Source.locate(job.base), residual_source, settings.options()
+    )
+    yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
+    for warning in plan.report.warnings:
+        yield Finding("warning", "residual", warning)
+
+
+def check_synthesis(plan: Synthesis) -> Iterator[Finding]:
+    if plan.reads_documents and not plan.settings.endpoint:
+        folder = hub.locate(str(plan.generator_name), weights=False)
+        if not Tokenizer(folder).template_text:
+            message = f"{plan.generator_name} has no chat template."
+            yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
+            return
+    yield Finding("ok", "synthesize", f"{plan}.")
+
+
+def check_export(job: Job, settings: ExportSettings, *, serves: bool) -> Iterator[Finding]:
+    programs = Converter(settings)
+    programs.check(serves=serves)
+    if named := job.model.instruct or job.model.base:
+        programs.check_model(hub.locate(named, weights=False))
+        yield Finding("ok", "export", f"llama.cpp knows {named}, and {', '.join(settings.quantize)}.")
+    else:
+        yield Finding(
+            "warning", "export", "with no model.base, only the first export shows whether llama.cpp knows it."
+        )
