@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.runs import without_a_server
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
 from regraft import graft_checkpoint
-from regraft.stages.graft.grafting import read_back
+from regraft.run.reading_back import read_back
 from tests.support.models import add_checkpoint, make_family
 
 COUNTS = (0, 250, 1000)

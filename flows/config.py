@@ -1,27 +1,31 @@
-"""Reads a config. Only composes the settings models that each package owns."""
+"""Reads a config, and lays the layers of settings over each other. Each package owns the model of its own section."""
 
 import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, create_model, model_validator
 
 from regraft.checkpoints.layouts.places import is_apart
 from regraft.core.config_files import parse_value, read_document
 from regraft.core.errors import InputError, UsageError
 from regraft.core.settings import LocalPath, Settings
 from regraft.data.settings import DataSettings
+from regraft.flows.stages import STAGES
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.inference.llama_cpp import LlamaCpp
 from regraft.run.context import Mode, RunContext
 from regraft.run.entering import run_folder
+from regraft.run.keeping import Stages
 from regraft.run.retention.settings import Keep, RetentionSettings
 from regraft.run.run_file import MERGE_FILE, RUN_FILE, read_merge_settings, read_run_settings
 from regraft.run.settings import MergeSettings
+from regraft.run.stage import Section
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.evaluate.settings import EvaluateSettings, KnowledgeSettings
 from regraft.stages.evaluate.suite import KNOWLEDGE, EvalSuite
@@ -40,21 +44,39 @@ Layer = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class MergeConfig(Settings):
-    """The sections that `merge`, `tune`, `status` and `clean` read."""
+_SECTIONS = [stage.section for stage in STAGES if stage.section]
 
+
+class _Inputs(Settings):
     model: ModelSettings = ModelSettings()
     graft: GraftSettings = GraftSettings()
     merge: MergeSettings = MergeSettings()
-    evaluate: EvaluateSettings | None = None
-    """If present, score each graft, and gate deletion. `{}` is the default."""
-    tune: TuneSettings | None = None
-    """If present, end with a search for the best blend, which goes to `tuned`. `{}` is the default."""
-    export: ExportSettings | None = None
-    """If present, write GGUF files beside each graft. Where grafts are scored, these are too."""
-    publish: PublishSettings = PublishSettings()
-    retention: RetentionSettings | None = None
-    """If present, clean up. `{}` is the default policy."""
+
+
+def _field_for(section: Section) -> Any:
+    if section.is_always_on:
+        return section.settings, Field(section.settings(), description=section.description)
+    return section.settings | None, Field(None, description=section.description)
+
+
+if TYPE_CHECKING:  # The sections that code outside their own stage reads.
+
+    class _StageSections(_Inputs):
+        evaluate: EvaluateSettings | None = None
+        tune: TuneSettings | None = None
+        export: ExportSettings | None = None
+        publish: PublishSettings = PublishSettings()
+        retention: RetentionSettings | None = None
+
+else:
+    _StageSections = create_model(
+        "_StageSections", __base__=_Inputs, **{section.key: _field_for(section) for section in _SECTIONS}
+    )
+
+
+class MergeConfig(_StageSections):
+    """The sections that `merge`, `tune`, `status` and `clean` read: the inputs, and one section for each stage."""
+
     notify: list[str] = []
     """Prefect notification blocks to tell when a run ends, such as `slack-webhook/training`."""
 
@@ -68,12 +90,15 @@ class MergeConfig(Settings):
 
     @property
     def clash(self) -> str | None:
-        """Not a validator of this class, which also holds one layer of several."""
+        """Says which sections contradict each other.
+
+        It is not a validator, because this class also holds single layers.
+        """
         is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
 
     def evaluation(self, *, synthesizes: bool = False) -> EvaluateSettings:
-        """With `knowledge` switched on, if another setting needs it."""
+        """Returns the `evaluate` section, with `knowledge` switched on if another setting needs it."""
         settings = self.evaluate or EvaluateSettings()
         named = {settings.best_by, self.graft.search.metric, *self.graft.search.keeping}
         named |= {name for limits in settings.gate.model_dump().values() for name in limits} if settings.gate else set()
@@ -87,9 +112,16 @@ class MergeConfig(Settings):
     def suite(self, root: Path) -> EvalSuite | None:
         return EvalSuite.of(self.evaluation(), getattr(self, "data", None), root) if self.scores_grafts else None
 
+    def stages(self, *derived: object, grafts: bool = True) -> Stages:
+        """Returns the stages with their sections, and with the settings that are `derived` from several sections.
+
+        In a run that makes no `grafts`, the stages that work on grafts are switched off.
+        """
+        sections = [getattr(self, section.key) for section in _SECTIONS if grafts or section.is_always_on]
+        return Stages(STAGES, [settings for settings in (*sections, *derived) if settings is not None])
+
     def merge_context(self, root: Path, mode: Mode) -> RunContext:
-        sections = self.model, self.graft, self.merge, self.retention, self.suite(root), self.publish, self.tune
-        return RunContext(root, mode, *sections, self.export)
+        return RunContext(root, mode, self.model, self.graft, self.merge, self.retention, self.stages(self.suite(root)))
 
 
 class RunConfig(MergeConfig):
@@ -123,7 +155,7 @@ class RunConfig(MergeConfig):
         return Job(root, self.model, self.data, self.train, evaluated, self.synthesize)
 
     def synthesis(self) -> Synthesis | None:
-        """What models must write before training: texts, the questions of `knowledge`, or replay."""
+        """Returns what models must write before training: texts, the questions of `knowledge`, or replay."""
         if self.data is None or not backend_for(self.train).reads_data:
             return None
         job, evaluation, train = self.job(), self.evaluation(), self.train
@@ -142,7 +174,10 @@ class RunConfig(MergeConfig):
         return plan if plan.reads_documents or plan.samples_replay else None
 
     def retention_in_force(self) -> RetentionSettings | None:
-        """Trainer's `save_total_limit` is the default for `checkpoints.latest`; with no grafts, it allows pruning."""
+        """Returns the `retention` section, with Trainer's `save_total_limit` as the default for `checkpoints.latest`.
+
+        In a run that grafts nothing, that limit also allows deleting older checkpoints.
+        """
         limit = 0 if backend_for(self.train).obeys_save_total_limit else int(self.job().number("save_total_limit"))
         if limit < 1 or (self.retention is None and self.model.grafts):
             return self.retention
@@ -151,39 +186,33 @@ class RunConfig(MergeConfig):
         prunes = retention.prune_ungrafted or not self.model.grafts
         return retention.model_copy(update={"checkpoints": keep, "prune_ungrafted": prunes})
 
-    def preflight_request(self, restart: bool = False, *, graft: bool = True) -> PreflightRequest:
-        """With `graft` off, checkpoints that a later merge will want are not pruned."""
-        retention = self.retention_in_force() if graft or not self.model.grafts else None
+    def preflight_request(
+        self, restart: bool = False, *, graft: bool = True, has_synthesized: bool = False
+    ) -> PreflightRequest:
+        """Describes the run to preflight. With `graft` off, checkpoints that a later merge will want are not pruned."""
+        job, retention = self.job(), self.retention_in_force() if graft or not self.model.grafts else None
         converts = graft and (self.model.grafts or backend_for(self.train).needs_export)
-        return PreflightRequest(
-            self.job(),
-            self.preflight,
-            self.graft if converts else None,
-            retention,
-            restart,
-            self.suite(self.job().root) if converts else None,
-            self.publish,
-            self.tune if graft else None,
-            self.synthesis(),
-            Path(self.merge.out) if self.merge.out else None,
-            self.export if converts else None,
-        )
+        synthesis, suite = None if has_synthesized else self.synthesis(), self.suite(job.root) if converts else None
+        if suite and synthesis and synthesis.questions:
+            suite = replace(suite, awaits_questions=True)
+        stages, out = self.stages(suite, synthesis, grafts=converts), Path(self.merge.out) if self.merge.out else None
+        return PreflightRequest(job, self.preflight, self.graft if converts else None, retention, restart, stages, out)
 
     def context(self, request: PreflightRequest) -> RunContext:
         gpus: frozenset[str] = frozenset()
         with suppress(UsageError):  # Preflight reports it.
             gpus = frozenset(gpu.uuid for gpu in backend_of(request.job).place().gpus)
-        sections = self.model, self.graft, self.merge, request.retention, request.suite, self.publish, request.tune
-        return RunContext(request.job.root, "training", *sections, request.export, trainers_gpus=gpus)
+        return replace(request.context, root=request.job.root, graft=self.graft, merge=self.merge, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
+        """Returns the settings to store in ROOT, with those that follow from others written out."""
         evaluate = self.evaluation() if self.scores_grafts and self.evaluation().knowledge else self.evaluate
         in_force = {"retention": self.retention_in_force(), "evaluate": evaluate}
         return self.model_copy(update=in_force).model_dump(mode="json")
 
 
 def load_run_config(path: Path | None, overrides: Iterable[Layer] = ()) -> RunConfig:
-    """`overrides` are laid over the file, in order. Relative paths start from the file's folder."""
+    """Reads a run's config, with `overrides` laid over it in order. Relative paths start from the file's folder."""
     settings = read_document(path) if path else {}
     anchor = path.absolute().parent if path else Path.cwd()
     for layer in overrides:
@@ -194,7 +223,7 @@ def load_run_config(path: Path | None, overrides: Iterable[Layer] = ()) -> RunCo
 
 
 def as_run_config(given: RunConfig | str) -> RunConfig:
-    """A flow's parameter: the settings, or their file."""
+    """Returns the config that a flow was given, as settings or as the path of their file."""
     return load_run_config(Path(given)) if isinstance(given, str) else given
 
 
@@ -203,14 +232,16 @@ def as_layer(given: MergeConfig | str | None) -> Layer:
 
 
 def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
-    """None leaves it to the `retention` section."""
+    """Switches clean-up on or off. With None, it is on only if the config has a `retention` section."""
     if cleanup is None:
         return config
     return config.model_copy(update={"retention": (config.retention or RetentionSettings()) if cleanup else None})
 
 
 def entered(named: Path, layers: Iterable[Layer]) -> Path:
-    """The folder that stands for the run: `merge.out` if that is set, and else where the checkpoints are."""
+    """Returns the folder that stands for the run: `merge.out` if that is set, and else the folder with the
+    checkpoints.
+    """
     merges = (each.get("merge") for each in (read_run_settings(named) if not is_apart(named) else {}, *layers))
     given = [each["out"] for each in merges if isinstance(each, dict) and "out" in each]
     out = validated(MergeSettings, {"out": given[-1]}, Path.cwd(), "merge").out if given else None
@@ -218,7 +249,10 @@ def entered(named: Path, layers: Iterable[Layer]) -> Path:
 
 
 def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeConfig:
-    """What ROOT remembers, under `layers`: its run's settings and, unless they name inputs, the last merge's."""
+    """Returns the settings that ROOT remembers, with `layers` laid over them.
+
+    ROOT remembers its run's settings, and the last merge's inputs. The latter count only if no layer names inputs.
+    """
     layers = list(layers)
     settings = (_stored(root / RUN_FILE, read_run_settings(root)) if root else MergeConfig()).model_dump()
     names_inputs = any(isinstance(each.get("model"), dict) and any(each["model"].values()) for each in layers)
@@ -254,7 +288,7 @@ def _stored(path: Path, settings: Layer) -> MergeConfig:
 
 
 def merge_layer(path: Path) -> Layer:
-    """What a config file says about merging. It may be a whole run's."""
+    """Returns the sections of a config file that concern merging. The file may be a whole run's."""
     settings = read_document(path)
     others = RunConfig.model_fields.keys() - MergeConfig.model_fields.keys()
     ours = {key: value for key, value in settings.items() if key not in others}
@@ -275,13 +309,13 @@ def nested(dotted_key: str, value: Any) -> Layer:
 
 
 def section(name: str, **values: Any) -> Layer:
-    """A layer of those `values` that are given."""
+    """Returns a layer with those of the `values` that are not None."""
     given = {key: value for key, value in values.items() if value is not None}
     return {name: given} if given else {}
 
 
 def assignment(text: str) -> Layer:
-    """`--set key=value`."""
+    """Returns the layer for one `--set key=value`."""
     key, equals, value = text.partition("=")
     if not equals or not all(key.strip().split(".")):
         raise UsageError(f"--set {text}: write key=value, such as graft.scale=0.8")
@@ -293,7 +327,7 @@ def validated(model: type[Model], settings: Layer, anchor: Path, source: object)
         return model.model_validate(settings, context=anchor)
     except ValidationError as error:
         problems = [_explained(model, problem) for problem in error.errors()]
-        raise UsageError(f"{source}: " + ("\n  " * (len(problems) > 1)).join(["", *problems])) from None
+        raise UsageError(f"{source}: " + ("\n  " if len(problems) > 1 else "").join(["", *problems])) from None
 
 
 def _explained(model: type[BaseModel], problem: Any) -> str:
@@ -321,11 +355,12 @@ def _suggestion(model: type[BaseModel], location: tuple[Any, ...]) -> str:
         return f"Did you mean {nearest[0]}?"
     if name.lower().split("_")[0] in ("lora", "qlora", "peft", "adapter"):
         return "regraft trains all parameters, never an adapter."
-    return f"The keys here are {', '.join(siblings)}." + " Trainer's own go under train.args." * (parents == ["train"])
+    hint = " Trainer's own go under train.args." if parents == ["train"] else ""
+    return f"The keys here are {', '.join(siblings)}.{hint}"
 
 
 def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key, with its pydantic field."""
+    """Yields each dotted key, with its pydantic field."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
         for kind in (field.annotation, *get_args(field.annotation)):

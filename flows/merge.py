@@ -4,35 +4,35 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from prefect import flow
+from pydantic import WithJsonSchema
 
 from regraft.checkpoints.layouts.discovery import can_export
 from regraft.core.settings import LocalPath, PathOrHubId
 from regraft.core.storage import require_folder
 from regraft.flows.config import MergeConfig, as_layer, entered, load_merge_config, section, with_cleanup
-from regraft.flows.stages import STAGES
 from regraft.run.entering import SavesBelowError
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
-from regraft.tasks.forms import AS_ONE_BOX, first_in_form
 from regraft.tasks.publishing import check_destinations, holding_destinations, releasing
 from regraft.tasks.run import only_scheduled_merge, running
 from regraft.tasks.stages import resolve_inputs
 
-Settings = Annotated[MergeConfig, AS_ONE_BOX]
+# The form of a deployment shows one box, and not a field for each setting. They are checked when the run starts.
+Settings = Annotated[MergeConfig, WithJsonSchema({"type": "object", "title": "Settings as JSON"})]
 
 
 @flow(name="merge", persist_result=False)
-@first_in_form("root", "base", "instruct", "watch", "cleanup")
 @orderly
 def merge(
     root: LocalPath,
-    residual: PathOrHubId | None = None,
+    *,
     base: PathOrHubId | None = None,
     instruct: PathOrHubId | None = None,
-    scale: float | Literal["auto"] | None = None,
-    save_dtype: str | None = None,
     watch: bool = False,
     cleanup: bool | None = None,
+    residual: PathOrHubId | None = None,
+    scale: float | Literal["auto"] | None = None,
+    save_dtype: str | None = None,
     scheduled: bool = False,
     config: LocalPath | Settings | None = None,
     redo_final: bool = False,
@@ -64,7 +64,7 @@ def merge(
     folder = entered(Path(root), layers) if watch or Path(root).is_dir() else Path(root)
     settings = with_cleanup(load_merge_config(folder, layers), cleanup)
     context = settings.merge_context(folder, "scheduled" if scheduled else "watch" if watch else "once")
-    with running("merge", settings, replace(context, redo_final=redo_final)) as run, releasing(run, folder, STAGES):
+    with running("merge", replace(context, redo_final=redo_final), settings.notify) as run, releasing(run, folder):
         if scheduled or not watch:  # A watch may start before its trainer does.
             require_folder(folder)
         checked = [check_destinations(run.context)] if settings.publish.destinations and not scheduled else []
@@ -72,8 +72,8 @@ def merge(
             if is_alone:
                 may_export = not settings.model.grafts and can_export(folder)
                 try:
-                    for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export, after=checked))
+                    for_each_checkpoint(run, resolve_inputs(run.context, may_export, after=checked))
                 except SavesBelowError:
                     below = replace(run.context, root=entered(folder, layers))
-                    for_each_checkpoint(run, STAGES, resolve_inputs(below, may_export, after=checked))
+                    for_each_checkpoint(run, resolve_inputs(below, may_export, after=checked))
     return run.summary

@@ -7,7 +7,6 @@ from prefect import flow
 
 from regraft.core.settings import LocalPath
 from regraft.flows.config import RunConfig, as_run_config
-from regraft.flows.stages import STAGES
 from regraft.run.entering import keep_apart
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
@@ -36,9 +35,10 @@ def pipeline(config: RunConfig | LocalPath, restart: bool = False) -> str:
 def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: bool) -> str:
     """preflight ─► restore ─► synthesize ─► train, with each checkpoint's stages ─► tune ─► report ─► release"""
     request, leads = config.preflight_request(restart, graft=graft), config.train.node_rank == 0
-    with running(flow_name, config, config.context(request)) as run:
+    synthesized = config.preflight_request(restart, graft=graft, has_synthesized=True)
+    with running(flow_name, config.context(synthesized), config.notify) as run:
         checked = preflight(run, request)
-        with releasing(run, Path(config.output_dir), STAGES, allowed=leads), ExitStack() as stack:
+        with releasing(run, Path(config.output_dir), allowed=leads), ExitStack() as stack:
             if leads and config.merge.out:
                 keep_apart(out := Path(config.merge.out), request.job.root)
                 run.context = replace(run.context, root=out)
@@ -48,9 +48,9 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
                 stack.enter_context(holding_destinations(run))
                 if (restored := restore(run.context, after=checked)).result():
                     checked = preflight(run, request, after=[restored])
-            if leads and request.synthesis:  # Only now can the data and the questions be checked whole.
-                written = synthesize(run, config, request.synthesis, after=checked)
-                checked = preflight(run, replace(request, synthesis=None), after=[written])
+            if leads and (synthesis := config.synthesis()):  # Only now can the data and the questions be checked whole.
+                written = synthesize(run, config.train, synthesis, after=checked)
+                checked = preflight(run, synthesized, after=[written])
             if graft and not config.model.grafts:
                 what = "trains and exports" if request.graft else "trains"
                 log.warning("neither model.instruct nor model.residual is set, so this run only %s", what)
@@ -58,7 +58,7 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
                 inputs = resolve_inputs(run.context, may_export=True, after=[checked])
             else:  # Checkpoints are then only backed up, pruned and reported.
                 inputs = Ended(checked.state, run.context)
-            with training(run, config, checked, restart) as is_training:
+            with training(run, request.job, config.for_run_file(), checked, restart) as is_training:
                 if leads:
-                    for_each_checkpoint(run, STAGES, inputs, is_training)
+                    for_each_checkpoint(run, inputs, is_training)
     return run.summary

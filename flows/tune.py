@@ -4,19 +4,13 @@ from prefect import flow
 
 from regraft.core.settings import LocalPath, PathOrHubId
 from regraft.core.storage import require_folder
-from regraft.flows import stages as checkpoints
 from regraft.flows.config import as_layer, entered, load_merge_config, section, with_cleanup
 from regraft.flows.merge import Settings
-from regraft.stages.cleanup.stage import CleanUp
-from regraft.stages.graft.stage import Graft
 from regraft.tasks.driver import for_each_checkpoint
 from regraft.tasks.ending import orderly
 from regraft.tasks.publishing import check_destinations, holding_destinations, releasing
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
-
-# The checkpoints are only read.
-STAGES = [stage for stage in checkpoints.STAGES if not isinstance(stage, Graft | CleanUp)]
 
 
 @flow(name="tune", persist_result=False)
@@ -50,9 +44,9 @@ def tune(
     layers = [as_layer(config), given]
     folder = entered(Path(root), layers) if Path(root).is_dir() else Path(root)
     settings = with_cleanup(load_merge_config(folder, layers), False)
-    with running("tune", settings, settings.merge_context(folder, "tune")) as run, releasing(run, folder, STAGES):
+    with running("tune", settings.merge_context(folder, "tune"), settings.notify) as run, releasing(run, folder):
         require_folder(folder)
         checked = [check_destinations(run.context)] if settings.publish.destinations else []
         with holding_destinations(run):
-            for_each_checkpoint(run, STAGES, resolve_inputs(run.context, may_export=False, after=checked))
+            for_each_checkpoint(run, resolve_inputs(run.context, may_export=False, after=checked))
     return run.summary

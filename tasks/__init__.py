@@ -1,1 +1,1 @@
-"""Thin Prefect tasks, reporting, and the servers that regraft starts."""
+"""Prefect's tasks and servers, the loop that drives the stages, the scheduler, and preflight."""

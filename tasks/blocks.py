@@ -10,7 +10,10 @@ from regraft.core.masking import SECRET_VARIABLES
 
 
 def load_blocks(slugs: list[str]) -> list[Any]:
-    """At the start, so that a wrong name does not show only when the run ends."""
+    """Loads the notification blocks.
+
+    A flow does this first, so that a wrong name does not show only when the run ends.
+    """
     if not slugs:
         return []
     import prefect.blocks.notifications  # noqa: F401  Registers the block types.
@@ -31,7 +34,7 @@ def load_blocks(slugs: list[str]) -> list[Any]:
 
 @contextmanager
 def secrets_in_environment(blocks: Mapping[str, str]) -> Iterator[None]:
-    """Every client reads its credentials from there, in this process and in its children."""
+    """Sets variables from Secret blocks. Every client reads its credentials from there, here and in child processes."""
     values = {variable: _secret(name.removeprefix("secret/")) for variable, name in blocks.items()}
     values |= {SECRET_VARIABLES: " ".join(blocks)} if blocks else {}
     before = {variable: os.environ[variable] for variable in values.keys() & os.environ.keys()}

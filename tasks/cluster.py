@@ -1,6 +1,7 @@
-"""Has the children that graft and verify started on the nodes of a Ray cluster, by prefect-ray's task runner.
+"""Runs the children that graft and verify on the nodes of a Ray cluster, through prefect-ray's task runner.
 
-The runner lives in a child of ours. Ray ends a process that loses its cluster, and the flow's may have a trainer.
+The runner lives in a child process, because Ray ends a process that loses its cluster, and the flow's process may be
+supervising a trainer.
 """
 
 import logging
@@ -118,7 +119,10 @@ def _on_node(address: str, context: bytes, node: str, subject: str, call: Callab
 
 
 def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> list[str]:
-    """Those with CPUs: a head that is started with none is not meant to work."""
+    """Returns the nodes that have CPUs, after checking each.
+
+    A head node that was started with none is not meant to work.
+    """
     import ray
 
     with _task_runner(address, context) as runner:
@@ -133,7 +137,7 @@ def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> l
 
 @task(task_run_name="{subject} on a node", cache_policy=NO_CACHE, persist_result=False)
 def on_a_node(subject: str, call: Callable[[], object]) -> tuple[object, Lines]:
-    """The log goes back with the outcome, since a node may not reach Prefect's server."""
+    """Makes a call on a node. Its log is returned with its outcome, since a node may not reach Prefect's server."""
     ours, kept = logging.getLogger("regraft"), BufferingHandler(10_000)
     ours.handlers = [kept]
     ours.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""`regraft up`."""
+"""`regraft up`: a Prefect server, the deployments and a worker."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(port: int) -> None:
-    """A server on loopback, the deployments and a worker, until a signal. A server that dies is started again."""
+    """Runs a server on loopback, the deployments and a worker, until a signal. A server that dies is started again."""
     if not is_free(port):
         raise UsageError(f"port {port} is in use. Is `regraft up` running already? Else choose another with --port.")
     spare_loopback_from_proxies()

@@ -1,9 +1,9 @@
-"""Scan, decide, start tasks after those that they follow, wait; until there is nothing left to wait for."""
+"""The loop of every flow: scan ROOT, decide, start tasks, and wait, until there is nothing left to wait for."""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any
 from regraft.core.errors import BusyError, TransientError
 from regraft.run.context import RunContext
 from regraft.run.markers import is_held
-from regraft.run.stage import Action, ActionId, Done, Snapshot, Stage
+from regraft.run.stage import Action, ActionId, Done, Snapshot, Stage, stages_of
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
 from regraft.tasks.scheduler.graph import Graph
@@ -25,11 +25,10 @@ from regraft.tasks.stages import outage_retries, report, start, tell_of_failure
 log = logging.getLogger(__name__)
 
 
-def for_each_checkpoint(
-    run: FlowReporter, stages: Sequence[Stage], inputs: Ended[RunContext], is_training: Callable[[], bool] = bool
-) -> None:
+def for_each_checkpoint(run: FlowReporter, inputs: Ended[RunContext], is_training: Callable[[], bool] = bool) -> None:
     """Takes each checkpoint through the stages, and then reports. Raises if anything failed or is unfinished."""
-    context, graph = inputs.result(), Graph(stages)
+    context = inputs.result()
+    graph = Graph(stages_of(context))
     run.context, slots = context, Slots(context, run.wake)
     running: dict[Action, Future[Ended[Done | None]]] = {}
     outcomes: dict[ActionId, list[Outcome]] = {}
@@ -75,7 +74,7 @@ def for_each_checkpoint(
 
 
 def _scan(scanner: Scanner, context: RunContext, changed: list[str], whole: bool) -> Snapshot:
-    """Only a scan that has failed becomes a task: a watch makes thousands."""
+    """Scans ROOT. Only a scan that has failed is retried as a Prefect task, since a watch makes thousands of scans."""
     with suppress(TransientError):
         return scanner.look(changed, whole=whole)
     while True:
@@ -89,7 +88,7 @@ def _scan(scanner: Scanner, context: RunContext, changed: list[str], whole: bool
 
 
 def _followed(graph: Graph, stage: Stage, name: str, task_runs: dict[ActionId, Ended[Any]]) -> list[Ended[Any]]:
-    """The task runs that it follows. A stage that had nothing to do for this checkpoint hands on what it follows."""
+    """Returns the task runs that an action follows. A stage that had no work for this model is skipped over."""
     found: list[Ended[Any]] = []
     for earlier in graph.follows[stage]:
         ended = task_runs.get((earlier.name, name))
@@ -102,7 +101,7 @@ def _finish(run: FlowReporter, graph: Graph, snapshot: Snapshot, outcomes: dict[
     run.summary, run.should_notify = conclusion.summary, run.should_notify or conclusion.error is not None
     if run.should_notify:
         run.show_checkpoints(snapshot, outcomes, final=True)
-    if run.should_notify and snapshot.context.suite and snapshot.checkpoints:
+    if run.should_notify and snapshot.context.gate_key and snapshot.checkpoints:
         run.leaves = {"report": report(run, snapshot, run.leaves.values())}
     for warning in conclusion.warnings:
         log.warning("%s", warning)

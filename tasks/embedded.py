@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def run_flow(name: str, leave: Callable[[str | BaseException], NoReturn], verbose: bool, **parameters: Any) -> str:
-    """The flow's summary. Raises what the flow raised. If Prefect hangs after the end, `leave` is given either."""
+    """Runs a flow, and returns its summary or raises its error.
+
+    If Prefect hangs after the flow has ended, `leave` is called with that summary or error, and ends the process.
+    """
     os.environ.setdefault("DO_NOT_TRACK", "1")
     module = f"regraft.flows.{name}"
     with some_server(meanwhile=lambda: import_module(module)) as is_embedded:
@@ -69,7 +72,7 @@ class _Terminal:
 
 @contextmanager
 def _one_console(verbose: bool) -> Iterator[None]:
-    """Ours, with one line for each event. If asked, Prefect's lines too, but not its copies of ours."""
+    """Prints only regraft's own log, with one line for each event. With `verbose`, Prefect's own lines are added."""
     from prefect.logging.handlers import PrefectConsoleHandler
 
     root, ours = logging.getLogger(), logging.getLogger("regraft").handlers
@@ -89,13 +92,13 @@ def _one_console(verbose: bool) -> Iterator[None]:
 
 
 def _is_an_event(record: logging.LogRecord) -> bool:
-    """What a graft reads and writes is in its merge.log, and in the UI."""
+    """False for the details of what a graft reads and writes. Those are in its merge.log, and in the UI."""
     return record.levelno > logging.INFO or record.name != "regraft.graft.execute"
 
 
 @contextmanager
 def some_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[bool]:
-    """Yields whether it is an embedded one."""
+    """Provides the configured server, or else an embedded one. Yields whether it is embedded."""
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -128,7 +131,10 @@ def require_server() -> None:
 
 
 def _flush(flow_run_id: Any, wait_for_task_runs: bool) -> None:
-    """Task runs are recorded after the fact, and a server that is stopped at once drops them."""
+    """Waits until the server has recorded the task runs.
+
+    It records them late, and drops them if it is stopped at once.
+    """
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
     from prefect.events.worker import EventsWorker

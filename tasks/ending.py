@@ -1,4 +1,4 @@
-"""How a flow run ends: in an orderly state, and known to the command that started it before Prefect has recorded it."""
+"""Ends a flow run in an orderly state, and tells the command that started it before Prefect has recorded the end."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -24,7 +24,7 @@ watching_terminal: ContextVar[Terminal | None] = ContextVar("watching_terminal",
 
 
 def orderly(body: Callable[Parameters, str]) -> Callable[Parameters, str]:
-    """Ctrl-C or SIGTERM leaves the run Cancelled, where Prefect would call it a crash."""
+    """Makes Ctrl-C or SIGTERM leave a flow run Cancelled. Prefect by itself would call that a crash."""
 
     @wraps(body)
     def run(*arguments: Parameters.args, **options: Parameters.kwargs) -> str:
@@ -46,6 +46,9 @@ def orderly(body: Callable[Parameters, str]) -> Callable[Parameters, str]:
 
 
 def _tell_terminal(outcome: str | BaseException) -> None:
-    """Apart from the flow's function, which is pickled for Ray with all that it names."""
+    """Tells the command how the flow ended.
+
+    It is a function of its own because the flow's function is pickled for Ray.
+    """
     if terminal := watching_terminal.get():
         terminal.ended(outcome)

@@ -1,4 +1,4 @@
-"""How every task is run. The disk decides what is done, so Prefect caches nothing."""
+"""Runs every Prefect task in the same way. The disk decides what is done, so Prefect caches nothing."""
 
 import contextvars
 import logging
@@ -24,7 +24,7 @@ last_task_runs: deque[str] = deque(maxlen=20)  # Their ids: an embedded server i
 
 
 class Retries(NamedTuple):
-    """A task is retried after a transient error, and after no other: once for each of these waits."""
+    """The wait before each retry of a task. A task is retried only after a TransientError."""
 
     delays: tuple[float, ...] = ()
 
@@ -58,9 +58,9 @@ def submit(
     retries: Retries = NO_RETRIES,
     label: str = "",
 ) -> "Future[Ended[Result]]":
-    """Starts a run of the task `name`, which is shown as `label`.
+    """Starts a run of the task `name`, which the UI shows as `label`.
 
-    Unlike Prefect's own threads, its does not keep the process alive: a task that waits to retry cannot be woken.
+    It runs in a daemon thread, and not in one of Prefect's: those keep the process alive while a task waits to retry.
     """
     future: Future[Ended[Result]] = Future()
     upstream = [each.state for each in after if each.state]
@@ -78,7 +78,7 @@ def submit(
 def call(
     name: str, work: Callable[[], Result], after: Iterable[Ended[Any]] = (), retries: Retries = NO_RETRIES
 ) -> Ended[Result]:
-    """Waits for it, and raises what it raised."""
+    """Runs a task, waits for it, and raises what it raised."""
     ended = submit(name, work, after, retries).result()
     ended.result()
     return ended

@@ -1,7 +1,7 @@
 """What a flow does with its destinations: check them, restore from one, hold them, and release the machine."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,13 @@ from regraft.core.errors import RegraftError, StoppedError, UnfinishedError, exp
 from regraft.core.formatting import few
 from regraft.core.process.pool import Pool
 from regraft.run.context import RunContext
-from regraft.run.stage import Stage
+from regraft.run.keeping import HeldBackError
 from regraft.stages.backup import restoring
 from regraft.stages.backup import sending as backup
 from regraft.stages.destinations import lease
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.settings import publish_settings
 from regraft.stages.release import releasing as release
-from regraft.stages.release.wiping import HeldBackError
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
 from regraft.tasks.scheduler.scanning import uploads_left
@@ -29,15 +30,18 @@ log = logging.getLogger(__name__)
 
 def check_destinations(context: RunContext) -> Ended[None]:
     def check() -> None:
-        for url in context.publish.destinations:
-            context.pool.call(url, partial(context.sender.check, url), in_our_python=True)
+        for url in publish_settings(context.stages).destinations:
+            context.pool.call(url, partial(Sender.of(context).check, url), in_our_python=True)
 
     return call("check destinations", check)
 
 
 def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
-    """Its result names the checkpoint that was fetched, if the backup was ahead of the disk."""
-    fetch = partial(context.pool.call, "restore", partial(restoring.restore, context.sender), in_our_python=True)
+    """Runs the task that restores.
+
+    Its result names the checkpoint that was fetched, if the backup was ahead of the disk.
+    """
+    fetch = partial(context.pool.call, "restore", partial(restoring.restore, Sender.of(context)), in_our_python=True)
     return call("restore", fetch, [after], usual_retries(context))
 
 
@@ -45,25 +49,28 @@ def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
 def holding_destinations(run: FlowReporter) -> Iterator[None]:
     """Keeps other runs from the destinations. If the flow is told to stop, it first backs up the newest checkpoint."""
     context = run.context
-    if not context.publish.destinations or context.mode == "scheduled":
+    if not publish_settings(context.stages).destinations or context.mode == "scheduled":
         yield
         return
-    with lease.holding(context.root, context.publish.destinations):
+    with lease.holding(context.root, publish_settings(context.stages).destinations):
         try:
             yield
         except (KeyboardInterrupt, TerminationSignal):
-            if context.publish.backup and context.mode in ("training", "watch"):
+            if publish_settings(context.stages).backup and context.mode in ("training", "watch"):
                 _back_up_before_stopping(run.context)
             raise
 
 
 def _back_up_before_stopping(context: RunContext) -> None:
-    """The signal may be a spot machine's notice. Every other child has ended by now, so this has the link to itself."""
+    """Backs up after a signal, which may be a spot machine's notice.
+
+    All other children are ended first, to free the link.
+    """
     context.pool.close()
     log.info("backing up the newest checkpoint before stopping. A second Ctrl-C or SIGTERM gives that up")
     pool: Pool = type(context.pool)()
     try:
-        pool.call("the backup", partial(backup.back_up_newest, context.sender))
+        pool.call("the backup", partial(backup.back_up_newest, Sender.of(context)))
     except (RegraftError, KeyboardInterrupt, TerminationSignal) as error:
         cause = str(error) if isinstance(error, RegraftError) else "That was interrupted."
         raise RegraftError(
@@ -73,13 +80,16 @@ def _back_up_before_stopping(context: RunContext) -> None:
 
 
 @contextmanager
-def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed: bool = True) -> Iterator[None]:
-    """Releases the machine after the body, however that failed. Not if it was stopped: someone is at the machine."""
+def releasing(run: FlowReporter, top: Path, *, allowed: bool = True) -> Iterator[None]:
+    """Releases the machine after the body, even if that failed.
+
+    If it was stopped, someone is there, and the machine stays.
+    """
     run.release_pending &= allowed
     if not run.release_pending:
         yield
         return
-    release.release_commands(run.context.publish)
+    release.release_commands(publish_settings(run.context.stages))
     errors: list[BaseException] = []
     try:
         yield
@@ -92,7 +102,9 @@ def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed:
     def last_words() -> None:
         if context.pool.stop.is_set():
             raise StoppedError("the run was stopped")
-        log.info("the machine is being released: %s", next(iter(errors), run.summary))  # It may see no later line.
+        log.info(
+            "the machine is being released: %s", next(iter(errors), run.summary)
+        )  # This may be the log's last line.
         run.notify(next(iter(errors), None), "The machine is being released.")
         run.outbox.event("machine.releasing", context.root)
         run.outbox.logs()
@@ -101,9 +113,9 @@ def releasing(run: FlowReporter, top: Path, stages: Sequence[Stage], *, allowed:
 
     def release_machine() -> None:
         with explaining_os_errors(context.root):
-            if left := uploads_left(context, stages):
+            if left := uploads_left(context):
                 raise HeldBackError(f"{few(left)} is not done")
-            release.release(context.sender, top, context.mode == "training", last_words)
+            release.release(Sender.of(context), context.stages, top, context.mode == "training", last_words)
 
     try:
         call("release", release_machine, run.leaves.values(), usual_retries(context))

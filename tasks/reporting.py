@@ -1,4 +1,7 @@
-"""Logs, artifacts, events and notifications. All are best effort and off the main path: the server may be down."""
+"""Sends logs, artifacts, events and notifications.
+
+The server may be down, so none of this can fail or delay the work.
+"""
 
 import contextvars
 import logging
@@ -38,7 +41,10 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Makes its calls in order, on one thread. Of several that wait under one name, only the newest is made."""
+    """Makes calls in order, on a thread of its own.
+
+    Of several calls that wait under one name, only the newest is made.
+    """
 
     def __init__(self, patience: float = 10) -> None:
         """`patience` is how long one call may take before nobody waits for the rest."""
@@ -53,7 +59,7 @@ class Outbox:
         self._names.put(name)
 
     def table(self, key: str, rows: list[dict[str, str]], title: str) -> None:
-        """`title` is Markdown, so it must not hold a user's text. Cells are shown as text."""
+        """Sends a table. Its cells are shown as text, but `title` is Markdown, so it must not hold a user's text."""
         self.later(key, lambda: create_table_artifact(rows, key=key, description=title))
 
     def image(self, url: str, title: str) -> None:
@@ -113,7 +119,10 @@ class _ToPrefect(logging.Handler):
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:
-    """Our errors are sentences. Prefect would print each as a repr, with the stack of its own engine."""
+    """Logs a RegraftError as its message alone.
+
+    Prefect would print its repr, with the stack of Prefect's own engine.
+    """
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, RegraftError):
         record.exc_info, record.msg, record.args = None, "%s", (str(error),)
@@ -138,7 +147,10 @@ def recorded_in_prefect(root: Path) -> Iterator[Callable[[str], None]]:
 
 
 def _name_after(root: Path) -> None:
-    """Not by Prefect's `tags`, which tasks inherit: each would ask the server for a slot, and need it to be up."""
+    """Names and tags the flow run after ROOT.
+
+    It does not use Prefect's `tags`, because tasks inherit those, and each task would then need the server to be up.
+    """
     context = FlowRunContext.get()
     assert context
     assert context.flow_run

@@ -14,10 +14,10 @@ from regraft.core.errors import BusyError, RegraftError, UnfinishedError, explai
 from regraft.core.findings import Finding
 from regraft.core.masking import masked
 from regraft.core.process.pool import Pool
-from regraft.flows.config import MergeConfig
 from regraft.run.context import RunContext
 from regraft.run.markers import lock_in
 from regraft.run.stage import Snapshot
+from regraft.stages.destinations.settings import publish_settings
 from regraft.tasks.blocks import load_blocks, secrets_in_environment
 from regraft.tasks.policy import Ended
 from regraft.tasks.reporting import Outbox, recorded_in_prefect
@@ -40,10 +40,10 @@ class FlowReporter:
         self.leaves: dict[str, Ended[Any]] = {}  # The latest run of each task: what the report and the release follow.
         self.summary = ""
         self.should_notify = context.mode != "scheduled"  # A scheduled merge that found nothing to do says nothing.
-        self.release_pending = bool(context.publish.release) and context.mode != "scheduled"
+        self.release_pending = bool(publish_settings(context.stages).release) and context.mode != "scheduled"
         self.has_failed_preflight = False
-        self.findings: list[Finding] = []  # The latest preflight's.
-        self.has_notified = False  # It does so ahead of a release.
+        self.findings: list[Finding] = []  # The findings of the latest preflight.
+        self.has_notified = False  # A run that releases its machine notifies before the release.
         self._flow_name, self._blocks = flow_name, blocks
         self._table: list[dict[str, str]] = []
         self._table_made = time.monotonic()
@@ -58,7 +58,10 @@ class FlowReporter:
             self.notifications.later(object(), partial(block.notify, body, subject))
 
     def show_checkpoints(self, snapshot: Snapshot, outcomes: Outcomes, *, final: bool = False) -> None:
-        """Each sending is a new artifact, so a long watch sends one only now and then, and only if it differs."""
+        """Sends the table of checkpoints.
+
+        Each sending is a new artifact, so it is sent rarely, and only if it has changed.
+        """
         if final or time.monotonic() - self._table_made > _TABLE_SECONDS:
             rows, self._table_made = table(snapshot, outcomes), time.monotonic()
             if rows and rows != self._table:
@@ -67,10 +70,12 @@ class FlowReporter:
 
 
 @contextmanager
-def running(flow_name: str, config: MergeConfig, context: RunContext) -> Iterator[FlowReporter]:
-    with recorded_in_prefect(context.root) as record, secrets_in_environment(config.publish.secrets):
-        pool = Pool(config.merge.python_bin, config.merge.nice)
-        run, error = FlowReporter(flow_name, replace(context, pool=pool), load_blocks(config.notify)), None
+def running(flow_name: str, context: RunContext, notify: list[str]) -> Iterator[FlowReporter]:
+    """Wraps a flow run. `notify` names the notification blocks that are told of its end."""
+    secrets = publish_settings(context.stages).secrets
+    with recorded_in_prefect(context.root) as record, secrets_in_environment(secrets):
+        pool = Pool(context.merge.python_bin, context.merge.nice)
+        run, error = FlowReporter(flow_name, replace(context, pool=pool), load_blocks(notify)), None
         try:
             with explaining_os_errors(context.root):
                 yield run
@@ -90,7 +95,10 @@ def running(flow_name: str, config: MergeConfig, context: RunContext) -> Iterato
 
 @contextmanager
 def only_scheduled_merge(root: Path) -> Iterator[bool]:
-    """False if another scheduled merge is at work on ROOT. A lock, since Prefect's limits outlive a killed run."""
+    """Yields False if another scheduled merge is at work on ROOT.
+
+    It uses a lock, as Prefect's limits outlive a killed run.
+    """
     with ExitStack() as stack:
         try:
             stack.enter_context(lock_in(root, "scheduled-merge", root))

@@ -74,7 +74,10 @@ def listed() -> list[Schedule]:
 
 
 def read() -> list[Schedule]:
-    """The deployment's parameters fill in what a schedule leaves out. The first release kept its one ROOT there."""
+    """Returns the schedules.
+
+    The deployment's own parameters fill in what a schedule leaves out, as the first release needs.
+    """
     if (deployment := _deployment()) is None:
         return []
     found = [
@@ -87,7 +90,10 @@ def read() -> list[Schedule]:
 
 
 def write(schedules: list[Schedule]) -> None:
-    """The deployment's own parameters are the last one's, for a run that is started by hand."""
+    """Stores the schedules.
+
+    The last one's parameters also become the deployment's, for a run that is started by hand.
+    """
     names = {name for each in schedules for name in each.parameters}
     # Each names every parameter, so that none takes another's inputs, or its consent to delete.
     blank = {name: False if name in ("watch", "redo_final") else None for name in names}

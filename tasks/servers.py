@@ -1,4 +1,4 @@
-"""Starts Prefect's servers under our supervisor, so that none outlives us."""
+"""Starts Prefect's servers as supervised children, so that none outlives regraft."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def spare_loopback_from_proxies() -> None:
 
 
 def embedded_command(port: int) -> Command:
-    """As Prefect starts its own temporary server, which a signal to the flow would leave running."""
+    """Returns the command of a temporary server. Prefect's own temporary server would outlive a signal to the flow."""
     app = ["--factory", "prefect.server.api.server:create_app", "--host", "127.0.0.1", "--port", str(port)]
     env = {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1", **_QUIET}
     return Command([sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"], env, grace=5)

@@ -1,6 +1,9 @@
-"""One Prefect task for each stage, with its retries, event and progress; and those before and after the stages."""
+"""The Prefect tasks for the stages' actions, and for finding the inputs before them and writing the report
+after them.
+"""
 
 import logging
+import subprocess
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -8,9 +11,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from regraft.core.errors import BusyError, InputError, RegraftError, StoppedError, TransientError, explaining_os_errors
+from regraft.core.errors import (
+    BusyError,
+    InputError,
+    RegraftError,
+    StoppedError,
+    TransientError,
+    UsageError,
+    explaining_os_errors,
+)
 from regraft.run.context import RunContext
-from regraft.run.stage import Action, Done, Snapshot, attempt
+from regraft.run.stage import Action, Done, Snapshot, attempt, stages_of
 from regraft.stages.evaluate.overview import overview_of
 from regraft.stages.evaluate.report import write_report
 from regraft.tasks.cluster import Cluster
@@ -35,9 +46,9 @@ def resolve_inputs(context: RunContext, may_export: bool, after: Iterable[Ended[
     def resolve() -> RunContext:
         try:
             with explaining_os_errors("an input"):
-                resolved = context.resolved(may_export)
+                resolved = _resolved(context, may_export)
         except InputError as error:
-            if context.mode == "training":  # Preflight has just read them, so it is no wrong name.
+            if context.mode == "training":  # Preflight has just read the inputs, so their names are right.
                 raise TransientError(str(error)) from None
             raise
         address, source = context.graft.cluster, resolved.residual_source
@@ -47,9 +58,28 @@ def resolve_inputs(context: RunContext, may_export: bool, after: Iterable[Ended[
     return call("resolve inputs", resolve, after, outage_retries(context))
 
 
+def _resolved(context: RunContext, may_export: bool) -> RunContext:
+    """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
+    context = replace(context, residual_source=context.model.locate(context.graft, may_export))
+    for stage in stages_of(context):
+        stage.check_settings(context)
+        context = stage.resolve(context)
+    if context.merge.python_bin:
+        _check_interpreter(context.merge.python_bin)
+    return context
+
+
+def _check_interpreter(python: str) -> None:
+    try:
+        subprocess.run([python, "-P", "-c", "import regraft.run.stage"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise UsageError(f"{python}: cannot run regraft. Install regraft in it, or unset merge.python_bin.") from None
+
+
 def start(
     run: FlowReporter, context: RunContext, action: Action, slots: Slots, after: Iterable[Ended[Any]]
 ) -> "Future[Ended[Done | None]]":
+    """Starts one action as a task run, with its retries, its progress and its event."""
     logged = time.monotonic()
 
     def show_progress(done: int, total: int) -> None:
@@ -86,9 +116,9 @@ def report(run: FlowReporter, snapshot: Snapshot, after: Iterable[Ended[Any]]) -
 def _report(run: FlowReporter, snapshot: Snapshot) -> None:
     from regraft.stages.evaluate.plots import plots
 
-    root, statuses = snapshot.context.root, list(snapshot.models)
+    root, models = snapshot.context.root, list(snapshot.models)
     with explaining_os_errors(root):
-        overview = overview_of(root, statuses)
+        overview = overview_of(root, models)
         pictures = plots(overview)
         run.outbox.table("scores", overview.table(), "Scores")
         if overview.tuning:

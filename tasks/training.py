@@ -1,4 +1,4 @@
-"""preflight, synthesize and train."""
+"""The Prefect tasks that come before the stages' own: preflight, synthesize and train."""
 
 import contextvars
 import logging
@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from regraft.core.errors import StoppedError, UnfinishedError, together
-from regraft.flows.config import RunConfig
 from regraft.stages.backup.sending import backing_up_texts
+from regraft.stages.destinations.owner import Sender
 from regraft.stages.synthesize.entry import write_texts
 from regraft.stages.synthesize.plan import Synthesis
 from regraft.tasks.policy import Ended, Retries, call, submit
@@ -18,7 +18,9 @@ from regraft.tasks.preflight.entry import preflight_checks
 from regraft.tasks.preflight.report import Report
 from regraft.tasks.preflight.request import PreflightRequest
 from regraft.tasks.run import FlowReporter
+from regraft.train.launch.job import Job
 from regraft.train.launch.session import MOST_HALVINGS, Session
+from regraft.train.launch.settings import TrainSettings
 
 _LEVELS = {"ok": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ended[Any]] = ()) -> Ended[Report]:
-    """In a child, so that the flow never holds torch's memory."""
+    """Runs preflight in a child, so that the flow's process never holds torch's memory."""
 
     def check() -> Report:
         report = run.context.pool.call("preflight", partial(preflight_checks, request), in_our_python=True)
@@ -44,9 +46,9 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
     return checked
 
 
-def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, after: Ended[Any]) -> Ended[None]:
+def synthesize(run: FlowReporter, settings: TrainSettings, plan: Synthesis, after: Ended[Any]) -> Ended[None]:
     def write() -> None:
-        work = partial(backing_up_texts, run.context.sender, partial(write_texts, plan))
+        work = partial(backing_up_texts, Sender.of(run.context), partial(write_texts, plan))
         report = run.context.pool.call("synthesize", work, in_our_python=True)
         for line in report.lines():
             log.info("%s", line)
@@ -56,15 +58,18 @@ def synthesize(run: FlowReporter, config: RunConfig, plan: Synthesis, after: End
         ]
         run.outbox.table("synthesize", rows, "Generated texts")
 
-    return call("synthesize", write, [after], Retries.of(config.train.retries, config.train.retry_cooldown_seconds))
+    return call("synthesize", write, [after], Retries.of(settings.retries, settings.retry_cooldown_seconds))
 
 
 @contextmanager
 def training(
-    run: FlowReporter, config: RunConfig, checked: Ended[Report], restart: bool
+    run: FlowReporter, job: Job, run_file: dict[str, Any], checked: Ended[Report], restart: bool
 ) -> Iterator[Callable[[], bool]]:
-    """Trains beside the body, which can ask whether that goes on. Whatever fails there, the trainer finishes."""
-    pool, settings = run.context.pool, config.train
+    """Trains while the body runs, and yields a function that says whether training still goes on.
+
+    Whatever fails in the body, the trainer finishes. `run_file` has the settings to store in ROOT.
+    """
+    pool, settings = run.context.pool, job.train
 
     def show_progress(share: float, summary: str) -> None:
         log.info("progress: %s", summary)
@@ -88,14 +93,12 @@ def training(
         told.set()
         run.wake.set()
 
-    session, told = (
-        Session(config.job(), checked.result().batch, pool.stop, run.wake.set, show_progress),
-        threading.Event(),
-    )
+    session = Session(job, checked.result().batch, pool.stop, run.wake.set, show_progress)
+    told = threading.Event()
     # The session tells Prefect which failures to retry, because running out of memory is not counted among them.
     retries = Retries.of(settings.retries + MOST_HALVINGS, settings.retry_cooldown_seconds)
     errors: list[BaseException] = []
-    with session.claiming(config.for_run_file(), restart):
+    with session.claiming(run_file, restart):
         try:
             trainer, context = submit("train", train, [checked], retries), contextvars.copy_context()
             trainer.add_done_callback(lambda future: context.run(tell, future.result()))

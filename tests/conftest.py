@@ -201,7 +201,7 @@ def merge(root, family):
 
         def noting(stage, context, action, progress):
             if before_graft:
-                before_graft(action.status.checkpoint)
+                before_graft(action.model.checkpoint)
             if done := graft(stage, context, action, progress):
                 grafted.append(action.name)
             return done

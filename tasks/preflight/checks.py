@@ -1,14 +1,15 @@
-"""Runs every check. One that fails becomes a finding, and stops no other."""
+"""Runs every check. A check that raises becomes a finding, and stops no other."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache, partial
 
 from regraft.core.errors import RegraftError, UsageError, explaining_os_errors
 from regraft.core.findings import Finding
 from regraft.run.claim import plan_start
-from regraft.stages.destinations.owner import Sender
-from regraft.tasks.preflight import publishing, run
+from regraft.run.stage import Outlook, stages_of
+from regraft.tasks.preflight import run
 from regraft.tasks.preflight.disk import DiskForecast, check_disk, check_upload
 from regraft.tasks.preflight.report import Report
 from regraft.tasks.preflight.request import PreflightRequest
@@ -21,7 +22,7 @@ from regraft.train.estimates.workload import ModelSize
 from regraft.train.launch.backends import backend_of
 from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.fingerprint import base_unless_moved, run_fingerprint
-from regraft.train.launch.job import Batch
+from regraft.train.launch.job import Batch, Job
 from regraft.train.launch.placement import Placement
 from regraft.train.launch.session import finished_at
 
@@ -58,37 +59,28 @@ def run_preflight(request: PreflightRequest) -> Report:
     findings += machine.check_thresholds(job, settings)
     findings += machine.check_port(job)
     findings += machine.check_file_system(job.root)
-    for url in request.publish.destinations if leads else ():
-        with check("publish"):
-            findings += publishing.check_destination(
-                Sender(request.out or job.root, request.publish, run_fingerprint(job)), url, request.restart
-            )
-    if request.publish.release and leads:
-        with check("release"):
-            findings += publishing.check_release(job, request.publish, request.retention is not None)
+    context, fingerprint = request.context, cache(partial(run_fingerprint, job))
+    outlook = Outlook(request.restart, job.root, _inputs_of(job), fingerprint)
+    for stage in stages_of(context) if leads else ():
+        with check(stage.check_name):
+            stage.check_settings(context)
+            findings += stage.check(context, outlook)
     if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
         with check("resume"):
             findings += run.check_resume(
                 backend, placement, plan_start(job.root, base_unless_moved(job), request.restart)
             )
-    if request.synthesis and leads:
-        with check("synthesize"):
-            findings += run.check_synthesis(request.synthesis)
-    if request.suite and leads:
-        with check("evaluate"):
-            suite = replace(request.suite, awaits_questions=bool(request.synthesis and request.synthesis.questions))
-            suite.check(job.model, request.graft)
-            if request.tune:
-                request.tune.check(suite, job.model)
-    if request.export and leads:
-        with check("export"):
-            findings += run.check_export(job, request.export, serves=request.suite is not None)
     _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
         replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
-        for each in findings
+        for each in dict.fromkeys(findings)  # Two stages may meet the same fault.
     ]
     return report
+
+
+def _inputs_of(job: Job) -> list[str]:
+    data = [source.path for source in job.data.train] if job.data else []
+    return [path for path in (*job.model.model_dump().values(), job.train.script, *data) if path]
 
 
 def _check_model_and_data(

@@ -1,4 +1,4 @@
-"""Predicts what a run holds on the disk and uploads, and holds that against the room that there is."""
+"""Predicts what a run will hold on the disk and upload, and compares that with the room that there is."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from regraft.graft.undo.inputs import INPUTS, bytes_to_copy, inputs_of_undo, wit
 from regraft.graft.undo.size import correction_bytes
 from regraft.run.retention.settings import Keep
 from regraft.run.spec import GraftSpec
-from regraft.stages.destinations.settings import hub_repository
+from regraft.run.stage import DiskNeed, stages_of
+from regraft.stages.destinations.settings import PublishSettings, hub_repository, publish_settings
 from regraft.tasks.preflight.request import PreflightRequest
 from regraft.train.estimates.disk import Held, checkpoint_bytes, most_held
 from regraft.train.estimates.workload import ModelSize, Workload
@@ -36,19 +37,24 @@ class DiskForecast:
         is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
         return cls(request, workload.model, checkpoint_bytes(workload), saves, is_fp32)
 
+    @cached_property
+    def needs(self) -> dict[str, DiskNeed]:
+        """What each stage adds to the run's folder, by the stage's name."""
+        context = self.request.context
+        needs = {stage.name: stage.disk_need(context, self.model.parameters) for stage in stages_of(context)}
+        return {name: need for name, need in needs.items() if need.what and self.request.graft}
+
     @property
     def graft(self) -> int:
-        """With its export, if each has one."""
-        settings, export = self.request.graft, self.request.export
-        own = (
-            self.model.parameters * SAVE_DTYPES[settings.save_dtype].size + self.model.side_file_bytes
-            if settings
-            else 0
-        )
-        return own + (self._exported if export and export.grafts == "all" else 0)
+        """The size of one graft, with what stages keep beside every graft."""
+        if (settings := self.request.graft) is None:
+            return 0
+        own = self.model.parameters * SAVE_DTYPES[settings.save_dtype].size + self.model.side_file_bytes
+        return own + sum(need.each_graft for need in self.needs.values())
 
     @property
     def undo(self) -> int:
+        """The size of one undo record."""
         if (
             not (self.request.retention and self.graft and self._prunes)
             or (undo := self.request.retention.undo) == "none"
@@ -58,7 +64,7 @@ class DiskForecast:
 
     @cached_property
     def inputs(self) -> int:
-        """The copies of the local models and residuals that the undo records need."""
+        """The size of the copies of the local models and residuals that the undo records need."""
         model, graft = self.request.job.model, self.request.graft
         if not (self.undo and self.held.undo_records and graft and model.grafts):
             return 0
@@ -66,10 +72,8 @@ class DiskForecast:
         return bytes_to_copy(without_a_copy(inputs_of_undo(inputs, graft.options()), []).values())
 
     @property
-    def exporting(self) -> int:
-        if (export := self.request.export) is None:
-            return 0
-        return export.peak_size(self.model.parameters) - self._exported * (export.grafts == "all")
+    def destinations(self) -> PublishSettings:
+        return publish_settings(self.request.stages)
 
     @property
     def held(self) -> Held:
@@ -90,7 +94,7 @@ class DiskForecast:
 
     @property
     def least(self) -> int:
-        """Over its budget, retention gives up what it would rather keep."""
+        """The least that the run can hold. Over its budget, retention gives up what its policies would keep."""
         prunes_grafts = self.request.retention and self.request.retention.prune_final_grafts
         return self._size(
             most_held(self.saves, 1 if self._prunes else None, 1 if prunes_grafts else None, bool(self.graft))
@@ -98,16 +102,15 @@ class DiskForecast:
 
     @property
     def published(self) -> int:
-        """If it publishes."""
-        count = 1 if self.request.publish.grafts == "best" else (self.saves or 1) + bool(self.request.tune)
-        return count * self.graft + (
-            self._exported if self.request.export and self.request.export.grafts == "best" else 0
-        )
+        """The bytes that would be published."""
+        models = (self.saves or 1) + sum(need.models for need in self.needs.values())
+        count = 1 if self.destinations.grafts == "best" else models
+        return count * self.graft + sum(need.once for need in self.needs.values())
 
     @property
     def backed_up(self) -> int:
-        """If it backs up, and the link keeps pace."""
-        is_published = self.request.publish.to and self.request.publish.grafts == "all"
+        """The bytes that would be sent to a backup, if the link keeps pace with training."""
+        is_published = self.destinations.to and self.destinations.grafts == "all"
         graft = self.graft if self.undo and not is_published else 0
         return (self.saves or 1) * self.checkpoint + ((self.saves or 1) - 1) * (self.undo + graft) + self.inputs
 
@@ -115,24 +118,26 @@ class DiskForecast:
     def figures(self) -> dict[str, int]:
         figures = {"checkpoint": self.checkpoint, "graft": self.graft, "undo": self.undo, "peak_disk": self.peak}
         figures |= {"undo_inputs": self.inputs} if self.inputs else {}
-        figures |= {"export": self.exporting} if self.exporting else {}
-        figures |= {"upload": self.published} if self.request.publish.to else {}
+        figures |= {name: size for name, need in self.needs.items() if (size := need.once + need.scratch)}
+        figures |= {"upload": self.published} if self.destinations.to else {}
         return {f"{name}_bytes": size for name, size in figures.items()}
 
     def __str__(self) -> str:
         held = self.held
         parts = f"{counted(held.checkpoints, 'checkpoint')} of {size_text(self.checkpoint)}"
-        parts += f" and {counted(held.grafts, 'graft')} of {size_text(self.graft)}" * bool(self.graft)
+        if self.graft:
+            parts += f" and {counted(held.grafts, 'graft')} of {size_text(self.graft)}"
         if self.undo and held.undo_records:
             parts += f", with {counted(held.undo_records, 'undo record')} of about {size_text(self.undo)}"
         if self.inputs:
             parts += f", {size_text(self.inputs)} of copies of the inputs that those need"
-        parts += ", and the tuned model" * bool(self.request.tune and self.graft)
-        return parts + f", and {size_text(self.exporting)} for an export" * bool(self.exporting)
-
-    @property
-    def _exported(self) -> int:
-        return self.request.export.size(self.model.parameters) if self.request.export else 0
+        for need in self.needs.values():
+            parts += (
+                f", and {size_text(size)} for {need.what}"
+                if (size := need.once + need.scratch)
+                else f", and {need.what}"
+            )
+        return parts
 
     @property
     def _prunes(self) -> bool:
@@ -142,8 +147,8 @@ class DiskForecast:
         )
 
     def _size(self, held: Held) -> int:
-        tuned = self.graft if self.request.tune else 0
-        return held.size(self.checkpoint, self.graft, self.undo) + self.inputs + tuned + self.exporting
+        of_stages = sum(need.models * self.graft + need.once + need.scratch for need in self.needs.values())
+        return held.size(self.checkpoint, self.graft, self.undo) + self.inputs + of_stages
 
 
 def check_disk(forecast: DiskForecast) -> Iterator[Finding]:
@@ -168,7 +173,7 @@ def check_disk(forecast: DiskForecast) -> Iterator[Finding]:
 
 
 def check_upload(forecast: DiskForecast) -> Iterator[Finding]:
-    settings, size = forecast.request.publish, forecast.published
+    settings, size = forecast.destinations, forecast.published
     if settings.to and size:
         message = f"{'about' if forecast.saves else 'at least'} {size_text(size)} will go to {settings.to}"
         if hub_repository(settings.to) and settings.private and size > _FREE_HUB_ACCOUNT:

@@ -1,12 +1,12 @@
-"""What a run would do. Writes nothing, downloads no weights, and needs none of the GPUs."""
+"""Describes what a run would do. It writes nothing, downloads no weights, and needs none of the GPUs."""
 
-import json
 import os
 from contextlib import suppress
 
 from regraft.core.errors import RegraftError
 from regraft.core.formatting import few
 from regraft.run.claim import SET_ASIDE, plan_start
+from regraft.run.stage import stages_of
 from regraft.tasks.preflight.request import PreflightRequest
 from regraft.train.checks.batch import starting_batch
 from regraft.train.launch.backends import backend_of
@@ -23,22 +23,19 @@ def describe_run(request: PreflightRequest) -> str:
             model = measure_model(job.base, job.train.freeze)
     batch, why = starting_batch(backend, placement, model, request.restart)
     resume = start.resume.name if start.resume else None
-    lines = [f"train: {placement}", *backend.describe(f"{batch}: {why}" if why else str(batch), resume)]
-    if request.synthesis:
-        lines.insert(0, f"synthesize: {request.synthesis}")
+    context = request.context
+    described = {stage: line for stage in stages_of(context) if (line := stage.describe(context))}
+    lines = [line for stage, line in described.items() if stage.precedes_training]
+    lines += [f"train: {placement}", *backend.describe(f"{batch}: {why}" if why else str(batch), resume)]
     if not request.restart and (finished := finished_at(backend)):
         lines.append(f"training has finished, at {finished}, and would not be started")
     if start.in_the_way:
         lines.append(f"moved to {SET_ASIDE}/: {few(each.name for each in start.in_the_way)}")
-    origin = job.model.residual or f"{job.model.instruct} minus {job.model.base}"
-    graft = request.graft
-    lines.append(
-        f"graft: {origin}, at scale {graft.scale}, in {graft.save_dtype}"
-        if graft and job.model.grafts
-        else "graft: nothing; it only trains" + " and exports" * bool(graft)
-    )
-    if uploads := request.publish.model_dump(exclude_defaults=True):
-        lines.append(f"publish: {json.dumps(uploads)}")
-    lines.append(f"clean up: {request.retention.model_dump_json() if request.retention else 'nothing is deleted'}")
+    if request.graft and job.model.grafts:
+        origin = job.model.residual or f"{job.model.instruct} minus {job.model.base}"
+        lines.append(f"graft: {origin}, at scale {request.graft.scale}, in {request.graft.save_dtype}")
+    else:
+        lines.append(f"graft: nothing; it only {'trains and exports' if request.graft else 'trains'}")
+    lines += [line for stage, line in described.items() if not stage.precedes_training]
     attempt = attempt_for(backend, batch, resume, new_job_id(job), download=False)
     return "\n".join([*lines, str(backend.plan(attempt, dict(os.environ)))])

@@ -1,4 +1,4 @@
-"""Preflight, for a caller that must not import torch until it runs."""
+"""The function that a flow calls in a child to run preflight. Importing this module does not import torch."""
 
 from regraft.tasks.preflight.report import Report
 from regraft.tasks.preflight.request import PreflightRequest

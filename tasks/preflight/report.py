@@ -10,7 +10,7 @@ from regraft.train.launch.job import Batch
 
 @dataclass
 class Report:
-    batch: Batch  # To start with: as configured, as tuned, or as the run last had it.
+    batch: Batch  # The batch to start with: as configured, as tuned, or as the run last had it.
     findings: list[Finding] = field(default_factory=list)
     predicted: dict[str, int] = field(default_factory=dict)
 

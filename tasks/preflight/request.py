@@ -4,26 +4,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from regraft.graft.settings import GraftSettings
+from regraft.run.context import RunContext
+from regraft.run.keeping import Stages
 from regraft.run.retention.settings import RetentionSettings
-from regraft.stages.destinations.settings import PublishSettings
-from regraft.stages.evaluate.suite import EvalSuite
-from regraft.stages.export.settings import ExportSettings
-from regraft.stages.synthesize.plan import Synthesis
-from regraft.stages.tune.settings import TuneSettings
 from regraft.train.checks.settings import PreflightSettings
 from regraft.train.launch.job import Job
 
 
 @dataclass(frozen=True)
 class PreflightRequest:
+    """A run that is about to start. Unlike a RunContext, it can be sent to a child process."""
+
     job: Job
     settings: PreflightSettings
     graft: GraftSettings | None  # None if this run grafts nothing.
     retention: RetentionSettings | None
     restart: bool = False
-    suite: EvalSuite | None = None
-    publish: PublishSettings = field(default_factory=PublishSettings)
-    tune: TuneSettings | None = None
-    synthesis: Synthesis | None = None  # What is yet to be written before training.
+    stages: Stages = field(default_factory=Stages)
     out: Path | None = None  # Where the grafts go, if not into the job's folder.
-    export: ExportSettings | None = None
+
+    @property
+    def context(self) -> RunContext:
+        """The context in which the stages are asked about this run."""
+        root, graft = self.out or self.job.root, self.graft or GraftSettings()
+        return RunContext(root, "training", self.job.model, graft, retention=self.retention, stages=self.stages)

@@ -1,4 +1,4 @@
-"""Checks of the run itself: where it resumes, and whether the residual fits."""
+"""Checks of the run itself: where it resumes, its learning rate, and whether the residual fits its model."""
 
 import os
 from collections.abc import Iterator
@@ -11,11 +11,7 @@ from regraft.graft.ancestry import why_swapped
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
-from regraft.graft.vocabulary import Tokenizer
 from regraft.run.claim import SET_ASIDE, Start
-from regraft.stages.export.programs import Converter
-from regraft.stages.export.settings import ExportSettings
-from regraft.stages.synthesize.plan import Synthesis
 from regraft.tasks.preflight.request import PreflightRequest
 from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.job import Job
@@ -88,25 +84,3 @@ def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator
     yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
     for warning in plan.report.warnings:
         yield Finding("warning", "residual", warning)
-
-
-def check_synthesis(plan: Synthesis) -> Iterator[Finding]:
-    if plan.reads_documents and not plan.settings.endpoint:
-        folder = hub.locate(str(plan.generator_name), weights=False)
-        if not Tokenizer(folder).template_text:
-            message = f"{plan.generator_name} has no chat template."
-            yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
-            return
-    yield Finding("ok", "synthesize", f"{plan}.")
-
-
-def check_export(job: Job, settings: ExportSettings, *, serves: bool) -> Iterator[Finding]:
-    programs = Converter(settings)
-    programs.check(serves=serves)
-    if named := job.model.instruct or job.model.base:
-        programs.check_model(hub.locate(named, weights=False))
-        yield Finding("ok", "export", f"llama.cpp knows {named}, and {', '.join(settings.quantize)}.")
-    else:
-        yield Finding(
-            "warning", "export", "with no model.base, only the first export shows whether llama.cpp knows it."
-        )

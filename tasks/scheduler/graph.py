@@ -7,6 +7,8 @@ from regraft.run.stage import Stage
 
 
 class Graph:
+    """`follows` has the stages that directly precede each stage, and `upstream` all that precede it."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.follows = {
             stage: [each for each in stages if type(each) in stage.after or type(stage) in each.before]

@@ -1,4 +1,4 @@
-"""What can be known of a trainer that is not ours."""
+"""What can be known about a trainer that regraft did not start."""
 
 import time
 from pathlib import Path
@@ -10,7 +10,7 @@ from regraft.run.markers import held_locks, trainer_lock
 
 
 def may_be_running(newest: Checkpoint, quiet_limit: float) -> bool:
-    """With a `quiet_limit` of 0, no silence is too long."""
+    """True unless this is the trainer's last checkpoint, or is older than `quiet_limit` seconds. 0 means no limit."""
     return not newest.is_end_of_run and (not quiet_limit or time.time() - newest.last_change < quiet_limit)
 
 
@@ -21,7 +21,7 @@ def sign_of_life(root: Path) -> str | None:
 
 
 def rotation_warning(newest: Checkpoint) -> str | None:
-    """For a checkpoint that does not record its trainer's settings."""
+    """Returns a warning about save_total_limit, if the checkpoint does not record its trainer's settings."""
     if newest.trainer_setting("output_dir") is not None:
         return None
     return (
@@ -31,7 +31,7 @@ def rotation_warning(newest: Checkpoint) -> str | None:
 
 
 def why_grafts_would_be_lost(newest: Checkpoint) -> str | None:
-    """Says so if the trainer has steps left, and is known to delete its older checkpoint folders as it saves."""
+    """Returns a refusal if the trainer has steps left, and is known to delete older checkpoint folders as it saves."""
     limit, folder = newest.trainer_setting("save_total_limit"), newest.path.parent
     if not (isinstance(limit, int) and limit > 0) or newest.is_end_of_run:
         return None

@@ -1,10 +1,10 @@
-"""Turns ROOT into snapshots, at a cost for each finished action that does not grow with the run."""
+"""Reads ROOT into snapshots. The cost for each finished action does not grow with the size of the run."""
 
 import logging
 import math
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import product
@@ -12,16 +12,15 @@ from pathlib import Path
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.discovery import newest_complete
-from regraft.checkpoints.layouts.places import bytes_of_run, is_apart, trainers_folder
+from regraft.checkpoints.layouts.places import is_apart, trainers_folder
 from regraft.core.errors import InputError, TransientError, explaining_os_errors
-from regraft.core.storage import free_bytes
 from regraft.run.claim import was_set_aside
 from regraft.run.classify import State
 from regraft.run.context import RunContext
 from regraft.run.entering import SavesBelowError, only_run_below, what_else_is_in
-from regraft.run.markers import WATCH_LOCK, Markers, lock_in
+from regraft.run.markers import WATCH_LOCK, Marks, lock_in
 from regraft.run.scan import scan, scan_one
-from regraft.run.stage import Snapshot, Stage
+from regraft.run.stage import Snapshot, room_in, stages_of
 from regraft.run.tuned import scan_tuned
 from regraft.tasks.scheduler.graph import Graph
 from regraft.tasks.scheduler.other_trainer import (
@@ -31,28 +30,25 @@ from regraft.tasks.scheduler.other_trainer import (
     why_grafts_would_be_lost,
 )
 
-_SECONDS_A_CHECKPOINT = 0.02  # Between scans of all, which then take about 3% of the time.
-_ROOT_SECONDS = 0.1  # Between looks for a ROOT that is not there yet.
+_SECONDS_A_CHECKPOINT = 0.02  # The pause between full scans, for each checkpoint. Scans then take 3% of the time.
+_ROOT_SECONDS = 0.1  # The pause between looks for a ROOT that does not exist yet.
 _BESIDE_TRAINER_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
 
-def room_in(context: RunContext, beside_trainer: bool) -> int:
-    """On the disk and, beside a trainer, within the budget."""
-    budget = context.retention.disk_budget if context.retention and beside_trainer else None
-    return min(free_bytes(context.root), budget - bytes_of_run(context.root)) if budget else free_bytes(context.root)
+def uploads_left(context: RunContext) -> list[str]:
+    """Returns the uploads that are not done.
 
-
-def uploads_left(context: RunContext, stages: Sequence[Stage]) -> list[str]:
-    """The inputs need not be resolved, since it is asked however the run has ended."""
+    It works however the run has ended, even if the inputs were never found.
+    """
     spec = context.read_spec()
     statuses = scan(context.root, spec)
     tuned = scan_tuned(context.root, statuses, spec)
     snapshot = Snapshot(context, spec, {status.name: status for status in statuses}, tuned=tuned)
-    uploading = [stage for stage in stages if stage.slot == "network"]
+    uploading = [stage for stage in stages_of(context) if stage.slot == "network"]
     snapshot = replace(snapshot, found={stage.name: stage.look(snapshot) for stage in uploading})
-    return [action.subject for stage in uploading for action in stage.todo(snapshot) if action.status]
+    return [action.subject for stage in uploading for action in stage.todo(snapshot) if action.model]
 
 
 class Scanner(ExitStack):
@@ -70,12 +66,14 @@ class Scanner(ExitStack):
         self._folders, self._has_lock = set[Path](), False  # The folders of the run that have been seen.
 
     def look(self, changed: Collection[str] = (), *, whole: bool = False) -> Snapshot:
-        is_training = self._is_training()  # Before the scan, which must see the trainer's last save.
+        is_training = self._is_training()  # Asked first, so that the scan sees the trainer's last save.
         with explaining_os_errors(self._context.root):
             if whole or time.monotonic() >= self._scanned + self._gap or not self._read_again(changed):
                 self._read_all()
             needs = self._trainer_needs(is_training)
-            if len({each.stat().st_dev for each in self._folders}) > 1:  # Grafts take none of its room.
+            if (
+                len({each.stat().st_dev for each in self._folders}) > 1
+            ):  # Grafts are on another disk than the trainer's.
                 needs = min(needs, 1)
             room = room_in(self._context, bool(needs))
         yielding = self._context.pool.beside_trainer
@@ -103,7 +101,10 @@ class Scanner(ExitStack):
         self._last_news = time.monotonic()
 
     def end_watch_if_idle(self) -> bool:
-        """Call it only while nothing runs."""
+        """Ends a watch that has seen nothing new for too long, and returns whether it did.
+
+        Call it only while nothing runs.
+        """
         if not self._watches or time.monotonic() < self._idle_at:
             return False
         root, limit, newest = self._context.root, self._context.merge.idle_limit_seconds, _newest(self._snapshot)
@@ -129,15 +130,15 @@ class Scanner(ExitStack):
         return self._last_news + (self._context.merge.idle_limit_seconds or math.inf)
 
     def _read_again(self, names: Collection[str]) -> bool:
-        """False if that takes a scan of all."""
+        """Reads only the named checkpoints again. Returns False if a full scan is needed."""
         before, fresh = self._snapshot, {}
         try:
             for name in names:
-                status, markers = before.checkpoints[name], Markers(self._context.root, name)
+                status, marks = before.checkpoints[name], Marks(self._context.root, name)
                 if status.state is State.UNREADABLE:
                     return False
                 fresh[name] = scan_one(
-                    status.checkpoint.reload(), markers, before.spec, has_successor=status.has_successor
+                    status.checkpoint.reload(), marks, before.spec, has_later_step=status.has_later_step
                 )
         except (KeyError, OSError):
             return False
@@ -162,7 +163,7 @@ class Scanner(ExitStack):
             due.add(tuned.name)
         awaited, known = before.awaited | (due if spec else set()), {**before.vanished, **before.checkpoints}
         if gone := awaited & known.keys() - checkpoints.keys():
-            gone -= Markers(root).names("cleaned")
+            gone -= Marks(root).names("cleaned")
         vanished = {name: known[name] for name in sorted(gone) if not was_set_aside(root, name)}
         snapshot = Snapshot(context, spec, checkpoints, {}, awaited, vanished, tuned=tuned, saves_in=source)
         found, newest = {stage.name: stage.look(snapshot) for stage in self._graph}, _newest(snapshot)
@@ -188,7 +189,10 @@ class Scanner(ExitStack):
             self.say_once(f"waiting for {what}" + (f", for up to {limit:g} s" if limit else ""))
 
     def _guard_against_rotation(self, newest: Checkpoint, has_grafts_to_make: bool) -> None:
-        """Refuses a merge into folders that their trainer will delete. Beside a trainer of ours, the grafts wait."""
+        """Refuses to graft into folders that their trainer will delete.
+
+        Beside a trainer that regraft started, grafts wait.
+        """
         context, why = self._context, why_grafts_would_be_lost(newest)
         if context.mode == "training":
             # An older checkpoint shows the settings of an earlier start, which the user may have corrected since.
@@ -214,7 +218,10 @@ class Scanner(ExitStack):
         self._has_begun = True
 
     def _trainer_needs(self, is_training: bool) -> int:
-        """A trainer that is not ours counts as running while we watch for it."""
+        """Returns the size of the trainer's next checkpoint, or 0.
+
+        A user's own trainer counts as running during a watch.
+        """
         if is_training:
             return max(newest.size if (newest := _newest(self._snapshot)) else 0, 1)
         newest = _newest(self._snapshot) if self._watches or self._context.mode == "scheduled" else None

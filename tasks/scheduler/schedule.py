@@ -1,4 +1,4 @@
-"""Decides what starts now. Reads nothing, and knows no stage by name."""
+"""Decides which actions start now. It reads nothing from the disk, and knows no stage by name."""
 
 import math
 from collections import Counter
@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from logging import INFO, WARNING
 
 from regraft.core.errors import BusyError, TransientError
-from regraft.core.formatting import size_text
 from regraft.run.stage import Action, ActionId, Done, Snapshot, Stage, VanishedError
 from regraft.tasks.scheduler.graph import Graph
 from regraft.tasks.scheduler.slots import places
 
-_BUSY_SECONDS = 0.5  # Before asking again for a lock that another process holds.
-_MOST_REPEATS = 3  # Of work that succeeds and comes undone, as on a disk that damages every graft.
-_MOST_RUNNING = 64  # Each takes a thread, also while it waits to retry.
+_BUSY_SECONDS = 0.5  # The wait before asking again for a lock that another process holds.
+_MOST_REPEATS = 3  # How often work is repeated that succeeds and comes undone, as on a disk that damages grafts.
+_MOST_RUNNING = 64  # Each running action takes a thread, also while it waits to retry.
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ class Outcome:
     was_watching: bool = False
 
 
-Outcomes = Mapping[ActionId, Sequence[Outcome]]  # Each one's successes, and its failure if that came last.
+Outcomes = Mapping[ActionId, Sequence[Outcome]]  # Each action's successes, and its failure if that came last.
 
 
 @dataclass
 class Decision:
     actions: list[Action] = field(default_factory=list)
     wake: float = math.inf  # When an action that waits will be due.
-    notices: dict[str, tuple[int, str]] = field(default_factory=dict)  # Why some wait. Each key is logged once.
+    notices: dict[str, tuple[int, str]] = field(default_factory=dict)  # Why actions wait. Each is logged once.
 
 
 def with_outcome(earlier: Sequence[Outcome], outcome: Outcome) -> list[Outcome]:
@@ -43,6 +42,7 @@ def with_outcome(earlier: Sequence[Outcome], outcome: Outcome) -> list[Outcome]:
 
 
 def open_actions(stage: Stage, snapshot: Snapshot, outcomes: Outcomes) -> Iterator[Action]:
+    """Yields the actions that a stage still has to do."""
     for action in stage.todo(snapshot):
         if not (action.once and any(each.error is None for each in outcomes.get(action.id, ()))):
             yield action
@@ -56,7 +56,7 @@ def schedule(
     now: float,
     resting: Collection[ActionId] = (),
 ) -> Decision:
-    """`resting` are those of `running` that wait to retry, and so hold no slot."""
+    """Returns the actions to start. `resting` are those of `running` that wait to retry, and so hold no slot."""
     turn = _Turn(graph, snapshot, outcomes, now, list(running), resting)
     short_of_room, last = list[Action](), list[Action]()
     for stage in reversed(graph):  # Finishing a checkpoint, and freeing its space, comes before starting the next.
@@ -68,7 +68,7 @@ def schedule(
             else:
                 short_of_room.append(action)
                 break
-    # With no trainer to protect and nothing at work that could free space, it is tried, and says what it lacks.
+    # If no trainer runs and no running action could free space, an action is tried anyway, and reports what it lacks.
     for action in short_of_room:
         if not (snapshot.trainer_needs or turn.active):
             turn.start(action)
@@ -83,6 +83,8 @@ def schedule(
 
 @dataclass
 class _Turn:
+    """One round of scheduling, which knows the actions that it has started so far."""
+
     graph: Graph
     snapshot: Snapshot
     outcomes: Outcomes
@@ -113,12 +115,12 @@ class _Turn:
 
     def has_room(self, action: Action) -> bool:
         trainer = self.snapshot.trainer_needs
-        # Those under way may have most of their files still to write.
+        # Running actions may have most of their files still to write.
         room = self.snapshot.room - (sum(each.writes for each in self.active) if trainer else 0)
         if not action.writes or room >= action.writes + trainer:
             return True
         if trainer or self.active:
-            self.decision.notices[f"room {action.name}"] = WARNING, f"{action.name} waits: {why_no_room(action, room)}"
+            self.decision.notices[f"room {action.name}"] = WARNING, f"{action.name} waits: {action.why_no_room(room)}"
         return False
 
     def _is_blocked(self, action: Action) -> bool:
@@ -149,7 +151,10 @@ class _Turn:
         return due <= self.now
 
     def _offered_again(self, action: Action) -> float:
-        """An action that has used up its retries is offered again only in a watch, or when its inputs change."""
+        """Returns when an action may be tried next.
+
+        Once its retries are used up, that needs a watch or changed inputs.
+        """
         if action.name in self.snapshot.vanished and self._is_known_to_be_gone(action.name):
             return math.inf
         same = [each for each in self.outcomes.get(action.id, ()) if each.inputs == action.inputs]
@@ -164,12 +169,10 @@ class _Turn:
         return last.ended + pause if self.snapshot.is_watching else 0  # The watch ends with one more try.
 
     def _is_known_to_be_gone(self, name: str) -> bool:
-        """Whatever its inputs: a scan may have seen it half deleted, with another fingerprint."""
+        """True if any action has reported the checkpoint's loss.
+
+        The action's inputs do not matter, since a scan may have seen the checkpoint half deleted, with another
+        fingerprint.
+        """
         ended = (each for stage in self.graph for each in self.outcomes.get((stage.name, name), ()))
         return any(isinstance(each.error, VanishedError) for each in ended)
-
-
-def why_no_room(action: Action, room: int) -> str:
-    trainer = f", and the trainer's next checkpoint {size_text(action.spares)}" if action.spares else ""
-    needs = f"its {action.stage.name} needs {size_text(action.writes)}{trainer}"
-    return f"{needs}; there is room for {size_text(max(room, 0))}"

@@ -1,4 +1,4 @@
-"""How many actions run at once."""
+"""Limits how many actions run at once."""
 
 import threading
 from collections.abc import Iterator
@@ -9,9 +9,10 @@ from regraft.run.stage import Action, ActionId, Stage
 
 
 def places(stage: Stage, context: RunContext) -> dict[str, int]:
-    """Each kind of place that an action takes one of, and how many there are.
+    """Returns each kind of place that one of this stage's actions needs, with the number of such places.
 
-    All stages share the one place for a whole model. On the disk and the network each has its own, so they overlap.
+    All stages share the one place for a whole model. On the disk and on the network each stage has places of its own,
+    so that stages overlap.
     """
     nodes = context.nodes.size if context.nodes and stage.runs_on_nodes else 1
     counts = {"disk": context.merge.parallel * nodes, "network": 1, "model": 1}
@@ -19,7 +20,10 @@ def places(stage: Stage, context: RunContext) -> dict[str, int]:
 
 
 class Slots:
-    """A place is held for one attempt only, so that an action that waits to retry delays no other."""
+    """Hands out the places.
+
+    An action holds its place for one attempt only, so that waiting to retry delays no other.
+    """
 
     def __init__(self, context: RunContext, freed: threading.Event) -> None:
         self.resting: set[ActionId] = set()

@@ -1,16 +1,16 @@
-"""What became of each checkpoint, and whether the run may call itself a success. Reads nothing."""
+"""Sums up what became of each model, and whether the run has succeeded. Reads nothing from the disk."""
 
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from regraft.checkpoints.layouts.places import export_of
+from regraft.checkpoints.layouts.places import variants_of
 from regraft.core.errors import BusyError, InputError, RegraftError, UnfinishedError
 from regraft.core.formatting import counted, few, size_text
 from regraft.run.classify import State
+from regraft.run.model import CheckpointModel, Model, checkpoints_among, scores_by_name
 from regraft.run.ranking import NONE_IS_GOOD
-from regraft.run.scan import CheckpointStatus, scores_by_name
 from regraft.run.scores import TUNED, best_of, why_none_is_best
 from regraft.run.stage import Done, Snapshot
 from regraft.run.tuned import chosen_model
@@ -24,23 +24,23 @@ _BROKEN = (State.FAILED, State.DAMAGED, State.REFUSED, State.UNREADABLE)
 class Conclusion:
     summary: str
     warnings: list[str]
-    error: RegraftError | None  # If anything failed or is unfinished.
+    error: RegraftError | None  # Set if anything failed or is unfinished.
 
 
 def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion:
-    root, mode, summary = snapshot.context.root, snapshot.context.mode, _summary(snapshot, outcomes)
+    root, mode, summary = snapshot.context.root, snapshot.context.mode, _summary(graph, snapshot, outcomes)
     failed, unfinished = _of_the_actions(graph, snapshot, outcomes)
     warnings = list(_warnings(snapshot))
-    for status in snapshot.models:
-        name, problem = status.name, _problem(status, snapshot)
-        if not _counts(status, snapshot):
-            warnings += [f"{name} is {status.label}: {status.detail}"] if problem or status.detail else []
-        elif problem and mode == "scheduled" and name not in snapshot.awaited and status.state is not State.UNREADABLE:
-            warnings.append(f"{name} is still {status.label}: {status.detail}")  # A schedule fails for it only once.
+    for model in snapshot.models:
+        name, problem = model.name, _problem(model, snapshot)
+        if not _counts(model, snapshot):
+            warnings += [f"{name} is {model.label}: {model.detail}"] if problem or model.detail else []
+        elif problem and mode == "scheduled" and name not in snapshot.awaited and model.state is not State.UNREADABLE:
+            warnings.append(f"{name} is still {model.label}: {model.detail}")  # A schedule fails only once for it.
         elif problem:
             failed.setdefault(name, problem)
-        elif status.state is State.INCOMPLETE:
-            unfinished.append(f"{name} is incomplete: {status.detail}")
+        elif model.state is State.INCOMPLETE:
+            unfinished.append(f"{name} is incomplete: {model.detail}")
     why_no_best = _why_no_best(snapshot)
     if why_no_best and not failed and mode == "scheduled" and not snapshot.awaited:
         warnings.append(why_no_best)
@@ -62,38 +62,39 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
 
 
 def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
+    """Returns the rows of the table of checkpoints in Prefect's UI."""
     failures = {name: str(each[-1].error) for (_, name), each in outcomes.items() if _has_failed(each[-1].error)}
     achieved: dict[str, list[Done]] = {}
     for name, done in _achieved(outcomes):
         achieved.setdefault(name, []).append(done)
 
-    def row(status: CheckpointStatus, done: list[Done]) -> dict[str, str]:
+    def row(model: Model, done: list[Done]) -> dict[str, str]:
         seconds = [each.graft_seconds for each in done if each.graft_seconds is not None]
-        url = next((each.published for each in reversed(done) if each.published), "")
+        note = next((each.note for each in reversed(done) if each.note), "")
         return {
-            "checkpoint": status.name,
-            "state": State.FAILED.value if status.state is State.PENDING and status.name in failures else status.label,
-            "size": size_text(status.checkpoint.size),
-            "graft size": size_text(status.manifest.size) if status.manifest else "",
+            "checkpoint": model.name,
+            "state": State.FAILED.value if model.state is State.PENDING and model.name in failures else model.label,
+            "size": size_text(model.checkpoint.size) if isinstance(model, CheckpointModel) else "",
+            "graft size": size_text(model.manifest.size) if model.manifest else "",
             "graft time": f"{seconds[-1]:.1f} s" if seconds else "",
             "freed": size_text(sum(each.freed for each in done)),
-            "note": failures.get(status.name) or status.detail or url,
+            "note": failures.get(model.name) or model.detail or note,
         }
 
-    return [row(status, achieved.get(status.name, [])) for status in snapshot.models]
+    return [row(model, achieved.get(model.name, [])) for model in snapshot.models]
 
 
-def next_steps(statuses: Sequence[CheckpointStatus]) -> list[str]:
-    """Where the model is, and how to try it."""
-    if chosen := chosen_model(statuses):
+def next_steps(models: Sequence[Model]) -> list[str]:
+    """Returns the closing lines of a command: where the model is, and how to try it."""
+    if chosen := chosen_model(models):
         command = "evaluate {} --quick" if chosen.label == "exported" else "chat {}"
-        exported = [f"Its GGUF is in {export_of(chosen.graft)}"] if chosen.export else []
+        variants = [f"Its GGUF is in {variants_of(chosen.graft)}"] if chosen.variants else []
         return [
             f"The model is in {chosen.graft}",
-            *exported,
+            *variants,
             f"Try it: regraft {command.format(shlex.quote(str(chosen.graft)))}",
         ]
-    saved = [each for each in statuses if each.state is State.PENDING and each.checkpoint.step is not None]
+    saved = [model for model in checkpoints_among(models) if model.state is State.PENDING and model.step is not None]
     if not saved:
         return []
     path = saved[-1].checkpoint.path
@@ -101,7 +102,7 @@ def next_steps(statuses: Sequence[CheckpointStatus]) -> list[str]:
 
 
 def _of_the_actions(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> tuple[dict[str, str], list[str]]:
-    """The failures by their subjects, and what is unfinished."""
+    """Returns the failed actions' errors by their subjects, and a line for each thing that is unfinished."""
     left = {stage: {action.name for action in open_actions(stage, snapshot, outcomes)} for stage in graph}
     stages, failed, has_failed = {stage.name: stage for stage in graph}, {}, set()
     for (stage_name, name), (*_, last) in outcomes.items():
@@ -123,12 +124,15 @@ def _has_failed(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, BusyError)
 
 
-def _counts(status: CheckpointStatus, snapshot: Snapshot) -> bool:
-    """Whether the run fails with it. A run that tunes is judged by its winner, not by the gate on plain grafts."""
+def _counts(model: Model, snapshot: Snapshot) -> bool:
+    """True if a problem with this model fails the run.
+
+    A run that tunes is judged by its winner, and not by plain grafts.
+    """
     context = snapshot.context
-    if status is snapshot.tuned:
-        return context.tune is not None
-    return context.tends_checkpoints and not (context.tune and status.label == "gated")
+    if model is snapshot.tuned:
+        return context.writes_tuned
+    return context.tends_checkpoints and not (context.writes_tuned and model.label == "gated")
 
 
 def _why_no_best(snapshot: Snapshot) -> str | None:
@@ -137,7 +141,7 @@ def _why_no_best(snapshot: Snapshot) -> str | None:
     The verdicts of an earlier command count too.
     """
     context, models, all_scores = snapshot.context, list(snapshot.models), scores_by_name(snapshot.models)
-    awaits_search = context.tune and TUNED not in all_scores
+    awaits_search = context.writes_tuned and TUNED not in all_scores
     if awaits_search or not context.residual_source or chosen_model(models):
         return None
     if not (cause := why_none_is_best(all_scores)):
@@ -151,30 +155,30 @@ def _why_no_best(snapshot: Snapshot) -> str | None:
     return f"{NONE_IS_GOOD}, so none is the best. {cause}. {advice}."
 
 
-def _problem(status: CheckpointStatus, snapshot: Snapshot) -> str | None:
-    if status.scores and status.scores.gate_failures and snapshot.context.suite:
-        if status is snapshot.tuned:
-            return f"the winner failed the gate, so it is kept, and is not the best: {status.detail}."
-        return f"its graft failed the gate, so it and its checkpoint are kept: {status.detail}."
-    if status.state is State.FAILED:
-        return f"{status.detail} It is tried again once its inputs change, or with SKIP_DONE=0."
-    return status.detail if status.state in _BROKEN else None
+def _problem(model: Model, snapshot: Snapshot) -> str | None:
+    if model.scores and model.scores.gate_failures and snapshot.context.gate_key:
+        if model is snapshot.tuned:
+            return f"the winner failed the gate, so it is kept, and is not the best: {model.detail}."
+        return f"its graft failed the gate, so it and its checkpoint are kept: {model.detail}."
+    if model.state is State.FAILED:
+        return f"{model.detail} It is tried again once its inputs change, or with --set merge.skip_done=false."
+    return model.detail if model.state in _BROKEN else None
 
 
 def _warnings(snapshot: Snapshot) -> Iterator[str]:
-    context, statuses = snapshot.context, snapshot.checkpoints.values()
+    context, models = snapshot.context, snapshot.checkpoints.values()
     if not context.tends_checkpoints:
         return
-    if not context.redo_final and (outdated := [each.name for each in statuses if each.outdated and each.undo]):
-        yield f"{few(outdated)} is cleaned up, so its graft stays as it was made. --redo-final makes it again"
-    for status in statuses:
-        if status.state is State.LEGACY:
-            yield f"{status.name} is legacy: {status.detail}"
-        elif status.state is State.FINAL and status.detail and not _problem(status, snapshot):
-            yield f"{status.name}: {status.detail}"
-    if snapshot.passed_over and context.mode != "training" and (statuses or context.mode == "scheduled"):
+    if not context.redo_final and (outdated := [each.name for each in models if each.outdated and each.undo]):
+        yield f"{few(outdated)}: cleaned up, so each graft stays as it was made. --redo-final makes it again"
+    for model in models:
+        if model.state is State.LEGACY:
+            yield f"{model.name} is legacy: {model.detail}"
+        elif model.state is State.FINAL and model.detail and not _problem(model, snapshot):
+            yield f"{model.name}: {model.detail}"
+    if snapshot.passed_over and context.mode != "training" and (models or context.mode == "scheduled"):
         yield snapshot.passed_over
-    if context.mode == "watch" and not statuses:
+    if context.mode == "watch" and not models:
         yield f"no checkpoint appeared in {snapshot.saves_in}. Is it the trainer's folder?"
 
 
@@ -182,10 +186,10 @@ def _achieved(outcomes: Outcomes) -> Iterator[tuple[str, Done]]:
     return ((name, each.done) for (_, name), history in outcomes.items() for each in history if each.done)
 
 
-def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
-    context, statuses, achieved = snapshot.context, list(snapshot.checkpoints.values()), list(_achieved(outcomes))
+def _summary(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> str:
+    context, models, achieved = snapshot.context, list(snapshot.checkpoints.values()), list(_achieved(outcomes))
     source = context.residual_source
-    states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in statuses)
+    states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in models)
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
     verb = "exported" if source and not source.roles else "grafted"
     freed = sum(done.freed for _, done in achieved)
@@ -194,9 +198,11 @@ def _summary(snapshot: Snapshot, outcomes: Outcomes) -> str:
         f"this run {verb} {grafted} and freed {size_text(freed)}",
     ]
     if not context.tends_checkpoints:
-        parts = [counted(len(statuses), "checkpoint")]
-    if published := {name for name, done in achieved if done.published}:
-        parts.append(f"it published {len(published)} to {context.publish.to}")
+        parts = [counted(len(models), "checkpoint")]
+    for stage in graph:
+        of_stage = {action: history for action, history in outcomes.items() if action[0] == stage.name}
+        if part := stage.summary(context, dict(_achieved(of_stage))):
+            parts.append(part)
     if best := best_of(scores_by_name(snapshot.models)):
         parts.append(f"the best is {best}")
     if context.mode == "watch" and snapshot.is_short_of_last_step:

@@ -19,7 +19,7 @@ from regraft.stages.evaluate import intervals
 from regraft.stages.evaluate.prompts import PROMPTS
 from regraft.stages.evaluate.settings import Gate
 from regraft.stages.evaluate.verdicts import gate_failures
-from regraft.stages.tune.trials import winning_scale
+from regraft.stages.tune.scale import winning_scale
 from tests.support.models import (
     END_OF_TURN,
     SPECIAL,

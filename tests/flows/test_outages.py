@@ -12,7 +12,6 @@ import pytest
 from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from regraft import verify_output
-from regraft.run.retention import earning
 from regraft.stages.graft.stage import Graft
 from regraft.stages.graft.verify import Verify
 from tests.support import api
@@ -73,14 +72,14 @@ def test_a_short_outage_of_the_instruct_model_ends_nothing(
 def test_an_io_error_in_a_clean_up_is_retried_by_prefect_or_fails_its_task(
     flow_here, server, root, pair, monkeypatch, retries, status, state
 ):
-    faults, sync = [OSError(errno.EIO, "Input/output error")], earning.sync
+    faults, sync = [OSError(errno.EIO, "Input/output error")], checks.sync
 
     def failing_once(path):
         if faults:
             raise faults.pop()
         sync(path)
 
-    monkeypatch.setattr(earning, "sync", failing_once)
+    monkeypatch.setattr(checks, "sync", failing_once)
     flow_here("merge", root, *pair, "--cleanup", NO_COOLDOWN, f"--set=merge.retries={retries}", status=status)
     assert task_run(server, root, "clean up checkpoint-9", state)["run_count"] == retries + 1
     assert [(root / f"checkpoint-{step}/optimizer.pt").exists() for step in (9, 10)] == [bool(status), False]

@@ -144,7 +144,7 @@ def test_a_volume_that_hides_its_quota_has_unknown_space(preflight, config, merg
 
 
 def test_the_upload_is_predicted_and_held_against_a_free_account(preflight, config, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.tasks.preflight.publishing.check_destination", lambda *_: ())
+    monkeypatch.setattr("regraft.stages.destinations.owner.Sender.check", lambda *_: None)
     settings = ("publish.to=hf://me/model", "train.args.max_steps=14")
     predicted = preflight(config(*settings))["predicted"]
     assert predicted["upload_bytes"] == 7 * predicted["graft_bytes"]

@@ -4,12 +4,13 @@ import pytest
 
 from regraft import RegraftError, graft_checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.core.keys import literal_key
 from regraft.flows.config import load_run_config
-from regraft.run.uploads import Uploads
 from regraft.stages.backup import restoring
 from regraft.stages.backup import sending as backup
 from regraft.stages.destinations import file_stores
 from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.receipts import expect
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.train.launch.fingerprint import run_fingerprint
 from tests.support.commands import REPOSITORY, sabotage
@@ -18,7 +19,7 @@ from tests.support.models import add_checkpoint, assert_same, flip_byte, snapsho
 
 @pytest.fixture
 def sender(root, tmp_path):
-    Uploads(root).expect(None, "all", str(tmp_path / "backup"), only_these=True)
+    expect(root, backup=literal_key(str(tmp_path / "backup")))
     return Sender(root, PublishSettings(backup=tmp_path / "backup"), {"model.base": "b"})
 
 

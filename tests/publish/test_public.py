@@ -11,7 +11,7 @@ from regraft.core import hub
 from regraft.graft.manifest import read_manifest
 from regraft.graft.public import files_published_differently, public_config, public_files, without_paths
 from regraft.run.attempts import AttemptRecord
-from regraft.run.markers import Markers
+from regraft.stages.destinations.receipts import Receipts
 from regraft.stages.publish.model_card import model_card
 from tests.support.llama_cpp import stand_in
 from tests.support.models import add_checkpoint, assert_same, edit_json, load_whole, moved, save, snapshot, weights
@@ -112,7 +112,7 @@ def test_a_copy_with_paths_from_an_earlier_release_counts_and_is_mended_only_if_
     merge(publish={"to": to})
     assert times == {path: path.stat().st_mtime_ns for path in to.rglob("*")}
     for name in NAMES:
-        Markers(root).forget(name, "published")
+        Receipts(root).forget_published(name)
     merge(publish={"to": to})
     assert (times.keys(), leaks(to, tmp_path)) == ({*to.rglob("*")}, [])
     assert all(path.stat().st_mtime_ns == times[path] for path in to.rglob("*.safetensors"))

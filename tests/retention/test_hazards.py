@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from argparse import Namespace
 
 import pytest
@@ -13,9 +14,10 @@ from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.checkpoints.weights import kernel
 from regraft.graft.undo import recording
 from regraft.graft.undo.record import records_of
+from regraft.run.attempts import Finished
 from regraft.run.claim import plan_start
-from regraft.run.markers import Markers
-from regraft.run.retention import earning
+from regraft.run.record import store_entry
+from regraft.run.retention import checks
 from tests.support.models import MATRIX, add_checkpoint, edit_json, flip_byte, rewrite, snapshot, with_source
 from tests.support.oracle import Save
 
@@ -105,7 +107,7 @@ def test_the_trainers_best_stays_after_the_last_save_until_it_has_been_loaded(me
     if end == "its final model":
         shutil.copyfile(family.checkpoint / "model.safetensors", root / "model.safetensors")
     elif end == "we saw it exit":
-        Markers(root).mark("checkpoint-100", "finished", "key")
+        store_entry(root, "checkpoint-100", Finished(settings=["key"], time_ns=time.time_ns()))
     else:
         torch.save(Namespace(load_best_model_at_end=False), root / "checkpoint-100/training_args.bin")
     merge(retention={})
@@ -247,7 +249,7 @@ def full_disk(merge, root, monkeypatch):
         write(content, path)
 
     monkeypatch.setattr(recording, "copy_synced", copy_synced)
-    monkeypatch.setattr(earning, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(checks, "free_bytes", lambda _: 0)
 
 
 def test_on_a_full_disk_only_an_optimizer_that_is_large_enough_makes_room(full_disk, root, cli):

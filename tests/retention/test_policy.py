@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regraft.run.retention.policy import Record, plan_cleanup
+from regraft.run.retention.policy import Candidate, plan_cleanup
 from regraft.run.retention.settings import RetentionSettings
 
 
 def run_of(count, scores=()):
     scores = dict(enumerate(scores, 1))
     return [
-        Record(str(number), number, 100, 10, scores.get(number), "resume" if number == count else None)
+        Candidate(str(number), number, 100, 10, scores.get(number), "resume" if number == count else None)
         for number in range(1, count + 1)
     ]
 
@@ -59,9 +59,9 @@ reasons, sizes = st.sampled_from([None, None, "a reason"]), st.sampled_from([Non
     ),
 )
 def test_no_settings_override_a_protection(facts, settings):
-    records = [Record(str(number), number, *each) for number, each in enumerate(facts, 1)]
+    records = [Candidate(str(number), number, *each) for number, each in enumerate(facts, 1)]
     for decision in plan_cleanup(records, settings, 1000):
-        record = decision.record
+        record = decision.candidate
         assert not (record.protected and decision.freed)
         assert not (record.held and decision.deletes_source)
         if decision.deletes_graft and not settings.prune_final_grafts:

@@ -57,7 +57,7 @@ def test_the_state_follows_from_the_facts(case):
 
 
 def test_one_that_is_not_whole_is_damaged_once_a_later_step_is_there():
-    assert classify(Facts(**PARTLY_WRITTEN), WANTED, has_successor=True).state == "damaged"
+    assert classify(Facts(**PARTLY_WRITTEN), WANTED, has_later_step=True).state == "damaged"
 
 
 def test_only_what_was_listed_is_a_remnant_and_not_beside_a_new_save():

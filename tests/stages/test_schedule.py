@@ -14,8 +14,9 @@ from regraft.graft.settings import GraftSettings
 from regraft.run.classify import State
 from regraft.run.context import RunContext
 from regraft.run.facts import Facts
+from regraft.run.keeping import Stages
+from regraft.run.model import CheckpointModel
 from regraft.run.retention.settings import RetentionSettings
-from regraft.run.scan import CheckpointStatus
 from regraft.run.settings import MergeSettings
 from regraft.run.spec import GraftSpec
 from regraft.run.stage import Done, Snapshot, VanishedError
@@ -35,16 +36,20 @@ def world(
 ):
     """The checkpoints are called a, b, c. `found` gives a stage the names that its look finds."""
     statuses = {
-        name: CheckpointStatus(
+        name: CheckpointModel(
             checkpoint=SimpleNamespace(name=name, last_change=changed), facts=Facts(fingerprint), **each
         )
         for name, each in zip("abc", checkpoints, strict=False)
     }
     values = {"graft": lambda name: 40, "clean up": lambda name: DELETE, "back up": lambda name: False}
+    values["publish"] = lambda name: statuses[name].awaits_scores
     looks = {
         stage: {name: values.get(stage, statuses.get)(name) for name in names} for stage, names in (found or {}).items()
     }
-    settings = RunContext(Path("/run"), **{"suite_key": "key", "retention": RetentionSettings(), **context})
+    stages = Stages(STAGES, [context.pop("publish", PublishSettings())])
+    settings = RunContext(
+        Path("/run"), stages=stages, **{"gate_key": "key", "retention": RetentionSettings(), **context}
+    )
     return Snapshot(
         settings,
         GraftSpec({}, GraftOptions()),

@@ -1,4 +1,4 @@
-"""A stage, a layout and a trainer back end that regraft does not have. docs/architecture.md walks through them."""
+"""A layout and a trainer back end that regraft does not have. docs/architecture.md walks through them."""
 
 import re
 import sys
@@ -9,26 +9,8 @@ from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.model_files import common_fingerprint
 from regraft.checkpoints.weights.index import open_weights
 from regraft.core.findings import Finding
-from regraft.run.stage import Action, Done, Stage
 from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.plan import LaunchPlan
-
-
-class Stamp(Stage):
-    name = "stamp"
-    slot = "disk"
-
-    def look(self, snapshot):
-        return {name: (snapshot.context.root / f"{name}.stamp").exists() for name in snapshot.checkpoints}
-
-    def todo(self, snapshot):
-        for name, is_stamped in self.found(snapshot).items():
-            if snapshot.checkpoints[name].manifest and not is_stamped:
-                yield Action(self, name, snapshot.checkpoints[name])
-
-    def run(self, context, action, progress):
-        (context.root / f"{action.name}.stamp").write_text(" ".join(sorted(action.status.checkpoint.own_files)))
-        return Done(f"{action.name} is stamped")
 
 
 class NestedCheckpoint(Checkpoint):

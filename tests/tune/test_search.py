@@ -10,7 +10,7 @@ from regraft.run.tuning import PLAIN, WINNER, Mix, Trial, rank_trials
 from regraft.stages.evaluate.plots import front
 from regraft.stages.evaluate.prompts import KINDS, PROMPTS
 from regraft.stages.evaluate.suite import half_of
-from regraft.stages.tune.search import Space, groups_of
+from regraft.stages.tune.space import Space, groups_of
 from regraft.stages.tune.verdict import verdict
 
 NAMES = [f"c{step}" for step in range(8, 0, -1)]

@@ -170,6 +170,7 @@ def test_a_winner_that_fails_the_gate_fails_the_run_is_not_published_and_holds_i
     assert not list(tmp_path.glob("to/*/regraft.json"))
     assert not (root / "best").exists()
     shutil.rmtree(root / ".regraft/marks-v1")
+    shutil.rmtree(root / ".regraft/records", ignore_errors=True)
     for path in root.glob(".regraft/scores-v1/checkpoint-*"):
         path.unlink()
     assert "ROOT/tuned is made from it, and failed the gate" in cli("status", root)

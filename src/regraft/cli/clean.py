@@ -18,12 +18,9 @@ def clean(arguments: Namespace) -> None:
     if arguments.dry_run or not plan.deletions:
         print_plan(root, plan)
         return
-    if not config.retention.allow_unpublished:
-        from regraft.stages.destinations.receipts import audit_receipts
-
-        with secrets_from_blocks(config.publish.secrets):
-            audit_receipts(root, config.publish)
-    cleaned = delete.clean(root, spec, config.retention)
+    # Checking the uploaded copies may need credentials.
+    with secrets_from_blocks({} if config.retention.allow_unpublished else config.publish.secrets):
+        cleaned = delete.clean(root, spec, config.retention, config.stages())
     freed = sum(cleaned.freed.values())
     print(f"{root}: freed {size_text(freed)} from {counted(len(cleaned.freed), 'checkpoint')}")
     if cleaned.failures:

@@ -1,4 +1,4 @@
-"""export."""
+"""`regraft export`: writes one model as a GGUF file."""
 
 from argparse import Namespace
 from functools import reduce

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def merge(arguments: Namespace) -> None:
     if not (name := arguments.root or variable("ROOT")):
-        raise UsageError("name the run's folder: `regraft merge ROOT`, or set the variable ROOT")
+        raise UsageError("name the run's folder: `regraft merge ROOT`")
     flags = flag_layer(arguments)
     layers = [file_layer(arguments), merge_variables(flags), flags]
     watch = bool(arguments.watch if arguments.watch is not None else switch("WATCH"))

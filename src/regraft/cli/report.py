@@ -18,6 +18,6 @@ def report(arguments: Namespace) -> None:
 
     root = named_run(arguments.root, []).resolve()
     overview = overview_of(root, scan_models(root, None))
-    if not overview.statuses:
+    if not overview.models:
         raise InputError(f"{root}: holds no checkpoint, such as checkpoint-100. Check the path.")
     print(write_report(overview, plots(overview)))

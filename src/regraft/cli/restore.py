@@ -1,4 +1,4 @@
-"""restore."""
+"""`regraft restore`: fetches a run from its backup."""
 
 import shlex
 from argparse import Namespace

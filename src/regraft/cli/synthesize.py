@@ -1,4 +1,4 @@
-"""synthesize: the stage alone."""
+"""`regraft synthesize`: writes a run's generated texts, and trains nothing."""
 
 import json
 import sys

@@ -11,19 +11,19 @@ from regraft.core.formatting import counted, size_text
 def verify(arguments: Namespace) -> None:
     from regraft.graft.manifest import Manifest
     from regraft.graft.undo.record import RECORD
-    from regraft.run.exports import EXPORT_MANIFEST, ExportManifest
+    from regraft.run.variants import VARIANTS_MANIFEST, VariantsManifest
 
     if ((folder := Path(arguments.folder).expanduser().absolute()) / RECORD).is_file():
         from regraft.graft.undo.recording import verify_record
 
         print(f"{arguments.folder}: verified; with {verify_record(folder)}, it rebuilds the checkpoint's weights")
         return
-    manifest: Manifest | ExportManifest
+    manifest: Manifest | VariantsManifest
     if "://" in arguments.folder:
         from regraft.stages.publish.sending import verify_published
 
         manifest = verify_published(arguments.folder)
-    elif folder.is_file() or (folder / EXPORT_MANIFEST).is_file():
+    elif folder.is_file() or (folder / VARIANTS_MANIFEST).is_file():
         from regraft.stages.export.writing import verify_export
 
         manifest = verify_export(folder)

@@ -1,1 +1,1 @@
-"""What a run folder, ROOT, holds. The disk is the only state: any flow can read it and carry on."""
+"""What a run's folder, ROOT, holds. The disk is the only state, so any flow can read it and carry on."""

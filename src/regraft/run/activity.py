@@ -1,4 +1,7 @@
-"""Whether anything is still at work on this machine. A trainer that is not ours leaves only such signs."""
+"""Finds out whether anything is still at work on this machine.
+
+A trainer that regraft did not start holds no lock, so it shows only in the list of processes and on the GPUs.
+"""
 
 import os
 from collections.abc import Collection
@@ -16,7 +19,10 @@ _COMPUTE_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd")  # In a container, NVML often
 
 
 def why_in_use(root: Path, own_locks: Collection[str], may_be_training: bool) -> str | None:
-    """`may_be_training`: ROOT's trainer is not ours, and its newest checkpoint does not say that it has ended."""
+    """Returns what is still at work on the machine, or None.
+
+    `may_be_training` means that regraft did not start ROOT's trainer, and that the newest checkpoint is not its last.
+    """
     if locks := [name for name in held_locks(root) if name not in own_locks]:
         return f"another regraft process is at work in {root} ({locks[0]})"
     if busy := [gpu for gpu in list_gpus() if gpu.is_busy]:
@@ -30,7 +36,10 @@ def why_in_use(root: Path, own_locks: Collection[str], may_be_training: bool) ->
 
 
 def trainer_at_work(root: Path) -> str | None:
-    """A process other than regraft's own that has to do with ROOT."""
+    """Describes a process, other than regraft's own, that writes to ROOT or was started on it.
+
+    None if there is none.
+    """
     ours = _our_processes()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -40,7 +49,7 @@ def trainer_at_work(root: Path) -> str | None:
 
 
 def _is_regraft(process: psutil.Process) -> bool:
-    """Two watches must not take each other for the trainer."""
+    """True for another regraft process, so that two watches do not take each other for the trainer."""
     words = process.cmdline()[:5]
     return process.name() == "tee" or any(
         Path(word).name in ("regraft", "guard.py", "regraft.core.process.pool") for word in words
@@ -48,7 +57,7 @@ def _is_regraft(process: psutil.Process) -> bool:
 
 
 def our_open_files() -> set[Path]:
-    """Such as the file that this command's own output goes to, which can have no whole copy before its end."""
+    """Returns the files that this command's own output goes to. They can have no whole copy before the command ends."""
     paths: set[Path] = set()
     for process in _our_processes():
         with suppress(psutil.Error):
@@ -57,7 +66,7 @@ def our_open_files() -> set[Path]:
 
 
 def _our_processes() -> set[psutil.Process]:
-    """This one, those that started it or that it started, and a `tee` that it prints to."""
+    """Returns this process, its parents, its children, and a `tee` that it prints to."""
     me = psutil.Process()
     ours = {me, *me.parents(), *me.children(recursive=True)}
     for process in psutil.process_iter():

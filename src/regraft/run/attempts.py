@@ -1,4 +1,7 @@
-"""ROOT/regraft-attempts.json: what each start of the trainer really ran with."""
+"""What the trainer was started with, and whether it finished.
+
+ROOT/regraft-attempts.json describes each start for the user. The records hold what resuming needs.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from regraft.checkpoints.layouts.places import trainers_folder
 from regraft.core.errors import InputError
 from regraft.core.storage import json_bytes, read_json, refuse_later_format, replace_file
+from regraft.run.record import Entry
 
 ATTEMPTS_FILE = "regraft-attempts.json"
 FORMAT_VERSION = 1
@@ -22,6 +26,23 @@ class AttemptRecord(BaseModel):
     launch: str  # The strategy, the processes, the precision and the batch.
     fingerprints: dict[str, str]  # Of the base model and the data.
     settings: dict[str, Any]
+
+
+class Launches(Entry):
+    """In the run's record: the settings with which training has been started."""
+
+    key_in_record = "launches"
+
+    batches: dict[str, str] = {}  # The batch in use, as JSON, by the key of the settings.
+
+
+class Finished(Entry):
+    """In a checkpoint's record: training reached its end with this checkpoint."""
+
+    key_in_record = "finished"
+
+    settings: list[str] = []  # The keys of the settings that ended here.
+    time_ns: int = 0
 
 
 def read_attempts(root: Path) -> list[AttemptRecord]:
@@ -41,7 +62,7 @@ def write_attempts(root: Path, attempts: list[AttemptRecord]) -> None:
 
 
 def leading_to(step: int | None, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
-    """Those whose work is in the checkpoint of that step. None stands for the newest."""
+    """Returns the attempts whose work is in the checkpoint of that step. A step of None stands for the newest."""
     kept: list[AttemptRecord] = []
     for attempt in reversed(attempts):
         if step is None or attempt.from_step < step:

@@ -1,11 +1,11 @@
-"""A checkpoint's state, from its facts and from what is wanted today. Reads nothing."""
+"""Works out a checkpoint's state from its facts, and from what grafts are to be made from today. Reads nothing."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from regraft.core.formatting import few
 from regraft.core.keys import fits
-from regraft.run.facts import Facts
+from regraft.run.facts import Facts, GraftFacts
 from regraft.run.scores import Scores, content_key
 from regraft.run.spec import GraftSpec
 
@@ -16,31 +16,33 @@ GRAFT_MISSING = (
 
 
 class State(StrEnum):
-    INCOMPLETE = "incomplete"  # Not yet whole.
-    PENDING = "pending"  # Complete, with no graft that is done.
-    FAILED = "failed"  # A permanent error, with today's inputs.
+    INCOMPLETE = "incomplete"  # The trainer has not finished writing the checkpoint.
+    PENDING = "pending"  # The checkpoint is complete, and still needs a graft.
+    FAILED = "failed"  # Grafting met a permanent error with today's inputs.
     GRAFTED = "grafted"
-    FINAL = "final"  # Grafted, and the source is cleaned up.
+    FINAL = "final"  # The graft is done, and the checkpoint's own files are cleaned up.
     LEGACY = "legacy"  # Only an output without a manifest is left.
-    DAMAGED = "damaged"  # Neither a whole source nor a whole graft.
-    PRUNED = "pruned"  # Retention removed the graft, or the source that never had one.
-    REFUSED = "refused"  # A later release wrote its graft or its record.
+    DAMAGED = "damaged"  # Neither the checkpoint nor its graft is whole.
+    PRUNED = "pruned"  # Retention removed the graft, or a checkpoint that never had one.
+    REFUSED = "refused"  # A later release wrote the graft or its undo record.
     UNREADABLE = "unreadable"  # Its folder cannot be read.
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A model's state, and what is still to be done with it."""
+
     state: State
     detail: str = ""
-    remnants: tuple[str, ...] = ()  # What is left of its own files, all listed by a deletion that was interrupted.
+    remnants: tuple[str, ...] = ()  # The checkpoint's files that an interrupted deletion has still to remove.
     outdated: str | None = None  # Why `--redo-final` would graft it again.
     awaits_read_back: bool = False
-    scores: Scores | None = None  # Of this very graft, with the gate's verdict on it and on its export.
+    scores: Scores | None = None  # The graft's scores, with the gate's verdict on it and on its variants.
     awaits_scores: bool = False
 
 
-def classify(facts: Facts, spec: GraftSpec | None, *, has_successor: bool = False) -> Verdict:
-    """With nothing `spec`, a graft counts whatever it was made with. `has_successor`: a later step is there."""
+def classify(facts: Facts, spec: GraftSpec | None, *, has_later_step: bool = False) -> Verdict:
+    """Returns a checkpoint's state. With no `spec`, a graft counts whatever inputs it was made with."""
     graft = facts.graft
     if facts.unreadable:
         return Verdict(State.UNREADABLE, facts.unreadable)
@@ -48,32 +50,32 @@ def classify(facts: Facts, spec: GraftSpec | None, *, has_successor: bool = Fals
         return Verdict(State.REFUSED, graft.refusal)
     stale = spec.difference(graft.manifest) if graft.manifest and spec else None
     edited = f"{few(graft.edited)} in its graft was edited" if graft.edited else None
-    was_cleaned = bool(graft.record or (graft.made_from in facts.cleaned if graft.manifest else facts.cleaned))
+    was_cleaned = bool(graft.undo_record or (graft.made_from in facts.cleaned if graft.manifest else facts.cleaned))
     is_emptied = not facts.saved and bool(was_cleaned or facts.deleting)
     if facts.was_cleaned_in_place and not facts.pruned:
         verdict = Verdict(State.PENDING)
     elif facts.why_incomplete or is_emptied:
-        verdict = _without_source(facts, stale or edited, edited, was_cleaned, has_successor)
+        verdict = _without_source(facts, stale or edited, edited, was_cleaned, has_later_step)
     else:
         verdict = _with_source(facts, spec, stale or edited)
-    return with_scores(verdict, facts, spec.suite if spec else None)
+    return with_scores(verdict, graft, spec.suite if spec else None)
 
 
-def with_scores(verdict: Verdict, facts: Facts, suite: str | None) -> Verdict:
-    """With no `suite`, a verdict counts whatever it was given by."""
-    graft, scores = facts.graft, facts.scores
+def with_scores(verdict: Verdict, graft: GraftFacts, suite: str | None) -> Verdict:
+    """Adds the gate's verdict, or says that one is awaited. With no `suite`, the verdict of any evaluation counts."""
+    scores = graft.scores
     if graft.manifest is None or verdict.state not in (State.GRAFTED, State.FINAL):
         return verdict
     is_judged = scores and scores.judged_with and (suite is None or fits(suite, scores.judged_with))
     if scores and is_judged and scores.model == content_key(graft.manifest):
-        served = graft.own_export.scores if graft.own_export else {}
-        if failures := [f"as {kind}, {each}" for kind, theirs in served.items() for each in theirs.gate_failures]:
+        if graft.own_variants and (failures := graft.own_variants.gate_failures):
             scores = scores.model_copy(update={"gate_failures": [*scores.gate_failures, *failures]})
         return replace(verdict, scores=scores, detail="; ".join(filter(None, (*scores.gate_failures, verdict.detail))))
     return replace(verdict, awaits_scores=bool(scores or suite))
 
 
 def _with_source(facts: Facts, spec: GraftSpec | None, outdated: str | None) -> Verdict:
+    """Classifies a checkpoint whose own files are whole."""
     graft, current = facts.graft, facts.fingerprint
     is_whole = graft.manifest is not None and not graft.flaw
     if is_whole and graft.made_from == current and not outdated:
@@ -81,17 +83,22 @@ def _with_source(facts: Facts, spec: GraftSpec | None, outdated: str | None) -> 
     if current in facts.pruned and not is_whole:
         return Verdict(State.PRUNED, "its graft was pruned")
     is_exact = spec is not None and all(record.fingerprint for record in spec.inputs.values())
-    for key, message in facts.failures.items():
-        if key.startswith(spec.key(current).spellings if spec and is_exact else current):
-            return Verdict(State.FAILED, message)
+    failure = facts.failure
+    if (
+        failure
+        and failure.key
+        and failure.key.startswith(spec.key(current).spellings if spec and is_exact else current)
+    ):
+        return Verdict(State.FAILED, failure.message)
     if is_whole:
         return Verdict(State.PENDING, outdated or "it changed after its graft was made")
     return Verdict(State.PENDING, graft.flaw or ("its graft has no manifest" if graft.exists else ""))
 
 
 def _without_source(
-    facts: Facts, outdated: str | None, edited: str | None, was_cleaned: bool, has_successor: bool
+    facts: Facts, outdated: str | None, edited: str | None, was_cleaned: bool, has_later_step: bool
 ) -> Verdict:
+    """Classifies a checkpoint whose own files are gone, or not whole."""
     graft = facts.graft
     # Beside files of a new save, what an old deletion listed may have become part of that save.
     remnants = () if facts.saved else facts.deleting
@@ -102,14 +109,14 @@ def _without_source(
     if not facts.saved and is_graft_gone and (is_pruned or was_cleaned):
         return Verdict(State.PRUNED, remnants=remnants)
     if graft.flaw:
-        cause = f"{graft.flaw} Its source is not whole either, so it cannot be made again from that."
-        return Verdict(State.DAMAGED, cause, outdated=graft.flaw if graft.record else None)
+        cause = f"{graft.flaw} Its checkpoint is not whole either, so the graft cannot be made again from that."
+        return Verdict(State.DAMAGED, cause, outdated=graft.flaw if graft.undo_record else None)
     if graft.manifest and not (was_cleaned and facts.has_newer_weights):
-        detail = "; ".join(filter(None, (edited, graft.record_flaw)))
+        detail = "; ".join(filter(None, (edited, graft.undo_flaw)))
         # A trainer's rotation can take the source before the graft is read back.
         return Verdict(State.FINAL, detail, remnants, outdated, not (was_cleaned or graft.is_read_back))
     if graft.exists and not graft.manifest:
         return Verdict(State.LEGACY, "its graft has no manifest, and its source is gone")
     # Beside a whole graft, these are the first files of a trainer that has started again.
-    is_damaged = has_successor and not graft.manifest
+    is_damaged = has_later_step and not graft.manifest
     return Verdict(State.DAMAGED if is_damaged else State.INCOMPLETE, facts.why_incomplete or "")

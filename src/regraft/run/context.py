@@ -1,115 +1,98 @@
-"""What every stage of one flow run is given."""
+"""The settings and inputs that every stage of one flow run is given."""
 
 import logging
 import os
-import subprocess
 import threading
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from regraft.core.errors import TransientError, UsageError, explained, explaining_os_errors
+from regraft.core.errors import TransientError, explained, explaining_os_errors
 from regraft.core.process.pool import Nodes, Pool
+from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings, ModelSettings
-from regraft.graft.sources import ResidualSource
+from regraft.graft.sources import ResidualSource, Source
+from regraft.run.classify import State
+from regraft.run.keeping import SomeSettings, Stages
+from regraft.run.model import CheckpointModel
 from regraft.run.retention.settings import RetentionSettings
 from regraft.run.run_file import write_merge_settings
 from regraft.run.settings import MergeSettings
 from regraft.run.spec import GraftSpec
-from regraft.stages.destinations.owner import RunFingerprint, Sender
-from regraft.stages.destinations.settings import PublishSettings
-from regraft.stages.evaluate.evaluator import Evaluator
-from regraft.stages.evaluate.suite import EvalSuite
-from regraft.stages.export.programs import Converter
-from regraft.stages.export.settings import ExportSettings
-from regraft.stages.graft.grafting import Redo
-from regraft.stages.tune.settings import TuneSettings
 
-# `training`: beside a trainer of ours, and until its end. `tune`: the checkpoints are only read.
+# `training`: beside a trainer that regraft started, and until its end. `tune`: the checkpoints are only read.
 Mode = Literal["once", "watch", "scheduled", "training", "tune"]
-
+# Given a checkpoint and the graft's options, it returns the best scale, and each scale that was tried with its scores.
+ScaleSearch = Callable[[Source, GraftOptions], tuple[float, list[dict[str, float]]]]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RunContext:
-    """The settings and inputs of one flow run. The last three fields are filled in when the inputs are resolved."""
+class Redo:
+    """Says which checkpoints are grafted again although they have a graft, or have failed."""
 
+    done: bool = False  # Also those that are grafted, or have failed, with today's inputs.
+    final: bool = False  # Also those that are cleaned up.
+
+    def wants(self, model: CheckpointModel) -> bool:
+        """True if this checkpoint is to be grafted, for the first time or again."""
+        if model.state in (State.FINAL, State.DAMAGED):
+            return self.final and bool(model.outdated or (self.done and model.state is State.FINAL))
+        return model.state is State.PENDING or (self.done and model.state in (State.GRAFTED, State.FAILED))
+
+
+@dataclass(frozen=True)
+class RunContext:
     root: Path
     mode: Mode = "once"
     model: ModelSettings = field(default_factory=ModelSettings)
     graft: GraftSettings = field(default_factory=GraftSettings)
     merge: MergeSettings = field(default_factory=MergeSettings)
     retention: RetentionSettings | None = None  # None: nothing is deleted.
-    suite: EvalSuite | None = None  # None: nothing is scored.
-    publish: PublishSettings = field(default_factory=PublishSettings)
-    tune: TuneSettings | None = None
-    export: ExportSettings | None = None
+    stages: Stages = field(default_factory=Stages)
     redo_final: bool = False
-    run_fingerprint: RunFingerprint | None = None
+    run_fingerprint: dict[str, str] | None = None  # The training's settings and data. None unless this run trains.
     trainers_gpus: frozenset[str] = frozenset()
     training_failed: threading.Event = field(default_factory=threading.Event)
     pool: Pool = field(default_factory=Pool)
-    residual_source: ResidualSource | None = None  # None in a run that grafts nothing.
-    suite_key: str | None = None
-    nodes: Nodes | None = None
 
-    def resolved(self, may_export: bool) -> "RunContext":
-        """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
-        source = self.model.locate(self.graft, may_export)
-        if self.suite:
-            self.suite.check(self.model, self.graft)
-        if self.suite and self.tune:
-            self.tune.check(self.suite, self.model)
-        if self.export:
-            Converter(self.export).check(serves=self.suite is not None)
-        if self.merge.python_bin:
-            _check_interpreter(self.merge.python_bin)
-        return replace(self, residual_source=source, suite_key=self.suite.verdict_key() if self.suite else None)
+    # The rest is filled in when the inputs are resolved, partly by the stages.
+    residual_source: ResidualSource | None = None  # None in a run that grafts nothing.
+    nodes: Nodes | None = None
+    gate_key: str | None = None  # The key of today's evaluation and gate. None if nothing is scored.
+    writes_tuned: bool = False  # The run ends by writing ROOT/tuned, and is judged by that model.
+    scale_search: "Callable[[RunContext], ScaleSearch] | None" = None  # Makes the search for `graft.scale: auto`.
+
+    def settings(self, kind: type[SomeSettings]) -> SomeSettings | None:
+        """Returns a stage's settings, by their class. None means that the stage is switched off."""
+        return self.stages.settings_of(kind)
 
     @property
     def tends_checkpoints(self) -> bool:
-        """Whether it answers for each one's graft."""
+        """True if this run is responsible for the graft of each checkpoint."""
         return self.mode != "tune"
-
-    @property
-    def sender(self) -> Sender:
-        return Sender(self.root, self.publish, self.run_fingerprint)
 
     @property
     def redo(self) -> Redo:
         return Redo(done=not self.merge.skip_done, final=self.redo_final)
 
-    @property
-    def evaluator(self) -> Evaluator | None:
-        reserved = self.trainers_gpus if self.pool.beside_trainer.is_set() else frozenset()
-        source = self.residual_source
-        return Evaluator(self.root, self.suite, source, reserved) if self.suite and source else None
-
     def read_spec(self) -> GraftSpec | None:
-        """With the inputs as they are now. Raises TransientError if one is out of reach."""
+        """Returns what grafts are to be made from now. Raises TransientError if an input is out of reach."""
         if self.residual_source is None:
             return None
         with explaining_os_errors("an input"):
             for source in self.residual_source.by_role().values():
-                if not os.listdir(source.folder):  # As a mount point is, while its share is down.
+                if not os.listdir(source.folder):  # A mount point is empty while its share is down.
                     raise TransientError(f"{source.folder}: has become empty. Is its disk still mounted?")
-            suite = self.suite_key if self.tends_checkpoints else None
-            return GraftSpec(self.residual_source.records(), self.graft.options(), suite, self.suite_key)
+            suite = self.gate_key if self.tends_checkpoints else None
+            return GraftSpec(self.residual_source.records(), self.graft.options(), suite, self.gate_key)
 
     def remember_inputs(self) -> None:
+        """Stores the models and the graft's settings in ROOT, so that a later command need not name them."""
         try:
-            if self.mode != "training":  # A run has its own file.
+            if self.mode != "training":  # A run that trains stores all of its settings.
                 write_merge_settings(self.root, self.model, self.graft)
         except OSError as error:
             log.warning("a later command must name the inputs again: %s", explained(error, self.root))
-
-
-def _check_interpreter(python: str) -> None:
-    try:
-        subprocess.run([python, "-P", "-c", "import regraft.stages.graft.grafting"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        raise UsageError(
-            f"{python}: cannot run regraft. Install regraft in it, or unset PYTHON_BIN (merge.python_bin)."
-        ) from None

@@ -1,4 +1,4 @@
-"""From the folder that the user names to the one that stands for the run."""
+"""Finds the folder that stands for a run, from the folder that the user names."""
 
 import logging
 import os
@@ -28,7 +28,10 @@ class SavesBelowError(InputError):
 
 
 def run_folder(named: Path, out: Path | None) -> Path:
-    """`out` if there is one. Where the checkpoints are one level down, as accelerate saves them, that folder."""
+    """Returns the folder that stands for the run: `out` if it is given, and else the folder with the checkpoints.
+
+    Those may be one level below the named folder, as accelerate saves them.
+    """
     with explaining_os_errors(named):
         folder = trainers_folder(named)
         if below := only_run_below(folder):
@@ -58,6 +61,7 @@ def keep_apart(out: Path, folder: Path) -> None:
 
 
 def only_run_below(folder: Path) -> Path | None:
+    """Returns the one subfolder that holds checkpoints, if `folder` itself holds none."""
     if (folder / RUN_FILE).exists() or find_checkpoints(folder):
         return None
     runs = list(_runs_below(folder, 1))
@@ -65,7 +69,7 @@ def only_run_below(folder: Path) -> Path | None:
 
 
 def what_else_is_in(folder: Path, *, has_checkpoints: bool, has_ended: bool) -> str | None:
-    """Models that a merge of `folder` passes over, and how to graft them."""
+    """Returns a message about the models that a merge of `folder` passes over, and how to graft them."""
     with suppress(OSError):
         if not has_checkpoints and (runs := [shlex.quote(str(each)) for each in _runs_below(folder, _DEEPEST)]):
             return f"There are checkpoints further down. Name one run's folder: {few(runs, 5)}"

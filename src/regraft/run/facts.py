@@ -1,10 +1,11 @@
-"""Reads what one checkpoint's folder and the markers say, and judges nothing. For one that is done, it opens no file
-but the manifest, the lists of the undo record and the export, and the scores."""
+"""Reads what a checkpoint's folder, its marks and its record say. classify.py draws the conclusions.
+
+For a checkpoint that is done, this opens only small files: the manifests, the record and the scores.
+"""
 
 import glob
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,38 +18,52 @@ from regraft.graft.manifest import MANIFEST, Manifest, read_manifest
 from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder, records_of
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
-from regraft.run.exports import Export, read_export, scores_name
-from regraft.run.listing import earned_key, left_key, unfinished_deletion
-from regraft.run.markers import Markers
+from regraft.run.listing import deletion_key, left_key, unfinished_deletion
+from regraft.run.markers import Marks
+from regraft.run.record import Entry, Record
 from regraft.run.scores import Scores, content_key, read_scores
+from regraft.run.variants import Variants, read_variants, scores_name
+
+
+class GraftFailure(Entry):
+    """A permanent error in grafting a checkpoint. It is not tried again while the key is the same."""
+
+    key_in_record = "graft"
+
+    key: str = ""  # Starts with the checkpoint's fingerprint, and covers all inputs and settings.
+    message: str = ""
 
 
 @dataclass(frozen=True)
 class GraftFacts:
     exists: bool = False
     manifest: Manifest | None = None
-    flaw: str | None = None  # Why it is not whole. Without a manifest: why its weights are not.
-    edited: tuple[str, ...] = ()
-    refusal: str | None = None  # A later release wrote it, or its record.
+    flaw: str | None = None  # Why the graft is not whole. Without a manifest: why its weights cannot be read.
+    edited: tuple[str, ...] = ()  # Its small files that the user has changed.
+    refusal: str | None = None  # Set if a later release wrote the graft or its undo record.
     is_read_back: bool = False
     written_ns: int = 0
-    record: UndoRecord | None = None
-    record_flaw: str | None = None
-    export: Export | None = None  # It may be of an earlier graft.
+    undo_record: UndoRecord | None = None
+    undo_flaw: str | None = None
+    variants: Variants | None = None  # They may have been made from an earlier graft.
+    scores: Scores | None = None  # They too may be of an earlier graft.
 
     @property
     def size(self) -> int:
-        """With its export."""
-        return (self.manifest.size if self.manifest else 0) + (self.export.manifest.size if self.export else 0)
+        """The bytes of the graft and its variants."""
+        return (self.manifest.size if self.manifest else 0) + (self.variants.manifest.size if self.variants else 0)
 
     @property
-    def own_export(self) -> Export | None:
-        """Whole, and of this very graft."""
-        is_its = self.export and self.manifest and self.export.manifest.graft == content_key(self.manifest)
-        return self.export if self.export and is_its and self.export.is_whole else None
+    def own_variants(self) -> Variants | None:
+        """The variants, if they are whole and were made from this very graft."""
+        are_of_this_graft = (
+            self.variants and self.manifest and self.variants.manifest.graft == content_key(self.manifest)
+        )
+        return self.variants if self.variants and are_of_this_graft and self.variants.is_whole else None
 
     @property
     def made_from(self) -> str | None:
+        """The fingerprint of the checkpoint that was grafted."""
         return self.manifest.inputs["checkpoint"].fingerprint if self.manifest else None
 
 
@@ -58,30 +73,29 @@ class Facts:
     why_incomplete: str | None = None
     unreadable: str | None = None
     saved: frozenset[str] = frozenset()  # The trainer's files that no clean-up has dealt with.
-    has_newer_weights: bool = False  # Some of those hold weights, and were written after the graft.
+    has_newer_weights: bool = False  # Some of the saved files hold weights, and were written after the graft.
     graft: GraftFacts = GraftFacts()
-    deleting: tuple[str, ...] = ()  # What an interrupted deletion of its own files had listed, and did not reach.
-    pruning: tuple[str, ...] = ()  # The same of its graft and its record.
+    deleting: tuple[str, ...] = ()  # The checkpoint's files that an interrupted deletion had listed, and did not reach.
+    pruning: tuple[str, ...] = ()  # Such files of the graft and of its undo record.
     cleaned: frozenset[str] = frozenset()  # The fingerprints of what was cleaned up under this name.
-    pruned: frozenset[str] = frozenset()  # And of the checkpoints whose grafts were pruned.
-    failures: Mapping[str, str] = field(default_factory=dict)  # Each permanent error's message, by its key.
-    was_cleaned_in_place: bool = False  # Before `merge --out`, so that its undo record is in its own folder.
+    pruned: frozenset[str] = frozenset()  # The fingerprints of the checkpoints whose grafts were pruned.
+    failure: GraftFailure | None = None
+    was_cleaned_in_place: bool = False  # It was cleaned up before --out was used, so its undo record is in its folder.
     had_graft: bool = False  # Its graft is not there, and a mark or an undo record shows that it once was.
-    scores: Scores | None = None
 
 
-def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
+def read_facts(checkpoint: Checkpoint, marks: Marks, record: Record) -> Facts:
     name, current = checkpoint.name, checkpoint.fingerprint()
-    graft, cleaned = read_graft(checkpoint.graft, name, markers), frozenset(markers.keys(name, "cleaned"))
-    is_earned = earned_key(graft.made_from, graft.record is not None) in markers.keys(name, "earned")
-    listed, beside = markers.keys(name, "deleting") if is_earned else (), checkpoint.graft.parent
+    graft, cleaned = read_graft(checkpoint.graft, name, marks), frozenset(marks.keys(name, "cleaned"))
+    is_deleting = deletion_key(graft.made_from, graft.undo_record is not None) in marks.keys(name, "earned")
+    listed, beside = marks.keys(name, "deleting") if is_deleting else (), checkpoint.graft.parent
     deleting = unfinished_deletion(listed, checkpoint.folder, checkpoint.contents)
-    graft_files = beside.glob(f"{glob.escape(checkpoint.graft.name)}*/**/*") if markers.keys(name, "pruning") else ()
+    graft_files = beside.glob(f"{glob.escape(checkpoint.graft.name)}*/**/*") if marks.keys(name, "pruning") else ()
     pruning = [str(path.relative_to(beside)) for path in graft_files]
     inside = graft_inside(checkpoint.path)
     # Its weights were whole when they were grafted, and have not changed since.
     is_as_grafted = graft.made_from == current and all(each in checkpoint.contents for each in checkpoint.end_markers)
-    saved = _saved(checkpoint, markers, graft, graft.made_from in cleaned and not is_as_grafted) - {*deleting}
+    saved = _saved(checkpoint, marks, graft, graft.made_from in cleaned and not is_as_grafted) - {*deleting}
     weights = saved & {*checkpoint.weight_files} if graft.manifest and not is_as_grafted else ()
     return Facts(
         fingerprint=current,
@@ -90,14 +104,13 @@ def read_facts(checkpoint: Checkpoint, markers: Markers) -> Facts:
         has_newer_weights=any(_postdates_graft(checkpoint, each) for each in weights),
         graft=graft,
         deleting=deleting,
-        pruning=unfinished_deletion(markers.keys(name, "pruning"), beside, pruning),
+        pruning=unfinished_deletion(marks.keys(name, "pruning"), beside, pruning),
         cleaned=cleaned,
-        pruned=frozenset(markers.keys(name, "pruned")),
-        failures={key: markers.text(name, "failed", key) for key in markers.keys(name, "failed")},
+        pruned=frozenset(marks.keys(name, "pruned")),
+        failure=record.get(GraftFailure),
         was_cleaned_in_place=inside != checkpoint.graft and not graft.exists and _is_cleaned_beside(checkpoint, inside),
         had_graft=not graft.exists
-        and bool((cleaned and markers.keys(name, "read-back")) or records_of(checkpoint.graft)),
-        scores=read_scores(markers.root, name) if graft.manifest else None,
+        and bool((cleaned and marks.keys(name, "read-back")) or records_of(checkpoint.graft)),
     )
 
 
@@ -105,18 +118,23 @@ def _is_cleaned_beside(checkpoint: Checkpoint, graft: Path) -> bool:
     return (graft / MANIFEST).is_file() and not is_intact(checkpoint.path)
 
 
-def _saved(checkpoint: Checkpoint, markers: Markers, graft: GraftFacts, is_cleaned: bool) -> set[str]:
-    """Once the weights that were read are gone, another file can look like the model: one that clean-up left."""
+def _saved(checkpoint: Checkpoint, marks: Marks, graft: GraftFacts, is_cleaned: bool) -> set[str]:
+    """Returns the names of the trainer's files that no clean-up has dealt with.
+
+    Once the real weights are gone, a file that clean-up left can look like the model, so such files are left out.
+    """
     own = {name for name, status in checkpoint.own_files.items() if stat.S_ISREG(status.st_mode)}
     gathered = {name for name in checkpoint.gathered_files if name in checkpoint.contents}
 
     def was_left(name: str) -> bool:
         size = checkpoint.contents[name].st_size
-        if left_key(name, size) in markers.keys(checkpoint.name, "left"):
+        if left_key(name, size) in marks.keys(checkpoint.name, "left"):
             return True
-        if graft.record and graft.record.left.get(name) == size:
+        if graft.undo_record and graft.undo_record.left.get(name) == size:
             return True
-        return is_cleaned and name not in own and not _postdates_graft(checkpoint, name)  # Version 1 lists none.
+        return (
+            is_cleaned and name not in own and not _postdates_graft(checkpoint, name)
+        )  # The first release listed no files.
 
     left = set(filter(was_left, gathered))
     return (own | gathered) - left - ({ADAPTER_CONFIG} if left else set())
@@ -127,7 +145,7 @@ def _postdates_graft(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def manifest_key(graft: Path) -> str:
-    """Tells this writing of the graft from any other."""
+    """Returns a key that changes whenever the graft is written again."""
     return str((graft / MANIFEST).stat().st_mtime_ns)
 
 
@@ -135,9 +153,10 @@ def read_back_key(graft: Path, manifest: Manifest) -> str:
     return f"{manifest_key(graft)}-{content_key(manifest)}"
 
 
-def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
+def read_graft(graft: Path, name: str, marks: Marks) -> GraftFacts:
+    """Reads a graft's folder and what lies beside it. A fault is returned as a fact, and not raised."""
     manifest = None
-    record, record_flaw, edited, written, export = None, None, list[str](), 0, None
+    record, undo_flaw, edited, written, variants = None, None, list[str](), 0, None
     try:
         if not (graft / MANIFEST).is_file():
             if graft.is_dir():
@@ -146,9 +165,9 @@ def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
         manifest = _cached_manifest(graft, *_version(graft / MANIFEST))
         if manifest.kind not in ("graft", "export"):
             return GraftFacts(True, flaw=f"{graft}: holds a {manifest.kind}, not a graft.")
-        record, record_flaw = _read_record(record_folder(graft, manifest))
-        export = _scored(read_export(graft), markers.root, name)
-        if manifest_key(graft) in markers.keys(name, "damaged"):
+        record, undo_flaw = _read_record(record_folder(graft, manifest))
+        variants = _scored(read_variants(graft), marks.root, name)
+        if manifest_key(graft) in marks.keys(name, "damaged"):
             raise RegraftError(f"{graft}: failed its read-back.")
         versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))
         edited = _cached_edits(graft, *versions)
@@ -157,26 +176,29 @@ def read_graft(graft: Path, name: str, markers: Markers) -> GraftFacts:
         written = (graft / MANIFEST).stat().st_mtime_ns
         newer = [(each, *_version(graft / each)) for each in files if (graft / each).stat().st_mtime_ns > written]
         flaw = _cached_flaw(graft, *newer) if newer else None
-        is_read_back = read_back_key(graft, manifest) in markers.keys(name, "read-back")
+        is_read_back = read_back_key(graft, manifest) in marks.keys(name, "read-back")
     except LaterFormatError as error:
         return GraftFacts(True, refusal=str(error))
     except RegraftError as error:
         flaw, is_read_back = str(error), False
     except OSError as error:
         flaw, is_read_back = f"{graft}: cannot be read: {error.strerror}.", False
-    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, written, record, record_flaw, export)
+    scores = read_scores(marks.root, name) if manifest else None
+    beside = record, undo_flaw, variants, scores
+    return GraftFacts(True, manifest, flaw, tuple(edited), None, is_read_back, written, *beside)
 
 
-def _scored(export: Export | None, root: Path, name: str) -> Export | None:
-    if export is None:
+def _scored(variants: Variants | None, root: Path, name: str) -> Variants | None:
+    """Returns the variants with those stored scores that are of their present files."""
+    if variants is None:
         return None
-    found = {kind: read_scores(root, scores_name(name, kind)) for kind in export.manifest.types}
-    return replace(
-        export, scores={kind: each for kind, each in found.items() if each and each.model == export.hash_of(kind)}
-    )
+    stored = {kind: read_scores(root, scores_name(name, kind)) for kind in variants.manifest.types}
+    current = {kind: scores for kind, scores in stored.items() if scores and scores.model == variants.hash_of(kind)}
+    return replace(variants, scores=current)
 
 
 def _read_record(folder: Path) -> tuple[UndoRecord | None, str | None]:
+    """Returns the undo record in `folder`, and what is wrong with it."""
     if not folder.is_dir():
         return None, None
     try:
@@ -191,6 +213,7 @@ def _read_record(folder: Path) -> tuple[UndoRecord | None, str | None]:
 
 
 def _version(path: Path) -> tuple[int, ...]:
+    """Returns a value that changes when the file does, as a key for the caches below."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -1,6 +1,6 @@
-"""The list of what may be deleted: a mark for each file, by name, size and time, made when the deletion is earned.
+"""The list of files that a deletion may remove: one mark for each, made when the deletion's checks have passed.
 
-An empty mark needs no room on a full disk. A file that differs from its mark in any of the three is another file.
+A mark covers the file's name, size and time. A file that differs in any of the three is another file, and stays.
 """
 
 import os
@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Literal
 
 from regraft.core.keys import key_of
-from regraft.run.markers import Markers
+from regraft.run.markers import Marks
 
 ListKind = Literal["deleting", "pruning"]
 Listing = dict[str, str]  # Each file's key, by its name in the checkpoint's folder.
 
 
 def listing_of(folder: Path, names: Iterable[str]) -> Listing:
-    """Leaves out what is missing, and what is reached through a symlink."""
+    """Returns the key of each named file. Files that are missing, or reached through a symlink, are left out."""
     listing, real_folder = {}, folder.resolve()
     for name in names:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -28,24 +28,28 @@ def listing_of(folder: Path, names: Iterable[str]) -> Listing:
     return listing
 
 
-def write_down(markers: Markers, kind: ListKind, name: str, listing: Mapping[str, str]) -> None:
-    markers.forget(name, kind)
-    markers.mark_all(name, kind, listing.values())
+def write_down(marks: Marks, kind: ListKind, name: str, listing: Mapping[str, str]) -> None:
+    """Stores a listing as marks, in place of any earlier one."""
+    marks.forget(name, kind)
+    marks.mark(name, kind, *listing.values())
 
 
 def unfinished_deletion(keys: Collection[str], folder: Path, names: Iterable[str]) -> tuple[str, ...]:
-    """Those of `names` that are listed. Nothing while all that is listed is there: that is decided afresh."""
+    """Returns the listed files that an interrupted deletion has left. If none has gone yet, it is decided afresh."""
     if not keys:
         return ()
     listed = tuple(name for name, key in listing_of(folder, names).items() if key in keys)
     return listed if len(listed) < len(keys) else ()
 
 
-def earned_key(made_from: str | None, has_record: bool) -> str:
-    """A list holds only while what earned it is in place. `made_from` is None if there was no graft."""
+def deletion_key(made_from: str | None, has_record: bool) -> str:
+    """Returns the key of what a deletion relies on: the graft, and its undo record if it has one.
+
+    A listing counts only while these are still in place. `made_from` is None if there was no graft.
+    """
     return key_of([made_from, has_record])
 
 
 def left_key(name: str, size: int) -> str:
-    """Without the time, which a copy may lose."""
+    """Returns the key of a file that clean-up left. It leaves out the file's time, which a copy of the run may lose."""
     return key_of([name, size])

@@ -1,7 +1,7 @@
-"""ROOT/.regraft: locks, and marks for what the checkpoints themselves cannot show.
+"""The marks and the locks under ROOT/.regraft.
 
-A mark is a file named `CHECKPOINT@KIND@KEY`. Most are empty, so that they can be made on a full disk, which is just
-when clean-up is needed.
+A mark is an empty file named `MODEL@KIND@KEY`. Marks hold the facts that a deletion depends on. They are empty so that
+they can be made on a full disk, which is just when clean-up is needed. All other facts are in each model's record.
 """
 
 import os
@@ -9,110 +9,74 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 from regraft.core.errors import BusyError
-from regraft.core.keys import Key
 from regraft.core.storage import locked, sync
 
+MARKS_FOLDER = ".regraft/marks-v1"
+
 MarkKind = Literal[
-    "failed",  # A permanent error. The key covers all inputs and settings; the file holds the message.
     "damaged",  # The graft failed a read-back. The key names its manifest.
-    "read-back",  # The graft passed one. The key names its manifest and its files.
-    "finite",  # All of its values were read, and are numbers. The key is its fingerprint.
-    "diverged",  # Or they are not. A second key is the one that a copy in the backup would have.
-    "cleaned",  # Deleting the checkpoint's own files was earned. The key is their fingerprint.
-    "earned",  # It is not finished. The key says what stands for the files: a graft, with its record or not.
-    "deleting",  # One for each file that is to go. The key covers its name, size and time.
-    "left",  # One for each file that stays and might be taken for the weights. The key covers its name and size.
-    "pruned",  # Deleting the graft was decided. The key is its checkpoint's fingerprint.
-    "pruning",  # As `deleting`, for the files of the graft and its undo record.
-    "launched",  # Training was started. The key covers its settings; the file holds the batch in use.
-    "finished",  # Training reached its end here. The key covers its settings.
-    "identity",  # The key is the id under which the run's destinations know it.
-    "exporting",  # Grafts are to be exported. The key says which, to what types, and what judges them.
-    "publishing",  # Grafts are to be published. The key covers where, and which.
-    "backing-up",  # The resume checkpoint is to be backed up. The key covers where.
-    "published",  # The key covers the destination, the graft and its scores; the file holds the receipt.
-    "backed-up",  # The key covers the destination and the checkpoint's files; the file holds the receipt.
-    "undo-backed-up",  # The same of its undo record,
-    "weights-backed-up",  # of its files without the optimizer,
-    "graft-backed-up",  # of its graft,
-    "files-backed-up",  # and of other files: the user's, the generated texts, or the copy of an input.
-    "head",  # The key is that of the backup's newest checkpoint, when this run last sent or fetched one.
-    "restoring",  # The newest checkpoint has been fetched from the backup, and the older ones are still to come.
-    "restored",  # The key covers its fingerprint here, and the one that the backup knows it by.
+    "read-back",  # The graft passed a read-back. The key names its manifest and its files.
+    "finite",  # The checkpoint holds no NaN or infinity. The key is its fingerprint.
+    "diverged",  # It does hold some. One key is its fingerprint, and one is the key of a copy of it in the backup.
+    "cleaned",  # The checks for deleting the checkpoint's own files have passed. The key is their fingerprint.
+    "earned",  # That deletion is under way. The key names the graft, and says whether it has an undo record.
+    "deleting",  # One mark for each file that this deletion removes. The key covers its name, size and time.
+    "left",  # One mark for each file that stays and might be taken for the weights. The key covers its name and size.
+    "pruned",  # Retention has decided to delete the graft. The key is the fingerprint of its checkpoint.
+    "pruning",  # As `deleting`, for the files of the graft and of its undo record.
 ]
-RUN = "run"  # The name for marks that concern no one checkpoint.
 
 
-class Markers:
-    """The marks as they were when it was made, or last changed through it."""
+class Marks:
+    """The marks of a run as they were when this object was made, with the changes that were made through it."""
 
     def __init__(self, root: Path, only: str = "") -> None:
-        """`only` names the one checkpoint whose marks are needed."""
+        """`only` names the one model whose marks are needed."""
         self.root = root
-        self._folder = root / ".regraft" / "marks-v1"
-        self._keys: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._folder = root / MARKS_FOLDER
+        self._keys: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         with suppress(FileNotFoundError):
             for mark in os.listdir(self._folder):
                 if mark.startswith(only) and mark.count("@") >= 2:
                     name, kind, key = mark.rsplit("@", 2)
-                    self._keys[name, kind].add(key)
+                    self._keys[name][kind].add(key)
 
     def keys(self, name: str, kind: MarkKind) -> set[str]:
-        return self._keys.get((name, kind), set())
+        return self._keys.get(name, {}).get(kind, set())
 
-    def find(self, name: str, kind: MarkKind, key: Key) -> str | None:
-        """The spelling of `key` that is marked, if any."""
-        return next((each for each in key.spellings if each in self.keys(name, kind)), None)
+    def names(self, kind: MarkKind | None = None) -> set[str]:
+        """Returns the names of the models that have a mark of this kind, or of any kind."""
+        return {name for name in self._keys if kind is None or self.keys(name, kind)}
 
-    def names(self, kind: MarkKind) -> set[str]:
-        return {name for (name, found), keys in self._keys.items() if found == kind and keys}
+    def files(self, name: str) -> Iterator[tuple[str, str, Path]]:
+        """Yields the kind, the key and the path of each mark of a model, also of kinds that only release 0.1 wrote."""
+        for kind, keys in self._keys.get(name, {}).items():
+            for key in keys:
+                yield kind, key, self._path(name, kind, key)
 
-    def text(self, name: str, kind: MarkKind, key: str) -> str:
-        with suppress(FileNotFoundError):
-            return self._path(name, kind, key).read_text(errors="replace")
-        return ""
-
-    def time_ns(self, name: str, kind: MarkKind) -> int:
-        """When the newest such mark was made; 0 if there is none."""
-        with suppress(FileNotFoundError):
-            return max((self._path(name, kind, key).stat().st_mtime_ns for key in self.keys(name, kind)), default=0)
-        return 0
-
-    def mark(self, name: str, kind: MarkKind, key: str, text: str = "") -> None:
+    def mark(self, name: str, kind: MarkKind, *keys: str) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._path(name, kind, key).write_text(text, errors="backslashreplace")
-        sync(self._folder)
-        self._keys[name, kind].add(key)
-
-    def mark_all(self, name: str, kind: MarkKind, keys: Iterable[str]) -> None:
-        for key in (keys := list(keys)):
+        for key in keys:
             self._path(name, kind, key).touch()
-            self._keys[name, kind].add(key)
-        if keys:
-            sync(self._folder)
+            self._keys[name][kind].add(key)
+        sync(self._folder)
 
-    def forget(self, name: str, *kinds: MarkKind) -> None:
+    def forget(self, name: str, *kinds: str) -> None:
         for kind in kinds:
-            for key in self._keys.pop((name, kind), ()):
+            for key in self._keys[name].pop(kind, ()):
                 self._path(name, kind, key).unlink(missing_ok=True)
 
-    def keep_only(self, name: str, kind: MarkKind, key: str) -> None:
-        for other in self.keys(name, kind) - {key}:
-            self._path(name, kind, other).unlink(missing_ok=True)
-            self._keys[name, kind].discard(other)
+    def forget_all_of(self, name: str, but: Iterable[MarkKind] = ()) -> None:
+        self.forget(name, *self._keys[name].keys() - {*but})
 
-    def forget_all(self) -> None:
-        for name, kind in list(self._keys):
-            self.forget(name, cast(MarkKind, kind))
-
-    def _path(self, name: str, kind: MarkKind, key: str) -> Path:
+    def _path(self, name: str, kind: str, key: str) -> Path:
         return self._folder / f"{name}@{kind}@{key}"
 
 
-WATCH_LOCK = "watch-"  # Each merge that watches ROOT holds one that starts so.
+WATCH_LOCK = "watch-"  # Each merge that is at work on ROOT holds a lock whose name starts with this.
 
 
 def trainer_lock(node: int = 0) -> str:
@@ -121,14 +85,15 @@ def trainer_lock(node: int = 0) -> str:
 
 @contextmanager
 def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> Iterator[int]:
-    """The lock of a checkpoint, by its name, or of a role such as `trainer`."""
-    for folder in (".regraft", ".regraft/locks", ".regraft/marks-v1"):
+    """Holds the lock of a model, by its name, or of a role such as the trainer. `subject` is what a refusal names."""
+    for folder in (".regraft", ".regraft/locks", MARKS_FOLDER):  # A full disk may have no room for a folder later.
         (root / folder).mkdir(exist_ok=True)
     with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:
         yield descriptor
 
 
 def is_held(root: Path, name: str) -> bool:
+    """True if some process holds the lock of this name."""
     try:
         with suppress(OSError), lock_in(root, name, name):  # Whoever needs the lock reports an OSError.
             pass
@@ -138,6 +103,7 @@ def is_held(root: Path, name: str) -> bool:
 
 
 def held_locks(root: Path, prefix: str = "") -> Iterator[str]:
+    """Yields the names of the locks that are held, among those that start with `prefix`."""
     for path in sorted(root.glob(f".regraft/locks/{prefix}*")):
         try:
             with locked(path, path):

@@ -1,78 +1,90 @@
-"""The checkpoint that a run can go on from: whole, and not diverged. Reading all of its values is done once."""
+"""Finds the checkpoint that a run can go on from: the newest that is whole and holds no NaN or infinity.
+
+Checking for NaN reads every value, so the result is remembered in a mark.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.core.keys import literal_key
 from regraft.run.classify import State
-from regraft.run.markers import Markers, MarkKind
-from regraft.run.scan import CheckpointStatus
-from regraft.run.uploads import files_key
+from regraft.run.markers import MarkKind, Marks
+from regraft.run.model import CheckpointModel
 
 log = logging.getLogger(__name__)
 
 
-def resume_in(markers: Markers, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """By what is known so far."""
-    return resume_point([each for each in checkpoints if not _is_marked(each, markers, "diverged")])
+def files_key(folder: Path, names: Iterable[str]) -> str:
+    """Returns a key of the files' names, sizes and times. The backup names its copies by it."""
+    stats = ((name, (folder / name).stat()) for name in sorted(names))
+    return literal_key([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
 
-def successor_in(markers: Markers, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """The one that makes older ones dispensable: the resume checkpoint, or else the newest with sound weights."""
+def resume_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Returns the newest resumable checkpoint that is not known to have diverged. It reads no weights."""
+    return resume_point([each for each in checkpoints if not _is_marked(each, marks, "diverged")])
+
+
+def newest_sound_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Returns the checkpoint that makes older ones dispensable: the one to resume from, or else the newest
+    sound one.
+    """
     numbered = (each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete)
-    sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, markers, "diverged"))
-    return resume_in(markers, checkpoints) or next(sound, None)
+    sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, marks, "diverged"))
+    return resume_in(marks, checkpoints) or next(sound, None)
 
 
-def last_good(markers: Markers, statuses: Sequence[CheckpointStatus]) -> CheckpointStatus | None:
+def last_good(marks: Marks, models: Sequence[CheckpointModel]) -> CheckpointModel | None:
     """The newest checkpoint that can be resumed, and whose graft has succeeded and has passed any gate.
 
     A graft that was warned of its lineage may be of a ruined checkpoint, so it counts only if every graft was.
     """
     doubtful = None
-    for status in reversed(statuses):
-        checkpoint = status.checkpoint
-        is_decided = status.state is State.GRAFTED and not status.awaits_scores
-        if is_decided and status.manifest and status.label != "gated" and resume_in(markers, [checkpoint]):
-            if not status.manifest.report.doubtful_lineage:
-                return status
-            doubtful = doubtful or status
+    for model in reversed(models):
+        checkpoint = model.checkpoint
+        is_decided = model.state is State.GRAFTED and not model.awaits_scores
+        if is_decided and model.manifest and not model.failed_the_gate and resume_in(marks, [checkpoint]):
+            if not model.manifest.report.doubtful_lineage:
+                return model
+            doubtful = doubtful or model
     return doubtful
 
 
-def graft_read_every_value(status: CheckpointStatus) -> bool:
+def graft_read_every_value(model: CheckpointModel) -> bool:
     """True if making the graft would have shown NaN or infinity anywhere in the checkpoint."""
-    report = status.manifest.report if status.manifest else None
+    report = model.manifest.report if model.manifest else None
     return report is not None and not (report.from_instruct or report.partly_grafted)
 
 
 def settle(root: Path) -> None:
-    """Read the resume checkpoint's values, and those of the one before for as long as they are not finite."""
-    markers, checkpoints = Markers(root), find_checkpoints(root)
-    while (chosen := resume_in(markers, checkpoints)) and not prove_finite(chosen, markers):
+    """Checks the resume checkpoint for NaN and, as long as there is some, the checkpoints before it."""
+    marks, checkpoints = Marks(root), find_checkpoints(root)
+    while (chosen := resume_in(marks, checkpoints)) and not prove_finite(chosen, marks):
         checkpoints.remove(chosen)
 
 
-def is_known_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
-    return _is_marked(checkpoint, markers, "finite")
+def is_known_finite(checkpoint: Checkpoint, marks: Marks) -> bool:
+    return _is_marked(checkpoint, marks, "finite")
 
 
-def prove_finite(checkpoint: Checkpoint, markers: Markers) -> bool:
-    if is_known_finite(checkpoint, markers):
+def prove_finite(checkpoint: Checkpoint, marks: Marks) -> bool:
+    """Returns whether a checkpoint is free of NaN and infinity. Reads all its values, unless a mark says that it is."""
+    if is_known_finite(checkpoint, marks):
         return True
     before, as_copied = checkpoint.fingerprint(), files_key(checkpoint.folder, checkpoint.files)
     if problem := checkpoint.why_diverged():
         log.warning("%s is no checkpoint to resume from: %s", checkpoint.name, problem)
-    markers.forget(checkpoint.name, "finite", "diverged")
+    marks.forget(checkpoint.name, "finite", "diverged")
     for key in (before, as_copied) if problem else (before,):
-        markers.mark(checkpoint.name, "diverged" if problem else "finite", key)
+        marks.mark(checkpoint.name, "diverged" if problem else "finite", key)
     return not problem
 
 
-def _is_marked(checkpoint: Checkpoint, markers: Markers, kind: MarkKind) -> bool:
+def _is_marked(checkpoint: Checkpoint, marks: Marks, kind: MarkKind) -> bool:
     with suppress(FileNotFoundError):
-        return bool(keys := markers.keys(checkpoint.name, kind)) and checkpoint.fingerprint() in keys
+        return bool(keys := marks.keys(checkpoint.name, kind)) and checkpoint.fingerprint() in keys
     return False

@@ -1,7 +1,7 @@
 """ROOT/.regraft/scores-v1: each graft's scores, and the gate's verdict on it."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ from regraft.checkpoints.layouts.places import graft_of
 from regraft.core.keys import literal_key
 from regraft.core.storage import replace_file
 from regraft.graft.manifest import Manifest
+from regraft.run import migrate
 from regraft.run.ranking import Contender, Criteria, Place, rank
 
 BEST = "best"
-TUNED = "tuned"  # The folder of the search's winner, and its name among the checkpoints'.
-WITH_PASSAGE, WITH_RETRIEVAL = "instruct+passage", "instruct+retrieval"  # References that have only `knowledge`.
+TUNED = "tuned"  # The name of the tuned model, and of its folder under ROOT.
+WITH_PASSAGE, WITH_RETRIEVAL = "instruct+passage", "instruct+retrieval"  # References for `knowledge` alone.
 
 
 class Measure(BaseModel):
-    """With its 95% confidence interval."""
+    """A metric's value, with its 95% confidence interval."""
 
     value: float
     low: float
@@ -32,13 +33,15 @@ class Measure(BaseModel):
 
 
 class Sample(BaseModel):
+    """A prompt, the model's reply, and whether the reply passed."""
+
     prompt: str
     reply: str
     passed: bool
 
 
 class Answer(Sample):
-    """To a question of `knowledge`. These three are empty if the documents hold no answer."""
+    """A reply to a question of `knowledge`. The three fields here are empty if the documents hold no answer."""
 
     expected: str = ""
     source: str = ""
@@ -53,36 +56,30 @@ class Measurements(BaseModel):
 
 
 class Scores(Measurements):
-    model: str = ""  # Identifies what was scored.
-    measured_with: str = ""
-    dtype: str = ""  # That the model computed in. The first release did not say.
-    judged_with: str = ""
+    """What is stored for one model: its measurements, and the gate's verdict."""
+
+    model: str = ""  # A key of the weights that were scored.
+    measured_with: str = ""  # A key of the tests.
+    dtype: str = ""  # The dtype that the model computed in. The first release did not store it.
+    judged_with: str = ""  # A key of the tests and the gate. Empty while the verdict is still to come.
     gate_failures: list[str] = []
     best_by: str | None = None  # The user's `evaluate.best_by`.
     instruct: dict[str, float] | None = None  # The instruct model's values, against which it was judged.
-    movement: dict[str, dict[str, float]] = {}  # By cause, and then by layer.
-    criteria: Criteria | None = Field(None, exclude=True)  # Of the search that a tuned model won.
+    movement: dict[str, dict[str, float]] = {}  # How far the weights moved: by cause, and then by layer.
+    criteria: Criteria | None = Field(None, exclude=True)  # For a tuned model: the criteria of its search.
 
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_releases(cls, stored: Any) -> Any:
-        """Earlier releases stored the metric in force as `ranked_by`, whether or not the user had chosen it."""
-        if not (isinstance(stored, dict) and stored.get("ranked_by")):
-            return stored
-        is_chosen = stored["ranked_by"] != earlier_default_metric(stored.get("metrics") or ())
-        return stored | {"best_by": stored["ranked_by"] if is_chosen else None}
+        return migrate.scores(stored)
 
 
 def values_of(metrics: Mapping[str, Measure]) -> dict[str, float]:
     return {name: measure.value for name, measure in metrics.items()}
 
 
-def earlier_default_metric(measured: Collection[str], last: str = "instructions") -> str:
-    """Returns the metric by which earlier releases ranked if the user named none. Stored keys and files hold it."""
-    return next((name for name in ("knowledge", "domain_loss") if name in measured), last)
-
-
 def content_key(manifest: Manifest) -> str:
+    """Returns a key of a graft's files, which is the same whenever and wherever those files were written."""
     files = sorted((name, record.hash) for name, record in manifest.files.items() if name != LOG_FILE)
     return literal_key(files)
 
@@ -102,7 +99,7 @@ def read_scores(root: Path, name: str) -> Scores | None:
 
 
 def scored_in(root: Path) -> str | None:
-    """The dtype of the scores that are there. Where they do not say, that of the CPU."""
+    """Returns the dtype that a run's scores were computed in. Scores that name none were computed in float32."""
     names = (path.stem for path in _path(root, "").parent.glob("*.json"))
     dtype = None
     for scores in (each for name in names if (each := read_scores(root, name)) and each.metrics):
@@ -117,7 +114,7 @@ def write_scores(root: Path, name: str, scores: Scores) -> None:
 
 
 def expect_scores(root: Path, name: str) -> None:
-    """From here on, any command knows that a verdict is still to come."""
+    """Stores empty scores for a model that has none, so that every command knows that a verdict is still to come."""
     if read_scores(root, name) is None:
         write_scores(root, name, Scores())
 
@@ -126,6 +123,11 @@ def forget_scores(root: Path, name: str) -> None:
     _path(root, name).unlink(missing_ok=True)
     if linked_best(root) == name:
         (root / BEST).unlink()
+
+
+def score_files(root: Path, name: str) -> list[Path]:
+    """Returns the files with the scores of a model and of the run's references."""
+    return [_path(root, name), *_path(root, name).parent.glob(f"{reference_name('*')}.json")]
 
 
 def graft_path(root: Path, name: str) -> Path:
@@ -137,6 +139,7 @@ def reference_name(role: str) -> str:
 
 
 def references_of(root: Path) -> dict[str, Scores]:
+    """Returns the scores of the base and the instruct model, by role, as far as they are of the same tests."""
     roles = ("base", "instruct", WITH_PASSAGE, WITH_RETRIEVAL)
     found = {role: scores for role in roles if (scores := read_scores(root, reference_name(role)))}
     current = {found[role].measured_with for role in roles[:2] if role in found}
@@ -180,7 +183,7 @@ def best_of(all_scores: Mapping[str, Scores]) -> str | None:
 
 
 def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
-    """Returns what the model that has learned most lacks, and the one that chats best. None if there is a best."""
+    """Returns why the highest-ranked model and the one that chats best are not good enough. None if there is a best."""
     places = ranking_of(all_scores)
     if not places or not places[0].objections:
         return None
@@ -189,9 +192,10 @@ def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
 
 
 def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
-    """`tune` may be given other tests than the grafts were scored on, and such scores cannot be compared.
+    """Returns the scores that can be compared with each other.
 
-    Its search has then held the newest and the best checkpoint against the winner, on the tests that were given last.
+    `tune` may be given other tests than the grafts were scored on. The grafts then drop out, since its search has
+    compared the winner with the newest and the best checkpoint on the tests that were given last.
     """
     if (tuned := all_scores.get(TUNED)) is None:
         return dict(all_scores)
@@ -201,13 +205,13 @@ def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
 
 
 def linked_best(root: Path) -> str | None:
-    """The name of the model that our link leads to."""
+    """Returns the name of the model that ROOT/best leads to, if regraft made that link."""
     target = (root / BEST).readlink() if (root / BEST).is_symlink() else Path()
     return target.parts[0] if target.parts and root / target == graft_path(root, target.parts[0]) else None
 
 
 def has_users_best(root: Path) -> bool:
-    """A `best` that is not our link stays as it is."""
+    """True if ROOT/best is the user's own file, folder or link. regraft leaves that alone."""
     return os.path.lexists(root / BEST) and linked_best(root) is None
 
 

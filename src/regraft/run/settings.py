@@ -13,9 +13,9 @@ class MergeSettings(Settings):
     idle_limit_seconds: float = Field(1200, ge=0)
     """A watch ends after this long with nothing new. 0: never."""
     stable_seconds: float = Field(0, ge=0)
-    """Hold a checkpoint until none of its files has changed for this long."""
+    """Wait with a checkpoint until none of its files has changed for this long."""
     skip_done: bool = True
-    """False: graft again what is done, and try again what failed. Final grafts always stay."""
+    """If false, graft again what is done and try again what failed. The grafts of cleaned-up checkpoints stay."""
     retries: int = Field(2, ge=0, le=50)
     """How often a transient error is tried again. A watch then starts over, until it is idle."""
     retry_cooldown_seconds: float = Field(120, ge=0)
@@ -23,7 +23,7 @@ class MergeSettings(Settings):
     parallel: int = Field(1, ge=1)
     """How many grafts run at once, on each node. One keeps most disks busy."""
     nice: int = Field(10, ge=0, le=19)
-    """How far children yield the CPU while a trainer runs: from 0, not at all, to 19. It ends with the trainer."""
+    """The nice level of regraft's child processes while a trainer runs: from 0, the usual priority, to 19."""
     drop_caches: bool = False
     """After a graft, evict its inputs and output from the page cache."""
     gpu_reset: bool = False

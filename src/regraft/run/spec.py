@@ -1,38 +1,29 @@
-"""What grafts are to be made from today, and whether one that is there was made so."""
+"""What grafts are to be made from today, and whether an existing graft was made from that."""
 
-from collections import namedtuple
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from regraft.core.keys import Key, key_of, literal_key
+from regraft.core.keys import Key, key_of
 from regraft.graft.manifest import InputRecord, Manifest
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings, ModelSettings, search_as_version_1
 from regraft.graft.sources import Source
-
-# Version 1 of the marks and scores hashed the reprs of classes with these names and fields.
-_VERSION_1: dict[str, Any] = {
-    "InputRecord": namedtuple("InputRecord", "location fingerprint"),
-    "Rule": namedtuple("Rule", "match keep scale"),
-    "GraftOptions": namedtuple(
-        "GraftOptions", "scale save_dtype rules allow_partial allow_unrelated rope special_token_rows search"
-    ),
-}
+from regraft.run import migrate
 
 
 @dataclass(frozen=True)
 class GraftSpec:
-    """Today's inputs and settings. An empty fingerprint is unknown, and fits any."""
+    """Today's inputs and settings. An input with an empty fingerprint is unknown, and matches any."""
 
     inputs: dict[str, InputRecord]
     options: GraftOptions
     suite: str | None = None  # The key of today's evaluation and gate, if grafts are to be scored.
-    tuned_suite: str | None = None  # The same, where only the tuned model is to be scored.
+    tuned_suite: str | None = None  # That key for the tuned model, which may be the only one that is scored.
 
     @classmethod
     def offline(cls, model: ModelSettings, graft: GraftSettings, suite: str | None = None) -> Self:
-        """Without asking the hub which commit an id stands for."""
+        """Returns the spec without asking the hub which commit a model's id stands for."""
         inputs = {}
         plus = {role: each.location for role, each in graft.options().plus_by_role.items()}
         for role, location in (model.model_dump(exclude_none=True) | plus).items():
@@ -41,17 +32,17 @@ class GraftSpec:
         return cls(inputs, graft.options(), suite)
 
     def key(self, checkpoint_fingerprint: str) -> Key:
+        """Returns a key that covers the checkpoint, every input and every option."""
         defaults, wanted = asdict(GraftOptions()), self._with_earlier_search
         options = {name: value for name, value in asdict(wanted).items() if value != defaults[name]}
-        rules = tuple(_as_version_1("Rule", rule) for rule in wanted.rules)
-        older = (_inputs_as_version_1(self.inputs), _as_version_1("GraftOptions", wanted)._replace(rules=rules))
         spellings = [key_of([inputs_key(self.inputs), options])]
         if not wanted.is_blend:
-            spellings.append(literal_key(older))
+            spellings.append(migrate.earlier_graft_key(self.inputs, wanted))
         return Key(*(f"{checkpoint_fingerprint}-{each}" for each in spellings))
 
     def difference(self, manifest: Manifest) -> str | None:
-        if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # An export never replaces a graft.
+        """Returns how the graft of this manifest differs from what is wanted today, or None if it does not."""
+        if manifest.kind == "graft" and self.inputs.keys() <= {"base"}:  # With no residual, a graft is never replaced.
             return None
         # Allowing unrelated inputs changes no value, so it is no reason to make a graft again.
         made = replace(manifest.options, allow_unrelated=self.options.allow_unrelated)
@@ -72,12 +63,4 @@ class GraftSpec:
 
 def inputs_key(inputs: dict[str, InputRecord]) -> Key:
     current = key_of({role: [record.location, record.fingerprint] for role, record in inputs.items()})
-    return Key(current, ascii(_inputs_as_version_1(inputs)))
-
-
-def _inputs_as_version_1(inputs: dict[str, InputRecord]) -> list[tuple[str, object]]:
-    return [(role, _as_version_1("InputRecord", inputs[role])) for role in sorted(inputs)]
-
-
-def _as_version_1(name: str, value: object) -> Any:
-    return _VERSION_1[name](*(getattr(value, field) for field in _VERSION_1[name]._fields))
+    return Key(current, migrate.earlier_inputs_key(inputs))

@@ -1,25 +1,28 @@
-"""What a stage is, what it is asked about, and what it answers."""
+"""The interface of a stage: what a flow asks it, and what it answers."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from regraft.checkpoints.layouts.places import trainers_folder
+from regraft.checkpoints.layouts.places import bytes_of_run, trainers_folder
 from regraft.core.errors import BusyError, InputError, RegraftError, StoppedError, explaining_os_errors
+from regraft.core.findings import Finding
+from regraft.core.formatting import size_text
 from regraft.core.process.pool import Progress
+from regraft.core.settings import Settings
+from regraft.core.storage import free_bytes
 from regraft.run.context import RunContext
-from regraft.run.retention.settings import RetentionSettings
-from regraft.run.scan import CheckpointStatus
+from regraft.run.keeping import Keeper, Run
+from regraft.run.model import CheckpointModel, Model, TunedModel
 from regraft.run.scores import TUNED
 from regraft.run.spec import GraftSpec
-from regraft.run.tuned import TunedStatus
 
-Slot = Literal["disk", "model", "network"]
-ActionId = tuple[str, str]  # The stage's name, and the checkpoint's.
+Slot = Literal["disk", "model", "network"]  # What an action mainly uses. Only a few actions may use each at once.
+ActionId = tuple[str, str]  # The name of the stage, and the name of the model.
 
 
 @dataclass(frozen=True)
@@ -28,25 +31,34 @@ class Snapshot:
 
     context: RunContext
     spec: GraftSpec | None = None
-    checkpoints: Mapping[str, CheckpointStatus] = field(default_factory=dict)  # Oldest first.
+    checkpoints: Mapping[str, CheckpointModel] = field(default_factory=dict)  # Oldest first.
     found: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # What each stage's `look` returned.
-    awaited: frozenset[str] = frozenset()  # Those that were seen in this run without their graft, or its scores.
-    vanished: Mapping[str, CheckpointStatus] = field(default_factory=dict)  # Of those, as last seen.
+    awaited: frozenset[str] = frozenset()  # The models that this flow run has seen without a graft, or without scores.
+    vanished: Mapping[str, CheckpointModel] = field(default_factory=dict)  # Awaited ones that are gone, as last seen.
     is_whole: bool = True  # False if only some checkpoints were read just now, so that `found` may be outdated.
     is_watching: bool = False  # More checkpoints may come.
-    trainer_needs: int = 0  # The size of a running trainer's next checkpoint; 0 with no trainer.
+    trainer_needs: int = 0  # The size of a running trainer's next checkpoint. 0 if no trainer runs.
     is_short_of_last_step: bool = False  # The newest checkpoint says that more steps were to come.
-    room: int = 0
-    tuned: TunedStatus | None = None
-    saves_in: Path | None = None  # The trainer's folder, which with `merge.out` is not ROOT.
-    passed_over: str | None = None  # Models in ROOT that are none of its checkpoints, and how to graft them.
+    room: int = 0  # The bytes that may still be written under ROOT.
+    tuned: TunedModel | None = None
+    saves_in: Path | None = None  # The trainer's folder. With `merge.out`, that is not ROOT.
+    passed_over: str | None = None  # A message about models in ROOT that are not checkpoints, and how to graft them.
 
     @property
-    def models(self) -> Iterator[CheckpointStatus]:
-        """All that can have a graft: the checkpoints, and then the tuned model."""
+    def models(self) -> Iterator[Model]:
+        """The checkpoints, and then the tuned model."""
         return chain(self.checkpoints.values(), filter(None, [self.tuned]))
 
+    def model(self, name: str) -> Model:
+        return self.tuned if self.tuned and name == TUNED else self.checkpoints[name]
+
+    @cached_property
+    def run(self) -> Run:
+        return Run(self.context.root, [*self.models])
+
     def only(self, name: str) -> "Snapshot":
+        """Returns this snapshot without any model but the one named."""
+
         def kept(values: Mapping[str, Any]) -> dict[str, Any]:
             return {name: values[name]} if name in values else {}
 
@@ -57,19 +69,19 @@ class Snapshot:
 
 @dataclass(frozen=True, eq=False)
 class Action:
-    """One stage's work on one checkpoint."""
+    """One stage's work on one model."""
 
     stage: "Stage"
     name: str
-    status: CheckpointStatus | None = None  # None if it concerns the whole run.
-    inputs: Hashable = None  # After a failure, it is offered again when these change.
-    lock: str | None = None  # Under ROOT. It waits while anyone holds that.
-    once: bool = False  # The disk will not show that it is done.
-    last: bool = False  # It waits until no checkpoint can come, and all else is done but uploads.
-    not_before: float = 0.0
-    writes: int = 0  # Bytes under ROOT.
-    spares: int = 0  # Bytes that it must leave for the trainer.
-    is_new: bool = False  # This run saw its checkpoint without a graft.
+    model: Model | None = None  # None if the work concerns the whole run.
+    inputs: Hashable = None  # An action that has failed is offered again when this value changes.
+    lock: str | None = None  # A lock under ROOT. The action waits while anyone holds it.
+    once: bool = False  # The disk will not show that the action is done, so it runs once in each flow run.
+    last: bool = False  # The action waits until no checkpoint can come, and all other work but uploads is done.
+    not_before: float = 0.0  # The earliest time at which it may start.
+    writes: int = 0  # The bytes that it writes under ROOT.
+    spares: int = 0  # The bytes that it must leave free for the trainer.
+    is_new: bool = False  # This flow run has seen the checkpoint without a graft.
 
     @property
     def id(self) -> ActionId:
@@ -77,79 +89,150 @@ class Action:
 
     @property
     def label(self) -> str:
-        """The name of its task run."""
+        """The name of its task run in Prefect."""
         return self.stage.label.format(stage=self.stage.name, name=self.name)
 
     @property
     def subject(self) -> str:
+        """How a message names this action."""
         return self.stage.subject.format(self.name)
+
+    def why_no_room(self, room: int) -> str:
+        trainer = f", and the trainer's next checkpoint {size_text(self.spares)}" if self.spares else ""
+        needs = f"its {self.stage.name} needs {size_text(self.writes)}{trainer}"
+        return f"{needs}; there is room for {size_text(max(room, 0))}"
 
 
 @dataclass(frozen=True)
 class Done:
     """What an action achieved."""
 
-    line: str | None = None  # For the log.
-    event: str | None = None
+    line: str | None = None  # A line for the log.
+    event: str | None = None  # An event for Prefect, which carries `payload`.
     payload: Mapping[str, Any] = field(default_factory=dict)
     graft_seconds: float | None = None
     freed: int = 0
-    published: str | None = None
+    note: str | None = None  # A note for the model's row in the table of checkpoints.
 
 
-class Stage(ABC):
-    """A kind of work on each checkpoint. `after` and `before` are its edges in the graph."""
+class Section(NamedTuple):
+    """A stage's section of the config. If the user leaves the section out, the stage is switched off."""
+
+    key: str
+    settings: type[Settings]
+    description: str | None = None
+    is_always_on: bool = False  # The section has its defaults if it is left out, and also counts if nothing is grafted.
+
+
+class Outlook(NamedTuple):
+    """What preflight tells the stages about the training that is to come."""
+
+    restart: bool
+    trainers_folder: Path
+    inputs: Sequence[str]  # The paths and hub ids of the models, the script and the data.
+    fingerprint: Callable[[], dict[str, str]]  # Returns what tells this run's training from another's.
+
+
+class DiskNeed(NamedTuple):
+    """What a stage adds to the run's folder, for preflight's prediction."""
+
+    what: str = ""  # How the prediction names it.
+    each_graft: int = 0  # Bytes that stay beside every graft.
+    once: int = 0  # Bytes that stay once, beside the best graft.
+    scratch: int = 0  # Further bytes that are needed only while the stage works.
+    models: int = 0  # Further models, each as large as a graft.
+
+
+class Stage(Keeper):
+    """One kind of work on a run's models. Each method has a default that does nothing.
+
+    `after` and `before` name the stages that this one follows and precedes, for each model.
+    """
 
     name: str
-    slot: Slot
-    label = "{stage} {name}"
-    subject = "{}"  # How messages name its action on a checkpoint,
-    unfinished = "is still to come"  # and what they say if that was not done.
+    section: Section | None = None
+    slot: Slot = "disk"
+    label = "{stage} {name}"  # The name of an action's task run.
+    subject = "{}"  # How a message names this stage's action on a model.
+    unfinished = "is still to come"  # What the summary says after the subject, if the action was not done.
     failure_event: str | None = None
-    runs_on_nodes = False
+    precedes_training = False
+    changes_checkpoints = False  # The flow `tune`, which only reads checkpoints, leaves such a stage out.
+    runs_on_nodes = False  # With `graft.cluster`, its work is spread over the cluster's nodes.
     failure_may_lapse = True  # A failure no longer counts once nothing is left to do, as when another merge did it.
 
     def __init__(self, after: Sequence[type["Stage"]] = (), before: Sequence[type["Stage"]] = ()) -> None:
         self.after, self.before = after, before
 
-    def begin(self, context: RunContext) -> None:  # noqa: B027
-        """Once ROOT is there."""
+    # Before any work
+
+    @property
+    def check_name(self) -> str:
+        """The name under which preflight reports an error that this stage raises."""
+        return self.name
+
+    def check_settings(self, context: RunContext) -> None:
+        """Raises what would otherwise show only when the stage first works. Every flow and preflight call it."""
+
+    def check(self, context: RunContext, outlook: Outlook) -> Iterable[Finding]:
+        """Returns the findings of preflight's slower checks, which run only before training."""
+        return ()
+
+    def disk_need(self, context: RunContext, parameters: int) -> DiskNeed:
+        return DiskNeed()
+
+    def describe(self, context: RunContext) -> str | None:
+        """Returns this stage's line in a dry run."""
+        return None
+
+    def resolve(self, context: RunContext) -> RunContext:
+        """Returns the context with what this stage provides to the others. The inputs have been found by now."""
+        return context
+
+    def begin(self, context: RunContext) -> None:
+        """Is called once in a flow run, as soon as ROOT exists."""
+
+    # The work
 
     def look(self, snapshot: Snapshot) -> Mapping[str, Any]:
-        """Reads, by checkpoint, what `todo` needs beyond its status. After any action on one, its entry is dropped."""
+        """Reads what `todo` needs beyond the snapshot, by model. After any action on a model, its value is dropped."""
         return {}
 
     def found(self, snapshot: Snapshot) -> Mapping[str, Any]:
+        """Returns what `look` returned."""
         return snapshot.found.get(self.name, {})
 
-    @abstractmethod
     def todo(self, snapshot: Snapshot) -> Iterable[Action]:
-        """All that is not done, most urgent first. Pure, and lazy: the scheduler stops once the slots are full."""
+        """Yields the actions that are not done, the most urgent first. It must not read the disk."""
+        return ()
 
-    @abstractmethod
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
-        """None if it turns out to be done already. Raises on failure; a TransientError is retried."""
+        """Does one action, or returns None if it turns out to be done already. A TransientError is retried."""
+        raise NotImplementedError(f"{self.name} offers actions, so it must define `run`")
 
     def slots(self, context: RunContext) -> Sequence[Slot]:
         return (self.slot,)
 
-    def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
-        """Whether a checkpoint stays while this stage, if it comes earlier, is not done with it."""
+    def waits_for(self, earlier: "Stage", context: RunContext) -> bool:
+        """True if this stage leaves a model alone until the earlier stage is done with it."""
         return True
 
-    def waits_for(self, earlier: "Stage", context: RunContext) -> bool:
-        return True
+    # At the end
 
     def shortfalls(self, snapshot: Snapshot) -> Iterable[str]:
-        """What was asked for and is missing, although no action is left."""
+        """Yields what was asked for and is missing, although no action is left."""
         return ()
 
-    def finish(self, snapshot: Snapshot) -> None:  # noqa: B027
-        """Logs its last words."""
+    def summary(self, context: RunContext, done: Mapping[str, Done]) -> str | None:
+        """Returns this stage's part of the run's summary. `done` is what it achieved, by model."""
+        return None
+
+    def finish(self, snapshot: Snapshot) -> None:
+        """Is called once, when all work has ended. It may log a closing message."""
 
 
 def attempt(context: RunContext, action: Action, progress: Progress) -> Done | None:
-    """One try. An outage of the inputs is transient, and the loss of the checkpoint is not, however each shows."""
+    """Tries an action once. Whatever error shows, a lost checkpoint is reported as lost, and an outage as transient."""
     try:
         with explaining_os_errors(action.subject):
             return action.stage.run(context, action, progress)
@@ -158,8 +241,9 @@ def attempt(context: RunContext, action: Action, progress: Progress) -> Done | N
     except RegraftError:
         with explaining_os_errors(context.root):
             there = {*os.listdir(trainers_folder(context.root)), *os.listdir(context.root)}
-            if action.status and there.isdisjoint((action.name, action.status.checkpoint.path.name)):
-                raise vanished(action.status) from None
+        file_name = action.model.checkpoint.path.name if isinstance(action.model, CheckpointModel) else action.name
+        if action.model and there.isdisjoint((action.name, file_name)):
+            raise VanishedError.of(action.name) from None
         context.read_spec()
         raise
 
@@ -167,6 +251,18 @@ def attempt(context: RunContext, action: Action, progress: Progress) -> Done | N
 class VanishedError(InputError):
     """A checkpoint is gone, and regraft did not delete it."""
 
+    @classmethod
+    def of(cls, name: str) -> "VanishedError":
+        return cls(f"{name}: it vanished from the run's folder. Does the trainer rotate its checkpoints?")
 
-def vanished(status: CheckpointStatus) -> VanishedError:
-    return VanishedError(f"{status.name}: it vanished from the run's folder. Does the trainer rotate its checkpoints?")
+
+def room_in(context: RunContext, beside_trainer: bool) -> int:
+    """Returns the bytes that may be written under ROOT. Beside a trainer, `retention.disk_budget` limits them too."""
+    budget = context.retention.disk_budget if context.retention and beside_trainer else None
+    return min(free_bytes(context.root), budget - bytes_of_run(context.root)) if budget else free_bytes(context.root)
+
+
+def stages_of(context: RunContext) -> list[Stage]:
+    """Returns the stages that work in this flow run."""
+    stages = (stage for stage in context.stages if isinstance(stage, Stage))
+    return [stage for stage in stages if context.tends_checkpoints or not stage.changes_checkpoints]

@@ -1,11 +1,11 @@
-"""Removes what a killed run left: beside a checkpoint, or among its own files."""
+"""Removes the drafts that a killed run has left under ROOT."""
 
 import logging
 from contextlib import suppress
 from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
-from regraft.checkpoints.layouts.places import export_of
+from regraft.checkpoints.layouts.places import variants_of
 from regraft.core.errors import BusyError, RegraftError
 from regraft.core.storage import has_staging_files, owning, remove_dead_drafts
 from regraft.graft.manifest import read_manifest
@@ -20,9 +20,9 @@ def remove_stale_staging_files(root: Path) -> None:
     remove_dead_drafts(root / ".regraft", below=True)
     for checkpoint in find_checkpoints(root):
         graft = checkpoint.graft
-        if has_staging_files(export_of(graft)):
-            with suppress(BusyError), owning(export_of(graft)):
-                log.info("%s: removed what an interrupted export left", checkpoint.name)
+        if has_staging_files(variants_of(graft)):
+            with suppress(BusyError), owning(variants_of(graft)):
+                log.info("%s: removed the drafts of its variants that an interrupted run left", checkpoint.name)
         if has_staging_files(graft) or _superseded(graft):
             with suppress(BusyError, FileNotFoundError), lock_in(root, checkpoint.name, checkpoint.name), owning(graft):
                 for record in _superseded(graft):
@@ -31,7 +31,7 @@ def remove_stale_staging_files(root: Path) -> None:
 
 
 def _superseded(graft: Path) -> list[Path]:
-    """Of an interrupted `--redo-final`: the one of two records that the graft in place does not use."""
+    """Returns the undo record that an interrupted `--redo-final` has left, and that the graft in place does not use."""
     with suppress(RegraftError, KeyError, OSError):
         if len(records := records_of(graft)) > 1:
             manifest = read_manifest(graft)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError, model_validator
 
 from regraft.core.storage import replace_file
-from regraft.run.ranking import LEARNED, Contender, Criteria, Place, keep_gain_for, rank, shows_no_gain, why_no_chat
-from regraft.run.scores import Measure, earlier_default_metric, values_of
+from regraft.run import migrate
+from regraft.run.ranking import LEARNED, Contender, Criteria, Place, rank, shows_no_gain, why_no_chat
+from regraft.run.scores import Measure, values_of
 
 WINNER, PLAIN = "winner", "plain graft"
 
@@ -17,7 +18,7 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Mix(NamedTuple):
-    """One point of the search."""
+    """One blend that a search can try: the checkpoints to average, and the two scales."""
 
     checkpoints: tuple[str, ...]  # Newest first.
     domain_scale: float
@@ -38,7 +39,7 @@ class Measured(BaseModel):
 
 
 class Trial(Measured):
-    """On the selection half."""
+    """A blend's scores on the selection half of the tests."""
 
     mix: Mix
     kept: float  # The least share of the instruct model's value, among the metrics that are to be kept.
@@ -46,12 +47,14 @@ class Trial(Measured):
 
 
 class Tuning(BaseModel):
+    """The result of a search."""
+
     settings: str  # The key of what was asked for.
     model: str  # The content key of what was written.
-    considered: dict[str, str]  # Each checkpoint's fingerprint.
+    considered: dict[str, str]  # The fingerprint of each checkpoint that was searched.
     criteria: Criteria
-    is_lenient: bool = False  # The gate passes all, so the winner is held only against the other trials.
-    instruct: Metrics  # On the selection half.
+    is_lenient: bool = False  # The gate passes every model, so the winner is compared only with the other trials.
+    instruct: Metrics  # The instruct model's scores on the selection half.
     trials: list[Trial]  # The plain graft is the first.
     winner: int
     reported: dict[str, Metrics]  # On the reporting half: WINNER, PLAIN and `instruct`.
@@ -61,12 +64,7 @@ class Tuning(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_releases(cls, stored: Any) -> Any:
-        """Earlier releases stored the `metric` in force, whether or not the user had chosen it, and `keep`."""
-        if not (isinstance(stored, dict) and stored.keys() >= {"metric", "keep", "instruct"}):
-            return stored
-        is_chosen = stored["metric"] != earlier_default_metric(stored["instruct"], last="questions")
-        metric = stored["metric"] if is_chosen else None
-        return stored | {"criteria": {"metric": metric, "keep": stored["keep"], "keep_gain": keep_gain_for(metric)}}
+        return migrate.tuning(stored)
 
     @property
     def metric(self) -> str:
@@ -118,7 +116,10 @@ class Tuning(BaseModel):
 
 
 def rank_trials(trials: Sequence[Trial], instruct: Metrics, criteria: Criteria) -> list[Place[Mix]]:
-    """The first trial is the plain graft. Few questions often tie: the trial nearest its domain scale then wins."""
+    """Ranks the trials, of which the first is the plain graft.
+
+    With few questions, trials often tie. The trial whose domain scale is nearest the plain graft's then wins.
+    """
     plain = trials[0].mix
     preferred_first = sorted(trials, key=lambda trial: abs(trial.mix.domain_scale - plain.domain_scale))
     contenders = {
@@ -132,12 +133,16 @@ def _mean(first: Metrics, second: Metrics) -> dict[str, float]:
     return {name: (measure.value + second.get(name, measure).value) / 2 for name, measure in first.items()}
 
 
+def result_file(root: Path) -> Path:
+    return _path(root, "result")
+
+
 def read_tuning(root: Path) -> Tuning | None:
-    return _read(_path(root, "result"), Tuning)
+    return _read(result_file(root), Tuning)
 
 
 def write_tuning(root: Path, tuning: Tuning) -> None:
-    replace_file(_path(root, "result"), tuning.model_dump_json(indent=1).encode())
+    replace_file(result_file(root), tuning.model_dump_json(indent=1).encode())
 
 
 def read_trial(root: Path, key: str) -> Measured | None:
@@ -149,7 +154,7 @@ def write_trial(root: Path, key: str, measured: Measured) -> None:
 
 
 def _read(path: Path, kind: type[Stored]) -> Stored | None:
-    """What is damaged is worked out again."""
+    """Returns None for a file that is missing or damaged, so that its content is worked out again."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValidationError):

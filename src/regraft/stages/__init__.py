@@ -1,1 +1,1 @@
-"""What is done to each checkpoint, one module a stage, and the pure scheduler that orders it."""
+"""The stages of a run, a package each. flows/stages.py lists them, and run/stage.py has their interface."""

@@ -15,15 +15,17 @@ SOURCE_FILE = ".regraft/source.json"
 FORMAT_VERSION = 1
 JOURNAL = ".regraft/generations-v1"  # In the trainer's folder: every reply that a generator has given.
 FILE_SUFFIX = ".ckpt"  # Of a checkpoint that is one file. Its name is without it.
-# A graft's undo record, its export, its drafts, and what was set aside. The group is the graft's own name.
+# A graft's undo record, its variants, its drafts, and what was set aside. The group is the graft's own name.
 BESIDE_A_GRAFT = re.compile(r"\.?(.+?)\.(?:undo-[0-9a-f-]+|(?:old|edited)-[0-9]+|regraft-\w+|export(?:\.old-[0-9]+)?)")
 
 
 def is_apart(root: Path) -> bool:
+    """True if `root` is the folder of `merge --out`, which holds the grafts apart from the trainer's checkpoints."""
     return (root / SOURCE_FILE).is_file()
 
 
 def trainers_folder(root: Path) -> Path:
+    """Returns the folder that the trainer saves its checkpoints in."""
     if not is_apart(root):
         return root
     content = read_json(path := root / SOURCE_FILE)
@@ -38,7 +40,7 @@ def note_trainers_folder(out: Path, folder: Path) -> None:
 
 
 def folders_of_run(root: Path) -> list[Path]:
-    """Without one that lies inside the other."""
+    """Returns ROOT and the trainer's folder, or only the outer of the two if one lies inside the other."""
     both = sorted({root, trainers_folder(root)})
     return both[:1] if both[-1].is_relative_to(both[0]) else both
 
@@ -51,18 +53,18 @@ def graft_of(root: Path, name: str) -> Path:
     return root / name if is_apart(root) else root / name / GRAFT_FOLDER
 
 
-def export_of(graft: Path) -> Path:
-    """The folder of its GGUF files."""
+def variants_of(graft: Path) -> Path:
+    """Returns the folder of the graft's variants, such as its GGUF files."""
     return graft.with_name(f"{graft.name}.export")
 
 
 def graft_inside(checkpoint: Path) -> Path:
-    """A checkpoint that is one file has a folder of its name for it."""
+    """Returns where a checkpoint's graft goes without --out. A checkpoint that is one file gets a folder for it."""
     is_file = checkpoint.suffix == FILE_SUFFIX and not checkpoint.is_dir()
     return (checkpoint.with_suffix("") if is_file else checkpoint) / GRAFT_FOLDER
 
 
 def checkpoint_of(graft: Path) -> Path:
-    """Where its checkpoint is, or was."""
+    """Returns the path where this graft's checkpoint is, or was."""
     folder = trainers_folder(graft.parent) / graft.name if is_apart(graft.parent) else graft.parent
     return file if (file := folder.with_name(folder.name + FILE_SUFFIX)).is_file() else folder

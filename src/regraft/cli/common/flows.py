@@ -27,15 +27,15 @@ def run_flow(name: str, folder: Path, arguments: Namespace, **parameters: Any) -
     def leave(outcome: str | BaseException) -> NoReturn:
         if isinstance(outcome, str):
             tell(outcome)
-        status = 0 if isinstance(outcome, str) else explain(outcome)
+        model = 0 if isinstance(outcome, str) else explain(outcome)
         with suppress(OSError):
             sys.stderr.flush()
-        os._exit(status)
+        os._exit(model)
 
     verbose = bool(arguments.verbose or os.environ.get("PREFECT_LOGGING_LEVEL"))
     tell(embedded.run_flow(name, leave, verbose, **parameters))
 
 
 def outlive_the_terminal() -> None:
-    """A handler and not SIG_IGN, which the trainer would inherit."""
+    """Keeps running when the terminal closes. It sets a handler and not SIG_IGN, which the trainer would inherit."""
     signal.signal(signal.SIGHUP, lambda *_: None)

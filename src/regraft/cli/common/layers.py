@@ -1,4 +1,4 @@
-"""The settings of a command that works on a run's folder."""
+"""Gathers the settings of a command that works on a run's folder."""
 
 import os
 from argparse import Namespace
@@ -19,7 +19,7 @@ from regraft.flows.config import (
     section,
 )
 from regraft.graft.sources import ResidualSource
-from regraft.stages.export.programs import Converter
+from regraft.run.stage import stages_of
 
 
 def flag_layer(arguments: Namespace) -> Layer:
@@ -37,21 +37,18 @@ def absolute_root(name: str) -> Path:
 
 
 def named_run(name: str, layers: list[Layer]) -> Path:
+    """Returns the folder that stands for the run that the user has named."""
     require_folder(root := absolute_root(name))
     return entered(root, layers)
 
 
 def checked_config(root: Path, layers: list[Layer]) -> MergeConfig:
-    """Wrong usage shows before a server is started."""
+    """Returns the settings, after the checks that can show wrong usage before a server is started."""
     config = load_merge_config(root, layers)
     if config.model.grafts or not can_export(root):
         ResidualSource.check_names(
             config.model.residual, config.model.base, config.model.instruct, config.graft.options()
         )
-    if suite := config.suite(root):
-        suite.check(config.model, config.graft)
-        if config.tune:
-            config.tune.check(suite, config.model)
-    if config.export:
-        Converter(config.export).check(serves=config.scores_grafts)
+    for stage in stages_of(context := config.merge_context(root, "once")):
+        stage.check_settings(context)
     return config

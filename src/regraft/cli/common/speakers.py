@@ -1,4 +1,4 @@
-"""What each name on the command line stands for: a model as it is, a run's best, or a graft that is made in memory."""
+"""Finds what each name on the command line stands for: a model as it is, a run's best, or a graft made in memory."""
 
 import logging
 from collections.abc import Sequence
@@ -16,17 +16,19 @@ from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
+from regraft.run.model import Model, TunedModel, scores_by_name
 from regraft.run.ranking import NONE_IS_GOOD
 from regraft.run.run_file import RUN_FILE
-from regraft.run.scan import CheckpointStatus, scores_by_name
 from regraft.run.scores import BEST, has_users_best, why_none_is_best
-from regraft.run.tuned import TunedStatus, chosen_model, scan_models, with_weights
+from regraft.run.tuned import chosen_model, scan_models, with_weights
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Speaker:
+    """A model to chat with, under the name that the chat shows."""
+
     name: str
     model: Source | Plan
 
@@ -38,13 +40,16 @@ class Speaker:
 
     @property
     def template_folder(self) -> Path | None:
-        """Where its chat template is, if it has one."""
+        """The folder with the model's chat template, if it has one."""
         sources = [self.model] if isinstance(self.model, Source) else self.model.sources.values()
         return next((each.settings for each in sources if Tokenizer(each.settings).template_text), None)
 
 
 def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[Speaker]:
-    """With `flags`, which are a graft's, each checkpoint is grafted. What chats already is still taken as it is."""
+    """Returns a model for each name.
+
+    With a graft's `flags`, checkpoints are grafted; a model that chats already is not.
+    """
     if average:
         return [Speaker(f"the mean of {len(names)}", _plan(names, _root_around(names[0]), [flags]))]
     speakers = [_speaker(name, flags) for name in names]
@@ -67,7 +72,7 @@ def _is_an_empty_run(folder: Path) -> bool:
     return (is_apart(folder) or (folder / RUN_FILE).is_file()) and not weight_files(folder)
 
 
-def _best_of_run(name: str, root: Path, models: Sequence[CheckpointStatus]) -> Speaker:
+def _best_of_run(name: str, root: Path, models: Sequence[Model]) -> Speaker:
     if has_users_best(root):
         return Speaker(name, Source.locate(root / BEST))
     if (chosen := chosen_model(models)) is None:
@@ -80,10 +85,10 @@ def _best_of_run(name: str, root: Path, models: Sequence[CheckpointStatus]) -> S
     return Speaker(name, Source.locate(chosen.graft))
 
 
-def _blend_of_run(name: str, root: Path, models: Sequence[CheckpointStatus], flags: Layer) -> Speaker:
-    """The best model's own recipe, with the flags laid over it."""
+def _blend_of_run(name: str, root: Path, models: Sequence[Model], flags: Layer) -> Speaker:
+    """Grafts in memory from the best model's checkpoints and scales, with the flags laid over those."""
     chosen, readable = chosen_model(models), [each.name for each in with_weights(models)]
-    names = list(chosen.sources) if isinstance(chosen, TunedStatus) else [chosen.name] if chosen else readable[:1]
+    names = list(chosen.sources) if isinstance(chosen, TunedModel) else [chosen.name] if chosen else readable[:1]
     if not names:
         raise InputError(f"{root}: has no checkpoint whose weights can be read. `regraft status` says why.")
     made = chosen.manifest.options if chosen and chosen.manifest else None
@@ -94,7 +99,7 @@ def _blend_of_run(name: str, root: Path, models: Sequence[CheckpointStatus], fla
 
 
 def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
-    """What the layers leave out comes from what `root` remembers."""
+    """Plans a graft of these checkpoints. What the layers leave out comes from the settings that `root` remembers."""
     config = load_merge_config(root, layers)
     if config.graft.scale == "auto":
         raise UsageError("chat does not search for a scale. Give a number, such as --scale 0.9, or run `regraft tune`.")

@@ -1,1 +1,1 @@
-"""Pure keep-policies over plain records, and the one function that deletes."""
+"""Decides which files may be deleted, checks that nothing would be lost, and deletes them."""

@@ -1,4 +1,4 @@
-"""What a clean-up would do now: the facts, the invariants and the policy, put together. Deletes nothing."""
+"""Works out what a clean-up would do now, from the facts, the stages' holds and the policy. Deletes nothing."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,25 +8,27 @@ from pathlib import Path
 from regraft.checkpoints.layouts.places import bytes_of_run
 from regraft.graft.manifest import InputRecord
 from regraft.graft.undo.inputs import bytes_to_copy, inputs_of_undo, without_a_copy
+from regraft.run.keeping import Run, Stages
+from regraft.run.model import CheckpointModel, scores_by_name
 from regraft.run.ranking import higher_is_better
+from regraft.run.retention.candidates import candidates_of
+from regraft.run.retention.facts import CleanupFacts, read_cleanup_facts
 from regraft.run.retention.policy import Decision, plan_cleanup
-from regraft.run.retention.records import records_of
 from regraft.run.retention.settings import RetentionSettings
-from regraft.run.retention.surroundings import Surroundings, read_surroundings
-from regraft.run.scan import CheckpointStatus, scores_by_name
 from regraft.run.scores import ranked_by
 from regraft.run.spec import GraftSpec
 
 
 @dataclass(frozen=True)
 class CleanupPlan:
-    items: list[tuple[CheckpointStatus, Decision]]
-    around: Surroundings
+    items: list[tuple[CheckpointModel, Decision]]
+    facts: CleanupFacts
+    run: Run
 
     @property
-    def deletions(self) -> list[tuple[CheckpointStatus, Decision]]:
+    def deletions(self) -> list[tuple[CheckpointModel, Decision]]:
         return [
-            (status, decision) for status, decision in self.items if decision.deletes_source or decision.deletes_graft
+            (model, decision) for model, decision in self.items if decision.deletes_source or decision.deletes_graft
         ]
 
     @property
@@ -37,37 +39,41 @@ class CleanupPlan:
     def input_bytes(self) -> int:
         """The size of the copies of local inputs that the new undo records would need."""
         needed: set[InputRecord] = set()
-        for status, decision in self.deletions:
-            is_recorded = decision.record.undo_needs and decision.deletes_source and not decision.deletes_graft
-            if status.manifest and is_recorded and not self.around.own[status.name].is_adapter:
-                inputs = inputs_of_undo(status.manifest.inputs, status.manifest.options)
-                needed |= {*without_a_copy(inputs, self.around.input_copies).values()}
+        for model, decision in self.deletions:
+            is_recorded = decision.candidate.undo_needs and decision.deletes_source and not decision.deletes_graft
+            if model.manifest and is_recorded and not self.facts.own[model.name].is_adapter:
+                inputs = inputs_of_undo(model.manifest.inputs, model.manifest.options)
+                needed |= {*without_a_copy(inputs, self.facts.input_copies).values()}
         return bytes_to_copy(needed)
 
     @property
-    def last_good(self) -> CheckpointStatus | None:
-        return next((status for status, _ in self.items if status.name == self.around.last_good), None)
+    def last_good(self) -> CheckpointModel | None:
+        return next((model for model, _ in self.items if model.name == self.facts.last_good), None)
 
     @property
-    def successor(self) -> CheckpointStatus | None:
-        """Why the older ones may go."""
-        return next((status for status, _ in self.items if status.name == self.around.successor), None)
+    def newest_sound(self) -> CheckpointModel | None:
+        """The checkpoint that makes the older ones dispensable."""
+        return next((model for model, _ in self.items if model.name == self.facts.newest_sound), None)
 
 
 def plan_for(
     root: Path,
-    statuses: list[CheckpointStatus],
+    models: list[CheckpointModel],
     spec: GraftSpec | None,
     settings: RetentionSettings,
+    stages: Stages,
     spared: Collection[str] = (),
 ) -> CleanupPlan:
-    all_scores = scores_by_name(statuses)
+    """Plans the clean-up of a run. `spared` names checkpoints that the caller wants kept."""
+    all_scores = scores_by_name(models)
     metric = settings.metric or ranked_by(all_scores) or ("instructions" if all_scores else "eval_loss")
     if settings.metric or settings.higher_is_better is not None or not all_scores:  # Else `best` is as for ROOT/best.
         higher = higher_is_better(metric) if settings.higher_is_better is None else settings.higher_is_better
         settings = settings.model_copy(update={"metric": metric, "higher_is_better": higher})
-    around = read_surroundings(root, statuses, spec, metric)
-    grafts_nothing = spec is None and not any(status.facts.graft.exists for status in statuses)
-    records = records_of(statuses, around, settings, grafts_nothing, spared)
-    decisions = plan_cleanup(records, settings, bytes_of_run(root) if settings.disk_budget else 0)
-    return CleanupPlan(list(zip(statuses, decisions, strict=True)), around)
+    facts = read_cleanup_facts(root, models, spec, metric)
+    grafts_nothing = spec is None and not any(model.graft_facts.exists for model in models)
+    run = Run(root, [*models, facts.tuned] if facts.tuned else models)
+    holds = stages.holds(run, settings) | dict.fromkeys(spared, "the loop keeps it")
+    candidates = candidates_of(models, facts, settings, grafts_nothing, holds)
+    decisions = plan_cleanup(candidates, settings, bytes_of_run(root) if settings.disk_budget else 0)
+    return CleanupPlan(list(zip(models, decisions, strict=True)), facts, run)

@@ -8,7 +8,7 @@ from regraft.core.settings import Settings
 
 
 class Keep(Settings):
-    """What any of these names is kept."""
+    """A policy: whatever one of these keys selects is kept."""
 
     latest: int = Field(1, ge=1)
     """The newest N."""
@@ -26,11 +26,11 @@ class RetentionSettings(Settings):
     metric: str | None = None
     """What `best` ranks by: a graft's score, or a key of the trainer's log. Left out: as ROOT/best, or `eval_loss`."""
     higher_is_better: bool | None = None
-    """Left out: unless `metric` is a loss or a perplexity."""
+    """Whether a higher `metric` is better. Left out: yes, unless it is a loss or a perplexity."""
     disk_budget: Annotated[ByteSize, Field(gt=0), PlainSerializer(int)] | None = None
     """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
     undo: Literal["exact", "rounded", "none"] = "exact"
-    """What clean-up keeps for `regraft ungraft`. exact: every bit. rounded: fp32 weights come back as bf16. none."""
+    """What `regraft ungraft` can give back. exact: every bit. rounded: fp32 comes back as bf16. none: nothing."""
     allow_lossy: bool = False
     """Let a graft that is partial, or was warned of its lineage, stand in for its checkpoint."""
     allow_gated: bool = False

@@ -1,4 +1,4 @@
-"""What the backup must hold of a run, and which of those parts it still lacks. Reads only the run's own disk."""
+"""Works out what the backup must hold of a run, and which of those parts it lacks. Reads only the run's own disk."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.places import JOURNAL, trainers_folder
@@ -16,27 +15,12 @@ from regraft.data.settings import SYNTHETIC
 from regraft.graft.undo.inputs import InputCopy, copies_in, without_a_copy
 from regraft.graft.undo.record import RECORD
 from regraft.run.classify import State
-from regraft.run.markers import Markers, MarkKind
-from regraft.run.resuming import last_good, resume_in
-from regraft.run.scan import CheckpointStatus
-from regraft.run.scores import TUNED, content_key
-from regraft.run.uploads import Receipt, Uploads, files_key
-from regraft.stages.destinations.settings import PublishSettings
+from regraft.run.keeping import Run, Stages
+from regraft.run.model import CheckpointModel, Model
+from regraft.run.resuming import files_key, last_good, resume_in
+from regraft.stages.destinations.receipts import OWN_WEIGHTS, Area, Receipt, Receipts
+from regraft.stages.destinations.settings import publish_settings
 from regraft.stages.destinations.survival import survives
-
-# Each is a folder of the backup. `others` has the user's own files that clean-up left in a checkpoint.
-Area = Literal["resume", "weights", "grafts", "undo", "others", "undo-inputs", "synthetic", "replies"]
-MARKS: dict[Area, MarkKind] = {
-    "resume": "backed-up",
-    "weights": "weights-backed-up",
-    "grafts": "graft-backed-up",
-    "undo": "undo-backed-up",
-    "others": "files-backed-up",
-    "undo-inputs": "files-backed-up",
-    "synthetic": "files-backed-up",
-    "replies": "files-backed-up",
-}
-OWN_WEIGHTS: tuple[Area, ...] = ("resume", "weights")  # The areas whose copies need no graft to give the weights.
 
 
 @dataclass(frozen=True)
@@ -44,7 +28,7 @@ class Part:
     """Files under one folder, which go to the backup as one copy."""
 
     area: Area
-    name: str  # Of its checkpoint, or else of its folder.
+    name: str  # The name of its model, or else of its folder.
     source: Path
     files: Sequence[str]
     expected: Mapping[str, FileRecord] = field(default_factory=dict)  # The hashes that a manifest gives for some.
@@ -57,10 +41,21 @@ class Part:
 
     @property
     def folder(self) -> str:
-        """Its place in the backup. That is new whenever a file is, so that no whole copy is ever written over."""
+        """The part's folder in the backup.
+
+        It changes whenever a file does, so that no whole copy is ever written over.
+        """
         if self.area == "undo-inputs":  # Its name already covers its content.
             return f"{self.area}/{self.name}"
         return f"{self.area}/{self.name}{f'/{self.source.name}' if self.area == 'undo' else ''}.{self.key}"
+
+
+def receipt_for(part: Part, receipts: Receipts) -> Receipt | None:
+    """Returns the receipt for a copy of the part's files as they are now."""
+    with suppress(FileNotFoundError):  # A file that has just gone has no copy that counts.
+        if receipts.last_sent(part.name, part.area):
+            return receipts.in_backup(part.name, part.area, part.key)
+    return None
 
 
 def resume_part(checkpoint: Checkpoint) -> Part:
@@ -68,7 +63,10 @@ def resume_part(checkpoint: Checkpoint) -> Part:
 
 
 def weights_part(checkpoint: Checkpoint) -> Part:
-    """All of a checkpoint but its optimizer. ZeRO's shards hold that too, and are left out beside gathered weights."""
+    """Returns all of a checkpoint but its optimizer.
+
+    ZeRO's shards hold that too, and are left out beside gathered weights.
+    """
     shards = {*checkpoint.weight_files} - {*checkpoint.gathered_files} if checkpoint.gathered_files else set()
     left_out = {*checkpoint.optimizer_files, *shards}
     names = [name for name in checkpoint.files if name not in left_out]
@@ -76,7 +74,9 @@ def weights_part(checkpoint: Checkpoint) -> Part:
 
 
 def text_parts(root: Path, *, with_replies: bool = True) -> list[Part]:
-    """The generated texts, with the user's edits, and every reply that a generator has given."""
+    """Returns the parts for the generated texts, with the user's edits, and for every reply that a generator
+    has given.
+    """
     folders: dict[Area, Path] = {"synthetic": trainers_folder(root) / SYNTHETIC}
     if with_replies:
         folders["replies"] = trainers_folder(root) / JOURNAL
@@ -84,116 +84,111 @@ def text_parts(root: Path, *, with_replies: bool = True) -> list[Part]:
     return [part for part in parts if part.files]
 
 
-def has_source(status: CheckpointStatus) -> bool:
-    return bool(status.facts.saved) and not status.facts.why_incomplete
-
-
-def save_key(status: CheckpointStatus) -> str | None:
-    """Tells this save from another of the same name. It stays the same when the checkpoint is cleaned up."""
-    if status.name == TUNED:
-        return content_key(status.manifest) if status.manifest else None
-    return status.fingerprint if has_source(status) else status.facts.graft.made_from
-
-
 class BackupPlan:
-    """`models` are the run's checkpoints, oldest first, and its tuned model.
+    """Says which parts of a run the backup must hold, and which of them it still lacks.
 
     `undo` is `retention.undo`, and `grafts` is true if the command at work grafts the checkpoints.
     """
 
-    def __init__(
-        self,
-        root: Path,
-        models: Sequence[CheckpointStatus],
-        settings: PublishSettings,
-        undo: str = "exact",
-        grafts: bool = False,
-    ) -> None:
-        self.root, self.models, self._settings, self._undo = root, {each.name: each for each in models}, settings, undo
-        self._grafts = grafts or any(each.facts.graft.exists for each in models)
-        self.markers = Markers(root)
-        self._uploads, self._checkpoints = Uploads(root, self.markers), [each for each in models if each.name != TUNED]
+    def __init__(self, run: Run, stages: Stages, undo: str = "exact", *, grafts: bool = False) -> None:
+        self.root, self.models, self.marks = run.root, {model.name: model for model in run.models}, run.marks
+        self.settings, self.receipts = publish_settings(stages), Receipts.of(run)
+        self._stages, self._undo, self._checkpoints = stages, undo, run.checkpoints
+        self._grafts = grafts or any(model.graft_facts.exists for model in run.models)
 
     def receipt(self, part: Part) -> Receipt | None:
-        with suppress(FileNotFoundError):  # A file that has just gone has no copy that counts.
-            if self.markers.keys(part.name, MARKS[part.area]):
-                return self._uploads.backup_receipt(part.name, MARKS[part.area], part.key)
-        return None
-
-    def has_receipt(self, name: str, area: Area) -> bool:
-        """True if some copy of that name was sent, even of files that have changed or gone since."""
-        return bool(self._uploads.backup_folders(name, MARKS[area]))
+        return receipt_for(part, self.receipts)
 
     @cached_property
-    def to_resume(self) -> list[CheckpointStatus]:
+    def to_resume(self) -> list[CheckpointModel]:
         """The checkpoints that must be resumable from the backup: the newest, and then the last good one."""
-        newest = resume_in(self.markers, [each.checkpoint for each in self._checkpoints])
-        names = [each.name for each in (newest, self._last_good) if each]
-        return [self.models[name] for name in dict.fromkeys(names)]
+        newest = resume_in(self.marks, [each.checkpoint for each in self._checkpoints])
+        names = dict.fromkeys(kept.name for kept in (newest, self._last_good) if kept)
+        return [model for name in names for model in self._checkpoints if model.name == name]
 
     @cached_property
-    def urgent(self) -> list[CheckpointStatus]:
+    def urgent(self) -> list[CheckpointModel]:
+        """Those of `to_resume` that have no copy yet."""
         return [each for each in self.to_resume if not self.receipt(resume_part(each.checkpoint))]
 
-    def parts_of(self, status: CheckpointStatus) -> list[Part]:
-        """The parts that give this model back, other than a copy to resume from."""
-        graft = status.facts.graft
-        if status.name == TUNED:
-            return [self._graft_part(status)] if status.state is State.GRAFTED else []
-        if has_source(status):
-            return [] if status.name in self._staying_resumable else [weights_part(status.checkpoint)]
-        if status.state is not State.FINAL or graft.record_flaw or status.remnants:
+    def parts_of(self, model: Model) -> list[Part]:
+        """Returns the parts that give this model back, other than a copy to resume from, and its stages' files."""
+        files = [str(path.relative_to(self.root)) for stage in self._stages for path in stage.files(self.root, model)]
+        outputs = [Part("outputs", model.name, self.root, sorted(files))] if files and model.save_key else []
+        return [*self._parts_for_weights(model), *outputs]
+
+    def _parts_for_weights(self, model: Model) -> list[Part]:
+        graft = model.graft_facts
+        if not isinstance(model, CheckpointModel):
+            return [self._graft_part(model)] if model.state is State.GRAFTED else []
+        if model.has_source:
+            return [] if model.name in self._staying_resumable else [weights_part(model.checkpoint)]
+        if model.state is not State.FINAL or graft.undo_flaw or model.remnants:
             return []
-        parts = [self._graft_part(status)]
-        if status.undo and graft.record:
+        parts = [self._graft_part(model)]
+        if model.undo and graft.undo_record:
             for copy in self._input_copies:
-                if any(map(copy.stands_for, graft.record.inputs.values())):
+                if any(map(copy.stands_for, graft.undo_record.inputs.values())):
                     parts.append(Part("undo-inputs", copy.folder.name, copy.folder, copy.files, copy.listing.files))
-            parts.append(Part("undo", status.name, status.undo, [*graft.record.files, RECORD], graft.record.files))
-        if others := status.checkpoint.files:
-            parts.append(Part("others", status.name, status.checkpoint.folder, others))
+            parts.append(
+                Part("undo", model.name, model.undo, [*graft.undo_record.files, RECORD], graft.undo_record.files)
+            )
+        if others := model.checkpoint.files:
+            parts.append(Part("others", model.name, model.checkpoint.folder, others))
         return parts
 
     def superseded(self, name: str) -> list[Area]:
-        """The areas whose copies of this checkpoint are no longer needed, once `parts_of` it have been sent."""
-        status = self.models.get(name)
-        if status and has_source(status):
+        """Returns the areas whose copies of this checkpoint are needless, once the parts of `parts_of` have
+        been sent.
+        """
+        model = self.models.get(name)
+        if isinstance(model, CheckpointModel) and model.has_source:
             return [] if name in self._staying_resumable else ["resume"]
-        if status and status.state is State.FINAL:
-            return list(OWN_WEIGHTS) if self.parts_of(status) and self._is_undo_enough(status) else []
+        if isinstance(model, CheckpointModel) and model.state is State.FINAL:
+            return list(OWN_WEIGHTS) if self._parts_for_weights(model) and self._is_undo_enough(model) else []
         return list(OWN_WEIGHTS) if self.was_pruned(name) else []
 
     def was_pruned(self, name: str) -> bool:
         """True if retention has deleted all of this checkpoint, as only a `prune_*` setting allows."""
-        status, markers = self.models.get(name), self.markers
-        had_no_graft = not markers.keys(name, "read-back")
-        is_gone = status is None or (status.state is State.PRUNED and not status.facts.saved)
-        return is_gone and bool(markers.keys(name, "cleaned")) and bool(markers.keys(name, "pruned") or had_no_graft)
+        model, marks = self.models.get(name), self.marks
+        had_no_graft = not marks.keys(name, "read-back")
+        is_gone = model is None or (
+            isinstance(model, CheckpointModel) and model.state is State.PRUNED and not model.facts.saved
+        )
+        return is_gone and bool(marks.keys(name, "cleaned")) and bool(marks.keys(name, "pruned") or had_no_graft)
 
     def due(self) -> Iterator[str]:
-        """The names for which a part is to be sent or a copy removed, newest first. Nothing while any is `urgent`."""
-        with_copies = {name for area in OWN_WEIGHTS for name in self.markers.names(MARKS[area])}
-        for name in () if self.urgent else [*reversed(self.models), *sorted(with_copies - self.models.keys())]:
+        """Yields the names for which a part is to be sent or a copy removed, newest first.
+
+        Yields none while any is `urgent`.
+        """
+        gone = self.marks.names("cleaned") - self.models.keys()  # Their copies may be needless now.
+        for name in () if self.urgent else [*reversed(self.models), *sorted(gone)]:
             parts = self.parts_of(self.models[name]) if name in self.models else []
-            if not all(map(self.receipt, parts)) or any(self.has_receipt(name, each) for each in self.superseded(name)):
+            if not all(map(self.receipt, parts)) or any(
+                self.receipts.last_sent(name, each) for each in self.superseded(name)
+            ):
                 yield name
 
     def every_part(self) -> list[Part]:
-        parts = [resume_part(each.checkpoint) for each in self._checkpoints if has_source(each)]
-        parts += [part for status in self.models.values() for part in self.parts_of(status)]
+        parts = [resume_part(each.checkpoint) for each in self._checkpoints if each.has_source]
+        parts += [part for model in self.models.values() for part in self.parts_of(model)]
         return [*{(part.area, part.name): part for part in parts}.values(), *text_parts(self.root)]
 
     @cached_property
-    def _last_good(self) -> CheckpointStatus | None:
-        return last_good(self.markers, self._checkpoints)
+    def _last_good(self) -> CheckpointModel | None:
+        return last_good(self.marks, self._checkpoints)
 
     @cached_property
     def _staying_resumable(self) -> set[str]:
-        """Besides `to_resume`, the copies that may yet turn out to be the last good one.
+        """The names of the checkpoints whose whole copies stay: `to_resume`, and those that may yet be the last good
+        one.
 
         While no checkpoint is known to be good, as after a change of settings, the oldest copy is the one that was.
         """
-        copied = [each for each in self._checkpoints if has_source(each) and self.has_receipt(each.name, "resume")]
+        copied = [
+            each for each in self._checkpoints if each.has_source and self.receipts.last_sent(each.name, "resume")
+        ]
         staying = {each.name for each in self.to_resume}
         if not self._grafts:
             return staying
@@ -207,36 +202,39 @@ class BackupPlan:
     def _input_copies(self) -> list[InputCopy]:
         return copies_in(self.root)
 
-    def _is_undo_enough(self, status: CheckpointStatus) -> bool:
+    def _is_undo_enough(self, model: CheckpointModel) -> bool:
         """True if the graft and its record give back all of the weights that the user has asked to keep."""
-        if (record := status.facts.graft.record) is None:
-            return self._undo == "none" and status.facts.graft.made_from in status.facts.cleaned
+        if (record := model.graft_facts.undo_record) is None:
+            return self._undo == "none" and model.graft_facts.made_from in model.facts.cleaned
         return not without_a_copy(record.inputs, self._input_copies) and not (record.rounded and self._undo == "exact")
 
-    def _graft_part(self, status: CheckpointStatus) -> Part:
-        """Of a published graft, only the files that its published copy lacks, or holds with other content."""
-        assert status.manifest
-        names, edited = _files_under(status.graft), status.facts.graft.edited
-        expected = {name: each for name, each in status.manifest.files.items() if name not in edited}
-        published = self._uploads.published(status)
+    def _graft_part(self, model: Model) -> Part:
+        """Returns the part for a graft.
+
+        For a published graft, that leaves out the weights, which its published copy has.
+        """
+        assert model.manifest
+        names, edited = _files_under(model.graft), model.graft_facts.edited
+        expected = {name: each for name, each in model.manifest.files.items() if name not in edited}
+        published = self.receipts.published(model)
         if not (published and self._outlives_the_disk(published)):
-            return Part("grafts", status.name, status.graft, names, expected)
+            return Part("grafts", model.name, model.graft, names, expected)
         names = [name for name in names if name not in expected or not name.endswith(".safetensors")]
-        return Part("grafts", status.name, status.graft, names, expected, published)
+        return Part("grafts", model.name, model.graft, names, expected, published)
 
     def _outlives_the_disk(self, published: Receipt) -> bool:
         """True if a published graft can be counted on wherever the backup can."""
-        url, backup = published.url, str(self._settings.backup)
+        url, backup = published.url, str(self.settings.backup)
         if not published.folder:  # At the top of a hub repository, the next winner replaces it.
             return False
         if not url.startswith("/"):
             return True
         with suppress(OSError):
             is_beside_backup = backup.startswith("/") and os.stat(url).st_dev == os.stat(backup).st_dev
-            return is_beside_backup and (not self._settings.release or survives(url, self._settings))
+            return is_beside_backup and (not self.settings.release or survives(url, self.settings))
         return False
 
 
 def _files_under(folder: Path) -> list[str]:
-    """Hidden files are drafts, an editor's or our own."""
+    """Lists a folder's files, without hidden ones: those are drafts, an editor's or regraft's own."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file())

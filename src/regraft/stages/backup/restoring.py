@@ -15,25 +15,28 @@ from regraft.checkpoints.layouts.places import FILE_SUFFIX, JOURNAL, graft_of, t
 from regraft.checkpoints.layouts.registry import fingerprint
 from regraft.core.errors import DamagedOutputError, InputError, RegraftError, explaining_os_errors, together
 from regraft.core.formatting import size_text
+from regraft.core.keys import literal_key
 from regraft.core.storage import hidden_sibling, json_bytes, replace_file, sync
 from regraft.data.settings import SYNTHETIC
 from regraft.graft.manifest import MANIFEST, InputRecord, Manifest, parse_manifest, read_manifest
 from regraft.graft.undo.inputs import INPUTS, LISTING, copies_in, mark_of, without_a_copy
 from regraft.graft.undo.record import graft_hash, read_record, record_folder, records_of
 from regraft.graft.verify import changed_files
-from regraft.run.attempts import write_attempts
+from regraft.run.attempts import Launches, write_attempts
 from regraft.run.claim import SET_ASIDE, set_aside
-from regraft.run.markers import RUN, Markers, lock_in, trainer_lock
+from regraft.run.markers import Marks, lock_in, trainer_lock
+from regraft.run.model import CheckpointModel
+from regraft.run.record import RUN, changing
 from regraft.run.run_file import MERGE_FILE, RUN_FILE
 from regraft.run.scores import TUNED
 from regraft.run.tuned import relink_best
-from regraft.run.uploads import Receipt, Uploads
-from regraft.stages.backup.parts import MARKS, Area, BackupPlan, Part, text_parts
+from regraft.stages.backup.parts import Part, receipt_for, text_parts
 from regraft.stages.backup.sending import REPLIES
 from regraft.stages.destinations.copies import Copy, fetch_copy, fetch_files, read_copy
 from regraft.stages.destinations.history import History, restored_key
 from regraft.stages.destinations.index import REST, Save, copies_in_area, read_index
 from regraft.stages.destinations.owner import OWNER, Owner, Sender
+from regraft.stages.destinations.receipts import Area, BackedUp, Receipt, Receipts, expect
 from regraft.stages.destinations.records import read_record as read_remote
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.destinations.store import Store, inside
@@ -45,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def copy_to_restore(store: Store, root: Path) -> Copy | None:
-    """The backup's newest checkpoint, if it is ahead of the disk. Raises if the two have different histories."""
+    """Returns the backup's newest checkpoint if it is ahead of the disk. Raises if the two have different histories."""
     history = History(store, read_index(store), root)
     if history.is_behind:
         return read_copy(store, history.index.head)
@@ -77,9 +80,9 @@ def restore_the_rest(sender: Sender) -> None:
 
 
 def restore_everything(root: Path, settings: PublishSettings) -> list[Path]:
-    """`regraft restore`: it needs no config and no model, and changes nothing in the backup.
+    """Fetches a whole run for `regraft restore`, and returns the folders of the models that it fetched.
 
-    Returns the folders of the checkpoints that were fetched.
+    It needs no config and no model, and changes nothing in the backup.
     """
     url, folder = str(settings.backup), trainers_folder(root)
     with explaining_os_errors(root), reaching(url) as store:
@@ -91,8 +94,7 @@ def restore_everything(root: Path, settings: PublishSettings) -> list[Path]:
             history = restoring.history
             if history.on_disk and not any(map(history.holds, reversed(history.index.history))):
                 raise InputError(f"{root}: holds another run than {url} does. Restore into an empty folder.")
-            history.markers.mark(RUN, "identity", owner.run)
-            history.markers.keep_only(RUN, "identity", owner.run)
+            expect(root, run_id=owner.run)
             restoring.fetch_texts()
             restoring.fetch_head()
             restoring.fetch_older(with_those_aside=True)
@@ -101,6 +103,8 @@ def restore_everything(root: Path, settings: PublishSettings) -> list[Path]:
 
 @dataclass
 class _Restoring:
+    """One restore from a backup that is open."""
+
     store: Store
     history: History
     settings: PublishSettings
@@ -108,7 +112,7 @@ class _Restoring:
 
     @classmethod
     def of(cls, store: Store, root: Path, settings: PublishSettings) -> "_Restoring":
-        Uploads(root).expect(None, "", store.url, only_these=False)
+        expect(root, backup=literal_key(store.url))
         return cls(store, History(store, read_index(store), root), settings, [])
 
     @property
@@ -116,11 +120,14 @@ class _Restoring:
         return self.history.root
 
     def fetch_texts(self) -> None:
-        """Texts on the disk stay, unless they are just as this run sent them and the backup has newer ones."""
-        plan, on_disk = BackupPlan(self.root, [], self.settings), {each.area: each for each in text_parts(self.root)}
+        """Fetches the generated texts.
+
+        Texts on the disk stay, unless they are as this run sent them and the backup has newer.
+        """
+        receipts, on_disk = Receipts(self.root), {each.area: each for each in text_parts(self.root)}
         for area, folder in self.history.index.texts.items():
             place = trainers_folder(self.root) / (JOURNAL if area == "replies" else SYNTHETIC)
-            receipt = plan.receipt(on_disk[area]) if area in on_disk else None
+            receipt = receipt_for(on_disk[area], receipts) if area in on_disk else None
             if (receipt and receipt.folder == folder) or (area == "synthetic" and area in on_disk and not receipt):
                 continue
             log.info("fetching %s from %s", "the generator's replies" if area == "replies" else place, self.store.url)
@@ -135,26 +142,29 @@ class _Restoring:
             self._fetch_replies_of_release_1()
 
     def fetch_head(self) -> str | None:
+        """Fetches the checkpoint to resume from if the disk is behind, and returns its name."""
         history, trainers = self.history, trainers_folder(self.root)
         if not history.is_behind:
             history.require_head()
             return None
         head = history.index.head_save
         assert head
-        history.markers.mark(RUN, "restoring", "older")
+        expect(self.root, is_restoring=True)
         copy = self._fetch_source(head, "resume", trainers, is_head=True)
         history.note_head()
         return copy.name
 
     def fetch_older(self, *, with_those_aside: bool = False) -> None:
-        """A checkpoint that cannot be fetched stops no other."""
+        """Fetches every other model. One that cannot be fetched stops no other."""
         history, errors = History(self.store, self.history.index, self.root), list[BaseException]()
         for number, save in reversed(list(enumerate(history.index.saves, 1))):
-            status = history.on_disk.get(save.name)
-            is_another = status and (status.facts.saved or status.manifest) and not history.holds(save)
+            model = history.on_disk.get(save.name)
+            has_files = isinstance(model, CheckpointModel) and model.facts.saved
+            is_another = model and (has_files or model.manifest) and not history.holds(save)
             try:
                 if not (save.is_aside or is_another):
                     self._fetch_save(save, self.root)
+                    self._fetch_outputs(save)
                 elif with_those_aside and not history.holds(save):
                     self._fetch_save(save, self.root / SET_ASIDE / f"from-backup-{number}")
             except RegraftError as error:
@@ -165,7 +175,7 @@ class _Restoring:
         relink_best(self.root, None)
         if errors:
             raise together(errors)
-        history.markers.forget(RUN, "restoring")
+        expect(self.root, is_restoring=False)
 
     def _fetch_save(self, save: Save, root: Path) -> None:
         trainers = trainers_folder(root)
@@ -184,8 +194,9 @@ class _Restoring:
     def _fetch_source(self, save: Save, area: Area, trainers: Path, *, is_head: bool = False) -> Copy:
         """Fetches a checkpoint's own files."""
         folder, draft = save.copies[area], hidden_sibling(trainers / save.name, "restoring")
-        log.info("fetching %s, %s, from %s", save.name, size_text(read_copy(self.store, folder).size), self.store.url)
-        copy = fetch_copy(self.store, folder, draft)
+        copy = read_copy(self.store, folder)
+        log.info("fetching %s, %s, from %s", save.name, size_text(copy.size), self.store.url)
+        fetch_files(self.store, f"{folder}/files", copy.files, copy.times, draft)
         if is_head:
             self._prepare_to_resume(copy, trainers)
         is_one_file = [*copy.files] == [save.name + FILE_SUFFIX]
@@ -193,7 +204,8 @@ class _Restoring:
         if is_one_file:
             path, fetched = (each / (save.name + FILE_SUFFIX) for each in (trainers, draft))
         if trainers == trainers_folder(self.root):
-            Markers(self.root).mark(save.name, "restored", restored_key(fingerprint(fetched), save.fingerprints[0]))
+            with changing(self.root, save.name, BackedUp) as entry:
+                entry.restored_as.append(restored_key(fingerprint(fetched), save.fingerprints[0]))
             self._note(Part(area, save.name, draft, list(copy.files)), folder)
         fetched.rename(path)
         if is_one_file:
@@ -203,8 +215,9 @@ class _Restoring:
         return copy
 
     def _prepare_to_resume(self, copy: Copy, trainers: Path) -> None:
-        for key, text in copy.launches.items():
-            Markers(trainers).mark(RUN, "launched", key, text)
+        if copy.launches:
+            with changing(trainers, RUN, Launches) as launches:
+                launches.batches |= copy.launches
         set_aside(trainers, [each for each in find_checkpoints(trainers) if each.name == copy.name])
         if copy.attempts:
             write_attempts(trainers, copy.attempts)
@@ -216,7 +229,7 @@ class _Restoring:
             replace_file(self.root / MERGE_FILE, copy.notes[MERGE_FILE].encode())
 
     def _with_todays_folders(self, run_file: str) -> bytes:
-        """The stored `merge.out` was a folder of the lost machine."""
+        """Returns the run file with today's `merge.out`. The stored one was a folder of the lost machine."""
         content = json.loads(run_file)
         is_apart = self.root != trainers_folder(self.root)
         content["settings"].setdefault("merge", {})["out"] = str(self.root) if is_apart else None
@@ -225,11 +238,30 @@ class _Restoring:
     def _fetch_cleaned(self, save: Save, graft: Path, checkpoint: Path) -> None:
         """Fetches what is missing of a cleaned-up checkpoint: its graft, its undo record, and the record's inputs."""
         drafts = hidden_sibling(self.root / f"{save.name}-{save.fingerprints[0][:12]}", "restoring")
-        is_in_the_run, moves = graft in (graft_of(self.root, save.name), self.root / TUNED), dict[Area, Path]()
-        wanted = None
+        moves = self._fetch_drafts(save, graft, drafts)
+        is_in_the_run = graft in (graft_of(self.root, save.name), self.root / TUNED)
+        if is_in_the_run and moves and save.name != TUNED:
+            Marks(self.root).mark(save.name, "cleaned", *save.fingerprints)
+        for area, place in moves.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            (drafts / area).rename(place)
+            sync(place.parent)
+            if is_in_the_run and area in save.copies:
+                self._note_with_scores(save, area, place)
+        if "others" in save.copies and moves:
+            fetch_copy(self.store, save.copies["others"], drafts / "others")
+            _merge_into(checkpoint, drafts / "others", appending=False)
+        with suppress(OSError):
+            drafts.rmdir()
+        if moves:
+            self.fetched.append(graft if save.name == TUNED else checkpoint)
+
+    def _fetch_drafts(self, save: Save, graft: Path, drafts: Path) -> dict[Area, Path]:
+        """Fetches a missing graft and a missing undo record into `drafts`. Returns where each is to go, by area."""
+        moves, wanted = dict[Area, Path](), None
         if "undo" in save.copies:
             files = read_copy(self.store, save.copies["undo"]).files
-            record_in = next((each for each in records_of(graft) if not changed_files(each, files)), None)
+            record_in = next((folder for folder in records_of(graft) if not changed_files(folder, files)), None)
             if record_in is None:
                 fetch_copy(self.store, save.copies["undo"], record_in := drafts / "undo")
             record = read_record(record_in)
@@ -247,28 +279,32 @@ class _Restoring:
                 moves["undo"] = place
             else:  # The graft has been made again since it was backed up, and has a record of its own.
                 shutil.rmtree(drafts / "undo")
-        if is_in_the_run and moves and save.name != TUNED:
-            Markers(self.root).mark_all(save.name, "cleaned", save.fingerprints)
-        for area, place in moves.items():
-            place.parent.mkdir(parents=True, exist_ok=True)
-            (drafts / area).rename(place)
-            sync(place.parent)
-            if is_in_the_run and area in save.copies:
-                copy = read_copy(self.store, save.copies[area])
-                published = copy.published and Receipt(*copy.published, "")
-                self._note(Part(area, save.name, place, list(copy.files), published=published), save.copies[area])
-                for name, text in copy.notes.items():
-                    if not (self.root / name).exists():
-                        replace_file(self.root / name, text.encode())
-        if "others" in save.copies and moves:
-            fetch_copy(self.store, save.copies["others"], drafts / "others")
-            _merge_into(checkpoint, drafts / "others", appending=False)
-        with suppress(OSError):
-            drafts.rmdir()
-        self.fetched += [graft if save.name == TUNED else checkpoint] if moves else []
+        return moves
+
+    def _note_with_scores(self, save: Save, area: Area, place: Path) -> None:
+        """Stores the receipt for a fetched graft or undo record, and the scores that came with it."""
+        copy = read_copy(self.store, save.copies[area])
+        published = Receipt(url=copy.published[0], folder=copy.published[1]) if copy.published else None
+        self._note(Part(area, save.name, place, list(copy.files), published=published), save.copies[area])
+        for name, text in copy.notes.items():
+            if not (self.root / name).exists():
+                replace_file(self.root / name, text.encode())
+
+    def _fetch_outputs(self, save: Save) -> None:
+        """Fetches the files that stages wrote for a model. A file that is on the disk already stays as it is."""
+        if (folder := save.copies.get("outputs")) is None:
+            return
+        copy = read_copy(self.store, folder)
+        if missing := {name: file for name, file in copy.files.items() if not (self.root / name).exists()}:
+            draft = hidden_sibling(self.root / f"{save.name}-outputs", "restoring")
+            fetch_files(self.store, f"{folder}/files", missing, copy.times, draft)
+            _merge_into(self.root, draft, appending=False)
 
     def _fetch_graft(self, save: Save, wanted: str | None, draft: Path) -> None:
-        """`wanted` is the hash of the weights that the undo record needs."""
+        """Fetches a graft, from the backup or from where it was published.
+
+        `wanted` is the hash that the undo record needs.
+        """
         if "grafts" in save.copies:
             copy = fetch_copy(self.store, save.copies["grafts"], draft)
             manifest, place, time = read_manifest(draft), copy.published, copy.times[MANIFEST]
@@ -285,7 +321,9 @@ class _Restoring:
                 fetch_files(published, folder, missing, dict.fromkeys(missing, time), draft)
 
     def _graft_of_release_1(self, save: Save, wanted: str | None) -> tuple[tuple[str, str], Manifest]:
-        """Release 0.1 backed up only the undo record. The graft may be published, or among a release's last copies."""
+        """Finds a graft that release 0.1 did not back up: it may be published, or among the last copies of a released
+        machine.
+        """
         for url, folder in self._places_of_release_1(save.name):
             with reaching(url) as store:
                 raw = read_small(store, inside(folder, MANIFEST))
@@ -306,7 +344,9 @@ class _Restoring:
                 yield self.store.url, f"{folder}/files" + (f"/{GRAFT_FOLDER}" if MANIFEST not in copy.files else "")
 
     def _fetch_replies_of_release_1(self) -> None:
-        """Release 0.1 copied them with the rest of `.regraft`, when it released the machine."""
+        """Fetches the generator's replies, which release 0.1 copied with the rest of `.regraft` when it released the
+        machine.
+        """
         prefix, place = f"{Path(JOURNAL).name}/", trainers_folder(self.root) / JOURNAL
         for folder, copy in copies_in_area(self.store, REST)[::-1]:
             files = {name.removeprefix(prefix): each for name, each in copy.files.items() if name.startswith(prefix)}
@@ -327,7 +367,7 @@ class _Restoring:
                 self._note(Part(INPUTS, copy.name, place, list(copy.files)), folder)
 
     def _note(self, part: Part, folder: str) -> None:
-        Uploads(self.root).note_backed_up(part.name, MARKS[part.area], part.key, Receipt(self.store.url, folder, ""))
+        Receipts(self.root).note_in_backup(part.name, part.area, part.key, Receipt(url=self.store.url, folder=folder))
 
 
 class _GraftNotCopiedError(InputError):

@@ -15,36 +15,30 @@ from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.checkpoints.layouts.places import trainers_folder
 from regraft.checkpoints.weights.blocks import FileRecord
 from regraft.core.errors import RegraftError, TransientError, explaining_os_errors
-from regraft.run.attempts import read_attempts
-from regraft.run.markers import RUN, Markers, lock_in
+from regraft.run.attempts import Launches, read_attempts
+from regraft.run.keeping import Run, Stages
+from regraft.run.markers import Marks, lock_in
+from regraft.run.record import RUN, entry_of
 from regraft.run.resuming import prove_finite, resume_in
 from regraft.run.run_file import MERGE_FILE, RUN_FILE
-from regraft.run.scores import TUNED
+from regraft.run.scores import TUNED, score_files
 from regraft.run.spec import GraftSpec
 from regraft.run.tuned import scan_models
-from regraft.run.uploads import Receipt, Uploads
-from regraft.stages.backup.parts import (
-    MARKS,
-    OWN_WEIGHTS,
-    Area,
-    BackupPlan,
-    Part,
-    has_source,
-    resume_part,
-    save_key,
-    text_parts,
-)
+from regraft.run.tuning import result_file
+from regraft.stages.backup.checking import check_copies_of
+from regraft.stages.backup.parts import BackupPlan, Part, receipt_for, resume_part, text_parts
 from regraft.stages.destinations.copies import COPY, read_copy, remove_copy, send_copy
 from regraft.stages.destinations.history import History
 from regraft.stages.destinations.index import Index, Save, read_index
 from regraft.stages.destinations.owner import Sender
-from regraft.stages.destinations.receipts import audit_receipts
+from regraft.stages.destinations.receipts import OWN_WEIGHTS, Area, Receipt, Receipts
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import seal
 
 Result = TypeVar("Result")
 
 _TEXTS_SECONDS = 300.0
+_CONTENTS = {"weights": "the weights", "grafts": "the graft", "undo": "the undo record", "outputs": "the outputs"}
 LOCK = "backing-up"
 REPLIES = "replies.tar"  # There is a file of replies for each passage, and a bucket bills each request.
 
@@ -56,40 +50,41 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
     with _writing(sender) as backup:
         if problem := checkpoint.why_not_resumable:
             raise TransientError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
-        if not prove_finite(checkpoint, backup.history.markers):
+        if not prove_finite(checkpoint, backup.history.marks):
             return None
         url = f"{backup.store.url}/{backup.send_resumable(checkpoint)}"
     log.info("%s is backed up and verified: %s", checkpoint.name, url)
     return url
 
 
-def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, undo: str) -> None:
+def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, stages: Stages, undo: str) -> None:
     """Sends what gives one model's weights back, and then removes its larger copies."""
     root = sender.root
-    audit_receipts(root, sender.settings, only=name)  # What stands in for a copy must still be there.
+    check_copies_of(root, stages, name)  # A copy that is to stand in for another must still be there.
     with _writing(sender) as backup:
-        plan = BackupPlan(root, scan_models(root, spec), sender.settings, undo, spec is not None)
+        plan = BackupPlan(Run(root, scan_models(root, spec)), stages, undo, grafts=spec is not None)
         if name not in plan.due():
             return
-        status = plan.models.get(name)
-        if status and (parts := plan.parts_of(status)):
-            save = backup.save_named(name, status.checkpoint.step or 0, str(save_key(status)))
-            for part in (each for each in parts if not plan.receipt(each) or backup.lacks(each, save)):
-                backup.send(part, save, notes=_notes_about(root, name) if part.area == "grafts" else {})
+        model = plan.models.get(name)
+        if model and (parts := plan.parts_of(model)):
+            save = backup.save_named(name, model.step or 0, str(model.save_key))
+            for part in parts:
+                if not plan.receipt(part) or backup.lacks(part, save):
+                    backup.send(part, save, notes=_notes_about(root, name) if part.area == "grafts" else {})
             backup.remove(save, plan.superseded(name))
-            what = "weights" if has_source(status) else "graft and the undo record" if status.undo else "graft"
-            log.info("backed up and verified the %s of %s", what, name)
-        elif plan.was_pruned(name):
+            what = " and ".join(_CONTENTS[part.area] for part in parts if part.area in _CONTENTS)
+            log.info("backed up and verified %s of %s", what, name)
+        if plan.was_pruned(name):
             save_there = backup.index.named(name)
-            if save_there and not plan.markers.keys(name, "cleaned").isdisjoint(save_there.fingerprints):
+            if save_there and not plan.marks.keys(name, "cleaned").isdisjoint(save_there.fingerprints):
                 backup.remove(save_there, list(OWN_WEIGHTS))
-        plan.markers.forget(name, *(MARKS[area] for area in plan.superseded(name)))
+        plan.receipts.forget_in_backup(name, *plan.superseded(name))
 
 
 def back_up_texts(sender: Sender) -> None:
     """Sends the generated texts and the generator's replies, if they have changed."""
-    plan = BackupPlan(sender.root, [], sender.settings)
-    if parts := [part for part in text_parts(sender.root) if not plan.receipt(part)]:
+    receipts = Receipts(sender.root)
+    if parts := [part for part in text_parts(sender.root) if not receipt_for(part, receipts)]:
         with _writing(sender) as backup:
             for part in parts:
                 backup.send_texts(part)
@@ -125,9 +120,9 @@ def _try_to_back_up_texts(sender: Sender) -> None:
 
 
 def back_up_newest(sender: Sender) -> None:
-    """For a machine that is about to go: the newest checkpoint first, and then the generated texts."""
-    root, uploads = sender.root, Uploads(sender.root)
-    while (newest := resume_in(Markers(root), find_checkpoints(root))) and not uploads.backed_up(newest):
+    """Backs up for a machine that is about to go: the newest checkpoint first, and then the generated texts."""
+    root, receipts = sender.root, Receipts(sender.root)
+    while (newest := resume_in(Marks(root), find_checkpoints(root))) and not receipts.resumable_copy(newest):
         if back_up(sender, newest):
             break
     back_up_texts(sender)
@@ -141,18 +136,26 @@ def _writing(sender: Sender) -> Iterator["_Backup"]:
         history = History(store, read_index(store), root)
         if find_checkpoints(root):
             history.require_head()
-        yield _Backup(sender, store, history.index, history)
+        yield _Backup(sender, history)
 
 
 @dataclass
 class _Backup:
+    """A backup that is open for writing."""
+
     sender: Sender
-    store: Store
-    index: Index
     history: History
 
+    @property
+    def store(self) -> Store:
+        return self.history.store
+
+    @property
+    def index(self) -> Index:
+        return self.history.index
+
     def save_named(self, name: str, step: int, fingerprint: str) -> Save:
-        """The list's entry for a model on the disk. What belongs to another history is first set aside."""
+        """Returns the list's entry for a model on the disk. Entries of another history are first set aside."""
         earlier, history = self.index.history, self.history
         if earlier and not any(map(history.holds, reversed(earlier))):  # Another run now saves in this folder.
             self._set_aside(earlier)
@@ -174,12 +177,9 @@ class _Backup:
 
     def send_resumable(self, checkpoint: Checkpoint) -> str:
         root, part = self.sender.root, resume_part(checkpoint)
-        save, trainers = (
-            self.save_named(part.name, checkpoint.step or 0, checkpoint.fingerprint()),
-            trainers_folder(root),
-        )
-        markers = Markers(trainers, RUN)
-        launches = {each: markers.text(RUN, "launched", each) for each in markers.keys(RUN, "launched")}
+        save = self.save_named(part.name, checkpoint.step or 0, checkpoint.fingerprint())
+        trainers = trainers_folder(root)
+        launches = entry_of(trainers, RUN, Launches).batches
         if self._is_newest(checkpoint):
             later = (each for each in self.index.history if each.step > save.step)
             self._set_aside([each for each in later if not self.history.holds(each)])
@@ -194,7 +194,7 @@ class _Backup:
     def send(self, part: Part, save: Save, **about: object) -> None:
         store, key, earlier = self.store, part.key, save.copies.get(part.area)
         about |= {"name": part.name, "step": save.step, "save": save.fingerprints[0]}
-        about["published"] = part.published and part.published[:2]
+        about["published"] = part.published and (part.published.url, part.published.folder)
         copy = send_copy(store, part.folder, part.source, part.files, self._expected(part, save), **about)
         if part.area != "undo-inputs":
             save.copies[part.area] = part.folder
@@ -206,21 +206,24 @@ class _Backup:
         self._note(part, key, seal(store, f"{part.folder}/files", copy.files))
 
     def send_texts(self, part: Part) -> None:
-        """An earlier copy goes only if this run has sent or fetched it, and so holds all that it held."""
+        """Sends generated texts.
+
+        An earlier copy goes only if this run has sent or fetched it, and so has all that it held.
+        """
         key, earlier = part.key, self.index.texts.get(part.area)
         with tempfile.TemporaryDirectory(dir=self.sender.root / ".regraft") as scratch:
             source, names = (
                 (_packed(part, Path(scratch)), [REPLIES]) if part.area == "replies" else (part.source, part.files)
             )
             copy = send_copy(self.store, part.folder, source, names, {}, name=part.name)
-        if earlier and earlier in Uploads(self.sender.root).backup_folders(part.name, MARKS[part.area]):
-            self.index.to_remove.append(earlier)
+        if (last := Receipts(self.sender.root).last_sent(part.name, part.area)) and last.folder == earlier:
+            self.index.to_remove.append(last.folder)
         self.index.texts[part.area] = part.folder
         self.index.store_in(self.store)
         self._note(part, key, seal(self.store, f"{part.folder}/files", copy.files))
 
     def remove(self, save: Save, areas: list[Area]) -> None:
-        """The copy to resume from stays in any case."""
+        """Removes a save's copies in these areas. The copy to resume from stays in any case."""
         needless = [area for area in areas if area in save.copies and save.copies[area] != self.index.head]
         self.index.to_remove += [save.copies.pop(area) for area in needless]
         if self.index.to_remove:
@@ -231,17 +234,19 @@ class _Backup:
         if (head := self.index.head_save) is None or (checkpoint.step or 0) >= head.step:
             return True
         if not self.history.holds(head):  # The user has removed it, or set it aside.
-            resume = resume_in(self.history.markers, find_checkpoints(self.sender.root))
+            resume = resume_in(self.history.marks, find_checkpoints(self.sender.root))
             return resume is not None and resume.name == checkpoint.name
-        on_disk = self.history.on_disk[head.name].checkpoint  # The first release copied one with NaN too.
-        return not on_disk.why_incomplete and not prove_finite(on_disk, self.history.markers)
+        on_disk = self.history.checkpoint(head.name)  # The first release copied one with NaN too.
+        return not on_disk.why_incomplete and not prove_finite(on_disk, self.history.marks)
 
     def _expected(self, part: Part, save: Save) -> Mapping[str, FileRecord]:
-        """Weights that a failing disk has changed must not take the place of their sound copy."""
+        """Returns the hashes that a part must have, so that weights which a failing disk has changed replace no sound
+        copy.
+        """
         earlier = save.copies[save.weights_area] if save.weights_area else None
         if part.area not in OWN_WEIGHTS or earlier is None or not self.store.size(f"{earlier}/{COPY}"):
             return part.expected
-        weights = self.history.on_disk[part.name].checkpoint.weight_files
+        weights = self.history.checkpoint(part.name).weight_files
         return {name: each for name, each in read_copy(self.store, earlier).files.items() if name in weights}
 
     def _set_aside(self, saves: list[Save]) -> None:
@@ -262,8 +267,8 @@ class _Backup:
                 remove_copy(self.store, f"{area}/{folder}")
 
     def _note(self, part: Part, key: str, sealed_as: str) -> None:
-        receipt = Receipt(self.store.url, part.folder, sealed_as)
-        Uploads(self.sender.root).note_backed_up(part.name, MARKS[part.area], key, receipt)
+        receipt = Receipt(url=self.store.url, folder=part.folder, seal=sealed_as)
+        Receipts(self.sender.root).note_in_backup(part.name, part.area, key, receipt)
 
 
 def _packed(part: Part, scratch: Path) -> Path:
@@ -274,10 +279,9 @@ def _packed(part: Part, scratch: Path) -> Path:
 
 
 def _notes_about(root: Path, name: str) -> dict[str, str]:
-    """A model's scores, and for the tuned model the search that it won."""
-    scores = root.glob(".regraft/scores-v1/*.json")
-    names = [str(path.relative_to(root)) for path in scores if path.stem == name or path.stem.startswith("reference-")]
-    return _texts_of(root, *names, *([".regraft/tune-v1/result.json"] if name == TUNED else []))
+    """Returns the text of the files with a model's scores and its references', and of a tuned model's search."""
+    paths = [*score_files(root, name), *([result_file(root)] if name == TUNED else [])]
+    return _texts_of(root, *(str(path.relative_to(root)) for path in paths))
 
 
 def _texts_of(folder: Path, *names: str) -> dict[str, str]:

@@ -1,29 +1,34 @@
-"""Keeps the backup whole: sends what it lacks, fetches what a restored run lacks, and checks the earlier copies."""
+"""The stages that keep the backup whole: two send what it lacks, and one fetches what a restored run lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import partial
 from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.core.findings import Finding
+from regraft.core.formatting import size_text
+from regraft.core.keys import literal_key
 from regraft.core.process.pool import Progress
 from regraft.run.context import RunContext
-from regraft.run.markers import RUN, Markers
+from regraft.run.keeping import Run, Stages
+from regraft.run.markers import Marks
+from regraft.run.model import CheckpointModel, Model
 from regraft.run.resuming import resume_in
 from regraft.run.retention.settings import RetentionSettings
-from regraft.run.scan import CheckpointStatus
-from regraft.run.stage import Action, Done, Snapshot, Stage
-from regraft.run.uploads import Uploads
-from regraft.stages.backup import restoring
-from regraft.stages.backup import sending as backup
-from regraft.stages.backup.parts import BackupPlan, has_source, text_parts
-from regraft.stages.destinations.receipts import audit_receipts, has_receipts
+from regraft.run.stage import Action, Done, Outlook, Snapshot, Stage
+from regraft.stages.backup import checking, restoring, sending
+from regraft.stages.backup.parts import BackupPlan, text_parts
+from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.receipts import Receipts, destinations_of, expect
+from regraft.stages.destinations.settings import publish_settings
+from regraft.stages.destinations.transfer import reaching
 
 _TEXTS, _OLDER = "the generated texts", "the older checkpoints"
 
 
 def _plan(snapshot: Snapshot) -> BackupPlan:
     context = snapshot.context
-    return BackupPlan(context.root, [*snapshot.models], context.publish, _undo(context), snapshot.spec is not None)
+    return BackupPlan(snapshot.run, context.stages, _undo(context), grafts=snapshot.spec is not None)
 
 
 def _undo(context: RunContext) -> str:
@@ -36,48 +41,99 @@ class BackUp(Stage):
     name = "back up"
     slot = "network"
     subject = "the backup of {}"
+    waiver = "allow_unpublished"
+
+    @property
+    def check_name(self) -> str:
+        return "publish"  # That is the config's section for the backup too.
+
+    def check(self, context: RunContext, outlook: Outlook) -> Iterator[Finding]:
+        if url := (settings := publish_settings(context.stages)).backup:
+            Sender(context.root, settings, outlook.fingerprint()).check(url, outlook.restart)
+            yield Finding("ok", "publish", f"{url} can be written.")
+            with reaching(url) as store:
+                copy = restoring.copy_to_restore(store, context.root)
+            if copy:
+                yield Finding("ok", "restore", f"{copy.name}, {size_text(copy.size)}, will be fetched from {url}.")
+
+    def begin(self, context: RunContext) -> None:
+        """Stores the destination.
+
+        A merge that names none leaves the stored one in force, and a run that trains does not.
+        """
+        url = publish_settings(context.stages).backup
+        if url or context.mode == "training":
+            expect(context.root, backup=literal_key(url) if url else "")
 
     def look(self, snapshot: Snapshot) -> dict[str, bool]:
-        """Whether each checkpoint to resume from has its copy, the newest first; and then the generated texts."""
-        if not snapshot.context.publish.backup:
+        """Returns whether each checkpoint to resume from has its copy, the newest first; then the same of the texts."""
+        if not publish_settings(snapshot.context.stages).backup:
             return {}
         plan = _plan(snapshot)
-        urgent = {status.name for status in plan.urgent}
-        found = {status.name: status.name not in urgent for status in plan.to_resume}
-        texts = text_parts(snapshot.context.root, with_replies=False)  # New replies come with a new report.
+        urgent = {model.name for model in plan.urgent}
+        found = {model.name: model.name not in urgent for model in plan.to_resume}
+        texts = text_parts(snapshot.context.root, with_replies=False)  # New replies always come with a new report.
         return found | ({} if all(map(plan.receipt, texts)) else {_TEXTS: False})
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         for name, has_copy in self.found(snapshot).items():
             if not has_copy:
-                status = snapshot.checkpoints.get(name)
-                yield Action(self, name, status, status and status.checkpoint.last_change, backup.LOCK)
+                model = snapshot.checkpoints.get(name)
+                yield Action(self, name, model, model and model.checkpoint.last_change, sending.LOCK)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
-        if action.status is None:
-            context.pool.call(action.name, partial(backup.back_up_texts, context.sender), may_restart=False)
+        sender, model = Sender.of(context), action.model
+        if not isinstance(model, CheckpointModel):
+            context.pool.call(action.name, partial(sending.back_up_texts, sender), may_restart=False)
             return Done()
-        if _is_overtaken(context.root, action.status):  # While it waited to retry.
+        if _is_overtaken(context.root, model):  # That can happen while this action waits to retry.
             return None
-        call = partial(backup.back_up, context.sender, action.status.checkpoint.reload())
+        call = partial(sending.back_up, sender, model.checkpoint.reload())
         url = context.pool.call(action.name, call, may_restart=False)
         return Done(event="checkpoint.backed-up", payload={"url": url}) if url else None
 
-    def holds_from_clean_up(self, retention: RetentionSettings) -> bool:
-        return not retention.allow_unpublished
-
     def shortfalls(self, snapshot: Snapshot) -> Iterator[str]:
         has_resumable = not self.found(snapshot).keys().isdisjoint(snapshot.checkpoints)
-        if snapshot.context.publish.backup and snapshot.checkpoints and not has_resumable:
+        if publish_settings(snapshot.context.stages).backup and snapshot.checkpoints and not has_resumable:
             yield "no checkpoint can be resumed, so the backup has none to resume from"
 
+    def holds(self, run: Run) -> dict[str, str]:
+        """Holds every checkpoint after the last one that was backed up, up to and including the one to resume from."""
+        receipts = Receipts.of(run)
+        if not receipts.expected.backup or run.resume is None:
+            return {}
+        ahead: list[str] = []
+        for model in run.checkpoints:
+            was_sent = receipts.last_sent(model.name, "resume")
+            # Another checkpoint may have taken the name of the one that was sent.
+            is_backed_up = was_sent and (not model.facts.saved or receipts.resumable_copy(model.checkpoint))
+            ahead = [] if is_backed_up else [*ahead, model.name]
+            if model.name == run.resume.name:
+                break
+        return dict.fromkeys(ahead, "it is newer than the backup")
 
-def _is_overtaken(root: Path, status: CheckpointStatus) -> bool:
+    def facts(self, run: Run, model: Model) -> dict[str, str | None]:
+        if not isinstance(model, CheckpointModel):
+            return {}
+        receipt = Receipts(run.root, [model], run.record).resumable_copy(model.checkpoint)
+        return {"backup": receipt.place if receipt else None}
+
+    def has_copies(self, root: Path) -> bool:
+        return bool(destinations_of(root).backup)
+
+    def check_copies(self, root: Path, stages: Stages) -> None:
+        checking.check_all_copies(root, stages)
+
+    def copied_files(self, run: Run, stages: Stages, at_stake: Set[Path]) -> set[Path]:
+        return checking.files_with_lasting_copies(BackupPlan(run, stages), at_stake)
+
+
+def _is_overtaken(root: Path, model: CheckpointModel) -> bool:
     """True if a newer checkpoint has been saved, and has no copy yet either."""
-    resume = resume_in(Markers(root), find_checkpoints(root))
-    if resume is None or (resume.step or 0) <= (status.checkpoint.step or 0):
+    resume = resume_in(Marks(root), find_checkpoints(root))
+    if resume is None or (resume.step or 0) <= (model.step or 0):
         return False
-    return not Uploads(root).backed_up(resume)
+    return not Receipts(root).resumable_copy(resume)
 
 
 class BackUpWeights(Stage):
@@ -88,33 +144,38 @@ class BackUpWeights(Stage):
     subject = "the backup of the weights of {}"
 
     def look(self, snapshot: Snapshot) -> dict[str, tuple[bool, object]]:
-        """For each model that is due: whether that can wait until the end of the run, and what would be sent."""
+        """Returns, for each model that is due, whether it can wait until the end of the run, and what would be sent."""
         context = snapshot.context
-        if not context.publish.backup:
+        if not publish_settings(context.stages).backup:
             return {}
         plan, due = _plan(snapshot), dict[str, tuple[bool, object]]()
-        unpublished = {each.name for each in Uploads(context.root, plan.markers).unpublished([*snapshot.models])}
+        unpublished = {model.name for model in plan.receipts.unpublished(snapshot.run.models)}
         for name in plan.due():
-            status = plan.models.get(name)
+            model = plan.models.get(name)
             # What is about to be published or cleaned up would be sent twice.
-            can_wait = name in unpublished and not (status and has_source(status))
-            if status and has_source(status) and context.retention:
-                is_undecided = name in unpublished or status.awaits_scores
-                can_wait = is_undecided or plan.has_receipt(name, "resume") or context.mode not in ("training", "watch")
-            due[name] = can_wait, status and (status.state, status.fingerprint, status.facts.graft.written_ns)
+            if not (isinstance(model, CheckpointModel) and model.has_source):
+                can_wait = name in unpublished
+            elif context.retention:
+                is_undecided = name in unpublished or model.awaits_scores
+                has_copy = plan.receipts.last_sent(name, "resume") is not None
+                can_wait = is_undecided or has_copy or context.mode not in ("training", "watch")
+            else:
+                can_wait = False
+            due[name] = can_wait, model and (model.state, model.save_key, model.graft_facts.written_ns)
         return due
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         for name, (can_wait, inputs) in self.found(snapshot).items():
-            yield Action(self, name, snapshot.checkpoints.get(name), inputs, backup.LOCK, last=can_wait)
+            yield Action(self, name, snapshot.checkpoints.get(name), inputs, sending.LOCK, last=can_wait)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
-        call = partial(backup.back_up_weights, context.sender, action.name, context.read_spec(), _undo(context))
+        sender, spec = Sender.of(context), context.read_spec()
+        call = partial(sending.back_up_weights, sender, action.name, spec, context.stages, _undo(context))
         context.pool.call(action.name, call, may_restart=False)
         return Done()
 
     def waits_for(self, earlier: Stage, context: RunContext) -> bool:
-        return earlier.slot == "disk"  # Only those change a checkpoint's files, its graft or its record.
+        return earlier.slot == "disk"  # Only those stages change a checkpoint's files, its graft or its undo record.
 
 
 class Restore(Stage):
@@ -126,27 +187,12 @@ class Restore(Stage):
 
     def look(self, snapshot: Snapshot) -> dict[str, bool]:
         context = snapshot.context
-        return {_OLDER: True} if context.publish.backup and Markers(context.root, RUN).keys(RUN, "restoring") else {}
+        is_due = publish_settings(context.stages).backup and destinations_of(context.root).is_restoring
+        return {_OLDER: True} if is_due else {}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         return (Action(self, name, lock=restoring.LOCK) for name in self.found(snapshot))
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
-        context.pool.call(action.name, partial(restoring.restore_the_rest, context.sender), may_restart=False)
+        context.pool.call(action.name, partial(restoring.restore_the_rest, Sender.of(context)), may_restart=False)
         return Done("the older checkpoints are restored")
-
-
-class Audit(Stage):
-    """Checks that earlier copies are still there. What it finds missing is then sent like anything else."""
-
-    name = "check"
-    slot = "network"
-    subject = "the check of {}"
-
-    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
-        if snapshot.context.publish.destinations:
-            yield Action(self, "the copies", once=True)
-
-    def run(self, context: RunContext, action: Action, progress: Progress) -> None:
-        if has_receipts(context.root):
-            context.pool.call(action.name, partial(audit_receipts, context.root, context.publish), may_restart=False)

@@ -1,4 +1,4 @@
-"""Copies into ROOT the local inputs that an existing undo record needs, as those of release 0.1 do."""
+"""The stage that copies into ROOT the local inputs which an existing undo record needs, as those of release 0.1 do."""
 
 import logging
 from collections.abc import Iterator
@@ -24,10 +24,10 @@ class KeepInputs(Stage):
     subject = "the copy of the inputs of {}"
 
     def look(self, snapshot: Snapshot) -> dict[str, list[str]]:
-        """The inputs of each undo record that have no copy."""
+        """Returns, for each undo record, the inputs of which ROOT has no copy."""
         copies, lacking = copies_in(snapshot.context.root), {}
         for name, status in snapshot.checkpoints.items():
-            if status.undo and (record := status.facts.graft.record):
+            if status.undo and (record := status.graft_facts.undo_record):
                 lacking[name] = [each.location for each in without_a_copy(record.inputs, copies).values()]
         return {name: locations for name, locations in lacking.items() if locations}
 
@@ -36,9 +36,9 @@ class KeepInputs(Stage):
             yield Action(self, name, snapshot.checkpoints[name], lock=name, once=True)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
-        assert action.status
+        assert action.model
         given = context.residual_source.pinned() if context.residual_source else {}
-        call = partial(_keep, context.root, action.name, action.status.graft, given)
+        call = partial(_keep, context.root, action.name, action.model.graft, given)
         return Done() if context.pool.call(action.name, call) else None
 
     def finish(self, snapshot: Snapshot) -> None:

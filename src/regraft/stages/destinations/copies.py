@@ -12,7 +12,7 @@ from regraft.core.errors import DamagedOutputError, InputError, TransientError, 
 from regraft.core.formatting import few, size_text
 from regraft.core.storage import free_bytes, leaves_folder, sync, sync_folders
 from regraft.run.attempts import AttemptRecord
-from regraft.run.uploads import files_key
+from regraft.run.resuming import files_key
 from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.store import Store, inside
 from regraft.stages.destinations.transfer import fetch, put_small, send
@@ -36,7 +36,7 @@ class Copy(Record):
     step: int = 0
     save: str = ""  # The fingerprint of the checkpoint that it is a part of.
     pointers: dict[RelativeName, str] = {}  # Small files in the trainer's folder that resuming needs, with their text.
-    launches: dict[RelativeName, str] = {}  # From the markers: a resumed run is exact only with the same batch.
+    launches: dict[RelativeName, str] = {}  # The batches in use. A resumed run is exact only with the same batch.
     attempts: list[AttemptRecord] = []
     notes: dict[RelativeName, str] = {}  # Small files under ROOT, such as scores, with their text.
     published: tuple[str, str] | None = None  # The destination and the folder that hold a graft's other files.

@@ -1,22 +1,25 @@
-"""Whether the run on this disk continues the one in the backup."""
+"""Decides whether the run on this disk continues the one in the backup."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.discovery import newest_complete
 from regraft.checkpoints.weights.blocks import record_of_file
 from regraft.core.errors import InputError
 from regraft.core.keys import key_of
-from regraft.run.markers import RUN, Markers
+from regraft.run.facts import GraftFailure
+from regraft.run.markers import Marks
+from regraft.run.model import CheckpointModel, Model, checkpoints_among
+from regraft.run.record import entry_of
 from regraft.run.resuming import resume_in
-from regraft.run.scan import CheckpointStatus
 from regraft.run.scores import read_scores
 from regraft.run.tuned import scan_models
-from regraft.stages.backup.parts import has_source, save_key
 from regraft.stages.destinations.copies import read_copy
 from regraft.stages.destinations.index import Index, Save
+from regraft.stages.destinations.receipts import BackedUp, destinations_of, expect
 from regraft.stages.destinations.store import Store
 
 
@@ -29,23 +32,22 @@ class History:
     root: Path
 
     @cached_property
-    def on_disk(self) -> dict[str, CheckpointStatus]:
-        return {status.name: status for status in scan_models(self.root, None)}
+    def on_disk(self) -> dict[str, Model]:
+        return {model.name: model for model in scan_models(self.root, None)}
 
     @cached_property
-    def markers(self) -> Markers:
-        return Markers(self.root)
+    def marks(self) -> Marks:
+        return Marks(self.root)
 
     def holds(self, save: Save) -> bool:
         """True if this very save is on the disk, whole or cleaned up."""
-        status = self.on_disk.get(save.name)
-        if status is None or (key := save_key(status)) is None:
+        model = self.on_disk.get(save.name)
+        if model is None or (key := model.save_key) is None:
             return False
         restored_as = {restored_key(key, each) for each in save.fingerprints}
         if key not in save.fingerprints:
-            if restored_as.isdisjoint(self.markers.keys(save.name, "restored")) and not self._has_same_weights(
-                save, status
-            ):
+            was_restored = not restored_as.isdisjoint(model.record.get(BackedUp).restored_as)
+            if not (was_restored or self._has_same_weights(save, model)):
                 return False
             save.fingerprints.append(key)
         return True
@@ -56,30 +58,35 @@ class History:
         if (head := self.index.head_save) is None:
             return True
         key = self.index.head.rpartition(".")[2]
-        # Release 0.1 left only a receipt.
-        was_sent = any(each.endswith(key) for each in self.markers.keys(head.name, "backed-up"))
-        return was_sent or key in self.markers.keys(RUN, "head") or self.holds(head)
+        receipt = entry_of(self.root, head.name, BackedUp).receipts.get("resume")  # Release 0.1 left only that.
+        was_sent = receipt is not None and receipt.key.endswith(key)
+        return was_sent or key == destinations_of(self.root).head or self.holds(head)
 
     @property
     def is_behind(self) -> bool:
         """True if the backup's newest checkpoint is ahead of the disk, and all on the disk leads up to it."""
         if (head := self.index.head_save) is None:
             return False
-        checkpoints = [status.checkpoint for status in self.on_disk.values()]
-        resume, newest = resume_in(self.markers, checkpoints), newest_complete(checkpoints)
+        checkpoints = [model.checkpoint for model in checkpoints_among(self.on_disk.values())]
+        resume, newest = resume_in(self.marks, checkpoints), newest_complete(checkpoints)
         if resume and ((resume.step or 0) >= head.step or self.is_ruined(head)):
             return False
         return newest is None or ((save := self.index.named(newest.name)) is not None and self.holds(save))
 
     def is_ruined(self, save: Save) -> bool:
         """True if the save was found to hold NaN, or if the user has removed it after its graft or its gate failed."""
-        if not self.markers.keys(save.name, "diverged").isdisjoint(save.fingerprints):
+        if not self.marks.keys(save.name, "diverged").isdisjoint(save.fingerprints):
             return True
         if save.name in self.on_disk:
             return False
-        has_failed = any(key.startswith(tuple(save.fingerprints)) for key in self.markers.keys(save.name, "failed"))
+        has_failed = entry_of(self.root, save.name, GraftFailure).key.startswith(tuple(save.fingerprints))
         scores = read_scores(self.root, save.name)
         return self.holds_head and (has_failed or bool(scores and scores.gate_failures))
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        model = self.on_disk[name]
+        assert isinstance(model, CheckpointModel)
+        return model.checkpoint
 
     def require_head(self) -> None:
         if not self.holds_head:
@@ -96,14 +103,17 @@ class History:
         )
 
     def note_head(self) -> None:
-        self.markers.mark(RUN, "head", key := self.index.head.rpartition(".")[2])
-        self.markers.keep_only(RUN, "head", key)
+        """Remembers that this run has sent or fetched the backup's newest checkpoint."""
+        expect(self.root, head=self.index.head.rpartition(".")[2])
 
-    def _has_same_weights(self, save: Save, status: CheckpointStatus) -> bool:
-        """A copy that keeps no times has another fingerprint, and the same content."""
-        if save.weights_area is None or not has_source(status):
+    def _has_same_weights(self, save: Save, model: Model) -> bool:
+        """Compares the content of the weights.
+
+        A copy that kept no file times has another fingerprint, and the same content.
+        """
+        if save.weights_area is None or not (isinstance(model, CheckpointModel) and model.has_source):
             return False
-        checkpoint, there = status.checkpoint, read_copy(self.store, save.copies[save.weights_area]).files
+        checkpoint, there = model.checkpoint, read_copy(self.store, save.copies[save.weights_area]).files
         with suppress(FileNotFoundError):
             names = checkpoint.gathered_files or checkpoint.weight_files
             return bool(names) and all(there.get(name) == record_of_file(checkpoint.folder / name) for name in names)
@@ -111,5 +121,5 @@ class History:
 
 
 def restored_key(on_disk: str, in_backup: str) -> str:
-    """The key of the mark that says that these two fingerprints are of one save."""
+    """Returns the key that says that these two fingerprints are of one save."""
     return key_of([on_disk, in_backup])

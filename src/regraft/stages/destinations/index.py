@@ -11,15 +11,15 @@ from pydantic import BaseModel
 from regraft.checkpoints.layouts.model_files import fingerprint_of_listing
 from regraft.core.errors import InputError
 from regraft.core.storage import parse_json
-from regraft.stages.backup.parts import OWN_WEIGHTS, Area
 from regraft.stages.destinations.copies import COPY, Copy, RelativeName, read_copy, remove_copy
+from regraft.stages.destinations.receipts import OWN_WEIGHTS, Area
 from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import put_small
 
 INDEX = "regraft-backup.json"
 REST = "rest"  # The area for all else that a release would wipe.
-_OF_CHECKPOINTS: tuple[Area, ...] = ("resume", "weights", "grafts", "undo", "others")
+_OF_CHECKPOINTS: tuple[Area, ...] = ("resume", "weights", "grafts", "undo", "others", "outputs")
 
 
 class Save(BaseModel):
@@ -27,7 +27,7 @@ class Save(BaseModel):
 
     name: RelativeName
     step: int = 0
-    fingerprints: list[str] = []  # Several, if it has been copied without its times.
+    fingerprints: list[str] = []  # It has several if it has been copied without its times.
     copies: dict[Area, RelativeName] = {}
     is_aside: bool = False  # It is not in the history of the run that writes here now.
 
@@ -68,7 +68,7 @@ class Index(Record):
 
 
 def read_index(store: Store) -> Index:
-    """Where there is no list, as in a backup of release 0.1, it is worked out from the copies."""
+    """Reads the backup's list. Where there is none, as in a backup of release 0.1, it is worked out from the copies."""
     if index := read_record(store, INDEX, Index):
         return index
     index = Index()
@@ -97,7 +97,7 @@ def read_index(store: Store) -> Index:
 
 
 def copies_in_area(store: Store, area: str) -> list[tuple[str, Copy]]:
-    """Each whole copy with its folder, in the order in which their files were written."""
+    """Returns each whole copy in an area with its folder, in the order in which their files were written."""
     copies = list(_whole_copies(store, area))
     return sorted(copies, key=lambda each: max(each[1].times.values(), default=0))
 

@@ -1,4 +1,4 @@
-"""Whose a destination is. Two runs in one would replace each other's files, or resume from them."""
+"""Decides which run a destination belongs to. Two runs in one would replace each other's files, or resume from them."""
 
 import os
 import uuid
@@ -10,21 +10,22 @@ from pathlib import Path
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core.errors import InputError, UsageError
 from regraft.core.formatting import few
-from regraft.core.keys import fits
-from regraft.run.markers import RUN, Markers, lock_in
+from regraft.core.keys import fits, literal_key
+from regraft.run.context import RunContext
+from regraft.run.markers import lock_in
 from regraft.run.run_file import read_run_settings
 from regraft.run.scan import scan
-from regraft.run.uploads import Uploads
 from regraft.stages.destinations.history import History
 from regraft.stages.destinations.index import INDEX, read_index
 from regraft.stages.destinations.lease import place_key, refuse_if_in_use
+from regraft.stages.destinations.receipts import destinations_of, expect
 from regraft.stages.destinations.records import Record, read_record
-from regraft.stages.destinations.settings import PublishSettings
+from regraft.stages.destinations.settings import PublishSettings, publish_settings
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import put_small, reaching
 
 OWNER = "regraft-owner.json"
-_NOBODYS = ("README.md", "lost+found")
+_NOBODYS = ("README.md", "lost+found")  # A destination that holds only these counts as empty.
 _NOT_IN_VERSION_1 = ("data.settings", "train.weights_dtype")  # Parts of the fingerprint.
 _NEW_DESTINATION = "For a new run, name a new destination."
 
@@ -36,16 +37,20 @@ class Owner(Record):
     run: str
     traits: RunFingerprint
     root: str = ""  # In a backup: where the run was when it last wrote.
-    place: str = ""  # A hash of the same, in any destination.
+    place: str = ""  # In any destination: a hash of the run's folder.
 
 
 @dataclass(frozen=True)
 class Sender:
-    """A run, as its destinations know it: by the id in its markers or, on an empty disk, by its fingerprint."""
+    """A run as its destinations know it: by the id in its record or, on an empty disk, by its fingerprint."""
 
     root: Path
     settings: PublishSettings
     fingerprint: RunFingerprint | None = None  # None unless this command trains.
+
+    @classmethod
+    def of(cls, context: RunContext) -> "Sender":
+        return cls(context.root, publish_settings(context.stages), context.run_fingerprint)
 
     def check(self, url: str, restart: bool = False) -> None:
         """Proves that the destination can be written, and is this run's or nobody's."""
@@ -68,17 +73,16 @@ class Sender:
             yield store
 
     def _reaching(self, url: str) -> AbstractContextManager[Store]:
-        """A backup holds the run's texts and its local paths, so it is never public."""
+        """Opens a destination. A backup holds the run's texts and its local paths, so it is never public."""
         return reaching(url, self.settings.private or url == self.settings.backup)
 
     def _claim(self, store: Store, *, is_about_to_write: bool) -> None:
         is_backup = store.url == self.settings.backup
         with lock_in(self.root, "identity", self.root, wait=True):
-            owner, markers = self._owner(store), Markers(self.root)
-            # With no backup nothing is restored, so an empty disk starts a new run, to which the old one yields.
-            run = owner.run if owner and is_backup else min(markers.keys(RUN, "identity"), default="")
-            markers.mark(RUN, "identity", run := run or self._run_in_backup() or uuid.uuid4().hex)
-            markers.keep_only(RUN, "identity", run)
+            owner = self._owner(store)
+            # With no backup nothing is restored, so an empty disk starts a new run, which takes the destination over.
+            run = owner.run if owner and is_backup else destinations_of(self.root).run_id
+            expect(self.root, run_id=(run := run or self._run_in_backup() or uuid.uuid4().hex))
             ours = Owner(run=run, traits=self.fingerprint or {}, place=place_key(self.root))
             ours.root = str(self.root) if is_backup else ""
             if owner and not self.fingerprint:
@@ -90,12 +94,14 @@ class Sender:
                 put_small(store, {OWNER: ours.to_bytes()})
 
     def forget_settings(self, store: Store) -> None:
-        """For a backup into which another trainer now saves: no config may take its checkpoints for its own."""
+        """Removes the training settings from a backup that another trainer now saves into, so that no config resumes
+        from it.
+        """
         if not self.fingerprint and (owner := read_record(store, OWNER, Owner)):
             put_small(store, {OWNER: owner.model_copy(update={"traits": {}}).to_bytes()})
 
     def _owner(self, store: Store, restart: bool = False) -> Owner | None:
-        """None if the destination is free. Raises if it is not this run's."""
+        """Returns the destination's owner, or None if it has none. Raises if the owner is another run."""
         refuse_if_in_use(store, self.root)
         owner = read_record(store, OWNER, Owner)
         if owner is None:
@@ -107,7 +113,7 @@ class Sender:
             return None
         if restart:
             raise InputError(f"{store.url}: holds the run that --restart would set aside. {_NEW_DESTINATION}")
-        is_known = owner.run in Markers(self.root).keys(RUN, "identity")
+        is_known = owner.run == destinations_of(self.root).run_id
         if self.fingerprint and not find_checkpoints(self.root):
             self._check_empty_disk(store, owner, is_known)
         elif not is_known and owner.run != self._run_in_backup():
@@ -120,7 +126,10 @@ class Sender:
         return owner
 
     def _check_empty_disk(self, store: Store, owner: Owner, is_known: bool) -> None:
-        """The markers outlive `rm -r ROOT/*`, so with no checkpoint on the disk only the settings can tell the run."""
+        """Raises unless these settings are the owner's.
+
+        The run's record outlives `rm -r ROOT/*`, so with no checkpoint on the disk only the settings can tell the run.
+        """
         assert self.fingerprint
         has_trained = not {*self._contents(store)} <= {"synthetic", "replies", OWNER, INDEX}
         if is_known and not has_trained:
@@ -158,12 +167,12 @@ class Sender:
         return fetch + _NEW_DESTINATION
 
     def _original(self, owner: Owner, url: str) -> Path | None:
-        """Another folder on this machine that is this very run, and backs up to `url`."""
+        """Returns another folder on this machine that holds this very run, and backs up to `url`."""
         places = [owner.root] if owner.root else _earlier_places(self.root)
         for folder in map(Path, dict.fromkeys(filter(None, places))):
             with suppress(OSError):
-                markers = Markers(folder)
-                is_this_run = owner.run in markers.keys(RUN, "identity") and Uploads(folder, markers).backs_up_to(url)
+                known = destinations_of(folder)
+                is_this_run = owner.run == known.run_id and known.backup == literal_key(url)
                 if is_this_run and folder.resolve() != self.root.resolve() and find_checkpoints(folder):
                     return folder
         return None
@@ -175,5 +184,6 @@ def _earlier_places(root: Path) -> list[str]:
 
 
 def _changed(ours: RunFingerprint, owner: Owner) -> list[str]:
+    """Returns the keys of the fingerprint in which this run differs from the owner."""
     keys = {*ours, *owner.traits} - {*(_NOT_IN_VERSION_1 if owner.format_version == 1 else ())}
     return sorted(key for key in keys if key not in ours or not fits(ours[key], owner.traits.get(key)))

@@ -9,18 +9,20 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from regraft.core import hub
 from regraft.core.settings import Arguments, LocalPath, Settings, absolute, as_text, words_without_secrets
+from regraft.run.keeping import Stages
 
 _HUB_REPOSITORY = re.compile(r"(?:hf://(?:models/)?|https://huggingface\.co/)(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 _CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|://[^/:]*:[^@]*[^\d/@][^@]*@|\?")
 
 
 def hub_repository(url: str) -> str | None:
+    """Returns OWNER/NAME if the URL names a model repository on the hub."""
     found = _HUB_REPOSITORY.fullmatch(url)
     return found[1] if found else None
 
 
 def _destination(given: str, info: ValidationInfo) -> str:
-    """A URL, or an absolute path."""
+    """Returns a destination in its usual spelling: a URL, or an absolute path."""
     scheme, is_url, rest = given.strip().partition("://")
     if not is_url:
         is_repository = hub_repository(f"hf://{given}") and hub.is_hub_id(given, info.context or Path())
@@ -44,7 +46,7 @@ class PublishSettings(Settings):
     to: Destination | None = None
     """Where verified grafts go: `hf://OWNER/NAME`, an fsspec URL such as `s3://bucket/run`, or a folder."""
     grafts: Literal["all", "best"] = "all"
-    """all: each that passes the gate, as it is made. best: the winner, when the run ends; it needs `evaluate`."""
+    """all: publish each graft that passes the gate. best: only the best model, at the end; this needs `evaluate`."""
     private: bool = True
     """Whether a hub repository must be private."""
     backup: Destination | None = None
@@ -87,3 +89,7 @@ class PublishSettings(Settings):
             if not (re.fullmatch(r"\w+", variable, re.ASCII) and re.fullmatch(r"(secret/)?[a-z0-9-]+", block)):
                 raise ValueError("takes a variable and the name of its Secret block, never the secret itself")
         return given
+
+
+def publish_settings(stages: Stages) -> PublishSettings:
+    return stages.settings_of(PublishSettings) or PublishSettings()

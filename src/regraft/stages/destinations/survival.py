@@ -1,4 +1,4 @@
-"""Which places outlive the release of the machine."""
+"""Says which places outlive the release of the machine."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ POD_VOLUME = Path("/workspace")
 
 
 def survives(location: str | Path, settings: PublishSettings) -> bool:
-    """Whether a path, a URL or a hub id outlives the release. In doubt, it does not."""
+    """True if a path, a URL or a hub id outlives the release. In doubt, it does not."""
     if not str(location).startswith("/"):
         return True
     path, lasting = Path(location).resolve(), [Path(folder).resolve() for folder in settings.lasting_folders]
@@ -18,5 +18,6 @@ def survives(location: str | Path, settings: PublishSettings) -> bool:
         if existing.stat().st_dev == Path("/").stat().st_dev:  # The container's disk: a volume is not mounted there.
             return False
         # Stopping keeps the pod's volume. Deleting keeps only a network volume, which takes its place.
-        lasting += [POD_VOLUME] * bool(settings.release == "stop" or os.environ.get("RUNPOD_VOLUME_ID"))
+        if settings.release == "stop" or os.environ.get("RUNPOD_VOLUME_ID"):
+            lasting.append(POD_VOLUME)
     return any(map(path.is_relative_to, lasting))

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import newest_complete
-from regraft.run.scan import CheckpointStatus, scores_by_name
+from regraft.run.model import Model, TunedModel, checkpoints_among, scores_by_name
 from regraft.run.scores import TUNED, Measure, Measurements, Scores, best_of, ranked_by, references_of, why_none_is_best
-from regraft.run.tuned import TunedStatus
 from regraft.run.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class Overview:
     root: Path
-    statuses: list[CheckpointStatus]
+    models: list[Model]
     all_scores: dict[str, Scores]  # Of the grafts, oldest first.
     references: dict[str, Scores]
     best: str | None
@@ -22,14 +21,14 @@ class Overview:
     tuning: Tuning | None = None
 
     @property
-    def shown(self) -> CheckpointStatus | None:
-        """The one that gets the detailed plots: the best, or else the newest that has scores."""
+    def shown(self) -> Model | None:
+        """The model that gets the detailed plots: the best, or else the newest that has scores."""
         name = self.best or next(reversed(self.all_scores), None)
-        return next((status for status in self.statuses if status.name == name), None)
+        return next((model for model in self.models if model.name == name), None)
 
     @property
-    def shown_plain(self) -> CheckpointStatus | None:
-        """The same among the checkpoints' own grafts."""
+    def shown_plain(self) -> Model | None:
+        """The model that would be shown if the run had no tuned model."""
         plain = {name: scores for name, scores in self.all_scores.items() if name != TUNED}
         return replace(self, all_scores=plain, best=best_of(plain)).shown
 
@@ -46,47 +45,53 @@ class Overview:
             {"model": role, "state": "reference", "scale": "", **cells(scores)}
             for role, scores in self.references.items()
         ]
-        for status in self.statuses:
-            row = {"model": status.name, "state": self._state(status), "scale": _scales(status)}
-            rows.append(row | cells(status.scores or Measurements()) | {"gate": _verdict(status)})
-            for kind, scores in status.export.scores.items() if status.export else ():
-                row = {"model": f"{status.name} as {kind}", "state": "GGUF", "gate": "; ".join(scores.gate_failures)}
+        for model in self.models:
+            row = {"model": model.name, "state": self._state(model), "scale": _scales(model)}
+            rows.append(row | cells(model.scores or Measurements()) | {"gate": _verdict(model)})
+            for kind, scores in model.variants.scores.items() if model.variants else ():
+                row = {"model": f"{model.name} as {kind}", "state": "GGUF", "gate": "; ".join(scores.gate_failures)}
                 rows.append(row | cells(scores))
         columns = list(dict.fromkeys(key for row in rows for key in row))
         return [{key: row.get(key, "") for key in columns} for row in rows]
 
-    def _state(self, status: CheckpointStatus) -> str:
-        parts = [status.label, "best"] if status.name == self.best else [status.label]
+    def _state(self, model: Model) -> str:
+        parts = [model.label, "best"] if model.name == self.best else [model.label]
         keys = {scores.measured_with for scores in self.references.values()}
-        if status.scores and keys and status.scores.measured_with not in keys:
+        if model.scores and keys and model.scores.measured_with not in keys:
             parts.append("scored with other settings")
         return ", ".join(parts)
 
 
-def overview_of(root: Path, statuses: list[CheckpointStatus]) -> Overview:
-    all_scores, newest = scores_by_name(statuses), newest_complete([status.checkpoint for status in statuses])
-    own = {status.checkpoint.step or 0: status.checkpoint.own_score("train_loss") for status in statuses}
+def overview_of(root: Path, models: list[Model]) -> Overview:
+    checkpoints = [model.checkpoint for model in checkpoints_among(models)]
+    all_scores, newest = scores_by_name(models), newest_complete(checkpoints)
+    own = {checkpoint.step or 0: checkpoint.own_score("train_loss") for checkpoint in checkpoints}
     loss = (newest.scores("loss") if newest else {}) or {step: each for step, each in own.items() if each is not None}
-    tuning = next((status.tuning for status in statuses if isinstance(status, TunedStatus)), None)
-    return Overview(root, statuses, all_scores, references_of(root), best_of(all_scores), loss, tuning)
+    tuning = next((model.tuning for model in models if isinstance(model, TunedModel)), None)
+    return Overview(root, models, all_scores, references_of(root), best_of(all_scores), loss, tuning)
 
 
 def cells(scores: Measurements) -> dict[str, str]:
+    """Returns each metric's value and interval as text."""
     return {name: measure_text(name, measure) for name, measure in scores.metrics.items()}
+
+
+def scores_text(scores: Measurements) -> str:
+    return "; ".join(f"{metric}: {text}" for metric, text in cells(scores).items())
 
 
 def measure_text(name: str, measure: Measure) -> str:
     return str(measure) + (f", perplexity {math.exp(min(measure.value, 99)):.1f}" if name.endswith("_loss") else "")
 
 
-def _scales(status: CheckpointStatus) -> str:
-    if status.manifest is None:
+def _scales(model: Model) -> str:
+    if model.manifest is None:
         return ""
-    options = status.manifest.options
+    options = model.manifest.options
     return f"{options.scale:g}" + (f", domain {options.domain_scale:g}" if options.domain_scale != 1 else "")
 
 
-def _verdict(status: CheckpointStatus) -> str:
-    if status.scores is None:
-        return "to come" if status.awaits_scores else ""
-    return "; ".join(status.scores.gate_failures) or "passed"
+def _verdict(model: Model) -> str:
+    if model.scores is None:
+        return "to come" if model.awaits_scores else ""
+    return "; ".join(model.scores.gate_failures) or "passed"

@@ -1,4 +1,4 @@
-"""The report's plots, as data URLs: the page and Prefect's UI show the same ones."""
+"""Draws the report's plots as data URLs, so that the page and Prefect's UI show the same pictures."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ _BLUE, _ORANGE, _RED, _GREY = "#2166ac", "#e08214", "#b2182b", "#555555"
 
 
 def plots(overview: Overview) -> dict[str, str]:
-    """By title. One that has no data is left out."""
+    """Returns each plot by its title. A plot that has no data is left out."""
     drawings: dict[str, Callable[[Axes, Overview], None]] = {
         "Training loss": _training_loss,
         "Domain loss against instructions followed": _trade_off,
@@ -57,7 +57,7 @@ def _trade_off(axes: Axes, overview: Overview) -> None:
             spread = [[max(y.value - y.low, 0)], [max(y.high - y.value, 0)]]
             axes.errorbar(x.value, y.value, yerr=spread, fmt="s" if is_reference else "o", color=colour, elinewidth=0.6)
             if len(all_scores) <= _MOST_LABELS or is_reference or name == overview.best:
-                label = name.removeprefix("checkpoint-")[:30] + " (best)" * (name == overview.best)
+                label = name.removeprefix("checkpoint-")[:30] + (" (best)" if name == overview.best else "")
                 axes.annotate(
                     label,
                     (x.value, y.value),
@@ -105,7 +105,7 @@ def _trials(axes: Axes, overview: Overview) -> None:
 
 
 def front(points: Sequence[tuple[float, float]], wants_high_x: bool) -> list[tuple[float, float]]:
-    """Those that no other beats on both axes, from the best x on."""
+    """Returns the points that no other point beats on both axes, starting with the best x."""
     found: list[tuple[float, float]] = []
     for x, y in sorted(points, key=lambda each: (-each[0] if wants_high_x else each[0], -each[1])):
         if not found or y > found[-1][1]:
@@ -114,13 +114,13 @@ def front(points: Sequence[tuple[float, float]], wants_high_x: bool) -> list[tup
 
 
 def _scale_curve(axes: Axes, overview: Overview) -> None:
-    status = overview.shown_plain
-    if not (status and status.manifest and (curve := status.manifest.report.scale_curve)):
+    model = overview.shown_plain
+    if not (model and model.manifest and (curve := model.manifest.report.scale_curve)):
         return
     scales, loss = [each["scale"] for each in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
     axes.plot(scales, [each[loss] for each in curve], "o-", color=_BLUE)
-    axes.axvline(status.manifest.options.scale, color=_GREY, linestyle=":")
-    axes.set(xlabel="scale (dotted: chosen)", title=status.name[:60])
+    axes.axvline(model.manifest.options.scale, color=_GREY, linestyle=":")
+    axes.set(xlabel="scale (dotted: chosen)", title=model.name[:60])
     axes.set_ylabel(loss, color=_BLUE)
     shares = axes.twinx()
     for name, style in (("instructions", "s-"), ("stops", "^--")):
@@ -130,13 +130,13 @@ def _scale_curve(axes: Axes, overview: Overview) -> None:
 
 
 def _movement(axes: Axes, overview: Overview) -> None:
-    status = overview.shown_plain
-    if not (status and status.scores and status.scores.movement):
+    model = overview.shown_plain
+    if not (model and model.scores and model.scores.movement):
         return
-    for cause, layers in status.scores.movement.items():
+    for cause, layers in model.scores.movement.items():
         percentages = [100 * share for share in layers.values()]
         axes.plot(
             list(map(int, layers)), percentages, ".-", label=cause, color=_BLUE if cause == "training" else _ORANGE
         )
-    axes.set(xlabel="layer", ylabel="% of the layer's norm", title=status.name[:60], ylim=(0, None))
+    axes.set(xlabel="layer", ylabel="% of the layer's norm", title=model.name[:60], ylim=(0, None))
     axes.legend(frameon=False)

@@ -1,4 +1,4 @@
-"""ROOT/report.html: one page, with no script and no link to anything else."""
+"""Writes ROOT/report.html: one page, with no script and no link to anything else."""
 
 from pathlib import Path
 
@@ -12,16 +12,16 @@ REPORT = "report.html"
 
 def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     shown = overview.shown
-    speakers = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
-    speakers |= {f"as {kind}": each for kind, each in shown.export.scores.items()} if shown and shown.export else {}
+    scored = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
+    scored |= {f"as {kind}": each for kind, each in shown.variants.scores.items()} if shown and shown.variants else {}
     replies = {
-        name: {each.prompt: each for each in scores.samples} for name, scores in speakers.items() if scores.samples
+        name: {each.prompt: each for each in scores.samples} for name, scores in scored.items() if scores.samples
     }
     template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
     answers = {
         name: {each.prompt: each for each in scores.answers}
-        for name, scores in speakers.items()
+        for name, scores in scored.items()
         if scores.answers and name != "base"
     }
     parts = {"pictures": pictures, "replies": replies, "prompts": prompts, "answers": answers}

@@ -17,9 +17,9 @@ from regraft.data.passages import documents_in, passages_in
 from regraft.data.records import Record, read_records
 from regraft.data.settings import QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
 from regraft.graft.settings import GraftSettings, ModelSettings
+from regraft.run.migrate import earlier_default_metric
 from regraft.run.ranking import Criteria
 from regraft.run.run_file import read_run_settings
-from regraft.run.scores import earlier_default_metric
 from regraft.stages.evaluate.exam import Exam, set_exam
 from regraft.stages.evaluate.questions import Question, read_questions
 from regraft.stages.evaluate.settings import EvaluateSettings

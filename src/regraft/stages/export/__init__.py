@@ -1,1 +1,1 @@
-"""GGUF files of a model, made and served by llama.cpp's own programs."""
+"""The stage that writes a model as GGUF files, with llama.cpp's own converter and quantiser."""

@@ -1,4 +1,7 @@
-"""Ollama's Modelfile. Ollama does not run a GGUF's chat template: left to itself, it takes a similar one of its own."""
+"""Writes Ollama's Modelfile.
+
+Ollama does not run a GGUF's chat template. Without a TEMPLATE line, it takes a similar one of its own.
+"""
 
 import json
 import logging
@@ -22,9 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class _Joints(NamedTuple):
-    """What a chat template puts around the turns."""
+    """The texts that a chat template puts around the turns."""
 
-    opening: str  # With no system prompt, so it holds the template's own.
+    opening: str  # The start of a chat with no system prompt. It holds the template's default one.
     before_system: str
     after_system: str
     after_user: str
@@ -44,7 +47,7 @@ class _Joints(NamedTuple):
 
 
 def modelfile_settings(folder: Path) -> str:
-    """All but its first line, which names the file."""
+    """Returns the Modelfile without its first line, which names the GGUF file."""
     tokenizer, lines = load_tokenizer(folder, None), []
     if joints := _joints(tokenizer):
         lines.append(f'TEMPLATE """{joints.in_go()}"""')
@@ -61,6 +64,8 @@ def modelfile_settings(folder: Path) -> str:
 
 
 def _joints(tokenizer: Any) -> _Joints | None:
+    """Finds the joints by rendering sample chats. Returns None if the template does more than join the turns."""
+
     def rendered(turns: list[str]) -> str:
         messages = [{"role": _ROLES[each], "content": each} for each in turns]
         text: str = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

@@ -48,7 +48,7 @@ class Converter:
                 raise UsageError(f"{quantiser}: has no type {few(unknown)}. It has {', '.join(known)}.")
 
     def check_model(self, folder: Path) -> None:
-        """The converter's trial without weights meets its imports, the architecture and the tokenizer."""
+        """Runs the converter without weights, which tests its imports, the architecture and the tokenizer."""
         with tempfile.TemporaryDirectory() as work:
             self.convert(folder, Path(work, "vocabulary.gguf"), "auto", ["--vocab-only"])
 
@@ -71,9 +71,10 @@ class Converter:
 
 
 def _as_converters_read_it(folder: Path, view: Path) -> Path:
-    """Older ones look for the chat template only in the tokenizer's settings, and go on without it in silence.
+    """Makes a folder of links to the model's files, in the form that every version of the converter reads rightly.
 
-    They also copy a short `_name_or_path` into the file's metadata, so they get the config as it is published.
+    Older versions look for the chat template only in the tokenizer's settings, and go on without it in silence. They
+    also copy a short `_name_or_path` into the file's metadata, so they get the config as it is published.
     """
     view.mkdir()
     if (config := folder / CONFIG).is_file():

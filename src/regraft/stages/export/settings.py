@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from regraft.core.settings import LocalPath, Settings
 from regraft.inference.llama_cpp import LlamaCpp
 
-UNQUANTISED = {"BF16": 16, "F16": 16, "F32": 32}  # The converter writes these itself. With the bits of a value.
+UNQUANTISED = {"BF16": 16, "F16": 16, "F32": 32}  # The types that need no quantiser, with their bits a value.
 _SCALE_BITS = 2  # For each block's scale, and the tensors that a type keeps finer.
 
 
@@ -31,7 +31,7 @@ class ExportSettings(Settings):
     grafts: Literal["all", "best"] = "all"
     """Which of the grafts that pass the gate are exported. With no scores, the newest is the best."""
     gate: bool = True
-    """Where grafts are scored, one passes the gate only if each of its files does too."""
+    """Where grafts are scored, a graft passes the gate only if each of its GGUF files does too."""
 
     @property
     def installation(self) -> LlamaCpp:
@@ -42,12 +42,12 @@ class ExportSettings(Settings):
         return [each for each in self.quantize if each not in UNQUANTISED]
 
     def size(self, values: int) -> int:
-        """About what the files take."""
+        """Estimates the bytes of the GGUF files of a model with this many values."""
         bits = (
             UNQUANTISED.get(each) or int([*re.findall("[1-8]", each), 16][0]) + _SCALE_BITS for each in self.quantize
         )
         return values * sum(bits) // 8
 
     def peak_size(self, values: int) -> int:
-        """With the 16-bit file that the quantiser reads."""
-        return self.size(values) + 2 * values * bool(self.quantised)
+        """Estimates the same with the 16-bit file that the quantiser reads."""
+        return self.size(values) + (2 * values if self.quantised else 0)

@@ -7,16 +7,16 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from regraft.checkpoints.layouts.places import export_of
+from regraft.checkpoints.layouts.places import variants_of
 from regraft.checkpoints.layouts.registry import open_model
 from regraft.checkpoints.weights.blocks import record_of_file
-from regraft.core.errors import UsageError, explaining_os_errors
-from regraft.core.storage import hidden_sibling, owning, staged, sync, unused_sibling, write_synced
+from regraft.core.errors import InputError, UsageError, explaining_os_errors
+from regraft.core.storage import hidden_sibling, owning, read_small_file, staged, sync, unused_sibling, write_synced
 from regraft.graft.destination import refuse_unless_room
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.verify import check_files, verify_unedited
-from regraft.run.exports import EXPORT_MANIFEST, ExportManifest, read_export, read_export_manifest
 from regraft.run.scores import content_key
+from regraft.run.variants import VARIANTS_MANIFEST, VariantsManifest, parse_variants_manifest, read_variants
 from regraft.stages.export.modelfile import modelfile_settings
 from regraft.stages.export.programs import Converter
 from regraft.stages.export.settings import UNQUANTISED, ExportSettings
@@ -25,17 +25,19 @@ log = logging.getLogger(__name__)
 
 
 def export_beside(graft: Path, title: str, settings: ExportSettings) -> None:
-    folder = export_of(graft)
+    """Writes the folder of a graft's GGUF files. An earlier folder with files of the user's is renamed aside."""
+    folder = variants_of(graft)
     with explaining_os_errors(folder), owning(folder), staged(folder) as new:
         manifest = _fill(new, graft, title, {kind: f"{kind}.gguf" for kind in settings.quantize}, settings)
-        write_synced(new / EXPORT_MANIFEST, manifest.to_bytes())
-        earlier = read_export(graft)
+        write_synced(new / VARIANTS_MANIFEST, manifest.to_bytes())
+        earlier = read_variants(graft)
         if folder.exists() and {*os.listdir(folder)} - {*(earlier.files if earlier else ())}:
             aside = folder.rename(unused_sibling(folder, "old"))
             log.warning("%s holds files that are not as regraft wrote them, so it is kept as %s", folder, aside.name)
 
 
-def export_file(model: Path, title: str, out: Path, settings: ExportSettings) -> ExportManifest:
+def export_file(model: Path, title: str, out: Path, settings: ExportSettings) -> VariantsManifest:
+    """Writes one GGUF file with its Modelfile and its manifest, for `regraft export`."""
     (kind,), listing = settings.quantize, manifest_beside(out)
     with explaining_os_errors(out):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +47,7 @@ def export_file(model: Path, title: str, out: Path, settings: ExportSettings) ->
             try:
                 manifest = _fill(new, model, title, {kind: out.name}, settings)
                 write_synced(new / listing.name, manifest.to_bytes())
-                for path in (listing, modelfile_of(out), out):  # FILE is last: with it, all is there.
+                for path in (listing, modelfile_of(out), out):  # The GGUF comes last: once it is there, all is.
                     (new / path.name).replace(path)
                 sync(out.parent)
             finally:
@@ -54,20 +56,28 @@ def export_file(model: Path, title: str, out: Path, settings: ExportSettings) ->
 
 
 def manifest_beside(file: Path) -> Path:
-    return file.with_name(f"{file.name}.{EXPORT_MANIFEST}")
+    return file.with_name(f"{file.name}.{VARIANTS_MANIFEST}")
 
 
 def modelfile_of(file: Path) -> Path:
     return file.with_suffix(".Modelfile")
 
 
-def verify_export(path: Path) -> ExportManifest:
-    """Of a GGUF file, or of the folder that holds a graft's."""
+def read_export_manifest(path: Path, listing: Path | None = None) -> VariantsManifest:
+    """Reads a manifest. Raises if there is none, or if it does not list the file `listing`."""
+    manifest = parse_variants_manifest(read_small_file(path), path) if path.is_file() else None
+    if manifest is None or (listing and listing.name not in manifest.files):
+        raise InputError(f"{listing or path.parent}: no {VARIANTS_MANIFEST} lists it, so regraft did not write it.")
+    return manifest
+
+
+def verify_export(path: Path) -> VariantsManifest:
+    """Checks a GGUF file, or the folder that holds a graft's GGUF files, against its manifest."""
     folder = path if path.is_dir() else path.parent
     own = manifest_beside(path)
     with explaining_os_errors(path):
         manifest = read_export_manifest(
-            own if own.is_file() else folder / EXPORT_MANIFEST, None if path.is_dir() else path
+            own if own.is_file() else folder / VARIANTS_MANIFEST, None if path.is_dir() else path
         )
         check_files(folder, manifest.files)
     return manifest
@@ -85,8 +95,10 @@ def _refuse_unless_ours(out: Path) -> None:
             raise UsageError(f"{path}: is there, and not as regraft wrote it. Move it, or choose another --out.")
 
 
-def _fill(folder: Path, model: Path, title: str, names: Mapping[str, str], settings: ExportSettings) -> ExportManifest:
-    """`names` are by type."""
+def _fill(
+    folder: Path, model: Path, title: str, names: Mapping[str, str], settings: ExportSettings
+) -> VariantsManifest:
+    """Writes the GGUF files and their Modelfiles into `folder`. `names` has the file's name for each type."""
     programs, whole = Converter(settings), folder / ".whole.gguf"
     refuse_unless_room(folder, settings.peak_size(open_model(model).value_count))
     graft = content_key(verify_unedited(model)) if (model / MANIFEST).is_file() else ""
@@ -103,4 +115,4 @@ def _fill(folder: Path, model: Path, title: str, names: Mapping[str, str], setti
         write_synced(modelfile_of(folder / name), f"FROM ./{name}\n{rest}".encode())
     whole.unlink(missing_ok=True)
     files = {path.name: record_of_file(path) for path in sorted(folder.iterdir())}
-    return ExportManifest(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), graft, dict(names), files)
+    return VariantsManifest(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), graft, dict(names), files)

@@ -1,4 +1,4 @@
-"""Adds the residual to a checkpoint."""
+"""The stage that adds the residual to each checkpoint."""
 
 import logging
 import time
@@ -16,13 +16,11 @@ from regraft.core.hardware.gpus import reset_idle_gpus
 from regraft.core.process.pool import Progress
 from regraft.core.storage import ASK_FOR_A_BUDGET, UNKNOWN_SPACE, hides_its_quota
 from regraft.run.context import RunContext
-from regraft.run.scan import CheckpointStatus
-from regraft.run.stage import Action, Done, Slot, Snapshot, Stage, vanished
+from regraft.run.model import CheckpointModel
+from regraft.run.stage import Action, Done, Slot, Snapshot, Stage, VanishedError, room_in
 from regraft.run.staging import remove_stale_staging_files
 from regraft.stages.graft import grafting
 from regraft.stages.graft.verify import grafted
-from regraft.tasks.scheduler.scanning import room_in
-from regraft.tasks.scheduler.schedule import why_no_room
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +30,7 @@ class Graft(Stage):
     slot = "disk"
     unfinished = "is not grafted yet"
     failure_event = "graft.failed"
+    changes_checkpoints = True
     runs_on_nodes = True
 
     def begin(self, context: RunContext) -> None:
@@ -43,14 +42,14 @@ class Graft(Stage):
             log.warning("%s: %s. To be kept within it, %s", context.root, UNKNOWN_SPACE, ASK_FOR_A_BUDGET)
 
     def look(self, snapshot: Snapshot) -> dict[str, int]:
-        """Each graft's size."""
+        """Returns the size of each graft that is to be made."""
         context, sizes = snapshot.context, {}
         count_in = cache(lambda folder: open_model(folder).value_count)
-        for status in filter(context.redo.wants, snapshot.checkpoints.values() if snapshot.spec else ()):
-            with suppress(RegraftError, OSError):  # The graft itself says what is wrong.
-                folder = _same_size_as(status, context)
-                count = count_in(folder) if folder else status.checkpoint.value_count
-                sizes[status.name] = count * SAVE_DTYPES[context.graft.save_dtype].size
+        for model in filter(context.redo.wants, snapshot.checkpoints.values() if snapshot.spec else ()):
+            with suppress(RegraftError, OSError):  # Grafting the checkpoint will report this error.
+                folder = _same_size_as(model, context)
+                count = count_in(folder) if folder else model.checkpoint.value_count
+                sizes[model.name] = count * SAVE_DTYPES[context.graft.save_dtype].size
         return sizes
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
@@ -58,18 +57,18 @@ class Graft(Stage):
             return
         redo, stable = snapshot.context.redo, snapshot.context.merge.stable_seconds
         anyway, sizes, spec = replace(redo, done=False), self.found(snapshot), snapshot.spec.key("")
-        for status in snapshot.vanished.values():  # So that its loss is reported as any failure is.
-            yield Action(self, status.name, status, (status.fingerprint, spec))
-        for status in filter(redo.wants, snapshot.checkpoints.values()):
+        for model in snapshot.vanished.values():  # The action fails, and so reports the checkpoint's loss.
+            yield Action(self, model.name, model, (model.fingerprint, spec))
+        for model in filter(redo.wants, snapshot.checkpoints.values()):
             yield Action(
                 self,
-                status.name,
-                status,
-                (status.fingerprint, spec),
-                lock=status.name,
-                once=not anyway.wants(status),
-                not_before=status.checkpoint.last_change + stable if stable else 0,
-                writes=sizes.get(status.name, 0),
+                model.name,
+                model,
+                (model.fingerprint, spec),
+                lock=model.name,
+                once=not anyway.wants(model),
+                not_before=model.checkpoint.last_change + stable if stable else 0,
+                writes=sizes.get(model.name, 0),
                 spares=snapshot.trainer_needs,
             )
 
@@ -77,18 +76,21 @@ class Graft(Stage):
         return (self.slot, "model") if context.graft.scale == "auto" else (self.slot,)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done | None:
-        status, source, pool = action.status, context.residual_source, context.pool
-        assert status
+        model, source, pool = action.model, context.residual_source, context.pool
+        assert isinstance(model, CheckpointModel)
         assert source
-        if not (status.checkpoint.path.exists() or grafting.has_no_source(status)):
-            raise vanished(status)
+        if not (model.checkpoint.path.exists() or model.is_grafted_from_undo):
+            raise VanishedError.of(model.name)
         if pool.beside_trainer.is_set() and (room := room_in(context, True)) < action.writes + action.spares:
-            raise TransientError(f"{status.checkpoint.path}: {why_no_room(action, room)}. Free some space.")
-        if reason := status.outdated or status.detail:
-            log.info("%s is grafted again: %s", status.name, reason)
-        checkpoint, started = status.checkpoint.reload(), time.monotonic()
-        call = partial(grafting.make_graft, checkpoint, source, context.graft, context.redo, context.evaluator)
-        if (manifest := pool.call(status.name, call, progress, nodes=context.nodes)) is None:
+            raise TransientError(f"{model.checkpoint.path}: {action.why_no_room(room)}. Free some space.")
+        if reason := model.outdated or model.detail:
+            log.info("%s is grafted again: %s", model.name, reason)
+        checkpoint, started = model.checkpoint.reload(), time.monotonic()
+        search = context.scale_search(context) if context.scale_search else None
+        call = partial(
+            grafting.make_graft, checkpoint, source, context.graft, context.redo, bool(context.gate_key), search
+        )
+        if (manifest := pool.call(model.name, call, progress, nodes=context.nodes)) is None:
             return None
         seconds = time.monotonic() - started
         if context.merge.drop_caches:
@@ -96,13 +98,13 @@ class Graft(Stage):
         if context.merge.gpu_reset and not pool.beside_trainer.is_set():
             reset_idle_gpus()
         # What replaces a final graft has been read back already.
-        done = grafted(status, manifest) if grafting.has_no_source(status) else Done()
-        return replace(done, line=f"{status.name} is grafted, in {seconds:.1f} s", graft_seconds=seconds)
+        done = grafted(model, manifest) if model.is_grafted_from_undo else Done()
+        return replace(done, line=f"{model.name} is grafted, in {seconds:.1f} s", graft_seconds=seconds)
 
 
-def _same_size_as(status: CheckpointStatus, context: RunContext) -> Path | None:
-    """A model with as many values as its graft, if the checkpoint itself is none."""
+def _same_size_as(model: CheckpointModel, context: RunContext) -> Path | None:
+    """Returns a model with as many values as the graft will have, where the checkpoint itself cannot tell."""
     source = context.residual_source
-    if source and ADAPTER_CONFIG in status.checkpoint.contents and (whole := source.residual or source.base):
+    if source and ADAPTER_CONFIG in model.checkpoint.contents and (whole := source.residual or source.base):
         return whole.folder
-    return status.graft if grafting.has_no_source(status) else None
+    return model.graft if model.is_grafted_from_undo else None

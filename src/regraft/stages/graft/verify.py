@@ -1,15 +1,14 @@
-"""Reads a graft back from the disk."""
+"""The stage that reads each graft back from the disk."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from regraft.core.process.pool import Progress
 from regraft.graft.manifest import Manifest
 from regraft.run.context import RunContext
-from regraft.run.scan import CheckpointStatus
+from regraft.run.model import Model
+from regraft.run.reading_back import read_back_in
 from regraft.run.stage import Action, Done, Snapshot, Stage
-from regraft.stages.graft.grafting import read_back
 
 
 class Verify(Stage):
@@ -20,26 +19,19 @@ class Verify(Stage):
     runs_on_nodes = True
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
-        for status in snapshot.models if snapshot.spec else ():
-            if status.awaits_read_back:
-                name, is_new = status.name, status.name in snapshot.awaited and status is not snapshot.tuned
-                yield Action(self, name, status, status.facts.graft.written_ns, name, is_new=is_new)
+        for model in snapshot.models if snapshot.spec else ():
+            if model.awaits_read_back:
+                name, is_new = model.name, model.name in snapshot.awaited and model is not snapshot.tuned
+                yield Action(self, name, model, model.graft_facts.written_ns, name, is_new=is_new)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
-        status = action.status
-        assert status
-        assert status.manifest
-        verify(context, status)
-        return replace(grafted(status, status.manifest) if action.is_new else Done(), line=f"{status.name} is verified")
+        model = action.model
+        assert model
+        assert model.manifest
+        read_back_in(context, model.name)
+        return replace(grafted(model, model.manifest) if action.is_new else Done(), line=f"{model.name} is verified")
 
 
-def verify(context: RunContext, status: CheckpointStatus) -> None:
-    call, pool = partial(read_back, context.root, status.name), context.pool
-    if context.nodes or pool.beside_trainer.is_set():  # Only a process of its own can have a lower priority.
-        pool.call(status.name, call, nodes=context.nodes)
-    else:
-        pool.call_here(call, lambda done, total: None)
-
-
-def grafted(status: CheckpointStatus, manifest: Manifest) -> Done:
-    return Done(event="checkpoint.grafted", payload={"graft": str(status.graft), "warnings": manifest.report.warnings})
+def grafted(model: Model, manifest: Manifest) -> Done:
+    """Returns the outcome that tells Prefect that a checkpoint has a new, verified graft."""
+    return Done(event="checkpoint.grafted", payload={"graft": str(model.graft), "warnings": manifest.report.warnings})

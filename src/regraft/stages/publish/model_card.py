@@ -1,4 +1,4 @@
-"""The model card: where a graft came from, and how it scored."""
+"""Writes the model card, which says where a graft came from and how it scored."""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def model_card(
     subfolder: str,
     attempts: Sequence[AttemptRecord] = (),
 ) -> bytes:
-    """`scores` are by column: the graft's, and its references'."""
+    """Returns the card as Markdown. `scores` has a column for the graft, and one for each reference."""
     manifest = public_manifest(manifest)
     models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
     parents = [each.location.partition("@")[0] for each in models]
@@ -42,7 +42,9 @@ def model_card(
     origin = [[role, _origin(record) + scales.get(role, "")] for role, record in manifest.inputs.items()]
     if manifest.is_blend:
         origin.append(["domain scale", f"{options.domain_scale:g}"])
-    origin += [["scale", f"{options.scale:g}"]] * is_graft + [["dtype", options.save_dtype], ["made", manifest.created]]
+    if is_graft:
+        origin.append(["scale", f"{options.scale:g}"])
+    origin += [["dtype", options.save_dtype], ["made", manifest.created]]
     origin.append(["published by", f"regraft {version('regraft')}"])
     origin += [["rule", f"{rule.match}: {rule.keep or rule.scale}"] for rule in options.rules]
     parts = [
@@ -60,7 +62,7 @@ def model_card(
     if warnings := manifest.report.warnings:
         parts += ["## Warnings", "\n".join(f"- {_text(warning)}" for warning in warnings)]
     if repository:
-        where = f", subfolder={subfolder!r}" * bool(subfolder)
+        where = f", subfolder={subfolder!r}" if subfolder else ""
         parts += ["## Loading", f"    AutoModelForCausalLM.from_pretrained({repository!r}{where})"]
     return ("\n\n".join(parts) + "\n").encode(errors="replace")
 
@@ -104,6 +106,6 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown."""
+    """Escapes what Markdown would read as markup. An underscore inside a word needs no escape."""
     special = r"[\\`*\[\]<>|&#!~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
     return re.sub(special, lambda found: f"&#{ord(found[0])};", " ".join(text.split()))

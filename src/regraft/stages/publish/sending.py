@@ -1,8 +1,7 @@
-"""Publishes a graft, without its local paths: its files and its export, then its card, and its manifest last."""
+"""Publishes a graft without its local paths. Its files and variants go first, then its card, and its manifest last."""
 
 import logging
 from contextlib import suppress
-from dataclasses import astuple
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -11,20 +10,20 @@ from pydantic import Field
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.checkpoints.layouts.model_files import is_model_file
-from regraft.checkpoints.layouts.places import export_of
-from regraft.checkpoints.weights.blocks import FileRecord, record_of_bytes
+from regraft.checkpoints.layouts.places import variants_of
+from regraft.checkpoints.weights.blocks import record_of_bytes
 from regraft.core.errors import DamagedOutputError, InputError, explaining_os_errors
 from regraft.core.formatting import few
 from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
 from regraft.graft.public import public_files
 from regraft.run.attempts import leading_to, read_attempts
-from regraft.run.exports import EXPORT_MANIFEST, ExportManifest, parse_export_manifest
-from regraft.run.markers import Markers, lock_in
+from regraft.run.markers import lock_in
+from regraft.run.model import Model
 from regraft.run.ranking import LEARNED, Criteria
-from regraft.run.scan import CheckpointStatus
 from regraft.run.scores import TUNED, Measure, Scores, best_of, content_key, ranked_by, references_of
-from regraft.run.uploads import EXPORT_FOLDER, Receipt, Uploads, published_files
+from regraft.run.variants import VARIANTS_MANIFEST, VariantsManifest, parse_variants_manifest
 from regraft.stages.destinations.owner import Sender
+from regraft.stages.destinations.receipts import VARIANTS_FOLDER, Receipt, Receipts, destinations_of, published_files
 from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.settings import hub_repository
 from regraft.stages.destinations.store import Store, inside
@@ -47,6 +46,8 @@ log = logging.getLogger(__name__)
 
 
 class Best(Record):
+    """What a destination calls its best model."""
+
     name: str
     folder: str
     metric: str
@@ -62,66 +63,67 @@ class Best(Record):
         return cls(name=name, folder=folder, metric=metric, value=scores.metrics[metric].value, **everything)
 
 
-def publish_graft(sender: Sender, status: CheckpointStatus) -> str:
-    """Returns where it is."""
-    root, settings, manifest = sender.root, sender.settings, status.manifest
+def publish_graft(sender: Sender, model: Model) -> str:
+    """Uploads a graft, verifies the copy, and returns where it is."""
+    root, settings, manifest = sender.root, sender.settings, model.manifest
     assert settings.to
     assert manifest
-    if edited := status.facts.graft.edited:
+    if edited := model.graft_facts.edited:
         raise InputError(
-            f"{status.graft}: {few(edited)} was edited, so it is not the graft that its manifest describes. "
+            f"{model.graft}: {few(edited)} was edited, so it is not the graft that its manifest describes. "
             "`regraft merge --redo-final` keeps the edit aside, and makes a graft that can be published."
         )
     repository = hub_repository(settings.to)
     try:
         with explaining_os_errors(root):
-            public = public_files(status.graft, manifest)
+            public = public_files(model.graft, manifest)
     except DamagedOutputError as error:  # On this error the stage verifies the graft, and has it made again.
         raise MismatchError(str(error)) from None
-    rewritten = {name: astuple(record_of_bytes(content)) for name, content in public.items()}
+    rewritten = {name: record_of_bytes(content) for name, content in public.items()}
     manifest_bytes = public.get(MANIFEST, manifest.to_bytes())
     published = parse_manifest(manifest_bytes, MANIFEST)
     with explaining_os_errors(root), lock_in(root, LOCK, root), sender.claiming(settings.to) as store:
-        is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, status)
+        is_winner = settings.grafts == "best" and _beats_earlier_winner(store, root, model)
         # Only a repository, with its history, can have a model replaced safely.
-        folder = "" if repository and is_winner else _folder_for(store, status.name, published, manifest)
+        folder = "" if repository and is_winner else _folder_for(store, model.name, published, manifest)
         there = store.listing(folder)
         stale = [name for name in there if name == MANIFEST or (is_model_file(name) and name not in manifest.files)]
-        receipt = Receipt(store.url, folder, "", rewritten)
-        earlier, files = _export_in(store, folder), published_files(status, receipt)
-        if earlier and (status.export or earlier.graft != content_key(manifest)):
-            names = {f"{EXPORT_FOLDER}/{name}" for name in (*earlier.files, EXPORT_MANIFEST)}
+        receipt = Receipt(url=store.url, folder=folder, rewritten=rewritten)
+        earlier, files = _variants_in(store, folder), published_files(model, receipt)
+        if earlier and (model.variants or earlier.graft != content_key(manifest)):
+            names = {f"{VARIANTS_FOLDER}/{name}" for name in (*earlier.files, VARIANTS_MANIFEST)}
             store.change({}, [inside(folder, name) for name in sorted(names & there.keys() - files.keys())])
-        send(store, folder, status.graft, published.files, stale, public)
-        if status.export:
-            send(store, inside(folder, EXPORT_FOLDER), export_of(status.graft), status.export.files)
+        send(store, folder, model.graft, published.files, stale, public)
+        if model.variants:
+            send(store, inside(folder, VARIANTS_FOLDER), variants_of(model.graft), model.variants.files)
 
-        served = {f"as {kind}": each for kind, each in status.export.scores.items()} if status.export else {}
-        columns = {"this model": status.scores, **served, **references_of(root)} if status.scores else {}
-        attempts = leading_to(status.checkpoint.step, read_attempts(root))
-        readme = model_card(status.name, manifest, columns, repository, folder, attempts)
-        places = {inside(folder, CARD), *[CARD] * bool(repository and (is_winner or settings.grafts == "all"))}
+        served = {f"as {kind}": each for kind, each in model.variants.scores.items()} if model.variants else {}
+        columns = {"this model": model.scores, **served, **references_of(root)} if model.scores else {}
+        attempts = leading_to(model.step, read_attempts(root))
+        readme = model_card(model.name, manifest, columns, repository, folder, attempts)
+        places = {inside(folder, CARD), *([CARD] if repository and (is_winner or settings.grafts == "all") else [])}
         put_small(store, {place: readme for place in places if _is_our_card(store, place)})
         put_small(store, {inside(folder, MANIFEST): manifest_bytes})
-        if is_winner and status.scores:
-            put_small(store, {BEST: Best.of(status.name, folder, status.scores).to_bytes()})
-        Uploads(root).note_published(status, receipt._replace(seal=seal(store, folder, files)))
-    log.info("%s is published and verified: %s", status.name, inside(store.url, folder))
+        if is_winner and model.scores:
+            put_small(store, {BEST: Best.of(model.name, folder, model.scores).to_bytes()})
+        receipt.seal = seal(store, folder, files)
+        Receipts(root).note_published(model, receipt)
+    log.info("%s is published and verified: %s", model.name, inside(store.url, folder))
     return inside(store.url, folder)
 
 
-def has_intact_copy(status: CheckpointStatus, receipt: Receipt) -> bool:
-    assert status.manifest
+def has_intact_copy(model: Model, receipt: Receipt) -> bool:
+    assert model.manifest
     with reaching(receipt.url) as store:
         if MANIFEST in receipt.rewritten:
-            has_manifest = not differing(store, receipt.folder, {MANIFEST: FileRecord(*receipt.rewritten[MANIFEST])})
+            has_manifest = not differing(store, receipt.folder, {MANIFEST: receipt.rewritten[MANIFEST]})
         else:
-            has_manifest = _manifest_in(store, receipt.folder) == status.manifest
-        return has_manifest and is_intact(store, receipt.folder, published_files(status, receipt), receipt.seal)
+            has_manifest = _manifest_in(store, receipt.folder) == model.manifest
+        return has_manifest and is_intact(store, receipt.folder, published_files(model, receipt), receipt.seal)
 
 
 def verify_published(url: str) -> Manifest:
-    """`regraft verify URL`."""
+    """Checks a published graft against its own manifest, for `regraft verify URL`."""
     url, folder = url.rstrip("/"), ""
     if hub_repository(url.rpartition("/")[0]):
         url, _, folder = url.rpartition("/")
@@ -129,8 +131,8 @@ def verify_published(url: str) -> Manifest:
         place, manifest = inside(url, folder), _manifest_in(store, folder)
         if manifest is None:
             raise InputError(f"{place}: has no whole {MANIFEST}. Name a graft's folder, or finish its upload.")
-        exported = export.files if (export := _export_in(store, folder)) else {}
-        files = {f"{EXPORT_FOLDER}/{name}": each for name, each in exported.items() if name.endswith(".gguf")}
+        listed = variants.files if (variants := _variants_in(store, folder)) else {}
+        files = {f"{VARIANTS_FOLDER}/{name}": each for name, each in listed.items() if name.endswith(".gguf")}
         if changed := differing(store, folder, manifest.files | files):
             raise DamagedOutputError(
                 f"{place}: {few(changed)} is missing, or does not match {MANIFEST}. Copy it again."
@@ -145,17 +147,18 @@ def _manifest_in(store: Store, folder: str) -> Manifest | None:
     return None
 
 
-def _export_in(store: Store, folder: str) -> ExportManifest | None:
-    name = inside(folder, f"{EXPORT_FOLDER}/{EXPORT_MANIFEST}")
+def _variants_in(store: Store, folder: str) -> VariantsManifest | None:
+    name = inside(folder, f"{VARIANTS_FOLDER}/{VARIANTS_MANIFEST}")
     with suppress(DamagedOutputError):
-        return parse_export_manifest(read_small(store, name) or b"", f"{store.url}/{name}")
+        return parse_variants_manifest(read_small(store, name) or b"", f"{store.url}/{name}")
     return None
 
 
 def _folder_for(store: Store, name: str, published: Manifest, local: Manifest) -> str:
-    """Another graft of that name may be the last copy of its checkpoint, so it stays.
+    """Returns the graft's folder at the destination.
 
-    Earlier releases published the local files as they were, so a copy of those is this graft too.
+    Another graft of the same name may be the last copy of its checkpoint, so it stays, and this one gets a number.
+    Earlier releases published the local files as they were, so a copy of those counts as this graft too.
     """
     ours = {content_key(published), content_key(local)}
     folders = (name if number == 1 else f"{name}.{number}" for number in count(1))
@@ -167,12 +170,12 @@ def _is_our_card(store: Store, name: str) -> bool:
     return content is None or SIGNATURE.encode() in content
 
 
-def _beats_earlier_winner(store: Store, root: Path, status: CheckpointStatus) -> bool:
-    """After a restore, the winner so far may be on no disk but the destination's."""
+def _beats_earlier_winner(store: Store, root: Path, model: Model) -> bool:
+    """True if the model should replace the destination's best. After a restore, that model may be on no other disk."""
     earlier = read_record(store, BEST, Best)
-    if not (earlier and (ours := status.scores)):
+    if not (earlier and (ours := model.scores)):
         return True
-    is_ours = earlier.name == TUNED and Markers(root).keys(TUNED, "published")
+    is_ours = earlier.name == TUNED and TUNED in destinations_of(root).published
     if is_ours or any(each.name == earlier.name for each in find_checkpoints(root)):
         return True
     one_score = Measure(value=earlier.value, low=earlier.value, high=earlier.value)

@@ -18,10 +18,11 @@ from regraft.core.masking import masked_words
 from regraft.core.process.pool import call_in_child
 from regraft.core.process.supervisor import Command, describe_status, started
 from regraft.run.activity import our_open_files, why_in_use
+from regraft.run.keeping import HeldBackError, Stages
 from regraft.run.markers import lock_in, trainer_lock
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.settings import PublishSettings
-from regraft.stages.release.wiping import HeldBackError, secure
+from regraft.stages.release.wiping import secure
 
 _SETTLING_SECONDS = 5  # The other nodes end a moment after node 0.
 _COMMAND_SECONDS = 600
@@ -32,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def release_commands(settings: PublishSettings) -> list[list[str]]:
-    """The command, and for RunPod its spelling in runpodctl before version 2. Raises if it cannot be run."""
+    """Returns the commands to try in turn.
+
+    RunPod has a second, for runpodctl before version 2. Raises if none can be run.
+    """
     if isinstance(settings.release, list):
         commands = [settings.release]
     elif pod := os.environ.get("RUNPOD_POD_ID", "").strip():
@@ -45,8 +49,11 @@ def release_commands(settings: PublishSettings) -> list[list[str]]:
     return commands
 
 
-def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[[], None]) -> None:
-    """`top` is ROOT, or the folder that holds it and its logs. `last_words` is called when nothing is in the way."""
+def release(sender: Sender, stages: Stages, top: Path, trained_here: bool, last_words: Callable[[], None]) -> None:
+    """Releases the machine, or raises HeldBackError with what is in the way.
+
+    `top` is ROOT, or the folder that holds ROOT and its logs. `last_words` is called just before the release.
+    """
     root, commands = sender.root, release_commands(sender.settings)
     newest = newest_complete(checkpoints := find_checkpoints(root))
     if not checkpoints:
@@ -57,7 +64,9 @@ def release(sender: Sender, top: Path, trained_here: bool, last_words: Callable[
         with explaining_os_errors(root), lock_in(locked, trainer_lock(), root):
             _require_quiet(root, may_be_training)
             for folder in (top, *(each for each in folders_of_run(root) if not each.is_relative_to(top))):
-                call_in_child("the last copies", partial(secure, sender, folder, our_open_files()), threading.Event())
+                call_in_child(
+                    "the last copies", partial(secure, sender, stages, folder, our_open_files()), threading.Event()
+                )
             _require_quiet(root, may_be_training)
             last_words()
             os.sync()
@@ -76,7 +85,7 @@ def _require_quiet(root: Path, may_be_training: bool) -> None:
 
 
 def _run(commands: list[list[str]], settings: PublishSettings) -> None:
-    """The two spellings use two APIs, and a pod's own key may be good for only one."""
+    """Tries each command. runpodctl's two spellings use two APIs, and a pod's own key may be good for only one."""
     seconds, refusals = 0 if isinstance(settings.release, list) else settings.release_seconds, []
     for argv in commands:
         log.info("%s", shown := shlex.join(masked_words(argv)))
@@ -91,6 +100,7 @@ def _run(commands: list[list[str]], settings: PublishSettings) -> None:
 
 
 def _refusal_of(argv: list[str]) -> str | None:
+    """Runs a command, and returns how it failed, or None if it was accepted."""
     lines, deadline = list[str](), time.monotonic() + _COMMAND_SECONDS
     with started(Command(argv)) as child:
         for new_lines in child.ticks():

@@ -1,44 +1,33 @@
-"""What a release would wipe, and the copies that must exist first."""
+"""Finds the files that releasing the machine would wipe, and copies those that have no copy yet."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from regraft.checkpoints.layouts.places import export_of
 from regraft.checkpoints.layouts.registry import fingerprint
-from regraft.core.errors import UnfinishedError, explaining_os_errors
+from regraft.core.errors import explaining_os_errors
 from regraft.core.formatting import few, size_text
-from regraft.graft.manifest import MANIFEST
-from regraft.graft.public import files_published_differently
 from regraft.graft.undo.inputs import copies_in, without_a_copy
-from regraft.run.markers import Markers
+from regraft.run.keeping import HeldBackError, Run, Stages
+from regraft.run.resuming import files_key
 from regraft.run.scan import scan
 from regraft.run.tuned import scan_models
-from regraft.run.uploads import Uploads, files_key
-from regraft.stages.backup.parts import MARKS, BackupPlan
-from regraft.stages.destinations.copies import COPY, Copy, send_copy
+from regraft.stages.destinations.copies import send_copy
 from regraft.stages.destinations.index import REST
 from regraft.stages.destinations.owner import Sender
-from regraft.stages.destinations.records import read_record
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.destinations.survival import survives
-from regraft.stages.destinations.transfer import is_intact, reaching
-from regraft.stages.publish.sending import has_intact_copy
 
-_NOT_WORTH_A_COPY = ("locks", "marks-v1", "merge.json", "source.json", "nodes", "tokens")  # In .regraft.
+_NOT_WORTH_A_COPY = ("locks", "marks-v1", "records", "merge.json", "source.json", "nodes", "tokens")  # In .regraft.
 
 
-class HeldBackError(UnfinishedError):
-    """Releasing the machine could lose something."""
-
-
-def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
+def secure(sender: Sender, stages: Stages, top: Path, left_out: Collection[Path]) -> None:
     """Returns once every file under `top` that would be wiped has a verified copy. Makes those that are missing."""
     settings = sender.settings
     with explaining_os_errors(top):
         _require_copies_of_inputs(sender)
         at_stake = _at_stake(top, settings, left_out)
         before = files_key(top, map(str, at_stake))
-        if rest := sorted(at_stake - _copied(sender, at_stake)):
+        if rest := sorted(at_stake - _copied(sender.root, stages, at_stake)):
             if not settings.backup or not survives(settings.backup, settings):
                 fix = f"{settings.backup} would be wiped too" if settings.backup else "publish.backup is not set"
                 names = dict.fromkeys(path.relative_to(top).parts[0] for path in rest)
@@ -56,17 +45,18 @@ def secure(sender: Sender, top: Path, left_out: Collection[Path]) -> None:
 
 
 def _require_copies_of_inputs(sender: Sender) -> None:
-    """An undo record of release 0.1 needs the user's own folders, until a merge has copied them into ROOT."""
+    """Raises if an undo record of release 0.1 still needs a folder of the user's that would be wiped."""
     copies = copies_in(sender.root)
-    for status in scan(sender.root, None):
-        record = status.facts.graft.record
-        for each in without_a_copy(record.inputs, copies).values() if record and status.undo else ():
+    for model in scan(sender.root, None):
+        record = model.graft_facts.undo_record
+        for each in without_a_copy(record.inputs, copies).values() if record and model.undo else ():
             is_as_it_was = fingerprint(Path(each.location)) == each.fingerprint
             if is_as_it_was and not survives(each.location, sender.settings):
-                raise HeldBackError(f"the undo of {status.name} needs {each.location}, which has no copy. Merge again")
+                raise HeldBackError(f"the undo of {model.name} needs {each.location}, which has no copy. Merge again")
 
 
 def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) -> set[Path]:
+    """Returns the files under `top` that the release would wipe."""
     real_top, seen = top.resolve(), set()
 
     def walk(path: Path) -> Iterator[Path]:
@@ -84,34 +74,17 @@ def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) 
     return set(walk(top))
 
 
-def _copied(sender: Sender, at_stake: set[Path]) -> set[Path]:
-    """The files of each published graft, and of each part of the backup, whose copy is still whole."""
-    root, uploads = sender.root, Uploads(sender.root)
-    copied, plan = set[Path](), BackupPlan(root, scan_models(root, None), sender.settings)
-    for entry in plan.models.values():
-        receipt = uploads.published(entry)
-        if receipt and entry.manifest and survives(receipt.url, sender.settings) and entry.graft / MANIFEST in at_stake:
-            if not has_intact_copy(entry, receipt):
-                Markers(root).forget(entry.name, "published")
-                raise HeldBackError(f"the copy of {entry.name}'s graft at {receipt.url} has changed. Run it again")
-            only_here = {*entry.facts.graft.edited, *files_published_differently(entry.graft, entry.manifest)}
-            copied |= {entry.graft / name for name in entry.manifest.files.keys() - only_here}
-            copied |= {export_of(entry.graft) / name for name in entry.export.files} if entry.export else set()
-    # A checkpoint of which only the weights have a copy is copied whole, so that it can be resumed from one folder.
-    for part in (each for each in plan.every_part() if each.area != "weights"):
-        receipt, paths = plan.receipt(part), {part.source / name for name in part.files}
-        if receipt and survives(receipt.url, sender.settings) and not at_stake.isdisjoint(paths):
-            with reaching(receipt.url) as store:
-                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
-                if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
-                    Markers(root).forget(part.name, MARKS[part.area])
-                    raise HeldBackError(f"the backup of {part.name} at {receipt.url} has changed. Run it again")
-            copied |= paths
-    return copied
+def _copied(root: Path, stages: Stages, at_stake: set[Path]) -> set[Path]:
+    """Returns the files of which some stage has a verified copy that outlives the machine."""
+    run = Run(root, scan_models(root, None))
+    return {path for stage in stages for path in stage.copied_files(run, stages, at_stake)}
 
 
 def _by_folder(top: Path, paths: list[Path]) -> dict[Path, list[str]]:
-    """Each subfolder is a copy of its own, so that one that has not changed is not sent twice."""
+    """Groups files by the subfolder of `top`.
+
+    Each becomes a copy of its own, so that an unchanged one is not sent twice.
+    """
     groups: dict[Path, list[str]] = {}
     for path in paths:
         first, *others = path.relative_to(top).parts

@@ -1,76 +1,65 @@
-"""Which blend to try next: a short grid along the domain scale, then ever smaller steps around the best so far.
+"""The one search: it scores blends in turn, each chosen from the trials before it. `tune` and `scale: auto` use it."""
 
-It is pure and has no chance in it, so a search that was killed retraces its steps from the stored scores.
-"""
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from regraft.core.errors import DamagedOutputError, InputError
+from regraft.core.formatting import few
+from regraft.graft.options import GraftOptions
+from regraft.graft.sources import Source
+from regraft.run.ranking import Criteria
+from regraft.run.tuning import Metrics, Mix, Trial
+from regraft.stages.evaluate.verdicts import trial_failures
+from regraft.stages.tune.trials import Trials, in_short
+from regraft.stages.tune.verdict import kept_by
 
-from regraft.run.tuning import Mix
+# Given the trials so far and every blend that has been tried, it returns the next blend, or None to end the search.
+Propose = Callable[[Sequence[Trial], Collection[Mix]], Mix | None]
 
-_GRID = (0.7, 0.4)  # Times the plain graft's domain scale.
-_STEPS = (0.15, 0.07, 0.03)
-_RANGES = {"domain_scale": (0.1, 1.5), "scale": (0.5, 1.5)}
-
-
-@dataclass(frozen=True)
-class Space:
-    plain: Mix
-    groups: Sequence[tuple[str, ...]]  # The sets of checkpoints that may be averaged.
-    has_base: bool  # Without it, the domain scale cannot change.
-
-    def next_mix(self, tried: Collection[Mix], best: Mix | None) -> Mix | None:
-        """None once all around the best has been tried."""
-        return next((each for each in self._proposals(tried, best or self.plain) if each not in tried), None)
-
-    def between(self, has_learned: Mapping[Mix, bool]) -> Mix | None:
-        """Returns the domain scale halfway between the lowest that has learned and the next one below, which has not.
-
-        What was learned fades abruptly, so a blend that both knows and chats may lie only there. None once the two are
-        as close as the smallest step.
-        """
-        line = {
-            mix.domain_scale: learned
-            for mix, learned in has_learned.items()
-            if mix._replace(domain_scale=self.plain.domain_scale) == self.plain
-        }
-        high = min((scale for scale, learned in line.items() if learned), default=0)
-        low = max((scale for scale in line if scale < high), default=high)
-        return self.plain._replace(domain_scale=round((low + high) / 2, 3)) if high - low > _STEPS[-1] else None
-
-    def _proposals(self, tried: Collection[Mix], best: Mix) -> Iterator[Mix]:
-        yield self.plain
-        for share in _GRID if self.has_base else ():
-            yield self.plain._replace(domain_scale=round(share * self.plain.domain_scale, 3))
-        for step in _STEPS:
-            if self.has_base:
-                yield from _beside(best, "domain_scale", step, tried)
-            # Other checkpoints get one trial each. One that wins it is then refined like any other.
-            yield from (best._replace(checkpoints=each) for each in self.groups if not _is_among(each, tried))
-            yield from _beside(best, "scale", step, tried)
+log = logging.getLogger(__name__)
 
 
-def groups_of(newest_first: Sequence[str], best_scored: str | None) -> list[tuple[str, ...]]:
-    """The newest; the one whose plain graft is best; the mean of the newest 2, 4, 8…; and one from the middle."""
-    sizes = [2**power for power in range(1, (len(newest_first) - 1).bit_length() + 1)]
-    singles = [(name,) for name in (newest_first[0], best_scored) if name]
-    middle = (newest_first[len(newest_first) // 2],)
-    return list(dict.fromkeys([*singles, *(tuple(newest_first[:size]) for size in sizes), middle]))
+@dataclass
+class Search:
+    scorer: Trials
+    sources: Mapping[str, Source]  # The checkpoints that may be blended, by name.
+    options: GraftOptions
+    criteria: Criteria
+    instruct: Metrics  # The instruct model's scores on the same tests.
+    left_out: dict[Mix, str] = field(default_factory=dict)  # Why each blend could not be scored.
 
+    def recipe(self, mix: Mix) -> tuple[list[Source], GraftOptions]:
+        """Returns the checkpoints and the options that a blend is grafted from."""
+        options = replace(self.options, domain_scale=mix.domain_scale, scale=mix.scale)
+        return [self.sources[name] for name in mix.checkpoints], options
 
-def _is_among(group: tuple[str, ...], tried: Collection[Mix]) -> bool:
-    return any(each.checkpoints == group for each in tried)
+    def run(self, first: Mix, propose: Propose) -> list[Trial]:
+        """Returns the trials. A blend that cannot be built or scored is left out, but the first one must succeed."""
+        trials: list[Trial] = []
+        mix: Mix | None = first
+        while mix:
+            try:
+                trials.append(trial := self._trial(mix))
+            except (InputError, DamagedOutputError) as error:
+                if not trials:
+                    raise
+                self.left_out[mix] = f"{mix} is left out of the search: {error}"
+                log.warning("%s", self.left_out[mix])
+            else:
+                scores = in_short(trial.metrics)
+                log.info("trial %d: %s: %s; it keeps %.0f%%", len(trials), mix, scores, 100 * trial.kept)
+            mix = propose(trials, {*self.left_out, *(trial.mix for trial in trials)})
+        return trials
 
-
-def _beside(best: Mix, axis: str, step: float, tried: Collection[Mix]) -> Iterator[Mix]:
-    """A step either way, unless it leads past or nearly onto a trial that has lost already."""
-
-    def at(value: float) -> Mix:
-        return best._replace(**{axis: value})  # type: ignore[arg-type]
-
-    here, (least, most) = getattr(best, axis), _RANGES[axis]
-    on_the_line = [getattr(each, axis) for each in tried if each == at(getattr(each, axis))]
-    for move in (step, -step):
-        is_bracketed = any(0 < (value - here) / move < 1.25 for value in on_the_line)
-        if least <= (value := round(here + move, 3)) <= most and not is_bracketed:
-            yield at(value)
+    def _trial(self, mix: Mix) -> Trial:
+        measured, evaluator = self.scorer.of_blend(*self.recipe(mix)), self.scorer.evaluator
+        needed = (evaluator.suite.searched_metric(self.criteria), *self.criteria.keeping)
+        if missing := [name for name in needed if name not in measured.metrics]:
+            raise InputError(
+                f"{evaluator.root}: the search needs {few(missing)}, which could not be measured. If the graft has no "
+                "chat template, add --instruct I. Otherwise correct the metric's name in the config."
+            )
+        failures = trial_failures(evaluator.suite.settings.gate, measured.metrics, self.instruct)
+        kept = min(kept_by(measured.metrics, self.instruct, self.criteria).values(), default=1.0)
+        return Trial(**dict(measured), mix=mix, kept=kept, gate_failures=failures)

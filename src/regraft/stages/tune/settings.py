@@ -16,17 +16,17 @@ _USUAL_TRIALS = 12
 
 class TuneSettings(Settings):
     trials: int | None = Field(None, ge=1)
-    """The most blends to score. Left out: 12, or no limit beside `minutes`."""
+    """The most blends to score. Left out: 12, or no limit if `minutes` is set."""
     minutes: float | None = Field(None, gt=0)
     """The most time that the trials may take together. Reporting and the gate come on top."""
     metric: str | None = None
     """What the winner is best at. Left out: `evaluate.best_by`, else `questions`, `knowledge` or `domain_loss`."""
     keep_gain: float | None = Field(None, ge=0, le=1)
-    """The share that a winner needs of the best trial's gain in `metric`. Left out: 0.5, if that shows learning."""
+    """A blend can win only if it learned this share of what the best blend learned. Left out: 0.5."""
     keeping: list[str] = ["instructions", "stops"]
     """The metrics that a blend must keep."""
     keep: float = Field(0.95, ge=0, le=1)
-    """How much of each, against the instruct model."""
+    """The share of the instruct model's value that a blend should keep in each of those metrics."""
     checkpoints: int = Field(8, ge=1, le=MOST_BLENDED)
     """How many of the newest checkpoints may be averaged."""
 
@@ -40,7 +40,7 @@ class TuneSettings(Settings):
         return Criteria(metric=metric, keeping=tuple(self.keeping), keep=self.keep, keep_gain=keep_gain)
 
     def check(self, suite: EvalSuite, model: ModelSettings) -> None:
-        """Raises now what would otherwise show only when training has ended."""
+        """Raises now for settings that would otherwise fail only when training has ended."""
         if not (model.instruct or (model.base and model.residual)):
             raise UsageError("tune compares with the instruct model. Name the pair, or a model beside the residual.")
         known = suite.metrics

@@ -1,19 +1,24 @@
-"""Searches for the run's best blend, once no more checkpoints can come, and writes it to ROOT/tuned."""
+"""The stage that searches for the run's best blend once no more checkpoints can come, and writes it to ROOT/tuned."""
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from regraft.core.formatting import counted
 from regraft.core.keys import key_of
 from regraft.core.process.pool import Progress
 from regraft.run.classify import State
-from regraft.run.context import RunContext
-from regraft.run.scan import scores_by_name
+from regraft.run.context import RunContext, ScaleSearch
+from regraft.run.model import scores_by_name
 from regraft.run.scores import TUNED, best_of
-from regraft.run.stage import Action, Done, Snapshot, Stage
+from regraft.run.stage import Action, DiskNeed, Done, Section, Snapshot, Stage
 from regraft.run.tuned import with_weights
 from regraft.run.tuning import Tuning, rank_trials
+from regraft.stages.evaluate.stage import evaluator_of
+from regraft.stages.evaluate.suite import EvalSuite
+from regraft.stages.tune.scale import search_scale
+from regraft.stages.tune.settings import TuneSettings
 from regraft.stages.tune.tuner import tune
 
 log = logging.getLogger(__name__)
@@ -24,15 +29,32 @@ class Tune(Stage):
     slot = "model"
     label = "{stage}"
     subject = "tune"
+    section = Section(
+        "tune",
+        TuneSettings,
+        "If present, end with a search for the best blend, which goes to `tuned`. `{}` is the default.",
+    )
+
+    def check_settings(self, context: RunContext) -> None:
+        if (settings := context.settings(TuneSettings)) and (suite := context.settings(EvalSuite)):
+            settings.check(suite, context.model)
+
+    def disk_need(self, context: RunContext, parameters: int) -> DiskNeed:
+        return DiskNeed("the tuned model", models=1) if context.settings(TuneSettings) else DiskNeed()
+
+    def resolve(self, context: RunContext) -> RunContext:
+        searches_scale = context.graft.scale == "auto" and context.settings(EvalSuite) is not None
+        writes_tuned = context.settings(TuneSettings) is not None
+        return replace(context, writes_tuned=writes_tuned, scale_search=_scale_search if searches_scale else None)
 
     def begin(self, context: RunContext) -> None:
-        if not context.tends_checkpoints:  # Else the graft stage does.
+        if not context.tends_checkpoints:  # In the other flows, the graft stage does this.
             context.remember_inputs()
 
     def look(self, snapshot: Snapshot) -> dict[str, object]:
-        """What a search would start from, if one is due."""
+        """Returns what a search would start from, if one is due."""
         context, tuned = snapshot.context, snapshot.tuned
-        if not (context.tune and snapshot.spec and snapshot.checkpoints):
+        if not (context.writes_tuned and snapshot.spec and snapshot.checkpoints):
             return {}
         if tuned and tuned.state is State.GRAFTED and tuned.tuning and _is_done(tuned.tuning, context):
             return {}
@@ -47,9 +69,10 @@ class Tune(Stage):
                 yield Action(self, name, inputs=inputs, lock=name, last=True)
 
     def run(self, context: RunContext, action: Action, progress: Progress) -> Done:
-        assert context.tune
-        assert context.evaluator
-        call = partial(tune, context.evaluator, context.tune, context.graft, _settings_key(context))
+        settings, evaluator = context.settings(TuneSettings), evaluator_of(context)
+        assert settings
+        assert evaluator
+        call = partial(tune, evaluator, settings, context.graft, _settings_key(context))
         tuning = context.pool.call("tune", call, progress)
         mix = tuning.trials[tuning.winner].mix
         payload = {**mix._asdict(), "verdict": tuning.verdict}
@@ -57,7 +80,13 @@ class Tune(Stage):
 
     def finish(self, snapshot: Snapshot) -> None:
         context, tuned = snapshot.context, snapshot.tuned
-        if context.tune and tuned and tuned.tuning and tuned.state is State.GRAFTED and context.mode != "scheduled":
+        if (
+            context.writes_tuned
+            and tuned
+            and tuned.tuning
+            and tuned.state is State.GRAFTED
+            and context.mode != "scheduled"
+        ):
             log.info("%s is %s", TUNED, tuned.tuning.trials[tuned.tuning.winner].mix)
             for row in tuned.tuning.reported_rows():
                 log.info("  %s: %s", row.pop("model"), "; ".join(f"{metric} {text}" for metric, text in row.items()))
@@ -68,27 +97,41 @@ class Tune(Stage):
                 log.info("on the whole of the tests, the graft of %s ranks above %s", best, TUNED)
 
 
+def _scale_search(context: RunContext) -> ScaleSearch:
+    evaluator = evaluator_of(context)
+    assert evaluator
+    return partial(search_scale, evaluator, context.graft.search)
+
+
 def _settings_key(context: RunContext) -> str:
-    """Covers the criteria in force, so that writing a default out changes nothing."""
-    assert context.tune
-    assert context.suite
-    budget = context.tune.model_dump(include={"trials", "minutes", "checkpoints"}, exclude_defaults=True)
-    return _key_with(context, [budget, context.tune.criteria(context.suite).model_dump()])
+    """Returns a key of what was asked for.
+
+    It covers the criteria in force, so that writing a default out changes nothing.
+    """
+    settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
+    assert settings
+    assert suite
+    budget = settings.model_dump(include={"trials", "minutes", "checkpoints"}, exclude_defaults=True)
+    return _key_with(context, [budget, settings.criteria(suite).model_dump()])
 
 
 def _key_with(context: RunContext, settings: object) -> str:
     plain = context.graft.options()
-    return key_of([settings, context.suite_key, plain.scale, plain.domain_scale])
+    return key_of([settings, context.gate_key, plain.scale, plain.domain_scale])
 
 
 def _is_done(tuning: Tuning, context: RunContext) -> bool:
-    """An earlier release's search with these settings counts as done if its winner is still the right one."""
-    assert context.tune
-    assert context.suite
+    """True if this search was made with today's settings.
+
+    One of release 0.1 counts if its winner is still the right one.
+    """
+    settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
+    assert settings
+    assert suite
     if tuning.settings == _settings_key(context):
         return True
-    criteria = context.tune.criteria(context.suite)
-    written = context.tune.model_dump(exclude_defaults=True, exclude={"keep_gain"})
+    criteria = settings.criteria(suite)
+    written = settings.model_dump(exclude_defaults=True, exclude={"keep_gain"})
     earlier_keys = [_key_with(context, each) for each in (written, written | {"keep_gain": criteria.keep_gain})]
     if tuning.settings not in earlier_keys or tuning.criteria != criteria or tuning.objections:
         return False

@@ -1,4 +1,4 @@
-"""Whether the winner is better than the plain graft, on the half that chose nothing. It is pure."""
+"""Says whether the winner is better than the plain graft, on the half of the tests that chose nothing."""
 
 from collections.abc import Mapping
 
@@ -26,11 +26,12 @@ def verdict(reported: Mapping[str, Metrics], criteria: Criteria, *, is_plain: bo
 
 
 def kept_by(metrics: Metrics, instruct: Metrics, criteria: Criteria) -> dict[str, float]:
+    """Returns each metric that must be kept as a share of the instruct model's value."""
     return shares_kept(values_of(metrics), values_of(instruct), criteria.keeping)
 
 
 def shortfall(metrics: Metrics, instruct: Metrics, criteria: Criteria) -> str:
-    """Empty if it keeps enough."""
+    """Describes the metrics of which too little is kept. Returns an empty text if enough of each is kept."""
     shares = kept_by(metrics, instruct, criteria).items()
     short = [f"{share:.0%} of the instruct model's {name}" for name, share in shares if share < criteria.keep]
     return " and ".join(short)

@@ -14,7 +14,7 @@ from regraft.graft.manifest import MANIFEST, Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.verify import verify_unedited
 from regraft.run.facts import GraftFacts, read_graft
-from regraft.run.markers import Markers
+from regraft.run.markers import Marks
 from regraft.run.scores import TUNED, content_key, expect_scores, link_best, linked_best
 from regraft.run.tuning import read_tuning
 
@@ -22,30 +22,34 @@ log = logging.getLogger(__name__)
 
 
 def check_destination(root: Path) -> None:
-    """Before the search, so that none of it is in vain."""
+    """Raises if ROOT/tuned cannot be replaced. It is called before the search, so that no trial is in vain."""
     out = root / TUNED
     with owning(out):  # Puts back an older one, if a writer was killed in mid-swap.
         is_empty = out.is_dir() and not any(out.iterdir())
         if out.is_symlink() or (out.exists() and not is_empty and not (out / MANIFEST).is_file()):
             raise InputError(f"{out}: is where the winner goes, and regraft did not write it. Move it.")
-        if refusal := read_graft(out, TUNED, Markers(root, TUNED)).refusal:
+        if refusal := read_graft(out, TUNED, Marks(root, TUNED)).refusal:
             raise InputError(refusal)
 
 
 def write_winner(root: Path, plan: Plan, kernel: Kernel, readable: Collection[str | None]) -> Manifest:
-    """`readable` are the fingerprints of the checkpoints that can still be read."""
-    markers = Markers(root, TUNED)
-    older = read_graft(root / TUNED, TUNED, markers)
+    """Writes ROOT/tuned, unless it is there already.
+
+    `readable` has the fingerprints of the checkpoints that can be read.
+    """
+    marks = Marks(root, TUNED)
+    older = read_graft(root / TUNED, TUNED, marks)
     expect_scores(root, TUNED)
     is_sound = not (older.flaw or older.edited)
     if older.manifest and is_sound and (older.manifest.inputs, older.manifest.options) == (plan.inputs, plan.options):
         return older.manifest
     manifest = execute(plan, root / TUNED, kernel, make_way=partial(_make_way, root, older, readable))
-    markers.forget(TUNED, "damaged", "read-back")
+    marks.forget(TUNED, "damaged", "read-back")
     return manifest
 
 
 def _make_way(root: Path, older: GraftFacts, readable: Collection[str | None], new: Path, _: Manifest) -> None:
+    """Renames an earlier winner aside, unless it can be made again and holds no file of the user's."""
     out, tuning = root / TUNED, read_tuning(root)
     if not out.exists() or not any(out.iterdir()):
         return

@@ -1,26 +1,35 @@
-"""A loop's own retention, after each save."""
+"""Applies the retention policy of a hand-written loop, after each of its saves."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import ValidationError
 
 from regraft.checkpoints.layouts.model_files import GRAFT_FOLDER
 from regraft.core.errors import RegraftError, UsageError
+from regraft.run.keeping import Stages
 from regraft.run.markers import WATCH_LOCK, held_locks
 from regraft.run.retention.delete import clean
 from regraft.run.retention.settings import RetentionSettings
 from regraft.run.run_file import read_run_settings
-from regraft.stages.destinations.receipts import audit_receipts
 from regraft.train.checkpointing.choosing import saved_in
 
 log = logging.getLogger(__name__)
 
 
+def _all_stages() -> Stages:
+    """Returns the stages, whose holds bind a loop's clean-up as they bind any other.
+
+    They are built on top of this package, so their list is looked up by name and not imported.
+    """
+    return Stages(resolve_name("regraft.flows.stages:STAGES"))
+
+
 class Pruner:
-    """Deletes checkpoints that have no graft only while nothing suggests that they are to get one."""
+    """Deletes a loop's older checkpoints. One with no graft goes only while nothing suggests that it is to get one."""
 
     def __init__(self, root: Path, given: Mapping[str, Any]) -> None:
         self._root, self._has_explained = root, False
@@ -31,7 +40,7 @@ class Pruner:
             raise UsageError(f"retention: {problems}. Write it as {{'checkpoints': {{'latest': 3}}}}.") from None
 
     def prune(self) -> None:
-        """What it cannot delete, it logs and keeps."""
+        """Deletes what the policy allows. A failure is logged, and does not stop the loop."""
         settings, saved = self._settings, saved_in(self._root)
         if reason := self._why_grafts_are_awaited([each.path for each in saved]):
             settings = settings.model_copy(update={"prune_ungrafted": False})
@@ -39,9 +48,9 @@ class Pruner:
                 log.warning("%s: retention keeps each checkpoint until it is grafted, since %s", self._root, reason)
                 self._has_explained = True
         try:
-            if not settings.allow_unpublished:
-                audit_receipts(self._root)
-            clean(self._root, None, settings, spared=[each.name for each in saved if each.kind == "epoch"])
+            clean(
+                self._root, None, settings, _all_stages(), spared=[each.name for each in saved if each.kind == "epoch"]
+            )
         except RegraftError as error:
             log.error("nothing was deleted: %s", error)
 

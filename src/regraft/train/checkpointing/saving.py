@@ -36,7 +36,7 @@ class Save:
 
 
 def write_save(root: Path, save: Save) -> Path:
-    """Returns the recent folder."""
+    """Writes a save's folders, and returns the recent one."""
     with explaining_os_errors(root), lock_in(root, "saving", root):
         for stale in root.glob(".*.regraft-new"):
             shutil.rmtree(stale)
@@ -73,7 +73,10 @@ def _write_torch_files(folder: Path, save: Save) -> None:
 
 
 def _each_once(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A tied weight goes under its first name. Other views of one storage are copied, as safetensors asks."""
+    """Returns the weights with each tied one under its first name.
+
+    Other shared views are copied, as safetensors needs.
+    """
     once, seen, storages = {}, set(), set()
     for name, tensor in weights.items():
         if identity(tensor) not in seen:
@@ -85,7 +88,7 @@ def _each_once(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _finished(path: Path) -> FileRecord:
-    """Synced, and hashed from the disk."""
+    """Gives a written file the usual permissions, and returns its size and hash as read from the disk."""
     shutil.copymode(path.with_name(STATE), path)  # safetensors writes for its owner alone.
     return record_of_file(path)
 

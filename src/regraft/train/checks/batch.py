@@ -1,7 +1,7 @@
 """The batch settings that a run starts with."""
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
-from regraft.run.markers import Markers
+from regraft.run.markers import Marks
 from regraft.run.resuming import resume_in
 from regraft.train.checks import predictions
 from regraft.train.estimates.tuning import tune
@@ -15,10 +15,10 @@ from regraft.train.launch.session import remembered_batch
 def starting_batch(
     backend: Backend, placement: Placement, model: ModelSize | None, restart: bool
 ) -> tuple[Batch, str | None]:
-    """With the reason, unless it is simply as configured."""
+    """Returns the batch to start with, and the reason if it differs from the config's."""
     batch, why = _remembered_or_tuned(backend, placement, model, restart)
     root = backend.job.root
-    resume = None if restart else resume_in(Markers(root), find_checkpoints(root))
+    resume = None if restart else resume_in(Marks(root), find_checkpoints(root))
     sequences = backend.sequences_a_step(placement, resume) if not backend.why_batch_is_fixed else None
     if not sequences or sequences == batch.sequences:
         return batch, why
@@ -44,6 +44,6 @@ def _remembered_or_tuned(
 
 
 def tuned(workload: Workload, batch: Batch, room: int) -> tuple[Workload, Batch, str]:
-    """With as many sequences in a step as `batch` has, and the reason."""
+    """Returns a workload and a batch that fit in `room` with as many sequences a step as `batch`, and the reason."""
     workload, why = tune(workload, batch.sequences, room)
     return workload, Batch(workload.micro_batch, batch.sequences // workload.micro_batch, workload.checkpointing), why

@@ -1,4 +1,4 @@
-"""One run of training on this node, over all its attempts: where each resumes, and what each ending means."""
+"""Runs training on this node, over all its attempts. Decides where each attempt resumes, and what its ending means."""
 
 import json
 import logging
@@ -20,9 +20,10 @@ from regraft.core.hardware.cpu import usable_cores
 from regraft.core.masking import masked_words
 from regraft.core.process.ports import free_port
 from regraft.data.tokenizer import template_source
-from regraft.run.attempts import ATTEMPTS_FILE, read_attempts, write_attempts
+from regraft.run.attempts import ATTEMPTS_FILE, Finished, Launches, read_attempts, write_attempts
 from regraft.run.claim import plan_start, set_aside
-from regraft.run.markers import RUN, Markers, lock_in, trainer_lock
+from regraft.run.markers import lock_in, trainer_lock
+from regraft.run.record import RUN, changing, entry_of, forget_run
 from regraft.run.resuming import settle
 from regraft.run.run_file import write_run_settings
 from regraft.train.launch.attempt import DEFAULT_PORT, Attempt
@@ -44,10 +45,10 @@ log = logging.getLogger(__name__)
 
 
 def remembered_batch(backend: Backend) -> Batch | None:
-    """What an earlier attempt was tuned or reduced to. A resumed run is exact only with the same micro-batch."""
+    """Returns the batch that an earlier attempt was tuned or reduced to. Resuming is exact only with the same batch."""
+    batches = entry_of(backend.job.root, RUN, Launches).batches
     with suppress(ValueError, TypeError):
-        markers = Markers(backend.job.root)
-        return Batch(*json.loads(markers.text(RUN, "launched", markers.find(RUN, "launched", backend.key) or "")))
+        return Batch(*json.loads(next((batches[key] for key in backend.key.spellings if key in batches), "")))
     return None
 
 
@@ -58,7 +59,7 @@ def new_job_id(job: Job) -> str:
 def attempt_for(
     backend: Backend, batch: Batch, resume: str | None, job_id: str, *, name: str = "", download: bool = True
 ) -> Attempt:
-    """A run's id is the `name` of its first attempt."""
+    """Returns all that one start of the trainer needs. The `name` of a run's first attempt becomes the run's id."""
     job = backend.job
     base, chat_source = job.model.base or "", job.model.chat_source
     if download and backend.needs_local_base:
@@ -88,7 +89,7 @@ class Session:
 
     @contextmanager
     def claiming(self, settings: dict[str, Any], restart: bool) -> Iterator[None]:
-        """Become ROOT's one trainer on this node."""
+        """Makes this process ROOT's one trainer on this node, and moves aside what the trainer would write over."""
         root, train = self.job.root, self.job.train
         with ExitStack() as stack:
             with explaining_os_errors(root):
@@ -99,15 +100,15 @@ class Session:
                         settle(root)
                     set_aside(root, plan_start(root, base_unless_moved(self.job), restart).in_the_way)
                     if restart:
-                        Markers(root).forget_all()
-                        (root / ATTEMPTS_FILE).unlink(missing_ok=True)  # What is set aside has a copy.
+                        forget_run(root)
+                        (root / ATTEMPTS_FILE).unlink(missing_ok=True)  # The set-aside folder has a copy of it.
                     write_run_settings(root, settings)
                     if train.nodes > 1:
                         stack.enter_context(self._nodes.leading())
             yield
 
     def train(self) -> str:
-        """One attempt on node 0; all of them on another. A TransientError asks for a retry."""
+        """Runs one attempt on node 0, or all attempts on another node. Raises TransientError to ask for a retry."""
         with explaining_os_errors(self.job.root):
             if self.job.train.node_rank:
                 return self._follow()
@@ -136,7 +137,8 @@ class Session:
         order = Order(
             attempt=uuid.uuid4().hex, job_id=self._job_id, resume=start.resume and start.resume.name, batch=self.batch
         )
-        Markers(root).mark(RUN, "launched", backend.key, json.dumps(self.batch))
+        with changing(root, RUN, Launches) as launches:
+            launches.batches[backend.key] = json.dumps(self.batch)
         earlier = read_attempts(root)
         attempt = attempt_for(backend, self.batch, order.resume, self._job_id, name=order.attempt)
         write_attempts(root, [*earlier, record_of(attempt, order.attempt, (start.resume and start.resume.step) or 0)])
@@ -164,11 +166,14 @@ class Session:
             raise UnfinishedError(
                 f"the trainer exited with 0 at {newest.name}, before its last step. Run it again to resume."
             )
-        Markers(root).mark(newest.name, "finished", backend.key)
+        with changing(root, newest.name, Finished) as ended:
+            ended.settings.append(backend.key)
+            ended.time_ns = time.time_ns()
         backend.tidy()
         return f"training finished, at {newest.name}"
 
     def _failure(self, fault: Fault, order: Order) -> Exception:
+        """Returns the error for a failed attempt. Its class says whether there will be another attempt."""
         train = self.job.train
         faults = [fault]
         if train.nodes > 1:  # Here a fault elsewhere shows only as a broken connection.
@@ -197,6 +202,7 @@ class Session:
         return _RetryError(fault.cause) if self._failures <= train.retries else RegraftError(fault.cause)
 
     def _follow(self) -> str:
+        """Runs on every node but node 0: starts each attempt that node 0 orders, until node 0 gives its verdict."""
         order: Order | None = None
         while finished_at(self.backend) is None:
             order = self._nodes.next_order(order, self.job.train.join_seconds, self.stop)
@@ -264,13 +270,14 @@ class _RetryError(Exception):
 
 
 def finished_at(backend: Backend) -> str | None:
-    """The last checkpoint's name, if these settings have been trained to their end."""
-    newest, markers = newest_complete(find_checkpoints(backend.job.root)), Markers(backend.job.root)
+    """Returns the last checkpoint's name if these settings have been trained to their end, and else None."""
+    root = backend.job.root
+    newest = newest_complete(find_checkpoints(root))
     if newest is None:
         return None
-    if markers.find(newest.name, "finished", backend.key):
+    if not {*backend.key.spellings}.isdisjoint(entry_of(root, newest.name, Finished).settings):
         return newest.name
     # A script cannot be asked, and Trainer, resumed at its last step, would train one more.
-    launched = markers.keys(RUN, "launched")
+    launched = entry_of(root, RUN, Launches).batches.keys()
     ended_well = not launched or (launched <= {*backend.key.spellings} and not newest.why_not_resumable)
     return newest.name if not backend.knows_it_has_finished and backend.ends_at(newest) and ended_well else None

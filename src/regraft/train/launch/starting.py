@@ -1,4 +1,4 @@
-"""`train.start_from`: an earlier run's weights, in whatever layout, as a folder that the trainer can load."""
+"""Writes the weights of `train.start_from`, from whatever layout, as a folder that the trainer can load."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from regraft.run.scan import scan
 from regraft.run.tuned import with_weights
 from regraft.train.launch.job import Job
 
-START = ".regraft/start"  # Under ROOT, until training has finished. The earlier run may clean its own files up.
+START = ".regraft/start"  # Kept under ROOT until training ends, since the earlier run may be cleaned up.
 _BESIDE_THE_WEIGHTS = (CONFIG, "generation_config.json", "*.py")
 
 
@@ -37,7 +37,7 @@ def locate_start(job: Job) -> Source:
 
 
 def plan_start_weights(job: Job) -> Plan:
-    """Raises unless they have the base's names and shapes."""
+    """Plans the copy of the first weights. Raises unless their tensors have the base model's names and shapes."""
     source, base = locate_start(job), Source.locate(job.base)
     weights, config = source.weights(), base.model_config()
     matched = match(

@@ -1,4 +1,4 @@
-"""Reads all that bears on a deletion beyond a checkpoint's own state, and judges nothing."""
+"""Reads everything that bears on a deletion, beyond each checkpoint's own state. It draws no conclusions."""
 
 import os
 import stat
@@ -13,154 +13,146 @@ from regraft.checkpoints.layouts.model_files import SETTINGS_FILES, is_graft_or_
 from regraft.checkpoints.layouts.places import trainers_folder
 from regraft.checkpoints.layouts.trainer import STATE
 from regraft.graft.undo.inputs import InputCopy, copies_in
-from regraft.run.classify import State
-from regraft.run.exporting import unexported
-from regraft.run.markers import Markers
-from regraft.run.resuming import last_good, resume_in, successor_in
-from regraft.run.scan import CheckpointStatus
+from regraft.run.attempts import Finished
+from regraft.run.markers import Marks
+from regraft.run.model import CheckpointModel, TunedModel, with_own_files
+from regraft.run.record import entry_of
+from regraft.run.resuming import last_good, newest_sound_in, resume_in
 from regraft.run.spec import GraftSpec
-from regraft.run.tuned import TunedStatus, scan_tuned
-from regraft.run.uploads import Uploads
+from regraft.run.tuned import scan_tuned
 
-_LINK_DEPTH = 3  # In ROOT's other folders, which may hold a whole data set.
+_LINK_DEPTH = 3  # How deep to look for links in ROOT's other folders, which may hold a whole data set.
 
 
 @dataclass(frozen=True)
-class Own:
+class OwnFiles:
     """One checkpoint's files, and its place in the run."""
 
     step: int | None
     ordinal: int = 0  # 1 for the run's first checkpoint, whether or not that is still there.
     written_ns: int = 0
-    files: dict[str, int] = field(default_factory=dict)  # Those that could go, each with its share of the bytes.
-    keeps_weights: bool = False  # They are not among those, so it stays complete.
-    small_bytes: int = 0  # Of the files that an undo record keeps whole.
+    files: dict[str, int] = field(
+        default_factory=dict
+    )  # The files that could be deleted, each with its share of the bytes.
+    keeps_weights: bool = False  # The weights are not among those files, so the checkpoint stays complete.
+    small_bytes: int = 0  # The size of the files that an undo record keeps whole.
     is_adapter: bool = False
     is_behind_link: bool = False
     logged_score: float | None = None
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    own: dict[str, Own]  # Oldest first.
+class CleanupFacts:
+    """What clean-up knows about a run. Checkpoints are given by their names."""
+
+    own: dict[str, OwnFiles]  # Oldest first.
     resume: str | None = None
-    successor: str | None = None  # The resume checkpoint, or else the newest with sound weights.
+    newest_sound: str | None = None  # The resume checkpoint, or else the newest one with no NaN.
     newest: str | None = None  # The newest that is complete.
     last_good: str | None = None
     input_copies: list[InputCopy] = field(default_factory=list)
     trainers_best: frozenset[str] = frozenset()
     linked: dict[str, str] = field(default_factory=dict)  # A link that leads to each checkpoint's own files.
     linked_grafts: dict[str, str] = field(default_factory=dict)
-    inputs: frozenset[str] = frozenset()  # Those that other checkpoints are grafted with.
-    ahead_of_backup: frozenset[str] = frozenset()
-    unpublished: frozenset[str] = frozenset()
-    unexported: frozenset[str] = frozenset()
-    tuned: TunedStatus | None = None
-    fp32_share: float = 0.0  # Of the successor's values, which stand for the run's.
+    inputs: frozenset[str] = frozenset()  # The checkpoints that other checkpoints are grafted with.
+    tuned: TunedModel | None = None
+    fp32_share: float = 0.0  # The share of fp32 values in the newest sound checkpoint.
     value_count: int = 0
 
 
-def read_surroundings(
-    root: Path, statuses: list[CheckpointStatus], spec: GraftSpec | None, metric: str
-) -> Surroundings:
-    markers, checkpoints = Markers(root), [status.checkpoint for status in statuses]
-    candidates = _with_source(statuses)
+def read_cleanup_facts(root: Path, models: list[CheckpointModel], spec: GraftSpec | None, metric: str) -> CleanupFacts:
+    marks, checkpoints = Marks(root), [model.checkpoint for model in models]
+    candidates = with_own_files(models)
     newest = newest_complete(candidates)
-    resume, successor = resume_in(markers, candidates), successor_in(markers, candidates)
-    known = sorted({*markers.names("cleaned"), *(status.name for status in statuses)}, key=natural_order)
+    resume, newest_sound = resume_in(marks, candidates), newest_sound_in(marks, candidates)
+    known = sorted({*marks.names("cleaned"), *(model.name for model in models)}, key=natural_order)
     ordinals = {name: ordinal for ordinal, name in enumerate(known, 1)}
     history = newest.scores(metric) if newest else {}
-    own = {status.name: _own(status, ordinals[status.name], history, metric) for status in statuses}
+    own = {model.name: _own(model, ordinals[model.name], history, metric) for model in models}
     # A trainer that was started again in this folder has a best of its own.
     last_written = newest_complete(sorted(candidates, key=lambda each: own[each.name].written_ns))
     trainers = filter(None, (newest, last_written))
-    uploads, (linked, linked_grafts) = Uploads(root, markers), _links(root, checkpoints)
-    glance, tuned = successor.glance if successor else None, scan_tuned(root, statuses, spec)
-    models = [*statuses, tuned] if tuned else statuses
-    return Surroundings(
+    linked, linked_grafts = _links(root, checkpoints)
+    glance, tuned = newest_sound.glance if newest_sound else None, scan_tuned(root, models, spec)
+    return CleanupFacts(
         own=own,
         resume=resume.name if resume else None,
-        successor=successor.name if successor else None,
+        newest_sound=newest_sound.name if newest_sound else None,
         newest=newest.name if newest else None,
-        last_good=good.name if (good := last_good(markers, statuses)) else None,
+        last_good=good.name if (good := last_good(marks, models)) else None,
         input_copies=copies_in(root),
-        trainers_best=frozenset(filter(None, (_best_in_use(each, markers) for each in trainers))),
+        trainers_best=frozenset(filter(None, (_best_in_use(each) for each in trainers))),
         linked=linked,
         linked_grafts=linked_grafts,
-        inputs=_inputs_among(statuses, spec),
-        ahead_of_backup=frozenset(each.name for each in uploads.ahead_of_backup(statuses, resume)),
-        unpublished=frozenset(each.name for each in uploads.unpublished(models)),
-        unexported=frozenset(each.name for each in unexported(markers, models)),
+        inputs=_inputs_among(models, spec),
         tuned=tuned,
         fp32_share=glance.fp32_values / glance.values if glance else 0.0,
         value_count=glance.values if glance else 0,
     )
 
 
-def _with_source(statuses: list[CheckpointStatus]) -> list[Checkpoint]:
-    """What clean-up left can look like a checkpoint, in a layout that has no end marker."""
-    return [
-        status.checkpoint for status in statuses if status.facts.saved or status.state in (State.PENDING, State.GRAFTED)
-    ]
-
-
-def _inputs_among(statuses: list[CheckpointStatus], spec: GraftSpec | None) -> frozenset[str]:
-    users = [each for each in (*(status.manifest for status in statuses), spec) if each]
+def _inputs_among(models: list[CheckpointModel], spec: GraftSpec | None) -> frozenset[str]:
+    users = [each for each in (*(model.manifest for model in models), spec) if each]
     locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
     folders = {Path(each).resolve() for each in locations if each.startswith("/")}
     folders |= {folder.parent for folder in folders}
-    return frozenset(each.name for each in statuses if not folders.isdisjoint(_real(each.checkpoint)))
+    return frozenset(each.name for each in models if not folders.isdisjoint(_real(each.checkpoint)))
 
 
 def _real(checkpoint: Checkpoint) -> set[Path]:
     return {Path(os.path.realpath(each)) for each in (checkpoint.path, checkpoint.graft)}
 
 
-def deletable_files(status: CheckpointStatus) -> tuple[list[str], bool]:
-    """In the order of deletion, and whether the weights stay. A symlink is the user's doing, and stays."""
-    checkpoint = status.checkpoint
-    if status.remnants:
-        return list(status.remnants), False
-    own = {name for name in status.facts.saved & checkpoint.own_files.keys() if _is_file(checkpoint, name)}
+def deletable_files(model: CheckpointModel) -> tuple[list[str], bool]:
+    """Returns a checkpoint's files in the order of deletion, and whether its weights stay. Symlinks always stay."""
+    checkpoint = model.checkpoint
+    if model.remnants:
+        return list(model.remnants), False
+    own = {name for name in model.facts.saved & checkpoint.own_files.keys() if _is_file(checkpoint, name)}
     weights = {*checkpoint.weight_files} if own else set()
     is_read = {*checkpoint.gathered_files} or weights
     if not is_read or not is_read <= own:
         return [name for name in checkpoint.optimizer_files if name in own and "/" not in name], True
     # The end markers go first: from then on, nothing takes the folder for a checkpoint.
-    markers = [each for each in checkpoint.end_markers if each in own]
-    return markers + sorted(own - {*markers}, key=lambda name: (name not in weights, name)), False
+    ends = [name for name in checkpoint.end_markers if name in own]
+    return ends + sorted(own - {*ends}, key=lambda name: (name not in weights, name)), False
 
 
-def _own(status: CheckpointStatus, ordinal: int, history: dict[int, float], metric: str) -> Own:
-    checkpoint, (names, keeps_weights) = status.checkpoint, deletable_files(status)
+def _own(model: CheckpointModel, ordinal: int, history: dict[int, float], metric: str) -> OwnFiles:
+    checkpoint, (names, keeps_weights) = model.checkpoint, deletable_files(model)
     found = checkpoint.contents
     is_adapter = any(name.startswith("adapter_") for name in checkpoint.gathered_files)
     kept = (*SETTINGS_FILES, STATE, *(checkpoint.gathered_files if is_adapter else ()))
-    return Own(
+    return OwnFiles(
         step=checkpoint.step,
         ordinal=checkpoint.ordinal or ordinal,
-        written_ns=checkpoint.written_ns if status.facts.saved else 0,
+        written_ns=checkpoint.written_ns if model.facts.saved else 0,
         files={name: found[name].st_size // max(found[name].st_nlink, 1) for name in names},
         keeps_weights=keeps_weights,
         small_bytes=sum(found[name].st_size for name in kept if name in found),
         is_adapter=is_adapter,
-        is_behind_link=os.path.islink(checkpoint.path) or os.path.islink(status.graft),
+        is_behind_link=os.path.islink(checkpoint.path) or os.path.islink(model.graft),
         logged_score=history.get(checkpoint.step or -1, checkpoint.own_score(metric)),
     )
 
 
-def _best_in_use(newest: Checkpoint, markers: Markers) -> str | None:
-    """Trainer loads its best after the last save. That is over once we saw it exit, or it has saved its final model."""
+def _best_in_use(newest: Checkpoint) -> str | None:
+    """Returns the name of the trainer's best checkpoint, while the trainer may still load it.
+
+    Trainer loads its best after the last save. That is over once regraft saw it exit, or it has saved its final model.
+    """
     if not (best := newest.needed_by_trainer) or not newest.is_end_of_run:
         return best
     folder = newest.path.parent
     final = [(folder / name).stat().st_mtime_ns for name in weight_files(folder)[:1]]
-    trainers = markers if folder == markers.root else Markers(folder, newest.name)
-    return None if max([trainers.time_ns(newest.name, "finished"), *final]) >= newest.written_ns else best
+    finished = entry_of(folder, newest.name, Finished).time_ns
+    return None if max([finished, *final]) >= newest.written_ns else best
 
 
 def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], dict[str, str]]:
-    """By the name of the checkpoint that they lead to: those to its own files, and those to its graft."""
+    """Returns the symlinks that lead into checkpoints, and those that lead into grafts, each by the
+    checkpoint's name.
+    """
     source = trainers_folder(root)
     real_source, real_root = source.resolve(), root.resolve()
     folders = {real_source / entry: each.name for each in checkpoints for entry in (each.name, each.path.name)}
@@ -190,12 +182,12 @@ def _links_in(checkpoint: Checkpoint) -> list[str]:
 
 
 def _links_under(folder: Path, left_out: set[str], depth: int) -> Iterator[Path]:
-    with suppress(OSError), os.scandir(folder) as statuses:
-        for status in list(statuses):
-            if status.is_symlink():
-                yield Path(status.path)
-            elif depth > 1 and status.name not in left_out and status.is_dir():
-                yield from _links_under(Path(status.path), set(), depth - 1)
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in list(entries):
+            if entry.is_symlink():
+                yield Path(entry.path)
+            elif depth > 1 and entry.name not in left_out and entry.is_dir():
+                yield from _links_under(Path(entry.path), set(), depth - 1)
 
 
 def _is_file(checkpoint: Checkpoint, name: str) -> bool:

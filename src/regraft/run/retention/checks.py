@@ -1,4 +1,4 @@
-"""The checks that earn a deletion, and the undo record that they leave. All of it runs under the checkpoint's lock."""
+"""The checks that must pass before a deletion, and the undo record that they write. Needs the checkpoint's lock."""
 
 import errno
 import logging
@@ -19,25 +19,27 @@ from regraft.graft.undo.record import discard, record_folder, superseded
 from regraft.graft.undo.recording import Recording, check_record, keep_inputs_of
 from regraft.graft.verify import verify_unedited
 from regraft.run.facts import manifest_key, read_back_key
-from regraft.run.markers import Markers
+from regraft.run.markers import Marks
+from regraft.run.model import CheckpointModel
 from regraft.run.resuming import is_known_finite
 from regraft.run.retention.settings import RetentionSettings
-from regraft.run.scan import CheckpointStatus
 
 log = logging.getLogger(__name__)
 
 
-def check_successor(planned: Checkpoint, markers: Markers) -> None:
-    """It is still what the plan took it for, and is on the disk."""
-    successor = planned.reload()
-    problem = successor.why_incomplete or (not planned.why_not_resumable and successor.why_not_resumable)
-    if problem := problem or (not is_known_finite(successor, markers) and "it has changed"):
-        raise TransientError(f"{successor.path}: was to succeed it, but {problem}.")
-    _sync_files(successor)
+def check_newest_sound(planned: Checkpoint, marks: Marks) -> None:
+    """Raises unless the checkpoint that stays for resuming is still what the plan took it for. Syncs it to the disk."""
+    newest_sound = planned.reload()
+    problem = newest_sound.why_incomplete or (not planned.why_not_resumable and newest_sound.why_not_resumable)
+    if problem := problem or (not is_known_finite(newest_sound, marks) and "it has changed"):
+        raise TransientError(
+            f"{newest_sound.path}: was to stay for resuming, but {problem}. So the clean-up has stopped."
+        )
+    _sync_files(newest_sound)
 
 
-def check_last_good(planned: CheckpointStatus) -> None:
-    """The last good checkpoint can still be resumed, and is on the disk."""
+def check_last_good(planned: CheckpointModel) -> None:
+    """Raises unless the last good checkpoint can still be resumed. Syncs it to the disk."""
     good = planned.checkpoint.reload()
     with suppress(FileNotFoundError):
         if good.fingerprint() == planned.fingerprint and not good.why_not_resumable:
@@ -53,50 +55,53 @@ def _sync_files(checkpoint: Checkpoint) -> None:
         sync(path)
 
 
-def earn_source(
-    status: CheckpointStatus,
+def check_before_deleting(
+    model: CheckpointModel,
     settings: RetentionSettings,
     residual_source: ResidualSource | None,
-    markers: Markers,
+    marks: Marks,
     make_room: Callable[[], None],
 ) -> None:
-    """The graft is whole and is the checkpoint's, and with its record gives the checkpoint's weights back."""
-    assert status.manifest
-    manifest, source = status.manifest, Source.locate(status.checkpoint.path)
+    """Proves that the graft is whole and is this checkpoint's, and writes an undo record that gives the weights back.
+
+    `make_room` deletes the optimizer state. It is called only if the disk has no room for the record.
+    """
+    assert model.manifest
+    manifest, source = model.manifest, Source.locate(model.checkpoint.path)
     try:
-        verify_unedited(status.graft)
+        verify_unedited(model.graft)
         # The graft exists, and `retention.allow_lossy` has decided whether a doubt about it matters.
         options = replace(manifest.options, allow_unrelated=True)
         plan = plan_graft(source, residual_source or residual_source_of(manifest), options, read_once=False)
-        check_against_source(status.graft, manifest, plan)
+        check_against_source(model.graft, manifest, plan)
     except DamagedOutputError:
-        markers.mark(status.name, "damaged", manifest_key(status.graft))
+        marks.mark(model.name, "damaged", manifest_key(model.graft))
         raise
-    markers.mark(status.name, "read-back", read_back_key(status.graft, manifest))
-    folder = record_folder(status.graft, manifest)
-    recording = Recording(markers.root, plan, status.graft, manifest, exact=settings.undo == "exact")
+    marks.mark(model.name, "read-back", read_back_key(model.graft, manifest))
+    folder = record_folder(model.graft, manifest)
+    recording = Recording(marks.root, plan, model.graft, manifest, exact=settings.undo == "exact")
     del plan  # With many tensors, the record needs its memory.
     if folder.is_dir() and not _is_sound(recording, folder):  # An interrupted clean-up left it.
         discard(folder)
     if settings.undo != "none" and not folder.is_dir():
-        _record(recording, folder, status.checkpoint, make_room)
-    for older in superseded(status.graft, manifest):
+        _record(recording, folder, model.checkpoint, make_room)
+    for older in superseded(model.graft, manifest):
         discard(older)
     if recording.rounded and settings.undo == "rounded":
-        log.info("%s: its fp32 weights will come back rounded to bf16, as `retention.undo: rounded` asks", status.name)
+        log.info("%s: its fp32 weights will come back rounded to bf16, as `retention.undo: rounded` asks", model.name)
 
 
-def earn_remnants(status: CheckpointStatus, residual_source: ResidualSource | None, markers: Markers) -> None:
-    """A deletion was earned, and interrupted. Since then, what stays may have been harmed."""
+def check_before_finishing(model: CheckpointModel, residual_source: ResidualSource | None, marks: Marks) -> None:
+    """Checks the graft and the undo record again before an interrupted deletion goes on. They may have been harmed."""
     try:
-        verify_unedited(status.graft)
+        verify_unedited(model.graft)
     except DamagedOutputError:
-        markers.mark(status.name, "damaged", manifest_key(status.graft))
+        marks.mark(model.name, "damaged", manifest_key(model.graft))
         raise
-    if cleaned := find_cleaned(str(status.checkpoint.path), status.graft, None):
+    if cleaned := find_cleaned(str(model.checkpoint.path), model.graft, None):
         cleaned = replace(cleaned, given=residual_source.pinned() if residual_source else {})
         check_record(cleaned)
-        keep_inputs_of(markers.root, cleaned)
+        keep_inputs_of(marks.root, cleaned)
 
 
 def _is_sound(recording: Recording, folder: Path) -> bool:
@@ -107,6 +112,7 @@ def _is_sound(recording: Recording, folder: Path) -> bool:
 
 
 def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_room: Callable[[], None]) -> None:
+    """Writes the undo record. On a full disk it first makes room, if that frees enough."""
     try:
         recording.commit(folder)
     except OSError as error:

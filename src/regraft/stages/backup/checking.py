@@ -1,0 +1,57 @@
+"""Checks that the copies in the backup are still there, before anything relies on them."""
+
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
+from pathlib import Path
+
+from regraft.core.errors import explaining_os_errors
+from regraft.run.keeping import HeldBackError, Run, Stages
+from regraft.run.tuned import scan_models
+from regraft.stages.backup.parts import BackupPlan, Part
+from regraft.stages.destinations.copies import COPY, Copy
+from regraft.stages.destinations.receipts import Claim, claims_of_published, forget_false_claims
+from regraft.stages.destinations.records import read_record
+from regraft.stages.destinations.survival import survives
+from regraft.stages.destinations.transfer import is_intact, reaching
+
+
+def check_all_copies(root: Path, stages: Stages) -> None:
+    """Forgets the receipt of each copy in the backup whose files are missing, or have another size."""
+    with explaining_os_errors(root):
+        plan = BackupPlan(Run(root, scan_models(root, None)), stages)
+        claims = list(_claims(plan, plan.every_part()))
+    forget_false_claims(root, claims)
+
+
+def check_copies_of(root: Path, stages: Stages, name: str) -> None:
+    """Does the same for just the copies that give one model back, which may include its published graft."""
+    with explaining_os_errors(root):
+        plan = BackupPlan(Run(root, scan_models(root, None)), stages)
+        model = plan.models.get(name)
+        claims = [*claims_of_published(root, [model]), *_claims(plan, plan.parts_of(model))] if model else []
+    forget_false_claims(root, claims, are_few=True)
+
+
+def files_with_lasting_copies(plan: BackupPlan, at_stake: Set[Path]) -> set[Path]:
+    """Returns the files of each part whose copy outlives the machine, after checking that copy's content."""
+    copied = set[Path]()
+    # A checkpoint of which only the weights have a copy is copied whole, so that it can be resumed from one folder.
+    for part in (part for part in plan.every_part() if part.area != "weights"):
+        receipt, paths = plan.receipt(part), {part.source / name for name in part.files}
+        if receipt and survives(receipt.url, plan.settings) and not at_stake.isdisjoint(paths):
+            with reaching(receipt.url) as store:
+                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
+                if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
+                    plan.receipts.forget_in_backup(part.name, part.area)
+                    raise HeldBackError(f"the backup of {part.name} at {receipt.url} has changed. Run it again")
+            copied |= paths
+    return copied
+
+
+def _claims(plan: BackupPlan, parts: Iterable[Part]) -> Iterator[Claim]:
+    for part in parts:
+        with suppress(FileNotFoundError):  # Clean-up has just deleted the part, so its receipt counts for nothing.
+            if receipt := plan.receipt(part):
+                names = () if part.area == "replies" else part.files  # The replies are packed into one file.
+                sizes = {f"{receipt.folder}/files/{name}": (part.source / name).stat().st_size for name in names}
+                yield Claim(part.name, part.area, receipt, {**sizes, f"{receipt.folder}/{COPY}": None})

@@ -1,0 +1,24 @@
+"""The stage that checks, once in each flow run, that earlier uploads are still there."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from regraft.core.process.pool import Progress
+from regraft.run.context import RunContext
+from regraft.run.stage import Action, Snapshot, Stage
+from regraft.stages.destinations.settings import publish_settings
+
+
+class Audit(Stage):
+    """Asks every stage to check its copies. A copy that turns out to be missing is then sent like any other."""
+
+    name = "check"
+    slot = "network"
+    subject = "the check of {}"
+
+    def todo(self, snapshot: Snapshot) -> Iterator[Action]:
+        if publish_settings(snapshot.context.stages).destinations:
+            yield Action(self, "the copies", once=True)
+
+    def run(self, context: RunContext, action: Action, progress: Progress) -> None:
+        context.pool.call(action.name, partial(context.stages.check_copies, context.root), may_restart=False)

@@ -1,0 +1,31 @@
+"""The release of the machine as a stage. It has only checks: the release itself comes after all other stages."""
+
+from collections.abc import Iterator
+
+from regraft.core.findings import Finding
+from regraft.core.formatting import few
+from regraft.core.masking import masked_words
+from regraft.run.context import RunContext
+from regraft.run.stage import Outlook, Stage
+from regraft.stages.destinations.settings import publish_settings
+from regraft.stages.destinations.survival import survives
+from regraft.stages.release.releasing import release_commands
+
+
+class Release(Stage):
+    name = "release"
+
+    def check(self, context: RunContext, outlook: Outlook) -> Iterator[Finding]:
+        if not (settings := publish_settings(context.stages)).release:
+            return
+        yield Finding("ok", "release", f"the run ends with `{' '.join(masked_words(release_commands(settings)[0]))}`.")
+        if not survives(folder := outlook.trainers_folder, settings):
+            if not settings.backup or not survives(settings.backup, settings):
+                message = f"it would wipe {folder}, and there is no backup that outlives it, so it will be held back."
+                yield Finding("warning", "release", message, "set publish.backup, or publish.lasting_folders.")
+            elif context.retention is None:
+                message = f"every checkpoint will first be copied to {settings.backup}."
+                yield Finding("warning", "release", message, "add `retention: {}` to keep fewer.")
+        if wiped := [path for path in outlook.inputs if not survives(path, settings)]:
+            message = f"it may wipe {few(wiped)}, which regraft does not copy."
+            yield Finding("warning", "release", message, "keep a copy elsewhere.")
