@@ -1,43 +1,38 @@
-"""Which tensors stay fp32 whatever the save dtype: rounding a router's bias changes which experts are picked."""
+"""Decides which tensors stay in fp32 whatever the save dtype.
+
+Rounding a router's bias changes which experts are picked.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from regraft.checkpoints.weights.dtypes import F32
 from regraft.checkpoints.weights.tensors import Tensor
+from regraft.graft.config.declared import modules_kept_in_fp32
 from regraft.graft.model_config import sections
 
-ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Also in models that bring their own code.
-_DECLARATION = re.compile(r"_keep_in_fp32_modules_strict = \[(.*?)\]", re.DOTALL)
+ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")  # Models that bring their own code use these names too.
 _SMALL_SHARE = 0.1
 
 
 def kept_in_fp32(models: Iterable[Mapping[str, Tensor]], config: dict[str, Any]) -> set[str]:
-    """Tensors that a model holds in fp32 on purpose: its architecture says so, or nearly all the rest is 16-bit."""
+    """Returns the names of the tensors that any of `models` holds in fp32 on purpose.
+
+    A tensor counts if nearly all the rest of its model is 16-bit, or if the architecture lists it.
+    """
     kept: set[str] = set()
     for tensors in models:
-        wide = {name: tensor.count for name, tensor in tensors.items() if tensor.dtype == F32}
-        if sum(wide.values()) < _SMALL_SHARE * sum(tensor.count for tensor in tensors.values()):
-            kept |= wide.keys()
-        elif wide:
+        fp32_counts = {name: tensor.count for name, tensor in tensors.items() if tensor.dtype == F32}
+        if sum(fp32_counts.values()) < _SMALL_SHARE * sum(tensor.count for tensor in tensors.values()):
+            kept |= fp32_counts.keys()
+        elif fp32_counts:
             declared = re.compile("|".join([*ROUTER_BIASES, *_declared_by_architecture(config)]))
-            kept |= {name for name in wide if declared.search(name)}
+            kept |= {name for name in fp32_counts if declared.search(name)}
     return kept
 
 
 def _declared_by_architecture(config: dict[str, Any]) -> list[str]:
-    """transformers' own list, read from its source: importing a model's module would load torch."""
-    package = find_spec("transformers")
-    if package is None or package.origin is None:
-        return []
-    patterns = []
-    for section in sections(config):
-        family = re.sub(r"\W", "_", str(section.get("model_type"))).removesuffix("_text")
-        source = Path(package.origin).parent / "models" / family / f"modeling_{family}.py"
-        if len(family) < 100 and source.is_file():
-            for declaration in _DECLARATION.findall(source.read_text(encoding="utf-8")):
-                patterns += [glob.replace("*", ".*") for glob in re.findall(r'"([^"]+)"', declaration)]
-    return patterns
+    """Returns a regular expression for each module that transformers keeps in fp32 for this config."""
+    globs = (glob for section in sections(config) for glob in modules_kept_in_fp32(str(section.get("model_type"))))
+    return [glob.replace("*", ".*") for glob in globs]

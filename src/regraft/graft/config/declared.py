@@ -1,6 +1,10 @@
-"""What transformers' config class of a model type declares. Its source is read, as importing it would import torch."""
+"""Reads what transformers' classes declare about a model type, such as the default of a setting.
+
+The modules are parsed and not imported, because importing them would load torch, which takes seconds.
+"""
 
 import ast
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -8,21 +12,46 @@ from pathlib import Path
 from typing import Any
 
 _USUAL_THETA = 10_000.0
+_KEPT_IN_FP32 = "_keep_in_fp32_modules_strict"
 
 
 @cache
 def declared(model_type: str) -> dict[str, Any]:
-    """Each default that is a literal, and `attribute_map`, the settings' second names. Empty for an unknown type."""
-    package, words = find_spec("transformers"), model_type.replace("-", "_").split("_")
-    if not (package and package.origin and all(map(str.isalnum, words))):
-        return {}
-    for length in range(len(words), 0, -1):  # gemma3_text is among gemma3's.
-        name = "_".join(words[:length])
-        path = Path(package.origin).parent / "models" / name / f"configuration_{name}.py"
-        for node in ast.parse(path.read_bytes()).body if path.is_file() else ():
-            if isinstance(node, ast.ClassDef) and (found := _literals(node)).get("model_type") == model_type:
-                return {"rope_theta": found.get("default_theta", _USUAL_THETA), **found}
+    """Returns the literal attributes of a model type's config class, or nothing for an unknown type.
+
+    These are the defaults of its settings, and `attribute_map`, which gives some settings a second name.
+    """
+    words = model_type.replace("-", "_").split("_")
+    for length in range(len(words), 0, -1):  # The class of gemma3_text is in gemma3's module.
+        for attributes in _class_attributes(_source_of("configuration", words[:length])):
+            if attributes.get("model_type") == model_type:
+                return {"rope_theta": attributes.get("default_theta", _USUAL_THETA), **attributes}
     return {}
+
+
+@cache
+def modules_kept_in_fp32(model_type: str) -> list[str]:
+    """Returns the globs of the modules that transformers always loads in fp32 for a model type."""
+    source = _source_of("modeling", model_type.replace("-", "_").removesuffix("_text").split("_"))
+    if _KEPT_IN_FP32.encode() not in source:  # Most models have no such list, and are spared the parsing.
+        return []
+    return [glob for attributes in _class_attributes(source) for glob in attributes.get(_KEPT_IN_FP32) or ()]
+
+
+def _source_of(kind: str, words: list[str]) -> bytes:
+    """Returns the text of transformers' `models/FAMILY/KIND_FAMILY.py`, or nothing if there is no such file."""
+    package, family = find_spec("transformers"), "_".join(words)
+    if package and package.origin and all(map(str.isalnum, words)):
+        with suppress(OSError):
+            return (Path(package.origin).parent / "models" / family / f"{kind}_{family}.py").read_bytes()
+    return b""
+
+
+def _class_attributes(source: bytes) -> Iterator[dict[str, Any]]:
+    """Yields, for each class in a module, the attributes whose values are literals."""
+    for definition in ast.parse(source).body:
+        if isinstance(definition, ast.ClassDef):
+            yield _literals(definition)
 
 
 def _literals(definition: ast.ClassDef) -> dict[str, Any]:
