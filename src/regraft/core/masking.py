@@ -1,32 +1,66 @@
-"""Finds secrets in variables, command lines and addresses, and hides them. The guard uses it, so it imports little."""
+"""The one secret detector: it finds secrets in variables, command lines, settings and addresses, and hides them.
+
+The guard of every child process imports this module, so it uses only the standard library.
+"""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 MASK = "***"
-SECRET_VARIABLES = "REGRAFT_MASKED"  # Names the variables that hold secrets, whatever they are called.
-# Shorter values would be found in harmless text. An option's value is more surely a secret than a variable's.
+SECRET_VARIABLES = "REGRAFT_MASKED"  # This variable lists further variables that hold secrets, whatever their names.
+# Shorter secrets are not masked in free text, because they would also match harmless words. The limit is lower for an
+# option's value, which is more surely a secret than a variable's.
 _SHORTEST_VARIABLE, _SHORTEST_ARGUMENT = 8, 6
-_SECRET_NAME = re.compile(
-    r"(token|secret|password|passwd|passphrase|credentials?|authorization|auth[_-]string|(api|access|private|secret)key"
-    r"|(?<![a-z])pass|[_.-](key|pwd))(?![a-z])",
-    re.I,
+
+# The words that mark a name as a secret's, from the surest to the least sure. Each list includes the one before it.
+_SURE_WORDS = r"token|secret|password|api[_-]?key"
+_LIKELY_WORDS = (
+    rf"{_SURE_WORDS}|passwd|passphrase|credentials?|authorization|auth[_-]string|(access|private|secret)key"
+    r"|(?<![a-z])pass|[_.-](key|pwd)"
 )
+_POSSIBLE_WORDS = rf"{_LIKELY_WORDS}|pass|key|auth|credential"
+# These mark a secret when they are the whole name of a setting. As names of variables they are often harmless.
+_SECRET_SETTING_NAMES = ("key", "auth", "bearer", "cookie", "pwd")
+_SURELY_SECRET_OPTION = re.compile(rf"--([\w-]*[_-])?({_SURE_WORDS})")
+_SECRET_NAME = re.compile(rf"({_LIKELY_WORDS})(?![a-z])", re.I)
+
+# Names and values that only look like a secret's.
+_TOKENIZER_ROLES = "pad|eos|bos|unk|sep|cls|mask"
 _NAMES_A_FILE = re.compile(r"[_-](path|file|dir)$", re.I)
 _HARMLESS_OPTION = re.compile(
-    r"(?<![a-z])((pad|eos|bos|unk|sep|cls|mask|image|start|end|stop)[_-]token|token[_-](budget|dispatcher)"
+    rf"(?<![a-z])(({_TOKENIZER_ROLES}|image|start|end|stop)[_-]token|token[_-](budget|dispatcher)"
     r"|(text|input|output|label|json|column|field|metric|prompt|response|content|messages?|sort|cache)[_-]key)",
     re.I,
 )
 _HARMLESS_VALUE = re.compile(r"true|false|none|[\d.]{1,7}|\{\w+\}", re.I)
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,500})(?=@)")
 
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,500})(?=@)")
+# A password before the host, even one that holds a slash, or any query.
+_URL_CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|://[^/:]*:[^@]*[^\d/@][^@]*@|\?")
 # A header, a query or JSON inside one text: `Authorization: Bearer X`, `?api_key=X` or `{"token": "X"}`.
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])([\w.-]+)(?=["']?\s*[:=]\s*["']?(?:(?:bearer|basic|token)\s+)?([^\s"'&,;{}]+))""", re.I
 )
-_SECRET_IN_A_SECTION = ("key", "auth", "bearer", "cookie", "pwd")  # As names of variables, these are often harmless.
+
+
+def is_surely_a_secret_option(option: str) -> bool:
+    """True for an option such as `--token` or `--api-key`, which a stored command line must not have at all.
+
+    Options that are less sure, such as `--wandb_key`, are allowed, and their values are masked.
+    """
+    is_tokenizers = re.match(rf"--({_TOKENIZER_ROLES})[_-]token", option) is not None
+    return _SURELY_SECRET_OPTION.fullmatch(option) is not None and not is_tokenizers
+
+
+def may_name_a_secret(name: str) -> bool:
+    """True if any part of a variable's name hints at a secret. Use it where leaving a variable out costs nothing."""
+    return re.search(_POSSIBLE_WORDS, name, re.I) is not None
+
+
+def may_hold_credentials(url: str) -> bool:
+    """True if an address has a password or a query. A query counts because signed addresses keep their key there."""
+    return _URL_CREDENTIALS.search(url) is not None
 
 
 def _is_secret_name(name: str) -> bool:
@@ -39,12 +73,13 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _secrets_inside(text: str) -> list[str]:
+    """Returns the secrets inside one text: the values that follow a secret's name, and the passwords of addresses."""
     named = [value for name, value in _NAMED_VALUE.findall(text) if _is_secret(name, value)]
     return named + [found[2] for found in _URL_PASSWORD.finditer(text)]
 
 
 def secret_keys(settings: object, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """The dotted key of each secret in free-form settings, at any depth."""
+    """Yields the dotted key of every secret in free-form settings, at any depth."""
     if isinstance(settings, Mapping):
         for name, value in settings.items():
             yield from secret_keys(value, (*path, str(name)))
@@ -53,29 +88,34 @@ def secret_keys(settings: object, path: tuple[str, ...] = ()) -> Iterator[str]:
             yield from secret_keys(value, path)
     else:
         text = str(settings)
-        names = ("secret" if name.lower() in _SECRET_IN_A_SECTION else name for name in path)
+        names = ("secret" if name.lower() in _SECRET_SETTING_NAMES else name for name in path)
         if any(_is_secret(name, text) for name in names) or _secrets_inside(text):
             yield ".".join(path)
 
 
 def secret_values(words: Sequence[str] = ()) -> list[str]:
-    """Those of the environment, and of a command's `words`. The longest come first, since one may hold another."""
+    """Returns the secrets in the environment and in a command's `words`.
+
+    The longest come first, because one secret may contain another.
+    """
     named = os.environ.get(SECRET_VARIABLES, "").split()
     variables = [value for name, value in os.environ.items() if _is_secret_name(name) or name in named]
     passwords = [found[2] for text in os.environ.values() for found in _URL_PASSWORD.finditer(text)]
     arguments = [*passwords, *(value for _, value in _secret_arguments(words))]
     arguments += [value for word in words for value in _secrets_inside(word)]
-    values = {each for each in variables if len(each) >= _SHORTEST_VARIABLE}
-    return sorted(values | {each for each in arguments if len(each) >= _SHORTEST_ARGUMENT}, key=len, reverse=True)
+    values = {secret for secret in variables if len(secret) >= _SHORTEST_VARIABLE}
+    return sorted(values | {secret for secret in arguments if len(secret) >= _SHORTEST_ARGUMENT}, key=len, reverse=True)
 
 
 def masked(text: str, secrets: Iterable[str] | None = None) -> str:
+    """Returns `text` with every secret replaced by `***`. The secrets default to those in the environment."""
     for secret in secret_values() if secrets is None else secrets:
         text = text.replace(secret, MASK)
     return _URL_PASSWORD.sub(rf"\1{MASK}", text)
 
 
 def masked_words(words: Sequence[str]) -> list[str]:
+    """Returns a command's words with every secret replaced by `***`."""
     shown = list(words)
     for index, value in _secret_arguments(words):
         shown[index] = shown[index].removesuffix(value) + MASK
@@ -84,7 +124,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
 
 
 def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """`--name VALUE`, `--name=VALUE` and `name=VALUE`: each value, and the place of its word."""
+    """Yields the index and the value of each secret given as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
     for index, word in enumerate(words):
         name, equals, value = word.partition("=")
         if not equals and word.startswith("-") and index + 1 < len(words) and not words[index + 1].startswith("--"):

@@ -1,7 +1,6 @@
-"""What the settings models of all packages share."""
+"""The base class, the field types and the checks that the settings of all packages share."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,18 +15,18 @@ from pydantic import (
 )
 
 from regraft.core import hub
-from regraft.core.masking import masked_words, secret_keys
+from regraft.core.masking import is_surely_a_secret_option, masked_words, secret_keys
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
 DOCUMENT_SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml")
 DATA_SUFFIXES = (*RECORD_SUFFIXES, *TEXT_SUFFIXES, *DOCUMENT_SUFFIXES, *COMPRESSIONS)
-_SECRET_OPTION = re.compile(r"--([\w-]*[_-])?(token|password|secret|api[_-]?key)(=.*)?")
-_TOKENIZER_OPTION = re.compile(r"--(pad|eos|bos|unk|sep|cls|mask)[_-]token")
 
 
 class Settings(BaseModel):
+    """The base class of every section of a config. A section is frozen, and an unknown key is an error."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
@@ -35,33 +34,37 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_section(cls, given: Any) -> Any:
-        """In YAML, a section with nothing under it is null."""
+        """Treats null as an empty section, because YAML reads a heading with nothing under it as null."""
         return {} if given is None else given
 
 
 def as_text(given: Any) -> Any:
+    """Returns a path object or an integer as text, and any other value unchanged. A folder may be named `2024`."""
     is_spelled_out = isinstance(given, os.PathLike) or (isinstance(given, int) and not isinstance(given, bool))
     return str(given) if is_spelled_out else given
 
 
 def words_without_secrets(given: list[Any]) -> list[str]:
-    """A command's arguments."""
+    """Returns a command's arguments as text. Raises ValueError for an option that surely holds a secret."""
     words = [str(word).lower() if isinstance(word, bool) else str(word) for word in given]
     for word in words:
-        if _SECRET_OPTION.fullmatch(word) and not _TOKENIZER_OPTION.match(word):
-            raise ValueError(f"{word.split('=')[0]} would be stored and shown in clear. Pass it in a variable")
+        if is_surely_a_secret_option(option := word.partition("=")[0]):
+            raise ValueError(f"{option} would be stored and shown in clear. Pass it in a variable")
     return words
 
 
 def refuse_secrets(section: dict[str, Any], fix: str) -> dict[str, Any]:
-    """Returns a section of free-form settings, unless something in it looks like a secret."""
+    """Returns a section of free-form settings unchanged. Raises ValueError if a value in it looks like a secret."""
     if key := next(secret_keys(section), None):
         raise ValueError(f"`{key}` looks like a secret, and a config is stored and shown in clear. {fix}")
     return section
 
 
 def absolute(path: str, info: ValidationInfo) -> str:
-    """The validation context is the folder that relative paths start from. A deployment's run has none."""
+    """Returns `path` as an absolute path.
+
+    A relative path starts from the folder in pydantic's validation context. A deployment's run has no such folder.
+    """
     if not path.strip() or "\0" in path:
         raise ValueError("must be a path")
     path = os.path.expanduser(path)
@@ -75,7 +78,7 @@ def _absolute_or_hub_id(name: str, info: ValidationInfo) -> str:
 
 
 def is_data_file(name: str) -> bool:
-    """`data/corpus.jsonl` has the form of a hub id, but is surely a file."""
+    """True if `name` is a data file and not a hub id. The suffix decides: `data/corpus.jsonl` has the form of both."""
     return "/" not in name or Path(name).suffix.lower() in DATA_SUFFIXES
 
 
@@ -86,5 +89,5 @@ def _data_path(name: str, info: ValidationInfo) -> str:
 DataPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_data_path)]
 LocalPath = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
 PathOrHubId = Annotated[str, BeforeValidator(as_text), AfterValidator(_absolute_or_hub_id)]
-# A command's words. As JSON, which is how they are stored and how Prefect shows them, they hold no secret.
+# A command's words. Their secrets are masked in JSON, which is how they are stored and how Prefect shows them.
 Arguments = Annotated[list[str], PlainSerializer(masked_words, list[str], when_used="json")]
