@@ -1,4 +1,7 @@
-"""Every command's arguments. An option that is not given stays None, so that a variable or a config can set it."""
+"""Declares every command's arguments.
+
+An option that is not given stays None, so that a variable or a config can set it.
+"""
 
 import logging
 import os
@@ -10,14 +13,16 @@ from functools import partial
 from typing import Any
 
 from regraft.cli.overview import COMMANDS, description, epilog
+from regraft.graft.options import INPUTS, OPTIONS
 
-_KERNELS_DEVICE = "compute with torch on this device (cpu, cuda:0), not with the fused kernel"
+MODEL_OPTIONS = tuple(INPUTS)
+GRAFT_OPTIONS = tuple(OPTIONS)
 
 log = logging.getLogger(__name__)
 
 
 class _OneValue(Action):
-    """What argparse does by default, but not in silence."""
+    """Stores an option's last value, as argparse does by default, and warns if the option was given before."""
 
     was_given = False
 
@@ -29,7 +34,7 @@ class _OneValue(Action):
 
 
 class _Version(Action):
-    """argparse's own would look it up for every command."""
+    """Prints the version. argparse's own action needs the version up front, which would slow every command."""
 
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version
@@ -39,12 +44,14 @@ class _Version(Action):
 
 
 def warn_of_repeat(flag: str) -> None:
+    """Warns that a flag was given twice, and names the flag for adding a further residual if there is one."""
     further = {"--residual": "--plus-residual", "--instruct": "--plus-model"}.get(flag)
     advice = f". {further} adds another" if further else ""
     log.warning("%s is given more than once, and only the last one counts%s", flag, advice)
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
+    """Parses a command line. For `regraft train`, the options that regraft does not know are returned in `others`."""
     parser, commands = parsers()
     words = list(sys.argv[1:] if argv is None else argv)
     others = _take_trainers_arguments(words, commands["train"]) if words[:1] == ["train"] else []
@@ -52,7 +59,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
-    """The program's, and each command's."""
+    """Returns the program's parser, and each command's parser by the command's name."""
     style: dict[str, Any] = {"allow_abbrev": False, "formatter_class": RawDescriptionHelpFormatter}
     parser = ArgumentParser(prog="regraft", description=description(), epilog=epilog(), **style)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
@@ -69,21 +76,23 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     )
     init.add_argument("--out", metavar="FILE", help="default: regraft.yaml, inside PATH if that is a folder")
     init.add_argument("--base", metavar="B", help="the model that is trained: a folder or a hub id")
-    init.add_argument("--instruct", metavar="I", help="its chat sibling")
+    init.add_argument("--instruct", metavar="I", help="the base's instruct model: a folder or a hub id")
 
     run = command("run")
     run.add_argument("config", metavar="CONFIG")
     _run_options(run)
 
     train = command("train")
-    train.add_argument("config", metavar="CONFIG", nargs="?", help="default: the variable DAIMON_CONFIG")
+    train.add_argument(
+        "config", metavar="CONFIG", nargs="?", help="may be left out if --model, --data and --output are given"
+    )
     _run_options(train)
     _train_flags(train)
 
     merge = command("merge")
-    merge.add_argument("root", metavar="ROOT", nargs="?", help="default: the variable ROOT")
+    merge.add_argument("root", metavar="ROOT", nargs="?", help="the run's folder")
     merge.add_argument("--watch", action=BooleanOptionalAction, help="keep looking for new checkpoints")
-    _switch(merge, "--redo-final", "also graft again what is cleaned up, if today's inputs or settings differ")
+    _switch(merge, "--redo-final", "also graft cleaned-up checkpoints again, if the inputs or settings changed")
     _release_option(merge)
     _verbose_option(merge)
     _merge_options(merge)
@@ -99,11 +108,11 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     _ungraft_options(command("ungraft"))
 
     restore = command("restore")
-    restore.add_argument("backup", metavar="BACKUP", help="what the run had as publish.backup")
+    restore.add_argument("backup", metavar="BACKUP", help="the backup's address, as in the run's publish.backup")
     restore.add_argument("root", metavar="ROOT", help="an empty folder, or the run's own")
     restore.add_argument("--out", metavar="DIR", help="keep the grafts in this folder, as `merge --out` does")
     restore.add_argument(
-        "--published", metavar="TO", help="the run's publish.to, if it has moved or the backup is of 0.1"
+        "--published", metavar="TO", help="the run's publish.to, if it has moved or regraft 0.1 wrote the backup"
     )
 
     extract = command("extract")
@@ -111,7 +120,8 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     extract.add_argument("--instruct", required=True, metavar="I", help="a folder or a hub id")
     extract.add_argument("--out", required=True, metavar="DIR", help="where the residual goes")
     extract.add_argument("--dtype", metavar="D", help="bf16, fp16 or fp32 (default fp32)")
-    _shared_engine_options(extract)
+    _declared_flag(extract, "allow_unrelated")
+    _declared_flag(extract, "device")
 
     _export_options(command("export"))
 
@@ -123,7 +133,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     status = command("status")
     _switch(status, "--json", "print JSON")
     clean = command("clean")
-    _switch(clean, "--dry-run", "only say what would go, and why the rest stays")
+    _switch(clean, "--dry-run", "only say what would be deleted, and why the rest stays")
     for subparser in (status, clean):
         subparser.add_argument("root", metavar="ROOT")
         _root_settings(subparser)
@@ -135,17 +145,17 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     plan = command("plan")
     plan.add_argument("config", metavar="CONFIG")
-    plan.add_argument("--gpus", required=True, metavar="8xH100", help="how many, and which")
+    plan.add_argument("--gpus", required=True, metavar="8xH100", help="the number of GPUs, and their model")
     _switch(plan, "--json", "print JSON")
     _assignments(plan, "train.price_per_hour=24")
 
     data = command("data")
     data.add_argument("config", metavar="CONFIG")
     data.add_argument(
-        "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="samples, with their loss mask"
+        "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="show N samples, with their loss mask"
     )
     _switch(data, "--json", "print JSON")
-    _switch(data, "--restart", "as for a new run, whatever its folder holds")
+    _switch(data, "--restart", "show the data of a new run, whatever the run's folder holds")
     _assignments(data, "data.deduplicate=true")
 
     synthesize = command("synthesize")
@@ -172,7 +182,10 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
 
 def _take_trainers_arguments(words: list[str], parser: ArgumentParser) -> list[str]:
-    """Removes the options that are not ours, with their values: argparse would take a value for CONFIG."""
+    """Removes the options that regraft does not know from `words`, with their values, and returns them.
+
+    Left in, argparse would take one of their values for CONFIG.
+    """
     ours: list[str] = []
     others: list[str] = []
     is_theirs = False
@@ -202,7 +215,7 @@ def _run_options(parser: ArgumentParser, *, dry_run: bool = True) -> None:
 
 
 def _verbose_option(parser: ArgumentParser) -> None:
-    """Not `--verbose`, which `regraft train` hands to the trainer."""
+    """Adds `--prefect-logs`. It is not called `--verbose`, because `regraft train` hands that flag to the trainer."""
     parser.add_argument("--prefect-logs", dest="verbose", action="store_true", help="also show Prefect's own lines")
 
 
@@ -229,8 +242,8 @@ def _ungraft_options(parser: ArgumentParser) -> None:
     add("checkpoint", metavar="CKPT", help="the checkpoint's folder, or its graft's")
     add("--out", required=True, metavar="DIR", help="where the weights go")
     for role, name in (("residual", "DIR"), ("base", "B"), ("instruct", "I")):
-        add(f"--{role}", metavar=name, help=f"where the graft's {role} is now; default: where it was")
-    _plus_options(parser, "where a blend's further {} is now; in the order of the graft's")
+        add(f"--{role}", metavar=name, help=f"where the graft's {role} is now, if it has moved")
+    _plus_options(parser, "where a blend's further {} is now; give them in the order that the graft had")
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--record", metavar="DIR", help="the undo record, if it is not beside the graft")
     way.add_argument("--approximate", action="store_true", help="use no record: only take the residual off again")
@@ -252,7 +265,7 @@ def _evaluate_options(parser: ArgumentParser) -> None:
     add("models", metavar="MODEL", nargs="+", help="a folder, a hub id, a GGUF file, or a server's URL[#MODEL]")
     _key_option(parser)
     _test_options(parser)
-    add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
+    add("--template-from", metavar="MODEL", help="use this model's chat template; default: the first MODEL with one")
     add("--device", help="default: a GPU that nothing uses, else the CPU")
     add("--config", metavar="FILE", help="a config, for its `evaluate` section and its validation data")
     _assignments(parser, "evaluate.max_new_tokens=128")
@@ -269,20 +282,20 @@ def _key_option(parser: ArgumentParser) -> None:
 def _test_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--domain", metavar="FILE", help="held-out domain text")
-    add("--general", metavar="FILE", help="general text, in place of the built-in")
+    add("--general", metavar="FILE", help="general text, in place of the built-in text")
     add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
-    _switch(parser, "--quick", "a few seconds a model, with wide intervals")
+    _switch(parser, "--quick", "score each model in a few seconds, with wide confidence intervals")
 
 
 def _tune_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("root", metavar="ROOT")
     add("--trials", type=int, metavar="N", help="score at most this many blends (default 12)")
-    add("--minutes", type=float, metavar="M", help="or as many as fit in this time")
+    add("--minutes", type=float, metavar="M", help="score as many blends as fit in this time")
     add(
         "--metric",
         metavar="NAME",
-        help="what the winner is best at (default questions, else knowledge, else domain_loss)",
+        help="the metric that picks the best blend (default questions, else knowledge, else domain_loss)",
     )
     _test_options(parser)
     _graft_options(parser)
@@ -299,15 +312,15 @@ def _chat_options(parser: ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")
     add("--temperature", type=float, default=0.0, metavar="T", help="default 0: always the likeliest token")
-    add("--template-from", metavar="MODEL", help="supplies its chat template; default: the first MODEL that has one")
+    add("--template-from", metavar="MODEL", help="use this model's chat template; default: the first MODEL with one")
     _switch(parser, "--trust-remote-code", "run the model's own code")
     _switch(parser, "--average", "graft the mean of the checkpoints, as `regraft graft` does, not each by itself")
-    _graft_options(parser, device="where the models run; default: a GPU that nothing uses, else the CPU")
+    _graft_options(parser, device_help="where the models run; default: a GPU that nothing uses, else the CPU")
 
 
 def _root_settings(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="the grafts are in DIR/checkpoint-N, not in the trainer's folders")
-    parser.add_argument("--config", metavar="FILE", help="settings, over those in ROOT/regraft-run.json")
+    parser.add_argument("--config", metavar="FILE", help="settings that override those in ROOT/regraft-run.json")
     _assignments(parser, "retention.checkpoints.latest=3")
 
 
@@ -324,6 +337,7 @@ def _switch(parser: ArgumentParser, flag: str, summary: str) -> None:
 
 
 def scale(text: str) -> float | str:
+    """Parses the value of `--scale`. argparse shows this function's name in its error for a wrong value."""
     return text if text == "auto" else float(text)
 
 
@@ -332,7 +346,7 @@ def _keep_rule(side: str, glob: str) -> dict[str, str]:
 
 
 def _further_residual(kind: str, text: str) -> dict[str, Any]:
-    """NAME or NAME=SCALE. A folder's own name may end like a scale."""
+    """Parses NAME or NAME=SCALE. A folder that exists is taken whole, even if its name ends like a scale."""
     name, _, number = text.rpartition("=")
     with suppress(ValueError):
         if name and not os.path.exists(os.path.expanduser(text)):
@@ -346,17 +360,32 @@ def _plus_options(parser: ArgumentParser, summary: str) -> None:
         parser.add_argument(f"--plus-{kind}", dest="plus", action="append", type=parse_one, metavar=name, help=text)
 
 
-def _graft_options(parser: ArgumentParser, device: str = _KERNELS_DEVICE) -> None:
-    add = parser.add_argument
-    add("--residual", metavar="DIR", help="a stored residual: a folder or a hub id")
-    add("--base", metavar="B", help="the base model; beside --residual, only a blend reads its weights")
-    add("--instruct", metavar="I", help="the instruct model; beside --residual it only supplies its chat settings")
-    add("--save-dtype", metavar="D", help="bf16 (default), fp16 or fp32")
-    add("--scale", type=scale, metavar="S", help="how much of the residual to add (default 1); for a merge, also auto")
-    add("--domain-scale", type=float, metavar="D", help="how much of what training changed to keep (default 1)")
-    _plus_options(parser, "also add what a further {} changes in the base, at scale S (default 1); may be repeated")
+def _declared_flag(parser: ArgumentParser, name: str, help_text: str | None = None) -> None:
+    """Adds the flag for one of the inputs or options that `regraft.graft.options` declares."""
+    option, flag = INPUTS.get(name) or OPTIONS[name], "--" + name.replace("_", "-")
+    help_text = help_text or (option.help[0].lower() + option.help[1:]).removesuffix(".")
+    if isinstance(option.default, bool):
+        _switch(parser, flag, help_text)
+        return
+    if option.default is not None:
+        help_text += f" (default {option.default})"
+    parse_value = scale if name == "scale" else float if isinstance(option.default, float) else str
+    parser.add_argument(flag, type=parse_value, choices=option.choices or None, metavar=option.metavar, help=help_text)
+
+
+def _graft_options(parser: ArgumentParser, device_help: str | None = None) -> None:
+    for name in (*INPUTS, *OPTIONS):
+        if name == "plus":
+            _plus_options(parser, "also add what a further {} changes in the base, at scale S (default 1); repeatable")
+        elif name == "rules":
+            _keep_options(parser)
+        else:
+            _declared_flag(parser, name, device_help if name == "device" else None)
+
+
+def _keep_options(parser: ArgumentParser) -> None:
     for side, whose in (("checkpoint", "the checkpoint's"), ("instruct", "the instruct model's")):
-        add(
+        parser.add_argument(
             f"--keep-{side}",
             dest="rules",
             action="extend",
@@ -365,23 +394,8 @@ def _graft_options(parser: ArgumentParser, device: str = _KERNELS_DEVICE) -> Non
             metavar="GLOB",
             help=f"keep {whose} values in the tensors whose whole name fits",
         )
-    _switch(parser, "--allow-partial", "graft even if weight matrices get no residual, or the residual has more")
-    add("--rope", choices=["checkpoint", "instruct"], help="whose position settings to write (default checkpoint)")
-    add("--special-token-rows", choices=["graft", "instruct"], help="graft these rows (default), or take I's")
-    _shared_engine_options(parser, device)
-
-
-def _shared_engine_options(parser: ArgumentParser, device: str = _KERNELS_DEVICE) -> None:
-    _switch(parser, "--allow-unrelated", "go on even if the inputs' values say that they do not belong together")
-    parser.add_argument("--device", help=device)
 
 
 def given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """Returns those of the named arguments that the user gave, by name."""
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
-
-
-MODEL_OPTIONS = ("residual", "base", "instruct")
-GRAFT_OPTIONS = (
-    *("scale", "domain_scale", "plus", "save_dtype", "rules", "allow_partial", "allow_unrelated"),
-    *("rope", "special_token_rows", "device"),
-)

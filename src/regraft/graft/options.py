@@ -1,46 +1,59 @@
-"""How to graft. Plain dataclasses, so that `regraft graft` starts without pydantic."""
+"""The graft's options, declared once with their defaults, limits and help texts.
+
+The flags, the `graft` section of a config and `graft_checkpoint` all take these from here. They are plain dataclasses,
+so that the command line is parsed and `regraft graft` runs without importing pydantic.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from regraft.checkpoints.weights.dtypes import save_dtype_name
 from regraft.core.errors import UsageError
 
 Side = Literal["checkpoint", "instruct"]
-MOST_BLENDED = 100  # Checkpoints, and further residuals. Each is open all the while, and an argument of the kernel.
+SpecialTokenRows = Literal["graft", "instruct"]
+Value = TypeVar("Value")
+# The limit on checkpoints, and on further residuals. Each one stays open, and is an argument of the kernel.
+MOST_BLENDED = 100
 
 
 def checkpoint_roles(count: int) -> list[str]:
+    """Returns the roles of `count` averaged checkpoints.
+
+    A role is an input's name in a plan and in a manifest, such as `base`, `checkpoint-2` or `plus-model-1`.
+    """
     return ["checkpoint", *(f"checkpoint-{number}" for number in range(2, count + 1))]
 
 
 def kind_of(role: str) -> str:
-    """checkpoint, base, instruct or residual, or for a further residual `model` or `residual`."""
+    """Returns the kind of input that has a role: `checkpoint`, `base`, `instruct`, `residual` or `model`."""
     return role.removeprefix("plus-").partition("-")[0]
 
 
 def flag_of(role: str) -> str:
+    """Returns the flag that names the input with this role, such as `--plus-model` for `plus-model-1`."""
     return "--" + role.rstrip("-0123456789")
 
 
 def _check_scale(scale: object, name: str = "scale") -> None:
     if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
-        advice = ". Only a merge or a run can search" if (name, scale) == ("scale", "auto") else ""
+        advice = ". Only `regraft merge` and `regraft run` take auto" if (name, scale) == ("scale", "auto") else ""
         raise UsageError(f"the {name} must be a finite number, such as 0.8, not {scale!r}{advice}")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """For tensors whose name fits the glob `match`: keep one side's values, or use another scale."""
+    """An exception for the tensors whose name fits the glob `match`: keep one side's values, or use another scale."""
 
     match: str
     keep: Side | None = None
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        if (self.keep is None) == (self.scale is None) or self.keep not in (None, "checkpoint", "instruct"):
+        if (self.keep is None) == (self.scale is None) or self.keep not in (None, *get_args(Side)):
             raise UsageError(f"the rule for {self.match!r} needs either `keep` (checkpoint or instruct) or `scale`")
         if self.scale is not None:
             _check_scale(self.scale)
@@ -48,7 +61,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Plus:
-    """A further residual: a stored one, or a `model` minus the base."""
+    """A further residual to add: either a stored residual, or a model minus the base."""
 
     kind: Literal["model", "residual"]
     location: str  # An absolute path or a hub id.
@@ -58,20 +71,42 @@ class Plus:
         _check_scale(self.scale, f"scale of {self.location}")
 
 
+class Option(NamedTuple):
+    """What a user is told about one option, in `--help` and in the reference of config keys."""
+
+    help: str
+    metavar: str | None = None  # The value's name in `--help`.
+    default: Any = None
+    choices: tuple[str, ...] = ()
+
+
+def _option(default: Value, help_text: str, metavar: str | None = None) -> Value:
+    """Declares a field of GraftOptions that users set."""
+    return field(default=default, metadata={"help": help_text, "metavar": metavar})
+
+
 @dataclass(frozen=True)
 class GraftOptions:
-    """Everything besides the inputs that decides the output. The manifest records it."""
+    """Everything besides the inputs that decides the output. The manifest stores these fields, under these names."""
 
-    scale: float = 1.0
-    save_dtype: str = "bf16"
-    rules: tuple[Rule, ...] = ()
-    allow_partial: bool = False
-    allow_unrelated: bool = False
-    rope: Side = "checkpoint"
-    special_token_rows: Literal["graft", "instruct"] = "graft"
-    search: str | None = None  # If `scale` is, or is to be, found by a search: that search's settings.
-    domain_scale: float = 1.0
-    plus: tuple[Plus, ...] = ()
+    scale: float = _option(
+        1.0, "How much of the residual to add. In a run or a merge, `auto` tries several scales and picks one.", "S"
+    )
+    save_dtype: str = _option("bf16", "The dtype of the grafted weights: bf16, fp16 or fp32.", "D")
+    rules: tuple[Rule, ...] = _option((), "Exceptions by tensor name. The first rule that fits a tensor applies.")
+    allow_partial: bool = _option(
+        False, "Graft even if some weight matrices get no residual, or the residual has tensors that match nothing."
+    )
+    allow_unrelated: bool = _option(False, "Go on even if the inputs' values show that they do not belong together.")
+    rope: Side = _option("checkpoint", "Whose position settings to write, if the two models' settings differ.")
+    special_token_rows: SpecialTokenRows = _option(
+        "graft", "Whether the special tokens' rows are grafted, or copied from the instruct model."
+    )
+    search: str | None = None  # The settings of the search that finds `scale`, if the user asked for `auto`.
+    domain_scale: float = _option(
+        1.0, "How much of what training changed to keep. Any value but 1 needs the base model.", "D"
+    )
+    plus: tuple[Plus, ...] = _option((), "Further residuals to add, such as a safety or a reasoning model's.")
 
     def __post_init__(self) -> None:
         _check_scale(self.scale)
@@ -79,31 +114,53 @@ class GraftOptions:
         if len(self.plus) > MOST_BLENDED:
             raise UsageError(f"{len(self.plus)} further residuals are more than the limit of {MOST_BLENDED}")
         object.__setattr__(self, "save_dtype", save_dtype_name(self.save_dtype))
-        if self.rope not in ("checkpoint", "instruct"):
-            raise UsageError(f"rope must be checkpoint or instruct, not {self.rope!r}")
-        if self.special_token_rows not in ("graft", "instruct"):
-            raise UsageError(f"special_token_rows must be graft or instruct, not {self.special_token_rows!r}")
+        for name, option in OPTIONS.items():
+            if option.choices and getattr(self, name) not in option.choices:
+                raise UsageError(f"{name} must be {' or '.join(option.choices)}, not {getattr(self, name)!r}")
 
     @property
     def takes_instruct_values(self) -> bool:
+        """True if some values are copied from the instruct model, so that a stored residual is not enough."""
         return self.special_token_rows == "instruct" or any(rule.keep == "instruct" for rule in self.rules)
 
     @property
     def is_blend(self) -> bool:
+        """True if the graft scales what training changed, or adds further residuals."""
         return self.domain_scale != 1 or bool(self.plus)
 
     @property
     def needs_base_values(self) -> bool:
-        """Even beside a stored residual."""
-        return self.domain_scale != 1 or any(each.kind == "model" for each in self.plus)
+        """True if the base's weights must be read even when a stored residual is given."""
+        return self.domain_scale != 1 or any(further.kind == "model" for further in self.plus)
 
     @property
     def plus_by_role(self) -> dict[str, Plus]:
-        return {f"plus-{each.kind}-{number}": each for number, each in enumerate(self.plus, 1)}
+        return {f"plus-{further.kind}-{number}": further for number, further in enumerate(self.plus, 1)}
 
     def rule_for(self, name: str) -> Rule | None:
-        """The first rule that fits."""
+        """Returns the first rule that fits a tensor's name, or None."""
         for rule in self.rules:
             if fnmatchcase(name, rule.match):
                 return rule
         return None
+
+
+def _choices(annotation: object) -> tuple[str, ...]:
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
+# The models that a graft's residual comes from. In a config, they are the `model` section.
+INPUTS: Mapping[str, Option] = {
+    "residual": Option("A stored residual: a folder or a hub id.", "DIR"),
+    "base": Option("The base model, which training starts from: a folder or a hub id.", "B"),
+    "instruct": Option("The base's instruct model. Beside a stored residual, it supplies only its chat settings.", "I"),
+}
+# Every option that users set. The device is no field of GraftOptions, because it does not change the output.
+OPTIONS: Mapping[str, Option] = {
+    **{
+        declared.name: Option(default=declared.default, choices=_choices(declared.type), **declared.metadata)
+        for declared in fields(GraftOptions)
+        if declared.metadata
+    },
+    "device": Option("Compute with torch on this device, such as `cpu` or `cuda:0`, and not with the fused kernel."),
+}

@@ -1,4 +1,4 @@
-"""`regraft.graft_checkpoint`."""
+"""`regraft.graft_checkpoint`: plans one graft and writes it."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from regraft.checkpoints.weights.compute import choose_kernel
 from regraft.core.errors import UsageError, explaining_os_errors
 from regraft.graft.execute import execute
 from regraft.graft.manifest import Manifest
-from regraft.graft.options import MOST_BLENDED, GraftOptions, Plus, Rule, Side
+from regraft.graft.options import MOST_BLENDED, GraftOptions, Plus, Rule, Side, SpecialTokenRows
 from regraft.graft.plan import plan_graft
 from regraft.graft.sources import Name, ResidualSource, Source
 from regraft.graft.undo.cleaned import graft_named, locate_checkpoint
@@ -24,34 +24,45 @@ def graft_checkpoint(
     residual: Name | None = None,
     base: Name | None = None,
     instruct: Name | None = None,
-    scale: float = 1.0,
-    domain_scale: float = 1.0,
+    scale: float = GraftOptions.scale,
+    domain_scale: float = GraftOptions.domain_scale,
     plus: Iterable[Mapping[str, Any]] = (),
-    save_dtype: str = "bf16",
+    save_dtype: str = GraftOptions.save_dtype,
     rules: Iterable[Mapping[str, Any]] = (),
-    allow_partial: bool = False,
-    allow_unrelated: bool = False,
-    rope: Side = "checkpoint",
-    special_token_rows: Literal["graft", "instruct"] = "graft",
+    allow_partial: bool = GraftOptions.allow_partial,
+    allow_unrelated: bool = GraftOptions.allow_unrelated,
+    rope: Side = GraftOptions.rope,
+    special_token_rows: SpecialTokenRows = GraftOptions.special_token_rows,
     device: str | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
-    """Add the instruction residual to `checkpoint`, and write a model that is ready to chat to `out`.
+    """Adds the instruction residual to `checkpoint`, and writes a model that is ready to chat to `out`.
 
-    Give a stored `residual`, or `base` and `instruct`: each a folder or a hub id. A rule is a mapping such as
-    `{"match": "*.mlp.*", "scale": 0.8}` or `{"match": "lm_head.*", "keep": "instruct"}`; the first that fits wins.
-    Several checkpoints are averaged, and `domain_scale` scales what training changed. `plus` are further residuals,
-    each a mapping such as `{"model": "safety", "scale": 0.5}` or `{"residual": "reasoning"}`.
-    A checkpoint that was cleaned up is read through its undo record.
-    With no residual, a Megatron checkpoint is only exported.
-    `progress` is called with the bytes done and the total. Raises RegraftError, and then `out` is as it was.
+    Give either a stored `residual`, or both `base` and `instruct`. Each is a folder or a hub id. With none of them, a
+    Megatron checkpoint is only exported. A checkpoint that was cleaned up is read through its undo record.
+
+    A rule is a mapping such as `{"match": "*.mlp.*", "scale": 0.8}` or `{"match": "lm_head.*", "keep": "instruct"}`.
+    The first rule that fits a tensor applies. Several checkpoints are averaged, and `domain_scale` scales what training
+    changed. `plus` lists further residuals, each a mapping such as `{"model": "safety", "scale": 0.5}` or `{"residual":
+    "reasoning"}`.
+
+    `progress` is called with the bytes done and the total. A failure raises RegraftError, and leaves `out` as it was.
     """
     try:
         parsed_rules = tuple(Rule(**rule) for rule in rules)
     except TypeError:
         raise UsageError("a rule is a mapping with the key `match`, and either `keep` or `scale`") from None
-    settings = scale, save_dtype, parsed_rules, allow_partial, allow_unrelated, rope, special_token_rows
-    options = GraftOptions(*settings, domain_scale=domain_scale, plus=tuple(map(further_residual, plus)))
+    options = GraftOptions(
+        scale=scale,
+        domain_scale=domain_scale,
+        plus=tuple(map(further_residual, plus)),
+        save_dtype=save_dtype,
+        rules=parsed_rules,
+        allow_partial=allow_partial,
+        allow_unrelated=allow_unrelated,
+        rope=rope,
+        special_token_rows=special_token_rows,
+    )
     names = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
     if not 1 <= len(names) <= MOST_BLENDED:
         raise UsageError(f"name from 1 to {MOST_BLENDED} checkpoints, not {len(names)}")
@@ -64,8 +75,9 @@ def graft_checkpoint(
 
 
 def further_residual(given: object) -> Plus:
+    """Returns the further residual that a mapping such as `{"model": "safety", "scale": 0.5}` describes."""
     kinds: tuple[Literal["model", "residual"], ...] = ("model", "residual")
     for kind in kinds:
         if isinstance(given, Mapping) and given.keys() - {"scale"} == {kind} and isinstance(given[kind], str | Path):
-            return Plus(kind, Source.location_of(given[kind]), given.get("scale", 1.0))
+            return Plus(kind, Source.location_of(given[kind]), given.get("scale", Plus.scale))
     raise UsageError("a further residual is a mapping with the key `model` or `residual`, and perhaps `scale`")

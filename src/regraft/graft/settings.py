@@ -2,61 +2,67 @@
 
 import json
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from regraft.checkpoints.weights.dtypes import save_dtype_name
+from regraft.checkpoints.weights.dtypes import SaveDTypeName, save_dtype_name
 from regraft.core.errors import UsageError
 from regraft.core.settings import PathOrHubId, Settings
-from regraft.graft.options import GraftOptions, Plus, Rule, Side
+from regraft.graft.options import INPUTS, OPTIONS, GraftOptions, Plus, Rule, Side, SpecialTokenRows
 from regraft.graft.sources import ResidualSource
 
 
+def _declared(name: str) -> Any:
+    """Returns the config's field for an input or an option, with the default and the help text in `options`."""
+    option = INPUTS.get(name) or OPTIONS[name]
+    return Field([] if option.default == () else option.default, description=option.help)
+
+
 class ModelSettings(Settings):
-    base: PathOrHubId | None = None
-    """The base model, which training starts from: a folder or a hub id."""
-    instruct: PathOrHubId | None = None
-    """Its instruct sibling. Beside `residual`, it only supplies its chat settings."""
-    residual: PathOrHubId | None = None
-    """A stored residual."""
+    base: PathOrHubId | None = _declared("base")
+    instruct: PathOrHubId | None = _declared("instruct")
+    residual: PathOrHubId | None = _declared("residual")
 
     @property
     def chat_source(self) -> str | None:
-        """Whichever has the chat settings."""
+        """The input that has the chat settings: the instruct model, or else the stored residual."""
         return self.instruct or self.residual
 
     @property
     def grafts(self) -> bool:
+        """True if the config names enough models for its checkpoints to be grafted."""
         return bool(self.chat_source)
 
     def locate(self, graft: "GraftSettings", may_export: bool = False) -> ResidualSource:
+        """Finds the residual's inputs, and downloads those that are hub ids."""
         return ResidualSource.locate(self.residual, self.base, self.instruct, graft.options(), may_export)
 
 
 class RuleSettings(Settings):
     match: str
-    """A glob over whole tensor names."""
+    """A glob that must match a tensor's whole name."""
     keep: Side | None = None
-    """Keep this side's values."""
+    """Keep this model's values in the matching tensors, and graft nothing onto them."""
     scale: float | None = None
-    """Or graft at this scale."""
+    """Graft the matching tensors at this scale. A rule has either `keep` or `scale`."""
 
     @model_validator(mode="after")
     def _one_action(self) -> Self:
-        if (self.keep is None) == (self.scale is None):
-            raise ValueError("a rule needs either `keep` or `scale`")
+        with _as_value_error():
+            Rule(**self.model_dump())
         return self
 
 
 class PlusSettings(Settings):
     model: PathOrHubId | None = None
-    """A model that was tuned from the base: the difference between them is added."""
+    """A model that was tuned from the base. The model minus the base is added."""
     residual: PathOrHubId | None = None
-    """Or a stored residual."""
-    scale: float = 1.0
-    """How much of it to add."""
+    """A stored residual to add, in place of `model`."""
+    scale: float = Plus.scale
+    """How much of this further residual to add."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -72,11 +78,14 @@ class SearchSettings(Settings):
     scales: list[float] = Field([0.5, 0.75, 0.9, 1.0, 1.1], min_length=1, max_length=50)
     """The scales to try."""
     keeping: list[str] = ["instructions", "stops"]
-    """The metrics that a scale must keep."""
+    """The metrics on which a scale must stay close to the best scale."""
     keep: float = Field(0.95, ge=0, le=1)
-    """How much of each, against the best that any scale reached."""
+    """A scale can win only if, on each metric in `keeping`, it reaches this share of the best scale's score."""
     metric: str | None = None
-    """Among the scales that do, the best by this wins. Left out: `questions`, else `knowledge`, else `domain_loss`."""
+    """The metric that picks the winner among those scales.
+
+    Default: `questions`, else `knowledge`, else `domain_loss`.
+    """
 
     def as_option(self) -> str:
         """Returns the text that a manifest records."""
@@ -93,28 +102,27 @@ def _compact(settings: dict[str, Any]) -> str:
     return json.dumps(settings, separators=(",", ":"), ensure_ascii=False)
 
 
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    """Turns a UsageError into a ValueError, which pydantic reports together with the config key."""
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
 class GraftSettings(Settings):
-    scale: float | Literal["auto"] = 1.0
-    """How much of the residual to add. auto: try several, and write the winner."""
+    scale: float | Literal["auto"] = _declared("scale")
     search: SearchSettings = SearchSettings()
-    domain_scale: float = 1.0
-    """How much of what training changed to keep. Anything but 1 needs `model.base`."""
-    plus: list[PlusSettings] = []
-    """Further residuals, such as a safety or a reasoning model's."""
-    save_dtype: Literal["bf16", "fp16", "fp32"] = "bf16"
-    """The dtype of the grafted weights."""
-    rules: list[RuleSettings] = []
-    """Exceptions by tensor name. The first that fits wins."""
-    allow_partial: bool = False
-    """Graft even if weight matrices get no residual, or the residual has tensors that match none."""
-    allow_unrelated: bool = False
-    """Graft even if the inputs' values say that they do not belong together."""
-    rope: Side = "checkpoint"
-    """Whose position settings to write, where they differ."""
-    special_token_rows: Literal["graft", "instruct"] = "graft"
-    """Graft the special tokens' rows, or take the instruct model's."""
-    device: str | None = None
-    """Compute with torch on this device, not with the fused kernel."""
+    domain_scale: float = _declared("domain_scale")
+    plus: list[PlusSettings] = _declared("plus")
+    save_dtype: SaveDTypeName = _declared("save_dtype")
+    rules: list[RuleSettings] = _declared("rules")
+    allow_partial: bool = _declared("allow_partial")
+    allow_unrelated: bool = _declared("allow_unrelated")
+    rope: Side = _declared("rope")
+    special_token_rows: SpecialTokenRows = _declared("special_token_rows")
+    device: str | None = _declared("device")
     cluster: str | None = Field(None, pattern=r"^(auto|(ray://)?[\w.:\[\]-]+:\d{1,5})$")
     """A Ray cluster to graft on: `auto`, `HOST:6379` or `ray://HOST:10001`. Needs the `ray` extra."""
 
@@ -129,15 +137,14 @@ class GraftSettings(Settings):
     @field_validator("save_dtype", mode="before")
     @classmethod
     def _any_spelling(cls, given: Any) -> str:
-        try:
+        with _as_value_error():
             return save_dtype_name(given)
-        except UsageError as error:
-            raise ValueError(str(error)) from None
 
     def options(self) -> GraftOptions:
+        """Returns these settings as the options that a graft takes and its manifest records."""
         rules = tuple(Rule(**rule.model_dump()) for rule in self.rules)
         others = self.model_dump(exclude={"rules", "device", "cluster", "scale", "search"})
-        others["plus"] = tuple(each.option() for each in self.plus)
+        others["plus"] = tuple(further.option() for further in self.plus)
         if self.scale == "auto":
             return GraftOptions(rules=rules, search=self.search.as_option(), **others)
         return GraftOptions(self.scale, rules=rules, **others)

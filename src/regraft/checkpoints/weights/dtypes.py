@@ -1,6 +1,6 @@
 """Element types, under their safetensors names."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from regraft.core.errors import UsageError
 
@@ -27,13 +27,14 @@ _INTEGERS = [
 
 BY_NAME = {dtype.name: dtype for dtype in (BF16, F16, F32, F64, F8_E4M3, F8_E5M2, BOOL, *_INTEGERS)}
 BY_TORCH_NAME = {dtype.torch_name: dtype for dtype in BY_NAME.values()}
+SaveDTypeName = Literal["bf16", "fp16", "fp32"]
 SAVE_DTYPES = {"bf16": BF16, "fp16": F16, "fp32": F32}
 
 
 def save_dtype_name(spelling: object) -> str:
-    """`bf16`, `fp16` or `fp32`, from that or torch's name in any letter case."""
+    """Returns `bf16`, `fp16` or `fp32`, given that name or torch's name for the dtype, in any letter case."""
     wanted = str(spelling).strip().lower().removeprefix("torch.")
     for name, dtype in SAVE_DTYPES.items():
         if wanted in (name, dtype.torch_name):
             return name
-    raise UsageError(f"{spelling!r} is no dtype to save in. Use bf16, fp16 or fp32.")
+    raise UsageError(f"{spelling!r} is not a dtype that regraft can save in. Use bf16, fp16 or fp32.")
