@@ -1,15 +1,22 @@
-"""The replaced scripts' environment variables. Each applies only to its own command, and is printed when used."""
+"""Turns the variables and flags of the scripts that regraft replaces into config keys. docs/moving.md lists them.
+
+Each variable applies only to its own command, and is logged when it is used. Messages elsewhere name the config key or
+the flag, never one of these variables.
+"""
 
 import logging
 import os
 import shlex
+from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from regraft.core import hub
 from regraft.core.errors import UsageError
 from regraft.core.masking import masked_words
+from regraft.core.settings import is_data_file
 from regraft.flows.config import Layer, MergeConfig, nested, overlay, validated
 from regraft.train.launch.megatron.settings import MegatronSettings
 from regraft.train.launch.settings import TrainSettings
@@ -42,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 def variable(name: str) -> str | None:
-    """An empty variable counts as unset."""
+    """Returns a variable's value and logs its use. Returns None if the variable is unset or empty."""
     value = os.environ.get(name, "").strip()
     if value:
         log.info("using %s=%s", name, " ".join(masked_words(value.split(" "))))
@@ -50,6 +57,7 @@ def variable(name: str) -> str | None:
 
 
 def switch(name: str) -> bool | None:
+    """Returns a variable's value as a boolean, or None if the variable is unset or empty."""
     value = variable(name)
     try:
         return None if value is None else TypeAdapter(bool).validate_python(value)
@@ -57,8 +65,58 @@ def switch(name: str) -> bool | None:
         raise UsageError(f"{name}={value}: must be 1 or 0.") from None
 
 
+def root_variable() -> str | None:
+    """Returns the run's folder for a `regraft merge` that was given none."""
+    return variable("ROOT")
+
+
+def watch_variable() -> bool | None:
+    """Returns whether to watch, for a `regraft merge` that has neither `--watch` nor `--no-watch`."""
+    return switch("WATCH")
+
+
+def cleanup_variable() -> bool | None:
+    """Returns whether to clean up, for a `regraft merge` that has neither `--cleanup` nor `--no-cleanup`."""
+    return switch("CLEANUP")
+
+
+def config_variable() -> str | None:
+    """Returns the config's path for a `regraft train` that was given none."""
+    return variable("DAIMON_CONFIG")
+
+
+def script_config_variable() -> list[Layer]:
+    """Returns the setting for a script's own config. Use it only if the command line names regraft's config."""
+    path = config_variable()
+    return [nested("train.script_config", os.path.abspath(path))] if path else []
+
+
+def venv_variable() -> list[Layer]:
+    """Returns the setting for the trainer's virtual environment, if a variable names one."""
+    path = variable("VENV_DIR")
+    return [nested("train.venv", os.path.abspath(path))] if path else []
+
+
+def train_flags(arguments: Namespace) -> list[Layer]:
+    """Returns the settings that the flags of `regraft train` give. Their paths start from the working folder."""
+    data = arguments.data
+    values = {
+        "model.base": arguments.model and hub.anchored(arguments.model),
+        "data.train": data and (os.path.abspath(data) if is_data_file(data) else hub.anchored(data)),
+        "output_dir": arguments.output and os.path.abspath(arguments.output),
+        "train.device": None if arguments.num_gpus is None and arguments.gpu_ids is None else "gpu",
+        "train.processes": "auto" if arguments.gpu_ids else arguments.num_gpus,
+        "train.gpu_ids": arguments.gpu_ids,
+        "train.exclude_smallest": arguments.exclude_smallest,
+        "train.strategy": arguments.strategy,
+        "train.mixed_precision": arguments.mixed_precision,
+        "train.auto_tune": arguments.auto_tune,
+    }
+    return [nested(key, value) for key, value in values.items() if value is not None]
+
+
 def merge_variables(flags: Layer) -> Layer:
-    """The settings that variables give, but for those that `flags` give too."""
+    """Returns the settings that the merge script's variables give, except those that `flags` also sets."""
     layer: Layer = {}
     for name, key in MERGE_VARIABLES.items():
         names_a_pair = _sets(flags, "model.base") and _sets(flags, "model.instruct")
@@ -70,7 +128,10 @@ def merge_variables(flags: Layer) -> Layer:
 
 
 def megatron_variables(flags: Layer) -> Layer:
-    """Each is checked by itself, so that an error names it, and its paths start from the working folder."""
+    """Returns the settings that the Megatron launcher's variables give, except those that `flags` also sets.
+
+    Each variable is checked by itself, so that an error can name it. Its paths start from the working folder.
+    """
     if os.environ.get("MOE_AUX_LOSS_COEFF", "").strip():
         raise UsageError("MOE_AUX_LOSS_COEFF is set, but this recipe balances without an auxiliary loss. Unset it.")
     layer: Layer = {}
@@ -87,6 +148,7 @@ def megatron_variables(flags: Layer) -> Layer:
                 raise UsageError(f"EXTRA_ARGS: {cause}.") from None
         elif (setting := key.removeprefix("train.megatron.")) != key:
             value = getattr(validated(MegatronSettings, {setting: text}, Path.cwd(), f"{name}={text}"), setting)
+        # Logs that the variable is used.
         variable(name)
         layer = overlay(layer, nested(key, value))
     return layer
