@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from regraft.core.config_files import parse_value
 from regraft.core.errors import UsageError
 from regraft.flows.config import assignment, load_run_config
 from tests.support.commands import REPOSITORY
@@ -64,14 +65,23 @@ def test_a_file_as_people_save_it_gives_the_clean_result(load, saved):
         (f"```yaml\n{CLEAN}```", "starts with a Markdown fence"),
         ("a: " + "[" * 5000, "deeper than the limit"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "past the limit"),
+        ("a: &a {x: 1}\nb: {<<: *a, y: hf_abc, y: 2}", "line 2: `y` is set twice"),
+        ("1: hf_abc\n01: 2", "line 2.*set twice"),
         (json.dumps({"a": "x" * 2_000_000}), "larger than a config's limit"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_wrong_config_names_the_file_the_cause_and_the_fix(load, text, message):
     with pytest.raises(UsageError, match=f"run.yaml.*{message}") as raised:
         load(text)
     assert "hf_abc" not in str(raised.value)
+
+
+def test_only_decimal_numbers_are_numbers_and_a_float_keeps_its_spelling():
+    texts = ["no", "on", "1:30", "2024-01-01", "0x1f", ".inf", "="]
+    assert parse_value(f"[{', '.join(texts)}]") == texts
+    assert parse_value("[010, 1_000, 1e-4, True, ~]") == [10, 1000, 0.0001, True, None]
+    assert parse_value("2e-3").spelling == "2e-3"
 
 
 def test_save_total_limit_alone_deletes_only_in_a_run_that_grafts_nothing(load):

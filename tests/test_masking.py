@@ -1,6 +1,13 @@
 import pytest
 
-from regraft.core.masking import masked, masked_words, secret_values
+from regraft.core.masking import (
+    is_surely_a_secret_option,
+    masked,
+    masked_words,
+    may_hold_credentials,
+    may_name_a_secret,
+    secret_values,
+)
 
 
 @pytest.mark.parametrize(
@@ -38,3 +45,25 @@ def test_a_header_in_a_commands_word_is_masked_there_and_in_its_output():
     words = ["curl", "-H", "Authorization: Bearer hunter22", "-H", "Accept: text/plain"]
     assert masked_words(words) == ["curl", "-H", "Authorization: Bearer ***", "-H", "Accept: text/plain"]
     assert masked("> Bearer hunter22", secret_values(words)) == "> Bearer ***"
+
+
+@pytest.mark.parametrize("option", ["--token", "--hub_token", "--db-password", "--client_secret", "--apikey"])
+def test_an_option_that_is_refused_is_also_masked_and_left_out_of_records(option):
+    assert is_surely_a_secret_option(option)
+    assert masked_words([option, "hunter22"]) == [option, "***"]
+    assert may_name_a_secret(option)
+
+
+@pytest.mark.parametrize("option", ["--eos_token", "--wandb_key", "--max_tokens", "--token_file"])
+def test_other_options_are_not_refused(option):
+    assert not is_surely_a_secret_option(option)
+
+
+def test_any_hint_in_a_variables_name_counts_where_leaving_it_out_costs_nothing():
+    hinting = ["NCCL_IB_PKEY", "TORCH_AUTH", "CUDA_PASSFILE", "NCCL_TOKENS", "UCX_CREDENTIALS_DIR"]
+    assert [name for name in [*hinting, "NCCL_DEBUG", "PATH"] if may_name_a_secret(name)] == hinting
+
+
+def test_an_address_with_a_password_or_a_query_may_hold_credentials():
+    holding = ["s3://me:pw@bucket", "s3://me:p/w@bucket", "az://box/run?sig=1"]
+    assert list(filter(may_hold_credentials, [*holding, "s3://bucket/run", "sftp://me@host:22/run"])) == holding

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Checkpointing", "RegraftError", "extract_residual", "graft_checkpoint", "verify_output"]
 
-_HOMES = {
+_MODULE_OF = {
     "Checkpointing": "train.checkpointing.loop",
     "extract_residual": "graft.extract",
     "graft_checkpoint": "graft.run",
@@ -22,7 +22,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    # Loaded on first use, because every command and child process imports this package.
-    if name not in _HOMES:
+    # The public names are loaded on first use, because every command and child process imports this package.
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-    return getattr(import_module(f"regraft.{_HOMES[name]}"), name)
+    return getattr(import_module(f"regraft.{_MODULE_OF[name]}"), name)

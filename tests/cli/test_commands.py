@@ -72,7 +72,7 @@ def test_a_wrong_variable_is_wrong_usage(cli, root, family, monkeypatch, variabl
 def test_a_merge_without_a_residual_or_a_root_says_what_to_give(cli, root):
     assert "--residual DIR" in cli("merge", root, status=2)
     assert "ROOT" in cli("merge", status=2)
-    assert "no such folder" in cli("status", root / "typo", status=1)
+    assert str(root / "typo") in cli("status", root / "typo", status=1)
 
 
 def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_nothing(cli, tmp_path, monkeypatch):
@@ -82,7 +82,7 @@ def test_init_writes_a_config_that_loads_with_every_section_on_and_replaces_noth
     text = re.sub(r"^# (?= |\w+:)", "", (path := tmp_path / "regraft.yaml").read_text(), flags=re.MULTILINE)
     path.write_text(text)
     assert "s3://bucket/run-backup" in cli("run", path, "--dry-run")
-    assert "is there already" in cli("init", status=2)
+    assert "--out" in cli("init", status=2)
     assert path.read_text() == text
 
 
@@ -125,7 +125,7 @@ def test_init_fits_records_and_another_trainers_run(
     cli, flow_here, config, family, root, states, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    assert "no such file" in cli("init", "typo.jsonl", status=1)
+    assert "typo.jsonl" in cli("init", "typo.jsonl", status=1)
     cli("init", "corpus.jsonl")
     written = load_run_config(tmp_path / "regraft.yaml")
     assert (written.data.train[0].path, written.synthesize) == (str(tmp_path / "corpus.jsonl"), None)

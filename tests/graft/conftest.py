@@ -1,6 +1,7 @@
 import pytest
 
-from regraft import RegraftError, graft_checkpoint
+from regraft import graft_checkpoint
+from regraft.core.errors import InputError
 from tests.support.models import snapshot
 
 
@@ -21,9 +22,11 @@ def graft(family, out):
 
 @pytest.fixture
 def refused(graft, tmp_path):
-    def run(cause, **options):
+    """Checks that a graft raises `kind`, with a message that matches `cause`, and changes no file."""
+
+    def run(cause, kind=InputError, **options):
         before = snapshot(tmp_path), sorted(tmp_path.iterdir())
-        with pytest.raises(RegraftError, match=cause):
+        with pytest.raises(kind, match=cause):
             graft(**options)
         assert (snapshot(tmp_path), sorted(tmp_path.iterdir())) == before
 

@@ -17,7 +17,7 @@ def test_a_checkpoint_trained_from_the_instruct_model_is_refused(family, graft, 
     extract_residual(family.base, family.instruct, tmp_path / "ours")
     inputs = {"residual": tmp_path / "ours"} if stored else {}
     save(moved(load_whole(family.instruct), 0.004, 7), family.checkpoint)
-    refused("count it twice", **inputs)
+    refused("--scale 0.*--allow-unrelated", **inputs)
     assert graft(**inputs, allow_unrelated=True).report.doubtful_lineage
 
 
@@ -37,7 +37,7 @@ def test_a_swapped_pair_is_refused_by_its_templates_or_its_values(family, graft,
 
 
 def test_a_swapped_pair_is_refused_beside_a_stored_residual(family, refused):
-    refused("swapped", residual=family.residual, base=family.instruct, instruct=family.base)
+    refused("model.base and model.instruct", residual=family.residual, base=family.instruct, instruct=family.base)
 
 
 def test_a_base_with_a_chat_template_is_not_refused_beside_bare_instruct_weights(family, graft, out):

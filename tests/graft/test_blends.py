@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from regraft import RegraftError, extract_residual, graft_checkpoint, verify_output
+from regraft import extract_residual, graft_checkpoint, verify_output
+from regraft.core.errors import InputError, UsageError
 from tests.support.blends import assert_close, exact_blend
 from tests.support.models import (
     EMBEDDING,
@@ -140,7 +141,7 @@ def test_new_tokens_rows_are_averaged_and_not_scaled_and_a_further_models_own_ro
         own = sum(weights(folder)[name][32:].double() for folder in checkpoints) / 2
         expected[name] = torch.cat([expected[name], own])
     assert_close(weights(out), expected)
-    assert any(f"the last rows of {safety} are left out" in each for each in manifest.report.warnings)
+    assert any(EMBEDDING in warning and str(safety) in warning for warning in manifest.report.warnings)
 
 
 def test_the_flags_give_what_the_function_gives(cli, family, sibling, reasoning, out, tmp_path):
@@ -167,26 +168,26 @@ def test_a_flag_that_is_given_twice_warns_and_the_last_one_counts(cli, family, o
 def test_a_further_model_that_descends_from_the_instruct_model_is_refused(graft, refused, family, sibling, stored):
     inputs = {"residual": family.residual, "base": family.base} if stored else {}
     safer = sibling("safer", 11, family.instruct)
-    refused("counts twice", **inputs, plus=[{"model": safer}])
+    refused(f"{safer}.*--plus-residual", **inputs, plus=[{"model": safer}])
     assert graft(**inputs, plus=[{"model": safer}], allow_unrelated=True).report.doubtful_lineage
     assert not graft(**inputs, scale=0.5, plus=[{"model": safer, "scale": 0.5}]).report.doubtful_lineage
-    assert not any("twice" in each for each in graft(**inputs, plus=[{"model": sibling("other", 11)}]).report.warnings)
+    assert not graft(**inputs, plus=[{"model": sibling("other", 11)}]).report.doubtful_lineage
 
 
 def test_a_blend_that_cannot_be_right_is_refused(refused, family, sibling, reasoning, tmp_path):
     stranger, wider = save(build(seed=5), tmp_path / "stranger"), save(build(hidden_size=64), tmp_path / "wider")
     partial = sibling("partial", 11)
     rewrite(partial, lambda tensors: tensors.pop(MATRIX))
-    refused("Add --base B", residual=family.residual, domain_scale=0.7)
-    refused("Add --base B", residual=family.residual, plus=[{"model": reasoning[0]}])
-    refused("domain scale must be a finite number", domain_scale=float("nan"))
-    refused("`model` or `residual`", plus=[{"model": stranger, "residual": stranger}])
-    refused("`model` or `residual`", plus=str(stranger))
-    refused("Pass it as --plus-residual", plus=[{"model": reasoning[1]}])
-    refused("give it as --plus-model", plus=[{"residual": reasoning[0]}])
-    refused("stranger: its values are unrelated", plus=[{"model": stranger}])
-    refused("another model size", plus=[{"model": wider}])
-    refused(f"partial lacks 1 weight tensor: {MATRIX}", plus=[{"model": partial}])
+    refused("--base", UsageError, residual=family.residual, domain_scale=0.7)
+    refused("--base", UsageError, residual=family.residual, plus=[{"model": reasoning[0]}])
+    refused("nan", UsageError, domain_scale=float("nan"))
+    refused("`model`.*`residual`", UsageError, plus=[{"model": stranger, "residual": stranger}])
+    refused("`model`.*`residual`", UsageError, plus=str(stranger))
+    refused("--plus-residual", plus=[{"model": reasoning[1]}])
+    refused("--plus-model", plus=[{"residual": reasoning[0]}])
+    refused("stranger.*--allow-unrelated", plus=[{"model": stranger}])
+    refused("32×64.*wider", plus=[{"model": wider}])
+    refused(f"/partial .*{MATRIX}.*--allow-partial", plus=[{"model": partial}])
 
 
 def test_checkpoints_that_are_not_of_one_run_are_not_averaged(family, sibling, out, tmp_path):
@@ -196,14 +197,14 @@ def test_checkpoints_that_are_not_of_one_run_are_not_averaged(family, sibling, o
     (renamed / "tokenizer.json").write_text((renamed / "tokenizer.json").read_text().replace('"w7"', '"other"'))
     graft_checkpoint(family.checkpoint, tmp_path / "grafted", **family.pair)
     for other, cause in (
-        (save(build(seed=5), tmp_path / "stranger"), "stranger: its values are unrelated"),
-        (save(build(hidden_size=64), tmp_path / "wider"), "wider cannot be averaged"),
-        (partial, f"only one of them has {MATRIX}"),
-        (diverged, "diverged/model.safetensors: .* holds NaN"),
-        (renamed, "token 13 is 'other'"),
+        (save(build(seed=5), tmp_path / "stranger"), "stranger.*--allow-unrelated"),
+        (save(build(hidden_size=64), tmp_path / "wider"), r"wider[\s\S]*32×64"),
+        (partial, f"/partial .*{MATRIX}"),
+        (diverged, f"diverged/model.safetensors.*{MATRIX}"),
+        (renamed, "13.*'other'"),
         (tmp_path / "grafted", "already grafted"),
     ):
-        with pytest.raises(RegraftError, match=cause):
+        with pytest.raises(InputError, match=cause):
             graft_checkpoint([family.checkpoint, other], out, **family.pair)
         assert not out.exists()
 
@@ -212,5 +213,5 @@ def test_a_blend_is_never_replaced_once_any_of_its_checkpoints_is_gone(family, s
     second = sibling("c2", 3)
     graft_checkpoint([family.checkpoint, second], out, **family.pair)
     shutil.rmtree(second)
-    with pytest.raises(RegraftError, match="c2, is gone"):
+    with pytest.raises(UsageError, match=f"{second}.*--redo-final"):
         graft_checkpoint(family.checkpoint, out, **family.pair)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_differing_rope_is_warned_of_and_a_setting_chooses(family, graft, out, s
 
 def test_a_drifted_end_of_turn_row_is_reported_and_can_be_taken_from_the_instruct_model(family, graft, out):
     rewrite(family.checkpoint, lambda t: t[EMBEDDING][END_OF_TURN].add_(0.05))
-    assert "<|im_end|> by" in graft().report.warnings[0]
+    assert re.search(r"<\|im_end\|>.*--special-token-rows", graft().report.warnings[0])
     graft(special_token_rows="instruct", save_dtype="fp32")
     same = (weights(out)[EMBEDDING] == weights(family.instruct)[EMBEDDING]).all(1)
     assert same[END_OF_TURN]
@@ -68,4 +69,4 @@ def test_the_output_grows_to_take_the_instruct_models_end_of_turn_token(family, 
 def test_one_id_for_two_tokens_is_refused_naming_both(family, refused):
     resize(family.checkpoint, 33, tokenizer(added=["<gene>"]))
     resize(family.instruct, 33, tokenizer(chat=True, added=["<tool>"]))
-    refused("32 is '<gene>' here and '<tool>'")
+    refused("32.*'<gene>'.*'<tool>'")

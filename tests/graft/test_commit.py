@@ -4,8 +4,9 @@ import signal
 
 import pytest
 
-from regraft import RegraftError, verify_output
+from regraft import verify_output
 from regraft.core import storage
+from regraft.core.errors import BusyError, LaterFormatError
 from tests.support.commands import at_every_change
 from tests.support.models import edit_json, flip_byte, snapshot
 
@@ -49,7 +50,7 @@ def test_where_folders_cannot_be_swapped_an_older_output_is_replaced_or_put_back
 
 
 def test_two_writers_of_one_output_do_not_meet(graft, out):
-    with storage.owning(out), pytest.raises(RegraftError, match="another regraft process"):
+    with storage.owning(out), pytest.raises(BusyError):
         graft()
 
 
@@ -58,11 +59,13 @@ def test_verify_names_any_file_with_one_flipped_bit(graft, out, cli):
         flip_byte(out / name, 40)
         assert name in cli("verify", out, status=1)
         flip_byte(out / name, 40)
-    assert "verified" in cli("verify", out)
+    cli("verify", out)
 
 
 def test_a_manifest_from_a_later_release_asks_for_an_upgrade(graft, out, cli):
     graft()
     assert json.loads((out / "regraft.json").read_text())["format_version"] == 1
     edit_json(out / "regraft.json", format_version=99)
-    assert "Upgrade" in cli("verify", out, status=1)
+    cli("verify", out, status=1)
+    with pytest.raises(LaterFormatError):
+        verify_output(out)

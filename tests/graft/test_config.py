@@ -133,7 +133,8 @@ def test_real_differences_are_reported_with_what_was_taken_and_spellings_are_not
     edit_json(family.checkpoint / "config.json", hidden_act="gelu")
     report = graft().report
     assert report.settings["hidden_act"] == {"checkpoint": "gelu", "instruct": "silu", "written": "gelu"}
-    assert "rms_norm_eps is 1e-06 in the checkpoint and 0.001 in the instruct model" in report.warnings[0]
+    assert report.settings["rms_norm_eps"] == {"checkpoint": 1e-6, "instruct": 0.001, "written": 1e-6}
+    assert "rms_norm_eps" in report.warnings[0]
     assert "eos_token_id: 2 in the checkpoint, 5 in the instruct model; written: 5" in (out / "merge.log").read_text()
 
 

@@ -37,7 +37,7 @@ def test_an_adapter_is_blended_as_its_merged_model_is(family, out, tmp_path):
 
 def test_an_adapter_that_is_no_plain_sum_or_has_no_base_is_refused(family, refused):
     train_adapter(family, target_modules=["q_proj"])
-    refused("Add --base", residual=family.residual)
+    refused("--base", residual=family.residual)
     edit_json(family.checkpoint / "adapter_config.json", use_dora=True)
     refused("use_dora")
 

@@ -6,22 +6,24 @@ import torch
 from safetensors.torch import save_file
 
 from regraft import graft_checkpoint
+from regraft.checkpoints.weights.compute import NotFiniteError
+from regraft.core.errors import TransientError, UsageError
 from tests.support.models import MATRIX, build, rewrite, save
 
 
 def test_another_model_size(family, refused):
     save(build(hidden_size=64), family.checkpoint)
-    refused(r"is 32×64, the base model's is 32×32")
+    refused("32×64.*32×32")
 
 
 def test_another_model_of_the_same_size(family, refused):
     save(build(seed=9), family.checkpoint)
-    refused("unrelated")
+    refused(f"{family.checkpoint}.*--allow-unrelated")
 
 
 def test_only_vocabulary_tensors_may_differ_in_rows(family, refused):
     rewrite(family.checkpoint, lambda t: t.update({"model.norm.weight": torch.ones(40)}))
-    refused("model.norm.weight is 40")
+    refused("model.norm.weight.*40")
 
 
 @pytest.mark.parametrize("lacking", ["residual", "checkpoint"])
@@ -44,11 +46,11 @@ def test_a_lora_adapter_as_the_residual(family, refused):
     save_file(
         {"base_model.model.up_proj.lora_A.weight": torch.ones(2, 32)}, family.residual / "adapter_model.safetensors"
     )
-    refused("LoRA adapter", residual=family.residual)
+    refused("up_proj.lora_A.*regraft extract", residual=family.residual)
 
 
 def test_a_whole_model_as_the_residual(family, refused):
-    refused("whole model", residual=family.instruct)
+    refused(f"{family.instruct}.*--instruct.*--base", residual=family.instruct)
 
 
 def test_a_second_graft_even_without_the_manifest(family, refused, tmp_path):
@@ -73,7 +75,7 @@ def test_a_missing_shard(family, refused):
 
 def test_nan_that_only_the_kernel_sees(family, refused):
     rewrite(family.checkpoint, lambda t: t[MATRIX][9, 7].fill_(float("nan")))
-    refused(f"{MATRIX} holds NaN")
+    refused(MATRIX, NotFiniteError)
 
 
 def test_zero3s_empty_tensors_with_no_shards_beside_them(family, refused):
@@ -89,20 +91,20 @@ def test_quantised_weights(family, refused, dtype):
 
 def test_too_little_disk(refused, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    refused("needs .* its disk has 1.0 kB free")
+    refused("1.0 kB", TransientError)
 
 
 def test_an_out_that_holds_other_files(refused, out):
     out.mkdir()
     (out / "notes.txt").write_text("mine")
-    refused("notes.txt")
+    refused("notes.txt", UsageError)
 
 
 def test_an_out_that_holds_an_input(family, refused, out):
-    refused("holds the base", base=shutil.move(family.base, out / "base"))
+    refused(str(out / "base"), UsageError, base=shutil.move(family.base, out / "base"))
 
 
 def test_replacing_a_graft_whose_checkpoint_is_gone(family, refused, out, tmp_path):
     graft_checkpoint(shutil.copytree(family.checkpoint, tmp_path / "gone"), out, **family.pair)
     shutil.rmtree(tmp_path / "gone")
-    refused("only copy")
+    refused(f"{tmp_path / 'gone'}.*--redo-final", UsageError)

@@ -57,7 +57,7 @@ def test_scale_and_rules_apply_by_name_and_the_first_rule_wins(family, graft, ou
         name: (ours[name] - base[name]) + (s * instruct[name] + (1 - s) * base[name]) for name, s in scales.items()
     }
     assert_same(weights(out), expected | {EMBEDDING: instruct[EMBEDDING], MATRIX: ours[MATRIX]})
-    assert manifest.report.warnings == ["the rule 'mlp' fits no tensor. A glob must cover the whole name."]
+    assert ["'mlp'" in warning for warning in manifest.report.warnings] == [True]
 
 
 def test_an_extracted_residual_carries_the_values_and_the_chat_settings(family, graft, out, tmp_path):
@@ -160,5 +160,5 @@ def test_rows_past_the_bases_vocabulary_in_the_packages_residual_are_the_instruc
 
 
 def test_a_residual_with_no_chat_settings_says_that_the_instruct_model_would_add_them(family, graft):
-    assert "Add --instruct I" in graft(residual=family.residual).report.warnings[0]
+    assert "--instruct" in graft(residual=family.residual).report.warnings[0]
     assert not graft(residual=family.residual, instruct=family.instruct).report.warnings

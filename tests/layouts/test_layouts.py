@@ -7,6 +7,7 @@ import torch
 
 from regraft import RegraftError, graft_checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.checkpoints.weights.pickles import NeedsCodeError
 from regraft.train.checkpointing.loading import read_state
 from tests.support.commands import REPOSITORY, two_ranks
 from tests.support.models import assert_same, build, left_in, load_whole, make_family, rewrite, snapshot, weights
@@ -142,7 +143,7 @@ def test_metadata_that_needs_code_is_named_and_not_run(root, family, tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     (root / "step-2/.metadata").write_bytes(pickle.dumps(MakesAFolder()))
-    with pytest.raises(RegraftError, match=r"\.metadata.*needs to run posix.mkdir"):
+    with pytest.raises(NeedsCodeError, match=r"\.metadata.*posix.mkdir"):
         graft_checkpoint(root / "step-2", tmp_path / "out", **family.pair)
     assert not (tmp_path / "ran").exists()
 

@@ -69,7 +69,7 @@ def written(tmp_path_factory):
 
 def test_another_softmax_is_refused(written, cli, tmp_path):
     refusal = cli("graft", written / "off by one/iter_0000001", "--out", tmp_path / "out", status=1)
-    assert "with softmax_type=off-by-one has no equivalent" in refusal
+    assert "softmax_type=off-by-one" in refusal
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -8,6 +8,7 @@ import torch
 
 from regraft import RegraftError, extract_residual, graft_checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
+from regraft.core.errors import InputError
 from regraft.graft.sources import Source
 from regraft.inference.models import Loader
 from tests.support.commands import REPOSITORY, two_ranks
@@ -154,5 +155,5 @@ def test_torchtitans_qwen_keeps_its_order_of_rows_and_a_stored_residual_brings_t
     graft_checkpoint(truth(family, "torchtitan", 2), tmp_path / "theirs", residual=tmp_path / "ours")
     assert_same(weights(tmp_path / "out"), weights(tmp_path / "theirs"))
     assert not manifest.report.warnings
-    with pytest.raises(RegraftError, match="Add --base B"):
+    with pytest.raises(InputError, match="--base"):
         graft_checkpoint(checkpoint, tmp_path / "out", residual=family.residual)

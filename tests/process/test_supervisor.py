@@ -62,7 +62,7 @@ def test_a_background_call_has_the_priority_that_is_set():
 
 
 def test_a_killed_child_is_a_transient_error():
-    with pytest.raises(TransientError, match="graft: its process was killed by SIGKILL"):
+    with pytest.raises(TransientError, match=r"graft.*SIGKILL"):
         call_in_child("graft", partial(signal.raise_signal, signal.SIGKILL), threading.Event())
 
 

@@ -60,7 +60,7 @@ def test_a_further_input_that_has_no_copy_is_named_and_can_be_given(merge, root,
     shutil.rmtree(root / "undo-inputs")
     assert f"{tmp_path / 'm11'}" in cli("status", root)
     assert f"--plus-model (it was {tmp_path / 'm11'})" in cli(*ungraft, status=1)
-    assert "no use for --residual" in cli(*ungraft, "--residual", family.residual, status=2)
+    assert "this --residual" in cli(*ungraft, "--residual", family.residual, status=2)
     cli(*ungraft, "--plus-model", tmp_path / "moved")
     assert_same(weights(tmp_path / "back"), before)
 

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 
-from regraft import RegraftError, extract_residual, graft_checkpoint, verify_output
+from regraft import extract_residual, graft_checkpoint, verify_output
 from regraft.checkpoints.weights import kernel, writer
+from regraft.core.errors import UsageError
 from regraft.graft.undo.record import CORRECTIONS, RECORD, TENSORS, records_of
 from tests.support.lora import train_adapter
 from tests.support.models import (
@@ -156,7 +157,7 @@ def test_a_cleaned_up_checkpoint_is_grafted_and_scored_like_any_other(cleaned, c
     for source, out in ((folder, "ours"), (folder, "ours"), (family.checkpoint, "theirs")):
         graft_checkpoint(source, tmp_path / out, base=family.base, instruct=newer, scale=0.5)
     assert_same(weights(tmp_path / "ours"), weights(tmp_path / "theirs"))
-    with pytest.raises(RegraftError, match="never replaced"):
+    with pytest.raises(UsageError, match="--redo-final"):
         graft_checkpoint(folder, folder / "residued", **family.pair, scale=0.5)
     flags = ("--quick", "--json", "--device=cpu", "--template-from", family.instruct)
     output = cli("evaluate", folder, family.checkpoint, *flags)
@@ -169,7 +170,7 @@ def test_the_hash_decides_which_inputs_are_the_right_ones(cleaned, ungraft, refu
     extract_residual(**family.pair, out=tmp_path / "stored")
     other = shutil.copytree(family.instruct, tmp_path / "other")
     rewrite(other, lambda tensors: tensors[MATRIX][3, 3].add_(0.01))
-    refused("not the values that it was grafted with", folder, "--instruct", other)
+    refused(str(other), folder, "--instruct", other)
     load_whole(family.base).save_pretrained(tmp_path / "downloaded again", max_shard_size="20KB")
     shutil.rmtree(family.base)
     shutil.rmtree(folder.parent / "undo-inputs")
@@ -183,7 +184,7 @@ def test_the_hash_decides_which_inputs_are_the_right_ones(cleaned, ungraft, refu
 @pytest.mark.parametrize("name", [CORRECTIONS, TENSORS, RECORD, "files/config.json", "../residued/model.safetensors"])
 def test_a_flipped_bit_is_named_and_nothing_is_written(cleaned, refused, cli, name):
     (record,) = records_of((folder := cleaned()) / "residued")
-    assert "verified" in cli("verify", record)
+    cli("verify", record)
     flip_byte(record / name, -40 if name.endswith("safetensors") else 20)
     refused(name.removeprefix("../residued/"), folder)
     cli("verify", record, status=1)
@@ -206,7 +207,7 @@ def test_with_no_record_only_a_flag_gives_the_approximate_weights(cleaned, ungra
     folder = cleaned("undo=none", scale=0.5)
     assert [path.name for path in folder.iterdir()] == ["residued"]
     refused("--approximate", folder)
-    assert "no undo record" in cli("graft", folder, "--out", tmp_path / "out", "--residual", family.residual, status=1)
+    assert "--approximate" in cli("graft", folder, "--out", tmp_path / "out", "--residual", family.residual, status=1)
     torch.testing.assert_close(
         ungraft(folder, "--approximate"), rounded(weights(family.checkpoint)), atol=2e-4, rtol=0.01
     )
@@ -247,7 +248,7 @@ def test_a_new_save_in_a_cleaned_up_folder_loses_neither(merge, root, family, un
     draft = add_checkpoint(root.parent / "draft", family, 9)
     rewrite(draft, lambda tensors: tensors[MATRIX].mul_(1.01))
     shutil.copytree(draft, root / "checkpoint-9", dirs_exist_ok=True)
-    with pytest.raises(RegraftError, match="never replaced"):
+    with pytest.raises(UsageError, match="--redo-final"):
         graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
     add_checkpoint(root, family, 200)
     merge(retention={})

@@ -10,6 +10,7 @@ from safetensors.torch import save, save_file
 
 from regraft.checkpoints.weights import direct, header
 from regraft.checkpoints.weights.index import open_weights
+from regraft.checkpoints.weights.pickles import NeedsCodeError
 from regraft.core.errors import InputError
 from regraft.core.storage import drop_from_cache
 
@@ -59,7 +60,7 @@ def test_a_pickle_that_needs_code_is_refused_and_not_run(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"w": MakesAFolder()}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pytorch_model.bin.*needs to run posix.mkdir"):
+    with pytest.raises(NeedsCodeError, match=r"pytorch_model.bin.*posix.mkdir"):
         open_weights(tmp_path)
     assert not (tmp_path / "ran").exists()
 
@@ -154,10 +155,10 @@ def test_any_index_gives_the_shards_beside_it_or_our_error(tmp_path_factory, ind
 def test_too_many_tensors_are_refused_before_they_are_parsed_or_opened(tmp_path):
     count = header.MAX_TENSORS + 1
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(range(count), "a")}))
-    with pytest.raises(InputError, match=r"index.json: has 500,001 tensors, and the limit is 500,000"):
+    with pytest.raises(InputError, match=r"index.json.*500,001.*500,000"):
         open_weights(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(with_header('"data_offsets"' * count))
-    with pytest.raises(InputError, match=r"model.safetensors: has 500,001 tensors"):
+    with pytest.raises(InputError, match=r"model.safetensors.*500,001"):
         open_weights(tmp_path)
 
 

@@ -12,9 +12,10 @@ from regraft.core.errors import STOPPED, RegraftError, StoppedError, explaining_
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     show_logs()
     arguments = parse(argv)
-    # So that a plain `kill` tidies up as Ctrl-C does.
+    # SIGTERM raises KeyboardInterrupt, so that a plain `kill` tidies up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with explaining_os_errors(f"regraft {arguments.command}"):
@@ -27,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def entry_point() -> None:
-    """The command's entry point. Collecting garbage less often shortens the imports, and the exit."""
+    """Runs the command and exits.
+
+    Garbage is collected less often than usual, which shortens the imports and the exit.
+    """
     gc.set_threshold(50_000)
     status = main()
     gc.freeze()

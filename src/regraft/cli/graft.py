@@ -1,4 +1,4 @@
-"""graft, ungraft, extract and verify: one output each, without Prefect."""
+"""`regraft graft`: grafts one checkpoint, or the mean of several, without Prefect."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""init."""
+"""`regraft init`: writes a config that fits the user's documents, data or run."""
 
 import json
 import os
@@ -25,10 +25,12 @@ _DOCUMENTS_HEADING = """\
 """
 
 
-class _Start(NamedTuple):
+class _Starter(NamedTuple):
+    """A config to start from, and what to tell the user about it."""
+
     text: str
-    paths: dict[str, Path]  # By their keys.
-    advice: str  # With `{}` for the config.
+    paths: dict[str, Path]  # The paths to write into the text, by their config keys.
+    advice: str  # `{}` stands for the path of the config.
 
 
 def init(arguments: Namespace) -> None:
@@ -38,32 +40,35 @@ def init(arguments: Namespace) -> None:
     is_data |= named.is_file() and named.suffix.lower() == ".json"
     usual = named / CONFIG_NAME if named.is_dir() else Path(CONFIG_NAME) if is_data else named
     path = Path(arguments.out).expanduser() if arguments.out else usual
-    start = _fitting(named, path.parent) if arguments.path and (is_data or named.is_dir()) else None
-    start = start or _Start(_template("starter"), {}, "Name your model and data in it, then: regraft run {}")
-    values = {key: os.path.relpath(each, path.parent) for key, each in start.paths.items()}
+    start = _starter_for(named, path.parent) if arguments.path and (is_data or named.is_dir()) else None
+    start = start or _Starter(_template("starter"), {}, "Name your model and data in it, then: regraft run {}")
+    values = {key: os.path.relpath(target, path.parent) for key, target in start.paths.items()}
     values |= {role: hub.anchored(name) for role in ("base", "instruct") if (name := getattr(arguments, role))}
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("xb") as file:
-            file.write(_with(values, start.text).encode(errors="backslashreplace"))
+            file.write(_filled_in(values, start.text).encode(errors="backslashreplace"))
     except FileExistsError:
-        raise UsageError(f"{path}: is there already. Name another file with --out") from None
+        raise UsageError(f"{path}: already exists. Name another file with --out") from None
     print(f"wrote {path}. {start.advice.replace('{}', shlex.quote(str(path)))}")
 
 
-def _fitting(named: Path, home: Path) -> _Start | None:
-    """None for a folder with neither checkpoints nor data."""
+def _starter_for(named: Path, home: Path) -> _Starter | None:
+    """Returns the config that fits a data file or a folder.
+
+    Returns None for a folder with no checkpoints and no data.
+    """
     name = named.resolve().name.partition(".")[0] or "first"
     outside = named.resolve().parent if home.resolve().is_relative_to(named.resolve()) else home
     if named.is_dir() and (find_checkpoints(named) or only_run_below(named)):
         advice = f"Check the two models in it, then: regraft merge {shlex.quote(str(named))} --config {{}}"
-        return _Start(_template("starter_merge"), {"out": outside / f"{name}-grafts"}, advice)
+        return _Starter(_template("starter_merge"), {"out": outside / f"{name}-grafts"}, advice)
     with suppress(InputError):
         found = files_of(DataSource(path=str(named.absolute())))
         paths, advice = {"train": named, "output_dir": outside / "runs" / name}, "Next: regraft data {}"
-        if any(kind_of(each) in (*TEXT_SUFFIXES, *DOCUMENT_SUFFIXES) for each in found):
-            return _Start(re.sub(r"\A(#.*\n)+", _DOCUMENTS_HEADING, _template("documents")), paths, advice)
-        return _Start(_template("starter"), paths, advice)
+        if any(kind_of(file) in (*TEXT_SUFFIXES, *DOCUMENT_SUFFIXES) for file in found):
+            return _Starter(re.sub(r"\A(#.*\n)+", _DOCUMENTS_HEADING, _template("documents")), paths, advice)
+        return _Starter(_template("starter"), paths, advice)
     return None
 
 
@@ -71,8 +76,8 @@ def _template(name: str) -> str:
     return (files("regraft") / f"{name}.yaml").read_text(encoding="utf-8")
 
 
-def _with(values: dict[str, str], text: str) -> str:
-    """By lines, so that the comments stay."""
+def _filled_in(values: dict[str, str], text: str) -> str:
+    """Returns the YAML `text` with `values` set, by key. It edits single lines, so that the comments stay."""
 
     def replaced(line: re.Match[str]) -> str:
         return (

@@ -1,25 +1,25 @@
-"""What `regraft --help` shows: the commands by the user's step, each with its summary and an example."""
+"""The text of `regraft --help`: the commands, grouped by the step they serve, each with a summary and an example."""
 
 from typing import NamedTuple
 
 
 class About(NamedTuple):
     summary: str
-    example: str  # Its arguments.
+    example: str  # The example's arguments, without `regraft COMMAND`.
 
 
 _PAIR = "--base Qwen/Qwen3-8B-Base --instruct Qwen/Qwen3-8B"
 STEPS = {
     "prepare": {
         "init": About("write a config that fits your documents, data or run", "documents --out regraft.yaml"),
-        "data": About("what the trainer will see: files, tokens, duplicates, samples", "regraft.yaml --show 2"),
-        "plan": About("before renting: what fits, and its disk, hours and cost", "regraft.yaml --gpus 8xH100"),
+        "data": About("show what the trainer will see: files, tokens, samples", "regraft.yaml --show 2"),
+        "plan": About("estimate a run's memory, disk, hours and cost before renting", "regraft.yaml --gpus 8xH100"),
         "preflight": About("check a run on this machine, and report all findings", "regraft.yaml"),
         "synthesize": About("write a run's texts, questions and replay", "regraft.yaml --dry-run"),
     },
     "train": {
         "run": About("preflight, train, and graft each checkpoint", "regraft.yaml --set train.args.max_steps=100"),
-        "train": About("the same without grafting; other flags go to the trainer", "regraft.yaml --gpu-ids 0,1"),
+        "train": About("train without grafting; unknown flags go to the trainer", "regraft.yaml --gpu-ids 0,1"),
     },
     "graft": {
         "merge": About("graft every checkpoint under ROOT", f"runs/mine --watch {_PAIR}"),
@@ -36,15 +36,15 @@ STEPS = {
         "export": About("write GGUF, and a Modelfile for Ollama", "runs/mine --out model.gguf --quantize Q8_0"),
     },
     "look after a run": {
-        "status": About("each checkpoint's state and size, and why it is kept", "runs/mine"),
+        "status": About("show each checkpoint's state and size, and why it is kept", "runs/mine"),
         "verify": About("read an output back, and compare it with its manifest", "runs/mine/best"),
         "clean": About("delete what the retention policy allows deleting", "runs/mine --dry-run"),
         "ungraft": About("write a cleaned-up checkpoint's weights back", "runs/mine/checkpoint-600 --out weights"),
         "restore": About("fetch a whole run from its backup", "s3://bucket/run-backup runs/mine"),
     },
     "with Prefect": {
-        "up": About("a server with its UI, a worker and the deployments", "--port 4200"),
-        "schedule": About("merge ROOT again and again, on that server", "runs/mine --cron '0 2 * * *'"),
+        "up": About("start a server with its UI, a worker and the deployments", "--port 4200"),
+        "schedule": About("merge ROOT on a schedule, on the server of `regraft up`", "runs/mine --cron '0 2 * * *'"),
     },
 }
 COMMANDS = {name: about for step in STEPS.values() for name, about in step.items()}
@@ -63,5 +63,5 @@ def description() -> str:
 
 def epilog(command: str | None = None) -> str:
     if command is None:
-        return f"{_EXIT}\n`regraft COMMAND --help` has each one's flags, and an example."
+        return f"{_EXIT}\n`regraft COMMAND --help` shows a command's flags, and an example."
     return f"{_EXIT}\n\nexample:\n  regraft {command} {COMMANDS[command].example}"

@@ -16,7 +16,7 @@ def ungraft(arguments: Namespace) -> None:
     folder, out = Path(arguments.checkpoint).expanduser(), Path(arguments.out).expanduser()
     record = Path(arguments.record).expanduser() if arguments.record else None
     further = GraftOptions(plus=tuple(map(further_residual, arguments.plus or ()))).plus_by_role
-    inputs = given(arguments, *MODEL_OPTIONS) | {role: each.location for role, each in further.items()}
+    inputs = given(arguments, *MODEL_OPTIONS) | {role: plus.location for role, plus in further.items()}
     with progress_bar("ungrafting") as progress:
         manifest = ungraft(folder, out, inputs, record, arguments.approximate, progress)
     print(

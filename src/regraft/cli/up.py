@@ -1,4 +1,4 @@
-"""up."""
+"""`regraft up`: starts a Prefect server, a worker and the deployments."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -7,5 +7,5 @@ from regraft.tasks.deployments import serve
 
 
 def up(arguments: Namespace) -> None:
-    with suppress(KeyboardInterrupt):  # It is the way to end this command.
+    with suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to end this command.
         serve(arguments.port)

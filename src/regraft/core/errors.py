@@ -1,4 +1,4 @@
-"""The one family of errors. Each message names the file, the cause and the fix."""
+"""The one family of errors. Every message names the file, the cause and the fix."""
 
 import errno
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class RegraftError(Exception):
-    """Something that was asked for is not done."""
+    """The base class of regraft's errors: something that the user asked for was not done."""
 
     exit_status = 1
 
@@ -16,7 +16,7 @@ class InputError(RegraftError):
 
 
 class LaterFormatError(InputError):
-    """A later release wrote it, so this one must leave it as it is."""
+    """A later release of regraft wrote the file, so this release must leave it unchanged."""
 
 
 class TransientError(RegraftError):
@@ -56,13 +56,13 @@ _FIXES: dict[int | None, str] = {
     errno.EACCES: "Check its permissions.",
     errno.EPERM: "Check its permissions.",
     errno.EROFS: "Choose a folder that can be written.",
-    errno.ENOENT: "Was it moved or deleted meanwhile?",
+    errno.ENOENT: "Check that it was not moved or deleted while regraft ran.",
 }
 
 
 @contextmanager
 def explaining_os_errors(subject: object) -> Iterator[None]:
-    """Turn an OSError into a TransientError that names its file, or else `subject`."""
+    """Turns an OSError into a TransientError that names the error's file, or else `subject`."""
     try:
         yield
     except OSError as error:
@@ -70,12 +70,16 @@ def explaining_os_errors(subject: object) -> Iterator[None]:
 
 
 def explained(error: OSError, subject: object) -> TransientError:
+    """Returns an OSError as a TransientError that names the file, the cause and the fix."""
     fix = _FIXES.get(error.errno, "Check the path and its disk, then run the command again.")
     return TransientError(f"{error.filename or subject}: {error.strerror or error}. {fix}")
 
 
 def together(errors: list[BaseException]) -> BaseException:
-    """One error for several: unfinished only if all are."""
+    """Returns one error that stands for several. It is an UnfinishedError only if all of them are.
+
+    An error that is not a RegraftError is a bug or an interrupt, and is returned by itself.
+    """
     if len(errors) == 1 or not all(isinstance(error, RegraftError) for error in errors):
         return next((error for error in errors if not isinstance(error, RegraftError)), errors[0])
     kind = UnfinishedError if all(isinstance(error, UnfinishedError) for error in errors) else RegraftError

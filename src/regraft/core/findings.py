@@ -1,4 +1,4 @@
-"""One result of a check before training."""
+"""The result type of the checks that run before training."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,10 +8,12 @@ Level = Literal["ok", "warning", "error"]
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with how to fix what it found."""
+
     level: Level
     check: str
     message: str
-    fix: str = ""  # Empty if there is nothing to do, or the message ends with it.
+    fix: str = ""  # Empty if there is nothing to fix, or if the message ends with the fix.
 
     def __str__(self) -> str:
         return f"{self.check}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")

@@ -15,10 +15,12 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def few(items: Iterable[str], shown: int = 3) -> str:
+    """Returns the first few items joined by commas, and how many more there are."""
     listed = list(items)
     rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
     return ", ".join(listed[:shown]) + rest
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
+    """Returns a number with its noun, such as `1 file` or `1,200 files`."""
     return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from regraft.core.errors import InputError, TransientError
 
-# In a published graft, this stands for a local folder. It starts as a path does, so nothing takes it for a hub id.
+# In a published graft, this replaces the path of a local folder. It starts with a slash, so it cannot be a hub id.
 WITHHELD = "/<local>"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 _SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "merge.log"]
@@ -15,17 +15,20 @@ _OTHER_RUNTIMES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*", "
 
 
 def is_hub_id(name: str, relative_to: Path = Path()) -> bool:
-    """Whether `name` has the form `owner/model[@revision]`, and does not start with a local folder."""
+    """True if `name` has the form `owner/model[@revision]`, and does not start with a local folder."""
     return _HUB_ID.fullmatch(name) is not None and not (relative_to / name.split("/")[0]).exists()
 
 
 def anchored(name: str, relative_to: Path = Path()) -> str:
-    """The name in a form that means the same from any working folder."""
+    """Returns a hub id unchanged, and a path as an absolute path, so that it means the same in any working folder."""
     return name if is_hub_id(name, relative_to) else os.path.abspath(relative_to / Path(name).expanduser())
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
-    """The folder that holds a model. A hub id is downloaded into the hub's cache, with its weights if asked."""
+    """Returns the folder that holds a model.
+
+    A hub id is downloaded to the hub's cache, with its weights if `weights`.
+    """
     if not is_hub_id(name):
         path = Path(anchored(name))
         if name.startswith(WITHHELD):
@@ -40,7 +43,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
         return path
     folder = _download(name, _SIDE_FILES + (["*.safetensors"] if weights else []))
     if weights and not any(folder.glob("*.safetensors")):
-        # The same commit as the side files, even if the branch has just moved.
+        # Downloads from the same commit as the side files, even if the branch has just moved.
         folder = _download(f"{name.partition('@')[0]}@{folder.name}", ["pytorch_model*.bin", "adapter_model*.bin"])
     return folder
 

@@ -18,7 +18,8 @@ from regraft.core.formatting import size_text
 
 MAX_JSON_BYTES = 200_000_000
 
-_DRAFT = f".{os.uname().nodename}.draft"  # Only its own host can tell whether the writer still lives.
+# A draft's name holds its host's, because only that host can tell whether the draft's writer is still running.
+_DRAFT = f".{os.uname().nodename}.draft"
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -29,6 +30,7 @@ def require_folder(path: Path) -> None:
 
 
 def read_small_file(path: Path) -> bytes:
+    """Returns a file's bytes. Raises InputError for a file that is too large to be a config or a tokenizer."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path}: larger than the limit of {size_text(MAX_JSON_BYTES)}. Is it the right file?")
     return path.read_bytes()
@@ -39,6 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(raw: bytes, path: object) -> dict[str, Any]:
+    """Returns the JSON object in `raw`. Raises InputError, naming `path`, for anything else."""
     try:
         content = json.loads(raw)
     except (ValueError, RecursionError) as error:
@@ -49,12 +52,13 @@ def parse_json(raw: bytes, path: object) -> dict[str, Any]:
 
 
 def refuse_later_format(path: object, version: object, known: int) -> None:
+    """Raises LaterFormatError if a file's format `version` is later than the `known` one."""
     if isinstance(version, int) and version > known:
         raise LaterFormatError(f"{path}: has format {version}, and this regraft reads up to {known}. Upgrade it.")
 
 
 def leaves_folder(name: str) -> bool:
-    """For a file's name that comes from a stored list."""
+    """True if a file name from a stored list points outside the list's folder."""
     return name.startswith("/") or ".." in name.split("/")
 
 
@@ -63,7 +67,7 @@ def json_bytes(content: object) -> bytes:
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -76,7 +80,7 @@ def sync(path: Path) -> None:
 
 
 def folders_of(top: Path, names: Iterable[str]) -> list[Path]:
-    """The folders that hold `names`, deepest first and `top` last."""
+    """Returns the folders that hold the files `names` under `top`, deepest first and `top` last."""
     return sorted({top, *(top / parent for name in names for parent in Path(name).parents)}, reverse=True)
 
 
@@ -86,7 +90,7 @@ def sync_folders(top: Path) -> None:
 
 
 def drop_from_cache(path: Path) -> None:
-    """Evict a file from the page cache, so that the next read comes from the disk."""
+    """Evicts a file from the page cache, so that the next read comes from the disk."""
     with path.open("rb") as file:
         os.fsync(file.fileno())  # Dirty pages cannot be evicted.
         if hasattr(os, "posix_fadvise"):
@@ -101,6 +105,7 @@ def write_synced(path: Path, content: bytes) -> None:
 
 
 def copy_synced(content: Path | bytes, path: Path) -> None:
+    """Writes bytes, or a copy of another file, to `path`, and flushes it to the disk."""
     if isinstance(content, bytes):
         write_synced(path, content)
     else:
@@ -109,7 +114,7 @@ def copy_synced(content: Path | bytes, path: Path) -> None:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that readers see the old content or the new."""
+    """Writes a file so that a reader sees either the old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}{_DRAFT}")
     try:
@@ -121,7 +126,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def remove_dead_drafts(folder: Path, *, below: bool = False) -> None:
-    """What `replace_file` left when it was killed. The draft of a writer that lives stays."""
+    """Removes the drafts that `replace_file` left when it was killed. A draft whose writer still runs stays."""
     for draft in (folder.rglob if below else folder.glob)(".*" + glob.escape(_DRAFT)):
         writer = draft.name.removesuffix(_DRAFT).rpartition(".")[2]
         if writer.isdigit() and not Path("/proc", writer).exists():
@@ -129,6 +134,7 @@ def remove_dead_drafts(folder: Path, *, below: bool = False) -> None:
 
 
 def unused_sibling(path: Path, suffix: str) -> Path:
+    """Returns the first path of the form `PATH.SUFFIX-N` that does not exist."""
     names = (f"{path.name}.{suffix}-{number}" for number in itertools.count(1))
     return next(sibling for name in names if not os.path.lexists(sibling := path.with_name(name)))
 
@@ -141,22 +147,25 @@ ASK_FOR_A_BUDGET = (
 
 
 def free_bytes(path: Path) -> int:
-    """Free space where `path` is, or would be created."""
+    """Returns the free space on the disk where `path` is, or would be created."""
     existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     return shutil.disk_usage(existing).free
 
 
 def hides_its_quota(path: Path) -> bool:
-    """MooseFS, which RunPod's volumes are, reports the free space of the whole cluster."""
+    """True if `path` is on MooseFS, as RunPod's volumes are. MooseFS reports the free space of its whole cluster."""
     import psutil
 
-    holding = [each for each in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(each.mountpoint)]
-    mount = max(reversed(holding), key=lambda each: len(each.mountpoint), default=None)
+    holding = [disk for disk in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(disk.mountpoint)]
+    mount = max(reversed(holding), key=lambda disk: len(disk.mountpoint), default=None)
     return mount is not None and (mount.device.startswith("mfs#") or mount.fstype in ("fuse.mfs", "moosefs"))
 
 
 def tree_bytes(path: Path) -> int:
-    """The size of a file, or of all files under a folder. Follows no symlink; what vanishes counts as nothing."""
+    """Returns the size of a file, or of all files under a folder.
+
+    It follows no symlink, and skips files that vanish.
+    """
     with suppress(FileNotFoundError):
         if path.is_symlink() or not path.is_dir():
             return path.lstat().st_size
@@ -166,7 +175,10 @@ def tree_bytes(path: Path) -> int:
 
 @contextmanager
 def locked(path: Path, subject: object, *, wait: bool = False) -> Iterator[int]:
-    """Hold the lock file `path`, and yield its descriptor: a child that inherits it holds the lock too."""
+    """Holds the lock file `path`, and yields its descriptor.
+
+    A child that inherits the descriptor holds the lock too.
+    """
     while True:
         with path.open("ab") as file:
             try:
@@ -191,25 +203,26 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 def hidden_sibling(folder: Path, role: str) -> Path:
+    """Returns the hidden path beside `folder` that regraft uses for one `role`, such as `lock` or `new`."""
     return folder.with_name(f".{folder.name}.regraft-{role}")
 
 
 @contextmanager
 def owning(folder: Path) -> Iterator[None]:
-    """Be the one writer of `folder`, and first tidy up after a writer that was killed."""
+    """Makes this process the only writer of `folder`, and first tidies up after any writer that was killed."""
     with locked(hidden_sibling(folder, "lock"), folder):
         _tidy(folder)
         yield
 
 
 def has_staging_files(folder: Path) -> bool:
-    """Whether a writer is at work on `folder`, or was killed at it."""
+    """True if a writer is working on `folder`, or was killed while it did."""
     return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old", "undo"))
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to fill with synced files; on success it becomes `folder`. Use inside `owning`."""
+    """Yields a hidden folder to fill with synced files, which replaces `folder` on success. Use it inside `owning`."""
     new = hidden_sibling(folder, "new")
     new.mkdir()
     try:
@@ -226,13 +239,14 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step. False where the system cannot, as on NFS."""
+    """Swaps two folders in one step. Returns False where the system cannot, as on NFS."""
     if not hasattr(_libc, "renameat2"):
         return False
     return bool(_libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
 def _tidy(folder: Path) -> None:
+    """Puts back an old output that a killed writer had renamed aside, and removes what that writer had staged."""
     old, new = hidden_sibling(folder, "old"), hidden_sibling(folder, "new")
     if old.exists() and not folder.exists():
         old.rename(folder)

@@ -1,1 +1,1 @@
-"""One graft: plan (writes nothing), execute, manifest, verify."""
+"""Makes one graft: plans it without writing anything, writes it with its manifest, and verifies it."""

@@ -1,4 +1,4 @@
-"""Holds each input of a graft against the base, by the samples of `lineage`."""
+"""Checks that the inputs of a graft belong together, by comparing the samples that `lineage` takes of them."""
 
 from collections.abc import Mapping, Sequence
 from operator import add
@@ -25,10 +25,13 @@ def check_ancestry(
     options: GraftOptions,
     report: Report,
 ) -> None:
-    """`stored` is each stored residual's sample of its base. Raises for inputs that do not belong together."""
+    """Raises InputError if the inputs do not belong together, and adds weaker doubts to the report as warnings.
+
+    `stored` has, by role, the sample of its base that each stored residual keeps.
+    """
 
     def probes(ours: Tensors, role: str, among: Sequence[str] = report.grafted) -> list[lineage.Probe]:
-        # By tensor, since matching may have changed the names.
+        # The sample is looked up by tensor, because matching may have changed the names.
         sample = stored.get(role, {}).get("values", {})
         base_values = {opened[role][name]: numbers for name, numbers in sample.items() if name in opened[role]}
         return _probes({name: ours[name] for name in among}, matched.operands, role, base_values)
@@ -44,7 +47,7 @@ def check_ancestry(
     origin, swapped = sources["residual" if main == "residual" else "base"].location, why_swapped(sources)
     for role in (role for role in sources if kind_of(role) == "checkpoint"):
         ours, name = matched.operands.get(role, matched.target), sources[role].location
-        found = probes(ours, main, [each for each in report.grafted if each in ours])
+        found = probes(ours, main, [grafted for grafted in report.grafted if grafted in ours])
         held = lineage.held_residual(found)
         if mismatch := lineage.mismatch(found, name, origin, stored=main == "residual"):
             note(mismatch)
@@ -62,9 +65,9 @@ def check_ancestry(
         else:
             note(lineage.doubt(found, origin), is_certain=False)
     for role, plus in options.plus_by_role.items():
-        needed = [matched.operands[each] for each in (role, "base") if each in matched.operands]
+        needed = [matched.operands[needed_role] for needed_role in (role, "base") if needed_role in matched.operands]
         names = lineage.probed_names(
-            {name: matched.target[name] for name in report.grafted if all(name in each for each in needed)}
+            {name: matched.target[name] for name in report.grafted if all(name in tensors for tensors in needed)}
         )
         further = probes(matched.target, role, names)
         note(lineage.further_mismatch(further, plus.location, stored=plus.kind == "residual"))
@@ -72,19 +75,25 @@ def check_ancestry(
         if held and _is_too_much(options.scale, plus.scale * held.share):
             note(
                 f"{plus.location} descends from the instruct model: it holds {held.share:.0%} of the instruction "
-                "residual, which then counts twice. To add only what it learned after that, store that with "
+                "residual, which then counts twice. To add only what it learned since, extract that with "
                 "`regraft extract --base INSTRUCT --instruct MODEL`, and give it as --plus-residual.",
                 is_certain=held.is_certain,
             )
 
 
 def _is_too_much(scale: float, held: float) -> bool:
-    """Whether two terms together add well over one residual. Half of it from each, for example, is a sound blend."""
+    """True if `scale` and the share already `held` add up to well over one residual.
+
+    Half a residual from each of two inputs, for example, is a sound blend.
+    """
     return scale > 0 and held > 0 and scale + held > _MOST_OF_THE_RESIDUAL
 
 
 def why_swapped(sources: Mapping[str, Source]) -> str | None:
-    """Values cannot tell: I − B and B − I are equally plausible residuals."""
+    """Returns why the base and the instruct model seem to be swapped, or None.
+
+    It goes by their chat templates. Their values cannot tell, because I − B and B − I are equally plausible residuals.
+    """
     base, instruct = sources.get("base"), sources.get("instruct")
     if not (base and instruct) or Tokenizer(instruct.folder).template_text or not Tokenizer(base.folder).template_text:
         return None
@@ -97,6 +106,7 @@ def why_swapped(sources: Mapping[str, Source]) -> str | None:
 def _probes(
     ours: Tensors, operands: Mapping[str, Tensors], role: str, base_values: Mapping[Tensor, list[float]]
 ) -> list[lineage.Probe]:
+    """Samples the checkpoint's matrices `ours`, with the residual of `role` and the base at the same places."""
     theirs, base = operands[role], operands.get("base", {})
     if kind_of(role) != "residual":
         return [lineage.probe_pair(ours[name], base[name], theirs[name]) for name in lineage.probed_names(ours)]
@@ -112,9 +122,12 @@ def _probes(
 
 
 def _probe_further(matched: Matched, role: str, main: str, name: str) -> lineage.Probe:
-    """The model that a further residual stands for, as a checkpoint. Where the base is unknown, ours stands in."""
+    """Samples the base plus a further residual, as if that sum were a checkpoint.
+
+    If the base's weights are not at hand, the checkpoint stands in for the base.
+    """
     base = lineage.probe_values(matched.operands.get("base", matched.target)[name])
-    further, residual = (_residual(matched.operands, each, name) for each in (role, main))
+    further, residual = (_residual(matched.operands, input_role, name) for input_role in (role, main))
     return lineage.Probe(list(map(add, base, further)), residual, base)
 
 

@@ -1,4 +1,7 @@
-"""B + d·(mean(C) − B) + s·R + Σ sₖ·Rₖ, for any stretch of one tensor."""
+"""Describes the blend B + d·(mean(C) − B) + s·R + Σ sₖ·Rₖ for any range of one tensor's values.
+
+B is the base, C the checkpoints, d the domain scale, R the residual, s its scale, and Rₖ the further residuals.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -8,13 +11,15 @@ from regraft.checkpoints.weights.tensors import Tensor, Tensors
 from regraft.graft.names import is_vocabulary
 from regraft.graft.options import GraftOptions, kind_of
 
-_LEAST_DOMAIN_SCALE = 0.01  # Below it, the graft's rounding outweighs the training, and the base predicts better.
+# Below this domain scale, the graft's rounding outweighs the training, so the base predicts the checkpoint better.
+_LEAST_DOMAIN_SCALE = 0.01
 
 
 class Blend:
-    """A term is left out where one of its inputs lacks the tensor, or the row.
+    """Builds the spans of a blend. A term is left out where one of its inputs lacks the tensor or the row.
 
-    `base_rows` are those of each further stored residual's base: its rows past them are no differences.
+    `base_rows` has, by role, the vocabulary size of each stored residual's base. A residual's rows past that size hold
+    a model's own values, not differences.
     """
 
     def __init__(
@@ -26,13 +31,16 @@ class Blend:
         self._is_plain = not (self._averaged or options.is_blend)
 
     def mean(self, name: str, start: int, stop: int, ours: Tensor) -> Span:
-        """Of the checkpoints alone."""
+        """Returns the span that averages the checkpoints, and adds no residual."""
         return blended(start, stop, ours, self._training(name, ours, ours))
 
     def grafted(
         self, name: str, start: int, stop: int, ours: Tensor, residual: Sequence[Tensor], scale: float
     ) -> list[Span]:
-        """`residual` is the stored one, the base's and the instruct model's tensors, or nothing."""
+        """Returns the spans that graft the values from `start` to `stop` of the checkpoint's tensor `ours`.
+
+        `residual` holds the stored residual's tensor, or the base's and the instruct model's tensors, or nothing.
+        """
         if self._is_plain and residual:
             formula = Formula.ADD if len(residual) == 1 else Formula.PAIR if scale == 1 else Formula.SCALED_PAIR
             return [Span(start, stop, formula, (ours, *residual), scale)]
@@ -44,24 +52,27 @@ class Blend:
         spans = []
         for first, last in pairwise(sorted({start, stop, *(end for end in ends if start < end < stop)})):
             origin = base if base and last <= base.count and self._domain_scale != 1 else ours
-            changes = [*self._training(name, ours, origin), *main, *(each for each, end in further if last <= end)]
+            changes = [*self._training(name, ours, origin), *main, *(change for change, end in further if last <= end)]
             spans.append(blended(first, last, origin, changes))
         return spans or [Span(start, stop, Formula.COPY, (ours,))]
 
     def unused_rows(self, name: str, spans: Sequence[Span]) -> list[str]:
-        """The roles of the further residuals that have rows which the output does not get."""
+        """Returns the roles of the further residuals that have rows which the output does not use."""
         used = {tensor: span.stop for span in spans for tensor in span.inputs}
         theirs = {role: self._operands[role].get(name) for role in self._plus}
         return [role for role, tensor in theirs.items() if tensor and 0 < used.get(tensor, 0) < tensor.count]
 
     def _training(self, name: str, ours: Tensor, origin: Tensor) -> list[Change]:
-        """The way from `origin` to the mean: from one of the checkpoints all of it, and from the base a share."""
+        """Returns the changes that lead from `origin` to the mean of the checkpoints.
+
+        From a checkpoint they lead all the way. From the base they are multiplied by the domain scale.
+        """
         checkpoints = [ours, *(tensors[name] for tensors in self._averaged if name in tensors)]
         share = 1 if origin is ours else self._domain_scale
-        return [(share / len(checkpoints), each, origin) for each in checkpoints]
+        return [(share / len(checkpoints), checkpoint, origin) for checkpoint in checkpoints]
 
     def _further(self, name: str, base: Tensor | None) -> Iterator[tuple[Change, int]]:
-        """Each with the flat index at which it ends."""
+        """Yields each further residual's change to a tensor, with the flat index at which that change ends."""
         for role, plus in self._plus.items():
             if (theirs := self._operands[role].get(name)) is None or not theirs.count:
                 continue
@@ -74,12 +85,15 @@ class Blend:
 
 
 def as_change(scale: float, residual: Sequence[Tensor]) -> Change:
-    """From a stored residual's tensor, or the base's and the instruct model's."""
+    """Returns the change that adds a residual, given a stored tensor or the base's and the instruct model's."""
     return scale, residual[-1], residual[0] if residual[1:] else None
 
 
 def undone(span: Span, ours: Tensor) -> list[Change]:
-    """The changes that lead from a blend of `ours` back to it. In them, `ours` stands for the blend."""
+    """Returns the changes that turn the blend in `span` back into the checkpoint's tensor `ours`.
+
+    In the returned changes, `ours` stands for the blended tensor.
+    """
     changes = changes_in(span)
     domain_scale, base = next(((weight, y) for weight, x, y in changes if x is ours), (1.0, None))
     if abs(domain_scale) < _LEAST_DOMAIN_SCALE:

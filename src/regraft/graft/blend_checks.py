@@ -1,4 +1,4 @@
-"""Whether a blend's further inputs fit: the other checkpoints, the further residuals, and the base that they need."""
+"""Checks that a blend's further inputs fit: the other checkpoints, the further residuals, and the base."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,10 @@ from regraft.graft.vocabulary import Tokenizer
 
 
 def check_blend(recipes: Recipes, sources: Mapping[str, Source], extra_layers: range) -> None:
-    """Raises for a shape or a token that differs. What only leaves the blend partial goes to `recipes`."""
+    """Raises InputError if a shape or a token differs between the inputs.
+
+    A missing or surplus tensor only makes the blend partial, and is reported to `recipes`.
+    """
     matched, options, first = recipes.matched, recipes.options, sources["checkpoint"]
     for role in (role for role in matched.operands if kind_of(role) == "checkpoint"):
         if problems := [*_differences(matched.target, matched.operands[role]), *_other_tokens(first, sources[role])]:
@@ -35,18 +38,18 @@ def check_blend(recipes: Recipes, sources: Mapping[str, Source], extra_layers: r
             _check_tokens(first, sources.get("base"), source)
     places = [source.folder.resolve() for role, source in sources.items() if kind_of(role) == "checkpoint"]
     if twice := {str(place) for place in places if places.count(place) > 1}:
-        recipes.report.warnings.append(f"{few(sorted(twice))} is named more than once, and weighs that much more.")
+        recipes.report.warnings.append(f"{few(sorted(twice))} is named more than once, so it weighs more in the mean.")
 
 
 def _differences(ours: Tensors, theirs: Tensors) -> Iterator[str]:
     if odd := sorted(name for name in ours.keys() ^ theirs.keys() if not is_computed_buffer(name)):
-        yield f"only one of them has {few(odd)}. Are they of one run?"
+        yield f"only one of the two checkpoints has {few(odd)}. Are they of one run?"
     for name in (name for name in ours if name in theirs):
         if ours[name].shape != theirs[name].shape:
             shapes = f"{shape_text(theirs[name].shape)} and {shape_text(ours[name].shape)}"
             yield f"{name} is {shapes}. Are they of one run?"
         elif ours[name].dtype.floating != theirs[name].dtype.floating:
-            yield f"{name} holds integers in only one of them."
+            yield f"{name} holds integers in only one of the two checkpoints."
 
 
 def _other_tokens(first: Source, second: Source) -> Iterator[str]:
@@ -58,6 +61,8 @@ def _other_tokens(first: Source, second: Source) -> Iterator[str]:
 
 
 def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: range) -> Iterator[str]:
+    """Yields what the input with `role` lacks of the checkpoint's tensors, and what it has beyond them."""
+
     def is_kept(name: str) -> bool:
         return bool((rule := options.rule_for(name)) and rule.keep)
 
@@ -72,7 +77,7 @@ def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: rang
 
 
 def _check_tokens(checkpoint: Source, base: Source | None, further: Source) -> None:
-    """By the rule that holds for the instruct model."""
+    """Raises InputError unless a further model's tokens fit the checkpoint's, as the instruct model's must."""
     try:
         plan_tokenizer(checkpoint.settings, base.settings if base else None, further.settings, {})
     except InputError as error:

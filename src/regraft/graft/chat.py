@@ -1,4 +1,4 @@
-"""The files beside the weights: the checkpoint's architecture, set up to chat as the instruct model does."""
+"""Builds the files beside a graft's weights: the checkpoint's config, with the instruct model's chat settings."""
 
 import copy
 from dataclasses import dataclass
@@ -26,7 +26,9 @@ _DECIDED_KEYS = (*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings",
 
 @dataclass(frozen=True)
 class Chat:
-    chat_sources: list[Source]  # Where a file that the checkpoint lacks is looked for, in order.
+    """The configs, generation settings and tokenizer that a graft's small files are made from."""
+
+    chat_sources: list[Source]  # The inputs that are searched, in order, for a file that the checkpoint lacks.
     config: dict[str, Any]
     instruct_config: dict[str, Any]
     generation: dict[str, Any]
@@ -42,17 +44,18 @@ class Chat:
 
     @property
     def unexpected_differences(self) -> list[str]:
-        """The settings that differ from the instruct model's, except those that often do and that regraft decides."""
+        """The settings that differ from the instruct model's, except those that regraft sets itself."""
         positions = {*position_settings(self.config), *position_settings(self.instruct_config)}
         return [key for key in self.differences if key not in _DECIDED_KEYS and key not in positions]
 
     @property
     def leaves_towers_out(self) -> bool:
-        """A multimodal model that was trained as text alone stays a text model."""
+        """True if a multimodal model was trained as a text model. Its graft then gets no vision or audio tower."""
         return is_text_only(self.config) and not is_text_only(self.instruct_config)
 
 
 def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Report) -> Chat:
+    """Reads the inputs' configs and tokenizers. Warns in `report` if the graft will have no chat settings."""
     chat_sources = [
         source
         for source in (checkpoint, residual_source.base, residual_source.instruct, residual_source.residual)
@@ -88,6 +91,7 @@ def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Repor
 def _generation(
     checkpoint: Source, instruct: Source, instruct_config: dict[str, Any], tokenizer: ChatTokenizer
 ) -> dict[str, Any]:
+    """Returns the graft's generation settings, with every token that ends a reply among its stop ids."""
     generation = instruct.json(GENERATION_CONFIG)
     stop_ids = _as_list(generation.get("eos_token_id"))
     from_config = {key: value for key in _TOKEN_KEYS if (value := setting(instruct_config, key)) is not None}
@@ -113,10 +117,12 @@ def _as_list(ids: Any) -> list[int]:
 def side_files(
     chat: Chat, options: GraftOptions, shapes: Shapes, grown_to: int | None, report: Report
 ) -> dict[str, bytes]:
-    """Every file of the output but the weights, the log and the manifest."""
+    """Returns every file of the output by name, except the weights, the log and the manifest."""
     files = dict(chat.tokenizer.files)
     if not files:
-        report.warnings.append("no input has a tokenizer, so the graft has none. Add --instruct I to take its own.")
+        report.warnings.append(
+            "no input has a tokenizer, so the graft has none. Add --instruct I to take the instruct model's."
+        )
     for name in () if chat.leaves_towers_out else PROCESSOR_FILES:
         if chat_source := next((source for source in chat.chat_sources if (source.settings / name).is_file()), None):
             files[name] = read_small_file(chat_source.settings / name)
@@ -130,7 +136,11 @@ def side_files(
 
 
 def finished(files: dict[str, bytes], shapes: Shapes, sources: list[Source], report: Report) -> dict[str, bytes]:
-    """What cannot be mended is warned of. `verify` fails for any other flaw."""
+    """Returns `files` mended so that transformers 4 and 5 both load them.
+
+    A flaw that cannot be mended becomes a warning in the report. `verify` fails for any flaw that is not recorded
+    there.
+    """
     served = as_served(files, [source.settings for source in sources], report.warnings)
     report.warnings += flaws(served, shapes)
     report.settings = report.settings or {}
@@ -159,6 +169,7 @@ def _config(chat: Chat, options: GraftOptions, grown_to: int | None) -> dict[str
 
 
 def _choose_positions(config: dict[str, Any], chat: Chat, options: GraftOptions, report: Report) -> None:
+    """Writes the position settings that `options.rope` chooses into `config`, and warns if the two models' differ."""
     ours, theirs = position_settings(chat.config), position_settings(chat.instruct_config)
     if not (differing := [key for key in chat.differences if key in ours or key in theirs]):
         return

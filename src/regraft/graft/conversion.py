@@ -1,7 +1,7 @@
-"""Maps between a model's names in memory and on disk, with transformers' own table.
+"""Maps between a model's tensor names in memory and on disk, with transformers' own conversion table.
 
-The table is a list of torch operations. It is run on tensors that have no values, and each operation is recorded as
-a view, so that the values can later be streamed from where they lie.
+The table is a list of torch operations. They are run on tensors that have no values, and each operation is recorded as
+a view, so that the values can later be streamed from their files.
 """
 
 import re
@@ -25,7 +25,10 @@ _aten = torch.ops.aten
 def in_one_spelling(
     target: Tensors, operands: dict[str, Tensors], config: dict[str, Any]
 ) -> tuple[Tensors, dict[str, Tensors]]:
-    """All tensors laid out as on disk, and the operands' under the target's names. Unchanged for an unknown model."""
+    """Returns the target and the operands laid out as on disk, with the operands' tensors under the target's names.
+
+    For a model that transformers does not know, both are returned unchanged.
+    """
     model = empty_model(config)
     if model is None:
         return target, operands
@@ -35,7 +38,8 @@ def in_one_spelling(
     renamed = {}
     for role, operand in operands.items():
         tensors = spelling.as_on_disk(spelling.unwrapped(operand))
-        # A multimodal model's fused experts, where the target is its language model alone.
+        # A multimodal operand may hold fused experts, while the target is only its language model. Those are converted
+        # too.
         strays = {spelling.key(name): name for name in tensors if spelling.key(name) not in names}
         fused = {key: tensors[name] for key, name in strays.items() if key in spelling.only_in_memory}
         others = {name: tensor for name, tensor in tensors.items() if spelling.key(name) not in fused}
@@ -52,9 +56,9 @@ def _stored_twice(tensors: Tensors) -> InputError:
 
 
 def unfilled_parameters(config: dict[str, Any], names: Iterable[str]) -> list[str]:
-    """The parameters that transformers would give random values, if it loaded tensors with these names.
+    """Returns the parameters that transformers would fill with random values, if it loaded tensors with these names.
 
-    Empty for a model that brings its own code, which may name its parameters differently.
+    The list is empty for a model that brings its own code, because that code may name its parameters differently.
     """
     if config.get("auto_map") or (model := empty_model(config)) is None:
         return []
@@ -71,12 +75,12 @@ def unfilled_parameters(config: dict[str, Any], names: Iterable[str]) -> list[st
 
 
 def tied_names(config: dict[str, Any]) -> dict[str, str]:
-    """Each second name of a tensor, with the name that it is saved under."""
+    """Maps each second name of a tied tensor to the name that the tensor is saved under."""
     return dict(getattr(empty_model(config), "all_tied_weights_keys", None) or {})
 
 
 def empty_model(config: dict[str, Any]) -> Any:
-    """The architecture with no weights, or None unless transformers itself has its code."""
+    """Returns the config's model with no weights, or None if transformers itself does not have the model's code."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -87,13 +91,16 @@ def empty_model(config: dict[str, Any]) -> Any:
         named = getattr(transformers, (config.get("architectures") or ["unnamed"])[0], None)
         with torch.device("meta"):
             return (named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)])._from_config(settings)
-    except Exception:  # Any architecture's constructor, on a user's config. The caller reports the unmatched names.
+    # A model's constructor can raise anything for a user's config. The caller then reports the unmatched names.
+    except Exception:
         return None
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
 class _Spelling:
+    """Translates the tensor names of one architecture between their spellings."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._in_memory = model.state_dict()
@@ -103,19 +110,19 @@ class _Spelling:
         self._converters = [step for step in steps if isinstance(step, WeightConverter)]
 
     def key(self, name: str) -> str:
-        """The same for every spelling of one tensor's name."""
+        """Returns a key that is the same for every spelling of one tensor's name."""
         name = self._loadable_name(name)
         return name if name in self._in_memory else self._renamed(name, [])[0]
 
     def loadable(self, tensors: Tensors) -> Tensors:
-        """The tensors, under names that transformers finds when it loads them."""
+        """Returns the tensors under names that transformers finds when it loads them."""
         renamed = {self._loadable_name(name): tensor for name, tensor in tensors.items()}
         if len(renamed) != len(tensors):
             raise _stored_twice(tensors)
         return renamed
 
     def filled_by(self, names: Iterable[str]) -> set[str]:
-        """The names in memory that get their values from tensors that are stored under `names`."""
+        """Returns the names in memory that get their values from the tensors stored under `names`."""
         filled = set()
         targets = {source: step.target_patterns for step in self._converters for source in step.source_patterns}
         for name in names:
@@ -129,9 +136,10 @@ class _Spelling:
         return filled
 
     def _loadable_name(self, name: str) -> str:
-        """Drops a `language_model.` that keeps transformers from finding the tensor.
+        """Returns `name` without a `language_model.` that would keep transformers from finding the tensor.
 
-        A multimodal model's names have one that its text model lacks, and some saves put one before a tower's names.
+        A multimodal model's names have this prefix and its text model's do not. Some saves also put it before a tower's
+        names.
         """
         alone = name.replace("language_model.", "", 1)
         if alone not in self._in_memory or name in self._in_memory:
@@ -139,13 +147,13 @@ class _Spelling:
         return name if self._renamed(name, [])[0] in self._in_memory else alone
 
     def _renamed(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
-        """The name in memory, and the pattern of the converter that the tensor goes through, if any."""
+        """Returns a tensor's name in memory, and the pattern of the converter that the tensor goes through, if any."""
         prefix = self._model.base_model_prefix
         key, source = rename_source_key(name, self._renamings, converters, prefix, self._in_memory)
         return str(key), source
 
     def unwrapped(self, tensors: Tensors) -> Tensors:
-        """A wrapper such as a Lightning module holds the model as an attribute, whose name starts all the others."""
+        """Returns the tensors without the prefix that a wrapper, such as a Lightning module, puts before every name."""
         for depth in (1, 2) if self._in_memory.keys().isdisjoint(tensors) else ():
             inner = {name.split(".", depth)[-1]: tensor for name, tensor in tensors.items()}
             prefixes = {tuple(name.split(".")[:depth]) for name in tensors}
@@ -154,6 +162,7 @@ class _Spelling:
         return tensors
 
     def as_on_disk(self, tensors: Tensors) -> Tensors:
+        """Returns views of in-memory tensors that have the names and the layout used on disk."""
         if self.only_in_memory.isdisjoint(tensors):
             return tensors
         recorder = _Recorder()
@@ -172,7 +181,7 @@ class _Spelling:
 
 
 class _Recorder(TorchDispatchMode):
-    """Knows, for the storage of each valueless tensor, which of our tensors would fill it."""
+    """Follows torch operations on tensors without values, and records each result as a view of the real tensors."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

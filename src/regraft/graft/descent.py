@@ -1,4 +1,7 @@
-"""Is each matrix of a checkpoint descended from the base's? A reordered or foreign one has the right shape too."""
+"""Checks that every matrix of a checkpoint descends from the base's, by comparing the signs of their values.
+
+Shapes cannot show this, because a reordered or unrelated matrix has the right shape too.
+"""
 
 import json
 import math
@@ -18,31 +21,40 @@ from regraft.graft.matching import Matched
 from regraft.graft.options import GraftOptions, kind_of
 from regraft.graft.sources import Source, open_tensors
 
-BASE_SIGNS = "base_signs.json"  # In a residual of ours, which has no other trace of most of the base's matrices.
+# `regraft extract` stores this file in a residual, which otherwise keeps no trace of most of the base's matrices.
+BASE_SIGNS = "base_signs.json"
 
 _FEWEST_VALUES = 128
-_ONE_SIGNED = 0.1  # A matrix that starts at zero has nothing to compare with.
-_FOREIGN = 0.22  # Of the signs. That is a cosine of 0.77, and unrelated matrices differ in a half.
+# A matrix with less than this share of either sign is skipped: one that starts at zero has no signs to compare.
+_ONE_SIGNED = 0.1
+# A share of differing signs. It equals a cosine of 0.77. Unrelated matrices differ in half of their signs.
+_FOREIGN = 0.22
 _ALL_FAR = 0.3
-_BY_CHANCE = 0.35  # Of the signs. Reordered rows stay below a half, since some of them keep their place.
-_BEYOND_TRAINING = 3  # Times the distance that training moved the usual matrix.
+_BY_CHANCE = 0.35  # A share of differing signs. Reordered rows stay below a half, because some rows keep their place.
+_BEYOND_TRAINING = 3  # A multiple of the distance that training moved a typical matrix.
 _MOST_MEASURED = 32
-_MOST_READ = 1000  # Of a base that is not streamed, since each takes 512 reads.
+_MOST_READ = 1000  # The most matrices read from a base that is not streamed. Each takes 512 reads.
 
 
 class Streaming(NamedTuple):
-    """What is looked at while the weights are written. `finish` adds to the report or raises, and returns files."""
+    """Work that is done on the inputs' values while the weights are written.
+
+    `finish` is called afterwards. It adds to the report or raises, and returns further files for the output.
+    """
 
     collector: SignCollector
     finish: Callable[[], dict[str, bytes]]
 
 
 def storing_signs(base: Tensors, instruct: Tensors) -> Streaming:
-    watched = {name: (stride_for(each.count), (base[name],)) for name, each in instruct.items() if _is_matrix(each)}
+    """Returns the work that collects the base's signs, for storing them in a residual."""
+    watched = {
+        name: (stride_for(tensor.count), (base[name],)) for name, tensor in instruct.items() if _is_matrix(tensor)
+    }
     collector = SignCollector(watched)
 
     def finish() -> dict[str, bytes]:
-        signs = {name: [f"{bits:x}" for bits in each] for (name, _), each in sorted(collector.collected().items())}
+        signs = {name: [f"{bits:x}" for bits in found] for (name, _), found in sorted(collector.collected().items())}
         return {BASE_SIGNS: json.dumps({"format_version": 1, "signs": signs}).encode()}
 
     return Streaming(collector, finish)
@@ -55,6 +67,7 @@ def checking_descent(
     options: GraftOptions,
     report: Report,
 ) -> Streaming:
+    """Returns the work that compares each checkpoint's signs with the base's, and refuses unrelated matrices."""
     roles = [role for role in sources if kind_of(role) == "checkpoint"]
     trained = [matched.operands.get(role, matched.target) for role in roles]
     base, tuned = (
@@ -62,9 +75,9 @@ def checking_descent(
         matched.operands["residual" if "residual" in sources else "instruct"],
     )
     watched = {
-        name: (stride_for(tuned[name].count), tuple(each[name] for each in (*trained, base) if name in each))
+        name: (stride_for(tuned[name].count), tuple(tensors[name] for tensors in (*trained, base) if name in tensors))
         for name, tensor in matched.target.items()
-        if name in tuned and _is_matrix(tensor) and all(name in each for each in trained)
+        if name in tuned and _is_matrix(tensor) and all(name in tensors for tensors in trained)
     }
     collector = SignCollector(watched)
 
@@ -74,7 +87,7 @@ def checking_descent(
         if "residual" in sources and not original:
             original = _signs_beside_residual(sources, opened["residual"], {name: tuned[name] for name in watched})
         for slot, role in enumerate(roles):
-            compared = {name: _differing(found.get((name, slot), Signs()), each) for name, each in original.items()}
+            compared = {name: _differing(found.get((name, slot), Signs()), signs) for name, signs in original.items()}
             shares = {name: share for name, share in compared.items() if share is not None}
             if not (foreign := sorted(_outliers(shares))):
                 continue
@@ -89,13 +102,13 @@ def checking_descent(
 
 
 def _signs_beside_residual(sources: Mapping[str, Source], stored: Tensors, wanted: Tensors) -> dict[str, Signs]:
-    """From the residual if it is ours, and else from the base if its weights are at hand."""
-    # By tensor, since matching may have changed the names.
+    """Returns the base's signs as the residual stores them, or else from the base's weights if they are at hand."""
+    # The signs are looked up by tensor, because matching may have changed the names.
     names = {tensor: name for name, tensor in wanted.items()}
     shared = {own: names[tensor] for own, tensor in stored.items() if tensor in names}
     with suppress(TypeError, ValueError):
         if signs := sources["residual"].json(BASE_SIGNS).get("signs"):
-            return {shared[own]: Signs(*(int(each, 16) for each in signs[own])) for own in shared if own in signs}
+            return {shared[own]: Signs(*(int(digits, 16) for digits in signs[own])) for own in shared if own in signs}
     with suppress(InputError):
         base = open_tensors(sources["base"], "base") if "base" in sources else {}
         both = [own for own in shared if own in base and base[own].shape[1:] == stored[own].shape[1:]]
@@ -108,6 +121,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _differing(ours: Signs, theirs: Signs) -> float | None:
+    """Returns the share of the signs that differ, or None if the sample cannot show anything."""
     count = (seen := ours.seen & theirs.seen).bit_count()
     if count < _FEWEST_VALUES or not _ONE_SIGNED < (theirs.negative & seen).bit_count() / count < 1 - _ONE_SIGNED:
         return None
@@ -115,7 +129,10 @@ def _differing(ours: Signs, theirs: Signs) -> float | None:
 
 
 def _outliers(shares: Mapping[str, float]) -> list[str]:
-    """Long training moves all of them, so the limit is about half-way from the usual share to that of chance."""
+    """Returns the matrices in which far more signs differ than in the rest.
+
+    Long training moves all matrices, so the limit is about half-way between the typical share and that of chance.
+    """
     usual = median(shares.values()) if shares else 1
     limit = _FOREIGN + usual / 2
     if usual > _ALL_FAR and any(share < _FOREIGN / 2 for share in shares.values()):  # Most are foreign, but not all.
@@ -124,9 +141,9 @@ def _outliers(shares: Mapping[str, float]) -> list[str]:
 
 
 def _is_beyond_training(tensors: Tensors, shares: Mapping[str, float], foreign: list[str]) -> bool:
-    """Whether any of the `foreign` matrices is too large for training to have turned its signs.
+    """True if any of the `foreign` matrices has values too large for training to have flipped their signs.
 
-    Training moves all matrices about equally far, so a long run does turn the signs of one with small values.
+    Training moves all matrices about equally far, so a long run does flip the signs of a matrix with small values.
     """
     rest = sorted(shares.keys() - set(foreign))
     sampled = rest[:: max(len(rest) // _MOST_MEASURED, 1)]
@@ -136,7 +153,7 @@ def _is_beyond_training(tensors: Tensors, shares: Mapping[str, float], foreign: 
 
 
 def _size(tensor: Tensor) -> float:
-    """The median magnitude of a sample of its values."""
+    """Returns the median magnitude of a sample of a tensor's values."""
     return median(map(abs, lineage.probe_values(tensor)))
 
 

@@ -1,4 +1,4 @@
-"""Whether a folder may be written as an output, and whether the output will fit."""
+"""Checks that a folder may be written as an output, and that the output will fit on its disk."""
 
 import logging
 import os
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
+    """Raises UsageError if writing `out` would replace one of the inputs."""
     for role, source in sources.items():
         held = (path for path in (source.folder, *source.folder.glob("*")) if path.resolve().is_relative_to(out))
         # The output itself may be a folder inside its checkpoint.
@@ -29,7 +30,10 @@ def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
 
 
 def refuse_unless_replaceable(out: Path, inputs: Collection[InputRecord]) -> None:
-    """Only an empty folder may be replaced, or an output of ours that can be made again, as from `inputs`."""
+    """Raises UsageError unless `out` is absent, empty, or an output of regraft's that could be made again.
+
+    `inputs` are the inputs of the output that is about to replace it.
+    """
     if not os.path.lexists(out):
         return
     if not out.is_dir():
@@ -49,26 +53,30 @@ def refuse_unless_replaceable(out: Path, inputs: Collection[InputRecord]) -> Non
 
 
 def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
+    """Returns the files in `out` that regraft did not write."""
     ours = {MANIFEST, *manifest.files} if manifest else set()
     found = (str(path.relative_to(out)) for path in out.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(name for name in found if name not in ours)
 
 
 def _lost_checkpoint(out: Path, manifest: Manifest, inputs: Collection[InputRecord]) -> InputRecord | None:
-    """One of the graft's sources that has been cleaned up."""
-    local = [each for each in manifest.checkpoints if os.path.isabs(each.location)]
+    """Returns a checkpoint of the graft in `out` that is gone or cleaned up, or None if all are intact."""
+    local = [record for record in manifest.checkpoints if os.path.isabs(record.location)]
     # A run's folder may have moved since, and its grafts with it.
     if local and (records_of(out) or (out.name == GRAFT_FOLDER and out.parent.name == Path(local[0].location).name)):
         own, place = local.pop(0), checkpoint_of(out)
         is_of_an_earlier_save = own.fingerprint != fingerprint(place)
         if not is_intact(place, out) or (is_of_an_earlier_save and record_folder(out, manifest).is_dir()):
             return own
-    # A cleaned-up checkpoint that is being read once more is evidently not gone.
-    return next((each for each in local if each not in inputs and not is_intact(Path(each.location))), None)
+    # A cleaned-up checkpoint that is among today's inputs can still be read, so it does not count as lost.
+    return next((record for record in local if record not in inputs and not is_intact(Path(record.location))), None)
 
 
 def keep_edits_aside(out: Path) -> None:
-    """Before `out` is replaced, copy each of its small files that is not as regraft wrote it."""
+    """Copies each small file of `out` that has changed since regraft wrote it to a folder beside `out`.
+
+    Call it before `out` is replaced.
+    """
     if not (out / MANIFEST).is_file():
         return
     manifest = read_manifest(out)
@@ -84,6 +92,7 @@ def keep_edits_aside(out: Path) -> None:
 
 
 def refuse_unless_room(out: Path, size: int) -> None:
+    """Raises TransientError if the disk of `out` has fewer than `size` bytes free."""
     free = free_bytes(out.parent)
     if free < size:
         raise TransientError(

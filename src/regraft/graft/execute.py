@@ -29,9 +29,10 @@ def execute(
     progress: Progress | None = None,
     make_way: Callable[[Path, Manifest], None] | None = None,
 ) -> Manifest:
-    """Write the plan's output to `out`.
+    """Writes the plan's output to `out`, and returns its manifest.
 
-    `make_way` is given the finished folder just before the swap. It may refuse it, or move what is at `out` aside.
+    `make_way` is given the finished folder just before it replaces `out`. That function may raise to refuse the folder,
+    or move what is at `out` aside.
     """
     out = out.resolve()
     refuse_overlap(out, plan.sources)
@@ -62,14 +63,15 @@ def execute(
             write_synced(folder / MANIFEST, manifest.to_bytes())
             if make_way:
                 make_way(folder, manifest)
-            else:  # Again, because the swap deletes what is there, and a long graft leaves time to put something there.
+            # Checked again, because the swap deletes `out`, and a user may have put files there during a long graft.
+            else:
                 refuse_unless_replaceable(out, plan.inputs.values())
             keep_edits_aside(out)
     return manifest
 
 
 def _last_files(plan: Plan) -> dict[str, Path | bytes]:
-    """Those that tell of what showed only as the weights streamed past."""
+    """Returns the files that can be made only after the weights: the log, and whatever `plan.streaming` produces."""
     earlier = len(plan.report.warnings)
     files = plan.streaming.finish() if plan.streaming else {}
     for warning in plan.report.warnings[earlier:]:
@@ -83,19 +85,21 @@ def _write_small_files(folder: Path, files: dict[str, Path | bytes]) -> dict[str
         (folder / name).parent.mkdir(exist_ok=True)
         copy_synced(content, folder / name)
     return {
-        name: record_of_bytes(each) if isinstance(each, bytes) else record_of_file(folder / name)
-        for name, each in files.items()
+        name: record_of_bytes(content) if isinstance(content, bytes) else record_of_file(folder / name)
+        for name, content in files.items()
     }
 
 
 def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
+    """Returns the lines that describe a plan in the log. `join` turns a list of tensor names into text."""
     report, options = plan.report, plan.options
     scale = f" at scale {options.scale:g}" if plan.kind == "graft" else ""
     if options.domain_scale != 1:
         scale += f" and domain scale {options.domain_scale:g}"
-    scales = {role: f", at scale {each.scale:g}" for role, each in options.plus_by_role.items()}
+    scales = {role: f", at scale {plus.scale:g}" for role, plus in options.plus_by_role.items()}
     lines = [f"{role}: {record.location}{scales.get(role, '')}" for role, record in plan.inputs.items()]
-    lines += [f"reading {report.read_from}"] * bool(report.read_from)
+    if report.read_from:
+        lines.append(f"reading {report.read_from}")
     count = counted(len(report.grafted or plan.tensors), "tensor")
     verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}.get(plan.kind)
     if verb:
@@ -104,9 +108,9 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
         lines.append(f"writing back {count if plan.tensors else 'the adapter'}: {size_text(plan.size)}")
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]
     lines += [
-        f"{key}: {each['checkpoint']} in the checkpoint, {each['instruct']} in the instruct model; "
-        f"written: {each['written']}"
-        for key, each in (report.settings or {}).items()
+        f"{key}: {values['checkpoint']} in the checkpoint, {values['instruct']} in the instruct model; "
+        f"written: {values['written']}"
+        for key, values in (report.settings or {}).items()
     ]
     lists = {
         "passed through": report.passed_through,

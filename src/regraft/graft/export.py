@@ -1,4 +1,4 @@
-"""Plans an export: a checkpoint such as Megatron's as a transformers model, with no residual added."""
+"""Plans an export, which writes a checkpoint such as Megatron's as a transformers model and adds no residual."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -22,10 +22,11 @@ from regraft.graft.vocabulary import Tokenizer
 def exported(
     checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, report: Report
 ) -> tuple[Weights, list[OutputTensor], dict[str, bytes]]:
-    """The checkpoint's weights, the output's tensors, and the files beside them."""
+    """Returns the checkpoint's weights, the output's tensors, and the files that go beside them."""
     if not layout_of(checkpoint.folder).is_exportable:
         raise InputError(
-            f"{checkpoint.folder}: is not Megatron's, so it needs a residual. Give --residual, or the pair."
+            f"{checkpoint.folder}: only a Megatron checkpoint can be exported without a residual. "
+            "Give --residual, or --base and --instruct."
         )
     weights, dtype = checkpoint.weights(), SAVE_DTYPES[options.save_dtype]
     config = {**(weights.config or {}), "dtype": dtype.torch_name, "torch_dtype": dtype.torch_name}
@@ -33,20 +34,24 @@ def exported(
     report.read_from = weights.read_from
     report.kept_in_fp32 = sorted(wide) if dtype != F32 else []
     tensors = [
-        OutputTensor(name, F32 if name in wide else dtype, each.shape, (Span(0, each.count, Formula.COPY, (each,)),))
-        for name, each in weights.tensors.items()
+        OutputTensor(
+            name, F32 if name in wide else dtype, tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
+        )
+        for name, tensor in weights.tensors.items()
     ]
     tokenizer = _tokenizer(checkpoint.folder, residual_source.base)
     if not tokenizer.has_vocabulary:
-        report.warnings.append("its tokenizer was not found, so the export has none. Name one with --base.")
+        report.warnings.append(
+            "the checkpoint's tokenizer was not found, so the export has none. Name one with --base."
+        )
     config |= {f"{role}_token_id": tokenizer.special_id(f"{role}_token") for role in ("bos", "eos", "pad")}
     files = tokenizer.files | tokenizer.template_files | {CONFIG: json_bytes(config)}
     home = Source(str(tokenizer.folder), tokenizer.folder)
-    return weights, tensors, finished(files, {each.name: each.shape for each in tensors}, [home], report)
+    return weights, tensors, finished(files, {tensor.name: tensor.shape for tensor in tensors}, [home], report)
 
 
 def _tokenizer(folder: Path, base: Source | None) -> Tokenizer:
-    """The base's, else the one that the trainer saved, else the one that it was started with."""
+    """Returns the base's tokenizer, else the one that the trainer saved, else the one that the trainer was given."""
     own = Tokenizer(base.folder if base else folder / "tokenizer")
     name = layout_of(folder)(folder, None).trainer_setting("tokenizer_model")
     if not own.has_vocabulary and isinstance(name, str):

@@ -40,7 +40,7 @@ def extract_residual(
     device: str | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
-    """Store `instruct` minus `base` in `out`. Raises RegraftError, and then `out` is as it was."""
+    """Stores `instruct` minus `base` in `out`. A failure raises RegraftError, and leaves `out` as it was."""
     options = GraftOptions(save_dtype=dtype, allow_unrelated=allow_unrelated)
     with explaining_os_errors(out):
         plan = plan_residual(ResidualSource.locate(None, base, instruct, options).by_role(), options)
@@ -48,6 +48,7 @@ def extract_residual(
 
 
 def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
+    """Plans the extraction of a residual. Raises InputError if the two models are not a pair."""
     inputs = {role: source.record() for role, source in sources.items()}
     config = sources["instruct"].model_config()
     matched = match(
@@ -62,7 +63,9 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
     problems += _unpaired(instruct, base, "base", extra_layers(config))
     problems += _unpaired(base, instruct, "instruct", extra_layers(config))
     if problems or not shared:
-        raise refusal(sources["instruct"].location, problems or ["it shares no tensor with the base. Name its own."])
+        raise refusal(
+            sources["instruct"].location, problems or ["it shares no tensor with the base. Name this model's own base."]
+        )
     report = Report(grafted=list(shared), tied=matched.tied, dropped=sorted({*instruct, *base} - shared.keys()))
 
     probes = {name: lineage.probe_pair(base[name], base[name], instruct[name]) for name in lineage.probed_names(shared)}
@@ -96,10 +99,15 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
 
 
 def _unpaired(tensors: Tensors, other: Tensors, other_role: str, multi_token_layers: range) -> list[str]:
+    """Returns the problem, if `other` lacks weights that `tensors` has. A whole missing submodule is no problem."""
     names = [name for name in tensors if name not in other and tensors[name].dtype.floating]
     excused = in_absent_submodules(names, other, multi_token_layers)
     names = [name for name in names if name not in excused and not is_computed_buffer(name)]
-    return [f"the {other_role} model lacks {few(names)}. Are the two a pair?"] if names else []
+    return (
+        [f"the {other_role} model lacks {few(names)}. Do the base and the instruct model belong together?"]
+        if names
+        else []
+    )
 
 
 def _chat_files(instruct: Path) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""What shapes cannot tell: a small sample of values shows whether the inputs belong together."""
+"""Tells from a small sample of values whether a graft's inputs belong together, which their shapes cannot show."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,8 @@ from regraft.checkpoints.weights.samples import sample, values
 from regraft.checkpoints.weights.tensors import Tensor
 from regraft.graft.names import needs_residual
 
-BASE_SAMPLE = "base_sample.json"  # In a residual of ours, so that it can be checked as a pair can.
+# `regraft extract` stores this file in a residual, so that the residual can be checked as a pair of models can.
+BASE_SAMPLE = "base_sample.json"
 
 _TENSORS = 32
 _WINDOW = 64
@@ -17,14 +18,15 @@ _FEWEST_VALUES = 128  # In a smaller sample, chance could trip any of the limits
 _WHOLE_MODEL_RATIO = 0.6  # A residual's norm is about a tenth of the model's.
 _RELATED_COSINE = 0.25  # Unrelated weights score 0, and a long run of training leaves well above a half.
 _RESIDUAL_PRESENT = 0.5
-_FEWEST_FOR_CERTAINTY = 8  # Matrices.
-_ROUNDING = 2**-8  # A residual below this share of the weights may be only their rounding to bf16.
-_MARGIN = 7.5  # Divided by the root of the count: four standard errors of a median, in median absolute deviations.
+_FEWEST_FOR_CERTAINTY = 8  # A number of matrices.
+_ROUNDING = 2**-8  # A residual below this share of the weights may be nothing but the weights' rounding to bf16.
+# Divided by the root of the count, this is four standard errors of a median, in median absolute deviations.
+_MARGIN = 7.5
 _DRIFT_SHARE = 0.1
 
 
 class Probe(NamedTuple):
-    """The same few places of one weight matrix."""
+    """The values at the same few places of one weight matrix, in the checkpoint, the residual and the base."""
 
     checkpoint: Sequence[float]
     residual: Sequence[float]
@@ -39,6 +41,7 @@ class Held(NamedTuple):
 
 
 def probed_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Returns the names of the weight matrices to sample, spread evenly over the model."""
     names = sorted(name for name, tensor in tensors.items() if needs_residual(name, tensor))
     return names if len(names) <= _TENSORS else [names[index * len(names) // _TENSORS] for index in range(_TENSORS)]
 
@@ -53,7 +56,7 @@ def probe_pair(checkpoint: Tensor, base: Tensor, instruct: Tensor) -> Probe:
 
 
 def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: bool) -> str | None:
-    """Why the graft would be noise, if it would. `origin` names the stored residual, or the base of the pair."""
+    """Returns why the graft would be noise, or None. `origin` names the stored residual, or else the base."""
     if _are_too_few(probes):
         return None
     if stored and (size := _why_too_large(probes)):
@@ -67,7 +70,10 @@ def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: b
 
 
 def further_mismatch(probes: Sequence[Probe], origin: str, *, stored: bool) -> str | None:
-    """The same of a further residual. A stored one need not have been taken from our base."""
+    """Returns why a further residual would add noise, or None.
+
+    A stored one may come from another base than the graft's.
+    """
     if _are_too_few(probes):
         return None
     if stored:
@@ -77,12 +83,12 @@ def further_mismatch(probes: Sequence[Probe], origin: str, *, stored: bool) -> s
 
 
 def held_residual(probes: Sequence[Probe]) -> Held | None:
-    """How much of the residual is in each probe's `checkpoint`, beyond its base. None if not much."""
+    """Returns how much of the residual the probes' checkpoint already holds, or None if it holds less than half."""
     shares, clear = [], []
     for checkpoint, residual, base in probes:
         if not base:
             continue
-        # Weight decay shrinks any two models alike, so what the residual has along the base is left out.
+        # Weight decay shrinks any two models alike, so the part of the residual that points along the base is left out.
         along = _ratio(_dot(residual, base), _dot(base, base))
         across = [value - along * weight for value, weight in zip(residual, base, strict=True)]
         shares.append(_ratio(_dot(_minus(checkpoint, base), across), _dot(across, across)))
@@ -93,19 +99,22 @@ def held_residual(probes: Sequence[Probe]) -> Held | None:
     if len(clear) < _FEWEST_FOR_CERTAINTY:
         return Held(share, is_certain=False)
     middle = _median(clear)
-    margin = _MARGIN * _median(abs(each - middle) for each in clear) / math.sqrt(len(clear))
+    margin = _MARGIN * _median(abs(value - middle) for value in clear) / math.sqrt(len(clear))
     return Held(share, is_certain=middle - margin > _RESIDUAL_PRESENT)
 
 
 def doubt(probes: Sequence[Probe], origin: str) -> str | None:
-    """Why the residual may add nothing, if there is a reason. `origin` names the stored residual, or the base."""
+    """Returns why the residual may add nothing, or None. `origin` names the stored residual, or else the base."""
     if probes and not any(any(probe.residual) for probe in probes):
         return f"{origin}: the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
     return None
 
 
 def row_drift(row: int, checkpoint: Tensor, base: Tensor, instruct: Tensor) -> float | None:
-    """How far training moved a token's row, as a share of the instruct model's row. None if not far."""
+    """Returns how far training moved a token's row, as a share of the instruct model's row.
+
+    Returns None for a small move.
+    """
     width = checkpoint.count // checkpoint.shape[0]
     trained, original, tuned = (values(tensor, row * width, width) for tensor in (checkpoint, base, instruct))
     drift = _ratio(math.dist(trained, original), math.hypot(*tuned))
@@ -123,6 +132,7 @@ def _why_too_large(probes: Sequence[Probe]) -> str | None:
 
 
 def _leaves_the_base(probes: Sequence[Probe]) -> bool:
+    """True if the base plus the residual is unrelated to the base."""
     cosines = (_cosine(list(map(add, probe.base, probe.residual)), probe.base) for probe in probes if probe.base)
     return _median(cosines) < _RELATED_COSINE
 
@@ -144,6 +154,9 @@ def _ratio(numerator: float, denominator: float) -> float:
 
 
 def _median(numbers: Iterable[float]) -> float:
-    """NaN, which passes every limit, if no number is finite. The kernel reports NaN weights by name."""
+    """Returns the median of the finite numbers, or NaN if there are none.
+
+    NaN trips none of the limits here. That is safe, because the kernel reports NaN weights by name.
+    """
     finite = sorted(filter(math.isfinite, numbers))
     return finite[len(finite) // 2] if finite else math.nan

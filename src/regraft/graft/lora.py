@@ -1,4 +1,4 @@
-"""A LoRA adapter as the checkpoint: the base model's tensors, with the adapter's updates added as they are read."""
+"""Reads a LoRA adapter as a checkpoint: the base model's tensors, with the adapter's updates added as they are read."""
 
 import math
 import re
@@ -29,12 +29,18 @@ _FIX = "Merge it into its base with peft's merge_and_unload, and graft that."
 
 
 def adapted_base(adapter: Source, base: Source | None) -> Tensors:
+    """Returns the base's tensors with the adapter applied.
+
+    Raises InputError for an adapter that is not a plain LoRA.
+    """
     settings = adapter.json(ADAPTER_CONFIG)
     unusual = [key for key in _NOT_A_PLAIN_SUM if settings.get(key)]
-    unusual += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE)
+    if settings.get("peft_type") != "LORA":
+        unusual.append("peft_type")
+    if settings.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE:
+        unusual.append("init_lora_weights")
     if unusual:
-        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: with its {few(unusual)}, it is no plain LoRA. {_FIX}")
+        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: is not a plain LoRA, because of {few(unusual)}. {_FIX}")
     if base is None:
         raise InputError(f"{adapter.folder}: is a LoRA adapter, so the graft needs the model under it. Add --base B.")
     tensors, config = open_tensors(base.with_weights(), "base"), base.model_config()
@@ -46,7 +52,7 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
 
         tensors, changes = in_one_spelling(tensors, changes, config)
     strays = [name for found in changes.values() for name in found if name not in tensors]
-    # One matrix cannot hold an update that training gave to only one of its two uses.
+    # A tied matrix serves as both embedding and head, and cannot hold an update that training gave to only one of them.
     strays += [name for name in changes["updates"] if is_tied(config) and is_vocabulary(name)]
     if strays:
         raise InputError(f"{adapter.folder}: {few(strays)} has no place of its own in {base.location}. {_FIX}")
@@ -60,7 +66,10 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
 
 
 def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], settings: dict[str, Any]) -> Tensors:
-    """peft trains a copy of each module in `modules_to_save`, so the other use of a tied matrix keeps the base's."""
+    """Returns the heads that the adapter has untied from the embedding, each with the base's values.
+
+    peft trains a copy of each module in `modules_to_save`, so the other use of a tied matrix keeps the base's values.
+    """
     from regraft.graft.conversion import tied_names
 
     copied = () if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or ()
@@ -72,9 +81,11 @@ def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], setting
 
 
 def _split(adapter: Source, settings: dict[str, Any]) -> tuple[Tensors, Tensors]:
-    """The low-rank updates, and the tensors that were trained or saved whole."""
+    """Returns the adapter's low-rank updates, and the tensors that it trained or saved whole."""
     stored = plain_names(open_weights(adapter.folder).tensors)
-    rest = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): each for name, each in stored.items()}
+    rest = {
+        name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor for name, tensor in stored.items()
+    }
     updates: Tensors = {}
     for found in list(filter(None, map(_FACTOR.fullmatch, rest))):
         module, is_embedding = found[1], bool(found[2])
@@ -96,7 +107,7 @@ def _scale(adapter: Source, settings: dict[str, Any], module: str, rank: int) ->
         )
         return float(alpha) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     except (KeyError, TypeError, ValueError, AttributeError, re.error):
-        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: gives no lora_alpha for {module}. Mend it.") from None
+        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: gives no lora_alpha for {module}. Add one.") from None
 
 
 def _transposed(matrix: Tensor) -> Tensor:

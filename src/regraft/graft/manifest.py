@@ -1,4 +1,4 @@
-"""regraft.json: what an output was made from, and what its files must hold."""
+"""Reads and writes an output's manifest, regraft.json: what the output was made from, and its files' hashes."""
 
 import json
 from collections.abc import Hashable
@@ -18,15 +18,18 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 MANIFEST = "regraft.json"
-FORMAT_VERSION = 2  # Written only for a blend, which a reader of version 1 would take for a plain graft.
+# Only a blend is written as version 2, because a reader of version 1 would take it for a plain graft.
+FORMAT_VERSION = 2
 MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
 
-Kind = Literal["graft", "residual", "export", "checkpoint"]  # The last is what `ungraft` writes.
+Kind = Literal["graft", "residual", "export", "checkpoint"]  # `regraft ungraft` writes the kind "checkpoint".
 Listing = TypeVar("Listing")  # A dataclass with `files`.
 
 
 @dataclass(frozen=True)
 class InputRecord:
+    """Where an input was, and which version of it was read."""
+
     location: str  # An absolute path or a hub id.
     fingerprint: str  # For a hub id, its commit.
 
@@ -40,7 +43,7 @@ class InputRecord:
 class Report:
     """What became of each tensor, and what the user should know."""
 
-    read_from: str = ""  # Which of the checkpoint's weights, where it has several.
+    read_from: str = ""  # Which of the checkpoint's weights were read, since a checkpoint can hold several forms.
     grafted: list[str] = field(default_factory=list)
     partly_grafted: dict[str, str] = field(default_factory=dict)
     passed_through: list[str] = field(default_factory=list)
@@ -48,9 +51,11 @@ class Report:
     tied: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     kept_in_fp32: list[str] = field(default_factory=list)
-    unrelated: list[str] = field(default_factory=list)  # To the base's, while the rest are not.
-    rope: dict[str, Any] | None = None  # Only where the two sides differ.
-    # Each setting in which the two sides differ, with what was written. None in the first release's outputs.
+    # The matrices that are unrelated to the base's, although the rest are related.
+    unrelated: list[str] = field(default_factory=list)
+    # Set only if the checkpoint's and the instruct model's position settings differ.
+    rope: dict[str, Any] | None = None
+    # Each setting in which the two models differ, with the value that was written. None in the first release's outputs.
     settings: dict[str, dict[str, Any]] | None = None
     scale_curve: list[dict[str, float]] = field(default_factory=list)  # Each scale tried, with its scores.
     partial: bool = False
@@ -60,6 +65,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The record of one output: its kind, inputs, options, files and report."""
+
     kind: Kind
     created: str
     inputs: dict[str, InputRecord]
@@ -80,7 +87,7 @@ class Manifest:
         return self.options.is_blend or len(self.checkpoints) > 1
 
     def to_bytes(self) -> bytes:
-        # The report is plain already, and asdict would copy each of its names.
+        # The report is kept out of asdict, which would copy each of its many tensor names.
         fields = asdict(replace(self, report=Report()))
         if not self.is_blend:
             del fields["options"]["domain_scale"], fields["options"]["plus"]
@@ -100,10 +107,12 @@ def parse_manifest(raw: bytes, path: object) -> Manifest:
 
 
 def sealed(content: dict[str, Any]) -> bytes:
+    """Returns `content` as JSON with a checksum, so that damage or an edit shows when it is read."""
     return json_bytes(content | {"checksum": _checksum(content)})
 
 
 def parse_sealed(raw: bytes, path: object, kind: type[Listing], version: int, damaged: Exception) -> Listing:
+    """Parses what `sealed` wrote into the dataclass `kind`. Raises `damaged` if the checksum or a field is wrong."""
     try:
         content = parse_json(raw, path)
     except InputError:

@@ -13,16 +13,24 @@ _MOST_TIES = 16
 
 @dataclass(frozen=True)
 class Matched:
+    """The target's tensors, and the other inputs' tensors under the same names.
+
+    The target gives the output its names.
+    """
+
     target: Tensors
-    operands: dict[str, Tensors]  # By role, under the target's names wherever the target has the tensor.
+    # The other inputs by role, under the target's names wherever the target has the tensor.
+    operands: dict[str, Tensors]
     tied: list[str]  # Second names of the embedding, which the output leaves out.
 
 
 def match(
     target: Tensors, config: dict[str, Any], operands: dict[str, Tensors], operand_configs: dict[str, dict[str, Any]]
 ) -> Matched:
+    """Returns the operands' tensors lined up with the target's, with each tied tensor under one name."""
     target = _unwrapped(target, operands)
-    is_misspelled = any(map(is_in_a_misplaced_tower, target))  # The operands may have the same fault.
+    # Checked by itself, because the operands may have the same wrong names and so would not differ.
+    is_misspelled = any(map(is_in_a_misplaced_tower, target))
     if is_misspelled or any(_spelled_differently(target, operand) for operand in operands.values()):
         from regraft.graft.conversion import in_one_spelling
 
@@ -47,7 +55,10 @@ def match(
 
 
 def _unwrapped(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
-    """A wrapper such as a Lightning module holds the model as an attribute. This spares importing transformers."""
+    """Returns `target` without the prefix that a wrapper, such as a Lightning module, puts before every name.
+
+    `conversion` can do this too, but it has to import transformers.
+    """
     theirs = next(iter(operands.values()), {})
     for depth in (1, 2) if theirs.keys().isdisjoint(target) else ():
         inner = {name.split(".", depth)[-1]: tensor for name, tensor in target.items()}
@@ -57,7 +68,10 @@ def _unwrapped(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
 
 
 def _has_a_duplicate(tensors: Tensors, other: Tensors) -> bool:
-    """Whether one that `other` lacks has the values of another: a tie under a name that says nothing of it."""
+    """True if a tensor that `other` lacks has the same values as another of `tensors`.
+
+    That suggests a tie which the tensors' names do not show.
+    """
     strays = [name for name in tensors if name not in other and not is_computed_buffer(name)]
     floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype.floating} if strays else {}
     return len(strays) <= _MOST_TIES and any(
@@ -66,6 +80,7 @@ def _has_a_duplicate(tensors: Tensors, other: Tensors) -> bool:
 
 
 def _with_declared_ties(matched: Matched, ties: dict[str, str]) -> Matched:
+    """Returns `matched` with the ties resolved that the model's class declares."""
     target, operands = dict(matched.target), {role: dict(operand) for role, operand in matched.operands.items()}
     second_names = set(matched.tied)
     for second, first in ties.items():
@@ -82,7 +97,7 @@ def _with_declared_ties(matched: Matched, ties: dict[str, str]) -> Matched:
 
 
 def _spelled_differently(target: Tensors, operand: Tensors) -> bool:
-    """Renaming can help only if each side has a tensor that the other lacks."""
+    """True if each side has a tensor that the other lacks. Only then can renaming help."""
     return all(
         any(not is_computed_buffer(name) for name in first.keys() - second.keys())
         for first, second in ((target, operand), (operand, target))
@@ -90,12 +105,13 @@ def _spelled_differently(target: Tensors, operand: Tensors) -> bool:
 
 
 def _vocabulary_names(tensors: Tensors) -> list[str]:
-    """Vocabulary matrices, with the name that transformers saves a tied group under first."""
+    """Returns the names of the vocabulary matrices. The name that transformers saves a tied group under comes first."""
     names = [name for name, tensor in tensors.items() if is_vocabulary(name) and len(tensor.shape) == 2]
     return sorted(names, key=lambda name: (is_head(name), not name.endswith("shared.weight"), len(name)))
 
 
 def _with_one_embedding(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
+    """Returns `target` with its tied vocabulary matrices stored once, under the embedding's name."""
     once = dict(target)
     names = _vocabulary_names(target)
     for index, name in enumerate(names):
@@ -109,6 +125,7 @@ def _with_one_embedding(target: Tensors, operands: dict[str, Tensors]) -> Tensor
 
 
 def _with_ties_resolved(operand: Tensors, operand_tied: bool, target: Tensors, target_tied: bool) -> Tensors:
+    """Returns `operand` with its tied vocabulary matrix under each name that the target has for it, and no other."""
     resolved = dict(operand)
     ours, theirs = _vocabulary_names(target), _vocabulary_names(operand)
     for name in ours:

@@ -1,4 +1,4 @@
-"""What a tensor's name says about its role."""
+"""Tells from a tensor's name what part the tensor plays in its model."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,21 +21,25 @@ _HEAD = re.compile(r"((^|\.)(lm_head|embed_out|output_layer|output_projection)(\
 _MAY_PASS_THROUGH = re.compile(
     r"(^|\.)(\w*embed\w*|wpe|\w*head|score|classifier|\w*norm\w*|relative_attention_bias)(\.weight|\.bias)?$"
 )
-# Older saves hold these; a model computes them anew when it is built.
+# Older saves hold these buffers. A model computes them anew when it is built.
 _COMPUTED_BUFFER = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state)$"
 )
-# Some releases of transformers save a tower under the language model's prefix, and none loads it from there.
+# Some releases of transformers save a tower under the language model's prefix, and no release loads it from there.
 _MISPLACED_TOWER = re.compile(r"language_model\.(visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.")
 _LAYER_LISTS = ("layers", "layer", "blocks", "block", "h")
 
 
 def without_wrappers(name: str) -> str:
-    """A quick look first, since a model can have a hundred thousand names."""
+    """Returns a name without the parts that wrappers such as DDP and torch.compile add.
+
+    A cheap test comes before the regular expression, because a model can have a hundred thousand names.
+    """
     return _WRAPPERS.sub("", name) if "._" in name or name.startswith(("_", "module", "model_")) else name
 
 
 def plain_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors under their names without wrappers. Raises InputError if two names become the same."""
     plain: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         plain_name = without_wrappers(name)
@@ -55,14 +59,17 @@ class _Role(NamedTuple):
 def _role_of_ending(*parts: str) -> _Role:
     ending = ".".join(parts)
     head, embedding, computed, passing = (
-        each.search(ending) is not None for each in (_HEAD, _INPUT_EMBEDDING, _COMPUTED_BUFFER, _MAY_PASS_THROUGH)
+        pattern.search(ending) is not None for pattern in (_HEAD, _INPUT_EMBEDDING, _COMPUTED_BUFFER, _MAY_PASS_THROUGH)
     )
     return _Role(head, head or embedding, computed, head or embedding or computed or passing)
 
 
 @lru_cache(maxsize=1 << 17)
 def _role(name: str) -> _Role:
-    """No pattern looks past a name's last three parts, which thousands of experts share."""
+    """Classifies a name by its last three parts.
+
+    No pattern looks further, and thousands of experts share those parts.
+    """
     return _role_of_ending(*name.rsplit(".", 3)[-3:])
 
 
@@ -71,7 +78,7 @@ def is_head(name: str) -> bool:
 
 
 def is_vocabulary(name: str) -> bool:
-    """Whether the tensor has one row for each token."""
+    """True if the tensor has one row for each token."""
     return _role(name).is_vocabulary
 
 
@@ -84,12 +91,12 @@ def is_in_a_misplaced_tower(name: str) -> bool:
 
 
 def needs_residual(name: str, tensor: Tensor) -> bool:
-    """Whether this is a layer's weight matrix: without its residual, the result is a half-graft."""
+    """True for a layer's weight matrix. A graft is partial if any such matrix gets no residual."""
     return len(tensor.shape) >= 2 and tensor.dtype.floating and not _role(name).may_pass_through
 
 
 def in_absent_submodules(strays: Collection[str], present: Collection[str], extra_layers: range) -> set[str]:
-    """Those `strays` that belong to a whole submodule, such as a vision tower, of which `present` has nothing.
+    """Returns the `strays` that belong to a whole submodule, such as a vision tower, of which `present` has no tensor.
 
     `extra_layers` are the numbers of the multi-token-prediction layers, which some models append to the others.
     """
@@ -110,5 +117,6 @@ def _is_submodule(module: tuple[str, ...], names: list[str], extra_layers: range
         return False
     if last.isdecimal():
         return int(last) in extra_layers
-    # A lone `norm.weight` or `lm_head.weight` that is gone is damage. A submodule has modules of its own.
+    # A missing `norm.weight` or `lm_head.weight` is damage, not a missing submodule. A submodule has modules of its
+    # own.
     return any(name.count(".") > len(module) for name in names)

@@ -37,10 +37,11 @@ _USUAL_SCALES = (0.25, 2.0)
 
 @dataclass(frozen=True)
 class Lineup:
-    """The inputs' tensors as they are stored, and under the output's names. The undo record joins the two."""
+    """The inputs' tensors, both as they are stored and under the output's names. The undo record needs both."""
 
-    weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's.
-    opened: dict[str, Tensors] = field(default_factory=dict)  # By role: those of the residuals, and a blend's base.
+    weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's weights, as stored.
+    # The residuals' inputs and a blend's base, as stored, by role.
+    opened: dict[str, Tensors] = field(default_factory=dict)
     target: Tensors = field(default_factory=dict)
     operands: dict[str, Tensors] = field(default_factory=dict)
     is_adapter: bool = False
@@ -48,15 +49,18 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that is needed to write one output. Making a plan writes nothing."""
+
     kind: Kind
     sources: dict[str, Source]
-    inputs: dict[str, InputRecord]  # As they were before anything was read.
+    inputs: dict[str, InputRecord]  # The inputs' fingerprints, taken before anything was read.
     options: GraftOptions
     tensors: Sequence[OutputTensor]
     side_files: dict[str, bytes]
     report: Report
     lineup: Lineup = field(default_factory=Lineup)
-    copied: dict[str, Path] = field(default_factory=dict)  # Further files, which may be too large to hold.
+    # Further files to copy, which may be too large to hold in memory.
+    copied: dict[str, Path] = field(default_factory=dict)
     streaming: Streaming | None = None
 
     @cached_property
@@ -73,7 +77,10 @@ def plan_graft(
     averaged_with: Sequence[Source] = (),
     read_once: bool = True,
 ) -> Plan:
-    """The output has the names, the config and the vocabulary of `checkpoint`."""
+    """Plans the graft of `checkpoint`, averaged with any others. Raises InputError if the inputs do not fit together.
+
+    The output has the tensor names, the config and the vocabulary of `checkpoint`.
+    """
     checkpoints = dict(zip(checkpoint_roles(1 + len(averaged_with)), (checkpoint, *averaged_with), strict=True))
     sources = checkpoints | residual_source.by_role()
     inputs = {role: source.record() for role, source in sources.items()}
@@ -117,7 +124,7 @@ def plan_graft(
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
     lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
-    shapes = {each.name: each.shape for each in tensors}
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
     files = side_files(chat, options, shapes, grown_to, report)
     _check_nothing_is_random(checkpoint, json.loads(files[CONFIG]), shapes, chat, options, report)
     streaming = checking_descent(sources, matched, opened, options, report)
@@ -125,16 +132,19 @@ def plan_graft(
 
 
 def _weights_of(checkpoint: Source, residual_source: ResidualSource, read_once: bool) -> Weights:
-    """Under Meta's names only if the residual has those too."""
+    """Returns a checkpoint's weights.
+
+    Meta's tensor names become transformers', unless the residual has Meta's names too.
+    """
     weights, others = checkpoint.weights(read_once=read_once), residual_source.by_role()
     if METAS_EMBEDDING not in weights.tensors or METAS_EMBEDDING in others[residual_source.roles[0]].weights().tensors:
         return weights
-    configs = (each.model_config() for each in (residual_source.base, checkpoint, *others.values()) if each)
+    configs = (source.model_config() for source in (residual_source.base, checkpoint, *others.values()) if source)
     return in_transformers_names(weights, next(filter(None, configs), {}), checkpoint.location)
 
 
 def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSource) -> tuple[Tensors, bool]:
-    """The whole model's tensors, and whether the checkpoint is only an adapter."""
+    """Returns the trained model's tensors, and whether the checkpoint is only an adapter."""
     if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
         from regraft.graft.lora import adapted_base
 
@@ -145,9 +155,9 @@ def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSour
 def _check_nothing_is_random(
     checkpoint: Source, config: dict[str, Any], shapes: Shapes, chat: Chat, options: GraftOptions, report: Report
 ) -> None:
-    """Refuses a graft that lacks parameters of the model in its config: transformers would fill them at random.
+    """Refuses a graft that lacks parameters which its config describes. transformers would fill them at random.
 
-    Importing transformers takes seconds, so it is asked only where the graft is not built like the instruct model.
+    Importing transformers takes seconds, so it is asked only if the graft is not built like the instruct model.
     """
     lacks_tensors = not all(map(is_computed_buffer, report.dropped))
     if not (lacks_tensors or chat.unexpected_differences or any(disagreements(config, shapes))):
@@ -156,7 +166,7 @@ def _check_nothing_is_random(
 
     if not (unfilled := unfilled_parameters(config, shapes)):
         return
-    problem = f"its {CONFIG} describes {few(unfilled)}, which the graft would lack, and transformers fill at random."
+    problem = f"its {CONFIG} describes {few(unfilled)}, which the graft lacks and transformers would fill at random."
     if not options.allow_partial:
         raise InputError(
             f"{checkpoint.location}: {problem} If training left out a whole part, such as a vision tower, graft with "
@@ -167,10 +177,13 @@ def _check_nothing_is_random(
 
 
 def _report_odd_scales(options: GraftOptions, report: Report) -> None:
-    """A rule may well turn the residual down for a few tensors."""
+    """Warns of scales that look like typos.
+
+    A rule's small scale is not one, since rules often turn the residual down.
+    """
     least, most = _USUAL_SCALES
     odd = [rule.scale for rule in options.rules if rule.scale is not None and abs(rule.scale) > most]
-    odd += [each.scale for each in options.plus if abs(each.scale) > most]
+    odd += [further.scale for further in options.plus if abs(further.scale) > most]
     for scale in odd if least <= options.scale <= most else [options.scale, *odd]:
         report.warnings.append(f"a scale of {scale:g} is far from 1, which adds the whole residual. Is it a typo?")
     if not 0 < options.domain_scale <= most:
@@ -180,7 +193,10 @@ def _report_odd_scales(options: GraftOptions, report: Report) -> None:
 
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:
-    """The base never trained its chat tokens' rows, so movement there is noise that can keep a reply from ending."""
+    """Warns if training moved the rows of the chat tokens.
+
+    The base never trained those rows, so movement there is noise, which can keep a reply from ending.
+    """
     if not {"base", "instruct"} <= matched.operands.keys() or options.special_token_rows == "instruct":
         return
     for name in filter(is_vocabulary, [*report.grafted, *report.partly_grafted]):
@@ -201,13 +217,17 @@ def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: R
 
 
 def _report_idle_rules(options: GraftOptions, names: list[str], report: Report) -> None:
+    """Warns of each rule that fits no tensor."""
     for rule in options.rules:
         if not any(fnmatchcase(name, rule.match) for name in names):
             report.warnings.append(f"the rule {rule.match!r} fits no tensor. A glob must cover the whole name.")
 
 
 def _check_vocabulary(checkpoint: Source, tensors: Sequence[OutputTensor], target: Tensors, chat: Chat) -> int | None:
-    """The vocabulary's new size, if it grows. Refuses an output that could not load, or could not end a reply."""
+    """Returns the vocabulary's new size if it changes.
+
+    Refuses an output that could not load, or could not end a reply.
+    """
     size = setting(chat.config, "vocab_size")
     rows = {
         tensor.name: tensor.shape[0]

@@ -1,7 +1,7 @@
-"""A graft as others get it: without the paths of the machine that made it.
+"""Makes the published form of a graft's small files, without the paths of the machine that made the graft.
 
-The local graft keeps its real locations, which the undo needs. Only its manifest, its log and its config files can
-differ from what is published, never its weights.
+The local graft keeps its real paths, which `regraft ungraft` needs. Only the manifest, the log and the config files can
+differ from what is published, never the weights.
 """
 
 import re
@@ -28,9 +28,9 @@ _MODELS_OWN_TEXT = re.compile(r"(^|_)(tokens?|tokens_decoder|template|prompts?|s
 
 
 def public_files(graft: Path, manifest: Manifest) -> dict[str, bytes]:
-    """The files that are published with other content than the local ones, with that content.
+    """Returns the published content of each file that is published with other content than it has here.
 
-    Raises DamagedOutputError if a file that may hold a path is not as the manifest describes it.
+    Raises DamagedOutputError if a file that may hold a path does not match the manifest.
     """
     files = {}
     for name in filter(_may_hold_paths, manifest.files):
@@ -45,7 +45,10 @@ def public_files(graft: Path, manifest: Manifest) -> dict[str, bytes]:
 
 
 def files_published_differently(graft: Path, manifest: Manifest) -> list[str]:
-    """The names of the local files that a published copy cannot give back. The manifest is always among them."""
+    """Returns the names of the local files that a published copy cannot give back.
+
+    The manifest is always among them.
+    """
     contents = {name: _as_written(graft, manifest, name) for name in manifest.files if _may_hold_paths(name)}
     return [MANIFEST] + [
         name
@@ -55,24 +58,24 @@ def files_published_differently(graft: Path, manifest: Manifest) -> list[str]:
 
 
 def public_manifest(manifest: Manifest) -> Manifest:
-    """The manifest with a stand-in for each local path. It still lists the local files' hashes."""
+    """Returns the manifest with a stand-in for each local path. It still lists the local files' hashes."""
     names, options = _stand_ins(manifest), manifest.options
     inputs = {
         role: replace(record, location=names.get(record.location, record.location))
         for role, record in manifest.inputs.items()
     }
-    plus = tuple(replace(each, location=without_paths(each.location, names)) for each in options.plus)
+    plus = tuple(replace(further, location=without_paths(further.location, names)) for further in options.plus)
     report = Report(**_with_public_texts(vars(manifest.report), names))
     return replace(manifest, inputs=inputs, options=replace(options, plus=plus), report=report)
 
 
 def without_paths(text: str, stand_ins: Mapping[str, str] | None = None) -> str:
-    """The text with a stand-in for each path: the one that `stand_ins` has for it, or else the bare `hub.WITHHELD`."""
+    """Returns `text` with each path replaced by its entry in `stand_ins`, or else by `hub.WITHHELD`."""
     if "/" not in text and "\\" not in text:
         return text
     names = {hub.WITHHELD: hub.WITHHELD, **(stand_ins or {})}
     known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    # The parts take turns: other text, a known path, and the file that is named inside that path.
+    # The parts come in threes: other text, a known path, and the file that is named inside that path.
     parts = re.split(rf"(?<![\w.-])({known})(?![\w-]|\.\w)((?:/[^\s:,;]*)?)", text)
     parts[0::3] = [_PATH_IN_TEXT.sub(hub.WITHHELD, part) for part in parts[0::3]]
     parts[1::3] = [names[part] for part in parts[1::3]]
@@ -80,7 +83,7 @@ def without_paths(text: str, stand_ins: Mapping[str, str] | None = None) -> str:
 
 
 def _stand_ins(manifest: Manifest) -> dict[str, str]:
-    """For each local input, a name that tells only its role, or a checkpoint's step."""
+    """Maps each local input's path to a name that shows only the input's role, or a checkpoint's step."""
     names: dict[str, str] = {}
     for role, record in manifest.inputs.items():
         if record.location.startswith("/") and not record.location.startswith(hub.WITHHELD):
@@ -105,7 +108,7 @@ def _may_hold_paths(name: str) -> bool:
 
 
 def _as_written(graft: Path, manifest: Manifest, name: str) -> bytes | None:
-    """None if the file is gone, edited or damaged."""
+    """Returns a file's content, or None if the file is gone, edited or damaged."""
     content = read_small_file(graft / name) if (graft / name).is_file() else None
     return content if content is not None and record_of_bytes(content) == manifest.files[name] else None
 
@@ -117,9 +120,13 @@ def _public_content(name: str, content: bytes, manifest: Manifest) -> bytes:
 
 
 def public_config(name: str, content: bytes) -> bytes:
-    """A config file without the settings that name local files. transformers sets those anew when it loads a folder."""
+    """Returns a config file without the settings that name local files.
+
+    transformers sets those anew when it loads a model.
+    """
     settings = parse_json(content, name)
-    # At the top, this may be a relative path that looks like a hub id. In a part's config, a hub id can be needed.
+    # At the top level, this setting may be a relative path that looks like a hub id, so it always goes. In the config
+    # of a model's part, a hub id may be needed, so it stays.
     public = _public_settings({key: value for key, value in settings.items() if key not in _WHERE_IT_WAS_LOADED_FROM})
     return content if public == settings else json_bytes(public)
 

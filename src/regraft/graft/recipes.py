@@ -21,7 +21,10 @@ _PROBLEMS_SHOWN = 5
 
 
 def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | None:
-    """Only a vocabulary tensor may differ, and only in its number of rows."""
+    """Returns why two tensors cannot be combined, or None.
+
+    Only vocabulary tensors may differ, in their number of rows.
+    """
     if ours.shape == theirs.shape or (is_vocabulary(name) and _differ_only_in_rows(ours, theirs)):
         return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
     if ours.shape == (0,):
@@ -42,6 +45,7 @@ def _differ_only_in_rows(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def refusal(subject: object, problems: list[str]) -> InputError:
+    """Returns one error that lists the problems found in `subject`, or the first and last few if there are many."""
     if len(problems) == 1:
         return InputError(f"{subject}: {problems[0]}")
     shown = problems if len(problems) <= _PROBLEMS_SHOWN else [*problems[: _PROBLEMS_SHOWN - 2], "…", *problems[-2:]]
@@ -50,12 +54,15 @@ def refusal(subject: object, problems: list[str]) -> InputError:
 
 @dataclass
 class Recipes:
+    """Decides how each output tensor is made. It notes each decision in `report`, and each obstacle in `problems`."""
+
     matched: Matched
     options: GraftOptions
     blend: Blend
     tokenizer: ChatTokenizer
     fp32_names: Collection[str]
-    base_rows: int | None  # Of a stored residual's base, if known. Rows past them hold the instruct model's values.
+    # The vocabulary size of a stored residual's base, if known. Later rows hold the instruct model's own values.
+    base_rows: int | None
     report: Report
     problems: list[str] = field(default_factory=list)
 
@@ -65,13 +72,16 @@ class Recipes:
         self._without_residual: list[str] = []
 
     def build(self, extra_layers: range, *, without_towers: bool) -> list[OutputTensor]:
+        """Returns the output's tensors. Check `problems` afterwards."""
         outputs = [self._recipe(name, tensor) for name, tensor in self.matched.target.items()]
         outputs += self._place_strays(extra_layers, without_towers)
         if self._without_residual:
             count = counted(len(self._without_residual), "weight tensor")
             self.half_graft(f"no residual for {count}: {few(self._without_residual)}.")
         if not (self.report.grafted or self.report.partly_grafted or self.problems):
-            self.problems.append("no tensor would get a residual. Is it for another model, or do the rules keep all?")
+            self.problems.append(
+                "no tensor would get a residual. Is the residual for another model, or do the rules keep every tensor?"
+            )
         return outputs
 
     def _recipe(self, name: str, ours: Tensor) -> OutputTensor:
@@ -148,7 +158,7 @@ class Recipes:
         for role in self.blend.unused_rows(name, spans):
             location = self.options.plus_by_role[role].location
             self.report.warnings.append(
-                f"{name}: the last rows of {location} are left out, as not all inputs have them."
+                f"{name}: the last rows of {location} are left out, because another input lacks those rows."
             )
         return self._output(name, ours, (runs[-1].stop, *ours.shape[1:]), spans)
 
@@ -161,12 +171,12 @@ class Recipes:
         lists[runs[0].origin].append(name)
 
     def _place_strays(self, extra_layers: range, without_towers: bool) -> list[OutputTensor]:
-        """Deal with the operands' tensors that the checkpoint lacks."""
+        """Returns the tensors that only the operands have and that are copied. The rest are reported as dropped."""
         target = self.matched.target
         strays = {
-            name: each
+            name: tensor
             for role in self._roles
-            for name, each in self.matched.operands[role].items()
+            for name, tensor in self.matched.operands[role].items()
             if name not in target
         }
         in_submodules = in_absent_submodules(strays, target, extra_layers)
@@ -188,12 +198,13 @@ class Recipes:
         return outputs
 
     def half_graft(self, problem: str) -> None:
+        """Records that the graft would be partial: as a warning if the user allows that, and otherwise as a problem."""
         if self.options.allow_partial:
             self.report.partial = True
             self.report.warnings.append(f"the graft is partial: {problem}")
         else:
             self.problems.append(
-                f"{problem} Is the residual for another model? If this half-graft is what you want, "
+                f"{problem} Is the residual for another model? If a partial graft is what you want, "
                 "name the tensors with --keep-checkpoint, or pass --allow-partial."
             )
 

@@ -1,4 +1,4 @@
-"""Shows that a graft really is its checkpoint's: some values of every tensor are made again, and compared."""
+"""Checks that a graft was made from its checkpoint, by computing some values of every tensor again."""
 
 import random
 from pathlib import Path
@@ -17,11 +17,16 @@ _WINDOW = 1024
 
 
 def residual_source_of(manifest: Manifest) -> ResidualSource:
+    """Returns the residual's inputs that a manifest records, each hub model at the commit that was used."""
     return ResidualSource.named({role: record.pinned for role, record in manifest.inputs.items()}, manifest.options)
 
 
 def check_against_source(folder: Path, manifest: Manifest, plan: Plan) -> None:
-    """With another kernel than any that writes grafts, and none of the code that feeds those."""
+    """Raises DamagedOutputError unless samples of the graft in `folder` equal what `plan` gives.
+
+    The samples are computed with the numpy kernel, which shares no code with the kernels that write grafts or feed
+    them.
+    """
     try:
         written = open_weights(folder).tensors
         for name in manifest.files:
@@ -37,11 +42,11 @@ def check_against_source(folder: Path, manifest: Manifest, plan: Plan) -> None:
         for span in tensor.spans:
             places = _places(span)
             actual, *inputs = (
-                bytearray().join(each.read(*place) for place in places) for each in (stored, *span.inputs)
+                bytearray().join(source.read(*place) for place in places) for source in (stored, *span.inputs)
             )
             expected = bytearray(len(actual)) if tensor.dtype.floating else inputs[0]
             if tensor.dtype.floating:
-                kernel(span, [memoryview(each) for each in inputs], tensor.dtype, memoryview(expected))
+                kernel(span, [memoryview(buffer) for buffer in inputs], tensor.dtype, memoryview(expected))
             if actual != expected:
                 raise DamagedOutputError(f"{folder}: {tensor.name} is not what grafting {checkpoint} gives.")
 

@@ -18,12 +18,12 @@ _QUICKLY_READ_BYTES = 20_000_000  # A smaller residual is simply checked every t
 
 
 def check_residual(folder: Path) -> None:
-    """Raises if a residual that `regraft extract` wrote no longer has the values that it wrote."""
+    """Raises InputError if a residual that `regraft extract` wrote no longer matches its manifest."""
     if not (folder / MANIFEST).is_file():
         return
     statuses = {name: path.stat() for name in weight_files(folder) if (path := folder / name).is_file()}
-    # The time of the last change covers an edit that has kept a file's size and its time of writing.
-    key = key_of([str(folder), {name: [each.st_size, each.st_ctime_ns] for name, each in statuses.items()}])
+    # The key uses ctime, which also changes after an edit that keeps a file's size and mtime.
+    key = key_of([str(folder), {name: [status.st_size, status.st_ctime_ns] for name, status in statuses.items()}])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     if os.path.exists(checked := cache / "regraft/checked-residuals" / key):
         return
@@ -34,7 +34,7 @@ def check_residual(folder: Path) -> None:
             f"{folder}: {few(changed)} does not match {MANIFEST}, so the residual is damaged. Copy it again, or make "
             f"it again with `regraft extract`. If you changed it on purpose, delete its {MANIFEST}."
         )
-    if sum(each.st_size for each in statuses.values()) > _QUICKLY_READ_BYTES:
-        with suppress(OSError):  # It is then checked again next time.
+    if sum(status.st_size for status in statuses.values()) > _QUICKLY_READ_BYTES:
+        with suppress(OSError):  # If the mark cannot be written, the residual is just checked again next time.
             checked.parent.mkdir(parents=True, exist_ok=True)
             checked.touch()

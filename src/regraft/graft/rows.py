@@ -1,4 +1,4 @@
-"""Where each row of a vocabulary tensor comes from, when the three vocabularies differ in size."""
+"""Decides where each row of a vocabulary tensor comes from, when the three models' vocabularies differ in size."""
 
 from collections.abc import Collection
 from itertools import pairwise
@@ -8,6 +8,8 @@ Origin = Literal["grafted", "checkpoint", "instruct"]
 
 
 class Rows(NamedTuple):
+    """A range of rows that all come from the same place."""
+
     start: int
     stop: int
     origin: Origin
@@ -23,7 +25,11 @@ def plan_rows(
     checkpoint_only: Collection[int],
     take_instruct: Collection[int],
 ) -> list[Rows]:
-    """From each model's number of rows. `shared` is the origin of the rows that all three have."""
+    """Returns the output's rows as ranges, given each model's number of rows.
+
+    `shared` is where the rows come from that all three models have. With `grow`, the output also gets the rows that
+    only the instruct model has.
+    """
 
     def origin(row: int) -> Origin:
         if row >= instruct:

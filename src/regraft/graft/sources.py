@@ -1,4 +1,4 @@
-"""The folders that a graft reads, and whether each is the kind of thing that its role needs."""
+"""Finds the folders that a graft reads, and checks that each is the kind of input that its role needs."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ from regraft.graft.names import plain_names
 from regraft.graft.options import GraftOptions, flag_of, kind_of
 from regraft.graft.residual_check import check_residual
 
-# In a stored residual. Under its own name, transformers would take the folder for a model.
+# A stored residual keeps the instruct model's config under this name. With a config.json, transformers would take the
+# folder for a model.
 INSTRUCT_CONFIG = "instruct_config.json"
 
 Name = str | os.PathLike[str]
@@ -28,6 +29,8 @@ Name = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Source:
+    """One input of a graft: its absolute path or hub id, and the local folder that holds it."""
+
     location: str
     folder: Path
 
@@ -41,6 +44,7 @@ class Source:
         return hub.anchored(name) if isinstance(name, str) else os.path.abspath(Path(name).expanduser())
 
     def record(self) -> InputRecord:
+        """Returns the input's location with its fingerprint at this moment."""
         is_local = os.path.isabs(self.location)
         return InputRecord(self.location, fingerprint(self.folder) if is_local else self.folder.name)
 
@@ -48,19 +52,23 @@ class Source:
         return open_model(self.folder, read_once=read_once)
 
     def with_weights(self) -> Self:
-        """Beside a stored residual, a hub model has so far supplied only its config. This is the same commit, whole."""
+        """Returns this input at the same commit, with its weights downloaded.
+
+        Beside a stored residual, only the small files of a hub model are downloaded at first.
+        """
         return self.locate(self.record().pinned)
 
     def json(self, name: str) -> dict[str, Any]:
+        """Returns one of the input's JSON files, or nothing if it has no such file."""
         return read_json(path) if (path := self.settings / name).is_file() else {}
 
     @cached_property
     def settings(self) -> Path:
-        """The folder of its config and tokenizer."""
+        """The folder that holds the input's config and tokenizer."""
         return layout_of(self.folder).settings_in(self.folder)
 
     def model_config(self) -> dict[str, Any]:
-        """Empty if there is none, or if config.json describes something other than a model."""
+        """Returns the model's config, or nothing if there is none or config.json does not describe a model."""
         if (derived := layout_of(self.folder).derived_config(self.folder)) is not None:
             return derived
         config = self.json(INSTRUCT_CONFIG) or self.json(CONFIG)
@@ -69,7 +77,10 @@ class Source:
 
 @dataclass(frozen=True)
 class ResidualSource:
-    """Where the residual comes from: a stored one, or else the pair. With neither, a checkpoint is only exported."""
+    """Where the residual comes from: a stored residual, or else the base and the instruct model.
+
+    With neither, a checkpoint is only exported.
+    """
 
     residual: Source | None
     base: Source | None
@@ -78,6 +89,7 @@ class ResidualSource:
 
     @staticmethod
     def check_names(residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> None:
+        """Raises UsageError unless the named inputs are enough for a graft with these options."""
         if not residual and not (base and instruct):
             raise UsageError("name the residual: either --residual DIR, or both --base B and --instruct I")
         if options.takes_instruct_values and not instruct:
@@ -95,6 +107,7 @@ class ResidualSource:
         options: GraftOptions,
         may_export: bool = False,
     ) -> Self:
+        """Finds and checks the named inputs. A hub model's weights are downloaded only if the graft reads them."""
         if may_export and not (residual or instruct or options.is_blend):
             return cls(None, Source.locate(base, weights=False) if base else None, None)
         cls.check_names(residual, base, instruct, options)
@@ -102,7 +115,7 @@ class ResidualSource:
             Source.locate(residual) if residual else None,
             Source.locate(base, weights=not residual or options.needs_base_values) if base else None,
             Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
-            {role: Source.locate(each.location) for role, each in options.plus_by_role.items()},
+            {role: Source.locate(further.location) for role, further in options.plus_by_role.items()},
         )
         if (
             not residual
@@ -110,7 +123,9 @@ class ResidualSource:
             and residual_source.instruct
             and residual_source.base.folder.samefile(residual_source.instruct.folder)
         ):
-            raise UsageError(f"{base} is both the base and the instruct model, so there is no residual. Name the pair.")
+            raise UsageError(
+                f"{base} is both the base and the instruct model, so there is no residual. Name two different models."
+            )
         for role, source in residual_source.by_role().items():
             if kind_of(role) == "residual":
                 check_residual(source.folder)
@@ -118,14 +133,14 @@ class ResidualSource:
 
     @classmethod
     def named(cls, names: Mapping[str, str], options: GraftOptions) -> Self:
-        """With each input where `names` has its role."""
-        plus = tuple(replace(each, location=names[role]) for role, each in options.plus_by_role.items())
+        """Finds the inputs at the locations that `names` gives for their roles."""
+        plus = tuple(replace(further, location=names[role]) for role, further in options.plus_by_role.items())
         residual, base, instruct = map(names.get, ("residual", "base", "instruct"))
         return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True)
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """Those whose values make up the residual."""
+        """The roles of the inputs whose values make up the residual."""
         return ("residual",) if self.residual else ("base", "instruct") if self.instruct else ()
 
     def by_role(self) -> dict[str, Source]:
@@ -133,6 +148,7 @@ class ResidualSource:
         return {role: source for role, source in roles.items() if source} | self.plus
 
     def pinned(self) -> dict[str, str]:
+        """Returns each input's path, or its hub id at the commit in use, by role."""
         return {role: record.pinned for role, record in self.records().items()}
 
     def records(self) -> dict[str, InputRecord]:
@@ -140,10 +156,10 @@ class ResidualSource:
 
 
 def open_tensors(source: Source, role: str, weights: Weights | None = None) -> dict[str, Tensor]:
-    """The source's tensors under plain names. Refuses a source that cannot play `role`."""
+    """Returns the source's tensors under names without wrappers. Raises InputError if the source cannot play `role`."""
     folder, flag, role = source.folder, flag_of(role), kind_of(role)
     weights = weights or source.weights()
-    # The marker in the weights outlives a copy that left the manifest behind.
+    # The marker in the weights' metadata survives even a copy that left the manifest behind.
     kind = weights.metadata.get(MARKER) or source.json(MANIFEST).get("kind")
     is_old_scripts_output = kind is None and folder.name == GRAFT_FOLDER and (folder / LOG_FILE).exists()
     if role == "checkpoint" and (kind == "graft" or is_old_scripts_output):

@@ -1,4 +1,4 @@
-"""The output's tokenizer: the checkpoint's vocabulary, with the instruct model's special tokens and chat template."""
+"""Builds a graft's tokenizer: the checkpoint's vocabulary, with the instruct model's special tokens and template."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from regraft.core.errors import InputError
 from regraft.core.storage import json_bytes
 from regraft.graft.vocabulary import Tokenizer
 
-# Base models ship spare tokens, to which their instruct siblings give a name.
+# Base models ship spare tokens, which their instruct models rename.
 _SPARE_TOKEN = re.compile(r"[<\[].*(reserved|unused|placeholder|dummy|extra|special|control).*\d.*[>\]]", re.IGNORECASE)
 _END_OF_TURN = re.compile(r"<\|?(end_of_turn|endofturn|im_end|eot_id|eom_id|eot|end|turn|END_OF_TURN_TOKEN)\|?>")
 _TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
@@ -19,9 +19,12 @@ _TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normali
 
 @dataclass(frozen=True)
 class ChatTokenizer:
+    """The files of a graft's tokenizer, and what the rest of the plan needs to know about its tokens."""
+
     files: dict[str, bytes] = field(default_factory=dict)
     has_template: bool = False
-    special_ids: dict[str, int] = field(default_factory=dict)  # The instruct model's, under config.json's keys.
+    # The instruct model's special ids, under config.json's keys.
+    special_ids: dict[str, int] = field(default_factory=dict)
     end_of_turn_ids: tuple[int, ...] = ()
     special_tokens: dict[int, str] = field(default_factory=dict)
     template_ids: frozenset[int] = frozenset()  # The special tokens that a conversation is built from.
@@ -32,7 +35,10 @@ class ChatTokenizer:
 def plan_tokenizer(
     checkpoint: Path, base: Path | None, instruct: Path | None, renamed: dict[str, str]
 ) -> ChatTokenizer:
-    """`renamed` is a stored residual's `renamed_tokens`."""
+    """Returns the graft's tokenizer, given the folders of the three models' tokenizers.
+
+    `renamed` is what `renamed_tokens` returned when a stored residual was extracted.
+    """
     ours = Tokenizer(checkpoint)
     if not ours.has_vocabulary and base:
         ours = Tokenizer(base)
@@ -40,7 +46,8 @@ def plan_tokenizer(
     if theirs is None or not (theirs.files or theirs.template_files):
         _ = ours.tokens  # A damaged tokenizer is refused, not copied.
         return ChatTokenizer(ours.files | ours.template_files, bool(ours.template_text))
-    if not theirs.has_vocabulary:  # Settings alone, laid over the checkpoint's vocabulary.
+    # The instruct folder has only settings, which are laid over the checkpoint's vocabulary.
+    if not theirs.has_vocabulary:
         theirs.settings = {
             key: value for key, value in ours.settings.items() if key != "chat_template"
         } | theirs.settings
@@ -70,13 +77,13 @@ def plan_tokenizer(
 
 
 def renamed_tokens(base: Tokenizer, instruct: Tokenizer) -> dict[str, str]:
-    """By id, the base's text of each token that the instruct model has given another."""
+    """Returns, by id, the base's text of each token that the instruct model has renamed."""
     shared = (number for number in instruct.added if number in base.tokens)
-    return {str(each): base.tokens[each] for each in shared if base.tokens[each] != instruct.tokens[each]}
+    return {str(number): base.tokens[number] for number in shared if base.tokens[number] != instruct.tokens[number]}
 
 
 def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None, renamed: dict[str, str]) -> set[int]:
-    """The ids that only the checkpoint has. Refuses an id that stands for two tokens."""
+    """Returns the ids that only the checkpoint has. Raises InputError if one id stands for two different tokens."""
     if ours.has_same_tokens(theirs):
         return set()
     clashes = [number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text]
@@ -84,19 +91,18 @@ def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None, renamed: dic
     for number in clashes:
         text = ours.tokens[number]
         if not (number in theirs.added and (inherited.get(str(number)) == text or _SPARE_TOKEN.fullmatch(text))):
+            advice = " If the instruct model renamed the base's token, add --base B." if base is None else ""
             raise InputError(
                 f"{ours.folder}: token {number} is {text!r} here and {theirs.tokens[number]!r} in {theirs.folder}. "
                 "One row cannot stand for both. Check that these models belong together; "
-                "to add tokens, start from the instruct model's tokenizer."
-                + " If the instruct model renamed the base's token, add --base B."
-                * (base is None)
+                f"to add tokens, start from the instruct model's tokenizer.{advice}"
             )
     known = ours.tokens if theirs.core else ours.added
     return {number for number in known.keys() - theirs.tokens.keys() if theirs.core or number not in ours.core}
 
 
 def _merged_files(ours: Tokenizer, theirs: Tokenizer, own_ids: set[int]) -> dict[str, bytes]:
-    """The instruct model's files, with the checkpoint's own tokens added."""
+    """Returns the instruct model's tokenizer files, with the checkpoint's own tokens added."""
     added = {number: ours.added[number] for number in own_ids & ours.added.keys()} | theirs.added
     added = {number: {"id": number, **_TOKEN_FLAGS, **added[number]} for number in sorted(added)}
     places: dict[str, int] = {}

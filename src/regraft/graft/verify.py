@@ -1,4 +1,4 @@
-"""`regraft.verify_output`."""
+"""`regraft.verify_output`: reads an output back, and compares it with its manifest."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest:
-    """Read a graft or a residual back from the disk, not the page cache, and compare it with its manifest.
+    """Reads a graft or a residual back from the disk, not the page cache, and compares it with its manifest.
 
     Raises RegraftError, naming each file that differs.
     """
@@ -35,9 +35,10 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
 
 
 def check_as_served(folder: Path, manifest: Manifest) -> None:
-    """Whether the config agrees with the tensors, reads alike in transformers 4 and 5, and names no missing file.
+    """Checks that the config agrees with the tensors, reads alike in transformers 4 and 5, and names no missing file.
 
-    The first release did not see to that, and a file that the user has edited is theirs: both get only a warning.
+    A flaw raises DamagedOutputError. It is only a warning if the manifest records it, if the user has edited a file, or
+    if the first release wrote the output, since that release did not check these things.
     """
     if manifest.kind not in ("graft", "export"):
         return
@@ -50,22 +51,24 @@ def check_as_served(folder: Path, manifest: Manifest) -> None:
         elif is_strict:
             raise DamagedOutputError(f"{folder}/{flaw} Make the output again.")
         else:
-            log.warning("%s/%s Grafting it again mends that: SKIP_DONE=0 regraft merge --redo-final", folder, flaw)
+            fix = "To mend that, graft it again: regraft merge ROOT --redo-final --set merge.skip_done=false"
+            log.warning("%s/%s %s", folder, flaw, fix)
 
 
 def verify_unedited(path: Path, progress: Progress | None = None) -> Manifest:
-    """Passes over the small files that the user has edited."""
+    """Compares an output with its manifest, except for the small files that the user has edited."""
     with explaining_os_errors(path):
         require_folder(path)
         manifest = read_manifest(path)
         edited = edited_files(path, manifest)
-        check_files(path, {name: each for name, each in manifest.files.items() if name not in edited}, progress)
+        check_files(path, {name: record for name, record in manifest.files.items() if name not in edited}, progress)
     return manifest
 
 
 def check_files(folder: Path, files: Files, progress: Progress | None = None) -> None:
+    """Raises DamagedOutputError unless every file has its recorded size and hash."""
     check_sizes(folder, files)
-    changed = changed_files(folder, files, counting(sum(each.size for each in files.values()), progress))
+    changed = changed_files(folder, files, counting(sum(record.size for record in files.values()), progress))
     _raise_if_any([f"{folder / name}: its content does not match the hash in {MANIFEST}." for name in changed])
 
 
@@ -81,30 +84,37 @@ def check_sizes(folder: Path, files: Files) -> None:
 
 
 def wrong_sizes(folder: Path, files: Files) -> list[str]:
-    """With those that are missing."""
+    """Returns the names of the files that are missing or do not have their recorded size."""
     return [name for name in files if not (path := folder / name).is_file() or path.stat().st_size != files[name].size]
 
 
 def changed_files(folder: Path, files: Files, advance: Advance = lambda size: None) -> list[str]:
+    """Returns the names of the files that are missing or do not have their recorded hash."""
     return [
         name for name in files if not (path := folder / name).is_file() or record_of_file(path, advance) != files[name]
     ]
 
 
 def small_files(folder: Path, manifest: Manifest) -> Files:
-    """Those that hold no weights, and are there."""
+    """Returns the records of the output's files that hold no weights and are present."""
     return {
-        name: each for name, each in manifest.files.items() if not may_hold_weights(name) and (folder / name).is_file()
+        name: record
+        for name, record in manifest.files.items()
+        if not may_hold_weights(name) and (folder / name).is_file()
     }
 
 
 def edited_files(folder: Path, manifest: Manifest) -> list[str]:
-    """A disk that fails leaves a file's size and time as they were, and a copy that is cut short leaves no JSON."""
+    """Returns the small files that a user has edited, as opposed to those that are damaged.
+
+    An edit changes a file's time or size, which a failing disk does not. An edited JSON file still parses, and a copy
+    that was cut short does not.
+    """
     written, small = (folder / MANIFEST).stat().st_mtime_ns, small_files(folder, manifest)
     touched = {
-        name: each
-        for name, each in small.items()
-        if ((status := (folder / name).stat()).st_mtime_ns, status.st_size != each.size) > (written, False)
+        name: record
+        for name, record in small.items()
+        if ((status := (folder / name).stat()).st_mtime_ns, status.st_size != record.size) > (written, False)
     }
     return [name for name in changed_files(folder, touched) if _parses(folder / name)]
 

@@ -1,4 +1,4 @@
-"""A tokenizer's files, read as data: which token each id stands for."""
+"""Reads a tokenizer's files as plain data, to learn which token each id stands for."""
 
 import json
 import re
@@ -15,6 +15,8 @@ _MERGES = re.compile(rb',\s*"merges"\s*:\s*\[')
 
 
 class Tokenizer:
+    """The tokenizer files in one folder. They are parsed only when their tokens are needed."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = _read(folder, TOKENIZER_FILES)
@@ -28,12 +30,12 @@ class Tokenizer:
 
     @property
     def template_text(self) -> str:
-        """Every chat template, run together. Empty if there is none."""
+        """The text of all chat templates, joined. It is empty if there is no template."""
         files = b"".join(self.template_files.values()).decode(errors="replace")
         return files + str(self.settings.get("chat_template") or "")
 
     def has_same_tokens(self, other: "Tokenizer") -> bool:
-        """True if the files show it without being parsed."""
+        """True if both tokenizers have identical vocabulary files, so that their tokens need not be compared."""
         names = ("tokenizer.json", "vocab.json", "added_tokens.json")
         same_files = all(self.files.get(name) == other.files.get(name) for name in names)
         return same_files and self.settings.get("added_tokens_decoder") == other.settings.get("added_tokens_decoder")
@@ -54,7 +56,7 @@ class Tokenizer:
 
     @cached_property
     def core(self) -> dict[int, str]:
-        """The trained vocabulary. Empty if it is only in a SentencePiece file."""
+        """The trained vocabulary by id, without added tokens. It is empty if only a SentencePiece file holds it."""
         try:
             vocabulary = self._without_merges.get("model", {}).get("vocab") or self.json("vocab.json")
             if isinstance(vocabulary, list):
@@ -68,7 +70,7 @@ class Tokenizer:
         return self.core | {number: entry["content"] for number, entry in self.added.items()}
 
     def special_id(self, role: str) -> int | None:
-        """The id of, for example, the `eos_token`."""
+        """Returns the id of the token with a role such as `eos_token`, or None."""
         token = self.settings.get(role) or self.json("special_tokens_map.json").get(role)
         text = token.get("content") if isinstance(token, dict) else token
         if text is None:
@@ -77,7 +79,10 @@ class Tokenizer:
 
     @cached_property
     def _without_merges(self) -> dict[str, Any]:
-        """tokenizer.json up to its merges, which come last and take hundreds of MB to parse in a large vocabulary."""
+        """The content of tokenizer.json before its merges.
+
+        The merges come last, and can take hundreds of MB to parse.
+        """
         raw = self.files.get("tokenizer.json", b"{}")
         if (merges := _MERGES.search(raw)) and re.search(rb"\]\s*\}\s*\}\s*$", raw[-64:]):
             with suppress(ValueError, KeyError, TypeError):

@@ -12,7 +12,10 @@ _RANDOM_STATE = re.compile(r"random_states_(\d+)\.pkl")
 
 
 class AcceleratorCheckpoint(Checkpoint):
-    """Nothing in it says how many ranks there are, so it must have as many as the `previous` checkpoint has."""
+    """A save of accelerate's.
+
+    Nothing in the folder says how many ranks there are, so it must have as many ranks as the `previous` checkpoint.
+    """
 
     end_markers = (FIRST_RANDOM_STATE,)
 

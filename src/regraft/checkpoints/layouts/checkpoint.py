@@ -33,76 +33,81 @@ _OPTIMIZER_ALONE = re.compile(r"optimizer\.(pt|bin)|optimizer(_0)?/.+")
 
 
 class Glance(NamedTuple):
-    """What the headers say, and a few values."""
+    """What a checkpoint's headers and a small sample of its values show."""
 
     values: int
     fp32_values: int
-    not_finite: str | None  # A tensor's name.
+    not_finite: str | None  # The name of a tensor with NaN or infinity in the sample, if there is one.
 
 
 class Checkpoint(ABC):
-    """One save in a run's folder. Each subclass is a layout: a way in which some trainer writes its saves.
+    """One save in a run's folder. Each subclass is a layout: the way in which one trainer writes its saves.
 
-    An instance is one look at the folder: each answer is worked out when it is first asked for, and then kept.
+    An instance is a snapshot of the folder. Each answer is worked out when it is first asked for, and then kept.
     """
 
-    series: tuple[str, ...] = ()  # What its folders are called, before the step, if that is not a common name.
-    numbers_itself = False  # Its names hold no step, and `in_order` finds the order.
-    is_exportable = False  # transformers cannot load it, so it is worth converting even with no residual.
+    # The prefixes before the step in this layout's folder names, unless they are common ones.
+    series: tuple[str, ...] = ()
+    numbers_itself = False  # True if the folder names hold no step, so that `in_order` has to find the order.
+    # True if transformers cannot load the layout, so that it is worth converting with no residual.
+    is_exportable = False
     end_markers: tuple[str, ...] = ()  # Without any one of these, the folder is no longer complete.
-    ordinal: int | None = None  # Which of the run's saves it is, where the layout counts them.
+    ordinal: int | None = None  # The number of this save in its run, if the layout counts its saves.
 
     def __init__(self, path: Path, step: int | None) -> None:
         self.path, self.name, self.step = path, path.name, step
-        self.folder = path  # What the names of its files start from.
+        self.folder = path  # The folder that the names of the checkpoint's files are relative to.
         self.root, self.graft = path.parent, graft_inside(path)  # Discovery changes both, for `merge --out`.
 
     @classmethod
     @abstractmethod
     def detect(cls, folder: Path) -> bool:
-        """Whether the folder shows this layout. One that is half written, or cleaned up, need not."""
+        """True if the folder has this layout. A folder that is half written or cleaned up may not be recognised."""
 
     @classmethod
     def is_named(cls, name: str) -> bool:
-        """Whether a folder of this name is a checkpoint, whatever it holds."""
+        """True if a folder of this name is a checkpoint, whatever it holds."""
         return False
 
     @classmethod
     def found_among(cls, folder: Path, names: Collection[str]) -> list["Checkpoint"]:
-        """Its saves, oldest first, where they are no folders of a series. `names` are the entries of `folder`."""
+        """Returns this layout's saves among the entries `names` of `folder`, oldest first.
+
+        Only a layout whose saves are not numbered folders needs this.
+        """
         return []
 
     @classmethod
     def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
-        """A run's folders, oldest first."""
+        """Returns a checkpoint for each of a run's folders, oldest first."""
         return [cls(path, step) for path, step in steps.items()]
 
     @classmethod
     def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
-        """The model's tensors. Raises InputError unless they are whole."""
+        """Returns the model's tensors. Raises InputError unless they are whole."""
         return open_common_formats(folder, read_once=read_once)
 
     @classmethod
     def fingerprint_of(cls, folder: Path) -> str:
-        """Changes when any file that `open` reads is rewritten."""
+        """Returns a hash that changes when any file that `open` reads is rewritten."""
         return common_fingerprint(folder)
 
     @classmethod
     def settings_in(cls, folder: Path) -> Path:
-        """Where its config and tokenizer are."""
+        """Returns the folder that holds the checkpoint's config and tokenizer."""
         return folder
 
     @classmethod
     def derived_config(cls, folder: Path) -> dict[str, Any] | None:
-        """The transformers config, where the layout has no config.json."""
+        """Returns the transformers config for a layout that has no config.json, and None for other layouts."""
         return None
 
     def fingerprint(self) -> str:
-        """As it is at this moment."""
+        """Returns the checkpoint's fingerprint at this moment. Unlike the other answers, it is not kept."""
         return self.fingerprint_of(self.path)
 
     def reload(self) -> Self:
-        """A new look at the same folder."""
+        """Returns a new snapshot of the same folder."""
         duplicate = copy.copy(self)
         for name in list(vars(duplicate)):
             if isinstance(getattr(type(self), name, None), cached_property):
@@ -111,7 +116,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def why_incomplete(self) -> str | None:
-        """None if the weights are whole and their writer is done with them."""
+        """Why the checkpoint is incomplete, or None if the trainer has finished writing its weights."""
         try:
             return self._check_complete()
         except (InputError, TransientError, OSError) as error:
@@ -119,7 +124,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def why_state_is_not_whole(self) -> str | None:
-        """None if every rank's training state is there too, and parses."""
+        """Why the training state is not whole, or None if the weights and every rank's state parse."""
         try:
             return self._check_resumable() or self.why_incomplete
         except (InputError, TransientError, OSError) as error:
@@ -127,32 +132,36 @@ class Checkpoint(ABC):
 
     @property
     def why_not_resumable(self) -> str | None:
-        """None if all is whole, and no divergence shows at a glance. `rundir.resuming` knows what a full read shows."""
+        """Why training cannot resume from here, or None if all is whole and a sample of the values is finite.
+
+        Only `why_diverged` reads every value.
+        """
         return self.why_state_is_not_whole or _why_diverged(self.glance.not_finite)
 
     def why_diverged(self) -> str | None:
-        """Reads every value."""
+        """Reads every value, and returns which tensor holds NaN or infinity, or None if none does."""
         return _why_diverged(find_divergence(self._tensors(self.path)))
 
     @cached_property
     def contents(self) -> dict[str, os.stat_result]:
-        """Every file and symlink under the folder but grafts and our hidden files, by relative name."""
+        """Every file and symlink under the folder, by relative name, except grafts and regraft's hidden files."""
         found: dict[str, os.stat_result] = {}
         _scan(self.path, "", found)
         return found
 
     @cached_property
     def own_files(self) -> dict[str, os.stat_result]:
-        """Those that the layout names. Nothing else is ever deleted."""
+        """The files that the layout names as the trainer's. No other file is ever deleted."""
         return {name: status for name, status in self.contents.items() if self._owns(name)}
 
     @cached_property
     def gathered_files(self) -> list[str]:
+        """The files that hold the whole model's weights, as opposed to one rank's shards."""
         return weight_files(self.path)
 
     @cached_property
     def weight_files(self) -> list[str]:
-        """All that hold the model's values, in any form. ZeRO's optimizer shards are among them."""
+        """All files that hold the model's values, in any form. ZeRO's optimizer shards are among them."""
         shards = (
             name for name in self.own_files if name.endswith(("_states.pt", ".distcp", dcp.METADATA, "_fsdp.bin"))
         )
@@ -161,20 +170,23 @@ class Checkpoint(ABC):
 
     @property
     def optimizer_files(self) -> list[str]:
-        """Those that hold nothing else."""
+        """The files that hold the optimizer's state and nothing else."""
         return list(filter(_OPTIMIZER_ALONE.fullmatch, self.own_files))
 
     @property
     def written_ns(self) -> int:
-        """When it was saved. A save writes both weights and other files; an edit of one of them is no save."""
+        """The time at which the checkpoint was saved.
+
+        A save writes both the weights and other files, so editing only one of the two does not move this time.
+        """
         times = {name: status.st_mtime_ns for name, status in self.own_files.items()}
         weights = [self.contents[name].st_mtime_ns for name in self.weight_files]
         others = [times[name] for name in times.keys() - {*self.weight_files}]
-        return min((max(each) for each in (weights, others) if each), default=0)
+        return min((max(group) for group in (weights, others) if group), default=0)
 
     @property
     def files(self) -> list[str]:
-        """All that a copy needs: also a callback's own state, and what is behind a symlink."""
+        """All files that a copy needs, including a callback's own state and the files behind symlinks."""
         links = [self.folder / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
         behind = [str(path.relative_to(self.folder)) for link in links for path in link.rglob("*")]
         return [name for name in (*self.contents, *behind) if (self.folder / name).is_file()]
@@ -185,7 +197,7 @@ class Checkpoint(ABC):
 
     @property
     def pointers(self) -> dict[str, str]:
-        """The files in ROOT without which it could not be resumed, with their text."""
+        """The files in ROOT that the trainer needs in order to resume from this checkpoint, with their text."""
         return {}
 
     @property
@@ -203,12 +215,12 @@ class Checkpoint(ABC):
 
     @property
     def is_end_of_run(self) -> bool | None:
-        """None if the layout does not say."""
+        """Whether this is the run's last step, or None if the layout does not say."""
         return None
 
     @property
     def ended_by_choice(self) -> bool:
-        """Whether the trainer may rightly have stopped here, before its last step."""
+        """True if the trainer may have stopped here on purpose before its last step, as early stopping does."""
         return False
 
     @property
@@ -217,20 +229,20 @@ class Checkpoint(ABC):
         return None
 
     def scores(self, metric: str) -> dict[int, float]:
-        """The run's history of a metric up to here, by step."""
+        """Returns the run's history of a metric up to this checkpoint, by step."""
         return {}
 
     def own_score(self, metric: str) -> float | None:
-        """Where the layout keeps no history."""
+        """Returns this checkpoint's own value of a metric, for a layout that keeps no history."""
         return None
 
     def trainer_setting(self, name: str) -> Any:
-        """None if the layout does not record it."""
+        """Returns a setting that the trainer saved, or None if the layout does not record it."""
         return None
 
     @property
     def process_count(self) -> int | None:
-        """How many ranks wrote it. None if the layout does not say."""
+        """How many ranks wrote the checkpoint, or None if the layout does not say."""
         return None
 
     @property
@@ -245,7 +257,10 @@ class Checkpoint(ABC):
         return None if self.value_count else "its weights are empty"
 
     def _check_optimizer(self, gathered: str) -> str | None:
-        """It is in ZeRO's shards, in a distributed checkpoint of its own, or else in the file `gathered`."""
+        """Returns why the optimizer's state is not whole, or None.
+
+        The state is in ZeRO's shards, in a distributed checkpoint of its own, or else in the file `gathered`.
+        """
         if shards := zero.shard_folder(self.path):
             zero.read_zero(shards)
         elif chunks := next(
@@ -265,17 +280,20 @@ class Checkpoint(ABC):
         return None
 
     @abstractmethod
-    def _check_complete(self) -> str | None: ...
+    def _check_complete(self) -> str | None:
+        """Returns why the weights are not completely written, or None."""
 
     @abstractmethod
-    def _check_resumable(self) -> str | None: ...
+    def _check_resumable(self) -> str | None:
+        """Returns why the training state is not completely written, or None."""
 
     def _owns(self, name: str) -> bool:
-        if name in self.gathered_files:  # A file with a name of the loop's own may hold more than the model.
+        """True if the file `name` is the trainer's, so that clean-up may delete it."""
+        if name in self.gathered_files:  # A file that a hand-written loop named itself may hold more than the model.
             return self.gathered_files[0].startswith(WEIGHT_FILES)
         if name == ADAPTER_CONFIG:
-            return any(each.startswith("adapter_") for each in self.gathered_files)
-        if _ZERO_SHARD.fullmatch(Path(name).name):  # Another tag is another save.
+            return any(file.startswith("adapter_") for file in self.gathered_files)
+        if _ZERO_SHARD.fullmatch(Path(name).name):  # Shards under another ZeRO tag belong to another save.
             return (self.path / name).parent == self._zero_folder
         return name in SETTINGS_FILES or is_training_file(name)
 
@@ -286,7 +304,11 @@ class Checkpoint(ABC):
 
 @lru_cache(maxsize=4096)
 def _glance(tensors_in: Callable[[Path], dict[str, Tensor]], folder: Path, *version: object) -> Glance:
-    """A watcher looks at every waiting checkpoint again and again, and a header can take a second to parse."""
+    """Reads a checkpoint's headers and a sample of its values.
+
+    The result is cached by `version`, because a watcher looks at each waiting checkpoint again and again, and a header
+    can take a second to parse.
+    """
     tensors = tensors_in(folder)
     wide = sum(tensor.count for tensor in tensors.values() if tensor.dtype == F32)
     return Glance(sum(tensor.count for tensor in tensors.values()), wide, glance_for_divergence(tensors))
@@ -309,5 +331,5 @@ def _scan(folder: Path, prefix: str, found: dict[str, os.stat_result]) -> None:
                 _scan(Path(entry.path), f"{prefix}{entry.name}/", found)
             else:
                 found[prefix + entry.name] = entry.stat(follow_symlinks=False)
-        except FileNotFoundError:  # A writer's temporary file.
+        except FileNotFoundError:  # The trainer has just removed a temporary file.
             continue

@@ -16,20 +16,27 @@ from regraft.checkpoints.weights.index import is_named_like_weights
 
 
 def _series() -> list[str]:
-    """Steps and epochs cannot be put in one order, so a run's order is that of the first of these that it has."""
+    """Returns the prefixes of numbered checkpoint folders, in order of preference.
+
+    Steps and epochs cannot be put in one order, so a run is ordered by the first of these prefixes that it uses.
+    """
     particular = [prefix for layout in LAYOUTS for prefix in layout.series]
     return ["checkpoint-", "checkpoint_", *particular, "global_step", "step-", "step_", "epoch-", "epoch_"]
 
 
 def natural_order(name: str) -> list[int | str]:
+    """Returns a sort key that puts `checkpoint-9` before `checkpoint-10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def find_checkpoints(root: Path) -> list[Checkpoint]:
-    """Those outside the run's order come last, and have no step: they are grafted, and never deleted."""
+    """Returns a run's checkpoints, oldest first.
+
+    A checkpoint that has no place in the run's order comes last and has no step. It is grafted, but never deleted.
+    """
     if not is_apart(root):
         return _found_in(root, [])
-    with os.scandir(root) as entries:  # These outlive their checkpoints.
+    with os.scandir(root) as entries:  # Grafts that are kept apart from the trainer's folder outlive their checkpoints.
         grafted = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
     checkpoints = _found_in(trainers_folder(root), grafted)
     for checkpoint in checkpoints:
@@ -46,13 +53,13 @@ def _found_in(root: Path, grafted: list[str]) -> list[Checkpoint]:
     grafted = [name for name in (*grafted, *recorded) if not BESIDE_A_GRAFT.fullmatch(name)]
     names = {entry.name for entry in entries if _is_checkpoint(entry, root, pattern)}
     folders = _in_order(
-        root, {*names, *(each for each in grafted if _is_named(each) or pattern.fullmatch(each))}, pattern
+        root, {*names, *(name for name in grafted if _is_named(name) or pattern.fullmatch(name))}, pattern
     )
-    rest = [each.name for each in entries if each.name not in names and _may_be_a_file_checkpoint(each)]
-    files = [each for layout in LAYOUTS for each in layout.found_among(root, [*rest, *grafted])]
-    for checkpoint in files if any(each.step is not None for each in folders) else ():
+    rest = [entry.name for entry in entries if entry.name not in names and _may_be_a_file_checkpoint(entry)]
+    files = [save for layout in LAYOUTS for save in layout.found_among(root, [*rest, *grafted])]
+    for checkpoint in files if any(folder.step is not None for folder in folders) else ():
         checkpoint.step = None
-    return sorted([*folders, *files], key=lambda each: each.step is None) if files else folders
+    return sorted([*folders, *files], key=lambda save: save.step is None) if files else folders
 
 
 def _may_be_a_file_checkpoint(entry: os.DirEntry[str]) -> bool:
@@ -70,12 +77,14 @@ def _holds_a_graft(folder: Path) -> bool:
 def _in_order(root: Path, found: set[str], pattern: re.Pattern[str]) -> list[Checkpoint]:
     names, series = sorted(found, key=natural_order), _series()
     numbered = list(filter(None, map(pattern.fullmatch, names)))
-    first = min((each[1] for each in numbered), key=series.index, default=None)
-    steps: dict[Path, int | None] = {root / each[0]: int(each[2]) for each in numbered if each[1] == first}
-    for layout in (each for each in LAYOUTS if each.numbers_itself):
+    first = min((found_name[1] for found_name in numbered), key=series.index, default=None)
+    steps: dict[Path, int | None] = {
+        root / found_name[0]: int(found_name[2]) for found_name in numbered if found_name[1] == first
+    }
+    for layout in (known for known in LAYOUTS if known.numbers_itself):
         steps = steps or dict.fromkeys(root / name for name in names if layout.is_named(name))
     ordered = layout_of(*steps).in_order(steps) if steps else []
-    others = sorted({*names} - {each.name for each in ordered}, key=natural_order)
+    others = sorted({*names} - {save.name for save in ordered}, key=natural_order)
     return [*ordered, *(layout_of(root / name)(root / name, None) for name in others)]
 
 
@@ -91,12 +100,15 @@ def _is_checkpoint(entry: os.DirEntry[str], root: Path, numbered: re.Pattern[str
         return is_named or _holds_a_save(Path(entry))
     except FileNotFoundError:
         return False
-    except OSError:  # Then it is reported as unreadable.
+    except OSError:  # The folder is listed, and is later reported as unreadable.
         return True
 
 
 def _holds_a_save(folder: Path) -> bool:
-    """`step_100` might as well hold the user's plots."""
+    """True if a numbered folder holds a trainer's files.
+
+    A name such as `step_100` might as well hold the user's plots.
+    """
     names = os.listdir(folder)
     is_saved = any(test(name) for name in names for test in (is_model_file, is_training_file, is_named_like_weights))
     has_shards = dcp.metadata_folder(folder) is not None or any(folder.glob("*/*_states.pt"))
@@ -104,17 +116,19 @@ def _holds_a_save(folder: Path) -> bool:
 
 
 def _is_own_folder(entry: os.DirEntry[str], root: Path) -> bool:
-    """A link such as `checkpoint-best` to a sibling is only a second name."""
+    """True for a folder, unless it is a link such as `checkpoint-best`, which is only a second name for its sibling."""
     return entry.is_dir() and not (entry.is_symlink() and Path(entry.path).resolve().parent == root.resolve())
 
 
 def can_export(root: Path) -> bool:
-    return any(each.is_exportable for each in find_checkpoints(root))
+    """True if the run has checkpoints that are worth converting to transformers' format even with no residual."""
+    return any(checkpoint.is_exportable for checkpoint in find_checkpoints(root))
 
 
 def newest_complete(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    return next((each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete), None)
+    return next((save for save in reversed(checkpoints) if save.step is not None and not save.why_incomplete), None)
 
 
 def resume_point(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    return next((each for each in reversed(checkpoints) if each.step is not None and not each.why_not_resumable), None)
+    """Returns the newest checkpoint that training can resume from, or None."""
+    return next((save for save in reversed(checkpoints) if save.step is not None and not save.why_not_resumable), None)

@@ -28,7 +28,10 @@ class _About(NamedTuple):
 
 
 class LightningCheckpoint(Checkpoint):
-    """Its name is its file's, without `.ckpt`. Its graft is in a folder of that name."""
+    """A checkpoint that is one file.
+
+    Its name is the file's without `.ckpt`, and its graft is in a folder of that name.
+    """
 
     def __init__(self, path: Path, step: int | None) -> None:
         super().__init__(path, step)
@@ -40,18 +43,21 @@ class LightningCheckpoint(Checkpoint):
 
     @classmethod
     def found_among(cls, folder: Path, names: Collection[str]) -> list[Checkpoint]:
-        """`names` holds a folder without the suffix only if that has a graft."""
+        """Returns the `.ckpt` saves in `folder`, oldest first.
+
+        A name without the suffix is a folder that holds a graft.
+        """
         stems = {name.removesuffix(FILE_SUFFIX) for name in names}
         paths = [folder / (stem + FILE_SUFFIX) for stem in sorted(stems) if _NAME.fullmatch(stem)]
         steps = {path: int(found[1]) if (found := _STEP.search(path.name)) else None for path in paths}
         saves: list[Checkpoint] = []
         for path, step in steps.items():
             is_link = path.is_symlink() and path.resolve().parent == folder.resolve()
-            # `last.ckpt` is mostly a second copy of the newest.
+            # `last.ckpt` is usually a second copy of the newest save, and is then skipped.
             if not is_link and (step is not None or _step_inside(path) not in {*steps.values()} - {None}):
-                sharded = (each for each in (ZeroCheckpoint, DistributedCheckpoint) if each.detect(path))
+                sharded = (layout for layout in (ZeroCheckpoint, DistributedCheckpoint) if layout.detect(path))
                 saves.append((next(sharded, ZeroCheckpoint) if path.is_dir() else cls)(path, step))
-        return sorted(saves, key=lambda each: (each.step is None, each.step))
+        return sorted(saves, key=lambda save: (save.step is None, save.step))
 
     @classmethod
     def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
@@ -101,7 +107,9 @@ def _about(path: Path, fingerprint: str) -> _About:
     saved: Any = read_torch_file(SourceFile(path), stand_ins=True)
     saved = saved if isinstance(saved, dict) else {}
     callbacks = saved["callbacks"].values() if isinstance(saved.get("callbacks"), dict) else ()
-    ranked = (each.get("best_model_path") for each in callbacks if isinstance(each, dict) and each.get("monitor"))
-    best = next((Path(each).name.removesuffix(FILE_SUFFIX) for each in ranked if isinstance(each, str)), None)
+    ranked = (state.get("best_model_path") for state in callbacks if isinstance(state, dict) and state.get("monitor"))
+    best = next(
+        (Path(best_path).name.removesuffix(FILE_SUFFIX) for best_path in ranked if isinstance(best_path, str)), None
+    )
     step = saved.get("global_step")
     return _About(step if isinstance(step, int) else None, bool(saved.get("optimizer_states")), best)

@@ -21,7 +21,7 @@ NAME = re.compile(r"(?:(recent|best)_)?epoch_([0-9]+)(?:_step_([0-9]+))?_tokens_
 
 
 class LoopCheckpoint(Checkpoint):
-    """`step` is the number of its save, which the folders of one save share."""
+    """One folder of a hand-written loop. `step` is the number of its save, which all folders of one save share."""
 
     end_markers = (STATE,)
     numbers_itself = True
@@ -54,13 +54,13 @@ class LoopCheckpoint(Checkpoint):
 
     def own_score(self, metric: str) -> float | None:
         with suppress(ValueError, TypeError, InputError, OSError):
-            by_name = metric in ("eval_loss", "val_loss")  # The name outlasts a clean-up.
+            by_name = metric in ("eval_loss", "val_loss")  # The loss in the folder's name survives a clean-up.
             score = float(self._loss if by_name else read_json(self.path / STATE).get(metric, "nan"))
             return score if math.isfinite(score) else None
         return None
 
     def why_damaged(self) -> str | None:
-        """Reads every file back, where there are hashes."""
+        """Returns why the checkpoint is damaged, or None. It reads back every file that has a recorded hash."""
         if problem := self.why_state_is_not_whole if self.kind == "recent" else self.why_incomplete:
             return problem
         for name, expected in _record(self.path).get("files", {}).items():
@@ -96,14 +96,14 @@ def _record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD)
     refuse_later_format(folder / RECORD, record.get("format_version"), FORMAT_VERSION)
     files = record.get("files")
-    sound = isinstance(files, dict) and all(isinstance(each, dict) and "size" in each for each in files.values())
+    sound = isinstance(files, dict) and all(isinstance(file, dict) and "size" in file for file in files.values())
     if not sound or not isinstance(record.get("save"), int):
-        raise InputError(f"{folder / RECORD}: is damaged.")
+        raise InputError(f"{folder / RECORD}: is damaged. Restore it from a copy.")
     return record
 
 
 def logged_saves(root: Path) -> dict[str, int]:
-    """The number of each folder's save, by the log. Every save writes one recent folder."""
+    """Returns the number of each folder's save, according to the log. Every save writes one `recent` folder."""
     saves: dict[str, int] = {}
     count = 0
     with suppress(FileNotFoundError):
@@ -115,7 +115,11 @@ def logged_saves(root: Path) -> dict[str, int]:
 
 
 def _saves(root: Path, names: Sequence[str]) -> dict[str, int]:
-    """By the stored counter, else by the log. A folder in neither follows the one before it by epoch and step."""
+    """Returns the number of each folder's save, oldest first.
+
+    The number comes from the folder's own record, or else from the log. A folder that is in neither is numbered after
+    the folder before it, by epoch and step.
+    """
     logged, saves = logged_saves(root), {}
     reached, before = 0, None
     for name in sorted(names, key=_place):

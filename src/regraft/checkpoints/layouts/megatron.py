@@ -67,7 +67,7 @@ class MegatronCheckpoint(Checkpoint):
 
     @classmethod
     def _tensors(cls, folder: Path) -> dict[str, Tensor]:
-        """Also of an architecture that has no equivalent, which can still be resumed and pruned."""
+        """Returns the tensors under Megatron's names, so that any architecture can be resumed and pruned."""
         return model_tensors(dcp.read_dcp(folder))
 
     def _check_complete(self) -> str | None:
@@ -91,13 +91,17 @@ class MegatronCheckpoint(Checkpoint):
 
 
 def tracked_step(root: Path) -> int:
+    """Returns the step in Megatron's tracker file, or -1 if the file is missing or holds no number."""
     with suppress(FileNotFoundError, ValueError):
         return int((root / TRACKER).read_text())
     return -1
 
 
 def point_trackers_at(root: Path, resume: Checkpoint | None) -> None:
-    """Megatron is told a folder, and loads what these two files name. They hold nothing that a checkpoint does not."""
+    """Makes Megatron resume from `resume`, or from no checkpoint, by rewriting or removing its two tracker files.
+
+    Megatron is given a folder, and loads what those files name. They hold nothing that the checkpoint does not.
+    """
     newer_tracker = root / f"latest_{_TRAIN_STATE}"
     if resume and (resume.path / _TRAIN_STATE).exists():
         replace_file(newer_tracker, (resume.path / _TRAIN_STATE).read_bytes())

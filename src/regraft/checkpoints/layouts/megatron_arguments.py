@@ -1,6 +1,7 @@
-"""Which of a Megatron run's saved arguments may change what its model computes. They are those of 0.17 and 0.21.
+"""Tells which of a Megatron run's saved arguments may change what its model computes.
 
-One that is not known here counts as harmless only while it is unset: None, False, 0 or empty.
+The lists cover megatron-core 0.17 and 0.21. An argument that is in none of them counts as harmless only while it is
+unset: None, False, 0 or empty.
 """
 
 import os
@@ -9,7 +10,7 @@ from typing import Any
 
 VARIABLE = "REGRAFT_MEGATRON_HARMLESS"
 
-# With the one value that the equivalents in transformers have.
+# These arguments must have these values, because the equivalent models in transformers support no others.
 _REQUIRED = {
     "normalization": "RMSNorm",
     "swiglu": True,
@@ -18,7 +19,7 @@ _REQUIRED = {
     "rotary_percent": 1,
     "softmax_type": "vanilla",
 }
-# The config is made from these, or they show in the tensors.
+# The config is made from these arguments, or their effect shows in the tensors.
 _READ = """
     num_layers encoder_num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
     group_query_attention max_position_embeddings rotary_base use_rotary_position_embeddings layernorm_epsilon
@@ -43,7 +44,9 @@ _STARTS = """
     moe_router_padding_ moe_router_quantile_ moe_router_qb_ moe_router_bias_update_ moe_expert_capacity_ moe_token_drop_
     qk_clip clone_scatter_ batch_invariant_ mlp_chunks_ mtp_ bert_ retriever_ biencoder_ indexer_ vision_ dino_ img_
     dsa_ csa_ gdn_ gdp_ mhc_ mamba_ mup_ yarn_ linear_ relative_attention_ output_projection_ wide_residual_
-"""  # From `mtp_` on, they tune a part that has a switch or tensors of its own, and is refused by those.
+"""
+# The prefixes from `mtp_` on tune a part of the model that has a switch or tensors of its own. A model that has such a
+# part is refused because of that switch or those tensors.
 _NAMES = """
     align_param_gather allow_ambiguous_pad_tokens apply_query_key_layer_scaling apply_wd_to_qk_layernorm
     barrier_with_L1_time chat_template classes_fraction create_all_gather_group create_separate_param_all_gather_groups
@@ -66,6 +69,7 @@ _HARMLESS = re.compile(
 
 
 def unexplained(arguments: dict[str, Any]) -> list[str]:
+    """Returns the arguments that may make the model differ from its equivalent in transformers."""
     vouched = re.findall(r"\w+", os.environ.get(VARIABLE, ""))
     differing = [name for name, value in _REQUIRED.items() if arguments.get(name) not in (value, None)]
     others = sorted(name for name, value in arguments.items() if value and name not in _REQUIRED)

@@ -1,4 +1,4 @@
-"""A Megatron GPT model as its equivalent in transformers: Llama if it is dense, and Glm4Moe if it has experts."""
+"""Reads a Megatron GPT model as its equivalent in transformers: Llama if it is dense, and Glm4Moe if it has experts."""
 
 import re
 from collections.abc import Iterator
@@ -44,12 +44,17 @@ def is_megatron(folder: Path) -> bool:
 
 
 def model_tensors(entries: dict[str, Any]) -> Tensors:
-    tensors = {name: each for name, each in entries.items() if isinstance(each, Tensor)}
-    return {name: each for name, each in tensors.items() if not re.search(r"optimizer|_extra_state|^rng_state", name)}
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
+    return {
+        name: tensor for name, tensor in tensors.items() if not re.search(r"optimizer|_extra_state|^rng_state", name)
+    }
 
 
 def saved_arguments(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
-    """megatron-core 0.17 keeps them in common.pt, and 0.21 among the shards."""
+    """Returns the arguments that Megatron saved.
+
+    megatron-core 0.17 keeps them in common.pt, and 0.21 among the shards.
+    """
     try:
         if (folder / "common.pt").is_file():
             common = read_torch_file(SourceFile(folder / "common.pt"), stand_ins=True)
@@ -63,6 +68,10 @@ def saved_arguments(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_equivalent(folder: Path) -> Weights:
+    """Returns a Megatron checkpoint's weights and config as transformers has them.
+
+    Raises InputError if it has no such model.
+    """
     entries = dcp.read_dcp(folder)
     arguments, stored = saved_arguments(folder, entries), model_tensors(entries)
     try:
@@ -74,11 +83,12 @@ def read_equivalent(folder: Path) -> Weights:
         cause = (
             error if isinstance(error, _NoEquivalentError) else f"tensors that its arguments do not explain ({error!r})"
         )
+        advice = ""
+        if unexplained(arguments):
+            advice = f" If an argument does not change what the model computes, name it in {VARIABLE}."
         raise InputError(
             f"{folder}: a Megatron model with {cause} has no equivalent in transformers. regraft reads GPT models with "
-            "RMSNorm, SwiGLU, RoPE, no biases, and sigmoid routing. Convert others with Megatron's own tools."
-            + f" If an argument does not change what the model computes, name it in {VARIABLE}."
-            * bool(unexplained(arguments))
+            f"RMSNorm, SwiGLU, RoPE, no biases, and sigmoid routing. Convert others with Megatron's own tools.{advice}"
         ) from None
     return Weights(tensors, {}, f"Megatron's shards, as {config['architectures'][0]}", config)
 
@@ -90,7 +100,9 @@ def _renamed(stored: Tensors, arguments: dict[str, Any]) -> Iterator[tuple[str, 
         elif found := _LAYER.fullmatch(name):
             # Layers that are all alike are stacked in one tensor.
             for layer, part in [(int(found[1]), tensor)] if found[1] else enumerate(unstacked(tensor)):
-                yield from ((f"model.layers.{layer}.{new}", each) for new, each in _in_layer(found[2], part, arguments))
+                yield from (
+                    (f"model.layers.{layer}.{new}", renamed) for new, renamed in _in_layer(found[2], part, arguments)
+                )
         else:
             raise _NoEquivalentError(f"the tensor {name}")
 
@@ -103,7 +115,7 @@ def _in_layer(name: str, tensor: Tensor, arguments: dict[str, Any]) -> Iterator[
         yield from zip((f"self_attn.{letter}_proj.weight" for letter in "qkv"), parts, strict=True)
     elif found := _FEED_FORWARD.fullmatch(name):
         experts = enumerate(unstacked(tensor)) if found[1].endswith(".experts") else None
-        modules = {f"mlp.experts.{number}": each for number, each in experts} if experts else {found[1]: tensor}
+        modules = {f"mlp.experts.{number}": expert for number, expert in experts} if experts else {found[1]: tensor}
         for module, matrix in modules.items():
             if found[2] == "2":
                 yield f"{module}.down_proj.weight", matrix
@@ -143,7 +155,10 @@ def _config(tensors: Tensors, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_experts(tensors: Tensors, arguments: dict[str, Any], hidden: int) -> dict[str, Any]:
-    """Also adds the tensors that Glm4Moe always has, and this model may lack."""
+    """Returns the settings for a model with experts.
+
+    Also adds to `tensors` those that Glm4Moe needs and this model lacks.
+    """
     layers = [f"model.layers.{number}.mlp" for number in range(arguments["num_layers"])]
     sparse = [layer for layer in layers if f"{layer}.gate.weight" in tensors]
     top, groups = arguments["moe_router_topk"], arguments.get("moe_router_num_groups") or 1
@@ -167,7 +182,7 @@ def _with_experts(tensors: Tensors, arguments: dict[str, Any], hidden: int) -> d
     return {
         "architectures": ["Glm4MoeForCausalLM"],
         "model_type": "glm4_moe",
-        "partial_rotary_factor": 1.0,  # Its default is a half.
+        "partial_rotary_factor": 1.0,  # Glm4Moe's default is 0.5.
         "use_qk_norm": False,
         "n_routed_experts": arguments["num_experts"],
         "num_experts_per_tok": top,

@@ -1,4 +1,4 @@
-"""The names of the files that make up a model's folder, and a checkpoint's."""
+"""The names of the files in a model's or a checkpoint's folder, and the fingerprint of those files."""
 
 import os
 import re
@@ -40,7 +40,7 @@ _TRAINING_FILE = re.compile(
 
 
 def is_graft_or_its_sibling(name: str) -> bool:
-    """Its siblings are the hidden folder that it is written in, and older outputs that were renamed aside."""
+    """True for a graft's folder and for what lies beside it: its staging folders, undo records and older outputs."""
     return name.removeprefix(".").startswith(GRAFT_FOLDER)
 
 
@@ -57,7 +57,10 @@ def may_hold_weights(name: str) -> bool:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The gathered weights that a graft reads, with the entry file first. Their look-alikes are the user's."""
+    """Returns the files of gathered weights that a graft reads, with the entry file first.
+
+    Other files that look like weights are the user's.
+    """
     if (entry := find_entry_file(folder)) is None:
         return []
     status = entry.stat()
@@ -70,18 +73,18 @@ def _files_read(entry: Path, *version: int) -> list[str]:
 
 
 def common_fingerprint(folder: Path) -> str:
-    """Covers the files of the common formats. Looks at names, sizes and times; opens nothing."""
+    """Returns a hash of the names, sizes and times of a folder's model files and shards. It opens no file."""
     return _hashed(_stamps(folder, top=True) if os.path.lexists(folder) else [])
 
 
 def fingerprint_of_files(paths: Iterable[Path]) -> str:
     return _hashed(
-        [f"{path.name} {(each := path.stat()).st_size} {each.st_mtime_ns}" for path in paths if path.is_file()]
+        [f"{path.name} {(status := path.stat()).st_size} {status.st_mtime_ns}" for path in paths if path.is_file()]
     )
 
 
 def fingerprint_of_listing(files: Mapping[str, tuple[int, int]]) -> str:
-    """The fingerprint that a checkpoint of a common format had, from each of its files' size and time."""
+    """Returns the fingerprint that a checkpoint of a common format had, given each of its files' size and time."""
     counted = (name for name in files if len(files) == 1 or _is_stamped(Path(name).name, top="/" not in name))
     return _hashed([f"{Path(name).name} {files[name][0]} {files[name][1]}" for name in counted])
 

@@ -11,7 +11,10 @@ QUIET_SECONDS = 60
 
 
 class PlainCheckpoint(Checkpoint):
-    """`may_be_growing`: it is the run's newest, so it may be the first files of a save that is still going on."""
+    """A folder that has only weights.
+
+    `may_be_growing` is true for a run's newest folder, which may hold the first files of a save that is still going on.
+    """
 
     def __init__(self, path: Path, step: int | None, may_be_growing: bool = False) -> None:
         super().__init__(path, step)

@@ -1,4 +1,4 @@
-"""The model's tensors in the formats that many layouts share, with no step that consolidates them."""
+"""Reads a model's tensors in the formats that many layouts share, straight from their shards."""
 
 from pathlib import Path
 
@@ -8,11 +8,14 @@ from regraft.core.errors import InputError
 
 
 def open_common_formats(folder: Path, *, read_once: bool = False) -> Weights:
-    """Gathered weights where there are some, else the ranks' shards. Raises InputError unless they are whole."""
+    """Returns the gathered weights if there are any, and else the ranks' shards.
+
+    Raises InputError unless they are whole.
+    """
     has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
     if shards and has_gathered:
         gathered = open_weights(folder, may_be_empty=True, read_once=read_once)
-        # Ungathered, ZeRO-3 saves no tensors, or empty ones.
+        # If ZeRO-3 did not gather the weights, it saves no tensors or empty ones.
         if gathered.tensors and all(tensor.shape != (0,) for tensor in gathered.tensors.values()):
             return gathered
     if shards:
@@ -20,6 +23,9 @@ def open_common_formats(folder: Path, *, read_once: bool = False) -> Weights:
     if not has_gathered and (chunks := dcp.metadata_folder(folder)):
         tensors = state_dict_in(dcp.read_dcp(chunks), chunks)
         if not tensors:
-            raise InputError(f"{chunks}: holds no model's tensors, on top or under a key such as `model`.")
+            raise InputError(
+                f"{chunks}: holds no model's tensors, at the top level or under a key such as `model`. "
+                "Name the folder of the model's checkpoint."
+            )
         return Weights(tensors, {}, f"the distributed checkpoint in {chunks.name}")
     return open_weights(folder, read_once=read_once)

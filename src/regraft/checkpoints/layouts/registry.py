@@ -1,4 +1,4 @@
-"""The list of layouts, and what any folder's own layout says of it."""
+"""The list of layouts, and functions that read any folder through its own layout."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from regraft.checkpoints.layouts.verl import VerlCheckpoint
 from regraft.checkpoints.weights.index import Weights
 from regraft.core.errors import InputError
 
-# The first that detects a folder has it, so the particular come before the general.
+# A folder gets the first layout that detects it, so the particular layouts come before the general ones.
 LAYOUTS: list[type[Checkpoint]] = [
     LightningCheckpoint,
     LoopCheckpoint,
@@ -34,7 +34,10 @@ LAYOUTS: list[type[Checkpoint]] = [
 
 
 def layout_of(*folders: Path) -> type[Checkpoint]:
-    """One that is half written, cleaned up or unreadable does not show its layout, so any of them speaks for all."""
+    """Returns the layout of a run's folders.
+
+    A folder that is half written, cleaned up or unreadable does not show its layout, so any one folder decides for all.
+    """
     return next((layout for layout in LAYOUTS if _is_among(layout, folders)), PlainCheckpoint)
 
 

@@ -9,7 +9,7 @@ from regraft.checkpoints.weights import dcp, zero
 
 
 class ZeroCheckpoint(Checkpoint):
-    """Either a folder with `latest` and the tag that it names, or one tag of a ROOT that has `latest`."""
+    """A ZeRO save: either a folder with `latest` and the tag that it names, or one tag in a ROOT that has `latest`."""
 
     @classmethod
     def detect(cls, folder: Path) -> bool:
@@ -31,7 +31,7 @@ class ZeroCheckpoint(Checkpoint):
 
 
 class DistributedCheckpoint(Checkpoint):
-    """`.metadata` is renamed into place once every rank has written."""
+    """A save of torch's `dcp.save`. It is complete once `.metadata` is there, which is renamed into place last."""
 
     @classmethod
     def detect(cls, folder: Path) -> bool:

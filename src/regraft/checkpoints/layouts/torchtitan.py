@@ -9,8 +9,9 @@ from regraft.checkpoints.weights.index import Weights, find_entry_file
 from regraft.checkpoints.weights.tensors import Tensor
 from regraft.core.errors import InputError
 
-_LOOKED_AT = 1 << 20  # The embedding, or its optimizer state, is the first entry.
-_OTHER_METADATA = "metadata.pkl"  # Of its second checkpointer, which has a format of its own.
+# Only this many bytes of the metadata are searched, because the embedding or its optimizer state is the first entry.
+_LOOKED_AT = 1 << 20
+_OTHER_METADATA = "metadata.pkl"  # torchtitan's second checkpointer writes this file, and has a format of its own.
 
 
 class TorchtitanCheckpoint(DistributedCheckpoint):
@@ -24,11 +25,11 @@ class TorchtitanCheckpoint(DistributedCheckpoint):
 
     @classmethod
     def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
-        """Under torchtitan's names. `torchtitan_model` has those of transformers, for which it needs a config."""
+        """Returns the tensors under torchtitan's names. `torchtitan_model` renames them, which needs a config."""
         if (folder / _OTHER_METADATA).is_file() and not (folder / dcp.METADATA).is_file():
             raise InputError(f"{folder}: is in torch_checkpointing's format. Save with torchtitan's DCP checkpointer.")
         if (folder / dcp.METADATA).is_file() and not find_entry_file(folder):
-            on_top = {name: each for name, each in dcp.read_dcp(folder).items() if isinstance(each, Tensor)}
+            on_top = {name: entry for name, entry in dcp.read_dcp(folder).items() if isinstance(entry, Tensor)}
             if any("tok_embeddings" in name for name in on_top):
                 return Weights(on_top, {}, f"torchtitan's distributed checkpoint in {folder.name}")
         return super().open(folder, read_once=read_once)
@@ -38,7 +39,7 @@ class TorchtitanCheckpoint(DistributedCheckpoint):
         return dcp.METADATA in self.contents and not self.why_incomplete and bool(dcp.read_dcp(self.path).get("ema"))
 
     def _owns(self, name: str) -> bool:
-        """A moving average of the weights is in the same files, and no undo record would give it back."""
+        """Claims no file if the save holds a moving average of the weights, which no undo record gives back."""
         return super()._owns(name) and not self._holds_an_average
 
 

@@ -1,4 +1,4 @@
-"""A model under Meta's names, as torchtitan keeps it, as the same model in transformers: Llama or Qwen3."""
+"""Renames a model from Meta's tensor names, which torchtitan uses, to transformers' names for Llama or Qwen3."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from regraft.core.errors import InputError
 
 METAS_EMBEDDING = "tok_embeddings.weight"
 
-# Whether its RoPE turns neighbouring rows together, where that of transformers turns the two halves of a head.
+# By model type, whether torchtitan's RoPE rotates neighbouring rows together. transformers' pairs the two halves of a
+# head.
 _TURNS_NEIGHBOURS = {"llama": True, "mistral": True, "qwen3": False, "qwen3_moe": False}
 _OUTSIDE_THE_LAYERS = {
     METAS_EMBEDDING: "model.embed_tokens.weight",
@@ -37,10 +38,13 @@ _COMPUTED = re.compile(r"freqs(_cis)?$|rope[._]cache$|tokens_per_expert")
 
 
 def in_transformers_names(weights: Weights, config: dict[str, Any], subject: object) -> Weights:
-    """`config` is the base's, since the checkpoint does not say how many heads it has."""
+    """Returns `weights` under transformers' names.
+
+    `config` is the base's, because the checkpoint has no count of its heads.
+    """
     model_type, fix = config.get("model_type"), "Convert it with torchtitan's own script, or set last_save_in_hf."
     if not config:
-        raise InputError(f"{subject}: has torchtitan's names, which only a config explains. Add --base B.")
+        raise InputError(f"{subject}: has torchtitan's names, which cannot be read without a config. Add --base B.")
     if model_type not in _TURNS_NEIGHBOURS:
         known = ", ".join(_TURNS_NEIGHBOURS)
         raise InputError(f"{subject}: has torchtitan's names, which are known for {known}, not {model_type}. {fix}")
@@ -49,7 +53,7 @@ def in_transformers_names(weights: Weights, config: dict[str, Any], subject: obj
         try:
             if found := _LAYER.fullmatch(name):
                 renamed = _in_layer(found[2].replace("qkv_linear.", ""), tensor, config)
-                tensors |= {f"model.layers.{found[1]}.{new}": each for new, each in renamed}
+                tensors |= {f"model.layers.{found[1]}.{new}": part for new, part in renamed}
             elif not _COMPUTED.search(name):
                 tensors[_OUTSIDE_THE_LAYERS[name]] = tensor
         except (LookupError, TypeError, ValueError, ZeroDivisionError):
@@ -74,11 +78,15 @@ def _in_layer(name: str, tensor: Tensor, config: dict[str, Any]) -> Iterator[tup
     elif found := _FEED_FORWARD.fullmatch(name):
         if found[1] not in (None, "experts.", "routed_experts."):
             raise LookupError(name)
-        experts = {f"mlp.experts.{number}": each for number, each in enumerate(unstacked(tensor))} if found[1] else {}
+        experts = (
+            {f"mlp.experts.{number}": expert for number, expert in enumerate(unstacked(tensor))} if found[1] else {}
+        )
         for module, matrix in (experts or {"mlp": tensor}).items():
             if found[2] == "13" and (len(matrix.shape), matrix.shape[0]) != (3, 2):
                 raise ValueError(name)
             parts = unstacked(matrix) if found[2] == "13" else [matrix]
-            yield from zip((f"{module}.{each}_proj.weight" for each in _PROJECTIONS[found[2]]), parts, strict=True)
+            yield from zip(
+                (f"{module}.{projection}_proj.weight" for projection in _PROJECTIONS[found[2]]), parts, strict=True
+            )
     elif not _COMPUTED.search(name):
         raise LookupError(name)

@@ -1,6 +1,7 @@
 """torchtune's `epoch_N`: the weights in transformers' format, and then a copy of the base's small files.
 
-A LoRA recipe saves merged weights beside the adapter. Those are read, so the adapter is not added twice, and it stays.
+A LoRA recipe saves merged weights beside the adapter. The graft reads only the merged weights, so the adapter is not
+added twice, and clean-up leaves the adapter.
 """
 
 import re
@@ -15,7 +16,7 @@ from regraft.checkpoints.weights.tensors import SourceFile
 from regraft.core.storage import read_json
 
 _STATE = "recipe_state.pt"
-_SHARED_STATE = f"recipe_state/{_STATE}"  # In ROOT. Each save but the last writes over it.
+_SHARED_STATE = f"recipe_state/{_STATE}"  # This file is in ROOT. Every save but the last writes over it.
 _NAME = re.compile(r"(epoch|step)_[0-9]+")
 
 
@@ -29,7 +30,7 @@ class TorchtuneCheckpoint(Checkpoint):
     @classmethod
     def detect(cls, folder: Path) -> bool:
         signs = (_STATE, "adapter_model.pt", f"../{_SHARED_STATE}", "../torchtune_config.yaml")
-        return _NAME.fullmatch(folder.name) is not None and any((folder / each).exists() for each in signs)
+        return _NAME.fullmatch(folder.name) is not None and any((folder / sign).exists() for sign in signs)
 
     @classmethod
     def in_order(cls, steps: Mapping[Path, int | None]) -> list[Self]:
@@ -41,7 +42,10 @@ class TorchtuneCheckpoint(Checkpoint):
 
     @property
     def written_ns(self) -> int:
-        """The copied files keep the base's times."""
+        """The time at which the weights were saved.
+
+        The copied small files keep the base's times, so they do not count.
+        """
         return max((self.contents[name].st_mtime_ns for name in self.weight_files), default=0)
 
     def _check_complete(self) -> str | None:

@@ -8,7 +8,7 @@ from regraft.checkpoints.layouts.checkpoint import Checkpoint
 
 
 class UnreadableCheckpoint(Checkpoint):
-    """It keeps its place in the run, and shows no files, so nothing is built on it and nothing of it is deleted."""
+    """A checkpoint that keeps its place in the run and shows no files, so that it is neither grafted nor deleted."""
 
     @classmethod
     def detect(cls, folder: Path) -> bool:

@@ -21,7 +21,7 @@ _LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
 
 
 class VerlCheckpoint(Checkpoint):
-    """A critic, and a gathered copy of the model, are not read, and so are never deleted."""
+    """A save of verl's. A critic and a gathered copy beside the shards are not read, and so are never deleted."""
 
     series = ("global_step_",)
 
@@ -43,7 +43,7 @@ class VerlCheckpoint(Checkpoint):
         size = max(int(found[2]) for found in ranks)
         wanted = [f"model_world_size_{size}_rank_{rank}.pt" for rank in range(size)]
         if len({found[2] for found in ranks}) > 1:
-            raise InputError(f"{model}: holds the ranks of two saves, with different world sizes. Move one's away.")
+            raise InputError(f"{model}: holds the ranks of two saves, with different world sizes. Move one save away.")
         if missing := next((name for name in wanted if not (model / name).is_file()), None):
             raise InputError(f"{model / missing}: this rank's shard is missing. Copy it from the node that wrote it.")
         tensors = read_ranks([model / name for name in wanted], read_once=read_once)
@@ -51,7 +51,7 @@ class VerlCheckpoint(Checkpoint):
 
     @classmethod
     def settings_in(cls, folder: Path) -> Path:
-        """In its early versions, they lay beside the ranks' files."""
+        """Returns the folder of the config and tokenizer. Early versions of verl kept them beside the ranks' files."""
         model = _model_in(folder)
         return model if (model / CONFIG).is_file() else model / _SETTINGS
 
@@ -111,7 +111,8 @@ class VerlCheckpoint(Checkpoint):
         if not name.startswith(self._prefix):
             return False
         name = name.removeprefix(self._prefix)
-        if name.removeprefix(f"{_SETTINGS}/") in SETTINGS_FILES:  # A gathered copy that stays needs them.
+        # A gathered copy that stays needs the config and the tokenizer.
+        if name.removeprefix(f"{_SETTINGS}/") in SETTINGS_FILES:
             return not self._unread_weights
         return name == _FSDP or _RANK.fullmatch(name) is not None
 
@@ -130,8 +131,9 @@ def _ranks_in(model: Path) -> list[re.Match[str]]:
 
 
 def _read_in(folder: Path) -> list[Path]:
+    """Returns the weight files that a graft reads: the ranks' shards, or else the gathered copy."""
     model = _model_in(folder)
     ranks = [model / found[0] for found in _ranks_in(model)]
-    # With nothing else of the save beside it, a gathered copy is one that clean-up has left.
+    # A gathered copy with nothing else of the save beside it was left by clean-up, and is not the checkpoint's weights.
     is_saved = not ranks and any((model / name).exists() for name in (_FSDP, "dist_ckpt"))
     return [model / _SETTINGS / name for name in weight_files(model / _SETTINGS)] if is_saved else ranks

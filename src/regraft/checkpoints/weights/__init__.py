@@ -1,1 +1,4 @@
-"""Tensors in files: formats, chunked reading and writing, and the kernel. Knows no checkpoints."""
+"""Tensors in files: their formats, reading and writing them in chunks, and the kernel.
+
+This package knows no layouts.
+"""

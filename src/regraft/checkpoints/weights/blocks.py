@@ -1,4 +1,4 @@
-"""Files are written, hashed and read back in blocks, which threads can take in any order."""
+"""Writes, hashes and reads back files in blocks, which threads can take in any order."""
 
 import os
 import threading
@@ -13,21 +13,25 @@ from regraft.checkpoints.weights.direct import open_blocks
 from regraft.core.storage import drop_from_cache
 
 BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
-THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of them are waiting for the disk at any moment.
+THREADS = min(max(2 * (os.cpu_count() or 1), 4), 8)  # About half of the threads are waiting for the disk at any moment.
 _REPORT_SECONDS = 0.25
 
-Progress = Callable[[int, int], None]  # Told the bytes done and the total.
-Advance = Callable[[int], None]  # Told how many more bytes are done.
-BlockWork = Callable[[int, memoryview], None]  # Given a block's offset, leaves the block's bytes in the buffer.
+Progress = Callable[[int, int], None]  # Called with the bytes done and the total.
+Advance = Callable[[int], None]  # Called with how many more bytes are done.
+# Called with a block's offset and a buffer, which it fills with the block.
+BlockWork = Callable[[int, memoryview], None]
 
 
 @dataclass(frozen=True)
 class FileRecord:
+    """A file's size and hash, as a manifest records them."""
+
     size: int
     hash: str  # xxh3-128 of the blocks' xxh3-128 digests, end to end.
 
 
 def counting(total: int, progress: Progress | None) -> Advance:
+    """Returns a function that adds up finished bytes, and reports the sum and `total` to `progress`."""
     done = 0
 
     def advance(size: int) -> None:
@@ -49,7 +53,7 @@ def block_digests(content: bytes) -> bytes:
 
 
 def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileRecord:
-    """Hash what is on the disk, whatever the page cache holds."""
+    """Returns the size and hash of a file as it is on the disk, whatever the page cache holds."""
     drop_from_cache(path)
     with open_blocks(path) as file:
         return process_blocks(path.stat().st_size, lambda: file.read, advance)
@@ -58,7 +62,7 @@ def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileReco
 def process_blocks(
     size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int = THREADS
 ) -> FileRecord:
-    """Run a worker for each thread over all blocks of a file of `size` bytes, and hash what they produce."""
+    """Runs a worker in each thread over all blocks of a file of `size` bytes, and returns the hash of those blocks."""
     offsets = range(0, size, BLOCK_BYTES)
     digests = bytearray(16 * len(offsets))
     waiting, taking, halt = iter(enumerate(offsets)), threading.Lock(), threading.Event()

@@ -1,4 +1,4 @@
-"""Makes any run of an output tensor's values, in buffers that are reused."""
+"""Computes any range of an output tensor's values, in buffers that are reused."""
 
 import math
 import mmap
@@ -7,8 +7,9 @@ from regraft.checkpoints.weights.recipe import Kernel, Observer, OutputTensor, S
 from regraft.checkpoints.weights.samples import values
 from regraft.core.errors import InputError
 
-CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, and lose more than that to the GIL.
-_INPUT_BYTES = 24  # For each value of a chunk. Wider inputs come in shorter chunks, so memory does not grow with them.
+CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, but lose more time to the GIL than they gain.
+# The buffer's bytes for each value of a chunk. Wider inputs are read in shorter chunks, so memory does not grow.
+_INPUT_BYTES = 24
 _ALIGNMENT = 64  # In values, so that each input starts on a cache line.
 
 
@@ -17,7 +18,7 @@ class NotFiniteError(InputError):
 
 
 def choose_kernel(device: str | None) -> Kernel:
-    """The fused kernel, or torch on `device` if one is named."""
+    """Returns the fused kernel, or the torch kernel if a `device` is named or this CPU lacks fp16."""
     if device is None:
         from regraft.checkpoints.weights import kernel
 
@@ -29,12 +30,15 @@ def choose_kernel(device: str | None) -> Kernel:
 
 
 def scratch(size: int) -> memoryview:
-    """A page-aligned buffer that takes memory only where it is used."""
+    """Returns a page-aligned buffer that takes memory only where it is used."""
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
 class Computer:
-    """One for each thread."""
+    """Reads an output tensor's inputs and runs the kernel on them.
+
+    Each thread needs its own, because it holds a buffer.
+    """
 
     def __init__(
         self,
@@ -49,11 +53,11 @@ class Computer:
         self._buffer = scratch(_INPUT_BYTES * chunk_values)
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
-        """Fill `out` with the tensor's values from flat index `start` on."""
+        """Fills `out` with the tensor's values from flat index `start` on."""
         size = tensor.dtype.size
         stop = start + len(out) // size
         for span in tensor.spans:
-            span_stop, width = min(stop, span.stop), sum([each.dtype.size for each in span.inputs])
+            span_stop, width = min(stop, span.stop), sum([source.dtype.size for source in span.inputs])
             chunk = min(self._chunk_values, len(self._buffer) // width & -_ALIGNMENT)
             for first in range(max(start, span.start), span_stop, chunk):
                 count = min(chunk, span_stop - first)
@@ -80,7 +84,7 @@ def _not_finite(tensor: OutputTensor, span: Span, first: int, count: int) -> Inp
         if not all(map(math.isfinite, values(source, first, count))):
             return NotFiniteError(
                 f"{source.origin}: {tensor.name} holds NaN or infinity. "
-                "The file is corrupt or its training diverged: use another."
+                "The file is corrupt or its training diverged: use another checkpoint or a good copy."
             )
     return InputError(
         f"{span.inputs[0].origin}: {tensor.name} overflows to infinity in {tensor.dtype.torch_name}. "

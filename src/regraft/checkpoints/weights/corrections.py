@@ -1,8 +1,9 @@
-"""A file of corrections: for each block of values, what turns a prediction of them into the true ones, bit for bit.
+"""Reads and writes a file of corrections, which turn a prediction of each block of values into the true values.
 
-It starts with a table that gives each block's place, and the hash of its true values. A block is one zstd frame: a bit
-for each value, set where the prediction is wrong; then, for those values alone, the difference of the raw words,
-zigzagged and split into byte planes. Most predictions are right, so this leaves zstd a seventh of the bytes.
+The file starts with a table that gives each block's place, and the hash of its true values. A block is one zstd frame.
+The frame starts with a bit for each value, which is set where the prediction is wrong. Then come the differences of the
+raw words for those values alone, zigzag-encoded and split into byte planes. Most predictions are right, so zstd has to
+compress only a seventh of the bytes.
 """
 
 import ctypes
@@ -19,14 +20,18 @@ from regraft.checkpoints.weights.jit import address, shared_jit
 from regraft.checkpoints.weights.tensors import SourceFile
 
 _ENTRY = struct.Struct("<QQ16s")
-_GROUP = 64  # Values whose bits are one word of the bitmap.
-_MOST_BYTES = 2 * BLOCK_BYTES  # Of a frame, and of its content.
-# The number of groups, a plane's length; the values, their prediction, the bitmap, the planes. Returns how many differ.
+_GROUP = 64  # The number of values whose bits make one word of the bitmap.
+_MOST_BYTES = 2 * BLOCK_BYTES  # The limit on a frame, both compressed and not.
+# The compiled functions take the number of groups, a plane's length, and pointers to the values, their prediction, the
+# bitmap and the planes. They return how many values differ.
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 4)
 
 
 class CorrectionWriter:
-    """Threads add blocks in any order. With no `descriptor`, it only counts the bytes."""
+    """Writes a file of corrections.
+
+    Threads may add blocks in any order. With no `descriptor`, it only counts the bytes.
+    """
 
     def __init__(self, descriptor: int | None, blocks: int) -> None:
         self.size = blocks * _ENTRY.size
@@ -43,7 +48,7 @@ class CorrectionWriter:
         wrong = self._jit.function(_gathering, word_size, _SIGNATURE)(count // _GROUP, count, *map(address, buffers))
         parts = [local.bitmap[: count // 8], *(local.planes[plane * count :][:wrong] for plane in range(word_size))]
         stream, pieces = local.compressor.compressobj(sum(map(len, parts))), list[bytes]()
-        for part in parts:  # A zstd block for each, so that each gets a code of its own.
+        for part in parts:  # Each part gets a zstd block of its own, and so its own entropy code.
             pieces += stream.compress(part), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
         frame = b"".join([*pieces, stream.flush()])
         with self._placing:
@@ -62,7 +67,10 @@ class CorrectionReader:
         self._file, self._jit, self._local = file, shared_jit(), threading.local()
 
     def correct(self, number: int, word_size: int, block: memoryview) -> bool:
-        """Turn the prediction in `block` into the true values. False if the result does not have their hash."""
+        """Turns the prediction in `block` into the true values.
+
+        Returns False if the result does not have their hash.
+        """
         if not hasattr(self._local, "decompressor"):
             self._local.decompressor = zstandard.ZstdDecompressor()
         offset, size, digest = _ENTRY.unpack(self._file.read(number * _ENTRY.size, _ENTRY.size))
@@ -86,12 +94,13 @@ class CorrectionReader:
 
 
 def _padded(block: memoryview, word_size: int) -> memoryview:
-    """To whole groups. Only the last block of a stream needs it."""
+    """Returns `block` padded to whole groups of values. Only the last block of a stream needs padding."""
     missing = -len(block) % (_GROUP * word_size)
     return memoryview(bytearray(block) + bytes(missing)) if missing else block
 
 
 def _gathering(name: str, word_size: int) -> str:
+    """Returns the LLVM IR of a function that writes the bitmap and the differences of the wrong predictions."""
     word = f"i{8 * word_size}"
     group = f"<{_GROUP} x {word}>"
     find = f"""
@@ -119,6 +128,7 @@ def _gathering(name: str, word_size: int) -> str:
 
 
 def _scattering(name: str, word_size: int) -> str:
+    """Returns the LLVM IR of a function that adds the stored differences to the wrong predictions."""
     word, take = f"i{8 * word_size}", "\n  %sum0 = add i64 0, 0"
     for plane in range(word_size):
         take += f"""{_place_in(plane)}
@@ -145,7 +155,10 @@ def _place_in(plane: int) -> str:
 
 
 def _over_set_bits(name: str, word: str, find_mask: str, take_value: str) -> str:
-    """It stops at the end of a plane, whatever a damaged bitmap says."""
+    """Returns the LLVM IR of a loop over the bitmap's set bits.
+
+    The loop stops at a plane's end, even if the bitmap is damaged.
+    """
     return f"""
 declare i64 @llvm.cttz.i64(i64, i1)
 define i64 @{name}(i64 %groups, i64 %length, ptr %values, ptr %predicted, ptr %bitmap, ptr %planes) {{

@@ -1,4 +1,4 @@
-"""torch's distributed checkpoints: `.metadata` says where each chunk of each tensor lies in the ranks' files."""
+"""Reads torch's distributed checkpoints, whose `.metadata` locates every chunk in the ranks' files."""
 
 import math
 from contextlib import nullcontext, suppress
@@ -14,18 +14,21 @@ from regraft.checkpoints.weights.views import Concatenation
 from regraft.core.errors import InputError
 
 METADATA = ".metadata"
-# Where accelerate and Trainer put the model's, and where hand-written loops often do.
+# The subfolders in which accelerate, Trainer and many hand-written loops put the model's checkpoint.
 MODEL_FOLDERS = ("", "pytorch_model_fsdp_0", "model")
 
 
 def metadata_folder(folder: Path) -> Path | None:
-    """Also one whose `.metadata` is still to come, so that the error can name it."""
+    """Returns the folder of the model's distributed checkpoint, or None.
+
+    A folder that has shards and no `.metadata` yet counts too, so that the error can name that folder.
+    """
     candidates = (folder / name for name in MODEL_FOLDERS)
-    return next((each for each in candidates if (each / METADATA).is_file() or any(each.glob("*.distcp"))), None)
+    return next((path for path in candidates if (path / METADATA).is_file() or any(path.glob("*.distcp"))), None)
 
 
 class Blob:
-    """What one `torch.save` left in a rank's file."""
+    """The bytes that one `torch.save` wrote into a rank's file."""
 
     def __init__(self, file: SourceFile, offset: int, length: int) -> None:
         if offset + length > file.size:
@@ -40,7 +43,7 @@ class Blob:
 
 
 class _Chunk(Tensor):
-    """Parsed when it is first read, since most of a checkpoint's chunks are the optimizer's."""
+    """One chunk of a tensor. It is parsed only when it is first read, because most chunks are the optimizer's."""
 
     def __init__(self, dtype: DType, corner: Shape, shape: Shape, blob: Blob) -> None:
         super().__init__(dtype, shape, blob.file.path)
@@ -54,15 +57,18 @@ class _Chunk(Tensor):
 
 
 def read_dcp(folder: Path) -> dict[str, Any]:
-    """The state dict, nested as it was saved, with a `Tensor` or a `Blob` for each value."""
+    """Returns the state dict, nested as it was saved, with a `Tensor` or a `Blob` for each value."""
     if not (folder / METADATA).is_file():
-        raise InputError(f"{folder}: has no {METADATA}, which torch writes last. The save did not finish.")
+        raise InputError(
+            f"{folder}: has no {METADATA}, which torch writes last. The save did not finish. "
+            "Wait for it, or use another checkpoint."
+        )
     try:
         return _read(folder, read_pickle(folder / METADATA).state)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{folder / METADATA}: does not describe whole tensors ({type(error).__name__}: {error}). "
-            "Copy it again, or convert it with torch's dcp_to_torch_save."
+            "Copy the checkpoint again, or convert it with torch's dcp_to_torch_save."
         ) from None
 
 
@@ -86,7 +92,7 @@ def _read(folder: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         section = nested
         for parent in parents:
             section = section.setdefault(parent, {})
-        # Megatron's optimizer is cut in ways of its own, and nothing reads it.
+        # Megatron cuts its optimizer's tensors in ways of its own, and regraft never reads them.
         with suppress(ValueError) if "optimizer" in name else nullcontext():
             section[key] = _tensor(name, entry.state, blobs) if entry.state else blobs[name, None]
     return nested
@@ -95,7 +101,7 @@ def _read(folder: Path, metadata: dict[str, Any]) -> dict[str, Any]:
 def _tensor(name: str, entry: dict[str, Any], blobs: dict[tuple[str, Any], Blob]) -> Tensor | None:
     properties = entry["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not isinstance(dtype, DType):  # Complex or quantised: no weight of ours.
+    if not isinstance(dtype, DType):  # A complex or quantised tensor is no weight that regraft reads.
         return None
     places = sorted((chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"])
     chunks = [_Chunk(dtype, corner, shape, blobs[name, corner]) for corner, shape in places]
@@ -106,7 +112,7 @@ def _tensor(name: str, entry: dict[str, Any], blobs: dict[tuple[str, Any], Blob]
 
 
 def _tiled(chunks: list[_Chunk], axis: int) -> Tensor:
-    """`chunks` are sorted by their corners, which agree on the axes before `axis`."""
+    """Joins chunks into one tensor. The chunks are sorted by their corners, which agree on the axes before `axis`."""
     if axis == len(chunks[0].shape):
         return chunks[0]
     parts: list[Tensor] = []

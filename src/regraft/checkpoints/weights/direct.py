@@ -1,7 +1,7 @@
 """Block I/O that goes straight to the disk where the file system allows it.
 
-Going round the page cache saves a copy, leaves the cache to the residual and the trainer's data, and makes a
-read-back a real one.
+Bypassing the page cache saves a copy, and leaves the cache to the residual and the trainer's data. It also makes sure
+that reading an output back really reads the disk.
 """
 
 import ctypes
@@ -24,14 +24,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class BlockFile:
-    """Takes page-aligned buffers and offsets. What cannot go direct, such as a file's tail, goes through the cache."""
+    """A file that is read or written directly, with page-aligned buffers and offsets.
+
+    What cannot go directly, such as the file's tail, goes through the page cache.
+    """
 
     def __init__(self, path: Path, cached: int, direct: int | None) -> None:
         self._path, self._cached, self._direct = path, cached, direct
 
     def reserve(self, size: int) -> None:
-        """Allocate all blocks at once: writes can then run side by side, and a full quota shows early."""
-        # Not os.posix_fallocate: where the file system cannot do it, that writes to every block.
+        """Allocates the whole file at once, so that writes can run side by side and a full quota shows early."""
+        # os.posix_fallocate is avoided, because it writes to every block where the file system cannot allocate.
         if hasattr(_libc, "fallocate") and _libc.fallocate(self._cached, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
             number = ctypes.get_errno()
             if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -80,7 +83,7 @@ def open_blocks(path: Path, *, create: bool = False) -> Iterator[BlockFile]:
 
 
 class UncachedReader:
-    """Reads any long stretch of a file straight from the disk, through an aligned buffer for each thread."""
+    """Reads long ranges of a file straight from the disk, through an aligned buffer for each thread."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._local = descriptor, threading.local()
@@ -88,15 +91,15 @@ class UncachedReader:
 
     @classmethod
     def unless_cached(cls, descriptor: int, size: int) -> "UncachedReader | None":
-        """None also where the system cannot tell, or cannot read directly."""
+        """Returns a reader for a file, or None if most of the file is cached or the system cannot read it directly."""
         with suppress(OSError, AttributeError, ValueError):
             if _cached_share(descriptor, size) < 0.5:
-                # By its descriptor, so that it is the same file even if its name has moved on.
+                # Opened through its descriptor, so that it is the same file even if another file now has its name.
                 return cls(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT))
         return None
 
     def read_into(self, offset: int, buffer: memoryview) -> bool:
-        """False if it is left to an ordinary read, which also reports any error."""
+        """Fills `buffer`. Returns False if the caller must do an ordinary read, which also reports any error."""
         if not _SHORTEST_DIRECT_READ <= len(buffer) <= _LONGEST_DIRECT_READ:
             return False
         if not hasattr(self._local, "aligned"):
@@ -111,7 +114,7 @@ class UncachedReader:
 
 
 def _cached_share(descriptor: int, size: int) -> float:
-    """Of a few pages spread over the file."""
+    """Returns the share of a file that is in the page cache, estimated from a few pages spread over the file."""
     with mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY) as mapped:
         start, resident, found = ctypes.addressof(ctypes.c_char.from_buffer(mapped)), ctypes.c_ubyte(), 0
         for probe in range(_PROBES):

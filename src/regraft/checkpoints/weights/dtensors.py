@@ -1,4 +1,4 @@
-"""A state dict that each rank saved by itself with `torch.save`, with its own part of each DTensor."""
+"""Reads a state dict that each rank saved by itself with `torch.save`, with its own part of each DTensor."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from regraft.core.errors import InputError
 
 
 def read_ranks(paths: Sequence[Path], *, read_once: bool = False) -> Tensors:
-    """`paths` are in the order of the ranks."""
+    """Returns the whole tensors, joined from the ranks' files. `paths` must be in the order of the ranks."""
     files = [SourceFile(path) for path in paths]
     for file in files if read_once else ():
         file.read_once()
@@ -33,28 +33,28 @@ def read_ranks(paths: Sequence[Path], *, read_once: bool = False) -> Tensors:
 
 
 def _whole(parts: list[Any]) -> Tensor:
-    if all(isinstance(each, Tensor) for each in parts):  # A buffer, which every rank has whole.
-        if not all(are_equal(parts[0], each) for each in parts[1:]):
-            raise ValueError("it is no DTensor, and differs between them")
+    if all(isinstance(part, Tensor) for part in parts):  # A buffer, which every rank has whole.
+        if not all(are_equal(parts[0], part) for part in parts[1:]):
+            raise ValueError("it is not a DTensor, and differs between the ranks")
         return parts[0]  # type: ignore[no-any-return]
     shape, placements = tuple(parts[0].arguments[2]), parts[0].state["_spec"].state["placements"]
-    *outer, last = (each.name.rpartition(".")[2] for each in placements)
+    *outer, last = (placement.name.rpartition(".")[2] for placement in placements)
     if {*outer} - {"Replicate"} or last not in ("Replicate", "Shard"):
         raise ValueError(f"it is placed as {', '.join([*outer, last])}")
-    held: list[Tensor] = [each.state["_local_tensor"] for each in parts]
+    held: list[Tensor] = [part.state["_local_tensor"] for part in parts]
     if last == "Replicate":
         whole = held[0]
     else:
         axis, chosen, reached = _axis(placements[-1]) % len(shape), [], 0
-        for part in (each for each in held if each.count):  # The ranks after the first group hold copies.
+        for part in (local for local in held if local.count):  # The ranks after the first group hold copies.
             if reached < shape[axis]:
                 chosen.append(part)
                 reached += part.shape[axis]
-        if len({(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in chosen}) != 1:
-            raise ValueError("they differ in dtype or width")
+        if len({(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in chosen}) != 1:
+            raise ValueError("the parts differ in dtype or width")
         whole = Concatenation(chosen, axis, (*chosen[0].shape[:axis], reached, *chosen[0].shape[axis + 1 :]))
     if whole.shape != shape:
-        raise ValueError("they do not cover it")
+        raise ValueError("the parts do not cover the tensor")
     return whole
 
 

@@ -1,4 +1,4 @@
-"""Whether a model's values are all numbers."""
+"""Finds NaN and infinity in a model's values."""
 
 import math
 import re
@@ -17,7 +17,10 @@ _SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 16
 
 
 def glance_for_divergence(tensors: Mapping[str, Tensor]) -> str | None:
-    """A tensor with NaN or infinity among a few of its values. Divergence soon reaches all of them."""
+    """Returns the name of a tensor with NaN or infinity in a small sample, or None.
+
+    A sample is usually enough, because divergence soon reaches every value.
+    """
     names = _checked(tensors)
     for name in names[:: max(len(names) // _SAMPLED_TENSORS, 1)]:
         if not all(map(math.isfinite, sample(tensors[name], tensors[name].count, _SAMPLED_VALUES))):
@@ -26,7 +29,7 @@ def glance_for_divergence(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def find_divergence(tensors: Mapping[str, Tensor]) -> str | None:
-    """The first tensor with NaN or infinity anywhere."""
+    """Reads every value, and returns the name of the first tensor with NaN or infinity, or None."""
     import numpy as np
 
     buffer = scratch(BLOCK_BYTES)
@@ -45,5 +48,5 @@ def find_divergence(tensors: Mapping[str, Tensor]) -> str | None:
 
 def _checked(tensors: Mapping[str, Tensor]) -> list[str]:
     return [
-        name for name, each in tensors.items() if each.dtype in _EXPONENT_BITS and not _MAY_BE_INFINITE.search(name)
+        name for name, tensor in tensors.items() if tensor.dtype in _EXPONENT_BITS and not _MAY_BE_INFINITE.search(name)
     ]

@@ -1,4 +1,4 @@
-"""The safetensors header. The library can neither write piece by piece nor tell offsets, so we do both."""
+"""Reads and writes the safetensors header. The library can neither write a file piece by piece nor tell offsets."""
 
 import json
 import math
@@ -17,12 +17,13 @@ from regraft.checkpoints.weights.tensors import Shape, SourceFile, StoredTensor
 from regraft.core.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-MAX_TENSORS = 500_000  # Memory grows with their number, though not with their size.
+MAX_TENSORS = 500_000  # Memory grows with the number of tensors, though not with their size.
 _MAX_AXES = 32
-_REMEMBERED_HEADER_BYTES = 16_000_000  # Of about 130,000 tensors.
+_REMEMBERED_HEADER_BYTES = 16_000_000  # Enough for the headers of about 130,000 tensors.
 _METADATA = "__metadata__"
 
-_Entry = tuple[str, DType, Shape, int, int]  # With its first byte and its end, counted from the end of the header.
+# A tensor's name, dtype and shape, then its first byte and its end, counted from the end of the header.
+_Entry = tuple[str, DType, Shape, int, int]
 
 
 class _Layout(NamedTuple):
@@ -61,7 +62,10 @@ def refuse_too_many(path: object, count: int) -> None:
 
 
 def read_safetensors(file: SourceFile) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors and the metadata of a file whose header is sound and accounts for every byte."""
+    """Returns a file's tensors and metadata.
+
+    Raises InputError unless the header is sound and accounts for every byte.
+    """
     raw = _header_of(file)
     count, start = raw.count(b'"data_offsets"'), 8 + len(raw)
     refuse_too_many(file.path, count)
@@ -94,7 +98,10 @@ def _header_of(file: SourceFile) -> bytes:
 
 @cached(LRUCache(_REMEMBERED_HEADER_BYTES, attrgetter("header_size")), lock=threading.Lock())
 def _layout(raw: bytes, count: int) -> _Layout:
-    """Kept, since a model's checkpoints, base and instruct sibling mostly have the same headers, byte for byte."""
+    """Parses a header.
+
+    The result is cached, because a model's checkpoints, base and instruct model often have equal headers.
+    """
     try:
         header = json.loads(raw.decode())
         if isinstance(header, dict) and len(header) - (_METADATA in header) != count:
@@ -141,7 +148,10 @@ def _entry(name: str, entry: Any) -> _Entry:
 
 @lru_cache(maxsize=1024, typed=True)
 def _kind(dtype_name: object, *shape: int) -> tuple[DType | None, Shape, int] | None:
-    """Thousands of experts are of a few kinds. None if it is malformed."""
+    """Returns a header entry's dtype, shape and count, or None if it is malformed.
+
+    Cached, since many experts share them.
+    """
     is_shape = len(shape) <= _MAX_AXES and all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
     return (BY_NAME.get(dtype_name), shape, math.prod(shape)) if is_shape and type(dtype_name) is str else None
 

@@ -1,4 +1,4 @@
-"""One index over a folder's weights, whatever their format and however many shards they have."""
+"""Opens a folder's weights as one set of tensors, whatever their format and however many shards they have."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ from regraft.core.errors import InputError
 from regraft.core.formatting import few
 from regraft.core.storage import read_json
 
-# In transformers' order of preference, then the names that residuals go by.
+# The first two are in transformers' order of preference. Adapters and some residuals use the other two.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 INDEX_SUFFIX = ".index.json"
 _OTHER_NAME = re.compile(r"[^.].*\.(pt|pth|ckpt|safetensors)|pytorch_model_fsdp\.bin")
@@ -22,10 +22,12 @@ NESTING_KEYS = ("chat_vector", "state_dict", "model_state_dict", "model", "modul
 
 @dataclass(frozen=True)
 class Weights:
+    """A model's tensors by name. Their values are read only on demand."""
+
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    read_from: str  # Which of the folder's files, in words.
-    config: dict[str, Any] | None = None  # Where the layout has no config.json, but says as much.
+    read_from: str  # Which of the folder's files were read, in words.
+    config: dict[str, Any] | None = None  # The config, for a layout that has no config.json but records the same facts.
 
     @property
     def value_count(self) -> int:
@@ -33,7 +35,7 @@ class Weights:
 
 
 def find_entry_file(folder: Path) -> Path | None:
-    """The single weight file, or the index of the shards."""
+    """Returns the single weight file in `folder`, or the index of its shards, or None."""
     candidates = (folder / (name + suffix) for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX))
     if standard := next((path for path in candidates if path.is_file()), None):
         return standard
@@ -42,12 +44,12 @@ def find_entry_file(folder: Path) -> Path | None:
 
 
 def is_named_like_weights(name: str) -> bool:
-    """Whether this may be a model that a hand-written loop saved under a name of its own."""
+    """True if a file may be a model that a hand-written loop saved under a name of its own."""
     return _OTHER_NAME.fullmatch(name) is not None and _NOT_WEIGHTS.search(name) is None
 
 
 def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = False) -> Weights:
-    """Read every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
+    """Reads every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
     entry = path if path.is_file() else _entry_file(path)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
@@ -73,16 +75,20 @@ def _entry_file(folder: Path) -> Path:
     if entry is None:
         if others := sorted(path.name for path in folder.glob("*") if is_named_like_weights(path.name)):
             raise InputError(
-                f"{folder}: any of {few(others)} could be the model. Leave one, or name it {WEIGHT_FILES[1]}."
+                f"{folder}: any of {few(others)} could be the model. Rename the model's file to {WEIGHT_FILES[1]}."
             )
         shards = any(folder.glob("*-of-*"))
-        fix = "Its shards lack their index file." if shards else "Name the folder that holds the weights."
+        fix = (
+            "Its shards lack their index file. Copy that file again."
+            if shards
+            else "Name the folder that holds the weights."
+        )
         raise InputError(f"{folder}: no weights: none of {', '.join(WEIGHT_FILES)} or their index is there. {fix}")
     return entry
 
 
 def files_read(entry: Path) -> list[str]:
-    """The entry file and, if it is an index, the shards that it names, whether or not they are there."""
+    """Returns the entry file's name and, if it is an index, the shards that it names, whether or not they are there."""
     with suppress(InputError, AttributeError, TypeError):
         if entry.name.endswith(INDEX_SUFFIX):
             return [entry.name, *sorted({*read_json(entry).get("weight_map", {}).values()})]
@@ -113,13 +119,14 @@ def _read_file(file: SourceFile) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
+    """Returns the model's tensors in a saved object, looking under keys such as `state_dict` or `model`."""
     if not isinstance(content, dict):
         raise InputError(f"{path}: holds no state dict. Save `model.state_dict()`, or safetensors.")
     for key in NESTING_KEYS:
         if isinstance(content.get(key), dict):
             return state_dict_in(content[key], path)
     sections = [value for value in content.values() if isinstance(value, dict)]
-    holders = [each for each in sections if any(isinstance(each.get(key), dict) for key in NESTING_KEYS)]
+    holders = [section for section in sections if any(isinstance(section.get(key), dict) for key in NESTING_KEYS)]
     if len(holders) == 1:  # Such as {"app": {"model": …, "optimizer": …}}.
         return state_dict_in(holders[0], path)
     return {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}

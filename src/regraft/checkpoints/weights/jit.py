@@ -21,7 +21,10 @@ class Jit:
         self._compiling = threading.Lock()
 
     def function(self, write: Callable[[str, Any], str], variant: Hashable, signature: Any) -> Callable[..., int]:
-        """`write` is given a name and the `variant`, and returns a module with a function of that name."""
+        """Returns a compiled function, and compiles it on first use.
+
+        `write` is given a name and the `variant`, and returns the IR of a module that has a function of that name.
+        """
         if (key := (write, variant)) not in self._compiled:
             with self._compiling:
                 if key not in self._compiled:

@@ -17,15 +17,15 @@ from regraft.checkpoints.weights.recipe import Formula, Span
 
 _LANES = 16
 _STORED_AS = {BF16: "i16", F16: "half", F32: "float", F64: "double"}
-# The bits of the least fp32 magnitude that rounds to infinity. Every NaN's bits are greater.
+# The bits of the least fp32 magnitude that rounds to infinity in each dtype. Every NaN's bits are greater.
 _OVERFLOW_BITS = {BF16: 0x7F7F8000, F16: 0x477FF000, F32: 0x7F800000}
 
-_Terms = tuple[tuple[int, int | None], ...]  # Without their weights, which are arguments.
+_Terms = tuple[tuple[int, int | None], ...]  # A blend's terms without their weights, which are passed as arguments.
 _Variant = tuple[Formula, _Terms, DType, tuple[DType, ...]]
 
 
 def supports_this_cpu() -> bool:
-    """Without instructions for fp16, LLVM would call a runtime library that is not linked."""
+    """True if the CPU has fp16 instructions. Without them, LLVM would call a runtime library that is not linked."""
     return platform.machine() in ("aarch64", "arm64") or bool(llvm.get_host_cpu_features().get("f16c"))
 
 
@@ -52,10 +52,16 @@ def _weights(terms: _Terms) -> list[str]:
 
 
 def _module(name: str, variant: _Variant) -> str:
-    """Whole vectors first, then the values left over, one at a time. Returns non-zero if a result is not finite."""
+    """Returns the kernel's IR for one variant.
+
+    The function takes whole vectors first, then the values left over one at a time. It returns non-zero if a result is
+    not finite.
+    """
     _, terms, _, input_dtypes = variant
     pointers = ["%out", *(f"%x{number}" for number in range(len(input_dtypes)))]
-    arguments = ", ".join([*(f"float {each}" for each in _weights(terms)), *(f"ptr {each}" for each in pointers)])
+    arguments = ", ".join(
+        [*(f"float {name_in_ir}" for name_in_ir in _weights(terms)), *(f"ptr {name_in_ir}" for name_in_ir in pointers)]
+    )
     return f"""
 {_loop(f"{name}.wide", _LANES, variant, arguments)}
 {_loop(f"{name}.tail", 1, variant, arguments)}
@@ -123,7 +129,7 @@ def _load(name: str, dtype: DType, lanes: int) -> str:
 
 
 def _arithmetic(formula: Formula, terms: _Terms, floats: str) -> str:
-    """Leaves the result in %sum."""
+    """Returns the IR that computes a formula, and leaves the result in %sum."""
     steps: list[str] = []
 
     def step(operation: str, first: str, second: str) -> str:
@@ -143,7 +149,7 @@ def _arithmetic(formula: Formula, terms: _Terms, floats: str) -> str:
             result = add(subtract(a, b), add(multiply(s, c), multiply(one_minus_s, b)))
         case Formula.BLEND:
             changes = [f"%x{x}.f" if y is None else subtract(f"%x{x}.f", f"%x{y}.f") for x, y in terms]
-            result = add(a, reduce(add, [multiply(f"%w{number}.all", each) for number, each in enumerate(changes)]))
+            result = add(a, reduce(add, [multiply(f"%w{number}.all", change) for number, change in enumerate(changes)]))
     return "\n  ".join([*steps, f"%sum = bitcast {floats} {result} to {floats}"])
 
 

@@ -1,11 +1,12 @@
-"""A LoRA update, and a weight with its update added. Both are made a few rows at a time."""
+"""A LoRA update, and a weight with its update added. Both are computed a few rows at a time."""
 
 import torch
 
 from regraft.checkpoints.weights.dtypes import F32
 from regraft.checkpoints.weights.tensors import Tensor
 
-# Always the same rows together, however they are asked for: a matrix product's last bit depends on its blocking.
+# The same rows are always multiplied together, whichever are asked for, because a product's last bit depends on its
+# blocking.
 _TILE_ROWS = 64
 
 
@@ -14,7 +15,10 @@ def floats(tensor: Tensor, start: int, count: int) -> torch.Tensor:
 
 
 class LowRank(Tensor):
-    """`scale * left @ right`. In torch, since numpy's product differs from peft's in the last bit."""
+    """The tensor `scale * left @ right`.
+
+    It is computed in torch, because numpy's product differs from peft's in the last bit.
+    """
 
     def __init__(self, left: Tensor, right: Tensor, scale: float) -> None:
         super().__init__(F32, (left.shape[0], right.shape[1]), left.origin)
@@ -31,6 +35,8 @@ class LowRank(Tensor):
 
 
 class Sum(Tensor):
+    """A weight plus its LoRA update."""
+
     def __init__(self, weight: Tensor, update: Tensor) -> None:
         super().__init__(F32, weight.shape, update.origin)
         self._weight, self._update = weight, update

@@ -1,4 +1,4 @@
-"""The arithmetic once more, in numpy. It shares no code with the other kernels, so it can check what they wrote."""
+"""The kernel's arithmetic in numpy. It shares no code with the other kernels, so it can check what they wrote."""
 
 import threading
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from regraft.checkpoints.weights.dtypes import BF16, DType
 from regraft.checkpoints.weights.recipe import Formula, Span, Term
 
-_STEP = 1 << 17  # Values at a time: the temporaries then stay in the CPU's cache.
+_STEP = 1 << 17  # With this many values at a time, the temporary arrays stay in the CPU's cache.
 
 
 class NumpyKernel:
-    """Unlike the others, it does not look for results that are not finite."""
+    """A kernel in numpy. Unlike the other kernels, it does not report results that are NaN or infinite."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -27,7 +27,7 @@ class NumpyKernel:
             for start in range(0, len(results), _STEP):
                 result = results[start : start + _STEP]
                 a, b, c, spare = self._local.floats[:, : len(result)]
-                parts = [each[start : start + _STEP] for each in stored]
+                parts = [array[start : start + _STEP] for array in stored]
                 if span.formula is Formula.BLEND:
                     _blend(span.terms, parts, a, b, c)
                 else:
@@ -39,7 +39,7 @@ class NumpyKernel:
 
 
 def _as_array(buffer: memoryview, dtype: DType) -> Any:
-    """numpy has no bf16, so those values are 16-bit words."""
+    """Returns a buffer as a numpy array. numpy has no bf16, so bf16 values become 16-bit words."""
     return np.frombuffer(buffer, np.uint16 if dtype == BF16 else dtype.torch_name)
 
 
@@ -53,7 +53,7 @@ def _widen(stored: Any, floats: Any) -> None:
 
 
 def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
-    """Leaves the result in `a`."""
+    """Computes the span's formula, and leaves the result in `a`."""
     scale = np.float32(span.scale)
     match span.formula:
         case Formula.ADD if scale == -1:
@@ -73,7 +73,7 @@ def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
 
 
 def _blend(terms: Sequence[Term], stored: Sequence[Any], total: Any, *spare: Any) -> None:
-    """Leaves the result in `total`."""
+    """Computes a blend, and leaves the result in `total`."""
     for number, (weight, x, y) in enumerate(terms):
         change = spare[0] if number else total
         _widen(stored[x], change)

@@ -48,7 +48,7 @@ class NeedsCodeError(InputError):
 class Inert:
     """Stands in for an object of a class that is not on the allow-list. Holds its state, and does nothing."""
 
-    name = ""  # The class's, with its module.
+    name = ""  # The name of the class that this stands in for, with its module.
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
@@ -59,10 +59,10 @@ class Inert:
         self.state = state
 
     def __setitem__(self, key: object, value: object) -> None:
-        """For subclasses of dict."""
+        """Ignores an item, so that this can stand in for a subclass of dict."""
 
     def extend(self, items: object) -> None:
-        """For subclasses of list."""
+        """Ignores items, so that this can stand in for a subclass of list."""
 
 
 class _Window(io.RawIOBase):
@@ -144,7 +144,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _with_state(rebuilt: Any, state: Any) -> Any:
-    """A subclass such as DTensor keeps its values among its attributes, which may be in slots."""
+    """Gives the stand-in of a tensor subclass its attributes. DTensor keeps its values in them, and may use slots."""
     if isinstance(rebuilt, Inert):
         parts = state if isinstance(state, tuple) else (state,)
         rebuilt.state = {key: value for part in parts for key, value in (part or {}).items()}
@@ -152,14 +152,17 @@ def _with_state(rebuilt: Any, state: Any) -> Any:
 
 
 def _describes_data(module: str, name: str) -> bool:
-    """Nothing is run either way. But a file that calls `os.system` is not what a trainer wrote, and is refused."""
+    """True if a name in a pickle is one that a trainer might save, so that it may get a stand-in.
+
+    Nothing is run in either case. But a file that calls `os.system` was not written by a trainer, and is refused.
+    """
     package = module.partition(".")[0]
     is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper() and package != "subprocess"
     return is_class or package in _TRAINERS_PACKAGES or name in _PLAIN_BUILTINS
 
 
 def read_pickle(path: Path) -> Any:
-    """A plain pickle, with `Inert` objects."""
+    """Returns the content of a plain pickle, with an `Inert` for each object whose class is not allowed."""
     file = SourceFile(path)
     if file.size > MAX_METADATA_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_METADATA_BYTES:,} bytes. Is it the right file?")
@@ -168,9 +171,10 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_torch_file(file: SourceFile, *, stand_ins: bool = False, start: int = 0, size: int | None = None) -> Any:
-    """The saved object, with a `Tensor` for each tensor in its dicts and lists. It may be one stretch of the file.
+    """Returns the saved object, with a `Tensor` for each tensor in its dicts and lists.
 
-    A class outside the allow-list is an error or, with `stand_ins`, becomes `Inert`.
+    `start` and `size` select one part of the file. A class outside the allow-list is an error or, with `stand_ins`,
+    becomes `Inert`.
     """
     with _explaining_damage(file):
         stream = io.BufferedReader(_Window(file, start, file.size if size is None else size))
@@ -192,7 +196,7 @@ def _explaining_damage(file: SourceFile) -> Iterator[None]:
 
 
 def is_whole_torch_file(file: SourceFile) -> bool:
-    """Whether torch.save reached its end: the zip's directory is the last thing that it writes."""
+    """True if torch.save finished writing the file. The zip's directory is the last thing that it writes."""
     import zipfile
 
     try:
@@ -232,10 +236,10 @@ def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any
 
 
 def _read_legacy(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
-    """The format before torch 1.6: five pickles, then each storage after its length."""
+    """Reads the format before torch 1.6: five pickles, then each storage after its length."""
     unpicklers = [_Unpickler(stream, file, stand_ins) for _ in range(5)]
     if unpicklers[0].load() != _LEGACY_MAGIC:
-        raise ValueError("it does not start as one does")
+        raise ValueError("it does not start like a torch file")
     _, _, content, keys = (unpickler.load() for unpickler in unpicklers[1:])
     offset, extents = stream.tell(), {}
     for key in keys:

@@ -1,4 +1,4 @@
-"""FP8 weights are widened with their scales. Other quantised weights are refused: their raw values mean nothing."""
+"""Widens FP8 weights with their scales. Other quantised weights are refused, because their raw values mean nothing."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _ACTIVATION_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale
 
 
 def widened(tensors: dict[str, Tensor], quantisation: Mapping[str, Any]) -> dict[str, Tensor]:
-    """`tensors` with each FP8 weight and its scales as one fp32 tensor. `quantisation` is from config.json."""
+    """Returns `tensors` with each FP8 weight and its scales as one fp32 tensor. `quantisation` is from config.json."""
     result, any_fp8 = dict(tensors), False
     for name, tensor in tensors.items():
         is_packed = name.endswith(_PACKED_ENDINGS) or ".quant_state." in name
@@ -37,7 +37,7 @@ def widened(tensors: dict[str, Tensor], quantisation: Mapping[str, Any]) -> dict
 
 
 class _ScaledFp8(Tensor):
-    """An FP8 matrix times its scales: one for all of it, one a row, or one a block."""
+    """An FP8 matrix times its scales. There is one scale for the whole matrix, for each row, or for each block."""
 
     def __init__(self, name: str, codes: Tensor, scales: Tensor, block: list[int] | None) -> None:
         super().__init__(F32, codes.shape, codes.origin)

@@ -1,4 +1,4 @@
-"""What an output tensor is made of. Plans produce these; a kernel carries them out."""
+"""Describes what an output tensor is made of. Plans produce these descriptions, and a kernel carries them out."""
 
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
@@ -11,7 +11,11 @@ _AS_INTEGERS = {name: dtype._replace(floating=False) for name, dtype in BY_NAME.
 
 
 class Formula(Enum):
-    """All in fp32 and in this order, with no fused multiply-add, then rounded once to nearest even."""
+    """How a span's inputs a, b and c and its scale s are combined.
+
+    Every formula is computed in fp32 and in the order shown, with no fused multiply-add, then rounded once to nearest
+    even.
+    """
 
     COPY = "a"
     ADD = "a + s * b"
@@ -21,7 +25,7 @@ class Formula(Enum):
 
 
 class Term(NamedTuple):
-    """`weight * (x - y)`, or `weight * x`, with x and y by their places among a span's inputs."""
+    """One term of a blend: `weight * (x - y)`, or `weight * x`. x and y are indices into a span's inputs."""
 
     weight: float
     x: int
@@ -39,11 +43,14 @@ class Span(NamedTuple):
     terms: tuple[Term, ...] = ()
 
 
-Change = tuple[float, Tensor, Tensor | None]  # A term, with the tensors themselves.
+Change = tuple[float, Tensor, Tensor | None]  # A Term with the tensors themselves in place of their indices.
 
 
 def blended(start: int, stop: int, origin: Tensor, changes: Iterable[Change]) -> Span:
-    """`origin` plus the changes. They are summed first, since they are small beside it. Each input is read once."""
+    """Returns the span that adds `changes` to `origin`, and reads each input once.
+
+    The changes are summed first, because they are small beside `origin`.
+    """
     places = {origin: 0}
 
     def place(tensor: Tensor) -> int:
@@ -59,11 +66,13 @@ def changes_in(span: Span) -> list[Change]:
 
 
 class OutputTensor(NamedTuple):
+    """One tensor of an output, with the spans that its values are made from."""
+
     name: str
     dtype: DType
     shape: Shape
     spans: tuple[Span, ...]  # End to end, from the first value to the last.
-    members: tuple["OutputTensor", ...] = ()  # If it is several small ones, joined.
+    members: tuple["OutputTensor", ...] = ()  # The small tensors that were joined into this one, if any.
 
     @property
     def size(self) -> int:
@@ -71,16 +80,19 @@ class OutputTensor(NamedTuple):
 
 
 def verbatim(name: str, tensor: Tensor) -> OutputTensor:
-    """The same bytes. Calling its dtype an integer keeps them out of the kernel."""
+    """Returns an output tensor that copies `tensor` byte for byte.
+
+    Its dtype is marked as an integer, so it skips the kernel.
+    """
     return OutputTensor(
         name, _AS_INTEGERS[tensor.dtype.name], tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
     )
 
 
-# Shown the inputs' raw values from a flat index on, as they are read.
+# Called with an output tensor, a span, a flat index, and the inputs' raw values from that index on, as they are read.
 Observer = Callable[[OutputTensor, Span, int, Sequence[memoryview]], None]
 
 
 class Kernel(Protocol):
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
-        """Fill `out` from the raw values of the span's inputs. False if any result is NaN or infinite."""
+        """Fills `out` from the raw values of the span's inputs. Returns False if any result is NaN or infinite."""

@@ -1,4 +1,7 @@
-"""A few of a tensor's values as Python floats. No numpy: importing it would take longer than planning does."""
+"""Reads a few of a tensor's values as Python floats.
+
+It avoids numpy, whose import takes longer than planning a graft.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -19,18 +22,22 @@ def values(tensor: Tensor, start: int, count: int) -> Sequence[float]:
 
 
 def windows(count: int, size: int, number: int = 3) -> list[tuple[int, int]]:
-    """The start and length of `number` runs spread over `count` values, from the first value to the last."""
+    """Returns the start and length of `number` runs of `size` values, spread evenly over `count` values."""
     if count <= size * number:
         return [(0, count)]
     return [((count - size) * index // (number - 1), size) for index in range(number)]
 
 
 def sample(tensor: Tensor, count: int, size: int = 256) -> list[float]:
-    """Values from among the first `count`. The same `count` picks the same places in any tensor."""
+    """Returns a few runs of values from among the first `count`.
+
+    The same `count` picks the same places in any tensor.
+    """
     return [value for start, length in windows(count, size) for value in values(tensor, start, length)]
 
 
 def look_alike(first: Tensor, second: Tensor) -> bool:
+    """True if two tensors have the same shape and agree in a small sample of their values."""
     return first.shape == second.shape and sample(first, first.count) == sample(second, second.count)
 
 

@@ -1,6 +1,6 @@
-"""The signs of some values of each input, taken from the buffers that a graft reads anyway.
+"""Collects the signs of some values of each input, from the buffers that a graft reads anyway.
 
-Training flips few signs, and half of them differ between two matrices that have nothing to do with each other.
+Training flips few signs, while two unrelated matrices differ in half of their signs.
 """
 
 from bisect import bisect_right
@@ -16,25 +16,28 @@ _SIGN_OF_TOP_BYTE = b"0" * 128 + b"1" * 128
 
 
 class Signs(NamedTuple):
-    """Bit n is of the value at flat index n * stride."""
+    """A sample of a tensor's signs, as two bit sets. Bit n describes the value at flat index n * stride."""
 
     negative: int = 0
     seen: int = 0
 
 
 def stride_for(count: int) -> int:
-    """Odd, so that it does not stay in one column."""
+    """Returns the distance between sampled values. It is odd, so that the sample does not stay in one column."""
     return max(count // _SAMPLED, 1) | 1
 
 
 def read_signs(tensor: Tensor, stride: int) -> Signs:
-    """Of a tensor that is not streamed."""
+    """Reads the signs of a tensor that the graft does not stream."""
     top_bytes = bytes(tensor.read(place, 1)[-1] for place in range(0, tensor.count, stride))
     return Signs(_bits(top_bytes), (1 << len(top_bytes)) - 1)
 
 
 class SignCollector:
-    """`watched` has, by an output's name, a stride and the inputs whose signs are wanted. Threads may share it."""
+    """Collects signs while an output is written. Threads may share one collector.
+
+    `watched` maps an output tensor's name to a stride, and to the input tensors whose signs are wanted.
+    """
 
     def __init__(self, watched: Mapping[str, tuple[int, Sequence[Tensor]]]) -> None:
         self._watched, self._pieces = watched, list[tuple[str, int, int, int, int]]()
@@ -46,14 +49,14 @@ class SignCollector:
             self._take(output.name, span, first, stop, -first, inputs)
             return
         if (starts := self._starts.get(output.name)) is None:
-            starts = self._starts[output.name] = [0, *accumulate(each.spans[0].stop for each in output.members)]
+            starts = self._starts[output.name] = [0, *accumulate(joined.spans[0].stop for joined in output.members)]
         for index in range(bisect_right(starts, first) - 1, bisect_right(starts, stop - 1)):
             member, start = output.members[index], starts[index]
             within = max(first - start, 0), min(stop, starts[index + 1]) - start
             self._take(member.name, member.spans[0], *within, start - first, inputs)
 
     def collected(self) -> dict[tuple[str, int], Signs]:
-        """By the output's name, and the input's place among those that are watched."""
+        """Returns the signs by the output tensor's name and the input's index among the watched inputs."""
         found: dict[tuple[str, int], Signs] = {}
         while self._pieces:
             name, slot, number, count, bits = self._pieces.pop()
@@ -62,7 +65,7 @@ class SignCollector:
         return found
 
     def _take(self, name: str, span: Span, first: int, stop: int, shift: int, inputs: Sequence[memoryview]) -> None:
-        """The values from `first` to `stop` lie in the buffers at their index plus `shift`."""
+        """Records the signs of values `first` to `stop`, which lie in the buffers at their index plus `shift`."""
         stride, tensors = self._watched.get(name, (1, ()))
         number = -(-first // stride)
         for slot, tensor in enumerate(tensors if number * stride < stop else ()):

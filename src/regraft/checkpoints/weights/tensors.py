@@ -1,4 +1,4 @@
-"""The one interface through which tensor values are read: any run of them, into the caller's buffer."""
+"""The one interface for reading tensors: any range of a tensor's values is read into the caller's buffer."""
 
 import math
 import os
@@ -18,9 +18,10 @@ _kept_open: set[int] = set()
 
 
 class SourceFile:
-    """A file whose tensors all come from one version of it.
+    """A file that tensors are read from. Every read sees the same version of the file, or fails.
 
-    It stays open while they are in use. Past a quarter of the limit on open files, it is opened for each read instead.
+    The file stays open while its tensors are in use. Once a quarter of the limit on open files is used, further files
+    are opened for each read instead.
     """
 
     def __init__(self, path: Path) -> None:
@@ -36,7 +37,7 @@ class SourceFile:
             os.close(descriptor)
 
     def read_once(self) -> None:
-        """Says that the file will be streamed a single time, so that caching it would only push out what is reused."""
+        """Makes reads bypass the page cache. Caching a file that is read once would only push out reused files."""
         if self._descriptor is not None:
             self._uncached = UncachedReader.unless_cached(self._descriptor, self.size)
 
@@ -75,7 +76,7 @@ def _close(descriptor: int) -> None:
 
 
 class Tensor(ABC):
-    """Values in row-major order. `origin` is the file to name in an error."""
+    """A tensor whose values are read on demand, in row-major order. `origin` is the file to name in an error."""
 
     __slots__ = ("count", "dtype", "origin", "shape")
 
@@ -85,7 +86,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def read_into(self, start: int, buffer: memoryview) -> None:
-        """Fill `buffer` with the values from flat index `start` on. Safe to call from several threads."""
+        """Fills `buffer` with the values from flat index `start` on. Several threads may call this at once."""
 
     def read(self, start: int, count: int) -> bytearray:
         content = bytearray(count * self.dtype.size)
@@ -97,12 +98,12 @@ Tensors = dict[str, Tensor]
 
 
 class StoredTensor(Tensor):
-    """Values that lie end to end in a file."""
+    """A tensor whose values lie end to end in a file."""
 
     __slots__ = ("file", "offset")
 
     def __init__(self, dtype: DType, shape: Shape, file: SourceFile, offset: int) -> None:
-        # Not through Tensor's own: this runs for each of up to half a million tensors.
+        # Tensor.__init__ is not called, to save time: this runs for each of up to half a million tensors.
         self.dtype, self.shape, self.origin, self.count = dtype, shape, file.path, math.prod(shape)
         self.file, self.offset = file, offset
 

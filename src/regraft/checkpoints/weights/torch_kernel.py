@@ -1,4 +1,4 @@
-"""The same arithmetic in plain torch: the reference for the fused kernel, and the way onto a GPU."""
+"""The kernel's arithmetic in plain torch. It is the reference for the fused kernel, and the only kernel for a GPU."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -17,7 +17,7 @@ class TorchKernel:
             torch.zeros(1, device=self._device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
             cause = str(error).splitlines()[0]
-            raise UsageError(f"torch cannot use the device {device!r} ({cause}). Name another, or none.") from None
+            raise UsageError(f"torch cannot use the device {device!r} ({cause}). Choose another device.") from None
 
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
         a, *others = values = [

@@ -1,4 +1,4 @@
-"""Tensors that rearrange the values of others, without holding them."""
+"""Tensors that rearrange the values of other tensors, without holding those values."""
 
 import math
 from bisect import bisect_right
@@ -34,7 +34,7 @@ class StridedView(Tensor):
             buffer, start = buffer[len(piece) :], start + len(piece) // self.dtype.size
 
     def place_of(self, start: int) -> tuple[int, int]:
-        """Where that value lies in `source`, and how many from there on are adjacent in both."""
+        """Returns where flat index `start` lies in `source`, and how many values from there are adjacent in both."""
         outer, within = divmod(start, self._run)
         position = self._offset + within
         for size, stride in self._axes:
@@ -64,7 +64,7 @@ class StridedView(Tensor):
 
 
 class Concatenation(Tensor):
-    """`parts` joined along `axis`. They share a dtype."""
+    """A tensor made of `parts` joined along `axis`. The parts must share a dtype."""
 
     def __init__(self, parts: Sequence[Tensor], axis: int, shape: Shape) -> None:
         super().__init__(parts[0].dtype, shape, parts[0].origin)
@@ -82,36 +82,40 @@ class Concatenation(Tensor):
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """All their values, end to end, as one vector."""
+    """Returns the values of all `parts`, end to end, as one vector."""
     if len({part.dtype for part in parts}) != 1:
         raise ValueError("the parts of one tensor have different dtypes")
     return Concatenation(parts, 0, (sum(part.count for part in parts),))
 
 
 def part_of(source: Tensor, offset: int, shape: Shape) -> Tensor:
-    """The values from flat index `offset` on, in `shape`."""
+    """Returns the values of `source` from flat index `offset` on, as a tensor of `shape`."""
     if offset + math.prod(shape) > source.count:
         raise ValueError("a tensor reaches past the end of its data")
     return StridedView(source, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 def unstacked(tensor: Tensor) -> list[Tensor]:
+    """Returns the slices of a tensor along its first axis."""
     size = tensor.count // tensor.shape[0]
     return [part_of(tensor, index * size, tensor.shape[1:]) for index in range(tensor.shape[0])]
 
 
 def query_key_value(fused: Tensor, heads: int, groups: int) -> list[Tensor]:
-    """Each group of heads has its queries, then its key, then its value."""
+    """Splits a fused attention matrix into queries, keys and values.
+
+    Each group of heads has its queries, its key, then its value.
+    """
     head, queries, width = fused.count // (heads + 2 * groups), heads // groups, fused.shape[1]
     if fused.shape[0] % (heads + 2 * groups):
         raise ValueError("its rows are not those of whole heads")
     places = ((0, queries), (queries, 1), (queries + 1, 1))
     rows = (StridedView(fused, at * head, (groups, count * head), ((queries + 2) * head, 1)) for at, count in places)
-    return [part_of(each, 0, (each.count // width, width)) for each in rows]
+    return [part_of(part, 0, (part.count // width, width)) for part in rows]
 
 
 class Unshuffled(Tensor):
-    """Of each `rows` rows of a matrix, first the even ones and then the odd ones."""
+    """A matrix in which each group of `rows` rows is reordered: the even rows first, and then the odd rows."""
 
     def __init__(self, source: Tensor, rows: int) -> None:
         super().__init__(source.dtype, source.shape, source.origin)
@@ -120,7 +124,7 @@ class Unshuffled(Tensor):
         self._source, self._rows, self._width = source, rows, source.shape[1]
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        """One read takes in the rows between those that are wanted, which is faster than a read for each."""
+        """Reads the wanted rows together with the rows between them, which is faster than one read for each row."""
         size, half = self.dtype.size, self._rows // 2
         row_bytes = self._width * size
         while buffer:
@@ -136,7 +140,10 @@ class Unshuffled(Tensor):
 
 
 def place_in(view: Tensor, tensors: Container[Tensor]) -> tuple[Tensor, int] | None:
-    """The one of `tensors` in which the view's values lie end to end, and the flat index of the first."""
+    """Returns the tensor among `tensors` in which the view's values lie end to end, and the flat index of the first.
+
+    Returns None if there is no such tensor.
+    """
     start, count = 0, view.count
     while view not in tensors:
         if not isinstance(view, StridedView) or not count:

@@ -24,7 +24,7 @@ def write_weights(
     new_computer: Callable[[], Computer],
     advance: Advance,
 ) -> dict[str, FileRecord]:
-    """Write and sync `model.safetensors`, or shards and their index, under transformers' names."""
+    """Writes and syncs `model.safetensors`, or shards and their index, and returns each file's size and hash."""
     shards = _split(tensors)
     if len(shards) == 1:
         return {
@@ -76,7 +76,8 @@ def _write_file(
             try:
                 fill(computer, offset, block)
             except InputError:
-                filler(header, ordered)(computer, offset, block)  # One by one, so that the error names the right one.
+                # Computes the block again without joining tensors, so that the error names the right tensor.
+                filler(header, ordered)(computer, offset, block)
                 raise
             file.write(offset, block)
 
@@ -90,7 +91,7 @@ def _write_file(
 
 
 def filler(header: bytes, tensors: Sequence[OutputTensor]) -> Callable[[Computer, int, memoryview], None]:
-    """A function that makes the file's bytes at any offset."""
+    """Returns a function that computes the bytes at any offset of a file made of `header` and `tensors`."""
     starts = list(accumulate((tensor.size for tensor in tensors), initial=len(header)))
 
     def fill(computer: Computer, offset: int, block: memoryview) -> None:

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO's fp32 master weights, read from the ranks' shards where they lie."""
+"""Reads DeepSpeed ZeRO's fp32 master weights straight from the ranks' shards."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _OPTIMIZER_SHARD = re.compile(r"(\w*zero_pp_rank_)(\d+)(_mp_rank_\d+_optim_state
 
 
 def shard_folder(folder: Path) -> Path | None:
-    """The subfolder that `latest` names, or `folder` itself if it holds shards."""
+    """Returns the subfolder that `latest` names, or `folder` itself if it holds shards, or None."""
     if (folder / LATEST).is_file():
         with (folder / LATEST).open(errors="replace") as file:
             tag = file.read(255).strip()
@@ -25,7 +25,7 @@ def shard_folder(folder: Path) -> Path | None:
 
 
 def read_zero(folder: Path) -> dict[str, Tensor]:
-    """`folder` holds the shards. Raises InputError unless every rank's is there, and whole."""
+    """Returns the tensors in the shards in `folder`. Raises InputError unless every rank's shard is there and whole."""
     try:
         return _read(folder)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -57,7 +57,7 @@ def _read(folder: Path) -> dict[str, Tensor]:
 
     tensors = {name: model["module"][name] for name in model["buffer_names"] if name in model["module"]}
     for name, shape in (model.get("frozen_param_shapes") or {}).items():
-        tensors[name] = part_of(joined([each["frozen_param_fragments"][name] for each in models]), 0, shape)
+        tensors[name] = part_of(joined([rank["frozen_param_fragments"][name] for rank in models]), 0, shape)
     tensors.update((_by_parameter if stage == 3 else _by_group)(model["param_shapes"], optimizers))
     shared = dict(model.get("shared_params") or {})
     return tensors | {name: tensors[original] for name, original in shared.items() if original in tensors}
@@ -70,10 +70,10 @@ def _load(path: Path) -> Any:
 
 
 def _by_group(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """Stages 1 and 2 lay a group's parameters end to end, and give each rank one stretch of that."""
+    """Yields the parameters of stages 1 and 2, which lay each group end to end and give each rank one range."""
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
     for index, shapes in enumerate(groups):
-        flat, offset = joined([each["single_partition_of_fp32_groups"][index] for each in optimizers]), 0
+        flat, offset = joined([rank["single_partition_of_fp32_groups"][index] for rank in optimizers]), 0
         for (name, shape), padding in zip(shapes.items(), paddings[index], strict=True):
             yield name, part_of(flat, offset, shape)
             offset += math.prod(shape) + padding
@@ -82,8 +82,8 @@ def _by_group(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator
 
 
 def _by_parameter(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """Stage 3 gives each rank an equal, padded share of every parameter."""
-    flats, offset = [joined(each["fp32_flat_groups"]) for each in optimizers], 0
+    """Yields the parameters of stage 3, which gives each rank an equal, padded share of every parameter."""
+    flats, offset = [joined(rank["fp32_flat_groups"]) for rank in optimizers], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         share = -(-math.prod(shape) // len(flats))
         yield name, part_of(joined([part_of(flat, offset, (share,)) for flat in flats]), 0, shape)

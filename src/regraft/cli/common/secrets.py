@@ -1,4 +1,4 @@
-"""For the commands that reach a destination without running a flow."""
+"""Loads Prefect Secret blocks for the commands that reach a destination without running a flow."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def secrets_from_blocks(secrets: dict[str, str]) -> Iterator[None]:
-    """Prefect is imported, and a server started, only if there are any."""
+    """Sets the variables in `secrets` from their Secret blocks, for the length of the `with` block.
+
+    With no secrets, Prefect is not imported and no server is started.
+    """
     if not secrets:
         yield
         return

@@ -33,7 +33,7 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """A reader that has gone, as `| head` does or a closed terminal, changes nothing else."""
+    """Prints `text`. If the reader has gone, as after `| head` or a closed terminal, the command carries on."""
     stream = stream or sys.stdout
     try:
         print(text, file=stream, flush=True)
@@ -44,18 +44,19 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def _silence(stream: TextIO) -> None:
-    """Else Python would fail to flush it at the exit, and change the status."""
+    """Points `stream` at /dev/null. Otherwise Python would fail to flush it at exit, and change the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def explain(error: BaseException) -> int:
-    """Says why the command ends, and returns its exit status."""
+    """Prints the error that ends the command, and returns the exit status for it."""
     text = masked(str(error) if isinstance(error, RegraftError) else repr(error))
     say(f"{'unfinished' if isinstance(error, UnfinishedError) else 'error'}: {text}", sys.stderr)
     return error.exit_status if isinstance(error, RegraftError) else 1
 
 
 def show_logs() -> None:
+    """Sends regraft's log to standard error, with secrets masked."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Handler()
@@ -67,7 +68,10 @@ def show_logs() -> None:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Appears only once the work has proved long: on a terminal after a second, in a log after ten."""
+    """Yields a function that takes the bytes done and the total, and draws a progress bar.
+
+    The bar appears only for long work: after one second on a terminal, and after ten in a log.
+    """
     started = time.monotonic()
     delay, interval = (_BAR_AFTER_SECONDS, 0.1) if sys.stderr.isatty() else (_LOGGED_BAR_SECONDS,) * 2
     bar: Any = None
@@ -88,6 +92,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def print_table(rows: list[list[str]]) -> None:
+    """Prints rows in aligned columns. A cell with unprintable characters is escaped."""
     rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,1 +1,1 @@
-"""What this machine has: GPUs through NVML, and memory within a container's limits."""
+"""Finds what this machine has: its GPUs through NVML, and its cores and memory within a container's limits."""

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML."""
+"""Lists and describes NVIDIA GPUs, through NVML."""
 
 import logging
 import subprocess
@@ -15,21 +15,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int  # NVML's, which is nvidia-smi's: in the order of the PCI bus.
+    index: int  # NVML's index, which nvidia-smi shows too. It follows the order of the PCI bus.
     uuid: str
     name: str
     total: int | None  # Bytes. None where the GPU shares the host's memory, as the GB10 does.
     free: int | None
-    is_busy: bool  # Something computes on it, or NVML cannot tell. Driving a screen does not count.
+    is_busy: bool  # True if a process computes on the GPU, or NVML cannot tell. Driving a screen does not count.
 
     @property
     def is_slice(self) -> bool:
-        """Of a card in MIG mode, whose index it shares."""
+        """True for one slice of a card in MIG mode. A slice has the same index as its card."""
         return self.uuid.startswith("MIG-")
 
 
 def list_gpus() -> list[Gpu]:
-    """Every GPU of the machine, whatever CUDA_VISIBLE_DEVICES says. Empty without a driver."""
+    """Returns every GPU of the machine, whatever CUDA_VISIBLE_DEVICES says. Without a driver, the list is empty."""
     import pynvml
 
     try:
@@ -51,7 +51,10 @@ def list_gpus() -> list[Gpu]:
 
 
 def _slices(nvml: Any, card: Any) -> Iterator[Any]:
-    """In a container, the card itself then answers every question with NoPermission."""
+    """Yields the MIG slices of a card.
+
+    In a container, a sliced card itself answers every question with NoPermission.
+    """
     with suppress(nvml.NVMLError):
         is_sliced, _ = nvml.nvmlDeviceGetMigMode(card)
         for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card) if is_sliced else 0):
@@ -65,7 +68,7 @@ def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
     with suppress(nvml.NVMLError):
         is_busy = bool(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
     with suppress(nvml.NVMLError):
-        drawing = sum(each.usedGpuMemory or 0 for each in nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
+        drawing = sum(process.usedGpuMemory or 0 for process in nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
     with suppress(nvml.NVMLError):
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
@@ -75,7 +78,7 @@ def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
 
 
 def driver_versions() -> tuple[str, str] | None:
-    """Its own, and that of the newest CUDA that it runs."""
+    """Returns the driver's version and the newest CUDA version that it runs, or None without a driver."""
     import pynvml
 
     with suppress(pynvml.NVMLError):
@@ -89,7 +92,10 @@ def driver_versions() -> tuple[str, str] | None:
 
 
 def reset_idle_gpus() -> None:
-    """Best effort: most containers may not reset a GPU."""
+    """Tries to reset every GPU that is not in use.
+
+    A failure is only logged, because most containers may not reset GPUs.
+    """
     for gpu in list_gpus():
         if gpu.is_busy or gpu.is_slice:
             log.info("GPU %d is in use, so it is not reset", gpu.index)
@@ -102,7 +108,10 @@ def reset_idle_gpus() -> None:
 
 
 def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES names, in its order. As in CUDA, an entry that is not valid ends the list."""
+    """Returns the GPUs that `setting`, a value of CUDA_VISIBLE_DEVICES, names, in its order.
+
+    As in CUDA, an entry that is not valid ends the list.
+    """
     if setting is None:
         return gpus
     chosen: list[Gpu] = []
@@ -111,7 +120,8 @@ def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
             found = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
         else:
             found = [gpu for gpu in gpus if entry == str(gpu.index)][:1]
-        if entry.startswith("MIG-") and gpus and not found:  # Its older form, MIG-GPU-…/1/0, is no id of NVML's.
+        # NVML does not know the older form of a slice's name, MIG-GPU-…/1/0.
+        if entry.startswith("MIG-") and gpus and not found:
             found = [Gpu(-1, entry, "MIG instance", None, None, is_busy=False)]
         if len(found) != 1 or found[0] in chosen:
             break
@@ -120,6 +130,6 @@ def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
 
 
 def without_smallest(gpus: list[Gpu]) -> list[Gpu]:
-    """Drops those with much less memory than the median, such as a card that only drives the screen."""
+    """Returns `gpus` without those that have much less memory than the median, such as a card for the screen."""
     sizes = sorted(gpu.total or 0 for gpu in gpus)
     return [gpu for gpu in gpus if (gpu.total or 0) >= _NEAR_MEDIAN * sizes[len(sizes) // 2]]

@@ -1,4 +1,4 @@
-"""The host memory that this process may use: the least of the machine's and of every cgroup above it."""
+"""Finds how much host memory this process may use."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +7,7 @@ import psutil
 
 
 def memory_limit(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Returns the least of the machine's memory and the limits of all cgroups above this process, in bytes."""
     limits = [int(psutil.virtual_memory().total)]
     memberships = ["0::/", "0:memory:/"]  # In a container the mount's top is the container's own group.
     with suppress(OSError):
@@ -18,6 +19,6 @@ def memory_limit(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgrou
         top, file = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            with suppress(OSError, ValueError):  # No such group here, or "max".
+            with suppress(OSError, ValueError):  # The group is not mounted here, or its limit is "max".
                 limits.append(int((top / folder / file).read_text()))
     return min(limits)

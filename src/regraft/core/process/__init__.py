@@ -1,1 +1,1 @@
-"""The one supervisor of child processes."""
+"""Starts, watches and stops child processes."""

@@ -1,8 +1,8 @@
-"""Keeps a rank that has done its work from aborting as it exits.
+"""Keeps a rank that has finished its work from aborting as it exits.
 
-gloo's own thread frees a collective's tensors after the caller has gone on, and needs the GIL for that. If Python has
-begun to shut down by the time it gets it, the process dies of SIGABRT. `destroy_process_group` does not join that
-thread while a DDP model holds the group, and torch has no call that waits for it.
+gloo's own thread frees a collective's tensors after the caller has moved on, and needs the GIL to do so. If Python has
+begun to shut down by then, the process dies of SIGABRT. `destroy_process_group` does not join that thread while a DDP
+model holds the group, and torch has no call that waits for the thread.
 """
 
 import atexit
@@ -14,4 +14,5 @@ _SECONDS_WITHOUT_THE_GIL = 0.2
 
 @cache
 def let_gloo_finish_at_exit() -> None:
+    """Makes this process sleep briefly at exit, so that gloo's thread can take the GIL and finish."""
     atexit.register(time.sleep, _SECONDS_WITHOUT_THE_GIL)

@@ -1,8 +1,8 @@
-"""Stands between regraft and a child, so that neither the child nor its workers outlive regraft.
+"""The guard: a process between regraft and a child, which sees that no child or worker outlives regraft.
 
-Run as a script, in a session of its own. It watches a pipe whose other end only regraft holds, so it sees regraft's
-end however that comes. It also copies the child's output, with secrets masked; a log that cannot be written, or a
-reader that is gone, then never breaks the child.
+The guard runs as a script, in a process session of its own. It watches the lifeline, a pipe whose other end only
+regraft holds, so it notices however regraft ends. It also copies the child's output and masks the secrets in it. So a
+log that cannot be written, or a reader that has gone, never breaks the child.
 """
 
 import ctypes
@@ -38,31 +38,36 @@ def _descendants() -> list[Any]:
 
 
 def _ask_to_stop(ranks_only: bool) -> None:
+    """Sends SIGTERM to the guard's descendants, or with `ranks_only` just to a trainer's ranks."""
     import psutil
 
     def walk(process: Any, wanted: Callable[[Any], bool], ends_walk: Callable[[Any], bool]) -> Iterator[Any]:
         with suppress(psutil.Error):
             for child in process.children():
                 with suppress(psutil.Error):
-                    yield from [child] * wanted(child)
-                    yield from () if ends_walk(child) else walk(child, wanted, ends_walk)
+                    if wanted(child):
+                        yield child
+                    if not ends_walk(child):
+                        yield from walk(child, wanted, ends_walk)
 
     def is_rank(process: Any) -> bool:
         return "LOCAL_RANK" in process.environ()
 
     me = psutil.Process()
     if ranks_only:
-        # Not their launcher: torchrun would kill them 30 s later, and deepspeed would just die. Nor their data loaders.
+        # The launcher is spared: torchrun would kill the ranks 30 s later, and deepspeed would just die. The ranks'
+        # data loaders are spared too.
         chosen = list(walk(me, is_rank, is_rank)) or me.children()
     else:
-        chosen = list(walk(me, lambda _: True, lambda process: __file__ in process.cmdline()))  # A guard does its own.
+        # The walk ends at another guard, which stops its own descendants.
+        chosen = list(walk(me, lambda _: True, lambda process: __file__ in process.cmdline()))
     for process in chosen:
         with suppress(psutil.Error):
             process.terminate()
 
 
 def _has_children() -> bool:
-    """Reaps the orphans that have ended."""
+    """Reaps the children that have ended, and returns whether any are left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -78,6 +83,8 @@ def _kill_descendants() -> None:
 
 
 class _Relay:
+    """Copies the child's output to the guard's standard output, with secrets masked."""
+
     def __init__(self, source: int, argv: list[str]) -> None:
         self.source, self.open, self._held = source, True, b""
         self._secrets = secret_values(argv)
@@ -93,7 +100,10 @@ class _Relay:
 
 
 class _Grace:
-    """The time from a request to stop until the kill. It starts again for as long as one and the same save grows."""
+    """The grace period between a request to stop and the kill.
+
+    The period starts again for as long as the same checkpoint folder keeps changing, so that a save can finish.
+    """
 
     def __init__(self, seconds: float, saves_in: str | None) -> None:
         self._seconds, self._saves_in = seconds, saves_in
@@ -104,7 +114,7 @@ class _Grace:
         return self._deadline < math.inf
 
     def begin(self) -> None:
-        self._deadline, self._saves = time.monotonic() + self._seconds, self._look()
+        self._deadline, self._saves = time.monotonic() + self._seconds, self._snapshot()
 
     def end(self) -> None:
         self._deadline, self._saves_in = 0, None
@@ -120,20 +130,27 @@ class _Grace:
             self.end()
         return not self._growing
 
-    def _look(self) -> dict[str, object]:
-        """Every layout numbers its folders. Those of logs have no number."""
+    def _snapshot(self) -> dict[str, object]:
+        """Returns the sizes and times of the files in the newest checkpoint folders, by folder.
+
+        Every layout numbers its checkpoint folders. Log folders have no number, so they are not watched.
+        """
         saves: dict[str, object] = {}
         with suppress(OSError):
             numbered = Path(self._saves_in).glob("*[0-9]*/") if self._saves_in else ()
             for folder in sorted(numbered, key=os.path.getmtime)[-_SAVES_WATCHED:]:
-                saves[folder.name] = object()  # It has changed if a file vanishes meanwhile.
-                saves[folder.name] = {(each.st_size, each.st_mtime_ns) for each in map(os.lstat, folder.rglob("*"))}
+                # If a file vanishes during the next line, this placeholder makes the folder count as changed.
+                saves[folder.name] = object()
+                saves[folder.name] = {
+                    (status.st_size, status.st_mtime_ns) for status in map(os.lstat, folder.rglob("*"))
+                }
         return saves
 
 
 def main(
     argv: list[str], lifeline: int, grace: float, nice: int | None, trains_in: str | None, pipes: list[int]
 ) -> int:
+    """Runs `argv` until it and all of its descendants have ended, and returns its exit status."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signals, signals_in = os.pipe()
     os.set_blocking(signals_in, False)
@@ -169,7 +186,7 @@ def main(
             if not time_left.has_begun:
                 time_left.begin()
                 _ask_to_stop(ranks_only=trains_in is not None)
-            if ready == lifeline and message:  # Any byte means "now".
+            if ready == lifeline and message:  # Any byte on the lifeline asks for a kill at once.
                 time_left.end()
         if time_left.is_over():
             _kill_descendants()
@@ -187,10 +204,12 @@ def _lower_priority(nice: int) -> None:
     import psutil
 
     os.nice(nice)
-    # Where each session is a scheduling group, niceness counts only within it, so the group's is lowered too.
+    # Where each process session is a scheduling group, niceness counts only within the group. So the group's priority
+    # is lowered too.
     with suppress(OSError), open("/proc/self/autogroup", "w") as autogroup:
         autogroup.write(str(nice))
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # If memory runs out, we go first.
+    # If memory runs out, the kernel kills this child before the trainer.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
     with suppress(AttributeError, OSError, psutil.Error):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)

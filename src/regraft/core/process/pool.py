@@ -1,6 +1,7 @@
-"""Runs one of our functions in a child, so that its memory goes back to the machine: here, on Ray, or in this process.
+"""Runs one of regraft's functions in a child process, so that its memory goes back to the machine afterwards.
 
-The child is `python -m regraft.core.process.pool FD`. It reads the call from stdin, and answers through the pipe FD.
+The child is `python -m regraft.core.process.pool FD`, on this machine or on a Ray node. It reads the call from stdin,
+and answers through the pipe FD.
 """
 
 import contextvars
@@ -29,7 +30,7 @@ Progress = Callable[[int, int], None]
 
 
 class Nodes(Protocol):
-    """Other machines, one of which makes each call."""
+    """A cluster of other machines. Each call runs on one of them."""
 
     size: int
 
@@ -37,11 +38,14 @@ class Nodes(Protocol):
 
 
 class Pool:
-    """The children of one flow run. With `progress`, a call is given a keyword argument of that name."""
+    """Runs and stops the child processes of one flow run.
+
+    If a call is made with `progress`, the function is given a keyword argument of that name.
+    """
 
     def __init__(self, python: str | None = None, nice: int = 0) -> None:
         self.stop = threading.Event()
-        self.beside_trainer = threading.Event()  # While it is set, children yield to the trainer.
+        self.beside_trainer = threading.Event()  # While this is set, children run at a lower priority than the trainer.
         self._python, self._nice = python, nice
         self._count, self._count_changed = 0, threading.Condition()
 
@@ -55,7 +59,11 @@ class Pool:
         may_restart: bool = True,
         in_our_python: bool = False,
     ) -> Result:
-        """`may_restart`: when the trainer ends, a child whose priority cannot be raised is started again."""
+        """Runs `call` in a child, and returns its result. `subject` names the work in messages.
+
+        When training ends, a child gets its normal priority back. If the system refuses that and `may_restart` is true,
+        the child is started again.
+        """
         with self.counted():
             nice = self._nice if self.beside_trainer.is_set() else None
             if nodes:
@@ -66,11 +74,13 @@ class Pool:
             child = partial(call_in_child, subject, call, self.stop, python=python, progress=progress)
             try:
                 return child(nice=nice, while_set=self.beside_trainer, may_restart=may_restart)
-            except _StillYieldingError:
+            except _StuckAtLowPriorityError:
                 log.info("%s: training has ended, so this starts again at the normal priority", subject)
                 return child()
 
     def call_here(self, call: Callable[..., Result], progress: Progress | None = None) -> Result:
+        """Runs `call` in this process. If the pool is stopped, the call's next progress report raises StoppedError."""
+
         def check(done: int, total: int) -> None:
             self._raise_if_stopped()
             if progress:
@@ -81,6 +91,7 @@ class Pool:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
+        """Counts the `with` block as running work, which `close` waits for."""
         with self._count_changed:
             self._raise_if_stopped()
             self._count += 1
@@ -92,7 +103,7 @@ class Pool:
                 self._count_changed.notify_all()
 
     def close(self) -> None:
-        """Stops every child, and waits until each has tidied up."""
+        """Stops every child, and waits until all of them have tidied up."""
         self.stop.set()
         with self._count_changed:
             self._count_changed.wait_for(lambda: not self._count)
@@ -103,7 +114,7 @@ class Pool:
 
 
 class InProcessPool(Pool):
-    """For tests, which it spares each child's start."""
+    """A pool that makes every call in this process. Tests use it to avoid the cost of starting children."""
 
     def __init__(self, python: str | None = None, nice: int = 0) -> None:
         super().__init__(python, nice)
@@ -115,8 +126,8 @@ class InProcessPool(Pool):
             return self.call_here(as_sent, progress)
 
 
-class _StillYieldingError(Exception):
-    pass
+class _StuckAtLowPriorityError(Exception):
+    """The child was stopped because it was stuck at a low priority after training had ended."""
 
 
 def _call_on_a_node(subject: str, call: Callable[[], Result], python: str | None, nice: int | None) -> Result:
@@ -134,7 +145,11 @@ def call_in_child(
     while_set: threading.Event | None = None,
     may_restart: bool = False,
 ) -> Result:
-    """`call` must pickle. Its log records are logged here, and its RegraftError is raised here."""
+    """Runs `call`, which must pickle, in a child process, and returns its result.
+
+    The child's log records are logged in this process, and its RegraftError is raised in this process. The child keeps
+    its `nice` priority until `while_set` is cleared.
+    """
     if stop.is_set():
         raise StoppedError(f"{subject}: stopped")
     # On busy cores, OpenMP threads that spin while they wait for one another make scoring several times slower.
@@ -157,7 +172,7 @@ def call_in_child(
     if "error" in answer:
         raise answer["error"]
     if is_restarted:
-        raise _StillYieldingError
+        raise _StuckAtLowPriorityError
     assert child.status is not None
     message = "\n".join([f"{subject}: its process {describe_status(child.status)}.", *output])
     raise TransientError(message) if child.status > 128 else RegraftError(message)
@@ -165,7 +180,10 @@ def call_in_child(
 
 @contextmanager
 def _listening(progress: Progress | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The end of the pipe for the child, and what has come through it by the time that this is left."""
+    """Listens to a child.
+
+    Yields the child's end of the pipe, and a dict that holds its answer after the `with` block.
+    """
     answer: dict[str, Any] = {}
     ours, theirs = os.pipe()
 
@@ -194,6 +212,8 @@ def _listening(progress: Progress | None) -> Iterator[tuple[int, dict[str, Any]]
 
 
 class _ToParent(logging.Handler):
+    """Sends a child's log records, progress and result to its parent."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         os.set_inheritable(descriptor, False)
@@ -201,7 +221,8 @@ class _ToParent(logging.Handler):
 
     def send(self, *message: object) -> None:
         content = pickle.dumps(message)
-        with self._sending, suppress(BrokenPipeError):  # With the parent gone, the guard is about to end us.
+        # If the parent has gone, the guard is about to end this process.
+        with self._sending, suppress(BrokenPipeError):
             self._pipe.write(content)
             self._pipe.flush()
 
@@ -220,11 +241,13 @@ def _serve(parent: _ToParent) -> None:
     except RegraftError as error:
         parent.send("error", error)
     except MemoryError:
-        parent.send("error", TransientError("the machine ran out of memory. Free some."))
+        parent.send(
+            "error", TransientError("the machine ran out of memory. Free some memory, and run the command again.")
+        )
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGTERM)
 
 
 if __name__ == "__main__":
     _serve(_ToParent(int(sys.argv[1])))
-    gc.freeze()  # Nothing is left that is worth collecting at the exit.
+    gc.freeze()  # Skips the garbage collection at exit, which would free nothing that matters.

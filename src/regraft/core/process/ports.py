@@ -1,4 +1,4 @@
-"""TCP ports on this machine."""
+"""Finds free TCP ports on this machine."""
 
 import socket
 
@@ -11,7 +11,7 @@ def free_port() -> int:
 
 def is_free(port: int, host: str = "127.0.0.1") -> bool:
     with socket.socket() as probe:
-        # As servers do: a closed connection is no obstacle.
+        # Servers set this option too, so a connection that has just closed does not make the port busy.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((host, port))

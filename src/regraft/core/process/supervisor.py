@@ -18,18 +18,20 @@ from typing import IO
 _GUARD = Path(__file__).with_name("guard.py")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 _READ_BYTES = 1 << 18
-_LONGEST_LINE = 1 << 14  # Of a longer one, the start is kept.
+_LONGEST_LINE = 1 << 14  # A longer line is cut to this many bytes.
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command to run, and how to run it."""
+
     argv: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
+    env: Mapping[str, str] = field(default_factory=dict)  # Added to regraft's own environment.
     cwd: Path | None = None
-    log: Path | None = None  # The output is appended here, even after we are gone.
+    log: Path | None = None  # The output is appended to this file, even after regraft has ended.
     grace: float = 10.0  # Seconds between SIGTERM and SIGKILL.
-    nice: int | None = None  # Beside a trainer: added to its niceness. It then also has the lowest I/O priority.
-    # Only a trainer's ranks get the SIGTERM, and its grace lasts while a save here grows.
+    nice: int | None = None  # Added to the child's niceness. If set, the child also gets the lowest I/O priority.
+    # For a trainer, its checkpoints' folder. Only the ranks then get SIGTERM, and the kill waits while a save grows.
     trains_in: Path | None = None
     stdin: bytes = b""
     locks: Sequence[int] = ()  # Descriptors that stay open until the child's last worker has ended.
@@ -37,6 +39,8 @@ class Command:
 
 
 class Child:
+    """A running command, behind its guard."""
+
     def __init__(
         self, guard: "subprocess.Popen[bytes]", lifeline: int, output: IO[bytes], position: int, keeps_output: bool
     ) -> None:
@@ -45,27 +49,32 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """None while it runs. 128 + N if signal N ended it."""
+        """The exit status, or None while the child runs. It is 128 + N if signal N ended the child."""
         status = self._guard.poll()
         return status if status is None or status >= 0 else 128 - status
 
     def stop(self) -> None:
-        """SIGTERM now, and SIGKILL for all that is left after the grace time."""
+        """Sends SIGTERM now. Whatever still runs after the grace period gets SIGKILL."""
         self._guard.terminate()
 
     def kill(self) -> None:
+        """Kills the child and its workers at once."""
         with suppress(BrokenPipeError):
             os.write(self._lifeline, b"!")
 
     def restore_priority(self) -> bool:
-        """Gives all of its threads our own. False if the system refuses, as it does for most users."""
+        """Gives all of the child's threads regraft's own priority.
+
+        Returns False if the system refuses, as it does for most users.
+        """
         import psutil
 
         ours = os.getpriority(os.PRIO_PROCESS, 0)
         try:
             with suppress(psutil.NoSuchProcess):
                 guard = psutil.Process(self._guard.pid)
-                while not guard.children() and self.status is None:  # It lowers its priority just before that.
+                # The guard lowers its priority just before it starts the child.
+                while not guard.children() and self.status is None:
                     time.sleep(0.01)
                 for process in (guard, *guard.children(recursive=True)):
                     with suppress(psutil.NoSuchProcess, ProcessLookupError):
@@ -80,7 +89,10 @@ class Child:
         return True
 
     def new_lines(self) -> list[str]:
-        """A bounded number, however many there are."""
+        """Returns the next lines of output.
+
+        One call reads a limited number of bytes, however much output is waiting.
+        """
         ended = self.status is not None
         chunk = os.pread(self._output.fileno(), _READ_BYTES, self._position)
         self._advance(len(chunk))
@@ -90,7 +102,7 @@ class Child:
         return [line[:_LONGEST_LINE].decode(errors="replace") for line in lines if line.strip()]
 
     def ticks(self, seconds: float = 0.05) -> Iterator[list[str]]:
-        """The new lines, if any, every so many `seconds`, until the child has ended and all are read."""
+        """Yields the new lines, if any, every `seconds`, until the child has ended and all lines are read."""
         while True:
             with suppress(subprocess.TimeoutExpired):
                 self._guard.wait(0 if self._is_behind else seconds)
@@ -100,7 +112,10 @@ class Child:
                 return
 
     def _advance(self, count: int) -> None:
-        """Output that is in memory is given back once it has been read."""
+        """Moves the read position on.
+
+        If the output is in memory and not in a log, frees the part that has been read.
+        """
         first, last = (place - place % _READ_BYTES for place in (self._position, self._position + count))
         self._position += count
         if last > first and not self._keeps_output:
@@ -113,7 +128,10 @@ class Child:
 
 @contextmanager
 def started(command: Command) -> Iterator[Child]:
-    """On leaving, the child and all its workers have ended."""
+    """Starts a command and yields its child.
+
+    When the `with` block is left, the child and all its workers have ended.
+    """
     with ExitStack() as stack:
         output = stack.enter_context(command.log.open("a+b") if command.log else _memory_file())
         stdin = stack.enter_context(_memory_file())
@@ -147,11 +165,12 @@ def started(command: Command) -> Iterator[Child]:
 
 
 def _memory_file() -> IO[bytes]:
-    """Where possible not on a disk, which may be full."""
+    """Returns a temporary file, in memory where possible, because the disk may be full."""
     return open(os.memfd_create("regraft"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def describe_status(status: int) -> str:
+    """Returns an exit status in words, such as `was killed by SIGKILL`."""
     with suppress(ValueError):
         return f"was killed by {signal.Signals(status - 128).name}"
     return f"exited with status {status}"

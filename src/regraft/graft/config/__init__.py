@@ -1,1 +1,1 @@
-"""An output's config: it agrees with the tensors that were written, and transformers 4 and 5 read it alike."""
+"""Makes an output's config agree with the tensors that were written, and read alike in transformers 4 and 5."""

@@ -1,4 +1,4 @@
-"""Whether a config describes the tensors that lie beside it."""
+"""Checks that a config describes the tensors beside it, and mends it where it can."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,26 +18,32 @@ _LAYER = re.compile(r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?laye
 
 
 def is_text_only(config: Section) -> bool:
+    """True if no setting of the config is about images or audio."""
     return not any(_OTHER_SENSES.search(key) for key, value in config.items() if value and "token" not in key)
 
 
 def is_in_a_tower(name: str) -> bool:
+    """True if a tensor belongs to a tower: the vision or audio part of a multimodal model."""
     return _TOWER.search(name) is not None
 
 
 def follow_tensors(config: Section, shapes: Shapes, instruct: Section) -> None:
-    """Mends what the tensors alone decide."""
+    """Corrects the settings that the tensors alone decide: the tied head, and the multi-token-prediction layers."""
     has_head = _has_own_head(shapes)
     if has_head is not None and has_head == is_tied(config) and (has_head or (instruct and is_tied(instruct))):
         for section in sections(config):
             section["tie_word_embeddings"] = not has_head
     count, stated = _layer_count(shapes), setting(config, "num_hidden_layers")
     if count == stated and setting(config, "num_nextn_predict_layers") and not any("mtp" in name for name in shapes):
-        for section in (each for each in sections(config) if "num_nextn_predict_layers" in each):
+        for section in (part for part in sections(config) if "num_nextn_predict_layers" in part):
             section["num_nextn_predict_layers"] = 0
 
 
 def disagreements(config: Section, shapes: Shapes) -> Iterator[str]:
+    """Yields each way in which the config contradicts the tensors.
+
+    Manifests store these sentences, and `verify` compares them word for word, so their wording must not change.
+    """
     has_head, towers = _has_own_head(shapes), list(filter(is_in_a_tower, shapes))
     ties = {section.get("tie_word_embeddings") for section in sections(config)}
     if has_head and True in ties and False not in ties:
@@ -60,7 +66,7 @@ def disagreements(config: Section, shapes: Shapes) -> Iterator[str]:
 
 
 def _has_own_head(shapes: Shapes) -> bool | None:
-    """None if no tensor is known to be the embedding."""
+    """True if a head is stored beside the embedding. None if no tensor is known to be the embedding."""
     matrices = {name: shape for name, shape in shapes.items() if is_vocabulary(name) and len(shape) == 2}
     embeddings = {shape for name, shape in matrices.items() if not is_head(name)}
     return any(is_head(name) and shape in embeddings for name, shape in matrices.items()) if embeddings else None

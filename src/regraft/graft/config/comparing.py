@@ -1,4 +1,4 @@
-"""The settings in which two configs differ in meaning, however each is spelled."""
+"""Finds the settings in which two configs differ in meaning, however each config spells them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from regraft.graft.config.declared import declared
 from regraft.graft.config.spelling import ROPE_KEYS, Section, plain_copy, rope_of
 from regraft.graft.model_config import sections
 
-# These say who saved it, or how it was trained, and change nothing that the model computes.
+# Keys that start like this say who saved the model or how it was trained. They change nothing that it computes.
 _NO_MEANING = (
     *("_", "transformers", "architectures", "model_type", "auto_map", "dtype", "torch_dtype", "quantization_config"),
     *("initializer_range", "pretraining_tp", "gradient_checkpointing", "output_", "unsloth", "id2label", "label2id"),
@@ -15,20 +15,27 @@ _NO_MEANING = (
 
 
 def meaning(config: Section) -> Section:
-    """The language model's settings, and under dotted keys those of the other parts."""
+    """Returns the settings that affect what a model computes, in one spelling.
+
+    The language model's settings have plain keys. Those of the model's other parts have dotted keys.
+    """
     *outer, text = sections(plain_copy(config))
     found = _meaning(outer[0]) if outer else {}
     return {key: value for key, value in found.items() if not key.startswith("text_config.")} | _meaning(text)
 
 
 def position_settings(config: Section) -> Section:
+    """Returns the language model's context lengths and RoPE settings, in one spelling."""
     text = sections(config)[-1]
     lengths = ("max_position_embeddings", "original_max_position_embeddings")
     return {key: text[key] for key in lengths if text.get(key) is not None} | rope_of(text)
 
 
 def differences(ours: Section, theirs: Section) -> dict[str, tuple[Any, Any]]:
-    """Where only one states a setting, the other has its class's default."""
+    """Returns the settings that differ between two configs, each with both values.
+
+    If only one config states a setting, the other is taken to have its class's default.
+    """
     if not (ours and theirs):
         return {}
     first, second = meaning(ours), meaning(theirs)
@@ -41,16 +48,19 @@ def differences(ours: Section, theirs: Section) -> dict[str, tuple[Any, Any]]:
 
 
 def _complete(found: Section, config: Section, other: Section, positions: set[str]) -> None:
+    """Adds to `found` the defaults of the settings that `other` states and `config` leaves out."""
     defaults = declared(str(sections(config)[-1].get("model_type")))
     for names in defaults.get("attribute_map", {}).items():
         if stated := [found[name] for name in names if name in found]:
             found.update({name: stated[0] for name in names if name not in found})
     for key in other.keys() - found.keys():
-        if key in defaults and not (defaults[key] is None and key.endswith("_types")):  # Those are derived.
+        # transformers derives the `_types` lists, so None is not their real default.
+        if key in defaults and not (defaults[key] is None and key.endswith("_types")):
             found[key] = defaults[key]
             continue
         is_scaling = key in positions and key not in ("rope_theta", "partial_rotary_factor", "local")
-        if is_scaling or (not defaults and other[key] and "." not in key):  # Its own code may have any default.
+        # A model that brings its own code may have any default.
+        if is_scaling or (not defaults and other[key] and "." not in key):
             found[key] = None
 
 
@@ -70,13 +80,13 @@ def _meaning(section: Section) -> Section:
 def _flat(section: Section) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, dict) and key.endswith("_config") and not key.startswith(_NO_MEANING):
-            yield from ((f"{key}.{inner}", each) for inner, each in _meaning(value).items())
+            yield from ((f"{key}.{inner}", setting) for inner, setting in _meaning(value).items())
         elif not key.startswith(_NO_MEANING):
             yield key, value
 
 
 def _plain(value: Any) -> Any:
-    """One stop id may be given alone, or in a list."""
+    """Returns a value in a form that can be compared. A single stop id may be given alone or in a list."""
     if isinstance(value, list | tuple):
         return value[0] if len(value) == 1 else list(value)
     return value

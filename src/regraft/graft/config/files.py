@@ -1,4 +1,4 @@
-"""The files that a config or a tokenizer names, and what is wrong with a folder as a server would read it."""
+"""Gathers the code that a config or a tokenizer names, and finds the flaws that would stop a server loading a model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,21 +12,28 @@ from regraft.graft.config.spelling import Section, for_both_versions, strings_in
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 NAMING_FILES = (CONFIG, TOKENIZER_CONFIG, *PROCESSOR_FILES)
-_WEIGHTS_KEY = "transformers_weights"  # The name of the weights' file, where that is not the usual one.
+_WEIGHTS_KEY = "transformers_weights"  # This setting names the weights' file, if that has an unusual name.
 
 
 def as_served(files: Mapping[str, bytes], folders: Sequence[Path], warnings: list[str]) -> dict[str, bytes]:
-    """In both spellings, and with the code that they name, from the first of `folders` that has it. None is run."""
+    """Returns `files` in the spellings of both transformers 4 and 5, together with the code that they name.
+
+    The code is copied from the first of `folders` that has it, and is never run.
+    """
     served = dict(files)
-    for name in (each for each in NAMING_FILES if each in files):
+    for name in (naming for naming in NAMING_FILES if naming in files):
         settings = parse_json(files[name], name)
         mended = _respelled(name, settings, files)
         for role, modules in _code_of(settings).items():
             homes = reversed(folders) if name == TOKENIZER_CONFIG else folders  # The tokenizer is the instruct model's.
-            if home := next((each for each in homes if all((each / module).is_file() for module in modules)), None):
+            if home := next(
+                (naming for naming in homes if all((naming / module).is_file() for module in modules)), None
+            ):
                 served = code_in(home) | served
             else:
-                warnings.append(f"{name} names {few(modules)}, which no input has, so it no longer does for {role}.")
+                warnings.append(
+                    f"{name} names {few(modules)}, which no input has, so its entry for {role} was removed."
+                )
                 mended = _without_code(mended, role)
         if mended != settings:
             served[name] = json_bytes(mended)
@@ -34,27 +41,35 @@ def as_served(files: Mapping[str, bytes], folders: Sequence[Path], warnings: lis
 
 
 def code_in(folder: Path) -> dict[str, bytes]:
-    """All of it, since one module imports another."""
+    """Returns every Python file in a folder, because one module may import another.
+
+    A trainer's own script is left out.
+    """
     return {path.name: read_small_file(path) for path in sorted(folder.glob("*.py")) if not is_training_file(path.name)}
 
 
 def names_code(files: Mapping[str, bytes]) -> bool:
+    """True if a config among `files` names code of the model's own."""
     return any(_code_of(parse_json(files[name], name)) for name in files if name.endswith("config.json"))
 
 
 def flaws(files: Mapping[str, bytes], shapes: Shapes) -> Iterator[str]:
-    """`files` has every file's name, and the content of the `NAMING_FILES`."""
-    for name in (each for each in NAMING_FILES if each in files):
+    """Yields each reason why a server could misread a model.
+
+    `files` has the name of every file, and the content of the `NAMING_FILES`. Manifests store these sentences, and
+    `verify` compares them word for word, so their wording must not change.
+    """
+    for name in (naming for naming in NAMING_FILES if naming in files):
         settings = parse_json(files[name], name)
         both = _respelled(name, settings, files)
         if keys := sorted(
             key for key in both.keys() | settings.keys() if repr(both.get(key)) != repr(settings.get(key))
         ):
             yield f"{name}: transformers 4 and 5 do not read its {few(keys)} alike."
-        if missing := sorted({each for modules in _code_of(settings).values() for each in modules} - files.keys()):
+        if missing := sorted({naming for modules in _code_of(settings).values() for naming in modules} - files.keys()):
             yield f"{name}: names {few(missing)}, which is not there."
         if name == CONFIG:
-            yield from (f"{name}: {each}." for each in disagreements(settings, shapes))
+            yield from (f"{name}: {naming}." for naming in disagreements(settings, shapes))
 
 
 def _respelled(name: str, settings: Section, files: Mapping[str, bytes]) -> Section:
@@ -64,11 +79,14 @@ def _respelled(name: str, settings: Section, files: Mapping[str, bytes]) -> Sect
 
 
 def _code_of(settings: Section) -> dict[str, list[str]]:
-    """The files, by the class that needs them. `owner/name--module.Class` is in another repository."""
+    """Returns the Python files that `auto_map` names, by the Auto class that needs them.
+
+    An entry such as `owner/name--module.Class` is in another repository, and is left out.
+    """
     named: Any = settings.get("auto_map")
     roles = named if isinstance(named, dict) else {"AutoTokenizer": named}
-    classes = {role: [each for each in strings_in(value) if "--" not in each] for role, value in roles.items()}
-    return {role: [f"{each.rpartition('.')[0]}.py" for each in own] for role, own in classes.items() if own}
+    classes = {role: [name for name in strings_in(value) if "--" not in name] for role, value in roles.items()}
+    return {role: [f"{name.rpartition('.')[0]}.py" for name in own] for role, own in classes.items() if own}
 
 
 def _without_code(settings: Section, role: str) -> Section:

@@ -1,4 +1,7 @@
-"""Where transformers 4 and 5 spell a setting differently, both spellings are written. Each passes over the other's."""
+"""Writes a setting in both spellings where transformers 4 and 5 spell it differently.
+
+Each version ignores the other's.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -7,7 +10,8 @@ from typing import Any
 Section = dict[str, Any]
 
 _THETA, _SHARE = "rope_theta", "partial_rotary_factor"
-# In transformers 4, by the start of the model's type. `local` is the theta of the layers with a sliding window.
+# The names that some RoPE settings have in transformers 4, by the start of the model type. `local` is the theta of the
+# layers with a sliding window.
 _OWN_NAMES = {
     "gpt_neox": {_THETA: "rotary_emb_base", _SHARE: "rotary_pct"},
     "gemma3": {"local": "rope_local_base_freq"},
@@ -23,6 +27,7 @@ ROPE_KEYS = (
 
 
 def for_both_versions(config: Section) -> Section:
+    """Returns a copy of a model's config that transformers 4 and 5 read alike."""
     both = plain_copy(config)
     for section in _models_in(both):
         section.update(_rope_in_4(section))
@@ -34,15 +39,18 @@ def for_both_versions(config: Section) -> Section:
 
 
 def plain_copy(config: Section) -> Section:
-    """transformers 5 saves infinity, which state-space models have as a limit, as `{"__float__": "Infinity"}`."""
+    """Returns a deep copy of a config, with infinity as a plain float.
+
+    transformers 5 saves infinity, which state-space models have as a limit, as `{"__float__": "Infinity"}`.
+    """
     copied: Section = json.loads(
-        json.dumps(config), object_hook=lambda each: float(each["__float__"]) if [*each] == ["__float__"] else each
+        json.dumps(config), object_hook=lambda part: float(part["__float__"]) if [*part] == ["__float__"] else part
     )
     return copied
 
 
 def tokenizer_for_both_versions(settings: Section, files: Collection[str]) -> Section:
-    """Also without the paths of the files that it was once loaded from."""
+    """Returns a tokenizer's settings as both versions read them, without the paths that it was once loaded from."""
     both = {
         key: value
         for key, value in settings.items()
@@ -50,7 +58,7 @@ def tokenizer_for_both_versions(settings: Section, files: Collection[str]) -> Se
     }
     if isinstance(extra := both.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping here.
         earlier = both.get("additional_special_tokens") or []
-        both["additional_special_tokens"] = [*earlier, *(each for each in extra if each not in earlier)]
+        both["additional_special_tokens"] = [*earlier, *(token for token in extra if token not in earlier)]
         del both["extra_special_tokens"]
     if both.get("tokenizer_class") == "TokenizersBackend":
         both["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -58,11 +66,14 @@ def tokenizer_for_both_versions(settings: Section, files: Collection[str]) -> Se
 
 
 def strings_in(value: Any) -> list[str]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
 
 
 def rope_of(section: Section) -> Section:
-    """The position settings as transformers 5 reads them, under one spelling. What is at its default is left out."""
+    """Returns the RoPE settings as transformers 5 reads them, in one spelling.
+
+    Settings at their default are left out.
+    """
     names, stated = _own_names(section), _mapping(section.get("rope_parameters"))
     scaling, by_layer = _mapping(section.get("rope_scaling")), {}
     if is_by_layer(stated) and "local" not in names:
@@ -79,10 +90,12 @@ def rope_of(section: Section) -> Section:
 
 
 def is_by_layer(parameters: Section) -> bool:
-    return any(isinstance(each, Mapping) for each in parameters.values())
+    """True if the RoPE parameters are given for each kind of layer separately."""
+    return any(isinstance(value, Mapping) for value in parameters.values())
 
 
 def _rope_in_4(section: Section) -> Section:
+    """Returns the RoPE settings that transformers 4 needs beside transformers 5's `rope_parameters`."""
     if not section.get("rope_parameters") or is_by_layer(rope := rope_of(section)):
         return {}
     names = _own_names(section)
@@ -90,7 +103,8 @@ def _rope_in_4(section: Section) -> Section:
     if not rope or section.get("rope_scaling"):
         return spelled
     rope.setdefault("rope_type", "default")
-    if str(section.get("model_type")).startswith(("phi3", "phi4")):  # It takes exactly these, and no other.
+    # Phi's config class accepts exactly these keys, and no others.
+    if str(section.get("model_type")).startswith(("phi3", "phi4")):
         if "original_max_position_embeddings" in rope:
             spelled["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
         if rope["rope_type"] == "default":
@@ -108,6 +122,7 @@ def _mapping(value: Any) -> Section:
 
 
 def _models_in(section: Section) -> Iterator[Section]:
+    """Yields a config and, at any depth, the configs of its parts."""
     yield section
     for key, value in section.items():
         if isinstance(value, dict) and key.endswith(("_config", "encoder", "decoder")):

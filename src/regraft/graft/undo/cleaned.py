@@ -1,4 +1,4 @@
-"""A cleaned-up checkpoint as an input like any other. The decoder is imported only when its values are wanted."""
+"""Reads a cleaned-up checkpoint like any other input. The code that rebuilds it is imported only to read its values."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cleaned(Source):
-    """`folder` holds the checkpoint's small files, inside the record."""
+    """A checkpoint whose weights are rebuilt from its graft and its undo record.
+
+    `folder` is the folder inside the record that holds the checkpoint's small files.
+    """
 
     graft: Path
     undo: UndoRecord
     given: dict[str, str] = field(default_factory=dict)  # Inputs that the user has named, by role.
-    only_given: bool = False  # Whether those rule out the record's own.
+    only_given: bool = False  # If true, an input in `given` is the only one tried for its role.
 
     @property
     def undo_folder(self) -> Path:
@@ -34,6 +37,7 @@ class Cleaned(Source):
 
     @property
     def is_kept_whole(self) -> bool:
+        """True if the record holds the weights themselves, as it does for a LoRA adapter."""
         return CORRECTIONS not in self.undo.files
 
     def record(self) -> InputRecord:
@@ -54,9 +58,10 @@ class Cleaned(Source):
 
 
 def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None, graft: Path | None = None) -> Source:
-    """Its own files while it has them, and after clean-up its undo record. The residual may have been its graft's.
+    """Returns a checkpoint as an input: its own files while it has them, and its undo record after clean-up.
 
-    `graft` is where that is, if not in the checkpoint's folder. `name` may then be either.
+    The inputs in `residual_source` are also tried for rebuilding it, since its graft may have been made from them.
+    `graft` is the graft's folder, if that is not inside the checkpoint's. `name` may then be either folder.
     """
     location = Source.location_of(name)
     place = checkpoint_of(graft) if graft else Path(location)
@@ -72,13 +77,19 @@ def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None,
 
 
 def graft_named(name: Name) -> Path | None:
-    """In the folder of `merge --out`, a graft whose checkpoint is cleaned up is all that can be named of that."""
+    """Returns `name` as a path if it is a graft in the folder of `merge --out` and has an undo record.
+
+    Once its checkpoint is cleaned up, such a graft is the only folder left by which a user can name the checkpoint.
+    """
     path = Path(Source.location_of(name))
     return path if path.is_absolute() and is_apart(path.parent) and records_of(path) else None
 
 
 def is_intact(checkpoint: Path, graft: Path | None = None) -> bool:
-    """Whether it has weights of its own. A file that clean-up passed over, such as an average of them, is not that."""
+    """True if a checkpoint still has its own weights.
+
+    A file that clean-up left, such as a moving average, does not count.
+    """
     manifest = _manifest_of(graft := graft or graft_in(checkpoint))
     if manifest and manifest.inputs["checkpoint"].fingerprint == fingerprint(checkpoint):
         return True
@@ -93,21 +104,30 @@ def is_intact(checkpoint: Path, graft: Path | None = None) -> bool:
 
 
 def graft_in(checkpoint: Path) -> Path:
-    """Where two renames replace a graft, a kill between them leaves the old one under a hidden name."""
+    """Returns the folder of the graft inside a checkpoint.
+
+    Where replacing a graft takes two renames, a kill between them leaves the old graft under a hidden name. That hidden
+    folder is then returned.
+    """
     old = hidden_sibling(graft := graft_inside(checkpoint), "old")
     return old if old.is_dir() and not graft.exists() else graft
 
 
 def find_cleaned(location: str, graft: Path, folder: Path | None) -> Cleaned | None:
-    """With the record in `folder`, or else the one beside `graft`. None if there is none."""
+    """Returns a cleaned-up checkpoint with the undo record in `folder`, or else the record beside `graft`.
+
+    Returns None if there is no such record.
+    """
     if folder is None and (manifest := _manifest_of(graft)):
         folder = record_folder(graft, manifest)
-    elif folder is None and len(records := records_of(graft)) == 1:  # Its hashes will show if it is not the one.
+    # If the only record belongs to another graft, its hashes will show that.
+    elif folder is None and len(records := records_of(graft)) == 1:
         folder = records[0]
     return Cleaned(location, folder / KEPT, graft, read_record(folder)) if folder and folder.is_dir() else None
 
 
 def no_record(checkpoint: Path) -> InputError:
+    """Returns the error for a checkpoint that has neither weights nor an undo record."""
     return InputError(
         f"{checkpoint}: its own weights are gone, and it has no undo record: it was cleaned up by a release that kept "
         "none, or with `retention.undo: none`. Restore it from a copy, or take weights that are only close to the "

@@ -1,6 +1,6 @@
-"""The passes over a checkpoint's values: one writes the corrections, and one proves them against the source.
+"""Two passes over a checkpoint's values: the first writes the corrections, and the second checks them.
 
-One kernel predicts for the first and another for the second, so a fault in either cannot pass.
+The two passes predict with different kernels, so a fault in either kernel makes the check fail.
 """
 
 import math
@@ -18,13 +18,13 @@ from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
 from regraft.graft.undo.rebuilding import Rebuilder
 
-_THREADS = 4  # Each holds twice the buffers of a graft's thread.
+_THREADS = 4  # Each thread holds twice the buffers of a graft's thread.
 
 
 def write_corrections(
     descriptor: int | None, described: Sequence[Described], own: Tensors, graft: Tensors, operands: dict[str, Tensors]
 ) -> int:
-    """Returns their size. With no `descriptor`, that is all it does."""
+    """Writes the corrections to the file `descriptor`, and returns their size. With None, it only measures them."""
     groups, kernel = dict(prediction.by_word_size(described)), NumpyKernel()
     blocks = {size: math.ceil(prediction.stream_bytes(group) / BLOCK_BYTES) for size, group in groups.items()}
     writer, first_block = CorrectionWriter(descriptor, sum(blocks.values())), 0
@@ -47,11 +47,15 @@ def write_corrections(
 
 
 def compare_with_source(rebuilder: Rebuilder, own: Tensors, rounded: Collection[str], differs: Exception) -> None:
-    back = {each.name: each for group in rebuilder.groups.values() for each in group}
+    """Raises `differs` unless the rebuilt tensors equal the checkpoint's `own` tensors, bit for bit.
+
+    The tensors named in `rounded` are compared after rounding to bf16.
+    """
+    back = {tensor.name: tensor for group in rebuilder.groups.values() for tensor in group}
     if back.keys() != own.keys():
         raise differs
-    for name, each in back.items():
-        if each.shape != own[name].shape or (each.dtype == own[name].dtype) == (name in rounded):
+    for name, rebuilt in back.items():
+        if rebuilt.shape != own[name].shape or (rebuilt.dtype == own[name].dtype) == (name in rounded):
             raise differs
     kernel = choose_kernel(None)
 
@@ -71,6 +75,7 @@ def compare_with_source(rebuilder: Rebuilder, own: Tensors, rounded: Collection[
 
 
 def compare_with_hashes(rebuilder: Rebuilder) -> None:
+    """Rebuilds every block, and raises if one does not have the hash in the record."""
     for size, length in rebuilder.sizes.items():
         _over_blocks(length, partial(partial, rebuilder.fill, size))
 

@@ -1,7 +1,7 @@
-"""ROOT/undo-inputs: regraft's own copies of the local models and residuals that undo records need.
+"""Keeps regraft's own copies, in ROOT/undo-inputs, of the local models and residuals that undo records need.
 
 The user may change or delete the originals at any time. A copy is named after its content, so one copy serves every
-record of the run, also after the original has moved. A hub model is pinned by its commit, and needs no copy.
+record of the run, even after the original has moved. A hub model is pinned by its commit, and needs no copy.
 """
 
 import fcntl
@@ -27,7 +27,7 @@ from regraft.graft.verify import changed_files, wrong_sizes
 
 INPUTS: Final = "undo-inputs"
 LISTING = "regraft-input.json"
-_ORIGINALS = "originals"  # In a copy: an empty file for each original that it stands for.
+_ORIGINALS = "originals"  # This folder in a copy has an empty file for each original that the copy stands for.
 FORMAT_VERSION = 1
 _FOLDERS_UP = 5  # ROOT is at most this far above a record: ROOT/set-aside/TIME/CHECKPOINT/RECORD, or in a backup.
 _FICLONE = 0x40049409
@@ -47,12 +47,14 @@ class _Listing:
 
 @dataclass(frozen=True)
 class InputCopy:
+    """One copied input in ROOT/undo-inputs."""
+
     folder: Path
     listing: _Listing
 
     @property
     def location(self) -> str:
-        """What to open in place of the original."""
+        """The path to open in place of the original."""
         return str(self.folder / self.listing.entry)
 
     @property
@@ -65,17 +67,17 @@ class InputCopy:
 
 
 def mark_of(original: InputRecord) -> str:
-    """The name of the empty file by which a copy stands for this original."""
+    """Returns the name of the empty file that marks a copy as standing for `original`."""
     return f"{_ORIGINALS}/{key_of([original.location, original.fingerprint])}"
 
 
 def copies_in(root: Path) -> list[InputCopy]:
-    """The copies whose files are all there. In a backup, each lies one level deeper."""
+    """Returns the copies under `root` whose files are all there. In a backup, each copy lies one level deeper."""
     copies = []
-    for path in sorted(
-        each for depth in ("[!.]*", "[!.]*/files") for each in (root / INPUTS).glob(f"{depth}/{LISTING}")
-    ):
-        with suppress(DamagedOutputError, FileNotFoundError):  # The next clean-up or merge makes such a copy again.
+    listings = (path for depth in ("[!.]*", "[!.]*/files") for path in (root / INPUTS).glob(f"{depth}/{LISTING}"))
+    for path in sorted(listings):
+        # A damaged copy is skipped. The next clean-up or merge makes it again.
+        with suppress(DamagedOutputError, FileNotFoundError):
             listing = parse_sealed(read_small_file(path), path, _Listing, FORMAT_VERSION, DamagedOutputError())
             if not wrong_sizes(path.parent, listing.files):
                 copies.append(InputCopy(path.parent, listing))
@@ -83,30 +85,33 @@ def copies_in(root: Path) -> list[InputCopy]:
 
 
 def copies_near(*folders: Path) -> list[InputCopy]:
-    """The copies of the run, or of the backup, in which one of these grafts or undo records lies."""
-    above = dict.fromkeys(parent for each in folders for parent in each.absolute().parents[:_FOLDERS_UP])
+    """Returns the copies in the run or the backup that holds one of these grafts or undo records."""
+    above = dict.fromkeys(parent for folder in folders for parent in folder.absolute().parents[:_FOLDERS_UP])
     return [copy for root in above for copy in copies_in(root)]
 
 
 def without_a_copy(inputs: Mapping[str, InputRecord], copies: list[InputCopy]) -> dict[str, InputRecord]:
-    """The local inputs among `inputs` that have no copy, by role."""
-    local = {role: each for role, each in inputs.items() if each.location.startswith("/")}
-    return {role: each for role, each in local.items() if not any(copy.stands_for(each) for copy in copies)}
+    """Returns the local inputs among `inputs` that have no copy, by role."""
+    local = {role: record for role, record in inputs.items() if record.location.startswith("/")}
+    return {role: record for role, record in local.items() if not any(copy.stands_for(record) for copy in copies)}
 
 
 def inputs_of_undo(inputs: Mapping[str, InputRecord], options: GraftOptions) -> dict[str, InputRecord]:
-    """Those of a graft's inputs whose values its undo record reads. Beside a stored residual, most supply none."""
+    """Returns those of a graft's inputs whose values its undo record reads.
+
+    Beside a stored residual, the base and the instruct model are read only if the options need their values.
+    """
     unread = {"checkpoint"}
     if "instruct" not in inputs or "residual" in inputs:
         unread |= set() if options.needs_base_values else {"base"}
         unread |= set() if options.takes_instruct_values else {"instruct"}
-    return {role: each for role, each in inputs.items() if role not in unread}
+    return {role: record for role, record in inputs.items() if role not in unread}
 
 
 def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
-    """The room that copies of these inputs take, on a file system without reflinks."""
+    """Returns the disk space that copies of these inputs take on a file system without reflinks."""
     size = 0
-    for location in {each.location for each in originals}:
+    for location in {original.location for original in originals}:
         with suppress(RegraftError, OSError):
             folder, names = _files_to_copy(Source.locate(location))
             size += sum((folder / name).stat().st_size for name in names)
@@ -114,16 +119,19 @@ def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
 
 
 def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
-    """Copies `source` into ROOT, as the stand-in for `original`. Mends a copy that is there and is damaged."""
+    """Copies `source` into ROOT, and marks the copy as standing for `original`.
+
+    An existing damaged copy is replaced.
+    """
     before, (origin, names) = source.record(), _files_to_copy(source)
     files = {name: record_of_file(origin / name) for name in names}
-    folder = root / INPUTS / key_of({name: [each.size, each.hash] for name, each in files.items()})
+    folder = root / INPUTS / key_of({name: [record.size, record.hash] for name, record in files.items()})
     folder.parent.mkdir(exist_ok=True)
     with locked(folder.with_name(".lock"), folder, wait=True), owning(folder):
         if folder not in (copy.folder for copy in copies_in(root)) or changed_files(folder, files):
             listing = _Listing(source.location, "" if source.folder.is_dir() else source.folder.name, files)
             _write_copy(origin, folder, listing)
-            size = size_text(sum(each.size for each in files.values()))
+            size = size_text(sum(record.size for record in files.values()))
             log.info("undo records need %s, so regraft keeps a copy of it, %s, in %s", source.location, size, folder)
         if source.record() != before:
             raise TransientError(f"{source.location}: changed while it was copied. Wait until it is written.")
@@ -139,13 +147,14 @@ def _write_copy(origin: Path, folder: Path, listing: _Listing) -> None:
             _clone(origin / name, draft / name)
         if changed := changed_files(draft, listing.files):
             raise TransientError(f"{origin}: {few(changed)} differs from its copy. Is something writing it?")
-        if (folder / _ORIGINALS).is_dir():  # The damaged copy that this one replaces stood for these.
+        # The new copy stands for the same originals as the damaged copy that it replaces.
+        if (folder / _ORIGINALS).is_dir():
             shutil.copytree(folder / _ORIGINALS, draft / _ORIGINALS)
         write_synced(draft / LISTING, listing.to_bytes())
 
 
 def _files_to_copy(source: Source) -> tuple[Path, list[str]]:
-    """The folder of the files that reading the source's tensors needs, and their names there."""
+    """Returns the source's folder, and the names of the files in it that are needed to read its tensors."""
     model = layout_of(source.folder)(source.folder, None)
     if model.gathered_files:
         described_by = (CONFIG, INSTRUCT_CONFIG, ADAPTER_CONFIG, MANIFEST) if source.folder.is_dir() else ()
@@ -156,7 +165,10 @@ def _files_to_copy(source: Source) -> tuple[Path, list[str]]:
 
 
 def _clone(original: Path, copy: Path) -> None:
-    """A reflink takes no room, and unlike a hard link it does not change with the original."""
+    """Copies a file, as a reflink where possible.
+
+    A reflink takes no space and, unlike a hard link, never changes later.
+    """
     copy.parent.mkdir(parents=True, exist_ok=True)
     try:
         with original.open("rb") as source, copy.open("wb") as target:

@@ -1,7 +1,9 @@
-"""How each of a checkpoint's values is predicted from its graft G: as G − s·R, with R a stored residual or I − B;
-or, for a blend, as G plus terms that take the blend apart again.
+"""Predicts each of a checkpoint's values from its graft.
 
-The record lists the pieces by name and offset, so reading it needs neither the graft's plan nor transformers.
+The prediction is G − s·R, where G is the graft, s the scale, and R a stored residual or the instruct model minus the
+base. For a blend, it is G plus terms that take the blend apart again.
+
+The record lists its pieces by name and offset, so reading it needs neither the graft's plan nor transformers.
 """
 
 import io
@@ -27,25 +29,30 @@ from regraft.checkpoints.weights.writer import filler
 from regraft.graft.blend import as_change, undone
 from regraft.graft.plan import Plan
 
-Place = tuple[str | None, int]  # A tensor's name, or None if it is the checkpoint's own; and a flat index in it.
-InputPlace = tuple[str, str | None, int]  # The same in an input, after its role. The graft's role is `graft`.
+# A tensor's name and a flat index in that tensor. None stands for the name of the checkpoint's own tensor.
+Place = tuple[str | None, int]
+InputPlace = tuple[str, str | None, int]  # An input's role, then a Place in that input. The graft's role is `graft`.
 Shared = TypeVar("Shared")
 Filler = Callable[[Computer, int, memoryview], None]
 
 
 class Piece(NamedTuple):
-    """`count` values of a checkpoint's tensor, from `start` on. A value in no piece is predicted as zero."""
+    """How to predict `count` values of a checkpoint's tensor, from `start` on.
+
+    A value in no piece is predicted as zero.
+    """
 
     start: int
     count: int  # type: ignore[assignment]
     scale: float
     graft: Place
-    operands: tuple[Place, ...]  # None of them, the residual, or the instruct model and the base.
-    terms: tuple[tuple[float, InputPlace, InputPlace | None], ...] = ()  # A blend's, in place of scale and operands.
+    operands: tuple[Place, ...]  # Empty, or the residual's place, or the instruct model's and the base's.
+    # A blend has these in place of `scale` and `operands`.
+    terms: tuple[tuple[float, InputPlace, InputPlace | None], ...] = ()
 
 
 class Described(NamedTuple):
-    """One of the checkpoint's tensors, under its own name, in the dtype that it comes back in."""
+    """One of the checkpoint's tensors, under its own name and in the dtype that it is rebuilt in."""
 
     name: str
     dtype: DType
@@ -54,12 +61,12 @@ class Described(NamedTuple):
 
 
 def computer(kernel: Kernel) -> Computer:
-    """A prediction may overflow, and is then merely a poor one."""
+    """Returns a Computer that accepts NaN and infinity. A prediction that overflows is only a poor prediction."""
     return Computer(kernel, refuse_non_finite=False, chunk_values=CHUNK_VALUES // 2)
 
 
 def roles_in(plan: Plan) -> tuple[str, ...]:
-    """In the order of a piece's `operands`."""
+    """Returns the roles of the residual's inputs, in the order of a piece's `operands`."""
     return tuple(role for role in _main_roles(plan.sources) if role in plan.lineup.opened)
 
 
@@ -68,7 +75,10 @@ def _main_roles(roles: Collection[str]) -> tuple[str, ...]:
 
 
 def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
-    """Widest dtype first, which is the order of the record's blocks. `rounded` are the names that come back as bf16."""
+    """Returns how to predict each of the checkpoint's tensors. The tensors named in `rounded` are rebuilt as bf16.
+
+    The widest dtype comes first, which is the order of the record's blocks.
+    """
     own, pieces = plan.lineup.weights.tensors, _pieces(plan)
     described = []
     for name, tensor in own.items():
@@ -77,15 +87,15 @@ def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
             found = ()
         elif not found and plan.report.tied and len(tensor.shape) == 2:  # The graft stores a tied head once.
             duplicates = (same for same in pieces if look_alike(own[same], tensor))
-            found = next((tuple(_of(same, piece) for piece in pieces[same]) for same in duplicates), ())
+            found = next((tuple(_with_name(same, piece) for piece in pieces[same]) for same in duplicates), ())
         described.append(
-            Described(name, dtype, tensor.shape, _shared(tuple(sorted(found, key=lambda each: each.start))))
+            Described(name, dtype, tensor.shape, _interned(tuple(sorted(found, key=lambda piece: piece.start))))
         )
-    return sorted(described, key=lambda each: -each.dtype.size)
+    return sorted(described, key=lambda tensor: -tensor.dtype.size)
 
 
-def _of(name: str, piece: Piece) -> Piece:
-    """With that tensor's name spelled out, so that the piece can serve another."""
+def _with_name(name: str, piece: Piece) -> Piece:
+    """Returns a piece of the tensor `name` with that name written out, so that a tied tensor can use the piece too."""
     graft, *operands = ((other or name, offset) for other, offset in (piece.graft, *piece.operands))
     return piece._replace(graft=graft, operands=tuple(operands), terms=_renamed(piece.terms, None, name))
 
@@ -98,19 +108,20 @@ def _renamed(terms: Iterable[Any], old: str | None, new: str | None) -> tuple[An
 
 
 @lru_cache(maxsize=1024)
-def _shared(value: Shared) -> Shared:
-    """Thousands of experts have the same few shapes and pieces, so one object serves them all."""
+def _interned(value: Shared) -> Shared:
+    """Returns one shared object for equal values. Thousands of experts have the same few shapes and pieces."""
     return value
 
 
 def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
+    """Returns the pieces of each of the checkpoint's tensors, by the name that the checkpoint stores it under."""
     lineup, roles = plan.lineup, roles_in(plan)
     own = {tensor: name for name, tensor in lineup.weights.tensors.items()}
     names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in lineup.opened}
     homes = ChainMap(*names.values())
 
     def operands_at(name: str, span: Span) -> tuple[Place, ...]:
-        """Nothing where an operand's values do not lie end to end, as when they are transposed."""
+        """Returns where a span lies in each operand, or nothing if an operand's values are not end to end."""
         places = []
         for role in roles:
             operand = lineup.operands[role].get(name)
@@ -149,27 +160,33 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
                 graft, *operands = ((None if other == name else other, offset) for other, offset in places)
                 terms = _renamed(terms_at(output.name, span, ours), name, None) if span.terms else ()
                 piece = Piece(found[1] + span.start, span.stop - span.start, scale, graft, tuple(operands), terms)
-                pieces[name] = _shared((*pieces.get(name, ()), piece))
+                pieces[name] = _interned((*pieces.get(name, ()), piece))
     return pieces
 
 
 def by_word_size(described: Sequence[Described]) -> Iterator[tuple[int, list[Described]]]:
-    """The tensors of one width lie end to end, and are cut into blocks as one stream."""
-    return ((size, list(group)) for size, group in groupby(described, lambda each: each.dtype.size))
+    """Groups the tensors by the size of their values.
+
+    Each group lies end to end, and is cut into blocks as one stream.
+    """
+    return ((size, list(group)) for size, group in groupby(described, lambda tensor: tensor.dtype.size))
 
 
 def predictor(group: Sequence[Described], graft: Tensors, operands: Mapping[str, Tensors]) -> Filler:
-    """Raises LookupError or ValueError if a tensor that it needs is missing, or too small."""
-    return filler(b"", list(fused(part for each in group for part in _predicted(each, graft, operands))))
+    """Returns a function that predicts a group's bytes.
+
+    Raises LookupError or ValueError if an input tensor is missing or too small.
+    """
+    return filler(b"", list(fused(part for tensor in group for part in _predicted(tensor, graft, operands))))
 
 
 def truth(group: Sequence[Described], own: Tensors) -> Filler:
-    """The checkpoint's values, as they are to come back."""
+    """Returns a function that reads a group's true bytes from the checkpoint, in the rebuilt dtypes."""
     outputs = (
-        verbatim(each.name, tensor)
-        if (tensor := own[each.name]).dtype != F32 or each.dtype == F32
-        else OutputTensor(each.name, each.dtype, each.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),))
-        for each in group
+        verbatim(wanted.name, tensor)
+        if (tensor := own[wanted.name]).dtype != F32 or wanted.dtype == F32
+        else OutputTensor(wanted.name, wanted.dtype, wanted.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),))
+        for wanted in group
     )
     return filler(b"", list(fused(outputs)))
 
@@ -190,7 +207,10 @@ def _predicted(tensor: Described, graft: Tensors, operands: Mapping[str, Tensors
 
 
 def _undoing(name: str, piece: Piece, graft: Tensors, operands: Mapping[str, Tensors]) -> Span:
-    """A pair and the fp32 residual that was extracted from it give the same bits, so either can stand for the other."""
+    """Returns the span that predicts one piece.
+
+    A pair of models and the fp32 residual that was extracted from them give the same bits, so either can be used.
+    """
 
     def stretch(tensors: Tensors, place: Place) -> Tensor:
         tensor = tensors[place[0] or name]
@@ -208,14 +228,19 @@ def _undoing(name: str, piece: Piece, graft: Tensors, operands: Mapping[str, Ten
 
 
 def stream_bytes(group: Sequence[Described]) -> int:
-    return sum(math.prod(each.shape) * each.dtype.size for each in group)
+    return sum(math.prod(tensor.shape) * tensor.dtype.size for tensor in group)
 
 
 def described_to_bytes(described: Sequence[Described]) -> bytes:
-    """A line of JSON for each."""
+    """Returns the descriptions as compressed JSON, one line for each tensor."""
     rows = (
-        [each.name, each.dtype.name, each.shape, [piece if piece.terms else piece[:-1] for piece in each.pieces]]
-        for each in described
+        [
+            tensor.name,
+            tensor.dtype.name,
+            tensor.shape,
+            [piece if piece.terms else piece[:-1] for piece in tensor.pieces],
+        ]
+        for tensor in described
     )
     return zstandard.compress("\n".join(map(json.dumps, rows)).encode())
 
@@ -226,6 +251,6 @@ def described_from_bytes(raw: bytes) -> list[Described]:
         return Piece(start, count, scale, tuple(graft), tuple(map(tuple, operands)), blend)
 
     return [
-        Described(name, BY_NAME[dtype], _shared(tuple(shape)), _shared(tuple(starmap(piece, pieces))))
+        Described(name, BY_NAME[dtype], _interned(tuple(shape)), _interned(tuple(starmap(piece, pieces))))
         for name, dtype, shape, pieces in map(json.loads, io.BytesIO(zstandard.decompress(raw)))
     ]

@@ -1,4 +1,4 @@
-"""Opens a record as tensors. Each block is predicted, corrected and held against its hash as it is read."""
+"""Opens an undo record as tensors. Each block is predicted, corrected and checked against its hash as it is read."""
 
 import math
 import threading
@@ -27,15 +27,15 @@ from regraft.graft.undo.record import CORRECTIONS, TENSORS, UndoRecord, check_fi
 from regraft.graft.verify import changed_files
 
 Inputs = dict[str, str]  # Each role's folder or hub id.
-_MOST_WAYS = 16  # Of mixing a blend's given inputs with its own.
+_MOST_WAYS = 16  # The most combinations of a blend's inputs that are tried.
 
 
 def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *, only_given: bool) -> list[Inputs]:
-    """The sets of inputs that may rebuild the weights, likeliest first.
+    """Returns the sets of inputs that may rebuild the weights, likeliest first.
 
-    With `only_given`, an input that the user has named rules out the record's own in that role.
+    With `only_given`, an input that the user has named is the only one tried for its role.
     """
-    stored = {role: each.pinned for role, each in record.inputs.items()}
+    stored = {role: original.pinned for role, original in record.inputs.items()}
 
     def choices(role: str) -> list[str]:
         if only_given and role in given:
@@ -46,7 +46,7 @@ def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *,
     if record.blend:
         ways = [dict(zip(stored, way, strict=True)) for way in islice(product(*map(choices, stored)), _MOST_WAYS)]
         return ways if only_given or stored in ways else [*ways, stored]
-    residuals = [{"residual": each} for each in choices("residual")]
+    residuals = [{"residual": residual} for residual in choices("residual")]
     pairs = [{"base": base, "instruct": tuned} for base, tuned in product(choices("base"), choices("instruct"))]
     prefers_pair = "residual" not in given and {"base", "instruct"} <= given.keys()
     if only_given and (prefers_pair or "residual" in given):
@@ -55,9 +55,10 @@ def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *,
 
 
 def lasting_inputs(record: UndoRecord, copies: list[InputCopy]) -> list[Inputs]:
-    """The sets of inputs that the user cannot change: regraft's own copies, and hub models at their commits."""
+    """Returns the sets of inputs that the user cannot change: regraft's own copies, and hub models at their commits."""
     choices = (
-        _copies_of(each, copies) if each.location[0] == "/" else [each.pinned] for each in record.inputs.values()
+        _copies_of(original, copies) if original.location[0] == "/" else [original.pinned]
+        for original in record.inputs.values()
     )
     return [dict(zip(record.inputs, way, strict=True)) for way in islice(product(*choices), _MOST_WAYS)]
 
@@ -67,7 +68,10 @@ def _copies_of(original: InputRecord, copies: list[InputCopy]) -> list[str]:
 
 
 class Rebuilder:
-    """A checkpoint's weights, from its graft, its record, and whichever of `candidates` gives the record's hashes."""
+    """Rebuilds a checkpoint's weights from its graft and its undo record.
+
+    It uses whichever set of inputs among `candidates` gives the hashes in the record.
+    """
 
     def __init__(self, folder: Path, record: UndoRecord, graft: Path, candidates: Sequence[Inputs]) -> None:
         self._folder, self._record, self._graft, self._candidates = folder, record, graft, candidates
@@ -83,20 +87,20 @@ class Rebuilder:
         self._kernel, self._local, self._opening = choose_kernel(None), threading.local(), threading.Lock()
         self._predictors: list[dict[int, Filler]] = []
         self._untried, self._problems = self._open_candidates(), list[str]()
-        # A reader's blocks straddle ours, so two threads want each one at about the same time.
+        # A reader's blocks are not aligned with the record's, so two threads want each block at about the same time.
         self.block = cached(LRUCache(THREADS + 2), condition=threading.Condition())(self._new_block)
 
     def tensors(self) -> Tensors:
         tensors: Tensors = {}
         for group in self.groups.values():
             offset = 0
-            for each in group:
-                tensors[each.name] = tensor = _Rebuilt(each, self._folder, self, offset)
-                offset += tensor.count * each.dtype.size
+            for described in group:
+                tensors[described.name] = tensor = _Rebuilt(described, self._folder, self, offset)
+                offset += tensor.count * described.dtype.size
         return tensors
 
     def fill(self, word_size: int, offset: int, block: memoryview) -> None:
-        """One whole block, of the tensors of that width."""
+        """Fills `block` with one whole block of the tensors whose values have `word_size` bytes."""
         if not hasattr(self._local, "computer"):
             self._local.computer = prediction.computer(self._kernel)
         number, tried = self._first_block[word_size] + offset // BLOCK_BYTES, list[object]()
@@ -114,44 +118,52 @@ class Rebuilder:
         return block
 
     def _next_predictor(self, tried: list[object]) -> dict[int, Filler] | None:
-        """The one that was opened last comes first, since it was opened when the others failed."""
+        """Returns a predictor that is not in `tried`.
+
+        The newest comes first, because it was opened when the others failed.
+        """
         with self._opening:
-            predictor = next((each for each in reversed(self._predictors) if each not in tried), None)
+            predictor = next((opened for opened in reversed(self._predictors) if opened not in tried), None)
             if predictor is None and (predictor := next(self._untried, None)):
                 self._predictors.append(predictor)
             return predictor
 
     def _open_candidates(self) -> Iterator[dict[int, Filler]]:
-        """One by one, since opening one may mean a download."""
+        """Yields the predictors of one set of inputs at a time, because opening a set may mean a download."""
         for inputs in self._candidates:
             try:
                 graft = open_weights(self._graft).tensors
                 operands = {role: open_tensors(Source.locate(name), role) for role, name in inputs.items()}
-                predictors = {size: prediction.predictor(each, graft, operands) for size, each in self.groups.items()}
+                predictors = {size: prediction.predictor(group, graft, operands) for size, group in self.groups.items()}
             except RegraftError as error:
                 self._problems.append(str(error))
             except (LookupError, ValueError):
-                self._problems.append(f"{' and '.join(inputs.values())}: not this model's tensors.")
+                self._problems.append(f"{' and '.join(inputs.values())}: these tensors belong to another model.")
             else:
-                self._problems.append(f"{' and '.join(inputs.values())}: not the values that it was grafted with.")
+                self._problems.append(f"{' and '.join(inputs.values())}: these values differ from the graft's inputs.")
                 yield predictors
 
     @cached_property
     def _failure(self) -> RegraftError:
-        """A wrong hash does not say which of the three parts is at fault, so the two that have hashes are read."""
+        """The error that says why a block has the wrong hash: a damaged record, a damaged graft, or wrong inputs.
+
+        The record and the graft have hashes of their own, so those two are read first.
+        """
         if changed := changed_files(self._folder, {CORRECTIONS: self._record.files[CORRECTIONS]}):
             return damaged(self._folder, changed)
         if not self._graft.is_dir():
             return InputError(f"{self._graft}: is gone, and the undo record needs it. Put it back, or a copy of it.")
         if (self._graft / MANIFEST).is_file():
             manifest = read_manifest(self._graft)
-            files = {name: each for name, each in manifest.files.items() if ".safetensors" in name}
+            files = {name: record for name, record in manifest.files.items() if ".safetensors" in name}
             if changed := changed_files(self._graft, files):
                 return DamagedOutputError(
                     f"{self._graft}: {few(changed)} does not match {MANIFEST}, so the checkpoint's weights cannot be "
                     "rebuilt. Restore the graft from a copy."
                 )
-        wanted = ", ".join(f"{flag_of(role)} (it was {each.pinned})" for role, each in self._record.inputs.items())
+        wanted = ", ".join(
+            f"{flag_of(role)} (it was {original.pinned})" for role, original in self._record.inputs.items()
+        )
         return InputError(
             "\n  ".join(
                 [

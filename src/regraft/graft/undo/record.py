@@ -1,7 +1,7 @@
-"""A record's folder and its undo.json. Imports nothing heavy.
+"""Reads and names an undo record's folder and its undo.json. This module imports nothing heavy.
 
-The folder is named after the checkpoint, and the graft and inputs that rebuild it. So a new pair can be written beside
-an old one, and one rename, the graft's, switches between them.
+The folder is named after the checkpoint, the graft and the graft's inputs. So a new record can be written beside an old
+one, and renaming the graft into place switches from the old record to the new.
 """
 
 import glob
@@ -19,7 +19,7 @@ from regraft.core.storage import hidden_sibling, read_small_file
 from regraft.graft.manifest import InputRecord, Manifest, parse_sealed, sealed
 from regraft.graft.verify import changed_files, wrong_sizes
 
-FORMAT_VERSION = 2  # Written only for a blend, whose pieces have terms.
+FORMAT_VERSION = 2  # Only a blend's record is written as version 2, because its pieces have terms.
 RECORD = "undo.json"
 TENSORS = "tensors.json.zst"
 CORRECTIONS = "corrections"
@@ -28,14 +28,18 @@ KEPT = "files"  # The checkpoint's small files as they were, or a LoRA adapter w
 
 @dataclass(frozen=True)
 class UndoRecord:
-    checkpoint: str  # Its fingerprint.
+    """The content of undo.json."""
+
+    checkpoint: str  # The checkpoint's fingerprint.
     graft: str  # The hash of the graft's weight files.
-    inputs: dict[str, InputRecord]  # Those that the prediction reads, and where they were.
+    inputs: dict[str, InputRecord]  # The inputs that the prediction reads, and where they were.
     read_from: str
     rounded: bool  # Whether fp32 values come back as bf16.
     files: dict[str, FileRecord]
-    left: dict[str, int]  # The sizes of weight files that lay in the checkpoint, were not read, and so stayed.
-    blend: bool = False  # Its prediction needs each of the inputs in its own role.
+    # The sizes of the checkpoint's weight files that the graft did not read, and that clean-up therefore left.
+    left: dict[str, int]
+    # If true, every input is needed in its own role: a pair of models cannot stand in for a residual.
+    blend: bool = False
 
     @property
     def size(self) -> int:
@@ -51,18 +55,18 @@ class UndoRecord:
 
 
 def graft_hash(manifest: Manifest) -> str:
-    """Of the weights alone: the record needs nothing else of the graft."""
+    """Returns the hash of a graft's weights. An undo record needs no other file of the graft."""
     return key_of({name: record.hash for name, record in manifest.files.items() if name.endswith(".safetensors")})
 
 
 def record_folder(graft: Path, manifest: Manifest) -> Path:
-    """Where the record of this graft is, or would be."""
-    inputs = {role: [each.location, each.fingerprint] for role, each in manifest.inputs.items()}
+    """Returns the folder where this graft's undo record is, or would be."""
+    inputs = {role: [record.location, record.fingerprint] for role, record in manifest.inputs.items()}
     return graft.with_name(f"{_prefix_of(graft, manifest)}{key_of([graft_hash(manifest), inputs])}")
 
 
 def records_of(graft: Path) -> list[Path]:
-    """Also those of grafts that were set aside."""
+    """Returns the folders of all undo records beside a graft, including those of older grafts that were set aside."""
     return sorted(path.parent for path in graft.parent.glob(f"{glob.escape(_prefix_of(graft))}*/{RECORD}"))
 
 
@@ -74,8 +78,11 @@ def read_record(folder: Path) -> UndoRecord:
 
 
 def check_files(folder: Path, record: UndoRecord) -> None:
-    """All but the values of the corrections, which are checked block by block as they are used."""
-    small = {name: each for name, each in record.files.items() if name != CORRECTIONS}
+    """Raises DamagedOutputError if a file of the record has changed.
+
+    Of the corrections it checks only the size, because their blocks are checked as they are used.
+    """
+    small = {name: file for name, file in record.files.items() if name != CORRECTIONS}
     if changed := changed_files(folder, small) or wrong_sizes(folder, record.files):
         raise damaged(folder, changed)
 
@@ -85,13 +92,16 @@ def damaged(folder: Path, names: list[str]) -> DamagedOutputError:
 
 
 def superseded(graft: Path, manifest: Manifest) -> list[Path]:
-    """Other records of the very checkpoint that this graft is of."""
+    """Returns the other undo records of the same checkpoint that this graft was made from."""
     records = graft.parent.glob(f"{glob.escape(_prefix_of(graft, manifest))}*")
     return [path for path in records if path != record_folder(graft, manifest)]
 
 
 def discard(folder: Path) -> None:
-    """Use inside `owning` the graft. By way of the name that it is staged under, so that it is whole or absent."""
+    """Deletes an undo record. Use it inside `owning` the graft.
+
+    The record is first renamed to its staging name, so that it is always either whole or absent.
+    """
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(staging_folder(folder)))
 
@@ -101,7 +111,7 @@ def staging_folder(record: Path) -> Path:
 
 
 def graft_beside(sibling: Path) -> Path:
-    """Of a record, or of a graft that was set aside."""
+    """Returns the graft's folder, given its undo record or an older graft that was set aside."""
     return sibling.with_name(found[1]) if (found := BESIDE_A_GRAFT.fullmatch(sibling.name)) else sibling
 
 

@@ -1,4 +1,4 @@
-"""Writes a record, and proves it: the weights are rebuilt from what will stay, and compared with the source."""
+"""Writes an undo record, and proves it by rebuilding the checkpoint's weights from the files that will stay."""
 
 import glob
 import os
@@ -50,9 +50,10 @@ _BLOCK_OF_DISK = 4096
 
 
 class Recording:
-    """The record for the graft in `graft`, which `plan` made or would make. Unless `exact`, fp32 is rounded.
+    """Measures, writes and proves the undo record for the graft in `graft`, which `plan` made or would make.
 
-    It holds on to little of the plan, which with many tensors is most of a graft's memory.
+    Unless `exact`, fp32 values are recorded rounded to bf16. This object keeps little of the plan, because with many
+    tensors the plan is most of a graft's memory.
     """
 
     def __init__(self, root: Path, plan: Plan, graft: Path, manifest: Manifest, *, exact: bool) -> None:
@@ -60,11 +61,13 @@ class Recording:
         source, lineup = plan.sources["checkpoint"], plan.lineup
         self._graft, self._own, self._kept = graft, lineup.weights.tensors, _kept_files(plan)
         self._operands = {} if lineup.is_adapter else {role: plan.sources[role] for role in lineup.opened}
-        wide = set() if exact or lineup.is_adapter else {name for name, each in self._own.items() if each.dtype == F32}
+        wide = (
+            set() if exact or lineup.is_adapter else {name for name, tensor in self._own.items() if tensor.dtype == F32}
+        )
         # What a model keeps in fp32 on purpose, such as a router's bias, is not rounded.
         self.rounded = wide and wide - kept_in_fp32([self._own], source.model_config())
         if plan.report.from_instruct or plan.report.partly_grafted:
-            # The graft has not vouched for every value, and rounding can turn NaN into a number.
+            # Grafting did not check every value for NaN, and rounding can turn NaN into a number.
             self.rounded = {name for name in self.rounded if not find_divergence({name: self._own[name]})}
         self._described = None if lineup.is_adapter else prediction.describe(plan, self.rounded)
         earlier = source.undo if isinstance(source, Cleaned) else None
@@ -80,16 +83,19 @@ class Recording:
         )
 
     def measure(self) -> int:
-        """The room that the record needs, with the copies of its inputs. This takes as long as writing it does."""
-        kept = (len(each) if isinstance(each, bytes) else each.stat().st_size for each in self._kept.values())
-        sizes = [*kept, *[_BLOCK_OF_DISK] * 3]  # And two folders, and undo.json.
+        """Returns the disk space that the record and the copies of its inputs need.
+
+        This takes as long as writing the record.
+        """
+        kept = (len(file) if isinstance(file, bytes) else file.stat().st_size for file in self._kept.values())
+        sizes = [*kept, *[_BLOCK_OF_DISK] * 3]  # The three blocks are for two folders and undo.json.
         sizes.append(bytes_to_copy(without_a_copy(self._record.inputs, copies_in(self._root)).values()))
         if self._described:
             sizes += self._correct(None), len(prediction.described_to_bytes(self._described))
         return sum(size + -size % _BLOCK_OF_DISK for size in sizes)
 
     def commit(self, folder: Path) -> None:
-        """It gets its name only once it is proved. Use inside `owning` the graft."""
+        """Writes the record, and renames it to `folder` only once it is proved. Use it inside `owning` the graft."""
         draft = staging_folder(folder)
         try:
             draft.mkdir()
@@ -116,12 +122,12 @@ class Recording:
         write_synced(folder / RECORD, replace(self._record, files=files).to_bytes())
 
     def prove(self, folder: Path) -> None:
-        """Raises unless the record in `folder`, as it is on the disk, gives the source back.
+        """Raises unless the record in `folder`, as it is on the disk, rebuilds the checkpoint.
 
-        It does so without the user's own folders: local inputs are first copied into ROOT, if they have no copy there.
+        The proof does not use the user's own folders. A local input that has no copy in ROOT is first copied there.
         """
         drop_from_cache(folder / RECORD)
-        record, differs = read_record(folder), TransientError(f"{folder.parent}: its undo record does not rebuild it.")
+        record, differs = read_record(folder), _not_rebuilt(folder)
         for name, content in self._kept.items():
             if isinstance(content, Path) and record.files.get(f"{KEPT}/{name}") != record_of_file(content):
                 raise differs
@@ -147,8 +153,14 @@ class Recording:
         return write_corrections(descriptor, self._described, self._own, open_weights(self._graft).tensors, operands)
 
 
+def _not_rebuilt(record: Path) -> TransientError:
+    return TransientError(
+        f"{record.parent}: its undo record does not rebuild its weights. Check the disk, and try again.",
+    )
+
+
 def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
-    """All that a graft reads beside the weights, and the trainer's log."""
+    """Returns the files that a record keeps whole: the model's small files, the trainer's state, and any adapter."""
     source, lineup = plan.sources["checkpoint"], plan.lineup
     folder, unread = source.settings, {ADAPTER_CONFIG} if not lineup.is_adapter else set()
     paths = [folder / name for name in {*SETTINGS_FILES, STATE} - unread]
@@ -157,12 +169,15 @@ def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
         paths += (path for path in folder.glob("*.py") if not is_training_file(path.name))
     if lineup.is_adapter:
         paths += (folder / name for name in weight_files(folder))
-    kept: dict[str, Path | bytes] = {str(each.relative_to(folder)): each for each in paths if each.is_file()}
+    kept: dict[str, Path | bytes] = {str(path.relative_to(folder)): path for path in paths if path.is_file()}
     return kept | ({CONFIG: json_bytes(lineup.weights.config)} if lineup.weights.config else {})
 
 
 def check_record(cleaned: Cleaned) -> None:
-    """With no source to compare with: raises unless every block is rebuilt with the hash that the source had."""
+    """Raises unless every block is rebuilt with the hash that the checkpoint had.
+
+    The checkpoint itself is not needed.
+    """
     if cleaned.is_kept_whole:
         check_files(cleaned.undo_folder, cleaned.undo)
     else:
@@ -170,9 +185,10 @@ def check_record(cleaned: Cleaned) -> None:
 
 
 def keep_inputs_of(root: Path, cleaned: Cleaned) -> bool:
-    """Copies the local inputs that an existing record needs into ROOT. False if they are nowhere to be found.
+    """Copies the local inputs that an existing record needs into ROOT. Returns False if they cannot be found.
 
-    They are looked for where they were, and among `cleaned.given`. Only a set that rebuilds the weights is copied.
+    They are looked for where they were, and among `cleaned.given`. Only a set of inputs that rebuilds the weights is
+    copied.
     """
     record, copies = cleaned.undo, copies_in(root)
     if not (missing := without_a_copy(record.inputs, copies)):
@@ -188,10 +204,10 @@ def keep_inputs_of(root: Path, cleaned: Cleaned) -> bool:
 
 
 def verify_record(folder: Path) -> Path:
-    """`regraft verify RECORD`. Returns the graft that it is the record of."""
+    """Checks the undo record in `folder` for `regraft verify`, and returns the folder of its graft."""
     grafts = (path.parent for path in folder.parent.glob(f"{glob.escape(graft_beside(folder).name)}*/{MANIFEST}"))
     found = (find_cleaned(str(folder.parent), graft, None) for graft in grafts)
-    cleaned = next((each for each in found if each and each.undo_folder == folder), None)
+    cleaned = next((candidate for candidate in found if candidate and candidate.undo_folder == folder), None)
     if cleaned is None:
         raise InputError(f"{folder}: its graft is not beside it. Put the graft in {graft_beside(folder)}.")
     check_record(cleaned)

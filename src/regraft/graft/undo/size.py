@@ -1,6 +1,6 @@
 """Predicts the size of an undo record."""
 
-# An undo record's bytes for each value: a little above what docs/performance.md gives for a trained model.
+# The bytes that an undo record takes for each value. They are a little above the figures in docs/performance.md.
 _CORRECTION_16_BITS, _CORRECTION_FP32 = 0.16, {"rounded": 0.3, "exact": 2.3}
 
 
@@ -8,7 +8,7 @@ _RECORD_INDEX = 2_000
 
 
 def correction_bytes(values: int, fp32_share: float, undo: str) -> int:
-    """An undo record, without the small files that it keeps whole."""
+    """Returns the predicted size of an undo record, without the small files that it keeps whole."""
     if undo == "none":
         return 0
     return int(values * ((1 - fp32_share) * _CORRECTION_16_BITS + fp32_share * _CORRECTION_FP32[undo])) + _RECORD_INDEX
