@@ -1,4 +1,4 @@
-"""How sizes, shapes and lists are spelled in messages."""
+"""Formats sizes, shapes and lists for messages."""
 
 from collections.abc import Iterable, Sequence
 

@@ -38,7 +38,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
             )
         if not path.exists():
             raise InputError(f"{path}: no such folder. Check the path.")
-        if not path.is_dir() and path.suffix != ".ckpt":  # Lightning saves one file.
+        if not path.is_dir() and path.suffix != ".ckpt":  # A Lightning checkpoint is a single file.
             raise InputError(f"{path}: is a file. Name the folder that holds it.")
         return path
     folder = _download(name, _SIDE_FILES + (["*.safetensors"] if weights else []))

@@ -135,7 +135,7 @@ def _outliers(shares: Mapping[str, float]) -> list[str]:
     """
     usual = median(shares.values()) if shares else 1
     limit = _FOREIGN + usual / 2
-    if usual > _ALL_FAR and any(share < _FOREIGN / 2 for share in shares.values()):  # Most are foreign, but not all.
+    if usual > _ALL_FAR and any(share < _FOREIGN / 2 for share in shares.values()):  # Most matrices are unrelated.
         usual, limit = 0, _ALL_FAR
     return [name for name, share in shares.items() if share > limit] if usual <= _ALL_FAR else []
 

@@ -50,7 +50,7 @@ def execute(
         refuse_unless_room(out, plan.size)
         with staged(out) as folder:
             metadata, weight_bytes = {"format": "pt", MARKER: plan.kind}, sum(tensor.size for tensor in plan.tensors)
-            with ThreadPoolExecutor(1) as beside:  # Each small file's fsync is mostly a wait.
+            with ThreadPoolExecutor(1) as beside:  # A second thread waits for the small files' fsyncs.
                 small = beside.submit(_write_small_files, folder, files)
                 advance = counting(weight_bytes, progress)
                 records = write_weights(folder, plan.tensors, metadata, new_computer, advance) if plan.tensors else {}

@@ -41,7 +41,7 @@ class InputRecord:
 
 @dataclass
 class Report:
-    """What became of each tensor, and what the user should know."""
+    """The part of a manifest that says what became of each tensor, and what the user should know."""
 
     read_from: str = ""  # Which of the checkpoint's weights were read, since a checkpoint can hold several forms.
     grafted: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Checks a stored residual against its own manifest, once on each machine for each version of its files.
 
-Nothing else can show that a residual is damaged: with no instruct model, the gate's reference is built from it too.
+Nothing else can show that a residual is damaged: with no instruct model, the quality gate's reference model is
+built from the same residual.
 """
 
 import os

@@ -1,1 +1,1 @@
-"""Checkpoint layouts: which files make one up, whether it is complete, and where a run resumes."""
+"""Each trainer's layout: which files make up a checkpoint, whether it is complete, and where a run resumes."""

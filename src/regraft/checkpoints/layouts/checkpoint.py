@@ -57,7 +57,7 @@ class Checkpoint(ABC):
     def __init__(self, path: Path, step: int | None) -> None:
         self.path, self.name, self.step = path, path.name, step
         self.folder = path  # The folder that the names of the checkpoint's files are relative to.
-        self.root, self.graft = path.parent, graft_inside(path)  # Discovery changes both, for `merge --out`.
+        self.root, self.graft = path.parent, graft_inside(path)  # `find_checkpoints` changes both for `merge --out`.
 
     @classmethod
     @abstractmethod

@@ -16,7 +16,7 @@ from regraft.core.storage import read_json, refuse_later_format
 RECORD = "regraft-checkpoint.json"
 FORMAT_VERSION = 1
 LOG = "_checkpoint_log.tsv"
-KINDS = ("recent", "epoch", "best")  # In the order of one save.
+KINDS = ("recent", "epoch", "best")  # One save writes its folders in this order.
 NAME = re.compile(r"(?:(recent|best)_)?epoch_([0-9]+)(?:_step_([0-9]+))?_tokens_.*_val=([^_]*)(?:_[0-9]+)?")
 
 

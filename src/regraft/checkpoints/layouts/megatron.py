@@ -1,4 +1,4 @@
-"""Megatron-LM's `iter_NNNNNNN` folders, in the `torch_dist` format. They are written in place, and the tracker last."""
+"""Megatron-LM's `iter_NNNNNNN` folders, in the `torch_dist` format. The tracker file is written last."""
 
 import re
 from contextlib import suppress

@@ -27,7 +27,7 @@ _RENAMED = {
     "input_layernorm.weight": "input_layernorm.weight",
     "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
     "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
-    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",  # With Transformer Engine, in a layer of experts.
+    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",  # Transformer Engine's name in a layer of experts.
     "mlp.router.weight": "mlp.gate.weight",
     "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
 }
@@ -137,7 +137,7 @@ def _config(tensors: Tensors, arguments: dict[str, Any]) -> dict[str, Any]:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": vocabulary,  # As Megatron padded it.
+        "vocab_size": vocabulary,  # This includes Megatron's padding.
         "hidden_size": hidden,
         "intermediate_size": dense.shape[0] if dense else arguments["ffn_hidden_size"],
         "num_hidden_layers": arguments["num_layers"],

@@ -10,7 +10,7 @@ from regraft.core.errors import InputError
 CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, but lose more time to the GIL than they gain.
 # The buffer's bytes for each value of a chunk. Wider inputs are read in shorter chunks, so memory does not grow.
 _INPUT_BYTES = 24
-_ALIGNMENT = 64  # In values, so that each input starts on a cache line.
+_ALIGNMENT = 64  # Inputs are padded to a multiple of this many values, so that each starts on a cache line.
 
 
 class NotFiniteError(InputError):

@@ -105,7 +105,9 @@ def _layout(raw: bytes, count: int) -> _Layout:
     try:
         header = json.loads(raw.decode())
         if isinstance(header, dict) and len(header) - (_METADATA in header) != count:
-            json.loads(raw.decode(), object_pairs_hook=_without_duplicates)  # Twice as slow, so only if in doubt.
+            json.loads(
+                raw.decode(), object_pairs_hook=_without_duplicates
+            )  # This is slow, so it runs only if in doubt.
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its header does not parse ({error})") from None
     if not isinstance(header, dict):

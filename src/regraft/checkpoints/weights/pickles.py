@@ -210,7 +210,7 @@ _Extents = dict[str, tuple[int, int]]  # Each storage's offset and size in the f
 
 
 def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
-    import zipfile  # Slow to import, and a graft of safetensors does not need it.
+    import zipfile  # zipfile is slow to import, and a graft of safetensors does not need it.
 
     with zipfile.ZipFile(stream) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}

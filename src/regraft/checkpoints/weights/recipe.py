@@ -71,7 +71,7 @@ class OutputTensor(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
-    spans: tuple[Span, ...]  # End to end, from the first value to the last.
+    spans: tuple[Span, ...]  # The spans are in order, and cover every value.
     members: tuple["OutputTensor", ...] = ()  # The small tensors that were joined into this one, if any.
 
     @property

@@ -17,7 +17,7 @@ class StridedView(Tensor):
     def __init__(self, source: Tensor, offset: int, shape: Shape, strides: Shape) -> None:
         super().__init__(source.dtype, shape, source.origin)
         self.source, self._offset = source, offset
-        # Innermost first. The leading axes whose values are adjacent make up one run.
+        # The axes are listed innermost first. The leading axes whose values are adjacent make up one run.
         self._axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1][::-1]
         self._run = 1
         while self._axes and self._axes[0][1] == self._run:

@@ -142,7 +142,7 @@ def megatron_variables(flags: Layer) -> Layer:
         value: object = os.path.abspath(text) if key == "output_dir" else text
         if name == "EXTRA_ARGS":
             try:
-                value = TrainSettings(script="/", script_args=shlex.split(text)).script_args  # Refuses a secret.
+                value = TrainSettings(script="/", script_args=shlex.split(text)).script_args  # Raises for a secret.
             except ValueError as error:
                 cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
                 raise UsageError(f"EXTRA_ARGS: {cause}.") from None

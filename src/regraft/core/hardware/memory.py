@@ -9,7 +9,7 @@ import psutil
 def memory_limit(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Returns the least of the machine's memory and the limits of all cgroups above this process, in bytes."""
     limits = [int(psutil.virtual_memory().total)]
-    memberships = ["0::/", "0:memory:/"]  # In a container the mount's top is the container's own group.
+    memberships = ["0::/", "0:memory:/"]  # In a container, the top of the mount is the container's own group.
     with suppress(OSError):
         memberships += (proc / "self/cgroup").read_text().splitlines()
     for line in memberships:

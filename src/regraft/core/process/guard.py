@@ -92,7 +92,7 @@ class _Relay:
     def copy_some(self) -> None:
         chunk = os.read(self.source, 1 << 16)
         self.open, text = bool(chunk), self._held + chunk
-        # Whole lines only, so that no secret is cut in two.
+        # Only whole lines are copied, so that no secret is cut in two.
         cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk and len(text) < _LONGEST_LINE else len(text)
         text, self._held = text[:cut], text[cut:]
         with suppress(OSError):

@@ -217,7 +217,7 @@ class _ToParent(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         os.set_inheritable(descriptor, False)
-        self._pipe, self._sending = open(descriptor, "wb"), threading.Lock()  # noqa: SIM115  For the child's life.
+        self._pipe, self._sending = open(descriptor, "wb"), threading.Lock()  # noqa: SIM115  It stays open until exit.
 
     def send(self, *message: object) -> None:
         content = pickle.dumps(message)

@@ -65,7 +65,7 @@ def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None,
     """
     location = Source.location_of(name)
     place = checkpoint_of(graft) if graft else Path(location)
-    if not place.is_absolute():  # A hub id.
+    if not place.is_absolute():  # `name` is a hub id.
         return Source.locate(name)
     graft = graft if graft and (graft.is_dir() or records_of(graft)) else graft_in(place)
     if (graft.is_dir() or records_of(graft)) and not is_intact(place, graft):
