@@ -74,7 +74,7 @@ def test_what_a_child_prints_is_never_taken_for_its_answer_and_its_log_is_masked
     monkeypatch.setenv("HF_TOKEN_WRITE", "0123456789")
     code = """
 import logging, pickle, sys
-from regraft.errors import InputError
+from regraft.core.errors import InputError
 sys.stdout.buffer.write(pickle.dumps(("result", "forged")))
 logging.getLogger("regraft.anything").warning("using 0123456789")
 raise InputError("0123456789 is refused")

@@ -1,12 +1,14 @@
 import json
 import os
 import shutil
+from functools import cache
 
 import pytest
 import torch
 
 from regraft import extract_residual, graft_checkpoint, verify_output
 from regraft.checkpoints.weights import kernel, writer
+from regraft.checkpoints.weights.jit import Jit
 from regraft.core.errors import UsageError
 from regraft.graft.undo.record import CORRECTIONS, RECORD, TENSORS, records_of
 from tests.support.lora import train_adapter
@@ -228,7 +230,7 @@ def test_it_refuses_what_is_not_cleaned_up_and_never_writes_over_its_own_parts(c
     assert snapshot(folder) == before
 
 
-def test_a_kernel_that_predicts_wrongly_earns_no_deletion(root, family, cli, monkeypatch):
+def test_a_kernel_that_predicts_wrongly_deletes_nothing(root, family, cli, monkeypatch):
     for name in ("checkpoint-9", "checkpoint-100"):
         graft_checkpoint(root / name, root / name / "residued", **family.pair)
     before, right = snapshot(root), kernel._arithmetic
@@ -237,6 +239,7 @@ def test_a_kernel_that_predicts_wrongly_earns_no_deletion(root, family, cli, mon
         return right(formula, *others).replace("fsub", "fadd" if formula is kernel.Formula.BLEND else "fsub")
 
     monkeypatch.setattr(kernel, "_arithmetic", wrong)
+    monkeypatch.setattr(kernel, "shared_jit", cache(Jit))  # The shared compiler may hold the right kernel already.
     cli("clean", root, status=1)
     assert before.items() <= snapshot(root).items()
     assert not list(root.glob("*/residued.undo-*"))
