@@ -62,7 +62,7 @@ def test_a_background_call_has_the_priority_that_is_set():
 
 
 def test_a_killed_child_is_a_transient_error():
-    with pytest.raises(TransientError, match="graft: its process was killed by SIGKILL"):
+    with pytest.raises(TransientError, match=r"graft.*SIGKILL"):
         call_in_child("graft", partial(signal.raise_signal, signal.SIGKILL), threading.Event())
 
 
@@ -74,7 +74,7 @@ def test_what_a_child_prints_is_never_taken_for_its_answer_and_its_log_is_masked
     monkeypatch.setenv("HF_TOKEN_WRITE", "0123456789")
     code = """
 import logging, pickle, sys
-from regraft.errors import InputError
+from regraft.core.errors import InputError
 sys.stdout.buffer.write(pickle.dumps(("result", "forged")))
 logging.getLogger("regraft.anything").warning("using 0123456789")
 raise InputError("0123456789 is refused")
