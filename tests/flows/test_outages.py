@@ -12,6 +12,7 @@ import pytest
 from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from regraft import verify_output
+from regraft.run.retention import checks
 from regraft.stages.graft.stage import Graft
 from regraft.stages.graft.verify import Verify
 from tests.support import api

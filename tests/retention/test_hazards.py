@@ -6,12 +6,14 @@ import os
 import shutil
 import time
 from argparse import Namespace
+from functools import cache
 
 import pytest
 import torch
 
 from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.checkpoints.weights import kernel
+from regraft.checkpoints.weights.jit import Jit
 from regraft.graft.undo import recording
 from regraft.graft.undo.record import records_of
 from regraft.run.attempts import Finished
@@ -144,6 +146,7 @@ def test_a_kernel_that_is_wrong_in_the_graft_and_at_clean_up_deletes_nothing(roo
     graft_checkpoint(root / "checkpoint-100", root / "checkpoint-100/residued", **family.pair)
     right = kernel._arithmetic
     monkeypatch.setattr(kernel, "_arithmetic", lambda *arguments: right(*arguments).replace("fadd", "fsub"))
+    monkeypatch.setattr(kernel, "shared_jit", cache(Jit))  # The shared compiler holds the right kernel already.
     graft_checkpoint(root / "checkpoint-9", root / "checkpoint-9/residued", **family.pair)
     assert "is not what grafting checkpoint-9 gives" in cli("clean", root, f"--set=retention.undo={undo}", status=1)
     assert with_source(root) == [9, 10, 100]

@@ -15,8 +15,8 @@ def run_of(count, scores=()):
 
 def kept(records, used=0, **settings):
     decisions = plan_cleanup(records, RetentionSettings(**settings), used)
-    sources = [each.record.ordinal for each in decisions if not each.deletes_source]
-    return sources, [each.record.ordinal for each in decisions if not each.deletes_graft]
+    sources = [each.candidate.ordinal for each in decisions if not each.deletes_source]
+    return sources, [each.candidate.ordinal for each in decisions if not each.deletes_graft]
 
 
 def test_the_default_keeps_the_resume_checkpoint_and_every_graft():

@@ -6,14 +6,14 @@ from regraft.graft.manifest import InputRecord, Manifest, Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.undo.record import UndoRecord
 from regraft.run.classify import classify
-from regraft.run.facts import Facts, GraftFacts
+from regraft.run.facts import Facts, GraftFacts, GraftFailure
 from regraft.run.spec import GraftSpec
 
 RESIDUAL = {"residual": InputRecord("/r", "r")}
 WANTED = GraftSpec(RESIDUAL, GraftOptions())
 MANIFEST = Manifest("graft", "", {"checkpoint": InputRecord("/c", "c"), **RESIDUAL}, GraftOptions(), {}, Report())
 GRAFT = GraftFacts(True, MANIFEST, is_read_back=True)
-RECORDED = replace(GRAFT, record=UndoRecord("c", "g", RESIDUAL, "model.safetensors", False, {}, {}))
+RECORDED = replace(GRAFT, undo_record=UndoRecord("c", "g", RESIDUAL, "model.safetensors", False, {}, {}))
 HALF_SCALE = replace(MANIFEST, options=GraftOptions(0.5))
 WHOLE = {"fingerprint": "c", "saved": {"model.safetensors"}}
 ANOTHER = WHOLE | {"fingerprint": "other"}
@@ -30,8 +30,8 @@ STATES = {
     "another run under old marks": ("pending", ANOTHER, {"cleaned": {"c"}, "pruned": {"c"}}),
     "its source is put back": ("grafted", WHOLE, {"graft": RECORDED, "cleaned": {"c"}}),
     "a pruned graft is put back": ("final", GONE, {"graft": RECORDED, "pruned": {"c"}}),
-    "a fault with today's inputs": ("failed", WHOLE, {"failures": {WANTED.key("c"): "shapes"}}),
-    "a fault with others": ("pending", WHOLE, {"failures": {"c-other": "shapes"}}),
+    "a fault with today's inputs": ("failed", WHOLE, {"failure": GraftFailure(key=WANTED.key("c"), message="shapes")}),
+    "a fault with others": ("pending", WHOLE, {"failure": GraftFailure(key="c-other", message="shapes")}),
     "cleaned up": ("final", GONE, {"graft": RECORDED}),
     "cleaned up by hand": ("final", GONE, {"graft": GRAFT}),
     "cleaned up, with other settings": ("final", GONE, {"graft": replace(RECORDED, manifest=HALF_SCALE)}),

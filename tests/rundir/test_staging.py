@@ -8,7 +8,7 @@ from regraft.run.staging import remove_stale_staging_files
 # It stops with its draft written, and not yet in place.
 WRITER = """
 import pathlib, sys
-from regraft.storage import replace_file
+from regraft.core.storage import replace_file
 pathlib.Path.replace = lambda *_: input("written\\n")
 replace_file(pathlib.Path(sys.argv[1]), b"{}")
 """

@@ -8,11 +8,11 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from regraft.core import hub
+from regraft.core.masking import may_hold_credentials
 from regraft.core.settings import Arguments, LocalPath, Settings, absolute, as_text, words_without_secrets
 from regraft.run.keeping import Stages
 
 _HUB_REPOSITORY = re.compile(r"(?:hf://(?:models/)?|https://huggingface\.co/)(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
-_CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|://[^/:]*:[^@]*[^\d/@][^@]*@|\?")
 
 
 def hub_repository(url: str) -> str | None:
@@ -28,7 +28,7 @@ def _destination(given: str, info: ValidationInfo) -> str:
         is_repository = hub_repository(f"hf://{given}") and hub.is_hub_id(given, info.context or Path())
         return f"hf://{given}" if is_repository else absolute(given, info)
     url = f"{scheme.lower()}://{rest}".rstrip("/")
-    if _CREDENTIALS.search(url):
+    if may_hold_credentials(url):
         raise ValueError("seems to hold credentials, and a config is stored in clear. Use variables or publish.secrets")
     if repository := hub_repository(url):
         return f"hf://{repository}"
