@@ -92,6 +92,22 @@ def _import_what_is_light():
         del sys.modules[name]
 
 
+def _build_validators():
+    """pydantic builds each on its first use, which would be again in every fork."""
+    from pydantic import BaseModel
+
+    from regraft.graft import manifest
+    from regraft.graft.undo.record import UndoRecord
+
+    classes = [BaseModel]
+    for kind in classes:
+        classes += kind.__subclasses__()
+        if kind.__module__.startswith("regraft."):
+            kind.model_rebuild(raise_errors=False)
+    for kind in (manifest.Manifest, UndoRecord):
+        manifest._adapter(kind)
+
+
 def _warm_up_scoring():
     """Imports what scoring needs. The report's plots are left out: they take seconds, and can lose nothing."""
     import transformers
@@ -112,7 +128,7 @@ def _serve():
 
     embedded.run_flow = _unplug()
     _import_what_is_light()
-    import_module("regraft.flows.merge").MergeConfig().model_dump()
+    _build_validators()
     if "scores" in sys.argv:
         _warm_up_scoring()
     gc.freeze()

@@ -86,7 +86,9 @@ def process_blocks(
             failures.append(error)
             halt.set()
 
-    threads = [threading.Thread(target=work) for _ in range(min(most_threads, len(offsets)))]
+    if len(offsets) == 1:  # Starting a thread would take longer than one block does.
+        work()
+    threads = [threading.Thread(target=work) for _ in range(min(most_threads, len(offsets))) if len(offsets) > 1]
     reported = 0
     try:
         for thread in threads:
