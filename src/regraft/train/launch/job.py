@@ -1,18 +1,17 @@
-"""A training run as the launchers see it, and the parts of it that can change from one attempt to the next."""
+"""A training run as the launchers see it, and its batch, which can change from one attempt to the next."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from regraft.core.config_files import parse_value, read_document
 from regraft.core.errors import UsageError
 from regraft.core.masking import secret_keys
 from regraft.data.settings import REPLAY, TEXTS, DataSettings, DataSource, Written
 from regraft.graft.settings import ModelSettings
-from regraft.stages.synthesize.settings import SynthesizeSettings
 from regraft.train.launch.settings import TrainSettings
 
 _TRAINERS_MICRO_BATCH = 8
@@ -20,7 +19,26 @@ _COUNTS = ("stage", "size", "steps", "per_gpu")
 _NO_SECRETS = {"experiment_key", "layer_token_lr_schedule"}  # Settings of DeepSpeed whose names only look secret.
 
 
+class SynthesisSettings(Protocol):
+    """What training needs to know of a config's `synthesize` section."""
+
+    @property
+    def writes_texts(self) -> bool:
+        """True if texts are generated to be trained on."""
+
+    def times_of(self, source_tokens: int) -> float:
+        """Returns the budget for generated texts, as a multiple of the documents' tokens."""
+
+    def what_decides_the_texts(self) -> dict[str, Any]:
+        """Returns the settings that change which texts are generated."""
+
+    def model_dump(self, *, mode: str, exclude_defaults: bool) -> dict[str, Any]:
+        """Returns the settings, for the record of an attempt."""
+
+
 class Batch(NamedTuple):
+    """One process's micro-batch and accumulation steps, and whether gradient checkpointing is on."""
+
     micro: int
     accumulation: int
     checkpointing: bool
@@ -31,12 +49,12 @@ class Batch(NamedTuple):
         return self.micro * self.accumulation
 
     def resized(self, sequences: int) -> "Batch":
-        """A batch of that many sequences, with the largest micro-batch that is no larger than this one."""
+        """Returns a batch of that many sequences, with the largest micro-batch that is no larger than today's."""
         micro = next(size for size in range(self.micro, 0, -1) if sequences % size == 0)
         return Batch(micro, sequences // micro, self.checkpointing)
 
     def halved(self) -> "Batch | None":
-        """The next smaller micro-batch that gives the same global batch. None if it is already 1."""
+        """Returns the same global batch with at most half the micro-batch, or None if the micro-batch is already 1."""
         micro = next((size for size in range(self.micro // 2, 0, -1) if self.micro % size == 0), None)
         return Batch(micro, self.accumulation * self.micro // micro, self.checkpointing) if micro else None
 
@@ -47,16 +65,18 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """The settings of one training run, and the folder that it trains in."""
+
     root: Path
     model: ModelSettings
     data: DataSettings | None
     train: TrainSettings
     evaluated: tuple[DataSource, ...] = ()  # The evaluation's own files, which the training data must not repeat.
-    synthesize: SynthesizeSettings | None = None
+    synthesize: SynthesisSettings | None = None
 
     @property
     def written(self) -> Written:
-        """Where the stage `synthesize` puts what is trained on."""
+        """The files in which the stage `synthesize` puts the texts that are trained on."""
         texts, replay = (DataSource(path=str(self.root / name)) for name in (TEXTS, REPLAY))
         return Written(
             texts=texts if self.synthesize and self.synthesize.writes_texts else None,
@@ -65,7 +85,10 @@ class Job:
 
     @property
     def later_settings(self) -> dict[str, Any]:
-        """Those that tell runs apart, and that the first release lacked. Its keys stay the same if there is none."""
+        """The settings that tell runs apart and that release 0.1 lacked.
+
+        Unset ones are left out, so that a run without them keeps the keys that release 0.1 stored.
+        """
         texts = self.synthesize.what_decides_the_texts() if self.synthesize and self.synthesize.writes_texts else None
         named = {
             "train.freeze": self.train.freeze or None,
@@ -81,7 +104,7 @@ class Job:
 
     @cached_property
     def script_settings(self) -> dict[str, Any]:
-        """The config of the user's script, if it can be parsed. Preflight reports one that cannot."""
+        """The config of the user's script. It is empty if the file cannot be parsed, which preflight reports."""
         with suppress(UsageError):
             return read_document(Path(self.train.script_config)) if self.train.script_config else {}
         return {}
@@ -95,24 +118,26 @@ class Job:
         return _with_numbers(_without_secrets(self.train.deepspeed_config)) if self.train.deepspeed_config else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
-        """One of TrainingArguments, from `train.args` or else from anywhere in the script's own config."""
+        """Returns a setting of TrainingArguments, from `train.args` or else from the script's own config."""
         nested = [section for section in self.script_settings.values() if isinstance(section, dict)]
         found = (section.get(name) for section in (self.train.args, self.script_settings, *nested))
         return next((value for value in found if value is not None), default)
 
     def script_option(self, name: str) -> str | None:
-        """The value that `train.script_args` gives last as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
+        """Returns the last value that `train.script_args` gives as `--name VALUE`, `--name=VALUE` or `name=VALUE`."""
         words = [part for word in self.train.script_args for part in word.split("=", 1)]
         values = [value for option, value in pairwise(words) if option.lstrip("-").replace("-", "_") == name]
         return values[-1] if values else None
 
     def number(self, name: str, default: float = 0) -> float:
+        """Returns a setting of TrainingArguments as a number, or `default` if it is missing or is not a number."""
         try:
             return float(self.argument(name, default))
         except (TypeError, ValueError):  # Preflight names the setting.
             return default
 
     def switch(self, name: str) -> bool:
+        """True if a setting of TrainingArguments is turned on."""
         return str(self.argument(name)).lower() in ("true", "yes", "on", "1")
 
     @property
@@ -122,7 +147,7 @@ class Job:
 
     @cached_property
     def batch(self) -> Batch:
-        """As TrainingArguments give it."""
+        """The batch that TrainingArguments, or the user's DeepSpeed config, asks for."""
         micro = self._fixed_by_deepspeed("train_micro_batch_size_per_gpu") or _TRAINERS_MICRO_BATCH
         accumulation = self._fixed_by_deepspeed("gradient_accumulation_steps") or 1
         return Batch(
@@ -133,6 +158,7 @@ class Job:
 
     @property
     def why_batch_is_fixed(self) -> str | None:
+        """The reason why regraft may not change the batch, or None if it may."""
         keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         if any(map(self._fixed_by_deepspeed, keys)):
             return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
@@ -158,7 +184,10 @@ def _without_secrets(path: str) -> dict[str, Any]:
 
 
 def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed takes neither `"1.0"` for a number nor `2.0` for a count."""
+    """Returns a DeepSpeed config with its numbers in the right types.
+
+    DeepSpeed takes neither `"1.0"` for a number nor `2.0` for a count.
+    """
 
     def mended(key: str, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Describes an attempt for the run's record."""
+"""Describes one attempt at training, for ROOT/regraft-attempts.json."""
 
 import time
 from collections import Counter
@@ -16,6 +16,7 @@ _FINGERPRINTED = ("model.base", "data.train", "train.script_config", "synthesize
 
 
 def record_of(attempt: Attempt, name: str, from_step: int) -> AttemptRecord:
+    """Returns the record of an attempt: its versions, hardware, launch, fingerprints and settings."""
     job, placement = attempt.job, attempt.placement
     parts = [f"{count} × {card}" for card, count in Counter(gpu.name for gpu in placement.gpus).items()]
     if parts and (driver := driver_versions()):
@@ -23,16 +24,22 @@ def record_of(attempt: Attempt, name: str, from_step: int) -> AttemptRecord:
     parts += [counted(attempt.cores, "core"), f"{size_text(memory_limit())} of memory"]
     fingerprints = {key: str(value) for key, value in run_fingerprint(job).items() if key in _FINGERPRINTED}
     fingerprints |= texts_fingerprint(job)
-    if "/snapshots/" in attempt.base and attempt.base != job.model.base:  # The hub's cache names it by its commit.
+    # The hub's cache names the folder after its commit.
+    if "/snapshots/" in attempt.base and attempt.base != job.model.base:
         fingerprints["model.base"] = f"{job.base.partition('@')[0]}@{attempt.base.rpartition('/')[2]}"
+    hardware = ", ".join(parts)
+    if job.train.nodes > 1:
+        hardware += f", on each of {job.train.nodes} nodes"
     sections = {"data": job.data, "train": job.train, "synthesize": job.synthesize}
     return AttemptRecord(
         id=name,
         started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         from_step=from_step,
         versions={"regraft": version("regraft")} | versions(job.train.venv),
-        hardware=", ".join(parts) + f", on each of {job.train.nodes} nodes" * (job.train.nodes > 1),
+        hardware=hardware,
         launch=f"{placement}; {attempt.batch}",
         fingerprints=fingerprints,
-        settings={key: each.model_dump(mode="json", exclude_defaults=True) for key, each in sections.items() if each},
+        settings={
+            key: section.model_dump(mode="json", exclude_defaults=True) for key, section in sections.items() if section
+        },
     )
