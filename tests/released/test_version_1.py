@@ -1,7 +1,6 @@
 """What the first release stored opens whole, is not made again, and carries on."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -9,7 +8,8 @@ import torch
 
 from regraft import Checkpointing, graft_checkpoint, verify_output
 from regraft.core.keys import key_of
-from regraft.data import first_release
+from regraft.flows.config import load_run_config
+from regraft.train.launch.fingerprint import run_fingerprint
 from tests.released import mixed_data
 from tests.released.write_version_1 import ARCHIVE
 from tests.released.write_version_1 import HERE as HERE
@@ -58,25 +58,26 @@ def test_its_backup_is_restored_onto_an_empty_disk_and_training_carries_on(store
     assert [path.name.partition(".")[0] for path in stored.glob("backup/resume/*")] == ["checkpoint-8"]
 
 
-def test_a_run_that_it_began_keeps_its_very_sequences_and_a_restart_does_not(stored, cli):
+def test_an_unfinished_run_resumes_on_todays_data_and_says_so(stored, cli, train):
+    def warnings(*flags):
+        return json.loads(cli("data", stored / "run.yaml", "--json", *flags))["warnings"]
+
+    assert not warnings()
+    shutil.rmtree(stored / "run/checkpoint-6")
+    (warning,) = warnings()
+    assert "the order of the data and the held-out text have changed" in warning
+    assert not warnings("--restart")
+    assert train(stored / "run.yaml") == "training finished, at checkpoint-6"
+    optimizer = torch.load(stored / "run/checkpoint-6/optimizer.pt")
+    assert {int(state["step"]) for state in optimizer["state"].values()} == {6}
+    assert json.loads((stored / "run/regraft-attempts.json").read_text())["attempts"][0]["from_step"] == 4
+    assert not warnings("--set=train.args.max_steps=8")
+
+
+def test_its_fingerprint_of_a_folder_with_other_splits_and_kinds_of_file_is_recognised(stored):
     mixed_data.write(stored)
-    command = ["data", stored / "run.yaml", "--json", "--show", 1000, "--set=data.validation=[]"]
-    command += [f"--set=data={json.dumps(mixed_data.SETTINGS)}"]
-    kept, anew = (json.loads(cli(*command, *flags)) for flags in ([], ["--restart"]))
-    assert mixed_data.hash_of(kept["samples"]) == "4c32234c4fa4101b"
-    assert [{os.path.basename(path) for path in each["skipped"]} for each in (kept, anew)] == [
-        {"page.html", "README.md"},
-        {"test.jsonl", "README.md"},
-    ]
-
-
-def test_its_last_steps_are_trained_again_to_the_same_weights(stored, train):
-    last = {name: each.clone() for name, each in weights(stored / "run/checkpoint-6").items()}
-    for folder in ("checkpoint-6", ".regraft/tokens"):
-        shutil.rmtree(stored / "run" / folder)
-    train(stored / "run.yaml")
-    torch.testing.assert_close(weights(stored / "run/checkpoint-6"), last, atol=2e-6, rtol=0)
-    assert first_release.began(stored / "run")
+    job = load_run_config(stored / "run.yaml", [{"data": mixed_data.SETTINGS | {"validation": []}}]).job()
+    assert "aff749f9785df78e" in run_fingerprint(job)["data.train"].spellings
 
 
 def test_a_new_key_does_not_depend_on_how_python_spells_the_facts():

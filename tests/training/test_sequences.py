@@ -1,14 +1,16 @@
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
-from regraft.data import first_release
+from regraft.data import prepared
 from regraft.data.isolation import isolates_documents
 from regraft.data.rows import collate
-from tests.support.models import build, load_whole
+from regraft.data.settings import TOKEN_CACHE
+from tests.support.models import build, edit_json, load_whole
 
 CHAT = [{"role": role, "content": f"w{number}"} for number, role in enumerate(["user", "assistant"] * 2)]
 SMALL_HEADS = {"head_dim": 8}
@@ -50,7 +52,6 @@ def test_the_trainers_loss_is_that_of_each_document_by_itself(train, config, fam
     losses = [(model(each, labels=each).loss.item(), each.numel() - 1) for each in sequences]
     expected = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
     assert checkpoint.scores("loss")[1] == pytest.approx(expected, abs=1e-5)
-    assert not first_release.began(tmp_path / "out")
 
 
 def test_a_budget_in_tokens_becomes_steps_of_chat_training(train, config, tmp_path):
@@ -64,8 +65,35 @@ def test_a_run_that_another_trainer_began_goes_on_with_todays_data_pipeline(trai
     arguments = transformers.TrainingArguments(tmp_path / "out", max_steps=2, save_steps=2, use_cpu=True)
     rows = [{"input_ids": [7, 8, 9], "labels": [7, 8, 9]}] * 4
     transformers.Trainer(load_whole(family.base), arguments, train_dataset=rows).train()
-    (tmp_path / "table.csv").write_text("text\nw1 w2 w3\nw4 w5 w6\n")  # The first release read no CSV.
+    (tmp_path / "table.csv").write_text("text\nw1 w2 w3\nw4 w5 w6\n")
     path = config("data.train=table.csv")
     assert json.loads(cli("data", path, "--json"))["tokens"] == 8
     assert train(path) == "training finished, at checkpoint-4"
-    assert first_release.SIGN in find_checkpoints(tmp_path / "out")[-1].state["stateful_callbacks"]
+
+
+def test_a_run_resumes_on_the_tokens_that_it_prepared(train, cli, config, tmp_path, monkeypatch):
+    def seen(*flags):
+        return json.loads(cli("data", path, "--json", "--show", 1000, "--set=train.args.max_steps=9", *flags))
+
+    def order_warnings():
+        return [warning for warning in seen()["warnings"] if "may differ" in warning]
+
+    train(path := config("data.validation=[]", "data.validation_fraction=0.2", "train.args.max_steps=2"))
+    first, select = seen("--restart")["samples"], prepared.select
+    with monkeypatch.context() as patch:  # A later release holds out other documents.
+        patch.setattr(
+            prepared, "select", lambda data, *rest: select(data.model_copy(update={"validation_fraction": 0.5}), *rest)
+        )
+        assert seen()["samples"] == first != seen("--restart")["samples"]
+        assert not order_warnings()
+    assert seen("--set=data.max_length=5")["samples"] != first
+
+    for tokens in (tmp_path / "out" / TOKEN_CACHE).glob("v*-*"):
+        shutil.rmtree(tokens)
+    assert order_warnings()
+    shutil.rmtree(tmp_path / "out" / TOKEN_CACHE)  # As after a restore.
+    assert (seen()["samples"], order_warnings()) == (first, [])
+    attempts = tmp_path / "out/regraft-attempts.json"
+    (attempt,) = json.loads(attempts.read_text())["attempts"]
+    edit_json(attempts, attempts=[attempt | {"versions": attempt["versions"] | {"tokenizers": "0.1"}}])
+    assert order_warnings()

@@ -1,4 +1,7 @@
-"""The trainer's sequences: texts packed end to end, and a sequence for each conversation. Each is read on demand."""
+"""The trainer's sequences: texts packed end to end, and one sequence for each conversation.
+
+A sequence is read from the disk only when it is asked for.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -13,17 +16,22 @@ from regraft.data.store import Store
 IGNORED = -100
 _TOKENS_AT_ONCE = 1 << 20
 
-# `input_ids`; `scored`, which is empty if every token is; and perhaps `starts`, where further documents begin.
+# One sequence. It has `input_ids`; `scored`, which says which tokens have a loss, and is empty if all do; and perhaps
+# `starts`, the positions at which further documents begin.
 Row = dict[str, list[int]]
 
 
 class Packed:
-    """Some of a store's documents, or of each the stretch from `starts` to `ends`."""
+    """The sequences that are made from the `chosen` documents of one store.
+
+    With `starts` or `ends`, only that stretch of each document is used.
+    """
 
     def __init__(self, store: Store, chosen: Any, length: int, starts: Any = None, ends: Any = None) -> None:
+        self.cut_starts, self.cut_ends = starts, ends
         starts, ends = store.starts if starts is None else starts, store.ends if ends is None else ends
         is_chat = store.documents["is_chat"]
-        self.store, self._length, self.documents = store, length, int(chosen.sum())
+        self.store, self.length, self.documents = store, length, int(chosen.sum())
         self.chosen = chosen
         self._chats = np.stack([starts[chosen & is_chat], ends[chosen & is_chat]], axis=1)
         self._starts = starts[chosen & ~is_chat]
@@ -38,16 +46,17 @@ class Packed:
     def __getitem__(self, index: int) -> Row:
         if index >= self._text_rows:
             return row_of(self.store.tokens(*self._chats[index - self._text_rows].tolist()))
-        parts = list(self._text(index * self._length, min((index + 1) * self._length, self._text_tokens)))
+        parts = list(self._text(index * self.length, min((index + 1) * self.length, self._text_tokens)))
         return {**row_of(np.concatenate(parts)), "starts": list(accumulate(map(len, parts[:-1])))}
 
     def token_count(self, indices: Any = None) -> int:
-        text = np.diff(np.minimum(np.arange(self._text_rows + 1) * self._length, self._text_tokens))
+        """Returns the number of tokens in the sequences that `indices` name, or in all sequences."""
+        text = np.diff(np.minimum(np.arange(self._text_rows + 1) * self.length, self._text_tokens))
         lengths = np.concatenate([text, self._chats[:, 1] - self._chats[:, 0]])
         return int((lengths if indices is None else lengths[indices]).sum())
 
     def stream(self) -> Iterator[Any]:
-        """All of its tokens, in long stretches."""
+        """Yields all tokens of the chosen documents, in long arrays."""
         starts = np.concatenate([self._starts, self._chats[:, 0]])
         ends = np.concatenate([self._starts + np.diff(self._edges), self._chats[:, 1]])
         gaps = np.flatnonzero(starts[1:] != ends[:-1])
@@ -65,16 +74,19 @@ class Packed:
 
 
 class Rows:
-    """Several sources' rows, end to end: of each all, or those that `indices` name."""
+    """The sequences of several sources, end to end.
+
+    For each source, `indices` names the sequences that are used. None stands for all of them.
+    """
 
     def __init__(self, parts: Sequence[Packed], indices: Sequence[Any] = ()) -> None:
-        self.parts, self._indices = parts, indices or [None] * len(parts)
-        pairs = list(zip(parts, self._indices, strict=True))
+        self.parts, self.indices = parts, indices or [None] * len(parts)
+        pairs = list(zip(parts, self.indices, strict=True))
         self._edges = [0, *accumulate(len(part if chosen is None else chosen) for part, chosen in pairs)]
         self.token_counts = [part.token_count(chosen) for part, chosen in pairs]
 
     def followed_by(self, part: Packed, indices: Any) -> "Rows":
-        return Rows([*self.parts, part], [*self._indices, indices])
+        return Rows([*self.parts, part], [*self.indices, indices])
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -83,11 +95,12 @@ class Rows:
         if not 0 <= index < len(self):
             raise IndexError(index)
         part = bisect_right(self._edges, index) - 1
-        within, chosen = index - self._edges[part], self._indices[part]
+        within, chosen = index - self._edges[part], self.indices[part]
         return self.parts[part][int(within if chosen is None else chosen[within])]
 
 
 def row_of(tokens: Any) -> Row:
+    """Turns stored tokens, which may have the bit NO_LOSS set, into a sequence for the trainer."""
     is_scored = tokens < NO_LOSS
     return {
         "input_ids": (tokens & np.uint32(NO_LOSS - 1)).tolist(),
@@ -96,20 +109,25 @@ def row_of(tokens: Any) -> Row:
 
 
 def labels_of(row: Row, *, isolated: bool) -> list[int]:
-    """The first token of a document that sees no other cannot be predicted."""
+    """Returns a sequence's labels, with IGNORED for the tokens that have no loss.
+
+    With `isolated`, a document sees no earlier document, so its first token cannot be predicted and has no loss.
+    """
     labels = list(row["input_ids"])
     if row["scored"]:
         return [token if is_scored else IGNORED for token, is_scored in zip(labels, row["scored"], strict=True)]
     starts = row.get("starts", []) if isolated else []
-    for start in starts if len(starts) < len(labels) - 1 else ():  # With no loss at all, a step's would be NaN.
+    # If no token had a loss, the step's loss would be NaN.
+    for start in starts if len(starts) < len(labels) - 1 else ():
         labels[start] = IGNORED
     return labels
 
 
 def collate(rows: list[Row], *, isolated: bool = False) -> dict[str, Any]:
-    """Pads on the right. No attention mask is needed: in a causal model, no token sees the padding after it.
+    """Joins sequences into a batch, padded on the right.
 
-    transformers takes positions that start again, in a batch with no mask, for the start of another document.
+    No attention mask is needed: in a causal model, no token sees the padding after it. In a batch with no mask,
+    transformers takes a position of 0 for the start of another document.
     """
     import torch
 

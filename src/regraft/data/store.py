@@ -1,4 +1,4 @@
-"""One source's tokens on the disk, document by document. It is written once, and again only when the source changes."""
+"""Keeps one source's tokens on the disk, document by document. They are written again only if the source changes."""
 
 import json
 import os
@@ -31,6 +31,8 @@ SIGNATURE = np.dtype(("<u2", minhash.PERMUTATIONS))
 
 @dataclass(frozen=True)
 class Store:
+    """The folder that holds one source's tokens, and each document's end, hash, MinHash signature and place."""
+
     source: DataSource
     folder: Path
     ledger: Ledger
@@ -49,8 +51,12 @@ class Store:
     def starts(self) -> Any:
         return np.concatenate([[0], self.ends])[:-1]
 
+    def is_whole(self) -> bool:
+        """True if the file of tokens is as long as the list of documents says."""
+        return len(self.ends) > 0 and (self.folder / "tokens").stat().st_size == 4 * int(self.ends[-1])
+
     def tokens(self, start: int, end: int) -> Any:
-        """With the bit NO_LOSS."""
+        """Returns the tokens from `start` to `end`. A token that has no loss has the bit NO_LOSS set."""
         return np.fromfile(self.folder / "tokens", "<u4", end - start, offset=4 * start)
 
     def signatures(self, start: int, count: int) -> Any:
@@ -59,11 +65,13 @@ class Store:
     def signatures_of(self, documents: Any) -> Any:
         with (self.folder / "signatures").open("rb") as file:
             rows = (
-                os.pread(file.fileno(), SIGNATURE.itemsize, SIGNATURE.itemsize * each) for each in documents.tolist()
+                os.pread(file.fileno(), SIGNATURE.itemsize, SIGNATURE.itemsize * number)
+                for number in documents.tolist()
             )
             return np.frombuffer(b"".join(rows), SIGNATURE)
 
     def places(self) -> Iterator[str]:
+        """Yields where each document comes from, such as a file and a line."""
         with (self.folder / "places").open(encoding="ascii") as file:
             yield from map(json.loads, file)
 
@@ -72,13 +80,20 @@ class Store:
 
 
 def tokenizer_key(tokenizer: Any) -> str:
-    both = {id(each): each for each in (tokenizer, chat_tokenizer(tokenizer))}.values()
-    rules = [each.backend_tokenizer.to_str() if each.is_fast else sorted(each.get_vocab().items()) for each in both]
-    return key_of([rules, [(each.chat_template, each.bos_token, each.eos_token) for each in both]])
+    """Returns a key that changes whenever the tokenizer or its chat template could give other tokens."""
+    both = {id(variant): variant for variant in (tokenizer, chat_tokenizer(tokenizer))}.values()
+    rules = [
+        variant.backend_tokenizer.to_str() if variant.is_fast else sorted(variant.get_vocab().items())
+        for variant in both
+    ]
+    return key_of([rules, [(variant.chat_template, variant.bos_token, variant.eos_token) for variant in both]])
 
 
 def open_store(source: DataSource, settings: DataSettings, tokenizer: Any, key: str, cache: Path) -> Store:
-    """Use under the cache's lock. `key` is the tokenizer's."""
+    """Returns a source's store, and tokenises the source first if the cache lacks it.
+
+    The caller must hold the cache's lock. `key` is the result of `tokenizer_key`.
+    """
     listed = Ledger()
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(source, listed)]
     options = settings.model_dump(include={"max_length", "text_field", "messages_field"})
@@ -101,7 +116,10 @@ def open_store(source: DataSource, settings: DataSettings, tokenizer: Any, key: 
 def _write(
     folder: Path, source: DataSource, settings: DataSettings, tokenizer: Any, cache: Path, listed: Ledger
 ) -> None:
-    """What the listing says of files is left out: it is made anew each time."""
+    """Tokenises a source into `folder`.
+
+    What `listed` says about skipped files is not stored, because the files are listed again each time.
+    """
     ledger, encoder = Ledger(), Encoder(tokenizer, settings.max_length)
     highest_id = _write_documents(folder, source, encoder.batches(read_records(source, settings, cache, ledger)))
     about = {
@@ -116,13 +134,13 @@ def _write(
 
 
 def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tuple[Piece, Any]]]) -> int:
-    """Returns the highest id of any token."""
+    """Writes the files of a store, and returns the highest id of any token."""
     meter, end, highest = Meter(f"tokenising {source.path}", "token"), 0, 0
     hashed, signature = xxhash.xxh3_64(), None
     with ExitStack() as stack:
         names = ("tokens", "documents", "signatures", "places")
         tokens, documents, signatures, places = files = [
-            stack.enter_context((folder / each).open("xb")) for each in names
+            stack.enter_context((folder / name).open("xb")) for name in names
         ]
         for batch in filter(None, batches):
             finished, theirs = [], minhash.signatures([piece.text for piece, _ in batch])
@@ -131,7 +149,7 @@ def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tu
                 end, signature = end + len(ids), row if signature is None else np.minimum(signature, row)
                 if piece.is_last:
                     finished.append((end, digest := hashed.intdigest(), piece.chat is not None))
-                    if signature[0] == minhash.NO_WORDS:  # Texts with no words are not thereby alike.
+                    if signature[0] == minhash.NO_WORDS:  # Texts with no words must not count as copies.
                         signature = minhash.mixed(np.arange(minhash.PERMUTATIONS, dtype=np.uint64) + np.uint64(digest))
                     signatures.write(signature.astype("<u2").tobytes())
                     places.write(json.dumps(piece.place).encode() + b"\n")

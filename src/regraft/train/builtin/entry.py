@@ -1,7 +1,8 @@
-"""The built-in trainer, one rank of it: `python -m regraft.train.builtin.entry SPEC`."""
+"""Runs one rank of the built-in trainer: `python -m regraft.train.builtin.entry SPEC`."""
 
 import gc
 import math
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,25 +15,27 @@ from regraft.train.builtin.spec import PERMANENT_ERROR, TrainerSpec
 
 
 def train(spec: TrainerSpec) -> None:
-    gc.disable()  # Collecting takes a third of these imports' time, and what they make is kept anyway.
+    """Prepares the data, loads the model and trains it, as `spec` says."""
+    gc.disable()  # Garbage collection takes a third of these imports' time, and finds little to free.
     import transformers
 
-    from regraft.data import first_release
-    from regraft.data.prepared import way_of_preparing
+    from regraft.data.prepared import Prepared
     from regraft.data.rows import collate
     from regraft.data.tokenizer import load_tokenizer
     from regraft.train.builtin.arguments import checked_arguments
     from regraft.train.builtin.balancing import RouterBalancer
-    from regraft.train.builtin.steps import DataOrder2, SupervisedTrainer
+    from regraft.train.builtin.steps import SupervisedTrainer
 
     gc.freeze()
     gc.enable()
     transformers.logging.disable_progress_bar()
-    # Before the ranks meet, so that none waits in a collective, which times out, while another tokenises.
+    # The data is prepared before the ranks connect. Otherwise a rank could time out in a collective while another
+    # tokenises.
     tokenizer = load_tokenizer(Path(spec.base), Path(spec.template_from) if spec.template_from else None)
-    is_older = bool(spec.resume and first_release.saved_by_it(Path(spec.resume)))
-    data = way_of_preparing(is_older)(spec.data, tokenizer, Path(spec.cache), spec.evaluated, spec.written)
+    data = Prepared(spec.data, tokenizer, Path(spec.cache), spec.evaluated, spec.written, resuming=bool(spec.resume))
     data.check_rows(Path(spec.base))
+    if not data.is_as_recorded and os.environ.get("RANK", "0") == "0":
+        data.record()
     given = checked_arguments(spec.arguments)
     if given.get("use_cpu") and given.get("deepspeed"):
         _without_shared_memory_op()
@@ -48,7 +51,7 @@ def train(spec: TrainerSpec) -> None:
     if arguments.use_cpu and arguments.deepspeed:
         import deepspeed
 
-        deepspeed.init_distributed("gloo")  # accelerate does it only for GPUs, and ZeRO-3 needs it to load a model.
+        deepspeed.init_distributed("gloo")  # accelerate does this only for GPUs, and ZeRO-3 needs it to load a model.
     transformers.set_seed(arguments.seed)
     model = _model(spec, uses_zero=bool(arguments.deepspeed))
     for tensor in frozen_in(model, spec.freeze):
@@ -63,12 +66,13 @@ def train(spec: TrainerSpec) -> None:
         train_dataset=data.train,
         eval_dataset=data.validation,
         data_collator=partial(collate, isolated=data.is_isolated_in(Path(spec.base))),
-        callbacks=[] if is_older else [DataOrder2()],
         processing_class=tokenizer,
     )
     if (arguments.world_size, trainer.is_deepspeed_enabled) != (spec.world_size, bool(arguments.deepspeed)):
         found = f"{arguments.world_size} processes {'with' if trainer.is_deepspeed_enabled else 'without'} ZeRO"
-        raise InputError(f"the launcher gave {found}, which is not the plan. Unset any ACCELERATE_* variables.")
+        raise InputError(
+            f"the launcher gave {found}, which is not what regraft planned. Unset any ACCELERATE_* variables."
+        )
     trainer.train_supervised(spec.resume, tokens_a_step, RouterBalancer(model, spec.router_bias_rate))
 
 
@@ -89,7 +93,10 @@ def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
 
 
 def _without_shared_memory_op() -> None:
-    """On a CPU, DeepSpeed would spend minutes compiling an optional all-reduce, and leave shared memory behind."""
+    """Turns off DeepSpeed's optional all-reduce through shared memory.
+
+    On a CPU, compiling it takes minutes, and it leaves shared memory behind.
+    """
     import deepspeed.ops
 
     for name in deepspeed.ops.__compatible_ops__:
@@ -98,7 +105,10 @@ def _without_shared_memory_op() -> None:
 
 
 def _savable(generation: Any) -> Any:
-    """transformers loads settings such as `temperature` without `do_sample`, but refuses to save them."""
+    """Returns a generation config that transformers will save.
+
+    transformers loads settings such as `temperature` without `do_sample`, but refuses to save them.
+    """
     try:
         generation.validate(strict=True)
     except ValueError:

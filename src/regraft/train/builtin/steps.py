@@ -1,4 +1,4 @@
-"""What happens at each step boundary: report progress, stop on NaN, and save when asked to stop."""
+"""What the built-in trainer does after each step: report progress, stop on NaN, and save when asked to stop."""
 
 import os
 import resource
@@ -11,7 +11,6 @@ import torch
 import torch.distributed as distributed
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback
-from transformers.trainer_callback import ExportableState
 
 from regraft.core.errors import InputError
 from regraft.core.formatting import size_text
@@ -25,9 +24,11 @@ class _AlreadyFinishedError(Exception):
     pass
 
 
-class _Boundary(TrainerCallback):  # type: ignore[misc]
+class _StepCallback(TrainerCallback):  # type: ignore[misc]
+    """The callback that prints progress, checks for NaN, and turns SIGTERM into a save at the end of the step."""
+
     def __init__(self, tokens_a_step: float) -> None:
-        self.loss: Any = 0.0  # Of the step so far.
+        self.loss: Any = 0.0  # The loss of the current step so far.
         self._tokens_a_step = tokens_a_step
         self._asked_to_stop = False
         self._reported = 0.0
@@ -35,10 +36,11 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:  # Trainer would train one more step.
             raise _AlreadyFinishedError
-        if state.global_step:  # It has just loaded the checkpoint's intervals and rate over today's.
+        if state.global_step:  # Trainer has just replaced today's intervals and learning rate by the checkpoint's.
             state.compute_steps(args, state.max_steps)
             _set_rate(getattr(lr_scheduler, "scheduler", lr_scheduler), args.learning_rate)
-        # Only from here on: before the first step there is nothing to save, and SIGTERM may simply end the process.
+        # The handler is set only now. Before the first step there is nothing to save, so SIGTERM may simply end the
+        # process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
         if state.is_world_process_zero:
             print(f"world size {args.world_size}, starting from step {state.global_step}", flush=True)
@@ -53,8 +55,8 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
         broken = control.should_save and not all(bool(weight.isfinite().all()) for weight in model.parameters())
         if not torch.tensor(loss).isfinite() or (control.should_save and self._mean_over_ranks(args, broken)[0]):
             raise InputError(
-                f"the loss or the weights became NaN or infinite at step {state.global_step}. Nothing was saved "
-                "from it. Lower the learning rate, or use bf16 in place of fp16."
+                f"the loss or the weights became NaN or infinite at step {state.global_step}. That step was not saved. "
+                "Lower train.args.learning_rate, or use bf16 in place of fp16."
             )
         if state.is_world_process_zero and (control.should_save or time.monotonic() > self._reported + _REPORT_SECONDS):
             self._reported = time.monotonic()
@@ -86,34 +88,32 @@ class _Boundary(TrainerCallback):  # type: ignore[misc]
 
 
 def _set_rate(scheduler: Any, rate: float) -> None:
-    """Where nothing has changed, this gives the very values that were saved."""
+    """Gives a resumed scheduler today's learning rate.
+
+    If the rate is unchanged, this sets the values that were saved.
+    """
     if isinstance(scheduler, LambdaLR):
         groups, scheduler.base_lrs = scheduler.optimizer.param_groups, [rate] * len(scheduler.base_lrs)
         for group, factor in zip(groups, scheduler.lr_lambdas, strict=True):
             group.update(initial_lr=rate, lr=rate * factor(scheduler.last_epoch))
         scheduler._last_lr = [group["lr"] for group in groups]
     elif getattr(scheduler, "base_lrs", [rate])[0] != rate:
-        raise InputError("train.args.learning_rate has changed, which this scheduler cannot resume with. Put it back.")
-
-
-class DataOrder2(TrainerCallback, ExportableState):  # type: ignore[misc]
-    """Its name, in each trainer_state.json, tells a resumed run which order of the data it has been trained on."""
-
-    def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {}}
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Trainer saves only into entries that its state has, and another trainer's checkpoint has none for this."""
-        state.stateful_callbacks.setdefault(type(self).__name__, self.state())
+        raise InputError(
+            "train.args.learning_rate has changed, and this scheduler cannot resume with another rate. "
+            "Put the earlier value back."
+        )
 
 
 class SupervisedTrainer(Trainer):  # type: ignore[misc]
+    """transformers' Trainer, with regraft's progress lines, NaN check and save on SIGTERM."""
+
     def train_supervised(self, resume: str | None, tokens_a_step: float, balancer: Any) -> None:
-        self._boundary = _Boundary(tokens_a_step)
+        self._step_callback = _StepCallback(tokens_a_step)
         self.remove_callback(PrinterCallback)
-        self.add_callback(self._boundary)
+        self.add_callback(self._step_callback)
         self.add_callback(balancer)
-        # Under ZeRO, Trainer takes this path for a glob. From ROOT, where we run, it holds no name such as `exp[1]`.
+        # Under ZeRO, Trainer treats this path as a glob. The trainer runs in ROOT, so a relative path avoids any folder
+        # name such as `exp[1]`.
         relative = resume and os.path.relpath(Path(resume).parent.resolve() / Path(resume).name)
         try:
             self.train(resume_from_checkpoint=relative)
@@ -131,5 +131,5 @@ class SupervisedTrainer(Trainer):  # type: ignore[misc]
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
         loss = super().training_step(*arguments, **options)
-        self._boundary.loss = self._boundary.loss + loss.detach()
+        self._step_callback.loss = self._step_callback.loss + loss.detach()
         return loss

@@ -1,4 +1,7 @@
-"""What tells one run's training from another's on any machine: no path, no time, and nothing about the hardware."""
+"""The fingerprint that tells one run's training from another's, on any machine.
+
+A fingerprint holds no path, no time and nothing about the hardware.
+"""
 
 import os
 import re
@@ -11,17 +14,16 @@ import xxhash
 
 from regraft.checkpoints.layouts.model_files import is_model_file
 from regraft.checkpoints.weights.blocks import record_of_file
-from regraft.core.errors import InputError
 from regraft.core.keys import Key, canonical_json, fits, key_of, literal_key
+from regraft.core.settings import COMPRESSIONS
 from regraft.core.storage import replace_file
-from regraft.data.files import files_of
-from regraft.data.first_release import reading
+from regraft.data.files import files_of, paths_matching
 from regraft.data.settings import TOKEN_CACHE, DataSettings, DataSource
 from regraft.run.attempts import read_attempts
 from regraft.train.launch.backends import backend_of
 from regraft.train.launch.job import Job
 
-# These change with the machine, or when a run is extended, and it is the same run still.
+# These settings change with the machine, or when a run is extended, and the run is still the same.
 _INCIDENTAL = re.compile(
     r"max_steps|num_train_epochs|(save|logging|eval|dataloader|per_device|ddp|torch_compile)\w*|report_to|run_name"
     r"|gradient_(accumulation_steps|checkpointing\w*)|activation_checkpointing|disable_tqdm|output_dir"
@@ -29,18 +31,22 @@ _INCIDENTAL = re.compile(
 )
 _SAMPLE_BYTES = 1 << 16
 _FILES_SAMPLED = 100
+_SUFFIXES_IN_0_1 = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
 
 Content = Callable[[list[Path]], str]
 
 
 def run_fingerprint(job: Job) -> dict[str, str]:
+    """Returns a value for each setting or input that decides what the job trains.
+
+    A value that is a `Key` also matches the spellings that earlier releases stored in backups.
+    """
     train, content = job.train, partial(_content, job.root)
     fingerprint = {"model.base": _base_key(job)}
     if job.data and backend_of(job).reads_data:
         keys = [_sources_key(job.data.train, files_of, content), _sources_key(job.data.train, files_of, _ends)]
-        with suppress(InputError):  # The first release read fewer kinds of file, and every split.
-            keys.append(_sources_key(job.data.train, reading.files_of, _ends))
-        spellings = (each for key in keys for each in key.spellings)
+        keys.append(_sources_key(job.data.train, _files_in_0_1, _ends))
+        spellings = (spelling for key in keys for spelling in key.spellings)
         fingerprint |= {"data.train": Key(*spellings), "data.max_length": str(job.data.max_length)}
         if others := _other_data_settings(job.data, content):
             fingerprint["data.settings"] = canonical_json(others)
@@ -48,7 +54,7 @@ def run_fingerprint(job: Job) -> dict[str, str]:
         fingerprint["train.weights_dtype"] = train.weights_dtype
     if train.script:
         fingerprint |= {"train.script": Path(train.script).name, "train.script_args": literal_key(train.script_args)}
-    if train.script_config:  # By its key, since the user's own file may hold a secret.
+    if train.script_config:  # Only a hash is kept, because the user's file may hold a secret.
         fingerprint["train.script_config"] = _key(essentials(job.script_settings))
     replay = job.data and job.data.replay
     fingerprint |= {"data.replay": f"{replay.share:g}"} if replay else {}
@@ -60,23 +66,41 @@ def run_fingerprint(job: Job) -> dict[str, str]:
     return fingerprint
 
 
+def _files_in_0_1(source: DataSource) -> list[Path]:
+    """Returns the files that release 0.1 put into its backups' fingerprints: fewer kinds, and those of every split."""
+    path = Path(source.path)
+    if not path.is_absolute():
+        return []
+    if path.is_dir():
+        files = [
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in _SUFFIXES_IN_0_1
+            and file.stem.lower() != "readme"
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+    else:
+        files = [path] if path.exists() else list(paths_matching(path))
+    return sorted(file for file in files if file.is_file())
+
+
 def _without_folders(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _without_folders(each) for key, each in value.items()}
+        return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_folders, value))
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def texts_fingerprint(job: Job) -> dict[str, str]:
-    """The content of the generated files that are trained on, which the user may have edited."""
-    paths = (Path(each.path) for each in (job.written.texts, job.written.replay) if each)
+    """Returns a hash of each generated file that is trained on. The user may have edited these files."""
+    paths = (Path(source.path) for source in (job.written.texts, job.written.replay) if source)
     return {str(path.relative_to(job.root)): _content(job.root, [path]) for path in paths if path.is_file()}
 
 
 def base_unless_moved(job: Job) -> str | None:
-    """`model.base`, or None if it holds the very files that this run was trained from, wherever they lay then."""
-    recorded = [each.fingerprints.get("model.base") for each in read_attempts(job.root)]
+    """Returns `model.base`, or None if that folder holds the very files that the run was trained from."""
+    recorded = [attempt.fingerprints.get("model.base") for attempt in read_attempts(job.root)]
     is_local = str(job.model.base).startswith("/")
     return None if is_local and recorded and fits(_base_key(job), recorded[-1]) else job.model.base
 
@@ -85,15 +109,15 @@ def _base_key(job: Job) -> str:
     base = job.model.base or ""
     if not (base.startswith("/") and Path(base).is_dir()):
         return base
-    files = sorted(each for each in Path(base).iterdir() if is_model_file(each.name))
+    files = sorted(path for path in Path(base).iterdir() if is_model_file(path.name))
     return Key(_content(job.root, files), _ends(files))
 
 
 def _other_data_settings(data: DataSettings, content: Content) -> dict[str, object]:
-    """Those that decide what is trained on, where they differ from the defaults."""
+    """Returns the other `data` settings that decide what is trained on, where they differ from their defaults."""
     names = {"validation_fraction", "deduplicate", "isolate_documents", "text_field", "messages_field"}
     settings = data.model_dump(include=names, exclude_defaults=True)
-    own = [each.model_dump(include={"text_field", "encoding"}, exclude_none=True) for each in data.train]
+    own = [source.model_dump(include={"text_field", "encoding"}, exclude_none=True) for source in data.train]
     if any(own):
         settings["train"] = own
     if data.replay and data.replay.corpus:
@@ -104,7 +128,9 @@ def _other_data_settings(data: DataSettings, content: Content) -> dict[str, obje
 def _sources_key(
     sources: Iterable[DataSource], list_files: Callable[[DataSource], list[Path]], content: Content
 ) -> Key:
-    return _key([(content(list_files(each)) or each.path, each.weight, each.name, each.split) for each in sources])
+    return _key(
+        [(content(list_files(source)) or source.path, source.weight, source.name, source.split) for source in sources]
+    )
 
 
 def _key(facts: object) -> Key:
@@ -112,34 +138,37 @@ def _key(facts: object) -> Key:
 
 
 def _shown(value: object) -> Key:
-    """A destination may be public, and a path changes with the machine, so a path shows as its last part."""
-    spellings = (each if isinstance(each, str) else canonical_json(each) for each in (_without_folders(value), value))
+    """Returns a setting's value as a fingerprint stores it.
+
+    Of a path, only the last part is kept: a backup may be public, and a path changes with the machine.
+    """
+    spellings = (form if isinstance(form, str) else canonical_json(form) for form in (_without_folders(value), value))
     return Key(*spellings, str(value))
 
 
 def essentials(settings: dict[str, object]) -> list[tuple[str, object]]:
-    """The settings that decide what is trained, without those that change with the machine or the budget."""
+    """Returns the settings that decide what is trained, without those that change with the machine or the budget."""
     kept = sorted((str(key), value) for key, value in settings.items() if not _INCIDENTAL.fullmatch(str(key)))
     return [(key, essentials(value) if isinstance(value, dict) else value) for key, value in kept]
 
 
 def _content(root: Path, files: list[Path]) -> str:
-    """A hash of every byte of the files. ROOT keeps it for as long as none of them is touched."""
+    """Returns a hash of every byte of the files. The hash is cached under ROOT until one of the files is touched."""
     if not files:
         return ""
     statuses = [(str(path), path.stat()) for path in files]
-    stamps = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in statuses]
+    stamps = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]
     if (stored := root / TOKEN_CACHE / f"content-v1-{key_of(stamps)}").is_file():
         return stored.read_text()
     content = f"content {key_of([record_of_file(path).hash for path in files])}"
     if root.is_dir():
-        with suppress(OSError):  # It is worked out again next time.
+        with suppress(OSError):  # The hash is then computed again next time.
             replace_file(stored, content.encode())
     return content
 
 
 def _ends(files: Iterable[Path]) -> str:
-    """What release 0.1 stored in place of the content: the files' sizes, and the two ends of some."""
+    """Returns what release 0.1 stored in place of a full hash: the files' sizes, and a hash of the two ends of some."""
     samples = []
     for index, path in enumerate(files):
         size, ends = path.stat().st_size, b""

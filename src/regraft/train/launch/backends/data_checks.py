@@ -1,4 +1,4 @@
-"""Prepares the built-in trainer's data before it starts, and holds that against the run's budget."""
+"""Prepares the built-in trainer's data before training starts, and checks the data against the run's budget."""
 
 import math
 from collections.abc import Iterator
@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from regraft.checkpoints.layouts.checkpoint import Checkpoint
+from regraft.checkpoints.layouts.discovery import find_checkpoints, newest_complete
 from regraft.core import hub
 from regraft.core.errors import UsageError, explaining_os_errors
 from regraft.core.findings import Finding
 from regraft.core.formatting import counted
-from regraft.data import first_release
 from regraft.data.settings import TOKEN_CACHE, Written
 from regraft.data.tokenizer import load_tokenizer, template_source
+from regraft.run.attempts import leading_to, read_attempts
 from regraft.train.launch.backends.base import Backend
+from regraft.train.launch.installed import versions
 
 if TYPE_CHECKING:
     from regraft.data.prepared import Prepared
@@ -24,42 +27,78 @@ TRAINERS_EPOCHS = 3
 _MANY_EPOCHS, _SLIVER = 10, 0.05
 _FILES_NAMED = 50
 _TRAINED = ("train", "synthetic", "replay")
+_PREPARING_PACKAGES = ("regraft", "transformers", "tokenizers", "datasets")
 
 
 @dataclass(frozen=True)
 class Survey:
+    """A run's prepared data, with the figures about it that preflight and `regraft data` show."""
+
     data: "Prepared"
     summary: "Summary"
     is_isolated: bool
-    is_whole: bool  # Nothing is yet to be written by `synthesize`.
+    is_whole: bool  # False while `synthesize` still has texts to write.
 
 
 def survey(backend: Backend, restart: bool) -> Survey:
-    """Needs no weights. What it tokenises is cached under ROOT, where the trainer finds it."""
-    from regraft.data.prepared import way_of_preparing  # It imports numpy.
+    """Prepares and summarises the run's data, without loading any weights.
+
+    The tokens are cached under ROOT, where the trainer finds them.
+    """
+    from regraft.data.prepared import Prepared  # It imports numpy.
 
     job = backend.job
     assert job.data
     base = hub.locate(job.base, weights=False)
     tokenizer = load_tokenizer(base, template_source(job.model.chat_source))
-    present = Written(**{name: each for name, each in job.written if each and Path(each.path).exists()})
+    present = Written(**{name: source for name, source in job.written if source and Path(source.path).exists()})
+    resume = None if restart else newest_complete(find_checkpoints(job.root))
     with explaining_os_errors(job.root), _leaving_no_empty_folder(job.root / TOKEN_CACHE):
-        prepare = way_of_preparing(not restart and first_release.began(job.root))
-        data = prepare(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated, present)
+        data = Prepared(job.data, tokenizer, job.root / TOKEN_CACHE, job.evaluated, present, resuming=bool(resume))
         data.check_rows(base)
         summary = data.summary()
+    if resume and not data.is_as_recorded:
+        summary.warnings += _order_warnings(backend, resume)
     summary.epochs = _epochs(backend, summary)
-    for source in (each for each in summary.sources if each.role in _TRAINED):
+    for source in (source for source in summary.sources if source.role in _TRAINED):
         source.epochs = summary.epochs * source.passes_an_epoch
     is_whole = present == job.written
     summary.warnings += _budget_warnings(summary) if is_whole else ()
     return Survey(data, summary, data.is_isolated_in(base), is_whole)
 
 
+def _order_warnings(backend: Backend, resume: Checkpoint) -> Iterator[str]:
+    """Yields a warning if data that is prepared again may differ from what `resume` was trained on."""
+    from regraft.data.prepared import RECORD
+
+    job = backend.job
+    if 0 < job.number("max_steps") <= (resume.step or 0):  # No step is left to train.
+        return
+    attempts = leading_to(resume.step, read_attempts(job.root))
+    if not attempts:
+        yield (
+            f"{resume.name} was saved by regraft 0.1 or by another trainer. Training goes on from its weights, "
+            "optimizer and step, but the order of the data and the held-out text have changed. Text that "
+            "data.validation_fraction now holds out may have been trained on. To start again, pass --restart."
+        )
+        return
+    then, now = attempts[-1].versions, versions(job.train.venv)
+    if (job.root / TOKEN_CACHE / RECORD).exists():
+        cause = "the data, its settings or the cached tokens are not as they were"
+    elif upgraded := [name for name in _PREPARING_PACKAGES if then.get(name) != now.get(name)]:
+        cause = f"the run has no record of its tokens, and had another version of {' and '.join(upgraded)}"
+    else:
+        return
+    yield (
+        f"the data was prepared again, because {cause}. From {resume.name} on, the order of the data and the "
+        "held-out text may differ."
+    )
+
+
 @contextmanager
 def _leaving_no_empty_folder(cache: Path) -> Iterator[None]:
-    """A run that is refused before anything is cached leaves nothing behind."""
-    new = [each for each in (cache, *cache.parents) if not each.exists()]
+    """Removes the cache and its new parent folders if they stay empty, so that a refused run leaves nothing behind."""
+    new = [folder for folder in (cache, *cache.parents) if not folder.exists()]
     try:
         yield
     finally:
@@ -69,6 +108,7 @@ def _leaving_no_empty_folder(cache: Path) -> Iterator[None]:
 
 
 def findings_in(found: Survey) -> Iterator[Finding]:
+    """Yields preflight's findings about the data: each source's size, the files that are not read, and the warnings."""
     summary = found.summary
     for source in summary.sources:
         yield Finding("ok", "data", f"{source.path}: {_in_words(source)}.")
@@ -77,17 +117,23 @@ def findings_in(found: Survey) -> Iterator[Finding]:
     for path, cause in files[:_FILES_NAMED]:
         yield Finding("warning" if path in summary.skipped else "ok", "data", f"{path} is not read: {cause}.")
     if rest := len(files[_FILES_NAMED:]):
-        yield Finding("warning", "data", f"{counted(rest, 'more file')} are not read. `regraft data` names all.")
+        yield Finding(
+            "warning", "data", f"{counted(rest, 'more file')} will not be read. `regraft data` lists them all."
+        )
     for warning in summary.warnings:
         yield Finding("warning", "data", warning)
 
 
 def in_all(found: Survey) -> str:
+    """Returns the sentences that sum up the run's data: its epochs, tokens and sequences."""
     summary = found.summary
-    return (
+    text = (
         f"the run makes {summary.epochs:.3g} epochs of {summary.tokens:,} tokens in {summary.sequences:,} sequences. "
         f"Packed documents {'do not attend' if found.is_isolated else 'attend'} to each other."
-    ) + " The texts that `synthesize` is yet to write come on top." * (not found.is_whole)
+    )
+    if not found.is_whole:
+        text += " The texts that `synthesize` is yet to write are not counted."
+    return text
 
 
 def _in_words(source: "SourceSummary") -> str:
@@ -100,6 +146,7 @@ def _in_words(source: "SourceSummary") -> str:
 
 
 def _epochs(backend: Backend, summary: "Summary") -> float:
+    """Returns how many epochs the run's budget amounts to."""
     job = backend.job
     if job.train.tokens:
         return job.train.tokens / summary.tokens
@@ -116,7 +163,8 @@ def _budget_warnings(summary: "Summary") -> Iterator[str]:
     for source in summary.sources:
         if source.epochs and source.epochs > _MANY_EPOCHS:
             yield (
-                f"{source.path}: the run makes {source.epochs:.0f} epochs over it, so the model may learn it by heart "
+                f"{source.path}: the run makes {source.epochs:.0f} epochs over this source, so the model may learn it "
+                "by heart "
                 "and forget much else. Lower the budget, or add data."
             )
     if summary.epochs is not None and summary.epochs < _SLIVER:
