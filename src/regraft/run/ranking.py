@@ -16,6 +16,8 @@ _NOISE = 0.001  # Scores are shown to three decimals, and no model is refused fo
 Values = Mapping[str, float]  # By metric.
 Name = TypeVar("Name")
 
+_declared_directions: dict[str, bool] = {}  # By metric: whether higher is better.
+
 
 class Criteria(BaseModel):
     """What models are ranked by. The defaults are those for the grafts of a run that has no tuned model."""
@@ -86,7 +88,15 @@ def keep_gain_for(metric: str | None) -> float:
     return _USUAL_KEEP_GAIN if metric is None or metric in LEARNED else 0
 
 
+def declare_direction(name: str, *, higher_is_better: bool) -> None:
+    """Records which way is better for a metric, so that it need not be guessed from the metric's name."""
+    _declared_directions[name] = higher_is_better
+
+
 def higher_is_better(metric: str) -> bool:
+    """True if a higher value is better. For an undeclared metric, such as a harness task's, the name decides."""
+    if metric in _declared_directions:
+        return _declared_directions[metric]
     return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up"))
 
 
