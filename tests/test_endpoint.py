@@ -1,5 +1,6 @@
-"""Which server is sent which key."""
+"""What a server is sent: which key, and what about thinking."""
 
+import io
 import json
 import threading
 from contextlib import ExitStack
@@ -7,7 +8,9 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from regraft.inference.endpoint import Endpoint
+from regraft.inference.chat import greedy_replies
+from regraft.inference.endpoint import Client, Endpoint
+from regraft.inference.served import ServedChatModel
 from tests.support import llama_cpp
 
 FOR_OPENAI = {
@@ -122,3 +125,57 @@ def test_fields_about_a_models_tokens_are_no_secrets():
     fields = {"max_tokens": 99_999_999, "stop_token_ids": [2], "allowed_token_ids": [151_643], "top_k": 20}
     fields |= {"prompt_cache_key": "documents", "chat_template_kwargs": {"bos_token": "<s>", "enable_thinking": False}}
     assert Endpoint(url="http://localhost:8000/v1", model="any", extra_body=fields).extra_body == fields
+
+
+NO_THINKING = {"enable_thinking": False}
+
+
+@pytest.fixture
+def recording_server():
+    """Starts a server, and returns its address and the template options of each request that it gets."""
+
+    def start(refuses_unknown_fields=False):
+        seen = []
+
+        class Handler(llama_cpp.handler(False)):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                seen.append(options := json.loads(body).get("chat_template_kwargs"))
+                if options and refuses_unknown_fields:
+                    self.send_error(400)
+                else:
+                    self.rfile = io.BytesIO(body)
+                    super().do_POST()
+
+        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        stack.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}", seen
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize("command", [("chat", "-p", "w1"), ("evaluate", "--quick")])
+def test_a_server_is_told_not_to_think_and_one_that_refuses_the_field_still_answers(cli, recording_server, command):
+    url, seen = recording_server()
+    cli(*command, url)
+    assert seen == [NO_THINKING] * len(seen) != []
+    strict_url, seen_by_strict = recording_server(refuses_unknown_fields=True)
+    cli(*command, strict_url)
+    assert seen_by_strict.count(None) == len(seen)
+    assert seen_by_strict.count(NO_THINKING) <= Endpoint.model_fields["concurrency"].default
+
+
+@pytest.mark.parametrize(
+    ("fields", "sent"),
+    [
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": True}),
+        ({"chat_template_kwargs": {"style": "plain"}}, {"style": "plain"} | NO_THINKING),
+        ({"reasoning_effort": "high"}, None),
+    ],
+)
+def test_the_users_own_fields_decide_about_thinking(recording_server, fields, sent):
+    url, seen = recording_server()
+    greedy_replies(ServedChatModel(url, Client(Endpoint(url=url, model="ours", extra_body=fields))), ["w1"], 3)
+    assert seen == [sent]

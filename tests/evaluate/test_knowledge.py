@@ -6,7 +6,7 @@ from regraft.data.passages import Passage
 from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE
 from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL
 from regraft.stages.evaluate.exam import set_exam
-from regraft.stages.evaluate.knowledge import OPEN_BOOKS, Sitting
+from regraft.stages.evaluate.knowledge import OPEN_BOOKS, Quiz
 from regraft.stages.evaluate.questions import Question
 from tests.support.models import add_checkpoint
 from tests.support.talking import make_talking_family
@@ -41,15 +41,15 @@ def exam():
     ],
 )
 def test_only_a_reply_that_commits_to_the_right_answer_scores(exam, number, reply, is_right):
-    assert Sitting(exam, [exam.items[number]]).marks([reply, ""]).metrics["knowledge"].value == is_right
+    assert Quiz(exam, [exam.items[number]]).marks([reply, ""]).metrics["knowledge"].value == is_right
 
 
 def test_reciting_all_the_documents_scores_nothing_and_counts_as_made_up(exam):
-    sitting = Sitting(exam, exam.items)
-    recited = sitting.marks([" ".join(each.titled() for each in PASSAGES)] * len(sitting.prompts)).metrics
+    quiz = Quiz(exam, exam.items)
+    recited = quiz.marks([" ".join(each.titled() for each in PASSAGES)] * len(quiz.prompts)).metrics
     assert (recited["knowledge"].value, recited["made_up"].value) == (0, 1)
-    assert sitting.marks(["I do not know."] * len(sitting.prompts)).metrics["made_up"].value == 0
-    assert not any(town in item.twin.text for item in exam.items for town in TOWNS)
+    assert quiz.marks(["I do not know."] * len(quiz.prompts)).metrics["made_up"].value == 0
+    assert not any(town in item.decoy.text for item in exam.items for town in TOWNS)
 
 
 def test_unfair_questions_are_dropped_and_named():
@@ -61,8 +61,8 @@ def test_unfair_questions_are_dropped_and_named():
 
 @pytest.mark.parametrize("book", [WITH_PASSAGE, WITH_RETRIEVAL])
 def test_only_an_open_book_shows_the_passage(exam, book):
-    assert Sitting(exam, exam.items).prompts[2] == "Who founded Vexley?"
-    assert Sitting(exam, exam.items, OPEN_BOOKS[book]).prompts[2] == f"{PASSAGES[1].titled()}\n\nWho founded Vexley?"
+    assert Quiz(exam, exam.items).prompts[2] == "Who founded Vexley?"
+    assert Quiz(exam, exam.items, OPEN_BOOKS[book]).prompts[2] == f"{PASSAGES[1].titled()}\n\nWho founded Vexley?"
 
 
 @pytest.mark.parametrize(("least", "status"), [(0.5, 0), (0.6, 1)])

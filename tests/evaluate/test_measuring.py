@@ -13,9 +13,11 @@ from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
 from regraft.inference.devices import SEVERAL_GPUS, choose_device
 from regraft.inference.models import Loader
+from regraft.run import ranking
 from regraft.run.ranking import Contender
 from regraft.run.scores import Measure, read_scores
 from regraft.stages.evaluate import intervals
+from regraft.stages.evaluate import metrics as listed
 from regraft.stages.evaluate.prompts import PROMPTS
 from regraft.stages.evaluate.settings import Gate
 from regraft.stages.evaluate.verdicts import gate_failures
@@ -206,3 +208,25 @@ def test_a_harness_task_becomes_a_metric_and_can_go_through_the_chat_template(ev
     )
     flags = ["--set", f"evaluate={settings}", "--set", "evaluate.tasks_chat_template=true"]
     assert "it went through me" in cli("evaluate", tmp_path / "refusing", *flags, status=1)
+
+
+class Drift(listed.Metric):
+    """The sum of the squares of the weights. Its name does not say that lower is better."""
+
+    name = "drift"
+    higher_is_better = False
+    needs = "weights"
+
+    def measure(self, subject):
+        value = sum(weight.square().sum().item() for weight in subject.candidate.model.parameters())
+        return Measure(value=value, low=value, high=value)
+
+
+def test_a_metric_that_is_one_class_in_the_list_is_measured_gated_and_ranked(merge, root, monkeypatch):
+    monkeypatch.setattr(listed, "METRICS", [*listed.METRICS, Drift()])
+    monkeypatch.setattr(ranking, "_declared_directions", {})
+    listed.declare_directions()
+    merge(evaluate={"quick": True, "gate": {"max": {"drift": 1e9}}, "best_by": "drift"})
+    drift = {path.name: read_scores(root, path.name).metrics["drift"].value for path in root.glob("checkpoint-*")}
+    assert min(drift.values()) < max(drift.values())
+    assert (root / "best").resolve().parent.name == min(drift, key=drift.get)

@@ -9,7 +9,7 @@ import torch
 
 from regraft.data.passages import Passage, passages_in
 from regraft.data.records import Record
-from regraft.inference.endpoint import Reply
+from regraft.inference.chat import Reply
 from regraft.inference.sampling import Draw, can_sample, generate, sample
 from regraft.stages.synthesize import filters
 from tests.support.generator import read_rows

@@ -8,6 +8,8 @@ import pytest
 from regraft.cli import main
 from regraft.cli.common.display import showing
 from regraft.inference.conversation import Conversation
+from regraft.inference.local import LocalChatModel
+from regraft.inference.models import Loader
 from tests.support.commands import BIN
 from tests.support.models import snapshot
 
@@ -35,13 +37,13 @@ def pair(family):
 @pytest.fixture
 def prompts(monkeypatch):
     """What the model is given for each reply, as text."""
-    seen, fitted = [], Conversation._fitted
+    seen, stream = [], LocalChatModel.stream
 
-    def noting(conversation, turn):
-        seen.append(conversation.candidate.tokenizer.decode(ids := fitted(conversation, turn)))
-        return ids
+    def noting(model, request, system, show):
+        seen.append(model.candidate.tokenizer.decode(model._prompt(request, system)))
+        return stream(model, request, system, show)
 
-    monkeypatch.setattr(Conversation, "_fitted", noting)
+    monkeypatch.setattr(LocalChatModel, "stream", noting)
     return seen
 
 
@@ -127,3 +129,12 @@ def test_on_a_terminal_the_replies_are_in_columns(family, pair):
             screen.write(typed)
         assert process.wait(60) == 0
     assert any(line.count(b"w9") == 4 for line in shown.splitlines())
+
+
+def test_a_local_model_is_told_not_to_think_unless_it_is_asked_to(chat, family, prompts):
+    template = family.instruct / "chat_template.jinja"
+    template.write_text("{{ 'w4 ' if enable_thinking is false else 'w5 ' }}" + template.read_text())
+    chat(family.instruct, "-p", "w1")
+    thinking = LocalChatModel("thinking", Loader("cpu").from_folder(family.instruct), thinks=True)
+    Conversation(thinking, None, 3, 0).reply("w1", print)
+    assert [prompt.split()[0] for prompt in prompts] == ["w4", "w5"]

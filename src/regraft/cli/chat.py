@@ -1,4 +1,4 @@
-"""chat."""
+"""`regraft chat`: talks to one model, or to several side by side."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from regraft.cli.common.display import showing
 from regraft.cli.common.speakers import Speaker, speakers_for
@@ -18,14 +18,12 @@ from regraft.data.streams import first_bad_character
 from regraft.data.tokenizer import template_source
 from regraft.flows.config import section
 from regraft.graft.sources import Source
+from regraft.inference.chat import ChatModel
+from regraft.inference.conversation import Conversation
 from regraft.inference.devices import choose_device
 from regraft.inference.endpoint import clients_at, is_url
-from regraft.inference.served import ServedConversation, client_for_gguf, is_served
-
-if TYPE_CHECKING:
-    from regraft.inference.conversation import Conversation
-
-    Conversations = Sequence[Conversation | ServedConversation]
+from regraft.inference.llama_cpp import LlamaCpp
+from regraft.inference.served import ServedChatModel, gguf_client, is_served
 
 _NOT_TEXT = "the prompt is not valid UTF-8. Save its file as UTF-8, or set the terminal to that."
 
@@ -33,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def chat(arguments: Namespace) -> None:
+    """Loads or connects to each model that is named, and answers the prompt or each line of the standard input."""
     if arguments.max_new_tokens < 1 or not 0 <= arguments.temperature < math.inf:
         raise UsageError("--max-new-tokens must be at least 1, and --temperature at least 0")
     if arguments.prompt is not None and not arguments.prompt.strip():
@@ -44,55 +43,57 @@ def chat(arguments: Namespace) -> None:
     if served and (arguments.average or (flags and not local)):
         raise UsageError("a GGUF file or a server cannot be grafted. Name a checkpoint, or drop the flags.")
     clients = clients_at(list(filter(is_url, served)), arguments.key_variables)
-    loaded = _load(speakers_for(local, flags, average=bool(arguments.average)), arguments) if local else []
-    settings = arguments.system, arguments.max_new_tokens, arguments.temperature
+    thinks = bool(given(arguments, "think").get("think"))
+    models = _load(speakers_for(local, flags, average=bool(arguments.average)), arguments, thinks) if local else []
     with ExitStack() as servers:
-        conversations: list[Conversation | ServedConversation] = [*loaded]
         for place, name in enumerate(arguments.models):
-            if name in served:
-                client = clients.get(name) or client_for_gguf(name, arguments.device, servers)
-                conversations.insert(place, ServedConversation(name, client, *settings))
-        _talk(conversations, arguments)
+            if name not in served:
+                continue
+            if (client := clients.get(name)) is None:
+                file, on_cpu = Path(name).expanduser(), arguments.device == "cpu"
+                client = servers.enter_context(gguf_client(LlamaCpp(), file, 1, on_cpu=on_cpu))
+            models.insert(place, ServedChatModel(name, client, thinks=thinks))
+        settings = arguments.system, arguments.max_new_tokens, arguments.temperature
+        _talk([Conversation(model, *settings) for model in models], arguments)
 
 
-def _talk(conversations: "Conversations", arguments: Namespace) -> None:
+def _talk(conversations: Sequence[Conversation], arguments: Namespace) -> None:
     if arguments.prompt is not None:
         _ask(conversations, arguments.prompt)
         return
     is_typed = sys.stdin.isatty()
     for prompt in _prompts(is_typed):
         if prompt == "/clear":
-            for each in conversations:
-                each.history.clear()
+            for conversation in conversations:
+                conversation.history = ()
         elif is_typed:
             _ask_and_go_on(conversations, prompt)
         else:
             _ask(conversations, prompt)
 
 
-def _load(speakers: Sequence[Speaker], arguments: Namespace) -> "list[Conversation]":
-    template = next(filter(None, (each.template_folder for each in speakers)), None)
+def _load(speakers: Sequence[Speaker], arguments: Namespace, thinks: bool) -> list[ChatModel]:
+    template = next(filter(None, (speaker.template_folder for speaker in speakers)), None)
     if arguments.template_from and not (template := template_source(arguments.template_from)):
         raise InputError(f"{arguments.template_from}: has no chat template. Name the instruct model.")
     if template is None:
         raise InputError(
             f"{speakers[0].name}: has no chat template. To graft it first, add --base B --instruct I; "
-            "to hear it as it is, add --template-from I."
+            "to chat with it as it is, add --template-from I."
         )
-    device = choose_device(arguments.device or "auto", sum(each.parameters for each in speakers))
+    device = choose_device(arguments.device or "auto", sum(speaker.parameters for speaker in speakers))
     with redirect_stdout(sys.stderr):  # Libraries print as they are imported, and the reply must stand alone.
-        from regraft.inference.conversation import Conversation
+        from regraft.inference.local import LocalChatModel
         from regraft.inference.models import Loader
 
-        loader, conversations = Loader(device, bool(arguments.trust_remote_code)), []
+        loader, models = Loader(device, bool(arguments.trust_remote_code)), list[ChatModel]()
         for speaker in speakers:
             model = speaker.model
             loaded = (
                 loader.from_source(model, template) if isinstance(model, Source) else loader.from_plan(model, template)
             )
-            settings = arguments.system, arguments.max_new_tokens, arguments.temperature
-            conversations.append(Conversation(speaker.name, loaded, *settings))
-    return conversations
+            models.append(LocalChatModel(speaker.name, loaded, thinks=thinks))
+    return models
 
 
 def _prompts(is_typed: bool) -> Iterator[str]:
@@ -113,22 +114,25 @@ def _next_line(is_typed: bool) -> str:
         raise InputError(_NOT_TEXT) from None
 
 
-def _ask(conversations: "Conversations", prompt: str) -> None:
+def _ask(conversations: Sequence[Conversation], prompt: str) -> None:
     if first_bad_character(prompt) is not None:
         raise InputError(_NOT_TEXT)
-    with showing([each.name for each in conversations]) as show:
-        cut_off = [each for place, each in enumerate(conversations) if not each.reply(prompt, partial(show, place))]
-    for each in cut_off:
-        log.warning("the reply of %s was cut off. If it had more to say, raise --max-new-tokens", each.name)
+    cut_off = []
+    with showing([conversation.model.name for conversation in conversations]) as show:
+        for place, conversation in enumerate(conversations):
+            if not conversation.reply(prompt, partial(show, place)):
+                cut_off.append(conversation.model.name)
+    for name in cut_off:
+        log.warning("the reply of %s was cut off. If it had more to say, raise --max-new-tokens", name)
 
 
-def _ask_and_go_on(conversations: "Conversations", prompt: str) -> None:
-    """A turn that fails or is stopped is forgotten by all, so that they go on from the same place."""
-    before = [list(each.history) for each in conversations]
+def _ask_and_go_on(conversations: Sequence[Conversation], prompt: str) -> None:
+    """Asks a prompt. If a reply fails or is stopped, all models forget the turn, so that they stay in step."""
+    before = [conversation.history for conversation in conversations]
     try:
         _ask(conversations, prompt)
     except (KeyboardInterrupt, RegraftError) as error:
         if isinstance(error, RegraftError):
             explain(error)
-        for each, history in zip(conversations, before, strict=True):
-            each.history = history
+        for conversation, history in zip(conversations, before, strict=True):
+            conversation.history = history

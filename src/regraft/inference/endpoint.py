@@ -1,10 +1,13 @@
-"""An OpenAI-compatible API. The library retries 429, a server's errors and timeouts."""
+"""The settings and the client for an OpenAI-compatible API.
+
+The openai library retries a request after status 429, a server's error or a timeout.
+"""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator
@@ -12,43 +15,43 @@ from pydantic import Field, ValidationError, field_validator
 from regraft.core.errors import InputError, RegraftError, TransientError, UsageError
 from regraft.core.formatting import few
 from regraft.core.settings import Settings, refuse_secrets
+from regraft.inference.chat import Messages, Reply
 
 _QUOTED_CHARACTERS = 300
 _OPENAI = ("https", "api.openai.com", 443)
-# What a request needs. The library adds headers from OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and other variables.
+# The headers that a request needs. The library adds others from OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and more
+# variables.
 _PLAIN_HEADERS = ("host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent")
 _NAME_THE_KEY = "Name the variable that holds the key with --key-variable, or synthesize.endpoint.key_variable"
 _CUT_OFF = ("length", "content_filter")
 _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)  # The library does not check a reply's shape.
 
-Messages = Sequence[Mapping[str, str]]
-
-
-class Reply(NamedTuple):
-    text: str
-    is_whole: bool  # It ended by itself.
-
 
 class Endpoint(Settings):
+    """A server's address and model, and how requests are sent to it."""
+
     url: str
-    """Of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Your documents are sent there."""
+    """The address of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Your documents are sent there."""
     model: str
-    """The model's name there."""
+    """The model's name on that server."""
     key_variable: str | None = None
-    """The environment variable that holds its key. Left out: no key, but OPENAI_API_KEY for https://api.openai.com."""
+    """The environment variable that holds the key. Left out: none is sent, except OPENAI_API_KEY to api.openai.com."""
     concurrency: int = Field(8, ge=1, le=1024)
-    """Requests at once."""
+    """How many requests are sent at once."""
     retries: int = Field(8, ge=0, le=100)
-    """Of a request that gets 429, a server's error or no reply. The waits grow to 8 s, or follow `Retry-After`."""
+    """How often a request is retried after 429, a server's error or no reply.
+
+    Waits grow to 8 s, or follow `Retry-After`.
+    """
     timeout_seconds: float = Field(300, gt=0)
     """How long a reply may take."""
     extra_body: dict[str, Any] = {}
-    """Further fields of each request, such as `chat_template_kwargs`. A secret in them is refused."""
+    """Further fields of each request, such as `chat_template_kwargs`. A field that holds a secret is refused."""
 
     @property
     def variable_of_key(self) -> str | None:
         """The environment variable whose value is sent as the key, if any."""
-        return self.key_variable or ("OPENAI_API_KEY" if _is_openai(self.url) else None)
+        return self.key_variable or ("OPENAI_API_KEY" if is_openai(self.url) else None)
 
     @field_validator("url")
     @classmethod
@@ -74,20 +77,25 @@ class Endpoint(Settings):
 
 
 class NoReplyError(InputError):
-    """What came back is no chat completion."""
+    """The server's answer is not a chat completion."""
+
+
+class BadRequestError(InputError):
+    """The server refuses what a request holds, with status 400 or 422."""
 
 
 def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-def _is_openai(url: str) -> bool:
+def is_openai(url: str) -> bool:
+    """True if the URL is that of OpenAI's own API."""
     parts = urlsplit(url)
     return (parts.scheme, parts.hostname, parts.port or 443) == _OPENAI
 
 
 def clients_at(addresses: Sequence[str], key_variables: Sequence[str]) -> "dict[str, Client]":
-    """A client for each URL[#MODEL]. `key_variables` are the values of --key-variable: NAME, or HOST=NAME."""
+    """Returns a client for each URL[#MODEL]. `key_variables` are the values of --key-variable: NAME, or HOST=NAME."""
     hosts = {address: re.split(r"[/#?]", address)[2].lower() for address in addresses}
     servers, variables = {*hosts.values()}, {}
     for given in key_variables:
@@ -102,7 +110,10 @@ def clients_at(addresses: Sequence[str], key_variables: Sequence[str]) -> "dict[
 
 
 def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
-    """Once a reply has begun, the library lets the errors of its HTTP client through, which differs by release."""
+    """Yields a streamed reply's chunks, and ends quietly if the connection breaks.
+
+    Once a reply has begun, the library lets its HTTP client's errors through, and their classes differ by release.
+    """
     import openai
 
     try:
@@ -114,25 +125,29 @@ def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
 
 
 class Client:
+    """Sends requests to one server, and turns its failures into regraft's errors."""
+
     def __init__(self, settings: Endpoint, *, is_ours: bool = False) -> None:
-        """A server that regraft has started is never reached through a proxy."""
+        """With `is_ours`, regraft has started the server on this machine, so no proxy is used."""
         import openai
 
         variable = settings.variable_of_key
         self.settings, self._key = settings, os.environ.get(variable, "").strip() if variable else ""
         if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{variable}: holds a character that no key has. Set it again.")
+            raise InputError(f"{variable}: holds a character that cannot be part of a key. Set the variable again.")
         self._api: Any = openai.OpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
             max_retries=settings.retries,
             timeout=settings.timeout_seconds,
-            http_client=openai.DefaultHttpxClient(trust_env=not is_ours, event_hooks={"request": [self._withhold]}),
+            http_client=openai.DefaultHttpxClient(
+                trust_env=not is_ours, event_hooks={"request": [self._remove_foreign_headers]}
+            ),
         )
 
-    def _withhold(self, request: Any) -> None:
-        """Keeps what is meant for OpenAI out of a request to another server. It also sees each redirected request."""
-        if _is_openai(str(request.url)):
+    def _remove_foreign_headers(self, request: Any) -> None:
+        """Removes the headers that are meant for OpenAI from a request to another server, even after a redirect."""
+        if is_openai(str(request.url)):
             return
         is_for_our_server = "authorization" in request.headers  # A redirect to another server has lost that header.
         for name in [name for name in request.headers if name.lower() not in _PLAIN_HEADERS]:
@@ -142,7 +157,7 @@ class Client:
 
     @classmethod
     def at(cls, address: str, key_variable: str | None = None) -> Self:
-        """URL#MODEL, or the URL alone of a server that has one model."""
+        """Returns a client for `URL#MODEL`, or for the URL alone of a server that has one model."""
         url, _, model = address.partition("#")
         try:
             whole = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1"
@@ -156,23 +171,24 @@ class Client:
         client = cls(settings)
         if not model:
             with client._explaining():
-                names = [str(each.id) for each in client._api.models.list().data]
+                names = [str(served.id) for served in client._api.models.list().data]
             if len(names) != 1:
                 raise UsageError(f"{url}: serves {few(names, 10) or 'no model'}. Name one, as in {url}#MODEL")
             client.settings = settings.model_copy(update={"model": names[0]})
         return client
 
     def reply(self, messages: Messages, **options: Any) -> Reply:
-        """Without what the model has reasoned first."""
+        """Returns the server's reply, without any reasoning that comes before it."""
         with self._explaining():
             choice = self._create(messages, options).choices[0]
             text = (choice.message.content or "").rpartition("</think>")[2].encode(errors="replace").decode()
             return Reply(text, choice.finish_reason not in _CUT_OFF)
 
     def stream(self, messages: Messages, show: Callable[[str], None], **options: Any) -> Reply:
+        """Returns the server's reply, and calls `show` with each piece of it as the piece arrives."""
         pieces, reason = [], None
         with self._explaining(), self._create(messages, options | {"stream": True}) as chunks:
-            for choice in (each for chunk in _until_broken(chunks) for each in chunk.choices):
+            for choice in (choice for chunk in _until_broken(chunks) for choice in chunk.choices):
                 pieces.append((choice.delta.content or "").encode(errors="replace").decode())
                 show(pieces[-1])
                 reason = choice.finish_reason or reason
@@ -181,8 +197,7 @@ class Client:
         return Reply("".join(pieces), reason not in _CUT_OFF)
 
     def _create(self, messages: Messages, options: dict[str, Any]) -> Any:
-        model, extra = self.settings.model, self.settings.extra_body
-        return self._api.chat.completions.create(model=model, messages=messages, extra_body=extra, **options)
+        return self._api.chat.completions.create(model=self.settings.model, messages=messages, **options)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -198,12 +213,14 @@ class Client:
     def _explained(self, error: Exception) -> RegraftError:
         settings, status = self.settings, getattr(error, "status_code", None)
         cause = " ".join(str(error).replace(self._key or "\0", "***").split())[:_QUOTED_CHARACTERS].rstrip(".")
-        if status in (401, 403):  # Its words may hold a part of the key.
+        if status in (401, 403):  # The server's message is not quoted, because it may hold a part of the key.
             if variable := settings.variable_of_key:
                 return InputError(f"{settings.url}: refuses the key ({status}). Set the variable {variable}.")
             return InputError(f"{settings.url}: wants a key ({status}), and was sent none. {_NAME_THE_KEY}.")
         if status and status < 500 and status not in (408, 409, 429):
-            return InputError(f"{settings.url}: {cause}. Check the url and the model.")
+            kind = BadRequestError if status in (400, 422) else InputError
+            return kind(f"{settings.url}: {cause}. Check the url and the model.")
         return TransientError(
-            f"{settings.url}: failed {settings.retries + 1} times ({cause}). Run the command again when it is up."
+            f"{settings.url}: failed {settings.retries + 1} times ({cause}). "
+            "Run the command again when the server is up."
         )

@@ -1,9 +1,10 @@
-"""Scores a run's grafts against its two references. Runs in a child process."""
+"""Scores a run's grafts and its reference models, stores the scores, and applies the gate. Runs in a child process."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,6 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan, plan_graft
 from regraft.graft.sources import ResidualSource
 from regraft.graft.undo.cleaned import locate_checkpoint
-from regraft.inference.devices import choose_device
 from regraft.inference.llama_cpp import LlamaCpp
 from regraft.run.scores import (
     TUNED,
@@ -33,33 +33,37 @@ from regraft.run.scores import (
 from regraft.run.spec import inputs_key
 from regraft.stages.evaluate.knowledge import OPEN_BOOKS
 from regraft.stages.evaluate.movement import movement
-from regraft.stages.evaluate.served import measure_gguf
+from regraft.stages.evaluate.scorer import Scorer
 from regraft.stages.evaluate.suite import EvalSuite, Half
 from regraft.stages.evaluate.verdicts import gate_failures
 
 if TYPE_CHECKING:
-    from regraft.inference.models import Candidate, Loader
+    from regraft.inference.models import Candidate
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Evaluator:
+    """Keeps a run's scores up to date. `Scorer` does the measuring, and a model that has its scores is not loaded."""
+
     root: Path
     suite: EvalSuite
     residual_source: ResidualSource
     reserved_gpus: frozenset[str] = frozenset()
-    _loader: "Loader | None" = None
 
     def evaluate(self, name: str) -> Scores:
-        """A graft that is already measured is only held against the gate again."""
+        """Scores the graft `name`, and stores the scores with the gate's verdict.
+
+        A graft that is already measured is only checked against the gate again.
+        """
         graft = graft_path(self.root, name)
         with explaining_os_errors(graft):
             expect_scores(self.root, name)
             manifest = read_manifest(graft)
             scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
             if name != TUNED and not scores.movement:
-                with suppress(RegraftError):  # Its source may be gone.
+                with suppress(RegraftError):  # The graft's checkpoint may be gone.
                     source = locate_checkpoint(graft, self.residual_source, graft)
                     scores.movement = movement(plan_graft(source, self.residual_source, manifest.options))
             instruct = self._score_references(graft)
@@ -72,7 +76,8 @@ class Evaluator:
         return scores
 
     def evaluate_gguf(self, file: Path, programs: LlamaCpp, graft: Path, stored_as: str, content: str) -> Scores:
-        """Returns the scores of a GGUF file that was made from `graft`, with the gate's verdict. Stores nothing.
+        """Returns the scores of a GGUF file that was made from `graft`, with the gate's verdict, and does not store
+        them.
 
         The scores that are stored under the name `stored_as` are used again if they are of the same `content`.
         """
@@ -80,8 +85,7 @@ class Evaluator:
         scores = read_scores(self.root, stored_as)
         if scores is None or scores.model != content or not fits(key, scores.measured_with):
             log.info("scoring %s in llama-server", file)
-            loader = self._loader_for(open_model(graft).value_count)
-            measured = measure_gguf(file, programs, self.suite, loader, graft)
+            measured = self._scorer.measure_gguf(file, programs, open_model(graft).value_count, graft)
             scores = Scores(**dict(measured), model=content, measured_with=key)
         scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
         return scores
@@ -93,10 +97,12 @@ class Evaluator:
         return self._scores_of(reference_name("instruct"), self.references_key, self.load_instruct)
 
     def load_plan(self, plan: Plan) -> "Candidate":
-        return self._loader_for(sum(each.size // each.dtype.size for each in plan.tensors)).from_plan(plan)
+        """Loads the graft that a plan describes, without writing it to the disk."""
+        parameters = sum(tensor.size // tensor.dtype.size for tensor in plan.tensors)
+        return self._scorer.loader(parameters).from_plan(plan)
 
     def load_instruct(self) -> "Candidate":
-        """The model itself, or else the base with the stored residual."""
+        """Loads the instruct model, or rebuilds it in memory from the base and the stored residual."""
         source = self._without_further_residuals
         if source.instruct:
             return self._load_folder(source.instruct.with_weights().folder)
@@ -105,12 +111,12 @@ class Evaluator:
         return self.load_plan(plan_graft(source.base.with_weights(), source, options))
 
     def measure(self, candidate: "Candidate", *, harness: bool = True, half: Half | None = None) -> Measurements:
-        from regraft.stages.evaluate.measuring import measure
-
-        return measure(candidate, self.suite, harness=harness, half=half)
+        """Returns a loaded model's scores, on one half of the tests if `half` is given. Stores nothing."""
+        return self._scorer.measure(candidate, harness=harness, half=half)
 
     @property
     def references_key(self) -> Key:
+        """A key that changes when the base or the instruct model does."""
         return inputs_key(self._without_further_residuals.records())
 
     @property
@@ -123,7 +129,7 @@ class Evaluator:
         return bool(source.instruct or (source.base and source.residual))
 
     def _score_references(self, graft: Path) -> Measurements:
-        """Scores each reference that has no scores yet, and returns the instruct model's."""
+        """Scores each reference model that has no scores yet, and returns the instruct model's scores."""
         key = self.references_key
         if base := self.residual_source.base:
             self._scores_of(reference_name("base"), key, lambda: self._load_folder(base.with_weights().folder, graft))
@@ -133,17 +139,18 @@ class Evaluator:
         return instruct
 
     def _scores_of(self, name: str, model: str, load: "Callable[[], Candidate]", open_book: str = "") -> Scores:
+        """Returns the scores stored under `name`, after measuring the model if they are missing or outdated."""
         scores, key = read_scores(self.root, name), self.suite.measuring_key()
         if scores is None or not (fits(model, scores.model) and fits(key, scores.measured_with)):
             candidate = load()
             log.info("scoring %s on %s", name, candidate.model.device)
-            from regraft.stages.evaluate.measuring import measure_with_open_book
-
-            measured = (
-                measure_with_open_book(candidate, self.suite, open_book) if open_book else self.measure(candidate)
-            )
+            if open_book:
+                measured = self._scorer.measure_with_open_book(candidate, open_book)
+            else:
+                measured = self.measure(candidate)
             dtype = str(candidate.model.dtype).removeprefix("torch.")
-            # Scores compare if their keys are equal, so a run keeps the spelling that an earlier release began.
+            # Scores are comparable if their keys are equal, so a run keeps the spelling of the key that an earlier
+            # release stored.
             earlier = (read_scores(self.root, reference_name("instruct")) or Scores()).measured_with
             spelling = earlier if fits(key, earlier) else key
             scores = Scores(**dict(measured), model=model, measured_with=spelling, dtype=dtype)
@@ -151,14 +158,9 @@ class Evaluator:
         return scores
 
     def _load_folder(self, folder: Path, template_from: Path | None = None) -> "Candidate":
-        return self._loader_for(open_model(folder).value_count).from_folder(folder, template_from)
+        return self._scorer.loader(open_model(folder).value_count).from_folder(folder, template_from)
 
-    def _loader_for(self, parameters: int) -> "Loader":
-        """A run's first scores decide the dtype: rounding moves a loss by as much as close grafts differ."""
-        if self._loader is None:
-            dtype = scored_in(self.root)
-            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
-            from regraft.inference.models import Loader
-
-            self._loader = Loader(device, self.suite.settings.trust_remote_code, dtype)
-        return self._loader
+    @cached_property
+    def _scorer(self) -> Scorer:
+        # A run's first scores decide the dtype, because rounding moves a loss by as much as close grafts differ.
+        return Scorer(self.suite, self.reserved_gpus, partial(scored_in, self.root))

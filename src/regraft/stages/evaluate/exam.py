@@ -1,4 +1,7 @@
-"""The questions of `knowledge`: each with its passage, and a twin about something that the documents do not hold."""
+"""Builds the questions of `knowledge`.
+
+Each question gets the passage that answers it, and a decoy: the same question about something that does not exist.
+"""
 
 import random
 import re
@@ -6,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from regraft.core.formatting import counted, few
 from regraft.data.passages import Passage
@@ -19,33 +22,40 @@ _NAME = re.compile(r"(?<=\s)[A-ZÀ-Þ][\w-]+(?: [A-ZÀ-Þ][\w-]+)*")
 
 
 class Asked(BaseModel):
+    """A question's text, with its passage and the passages that a search finds for it."""
+
     text: str
-    passage: Passage  # For a twin, that of the question which it was made from.
+    passage: Passage  # A decoy has the passage of the question that it was made from.
     retrieved: list[Passage]
 
 
 class Item(BaseModel):
+    """A question, with its right answers and its decoy."""
+
     question: Asked
     answers: list[str]
-    twin: Asked | None
+    decoy: Asked | None = Field(validation_alias=AliasChoices("decoy", "twin"))  # Cached exams call it `twin`.
 
 
 class Exam(BaseModel):
+    """All questions of `knowledge`, with who wrote them and which were dropped."""
+
     items: list[Item] = []
-    authors: list[str] = []  # Models' names, and "" for the user.
-    dropped: dict[str, list[str]] = {}  # Questions, by cause.
+    authors: list[str] = []  # The names of the models that wrote questions. "" stands for the user.
+    dropped: dict[str, list[str]] = {}  # The dropped questions, by cause.
 
     def __str__(self) -> str:
-        origins = " and ".join(f"model-written, by {each}" if each else "yours" for each in self.authors)
+        origins = " and ".join(f"model-written, by {author}" if author else "yours" for author in self.authors)
         return "; ".join([f"{counted(len(self.items), 'question')}: {origins or 'none'}", *self.drops])
 
     @property
     def drops(self) -> list[str]:
-        return [f"{len(each)} dropped, as {cause}: {few(map(repr, each))}" for cause, each in self.dropped.items()]
+        return [f"{len(texts)} dropped, as {cause}: {few(map(repr, texts))}" for cause, texts in self.dropped.items()]
 
 
 def set_exam(questions: Sequence[Question], passages: Iterable[Passage], retrieved: int) -> Exam:
-    exam = Exam(authors=list(dict.fromkeys(each.written_by for each in questions)))
+    """Returns the exam, without the questions that give their answer away or whose answer no passage holds."""
+    exam = Exam(authors=list(dict.fromkeys(question.written_by for question in questions)))
     with closing(Index(passages)) as index:
 
         def asked(text: str, passage: Passage) -> Asked:
@@ -55,9 +65,14 @@ def set_exam(questions: Sequence[Question], passages: Iterable[Passage], retriev
             if any(states(answer, question.text) for answer in question.answers):
                 exam.dropped.setdefault(GIVEN_AWAY, []).append(question.text)
             elif passage := next(_passages_of(question, index), None):
-                twin = _twin(question.text, passage, index)
-                item = asked(question.text, passage), asked(twin, passage) if twin else None
-                exam.items.append(Item(question=item[0], answers=question.answers, twin=item[1]))
+                decoy = _decoy(question.text, passage, index)
+                exam.items.append(
+                    Item(
+                        question=asked(question.text, passage),
+                        answers=question.answers,
+                        decoy=asked(decoy, passage) if decoy else None,
+                    )
+                )
             else:
                 exam.dropped.setdefault(NOT_IN_PASSAGE, []).append(question.text)
     return exam
@@ -68,19 +83,22 @@ def _passages_of(question: Question, index: Index) -> Iterator[Passage]:
         found = (
             [question.passage] if question.passage else islice(index.search(question.text, answer), _MOST_CANDIDATES)
         )
-        yield from (each for each in found if states(answer, each.titled()))
+        yield from (passage for passage in found if states(answer, passage.titled()))
 
 
-def _twin(question: str, passage: Passage, index: Index) -> str | None:
-    """The question with an invented word in place of its subject: a name, else the title's or the longest word."""
+def _decoy(question: str, passage: Passage, index: Index) -> str | None:
+    """Returns the question with an invented word in place of its subject, or None if no subject is found.
+
+    The subject is a name if the question has one. Else it is a word of the passage's title, or the longest word.
+    """
     known, title = set(words(passage.titled())), set(words(passage.title))
-    names = [each for each in _NAME.findall(question) if known >= set(words(each))]
+    names = [name for name in _NAME.findall(question) if known >= set(words(name))]
     candidates = names or [word for word in spelled(question) if word.casefold() in known and len(word) > 3]
     if not candidates:
         return None
-    subject = max(candidates, key=lambda each: (not title.isdisjoint(words(each)), len(each)))
+    subject = max(candidates, key=lambda candidate: (not title.isdisjoint(words(candidate)), len(candidate)))
     chance, invented = random.Random(question), ""
     while not invented or next(index.search(invented), None):
         invented = "".join(chance.choice(letters) for letters in 3 * ("bdfgklmnprstvz", "aeiou")) + "n"
-    twin = question.replace(subject, invented.title() if subject[0].isupper() else invented)
-    return twin if twin != question else None
+    decoy = question.replace(subject, invented.title() if subject[0].isupper() else invented)
+    return decoy if decoy != question else None

@@ -1,4 +1,4 @@
-"""Asks an exam's questions, and marks the replies. It is pure."""
+"""Turns an exam into prompts, and marks the replies. It runs no model and reads no file."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,70 +10,94 @@ from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL, Answer, Measurement
 from regraft.stages.evaluate import intervals
 from regraft.stages.evaluate.exam import Asked, Exam, Item
 
-_MOST_TWINS = 20
+_MOST_DECOYS = 20
 _ANSWERS_KEPT = 100
-_MANY = 4  # Other questions' answers, of any kind, in one reply.
+_MANY = 4  # A reply that holds this many other questions' answers is a list, and not an answer.
 
 Shown = Callable[[Asked], Sequence[Passage]]
-OPEN_BOOKS: dict[str, Shown] = {WITH_PASSAGE: lambda each: [each.passage], WITH_RETRIEVAL: lambda each: each.retrieved}
+# For each reference that is shown passages before a question: which passages those are.
+OPEN_BOOKS: dict[str, Shown] = {
+    WITH_PASSAGE: lambda asked: [asked.passage],
+    WITH_RETRIEVAL: lambda asked: asked.retrieved,
+}
 
 
 @dataclass(frozen=True)
-class Sitting:
-    """`items` are those of `exam` that are asked. With no `shown`, the book is closed."""
+class Quiz:
+    """The `items` of an exam that one model is asked.
+
+    `shown` gives the passages that come before each question. By default there are none.
+    """
 
     exam: Exam
     items: Sequence[Item]
     shown: Shown = lambda _: ()
 
     @cached_property
-    def twins(self) -> list[Item]:
-        having = [each for each in self.items if each.twin]
-        return having[:: -(-len(having) // _MOST_TWINS) or 1]
+    def decoys(self) -> list[Item]:
+        """The items whose decoys are asked too, spread evenly over the quiz."""
+        having = [item for item in self.items if item.decoy]
+        return having[:: -(-len(having) // _MOST_DECOYS) or 1]
 
     @property
     def prompts(self) -> list[str]:
-        asked = [each.question for each in self.items] + [each.twin for each in self.twins if each.twin]
-        return ["\n\n".join([*(passage.titled() for passage in self.shown(each)), each.text]) for each in asked]
+        """The prompts to ask: first the questions, and then the decoys."""
+        asked = [item.question for item in self.items] + [item.decoy for item in self.decoys if item.decoy]
+        return [
+            "\n\n".join([*(passage.titled() for passage in self.shown(question)), question.text]) for question in asked
+        ]
 
     def marks(self, replies: Sequence[str]) -> Measurements:
+        """Returns `knowledge` and `made_up`, given the replies in the order of `prompts`."""
         known = [
             _answer(item, item.question, reply, self._is_right(item, reply))
             for item, reply in zip(self.items, replies, strict=False)
         ]
         unknown = [
-            _answer(None, item.twin, reply, not self._is_made_up(item, item.twin, reply))
-            for item, reply in zip(self.twins, replies[len(self.items) :], strict=True)
-            if item.twin
+            _answer(None, item.decoy, reply, not self._is_made_up(item, item.decoy, reply))
+            for item, reply in zip(self.decoys, replies[len(self.items) :], strict=True)
+            if item.decoy
         ]
-        outcomes = {"knowledge": [each.passed for each in known], "made_up": [not each.passed for each in unknown]}
-        metrics = {name: intervals.share(each) for name, each in outcomes.items() if each}
+        outcomes = {
+            "knowledge": [answer.passed for answer in known],
+            "made_up": [not answer.passed for answer in unknown],
+        }
+        metrics = {name: intervals.share(results) for name, results in outcomes.items() if results}
         return Measurements(metrics=metrics, answers=known[:_ANSWERS_KEPT] + unknown, questions=str(self.exam))
 
     def _is_right(self, item: Item, reply: str) -> bool:
-        """A reply that offers several answers has given none. What the source has beside it is no offer."""
+        """True if the reply gives the right answer, and offers no rival answer.
+
+        Words that stand in the same sentence of the passage as the right answer do not count as rival answers.
+        """
         question, right = item.question, item.answers
         if not any(states(answer, reply) for answer in right):
             return False
-        beside = [each for each in sentences(question.passage.text) if any(states(answer, each) for answer in right)]
+        beside = [
+            sentence
+            for sentence in sentences(question.passage.text)
+            if any(states(answer, sentence) for answer in right)
+        ]
         excused = " | ".join([question.text, question.passage.title, *right, *beside])
         rivals = {
             other
             for other in self._answers
-            if not (states(other, excused) or any(states(each, other) for each in right))
+            if not (states(other, excused) or any(states(answer, other) for answer in right))
         }
         offered = {other for other in rivals if states(other, reply)}
         alike = {other for other in offered if _kind(other) == _kind(right[0])}
         if _kind(right[0]) == "number":
             alike |= {word for word in words(reply) if word[0].isdigit()} - set(words(question.passage.titled(excused)))
-        answering = " | ".join(each for each in sentences(reply) if any(states(answer, each) for answer in right))
+        answering = " | ".join(
+            sentence for sentence in sentences(reply) if any(states(answer, sentence) for answer in right)
+        )
         lists_many = bool(offered) and len(offered) >= min(_MANY, len(rivals))
         return not (lists_many or len(alike) > 1 or any(states(other, answering) for other in alike))
 
-    def _is_made_up(self, item: Item, twin: Asked, reply: str) -> bool:
-        """It gives, for something that does not exist, one of the documents' answers of the kind that is asked for."""
+    def _is_made_up(self, item: Item, decoy: Asked, reply: str) -> bool:
+        """True if the reply to a decoy gives one of the documents' answers, of the kind that was asked for."""
         alike = (other for other in self._answers if _kind(other) == _kind(item.answers[0]))
-        return any(states(other, reply) and not states(other, twin.text) for other in alike)
+        return any(states(other, reply) and not states(other, decoy.text) for other in alike)
 
     @cached_property
     def _answers(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What models are scored on. Imports nothing heavy."""
+"""The texts, prompts and questions that models are scored on. Importing this module does not import torch."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,7 @@ from regraft.run.ranking import Criteria
 from regraft.run.run_file import read_run_settings
 from regraft.run.scores import earlier_default_metric
 from regraft.stages.evaluate.exam import Exam, set_exam
+from regraft.stages.evaluate.metrics import metrics_for
 from regraft.stages.evaluate.questions import Question, read_questions
 from regraft.stages.evaluate.settings import EvaluateSettings
 
@@ -38,21 +39,27 @@ Item = TypeVar("Item")
 
 
 def half_of(items: Sequence[Item], half: Half | None, run: int = 1) -> list[Item]:
-    """The two halves take turns, with `run` items each time."""
-    return [each for place, each in enumerate(items) if half is None or place // run % 2 == (half == "reporting")]
+    """Returns one half of the items, or all of them if `half` is None.
+
+    A search chooses on one half and reports on the other. The items are dealt to the two halves `run` at a time.
+    """
+    return [item for place, item in enumerate(items) if half is None or place // run % 2 == (half == "reporting")]
 
 
 @dataclass(frozen=True)
 class EvalSuite:
+    """An evaluation's settings, with the run's data and folders that those settings refer to."""
+
     settings: EvaluateSettings
-    data: DataSettings | None = None  # The run's, for its validation data and its field names.
+    data: DataSettings | None = None  # The run's `data` section, for its validation data and its field names.
     root: Path | None = None
-    output_dir: Path | None = None  # With no `root`: a run of which only the generated questions are read.
+    output_dir: Path | None = None  # Used if there is no `root`: the run whose generated questions are read.
     out: Path | None = None  # Where the caches go, if not into `root`.
-    awaits_questions: bool = False  # The run is yet to write them.
+    awaits_questions: bool = False  # True if `synthesize` has not written the questions yet.
 
     @classmethod
     def of(cls, settings: EvaluateSettings, data: DataSettings | None = None, root: Path | None = None) -> Self:
+        """Returns the suite for a run. If `data` is left out, it is read from the settings that ROOT stores."""
         if data is None and root and (stored := read_run_settings(root).get("data")):
             data = DataSettings.model_validate(stored)
         limits = {key: min(limit, getattr(settings, key)) for key, limit in _QUICK.items() if settings.quick}
@@ -61,7 +68,10 @@ class EvalSuite:
 
     @property
     def texts(self) -> dict[str, list[DataSource]]:
-        """By metric. The domain's is empty where the trainer holds out a share of its own data."""
+        """The sources on which each loss is measured, by the metric's name.
+
+        The list for `domain_loss` is empty if the trainer holds out a share of its own data.
+        """
         texts = {"general_loss": self.settings.general or [DataSource(path=str(_GENERAL_TEXT))]}
         domain = self.settings.domain or (self.data.validation if self.data else [])
         holds_out = self.data and self.data.validation_fraction and self.root
@@ -69,74 +79,83 @@ class EvalSuite:
 
     @property
     def metrics(self) -> list[str]:
-        """But for the harness's."""
-        asked = ["questions"] * bool(self.questions()) + [*KNOWLEDGE] * bool(self.settings.knowledge)
-        return [*self.texts, "instructions", "stops", *asked]
+        """The names of all metrics that are measured, except lm-evaluation-harness's tasks."""
+        return [metric.name for metric in metrics_for(self)]
 
     @property
     def fields(self) -> DataSettings:
+        """The data settings that say how records are read, such as the name of the text field."""
         return self.data or DataSettings(train=self.texts["general_loss"])
 
     def measuring_key(self) -> Key:
-        """Changes when scores would."""
+        """Returns a key that changes whenever a model's scores would. Stored scores hold it, so it must stay stable."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
         own = [source for sources in self.texts.values() for source in sources if source.path != str(_GENERAL_TEXT)]
         own += self.documents
         files = [path for source in own for path in files_of(source)]
         files += [self.exam_file] if self.exam_file and (self.settings.questions or self.settings.knowledge) else []
-        if self._has_a_long_text():  # Release 0.1 drew only from its start, so those scores do not compare.
+        # Release 0.1 sampled only the start of a long text, so its scores are not comparable.
+        if self._has_a_long_text():
             settings["drawn_from"] = "all"
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
-        stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
-        sources = [(each.path, each.split) for each in own]
-        # Version 1 told a `validation_fraction` of 0 from one of 0.0.
-        older = (literal_key((settings, each, sources, stamps)) for each in ((0, 0.0) if share == 0 else (share,)))
+        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        sources = [(source.path, source.split) for source in own]
+        # Release 0.1 gave a `validation_fraction` of 0 another key than one of 0.0.
+        older = (
+            literal_key((settings, fraction, sources, stamps)) for fraction in ((0, 0.0) if share == 0 else (share,))
+        )
         return Key(key_of((settings, share or None, sources, stamps)), *older)
 
     def _has_a_long_text(self) -> bool:
         """True if a scored text may have over a hundred times `max_tokens`: it has as many bytes, or is on the hub."""
         for sources in self.texts.values():
             share = 1 if sources else self.fields.validation_fraction
-            files = [files_of(each) for each in sources or self.fields.train[:1]]
-            size = share * sum(path.stat().st_size for each in files for path in each)
+            files = [files_of(source) for source in sources or self.fields.train[:1]]
+            size = share * sum(path.stat().st_size for paths in files for path in paths)
             if not all(files) or size > 100 * self.settings.max_tokens:
                 return True
         return False
 
     def verdict_key(self) -> Key:
+        """Returns a key that changes whenever the scores, the gate or `best_by` would."""
         current, *older = self.measuring_key().spellings
         gate, best_by = self.settings.gate, self.settings.best_by
-        # Stored keys spell "no best_by" as the metric that was then the default, so choosing that one is spelled apart.
+        # In stored keys, an unset `best_by` is spelled as the metric that was then the default. So a user's explicit
+        # choice of that metric needs another spelling.
         unset = earlier_default_metric([*self.texts, *(KNOWLEDGE if self.settings.knowledge else ())])
         metric = f"best_by {best_by}" if best_by == unset else best_by or unset
         rule = (gate and gate.model_dump(exclude_defaults=True), metric)
-        return Key(key_of((current, *rule)), *(literal_key((each, *rule)) for each in older))
+        return Key(key_of((current, *rule)), *(literal_key((spelling, *rule)) for spelling in older))
 
     def searched_metric(self, criteria: Criteria) -> str:
-        """Returns the metric that a search goes by. If none shows learning, the user is asked for this one."""
+        """Returns the metric that a search ranks by.
+
+        If no measured metric shows learning, this is `domain_loss`, which the checks then ask the user to set up.
+        """
         return criteria.metric_among(self.metrics) or "domain_loss"
 
     def records(self, source: DataSource, ledger: Ledger) -> Iterator[Record]:
         return read_records(source, self.fields, self._cache, ledger, streaming=True)
 
     def questions(self) -> list[Question]:
+        """Returns the user's own questions, from `evaluate.questions`."""
         return read_questions(Path(self.settings.questions)) if self.settings.questions else []
 
     @property
     def documents(self) -> list[DataSource]:
-        """Those of `knowledge`."""
+        """The documents that `knowledge` asks about."""
         knowledge = self.settings.knowledge
         return (knowledge.documents or (self.data.train if self.data else [])) if knowledge else []
 
     @property
     def exam_file(self) -> Path | None:
-        """The user's questions, or else where the generator's go."""
+        """The file of the user's questions, or else the file that `synthesize` writes its questions to."""
         if self.settings.questions:
             return Path(self.settings.questions)
         return folder / QUESTIONS if (folder := self.root or self.output_dir) else None
 
     def exam(self) -> Exam:
-        """Indexing a large corpus takes long, so ROOT keeps the result."""
+        """Returns the questions of `knowledge`. They are cached under ROOT, because indexing a large corpus is slow."""
         knowledge, path = self.settings.knowledge, self.exam_file
         assert knowledge
         if not self.documents:
@@ -146,7 +165,7 @@ class EvalSuite:
         stored = self._cache / f"exam-v1-{self.measuring_key()}.json" if self._cache else None
         if stored and stored.exists():
             return Exam.model_validate_json(stored.read_bytes())
-        documents = (each for source in self.documents for each in documents_in(self.records(source, Ledger())))
+        documents = (document for source in self.documents for document in documents_in(self.records(source, Ledger())))
         exam = set_exam(read_questions(path), chain.from_iterable(map(passages_in, documents)), knowledge.retrieved)
         if not exam.items:
             raise InputError(
@@ -161,7 +180,7 @@ class EvalSuite:
         return folder / TOKEN_CACHE if (folder := self.out or self.root) and folder.is_dir() else None
 
     def check(self, model: ModelSettings | None = None, graft: GraftSettings | None = None) -> None:
-        """Raises now what would otherwise show only after the first graft."""
+        """Raises for any mistake in the settings or texts that would otherwise show only after the first graft."""
         settings, gate = self.settings, self.settings.gate
         for source in (source for sources in self.texts.values() for source in sources if files_of(source)):
             for record in islice(self.records(source, ledger := Ledger()), _RECORDS_CHECKED):
@@ -186,11 +205,12 @@ class EvalSuite:
                 raise unknown_metric(name, known)
         if gate and (gate.min_of_instruct or gate.max_of_instruct) and model and not (model.instruct or model.base):
             raise UsageError(
-                "evaluate.gate compares with the instruct model. Name it, or its base, beside the residual."
+                "evaluate.gate compares with the instruct model. Set model.instruct or model.base, beside the residual."
             )
 
 
 def unknown_metric(name: str, known: Sequence[str]) -> UsageError:
+    """Returns the error for a setting that names a metric which is not measured."""
     return UsageError(
         f"the metric {name} is not measured here; {', '.join(known)} are. "
         "domain_loss needs evaluate.domain or validation data, and questions needs evaluate.questions."

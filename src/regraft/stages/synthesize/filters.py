@@ -7,7 +7,7 @@ from functools import cached_property
 
 from regraft.data.passages import Passage
 from regraft.data.wording import holds, is_question, sentences, spelled, words
-from regraft.inference.endpoint import Reply
+from regraft.inference.chat import Reply
 
 EMPTY, CUT_OFF, REPEATED = "empty", "cut off", "repeated"
 NEW_NUMBER, NEW_NAME, ADRIFT = (

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from regraft.checkpoints.layouts.places import JOURNAL
 from regraft.core.keys import key_of
-from regraft.inference.endpoint import Reply
-from regraft.stages.synthesize.requests import Request
+from regraft.inference.chat import Reply, Request
 
 
 class Page:

@@ -10,7 +10,7 @@ from regraft.core.errors import InputError
 from regraft.core.formatting import counted
 from regraft.data.edits import put_in_place
 from regraft.stages.synthesize.plan import Synthesis
-from regraft.stages.synthesize.tasks import Harvest
+from regraft.stages.synthesize.tasks import Output
 
 FORMAT_VERSION = 1
 
@@ -50,17 +50,17 @@ class Report:
         return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
-def write_rows(plan: Synthesis, name: str, harvests: Iterable[Harvest], fix: str) -> Tally:
+def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str) -> Tally:
     """Writes the file `name` under ROOT. What the user has edited in it stays."""
     path = plan.root / name
     tally, dropped, draft = Tally(str(path)), Counter[str](), path.with_name(f".{path.name}.draft")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for harvest in harvests:
-                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in harvest.rows)
-                tally.kept, tally.tokens = tally.kept + len(harvest.rows), tally.tokens + harvest.tokens
-                tally.barren += not harvest.rows
-                dropped += harvest.dropped
+            for output in outputs:
+                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in output.rows)
+                tally.kept, tally.tokens = tally.kept + len(output.rows), tally.tokens + output.tokens
+                tally.barren += not output.rows
+                dropped += output.dropped
             file.flush()
             os.fsync(file.fileno())
         tally.dropped = dict(dropped.most_common())

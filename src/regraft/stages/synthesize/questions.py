@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from itertools import filterfalse, groupby
 
 from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, holds, is_question, sentences, spelled, states, words
-from regraft.inference.endpoint import Reply
+from regraft.inference.chat import Reply, Request
 from regraft.stages.synthesize.filters import REPEATED, Ground
 from regraft.stages.synthesize.journal import Page
-from regraft.stages.synthesize.requests import Request
 from regraft.stages.synthesize.settings import SynthesizeSettings
-from regraft.stages.synthesize.tasks import Harvest, seed_of
+from regraft.stages.synthesize.tasks import Output, seed_of
 from regraft.stages.synthesize.texts import request_about
 
 NO_QUESTION, NO_SUBJECT, NO_SHORT_ANSWER = "is no question and answer", "names no subject", "has no short answer"
@@ -35,9 +34,9 @@ class Questions:
     def attempts(self) -> Iterator[Request]:
         return (request for each in self._by_sentence() for request in each)
 
-    def harvest(self, page: Page) -> Harvest:
+    def output(self, page: Page) -> Output:
         """At most one for each sentence."""
-        found, passage = Harvest(), self.ground.passage
+        found, passage = Output(), self.ground.passage
         for attempts in self._by_sentence():
             for request in attempts:
                 if (reply := page.get(request)) is None:

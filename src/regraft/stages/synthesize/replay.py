@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from regraft.inference.chat import Request
 from regraft.stages.synthesize.filters import EMPTY, TokenCount
 from regraft.stages.synthesize.journal import Page
-from regraft.stages.synthesize.requests import Request
-from regraft.stages.synthesize.tasks import Harvest, seed_of
+from regraft.stages.synthesize.tasks import Output, seed_of
 
 _LONGEST = 256
 _TEXTS_A_TASK, _EFFORT = 64, 20
@@ -27,8 +27,8 @@ class Samples:
         numbers = range(_EFFORT * math.ceil(self.quota / self.length))
         return (Request((), seed_of(self.subject, number), self.length, 1.0) for number in numbers)
 
-    def harvest(self, page: Page) -> Harvest:
-        found = Harvest()
+    def output(self, page: Page) -> Output:
+        found = Output()
         for request in self.attempts():
             if found.tokens + len(found.missing) * self.length * 3 / 4 >= self.quota:
                 break

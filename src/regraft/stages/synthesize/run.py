@@ -1,4 +1,7 @@
-"""The stage: questions, then texts that do not ask them, then replay to match. Runs in a child."""
+"""Does the stage's work, in a child process.
+
+It writes the test questions, then texts that do not ask those questions, and then replay in proportion.
+"""
 
 import heapq
 import logging
@@ -24,25 +27,24 @@ from regraft.data.tokenizer import encode, load_tokenizer, template_source
 from regraft.data.wording import is_question, sentences
 from regraft.run.markers import lock_in
 from regraft.stages.synthesize.corpus import Corpus
-from regraft.stages.synthesize.endpoint import EndpointGenerator
 from regraft.stages.synthesize.filters import Ground, asks_one_of
-from regraft.stages.synthesize.local import LocalGenerator
+from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator
 from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
 from regraft.stages.synthesize.plan import Synthesis
 from regraft.stages.synthesize.questions import Questions
 from regraft.stages.synthesize.replay import samples
-from regraft.stages.synthesize.tasks import Asker, Harvest, Task, seed_of
+from regraft.stages.synthesize.tasks import Asker, Output, Task, seed_of
 from regraft.stages.synthesize.texts import Texts
 
 TRAINED_ON = "is asked in the training data"
-_STRONGER = "Choose a stronger generator, or other prompts"
+_TRY_ANOTHER_GENERATOR = "Choose a stronger generator, or other prompts"
 _SHORTFALL = 0.5
 
 log = logging.getLogger(__name__)
 
 
 def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
-    """A dry run only says how much would be asked."""
+    """Writes the files under ROOT/synthetic, and returns the report. A dry run only says how much would be asked."""
     with explaining_os_errors(plan.root):
         _claim(plan)
         with lock_in(plan.root, SYNTHETIC, plan.root / SYNTHETIC):
@@ -56,7 +58,7 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
             report = writer.report
             stored = plan.root / REPORT
             # A report that would say nothing new is left alone, so that the backup does not send the folder again.
-            if report.asked or any(each.is_new for each in report.files.values()) or "files" not in read_json(stored):
+            if report.asked or any(tally.is_new for tally in report.files.values()) or "files" not in read_json(stored):
                 replace_file(stored, json_bytes({"format_version": FORMAT_VERSION} | asdict(report)))
     for warning in report.warnings:
         log.warning("%s", warning)
@@ -64,17 +66,19 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
 
 
 def _claim(plan: Synthesis) -> None:
-    """Its files are replaced, so the folder must be ours."""
+    """Marks ROOT/synthetic as regraft's. Raises if the folder holds someone else's files, which would be replaced."""
     folder = plan.root / SYNTHETIC
     if (report := plan.root / REPORT).is_file() and (version := read_json(report).get("format_version")):
         refuse_later_format(report, version, FORMAT_VERSION)
-    elif folder.is_dir() and any(not each.name.startswith(".") for each in folder.iterdir()):
-        raise InputError(f"{folder}: is where generated texts go, and regraft did not write it. Move it.")
+    elif folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder}: is where generated texts go, and regraft did not write it. Move the folder away.")
     else:
         replace_file(report, json_bytes({"format_version": FORMAT_VERSION}))
 
 
 class _Writer:
+    """Writes one run's questions, texts and replay, and fills in the report."""
+
     def __init__(self, plan: Synthesis) -> None:
         assert plan.model.base
         self.plan, self.settings, self.base = plan, plan.settings, plan.model.base
@@ -85,28 +89,34 @@ class _Writer:
     def write_about_documents(self, dry_run: bool) -> None:
         plan, report, endpoint = self.plan, self.report, self.settings.endpoint
         name = str(plan.generator_name)
-        asker = Asker(EndpointGenerator(endpoint) if endpoint else self._local(name), plan.root, plan.earlier_runs)
+        asker = Asker(ServedGenerator(endpoint) if endpoint else self._local(name), plan.root, plan.earlier_runs)
         with tempfile.TemporaryFile("w+", dir=plan.root) as spool:
             corpus = Corpus(plan, self.tokenizer, self.count, spool)
             report.passages, report.source_tokens = corpus.passages, corpus.tokens
             report.budget = round(self.settings.times_of(corpus.tokens) * corpus.tokens)
-            examined = heapq.nsmallest(plan.questions, corpus, key=lambda each: seed_of(self.settings.seed, each[1:]))
+            examined = heapq.nsmallest(
+                plan.questions, corpus, key=lambda passage: seed_of(self.settings.seed, passage[1:])
+            )
             most = math.ceil(plan.questions / corpus.passages)
-            tests = [Questions(self._ground(each), self.settings, most, name) for each in examined]
+            tests = [Questions(self._ground(passage), self.settings, most, name) for passage in examined]
             if endpoint or dry_run:
                 self._announce(asker, chain(tests, self._texts(corpus, [])))
             if dry_run:
                 return
-            exam = list(asker.harvests(tests, "writing questions"))
-            trained: Iterable[str] = (each.text for each in corpus)
+            exam = list(asker.outputs(tests, "writing questions"))
+            trained: Iterable[str] = (passage.text for passage in corpus)
             if self.settings.writes_texts:
-                harvests = asker.harvests(self._texts(corpus, exam), "writing texts")
-                report.files["texts"] = write_rows(plan, TEXTS, harvests, f"Raise the budget. {_STRONGER}")
+                outputs = asker.outputs(self._texts(corpus, exam), "writing texts")
+                report.files["texts"] = write_rows(
+                    plan, TEXTS, outputs, f"Raise synthesize.times. {_TRY_ANOTHER_GENERATOR}"
+                )
                 report.warnings += self._shortfalls(report.files["texts"], corpus)
                 trained = chain(trained, self._trained_texts())
             if tests:
-                fix = f"Give your own as evaluate.questions. {_STRONGER}"
-                report.files["questions"] = write_rows(plan, QUESTIONS, _unseen(exam, trained, plan.questions), fix)
+                fix = f"Give your own as evaluate.questions. {_TRY_ANOTHER_GENERATOR}"
+                report.files["questions"] = write_rows(
+                    plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), fix
+                )
         report.asked += asker.asked
 
     def write_replay(self) -> None:
@@ -117,36 +127,39 @@ class _Writer:
         tokens = min(math.ceil(replay.tokens_beside(sum(others.token_counts))), replay.most_tokens)
         asker = Asker(self._local(self.base), plan.root, plan.earlier_runs)
         tasks = samples(tokens, plan.data.max_length, self.settings.seed, self.count, self.base)
-        harvests = asker.harvests(tasks, f"sampling {tokens:,} tokens of replay")
-        self.report.files["replay"] = write_rows(plan, REPLAY, harvests, "Name data.replay.corpus")
+        outputs = asker.outputs(tasks, f"sampling {tokens:,} tokens of replay")
+        self.report.files["replay"] = write_rows(plan, REPLAY, outputs, "Name data.replay.corpus")
         self.report.asked += asker.asked
 
     def _trained_texts(self) -> Iterator[str]:
-        """The generated texts as the trainer will read them, with the user's edits."""
+        """Returns the generated texts as the trainer will read them, with the user's edits."""
         source = DataSource(path=str(self.plan.root / TEXTS))
         records = read_records(source, self.plan.data, self.plan.root / TOKEN_CACHE, Ledger())
         return (record.content for record in records if isinstance(record.content, str))
 
     def _local(self, name: str) -> LocalGenerator:
-        return LocalGenerator(name, self.settings.device, self.settings.batch_size, self.plan.trust_remote_code)
+        return LocalGenerator(name, self.settings, self.plan.trust_remote_code)
 
     def _ground(self, passage: Passage) -> Ground:
         return Ground(passage, self.settings.min_overlap, self.count)
 
-    def _texts(self, corpus: Corpus, exam: Sequence[Harvest]) -> Iterator[Texts]:
+    def _texts(self, corpus: Corpus, exam: Sequence[Output]) -> Iterator[Texts]:
         times = self.settings.times_of(corpus.tokens)
-        asked = {(each.rows[0]["title"], each.rows[0]["passage"]): each.rows for each in exam if each.rows}
+        asked = {(output.rows[0]["title"], output.rows[0]["passage"]): output.rows for output in exam if output.rows}
         for passage in corpus if times else ():
             questions = [row["question"] for row in asked.get(passage[1:], ())]
             yield Texts(self._ground(passage), self.settings, times, questions)
 
     def _announce(self, asker: Asker, tasks: Iterable[Task]) -> None:
+        """Logs how many requests and tokens are about to be sent to the generator."""
         requests = least = most = 0
         for task in tasks:
-            if missing := task.harvest(page := asker.page_of(task)).missing:
+            if missing := task.output(page := asker.page_of(task)).missing:
                 requests += len(missing)
-                least += sum(self.count(turn) for each in missing for turn in each.turns)
-                most += sum(self.count(turn) for each in task.attempts() if not page.get(each) for turn in each.turns)
+                least += sum(self.count(turn) for request in missing for turn in request.turns)
+                most += sum(
+                    self.count(turn) for request in task.attempts() if not page.get(request) for turn in request.turns
+                )
         where = self.settings.endpoint.url if self.settings.endpoint else asker.generator.name
         size = (
             f"about {least:,} tokens in {requests:,} requests will go to {where}; up to {most:,}, if many are dropped"
@@ -155,23 +168,34 @@ class _Writer:
 
     def _shortfalls(self, texts: Tally, corpus: Corpus) -> Iterator[str]:
         if texts.barren:
-            yield f"{texts.barren:,} of {corpus.passages:,} passages got no text. Raise the budget. {_STRONGER}."
+            yield (
+                f"{texts.barren:,} of {corpus.passages:,} passages got no text. "
+                f"Raise synthesize.times or synthesize.tokens. {_TRY_ANOTHER_GENERATOR}."
+            )
         elif texts.tokens < _SHORTFALL * self.report.budget:
-            yield f"the texts fill only {texts.tokens / self.report.budget:.0%} of the budget. {_STRONGER}."
+            yield (
+                f"the texts fill only {texts.tokens / self.report.budget:.0%} of the budget. {_TRY_ANOTHER_GENERATOR}."
+            )
         if corpus.too_short:
-            yield f"{counted(corpus.too_short, 'passage')} of a few words got no text, but the trainer sees them."
+            yield (
+                f"{counted(corpus.too_short, 'passage')} of a few words got no text, but are still trained on as they "
+                "are."
+            )
 
 
-def _unseen(exam: Sequence[Harvest], trained: Iterable[str], most: int) -> Sequence[Harvest]:
-    """Without the questions that a training text asks and answers: a FAQ does, or a text about a similar passage."""
-    rows: list[dict[str, Any]] = [row for harvest in exam for row in harvest.rows]
+def _without_trained_questions(exam: Sequence[Output], trained: Iterable[str], most: int) -> Sequence[Output]:
+    """Returns at most `most` test questions, without those that a training text asks and answers.
+
+    A FAQ among the documents may do that, or a generated text about a similar passage.
+    """
+    rows: list[dict[str, Any]] = [row for output in exam for row in output.rows]
     seen = set()
     for text in trained:
         if asked := list(filter(is_question, sentences(text))):
             answered = (row["question"] for row in rows if row["answer"].casefold() in text.casefold())
-            seen |= {each for each in answered if any(asks_one_of([each], sentence) for sentence in asked)}
-    for harvest in exam:
-        unseen = [row for row in harvest.rows if row["question"] not in seen]
-        harvest.dropped[TRAINED_ON] += len(harvest.rows) - len(unseen)
-        harvest.rows, most = unseen[:most], max(most - len(unseen), 0)
+            seen |= {question for question in answered if any(asks_one_of([question], sentence) for sentence in asked)}
+    for output in exam:
+        unseen = [row for row in output.rows if row["question"] not in seen]
+        output.dropped[TRAINED_ON] += len(output.rows) - len(unseen)
+        output.rows, most = unseen[:most], max(most - len(unseen), 0)
     return exam

@@ -9,14 +9,15 @@ from typing import Any, Protocol
 
 from regraft.core.keys import key_of
 from regraft.data.progress import Meter
+from regraft.inference.chat import Request
+from regraft.stages.synthesize.generators import Generator
 from regraft.stages.synthesize.journal import Page
-from regraft.stages.synthesize.requests import Generator, Request
 
 _TASKS_AT_ONCE = 256
 
 
 @dataclass
-class Harvest:
+class Output:
     """What a task has so far. It follows from the replies alone, so a run that was killed ends with the same."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
@@ -33,7 +34,7 @@ class Task(Protocol):
     def attempts(self) -> Iterable[Request]:
         """All that it may ever ask."""
 
-    def harvest(self, page: Page) -> Harvest: ...
+    def output(self, page: Page) -> Output: ...
 
 
 def seed_of(*facts: object) -> int:
@@ -50,18 +51,18 @@ class Asker:
     def page_of(self, task: Task) -> Page:
         return Page(self.root, self.earlier, self.generator.name, task.subject)
 
-    def harvests(self, tasks: Iterable[Task], label: str) -> Iterator[Harvest]:
+    def outputs(self, tasks: Iterable[Task], label: str) -> Iterator[Output]:
         """In the order of `tasks`."""
         remaining, meter = iter(tasks), None
         while window := [(task, self.page_of(task)) for task in islice(remaining, _TASKS_AT_ONCE)]:
-            harvests = [task.harvest(page) for task, page in window]
-            while waiting := [place for place, each in enumerate(harvests) if each.missing]:
-                pages = {request: window[place][1] for place in waiting for request in harvests[place].missing}
+            outputs = [task.output(page) for task, page in window]
+            while waiting := [place for place, each in enumerate(outputs) if each.missing]:
+                pages = {request: window[place][1] for place in waiting for request in outputs[place].missing}
                 meter = meter or Meter(label, "reply", plural="replies")
                 for request, reply in self.generator.replies(list(pages)):
                     pages[request].add(request, reply)
                     self.asked += 1
                     meter.add(1)
                 for place in waiting:
-                    harvests[place] = window[place][0].harvest(window[place][1])
-            yield from harvests
+                    outputs[place] = window[place][0].output(window[place][1])
+            yield from outputs

@@ -7,12 +7,12 @@ from itertools import count
 
 from regraft.data.passages import Passage
 from regraft.data.wording import sentences, words
+from regraft.inference.chat import Request
 from regraft.stages.synthesize.filters import REPEATED, Ground, asks_one_of
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.prompts import Prompt
-from regraft.stages.synthesize.requests import Request
 from regraft.stages.synthesize.settings import SynthesizeSettings
-from regraft.stages.synthesize.tasks import Harvest, seed_of
+from regraft.stages.synthesize.tasks import Output, seed_of
 
 EXAMINED = "asks one of the test's questions"
 _EFFORT = 3  # Times the requests that would be enough if none were dropped.
@@ -49,8 +49,8 @@ class Texts:
     def attempts(self) -> Iterator[Request]:
         return (request for request, _, _ in self._planned())
 
-    def harvest(self, page: Page) -> Harvest:
-        passage, quota, found = self.ground.passage, self.quota, Harvest()
+    def output(self, page: Page) -> Output:
+        passage, quota, found = self.ground.passage, self.quota, Output()
         spent, hoped = 0, 0.0
         seen = {tuple(words(passage.text))}
         for request, prompt, expected in self._planned():

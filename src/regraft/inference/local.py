@@ -1,0 +1,146 @@
+"""A chat model that runs in this process. Importing this module imports torch."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+import transformers
+
+from regraft.core.errors import InputError
+from regraft.data.tokenizer import document_marks, encode
+from regraft.data.wording import spelled
+from regraft.inference.chat import Reply, Request, thinking_options
+from regraft.inference.models import Candidate
+from regraft.inference.sampling import Draw, can_sample, generate, has_only_full_attention, sample
+
+# A sampled reply uses no token that is less likely than this share of the likeliest. Replay has no such limit, because
+# the base model's whole distribution is what training should keep.
+_MIN_P = 0.03
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class LocalChatModel:
+    """A loaded model as a `ChatModel`.
+
+    Which requests share a batch affects the rounding, and so the replies. Stored scores and journals rely on the
+    replies, so the two ways of batching below must stay as they are.
+    """
+
+    name: str
+    candidate: Candidate
+    batch_size: int = 1
+    batch_setting: str = "the batch size"  # The config key that an error tells the user to lower.
+    thinks: bool = False
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Yields each request with its reply. A request with a seed is sampled, and any other is greedy."""
+        model, stop_ids = self.candidate.model, self.candidate.stop_ids
+        # `sample` is faster than `generate`: it drops a reply that has ended, and reads a shared system prompt once.
+        greedy = sample if can_sample(model) and has_only_full_attention(model) else generate
+        for write, batches in (
+            (greedy, self._greedy_batches([request for request in requests if request.seed is None])),
+            (sample, self._sampled_batches([request for request in requests if request.seed is not None])),
+        ):
+            for batch in batches:
+                try:
+                    for place, tokens, is_whole in write(model, [draw for _, draw in batch], stop_ids):
+                        yield batch[place][0], Reply(self._text(tokens), is_whole)
+                except torch.OutOfMemoryError:
+                    raise InputError(f"{self.name}: ran out of memory. Lower {self.batch_setting}.") from None
+
+    def fitted(self, request: Request, system: str | None) -> Request:
+        """Returns the request without the oldest turns that do not fit. Raises if the last turn alone is too long."""
+        positions, kept = self._positions, request
+        room = positions - min(request.most_tokens, positions / 2)
+        while (length := len(self._prompt(kept, system))) > room and len(kept.turns) > 1:
+            kept = kept._replace(turns=kept.turns[2:])
+        if length >= positions:
+            raise InputError(
+                f"{self.name}: reads at most {positions} tokens, and the prompt has {length}. Shorten the prompt."
+            )
+        if kept != request:
+            log.warning("%s reads at most %d tokens, so it no longer sees the first turns", self.name, positions)
+        return kept._replace(most_tokens=int(min(request.most_tokens, positions - length)))
+
+    def stream(self, request: Request, system: str | None, show: Callable[[str], None]) -> Reply:
+        """Returns the reply to one request, sampled with the model's own generation config if it has a temperature."""
+        model, stop_ids = self.candidate.model, self.candidate.stop_ids
+        ids = torch.tensor([self._prompt(request, system)], device=model.device)
+        streamer = transformers.TextStreamer(self.candidate.chat_tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = lambda text, stream_end=False: show(text)
+        sampling = {"temperature": request.temperature} if request.temperature else {"repetition_penalty": 1.0}
+        tokens = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=request.most_tokens,
+            do_sample=bool(request.temperature),
+            num_beams=1,
+            use_cache=True,
+            eos_token_id=stop_ids or None,
+            pad_token_id=next(iter(stop_ids), 0),
+            streamer=streamer,
+            **sampling,
+        )[0, ids.shape[1] :].tolist()
+        return Reply(self._text(tokens), tokens[-1] in stop_ids)
+
+    def _greedy_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
+        """Yields full batches, with the shortest prompts first, so that little is padded."""
+        drawn = [(request, Draw(self._prompt(request), 0, request.most_tokens, 0, 0)) for request in requests]
+        drawn.sort(key=lambda pair: len(pair[1].prompt))
+        for start in range(0, len(drawn), self.batch_size):
+            yield drawn[start : start + self.batch_size]
+
+    def _sampled_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
+        """Yields batches of about equal size, whose requests share their earlier turns, which are then read once."""
+        ordered = sorted(requests, key=lambda request: (request.turns[:-1], request.most_tokens, request.turns))
+        for _, group in groupby(ordered, lambda request: request.turns[:-1]):
+            alike = list(group)
+            count = math.ceil(len(alike) / self.batch_size)
+            for number in range(count):
+                batch = alike[number * len(alike) // count : (number + 1) * len(alike) // count]
+                yield [(request, self._sampled(request)) for request in batch]
+
+    def _sampled(self, request: Request) -> Draw:
+        assert request.seed is not None
+        prompt, min_p = (self._prompt(request), _MIN_P) if request.turns else (self._start_of_document(), 0.0)
+        return Draw(prompt, request.seed, request.most_tokens, request.temperature, min_p, self._names_in(request))
+
+    def _names_in(self, request: Request) -> set[tuple[int, ...]]:
+        """Returns the tokens of each capitalised word in the last turn, which the sampler helps to spell.
+
+        Without that help, a small model starts a rare name rightly and ends it wrongly in a fifth of its texts.
+        """
+        names = {word for turn in request.turns[-1:] for word in spelled(turn) if word[0].isupper()}
+        written = [space + name for name in names for space in ("", " ")]
+        return set(map(tuple, encode(self.candidate.chat_tokenizer, written))) if written else set()
+
+    def _prompt(self, request: Request, system: str | None = None) -> tuple[int, ...]:
+        """Returns the tokens that the chat template makes of a request."""
+        try:
+            tokens = self.candidate.chat_tokenizer.apply_chat_template(
+                request.messages(system), add_generation_prompt=True, return_dict=False, **thinking_options(self.thinks)
+            )
+        except Exception as error:  # A template can raise anything, and some do for a system prompt.
+            raise InputError(f"{self.name}: its chat template refuses this conversation ({error}).") from None
+        return tuple(tokens)
+
+    def _start_of_document(self) -> tuple[int, ...]:
+        opening, closing = document_marks(self.candidate.tokenizer)
+        if not (opening or closing):
+            raise InputError(
+                f"{self.name}: has no token that starts or ends a text, so it cannot write replay. "
+                "Name general text of your own as data.replay.corpus."
+            )
+        return tuple(opening or closing)
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self.candidate.chat_tokenizer.decode(tokens, skip_special_tokens=True))
+
+    @property
+    def _positions(self) -> float:
+        return getattr(self.candidate.model.config.get_text_config(), "max_position_embeddings", None) or math.inf

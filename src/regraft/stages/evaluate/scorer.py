@@ -1,0 +1,154 @@
+"""Loads a model and measures it, for a run's evaluator and for `regraft evaluate` alike. It stores nothing."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from regraft.core.errors import InputError
+from regraft.inference.chat import ChatModel, greedy_replies
+from regraft.inference.devices import choose_device
+from regraft.inference.endpoint import Client
+from regraft.inference.llama_cpp import LlamaCpp
+from regraft.inference.served import ServedChatModel, gguf_client
+from regraft.run.scores import Measurements
+from regraft.stages.evaluate.knowledge import OPEN_BOOKS, Quiz
+from regraft.stages.evaluate.metrics import Metric, Subject, metrics_for
+from regraft.stages.evaluate.prompts import KINDS, PROMPTS
+from regraft.stages.evaluate.suite import QUICK_EXAMPLES, EvalSuite, Half, half_of
+
+if TYPE_CHECKING:
+    from regraft.inference.models import Candidate, Loader
+
+_GGUF_SLOTS = 4  # How many replies llama-server writes at once.
+
+Test = TypeVar("Test")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Scorer:
+    """Scores models on one suite. All of its models run on one device, which is chosen when the first is loaded.
+
+    torch is imported only after that choice, because the choice decides which GPUs the process may see.
+    """
+
+    suite: EvalSuite
+    reserved_gpus: Collection[str] = ()  # The trainer's GPUs, which scoring must not take.
+    required_dtype: Callable[[], str | None] = lambda: None  # Is asked once, when the first model is loaded.
+    _loader: "Loader | None" = None
+
+    def loader(self, parameters: int) -> "Loader":
+        """Returns the loader. The first call chooses a device that has room for that many parameters."""
+        if self._loader is None:
+            dtype = self.required_dtype()
+            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
+            from regraft.inference.models import Loader
+
+            self._loader = Loader(device, self.suite.settings.trust_remote_code, dtype)
+        return self._loader
+
+    def measure(self, candidate: "Candidate", *, harness: bool = True, half: Half | None = None) -> Measurements:
+        """Returns a loaded model's scores. A model with no chat template, its own or borrowed, is asked nothing."""
+        chat = self._chat_model(candidate)
+        scores = self._from_weights(candidate, half)
+        if chat:
+            scores = _joined(scores, self._from_replies(chat, half))
+        return _joined(scores, self._from_harness(candidate)) if harness else scores
+
+    def measure_with_open_book(self, candidate: "Candidate", reference: str) -> Measurements:
+        """Returns `knowledge` and `made_up` for a model that is shown the passages of `OPEN_BOOKS[reference]`."""
+        if (chat := self._chat_model(candidate)) is None:
+            return Measurements()
+        quiz = replace(self._quiz(None), shown=OPEN_BOOKS[reference])
+        replies = greedy_replies(chat, quiz.prompts, self.suite.settings.max_new_tokens)
+        return quiz.marks([reply.text for reply in replies])
+
+    def measure_server(self, client: Client) -> Measurements:
+        """Returns the scores of a model behind a chat API, which gives replies but no losses."""
+        return self._from_replies(ServedChatModel(client.settings.url, client), None)
+
+    def measure_gguf(self, file: Path, programs: LlamaCpp, parameters: int, graft: Path | None = None) -> Measurements:
+        """Returns the scores of a GGUF file, which was made from `graft` if that is given.
+
+        llama-server writes the replies. For the losses and the harness, transformers loads the file's rounded weights.
+        """
+        loader = self.loader(parameters)
+        with gguf_client(programs, file, _GGUF_SLOTS, on_cpu=loader.device == "cpu") as client:
+            from_replies = self.measure_server(client)
+        try:
+            candidate = loader.from_gguf(file, graft)
+        except InputError as error:
+            log.warning("%s So only its replies are scored", error)
+            return from_replies
+        return _joined(_joined(self._from_weights(candidate, None), from_replies), self._from_harness(candidate))
+
+    def _chat_model(self, candidate: "Candidate") -> ChatModel | None:
+        from regraft.inference.local import LocalChatModel
+
+        if not candidate.chat_tokenizer.chat_template:
+            return None
+        return LocalChatModel(candidate.name, candidate, self.suite.settings.batch_size, "evaluate.batch_size")
+
+    def _from_weights(self, candidate: "Candidate", half: Half | None) -> Measurements:
+        import torch
+
+        from regraft.stages.evaluate.losses import loss_on
+
+        subject = Subject(self.suite, candidate, partial(loss_on, candidate, self.suite, half))
+        with torch.no_grad():
+            return _measured(subject, self._metrics_that_need("weights"))
+
+    def _from_replies(self, chat: ChatModel, half: Half | None) -> Measurements:
+        suite, metrics = self.suite, self._metrics_that_need("replies")
+        subject = Subject(
+            suite,
+            instructions=self._part_of(PROMPTS, half, KINDS),
+            questions=self._part_of(suite.questions(), half),
+            quiz=self._quiz(half) if suite.settings.knowledge else None,
+        )
+        prompts = list(dict.fromkeys(prompt for metric in metrics for prompt in metric.prompts(subject)))
+        subject.replies = dict(zip(prompts, greedy_replies(chat, prompts, suite.settings.max_new_tokens), strict=True))
+        return _measured(subject, metrics)
+
+    def _from_harness(self, candidate: "Candidate") -> Measurements:
+        if not self.suite.settings.tasks:
+            return Measurements()
+        import torch
+
+        from regraft.stages.evaluate.harness import run_tasks
+
+        with torch.no_grad():
+            return Measurements(metrics=run_tasks(candidate, self.suite.settings))
+
+    def _metrics_that_need(self, needs: str) -> list[Metric]:
+        return [metric for metric in metrics_for(self.suite) if metric.needs == needs]
+
+    def _quiz(self, half: Half | None) -> Quiz:
+        exam = self.suite.exam()
+        return Quiz(exam, self._part_of(exam.items, half))
+
+    def _part_of(self, tests: Sequence[Test], half: Half | None, run: int = 1) -> list[Test]:
+        """Returns the tests that are in the half, and with `evaluate.quick` only the first few of those."""
+        return half_of(tests, half, run)[: QUICK_EXAMPLES if self.suite.settings.quick else None]
+
+
+def _measured(subject: Subject, metrics: Sequence[Metric]) -> Measurements:
+    scores = Measurements()
+    for metric in metrics:
+        if (measure := metric.measure(subject)) is not None:
+            scores.metrics[metric.name] = measure
+        metric.add_examples(subject, scores)
+    return scores
+
+
+def _joined(first: Measurements, second: Measurements) -> Measurements:
+    return Measurements(
+        metrics=first.metrics | second.metrics,
+        samples=first.samples + second.samples,
+        answers=first.answers + second.answers,
+        questions=first.questions or second.questions,
+    )

@@ -1,0 +1,104 @@
+"""The models that write for this stage: one that runs in this process, or one behind a server."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+from regraft.checkpoints.layouts.registry import open_model
+from regraft.core import hub
+from regraft.core.errors import InputError, TransientError
+from regraft.core.hardware.cpu import has_fast_bf16, keep_freed_memory
+from regraft.inference.chat import Reply, Request
+from regraft.inference.devices import choose_device
+from regraft.inference.endpoint import Client, Endpoint
+from regraft.inference.served import ServedChatModel
+from regraft.stages.synthesize.settings import SynthesizeSettings
+
+if TYPE_CHECKING:
+    from regraft.inference.local import LocalChatModel
+
+_MOST_EMPTY_IN_A_ROW = 16
+_KEPT = "The replies so far are kept"
+
+log = logging.getLogger(__name__)
+
+
+class Generator(Protocol):
+    """The part of a `ChatModel` that this stage uses."""
+
+    name: str
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Yields each request with its reply, as soon as the reply is finished."""
+
+
+@dataclass
+class LocalGenerator:
+    """A local chat model that is loaded only when something is left to write."""
+
+    name: str
+    settings: SynthesizeSettings
+    trust_remote_code: bool
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+        if any(request.turns for request in requests) and not self._model.candidate.tokenizer.chat_template:
+            raise InputError(f"{self.name}: has no chat template. Name an instruct model as synthesize.model.")
+        return self._model.replies(requests)
+
+    @cached_property
+    def _model(self) -> "LocalChatModel":
+        folder = hub.locate(self.name)
+        device = choose_device(self.settings.device, open_model(folder).value_count)
+        # These import torch, which must not start before the device is chosen.
+        from regraft.inference.local import LocalChatModel
+        from regraft.inference.models import Loader
+        from regraft.inference.sampling import can_sample
+
+        log.info("loading %s on %s", self.name, device)
+        if device == "cpu":
+            keep_freed_memory()
+        dtype = "bfloat16" if device == "cpu" and has_fast_bf16() else None
+        loaded = Loader(device, self.trust_remote_code, dtype).from_folder(folder)
+        if not can_sample(loaded.model):
+            raise InputError(
+                f"{self.name}: regraft cannot sample from this architecture. Serve the model and set "
+                "synthesize.endpoint, or for replay set data.replay.corpus."
+            )
+        return LocalChatModel(self.name, loaded, self.settings.batch_size, "synthesize.batch_size")
+
+
+class ServedGenerator:
+    """A served chat model that fails if the server gives only empty replies."""
+
+    def __init__(self, settings: Endpoint) -> None:
+        self.name, self._url = settings.model, settings.url
+        self._model = ServedChatModel(settings.url, Client(settings), forgives_malformed=True)
+        self._has_written = False
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Yields each request with its reply.
+
+        An empty reply is held back until another reply shows that the server works. If none does, the empty reply
+        stays out of the journal, and the next run asks for it again.
+        """
+        stop, empty = threading.Event(), list[tuple[Request, Reply]]()
+        try:
+            for request, reply in self._model.replies(requests, stop):
+                if reply.text.strip():
+                    yield from (*empty, (request, reply))
+                    empty, self._has_written = [], True
+                else:
+                    empty.append((request, reply))
+                    if len(empty) >= _MOST_EMPTY_IN_A_ROW:
+                        stop.set()
+        except TransientError as error:
+            raise TransientError(f"{error} {_KEPT}.") from None
+        if stop.is_set() or not self._has_written:
+            raise TransientError(
+                f"{self._url}: its replies are empty. Check the server. For a model that reasons, raise "
+                f"synthesize.max_new_tokens. {_KEPT}."
+            )
+        yield from empty
