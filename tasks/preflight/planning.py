@@ -1,4 +1,4 @@
-"""What a run would take on GPUs that are not here. It reads the model's config, and no weights."""
+"""Predicts what a run would need on GPUs that are not here. It reads the model's config, and no weights."""
 
 import tempfile
 from dataclasses import dataclass, replace
@@ -34,11 +34,11 @@ class Way:
     strategy: str
     workload: Workload
     batch: Batch
-    is_configured: bool  # The config gives this, with nothing changed.
+    is_configured: bool  # True if the config gives this strategy and batch as it stands.
 
     @property
     def name(self) -> str:
-        return self.strategy + "+offload" * self.workload.offload_optimizer
+        return f"{self.strategy}+offload" if self.workload.offload_optimizer else self.strategy
 
     @property
     def memory(self) -> Memory:
@@ -46,7 +46,11 @@ class Way:
 
     @property
     def fits(self) -> bool:
-        """With headroom, but for what no batch changes: as in preflight, that has only to be there."""
+        """True if the predicted memory fits on each GPU.
+
+        Headroom is required, unless the peak is one that no batch setting changes. As in preflight, that peak only has
+        to fit.
+        """
         room, memory = self.machine.card.memory, self.memory
         return fits(self.workload, room) or memory.gpu == memory.gpu_fixed <= room
 
@@ -61,6 +65,8 @@ class Way:
 
 @dataclass(frozen=True)
 class Planner:
+    """Compares the ways of training one config on different machines."""
+
     request: PreflightRequest
     model: ModelSize
     epoch_sequences: int | None
@@ -84,7 +90,7 @@ class Planner:
         return cls(request, model, _epoch_sequences(job, assumptions) if needs_data else None, assumptions)
 
     def ways(self, machine: Machine) -> list[Way]:
-        """First that of the config."""
+        """Returns each way of training on a machine, with the config's own way first."""
         job = _on(machine, self.request.job)
         own, ways = self._way(job, machine, is_configured=True), []
         for strategy in ("single" if machine.gpus == 1 else "ddp", "zero2", "zero3"):
@@ -92,16 +98,19 @@ class Planner:
                 changes = dict.fromkeys(("deepspeed_config", "accelerate_config")) | {"launcher": "auto"}
                 train = job.train.model_copy(update=changes | {"strategy": strategy, "offload": offload})
                 ways.append(self._way(replace(job, train=train), machine, is_configured=False))
-        return [own, *(each for each in ways if each.name != own.name)]
+        return [own, *(way for way in ways if way.name != own.name)]
 
     def smallest(self, cards: tuple[str, ...] = ()) -> Way | None:
-        """With the least GPU memory in all. Offload would nearly always make that one small card, and a huge host."""
+        """Returns the fastest way on the machine with the least GPU memory that fits, or None if none fits.
+
+        Offload is not considered, because the answer would nearly always be one small card with a huge host.
+        """
         machines = (Machine(count, card) for count in _COUNTS for card in CARDS if not cards or card.name in cards)
-        # In whole GiB, so that of two cards of one class the slower, which costs less, comes first.
+        # Memory is compared in whole GiB, so that of two cards of one class, the slower and cheaper comes first.
         for machine in sorted(
-            machines, key=lambda each: (each.nodes, each.gpus * (each.card.mib >> 10), each.card.tflops)
+            machines, key=lambda machine: (machine.nodes, machine.gpus * (machine.card.mib >> 10), machine.card.tflops)
         ):
-            if fitting := [each for each in self.ways(machine) if each.fits and not each.workload.offload_optimizer]:
+            if fitting := [way for way in self.ways(machine) if way.fits and not way.workload.offload_optimizer]:
                 return fastest(fitting)
         return None
 
@@ -113,7 +122,7 @@ class Planner:
         return DiskForecast.of(request or self.request, way.workload, saves)
 
     def hours(self, way: Way) -> float | None:
-        """None if the budget is not known."""
+        """Returns the predicted hours of training, or None if the budget is not known."""
         if not (steps := self.steps(way)):
             return None
         disk = self.disk(way)
@@ -131,11 +140,11 @@ class Planner:
 
 
 def fastest(ways: list[Way]) -> Way:
-    return max(ways, key=lambda each: each.tokens_a_second)
+    return max(ways, key=lambda way: way.tokens_a_second)
 
 
 def _on(machine: Machine, job: Job) -> Job:
-    """A config for one GPU is taken to mean DDP on several."""
+    """Returns the job as it would run on a machine. A config for one GPU is taken to mean DDP on several."""
     changes = {"device": "gpu", "gpu_ids": None, "nodes": machine.nodes, "processes": machine.gpus // machine.nodes}
     if machine.gpus > 1 and (job.train.strategy == "single" or job.train.launcher == "python"):
         changes |= {"strategy": "auto", "launcher": "auto"}
@@ -143,18 +152,21 @@ def _on(machine: Machine, job: Job) -> Job:
 
 
 def _epoch_sequences(job: Job, assumptions: list[str]) -> int | None:
-    if job.data is None or not all(each.path.startswith("/") for each in job.data.train):
+    """Returns the number of sequences in an epoch, or None if the data is not local. It adds to `assumptions`."""
+    if job.data is None or not all(source.path.startswith("/") for source in job.data.train):
         return None
     size = sum(path.stat().st_size for source in job.data.train for path in files_of(source))
     if size > _MOST_TOKENISED or not backend_of(job).reads_data:
         assumptions.append(
-            f"The data's {size_text(size)} have {_BYTES_A_TOKEN} bytes a token. `regraft data` counts them."
+            f"The data's {size_text(size)} are taken to have {_BYTES_A_TOKEN} bytes a token. "
+            "`regraft data` counts the tokens."
         )
         sequences = size / _BYTES_A_TOKEN / job.data.max_length
     else:
         with tempfile.TemporaryDirectory() as folder:
             summary = survey(backend_of(replace(job, root=Path(folder))), restart=True).summary
-        # A few long documents may leave much of their last sequence empty, and what is written from them will not.
+        # A few long documents may leave much of their last sequence empty. The texts that are generated from them will
+        # not, so tokens are counted.
         sequences = summary.tokens / job.data.max_length if job.written.texts else summary.sequences
     if job.written.texts and job.synthesize:
         sequences *= 1 + (times := job.synthesize.times_of(max(round(sequences * job.data.max_length), 1)))

@@ -1,4 +1,4 @@
-"""data: what the trainer will see."""
+"""`regraft data`: shows what the built-in trainer will see."""
 
 import json
 import sys
@@ -25,9 +25,7 @@ def data(arguments: Namespace) -> None:
     config = load_run_config(Path(arguments.config).expanduser(), map(assignment, arguments.assignments))
     backend = backend_of(config.job())
     if not backend.reads_data:
-        raise UsageError(
-            f"{arguments.config}: has a trainer of its own, which reads its own data. Nothing can be shown."
-        )
+        raise UsageError(f"{arguments.config}: sets train.script, which reads its own data. Nothing can be shown.")
     if arguments.show < 0:
         raise UsageError("--show takes a number of samples, such as 3")
     with redirect_stdout(sys.stderr):  # Libraries print as they load, and the JSON must stand alone.
@@ -49,7 +47,7 @@ def data(arguments: Namespace) -> None:
 
 
 def _samples(found: Survey, count: int) -> list[dict[str, list[int]]]:
-    """Spread evenly, so that each source shows."""
+    """Returns `count` training sequences, spread evenly so that every source appears."""
     rows, count = found.data.train, min(count, len(found.data.train))
     chosen = (rows[number * len(rows) // count] for number in range(count))
     return [{"input_ids": row["input_ids"], "labels": labels_of(row, isolated=found.is_isolated)} for row in chosen]
@@ -59,7 +57,7 @@ def _show(number: int, sample: dict[str, list[int]], tokenizer: Any) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    console, text, scored = Console(soft_wrap=True), Text(), sum(each != IGNORED for each in sample["labels"])
+    console, text, scored = Console(soft_wrap=True), Text(), sum(label != IGNORED for label in sample["labels"])
     has_colour = console.is_terminal and console.color_system and not console.no_color
     pairs = zip(sample["input_ids"], sample["labels"], strict=True)
     for has_loss, run in groupby(pairs, lambda pair: pair[1] != IGNORED):
@@ -98,18 +96,21 @@ def _print_sources(summary: Summary) -> None:
             "CUT TOKENS",
         ]
     ]
-    for each in summary.sources:
-        sizes = map(shown, (len(each.files), each.documents, each.tokens))
+    for source in summary.sources:
+        sizes = map(shown, (len(source.files), source.documents, source.tokens))
         epochs, copies = (
-            "-" if each.epochs is None else f"{each.epochs:.3g}",
-            shown(each.exact_duplicates, each.near_duplicates),
+            "-" if source.epochs is None else f"{source.epochs:.3g}",
+            shown(source.exact_duplicates, source.near_duplicates),
         )
-        losses = map(shown, (each.removed, each.held_out, each.truncated_tokens))
-        rows.append([each.path, each.role, *sizes, epochs, copies, *losses])
+        losses = map(shown, (source.removed, source.held_out, source.truncated_tokens))
+        rows.append([source.path, source.role, *sizes, epochs, copies, *losses])
     print()
     print_table(rows)
 
 
 def _printable(text: str) -> str:
-    """A terminal would obey the others."""
-    return "".join(each if each.isprintable() or each in "\n\t\xa0" else ascii(each)[1:-1] for each in text)
+    """Returns the text with its control characters escaped, because a terminal would obey them."""
+    return "".join(
+        character if character.isprintable() or character in "\n\t\xa0" else ascii(character)[1:-1]
+        for character in text
+    )

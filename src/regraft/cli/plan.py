@@ -1,4 +1,4 @@
-"""plan."""
+"""`regraft plan`: predicts a run's memory, time, cost and disk on GPUs that need not be here."""
 
 import json
 import sys
@@ -31,9 +31,10 @@ def plan(arguments: Namespace) -> None:
 
 
 def _facts(config: RunConfig, machine: Machine) -> Facts:
+    """Returns everything that the command reports, as `--json` prints it."""
     planner, price = Planner.of(request := config.preflight_request()), config.train.price_per_hour
     ways = planner.ways(machine)
-    fitting = [each for each in ways if each.fits]
+    fitting = [option for option in ways if option.fits]
     way = ways[0] if ways[0].fits or not fitting else fastest(fitting)
     hours, disk = planner.hours(way) if way.fits else None, planner.disk(way)
     hours_range = [hours * factor for factor in speed.spread(way.workload)] if hours else None
@@ -46,7 +47,7 @@ def _facts(config: RunConfig, machine: Machine) -> Facts:
         **_about(planner, way),
         "hours_range": hours_range,
         "cost": price * hours if price is not None and hours else None,
-        "cost_range": [price * each for each in hours_range] if hours_range and price is not None else None,
+        "cost_range": [price * end for end in hours_range] if hours_range and price is not None else None,
         "steps": round(steps) or None,
         "tokens": round(steps * way.tokens_a_step) or None,
         "saves": disk.saves,
@@ -58,7 +59,7 @@ def _facts(config: RunConfig, machine: Machine) -> Facts:
         "download_bytes": 2 * planner.model.parameters * (2 if config.model.grafts else 1),
         "upload_bytes": disk.published,
         "backup_bytes": disk.backed_up,
-        "strategies": [_about(planner, each) for each in ways],
+        "strategies": [_about(planner, option) for option in ways],
         "smallest_machine": smallest and _about(planner, smallest),
         "fewest_gpus": fewest and _about(planner, fewest),
         "assumptions": [*planner.assumptions, *_assumptions(way, price)],
@@ -95,13 +96,14 @@ def _assumptions(way: Way, price: float | None) -> list[str]:
 
 
 def _show(facts: Facts) -> None:
-    def batch(each: Facts) -> str:
-        return f"{each['micro_batch']} × {each['accumulation']}" + ", checkpointing" * bool(each["checkpointing"])
+    def batch(option: Facts) -> str:
+        text = f"{option['micro_batch']} × {option['accumulation']}"
+        return f"{text}, checkpointing" if option["checkpointing"] else text
 
-    def machine(each: Facts | None) -> str:
+    def machine(option: Facts | None) -> str:
         return (
-            f"{each['gpus']} with {each['strategy']}, and {size_text(each['host_bytes'])} on the host"
-            if each
+            f"{option['gpus']} with {option['strategy']}, and {size_text(option['host_bytes'])} on the host"
+            if option
             else "none"
         )
 
@@ -111,20 +113,22 @@ def _show(facts: Facts) -> None:
     size = {name.replace("_bytes", ""): size_text(value) for name, value in facts.items() if "_bytes" in name}
     print(f"{facts['model']}, {facts['parameters']:,} parameters, on {facts['gpus']}\n")
     rows = [["strategy", "fits", "micro-batch × accumulation", "each GPU", "each host", "tokens/s", "hours"]]
-    for each in facts["strategies"]:
+    for option in facts["strategies"]:
         pace = (
-            [f"{each['tokens_per_second']:,}", f"{each['hours']:,.2f}" if each["hours"] else ""]
-            if each["fits"]
+            [f"{option['tokens_per_second']:,}", f"{option['hours']:,.2f}" if option["hours"] else ""]
+            if option["fits"]
             else ["", ""]
         )
-        sizes = [size_text(each[name]) for name in ("gpu_bytes", "host_bytes")]
-        rows.append([each["strategy"], "yes" if each["fits"] else "no", batch(each), *sizes, *pace])
+        sizes = [size_text(option[name]) for name in ("gpu_bytes", "host_bytes")]
+        rows.append([option["strategy"], "yes" if option["fits"] else "no", batch(option), *sizes, *pace])
     print_table(rows)
     strategy, _, offload = facts["strategy"].partition("+")
     advice = (
         f"--set train.strategy={strategy} --set train.offload={str(bool(offload)).lower()} --set train.auto_tune=true"
     )
-    verdict = "as the config has it" if facts["as_configured"] else f"as the config's does not fit: {advice}"
+    verdict = (
+        "as the config has it" if facts["as_configured"] else f"because the config's strategy does not fit: {advice}"
+    )
     lines = [["run with", f"{facts['strategy']}, {verdict}" if facts["fits"] else "nothing fits on these GPUs"]]
     if facts["hours"]:
         lines.append(["hours", f"{between('hours')}, for {facts['tokens']:,} tokens in {facts['steps']:,} steps"])

@@ -1,1 +1,1 @@
-"""From the user's files to the sequences that the built-in trainer sees."""
+"""Turns the user's files into the token sequences that the built-in trainer sees, and into passages."""

@@ -1,4 +1,4 @@
-"""A PDF, a Word file or a web page as text. Needs the `documents` extra, and runs in a child."""
+"""Converts a PDF, a Word file or a web page to text. Needs the `documents` extra, and runs in a child process."""
 
 import io
 import re
@@ -23,16 +23,17 @@ _NAVIGATION = (
     ".nav, .navbar, .navigation, .navheader, .navfooter, .breadcrumb, .breadcrumbs, .headerlink, .toc, #toc, "
     "#nav, #navbar, #navigation, #menu, #sidebar, #footer, div.footer"
 )
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # An encrypted .docx, or a .doc.
-_BROKEN_WORD = re.compile("[\x02\ufffe]")  # PDFium's mark for the hyphen of a word that it has joined again.
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # The first bytes of an encrypted .docx, or of a .doc.
+# PDFium puts this mark where it has removed the hyphen from a word that was split over two lines.
+_BROKEN_WORD = re.compile("[\x02\ufffe]")
 
 
 class UnreadableError(Exception):
-    """Says why, and the fix."""
+    """A file cannot be converted. The message gives the cause and the fix, and is shown after the file's name."""
 
 
 def convert(path: Path) -> tuple[str, str | None]:
-    """Its text, and a note on any part that is left out."""
+    """Returns a document's text, and a note about any part of the document that is left out."""
     kind = kind_of(path)
     limit = MOST_BYTES.get(kind, MOST_MARKUP_BYTES)
     try:
@@ -46,7 +47,7 @@ def convert(path: Path) -> tuple[str, str | None]:
     except Exception as error:  # Each library, and each decompressor, fails in its own way.
         if isinstance(error, OSError) and error.errno:
             raise
-        raise UnreadableError(f"is broken, or is no {kind} file ({error}). Copy or save it again") from None
+        raise UnreadableError(f"is broken, or is not a {kind} file ({error}). Copy or save it again") from None
     if not text.strip():
         raise UnreadableError("holds no text")
     return text.encode(errors="replace").decode(), note
@@ -66,9 +67,9 @@ def _pdf(raw: bytes) -> tuple[str, str | None]:
             if not text and any(page.get_objects(filter=[pypdfium2.raw.FPDF_PAGEOBJ_IMAGE])):
                 scanned.append(str(number))
             page.close()
-    fix = "Give it a text layer with an OCR tool, such as ocrmypdf"
+    fix = "Give the file a text layer with an OCR tool, such as ocrmypdf"
     if not any(pages):
-        raise UnreadableError(f"has no text layer, as a scanned document has none. {fix}")
+        raise UnreadableError(f"has no text layer, so it may be a scan. {fix}")
     note = f"has {counted(len(scanned), 'page')} with only a picture, perhaps scanned: {few(scanned, 5)}. {fix}"
     return _BROKEN_WORD.sub("", "\n\n".join(filter(None, pages))), note if scanned else None
 
@@ -77,7 +78,10 @@ def _docx(raw: bytes) -> str:
     if raw.startswith(_COMPOUND_FILE):
         raise UnreadableError("is encrypted, or is an old .doc. Save it as .docx, without a password")
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        if sum(each.file_size for each in archive.infolist() if each.filename.endswith(".xml")) > 4 * MOST_MARKUP_BYTES:
+        if (
+            sum(member.file_size for member in archive.infolist() if member.filename.endswith(".xml"))
+            > 4 * MOST_MARKUP_BYTES
+        ):
             raise UnreadableError(f"unpacks to more than the limit of {size_text(4 * MOST_MARKUP_BYTES)}. Split it")
     no_pictures = mammoth.images.img_element(lambda picture: {})
     page = mammoth.convert_to_html(io.BytesIO(raw), convert_image=no_pictures, style_map="p.Title => h1:fresh").value
@@ -85,7 +89,8 @@ def _docx(raw: bytes) -> str:
 
 
 def _html(raw: bytes) -> str:
-    with warnings.catch_warnings(action="ignore"):  # That XHTML is XML, or that a short page looks like a file's name.
+    # BeautifulSoup warns that XHTML is XML, and that a short page looks like a file's name.
+    with warnings.catch_warnings(action="ignore"):
         page = bs4.BeautifulSoup(raw, "lxml")
     title = page.title.get_text(strip=True) if page.title else ""
     for element in page.select(_NEVER_TEXT):
@@ -93,7 +98,7 @@ def _html(raw: bytes) -> str:
     mains = page.select("main, [role=main]")
     body = mains[0] if len(mains) == 1 else page
     for element in body.select(_NAVIGATION):
-        # A class such as `nav` may be on the wrapper of the whole page.
+        # A class such as `nav` may be on an element that wraps the whole page, and that element must stay.
         if element.name == "nav" or not (element.name in ("html", "body") or element.select_one("article, main")):
             element.extract()
     text = _markdown(body)
@@ -101,7 +106,10 @@ def _html(raw: bytes) -> str:
 
 
 def _markdown(tree: bs4.Tag) -> str:
-    """A link keeps its words. Nothing is escaped: the text is to be learned, not rendered."""
+    """Returns HTML as Markdown, in which a link is replaced by its words.
+
+    Nothing is escaped, because the text will be trained on, and not rendered.
+    """
     converter = markdownify.MarkdownConverter(
         heading_style=markdownify.ATX,
         bullets="-",

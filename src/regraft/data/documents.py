@@ -1,4 +1,7 @@
-"""Converts documents on all cores, each file once. A file that crashes its converter takes no other with it."""
+"""Converts documents to text on all cores, and caches the texts.
+
+A file that crashes its converter is skipped, and the other files are still converted.
+"""
 
 import os
 import threading
@@ -15,28 +18,31 @@ from regraft.core.process.pool import Progress, call_in_child
 from regraft.core.storage import replace_file
 from regraft.data.progress import Meter
 
-_VERSION = 1  # Of what the converters make of a file.
+_VERSION = 1  # Raise this when the converters would make another text of the same file.
 _LIBRARIES = ("bs4", "lxml", "mammoth", "markdownify", "pypdfium2")
-_BATCHES_A_CORE = 4  # So that one long file leaves no core idle for long.
-_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGTRAP")  # Any other end of a child is not the file's fault.
+_BATCHES_A_CORE = 4  # There are several batches for each core, so that one long file leaves no core idle for long.
+# If a child process ends in any other way, the file is not to blame.
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGTRAP")
 
 
 class Documents:
-    """For each file, `cache` holds its text, perhaps with a note, or else why it is skipped."""
+    """The cache of converted documents. It holds each file's text and perhaps a note, or why the file is skipped."""
 
     def __init__(self, cache: Path) -> None:
         self._cache = cache
 
     def text_file(self, path: Path) -> Path:
+        """Returns where the cache keeps a document's text."""
         status = path.stat()
         return self._cache / f"{key_of([_VERSION, str(path), status.st_size, status.st_mtime_ns])}.md"
 
     def remark(self, path: Path) -> str | None:
-        """Why it has no text, or what its text lacks."""
-        files = (self.text_file(path).with_suffix(each) for each in (".skipped", ".note"))
+        """Returns why a document has no text, or what its text lacks. Returns None if the text is complete."""
+        files = (self.text_file(path).with_suffix(suffix) for suffix in (".skipped", ".note"))
         return next((file.read_text(encoding="utf-8") for file in files if file.exists()), None)
 
     def convert(self, paths: Sequence[Path]) -> None:
+        """Converts those of the documents that are not in the cache yet."""
         if not (due := [path for path in paths if not self._is_done(path)]):
             return
         if not all(map(find_spec, _LIBRARIES)):
@@ -58,6 +64,7 @@ class Documents:
         return (text := self.text_file(path)).exists() or text.with_suffix(".skipped").exists()
 
     def _in_children(self, meter: Meter, stop: threading.Event, paths: Sequence[Path]) -> None:
+        """Converts the files in a child process, and starts another child whenever a file crashes one."""
         while paths := [path for path in paths if not self._is_done(path)]:
             try:
                 call_in_child("converting", partial(self._convert_here, paths), stop, progress=lambda *_: meter.add(1))
@@ -79,7 +86,7 @@ class Documents:
             progress(number, len(paths))
 
     def _remember(self, path: Path, text: str | None, remark: str | None) -> None:
-        """The text last, so that no kill leaves it without its note."""
+        """Stores the result for one file. The text is written last, so that a kill cannot leave it without its note."""
         file = self.text_file(path)
         if remark:
             replace_file(file.with_suffix(".skipped" if text is None else ".note"), remark.encode(errors="replace"))

@@ -1,4 +1,7 @@
-"""Groups documents with their copies. Signatures stay on the disk, and are gone through one band at a time."""
+"""Finds the documents that are copies or near copies of each other.
+
+The MinHash signatures stay on the disk, and are compared one band at a time.
+"""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -12,22 +15,28 @@ from regraft.core.storage import replace_file
 from regraft.data.minhash import PERMUTATIONS, mixed
 from regraft.data.store import Store
 
-SIMILARITY = 0.8  # The share of their runs of words that near copies have in common.
-_BANDS = 16  # Of 8 values each: a pair at 0.8 shares one with a chance of 95%, and at 0.9 all but surely.
+SIMILARITY = 0.8  # Near copies have at least this share of their runs of words in common.
+# A band has 8 values. Two documents with a similarity of 0.8 share a band with a chance of 95%, and at 0.9 almost
+# always.
+_BANDS = 16
 _ROWS_AT_ONCE = 1 << 14
 
 
 class Groups(NamedTuple):
-    """For each document of some stores, end to end, the number of the first of its group."""
+    """For each document, the number of the first document that it is a copy of, or else its own number.
+
+    Documents are numbered through all the stores, end to end.
+    """
 
     exact: Any
-    near: Any  # Exact copies are near ones too.
+    near: Any  # An exact copy also counts as a near copy.
 
 
 def groups_in(stores: Sequence[Store], cache: Path) -> Groups:
-    path = cache / f"groups-{key_of([each.folder.name for each in stores])}.npy"
+    """Returns the groups of copies among the stores' documents. The result is cached."""
+    path = cache / f"groups-{key_of([store.folder.name for store in stores])}.npy"
     if not path.exists():
-        exact = _firsts(np.concatenate([each.documents["hash"] for each in stores]))
+        exact = _firsts(np.concatenate([store.documents["hash"] for store in stores]))
         content = io.BytesIO()
         np.save(content, np.stack([exact, _near(stores, exact.copy())]))
         replace_file(path, content.getvalue())
@@ -35,9 +44,12 @@ def groups_in(stores: Sequence[Store], cache: Path) -> Groups:
 
 
 def _near(stores: Sequence[Store], firsts: Any) -> Any:
+    """Extends `firsts`, the groups of exact copies, to the groups of near copies."""
     for band in range(_BANDS):
         words = (rows.view("<u8")[:, 2 * band : 2 * band + 2] for rows in _signatures(stores))
-        others = _firsts(np.concatenate([np.zeros(0, np.uint64), *(mixed(each[:, 0]) + each[:, 1] for each in words)]))
+        others = _firsts(
+            np.concatenate([np.zeros(0, np.uint64), *(mixed(pairs[:, 0]) + pairs[:, 1] for pairs in words)])
+        )
         candidates = np.flatnonzero(firsts != firsts[others])
         for start in range(0, len(candidates), _ROWS_AT_ONCE):
             ours = candidates[start : start + _ROWS_AT_ONCE]
@@ -48,7 +60,7 @@ def _near(stores: Sequence[Store], firsts: Any) -> Any:
 
 
 def _firsts(keys: Any) -> Any:
-    """For each key, the first place that has it."""
+    """Returns, for each key, the first position at which that key occurs."""
     order = np.argsort(keys, kind="stable").astype(np.int32)
     is_new = np.diff(keys[order], prepend=~keys[order[:1]]) != 0
     firsts = np.empty_like(order)
@@ -57,6 +69,7 @@ def _firsts(keys: Any) -> Any:
 
 
 def _join(firsts: Any, ours: Any, theirs: Any) -> None:
+    """Merges the group of each document in `ours` with the group of its partner in `theirs`, in place."""
     while len(apart := np.flatnonzero(firsts[ours] != firsts[theirs])):
         one, other = firsts[ours[apart]], firsts[theirs[apart]]
         np.minimum.at(firsts, np.maximum(one, other), np.minimum(one, other))

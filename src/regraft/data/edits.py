@@ -29,7 +29,11 @@ def is_edited(root: Path, name: str) -> bool:
 
 
 def _may_be_edited(root: Path, name: str) -> bool:
-    """Release 0.1 kept no second copy. It wrote the report after the files, so a newer file has been changed."""
+    """True if the user may have edited the file.
+
+    Release 0.1 kept no second copy. It wrote the report after the files, so a file that is newer than the report has
+    been changed.
+    """
     path, report = root / name, root / REPORT
     if _as_generated(root, name).is_file() or not (path.is_file() and report.is_file()):
         return is_edited(root, name)
@@ -37,13 +41,13 @@ def _may_be_edited(root: Path, name: str) -> bool:
 
 
 def put_in_place(draft: Path, root: Path, name: str, earlier_runs: Sequence[Path]) -> bool:
-    """Makes the generator's `draft` the file `name`, with the user's edits. True if that has changed the file.
+    """Installs the generator's `draft` as the file `name`, with the user's edits. Returns True if the file changed.
 
-    A run that starts from one of the `earlier_runs` takes over that run's edits. A file that would stay the same is
-    left alone, since its time tells the token cache and the scores that it has.
+    A run that starts from one of the `earlier_runs` takes over that run's edits. A file that would stay the same is not
+    touched, because the token cache and the scores go by its modification time.
     """
     path, generated = root / name, _as_generated(root, name)
-    edited_in = next((each for each in (root, *earlier_runs) if (each / name).is_file()), root)
+    edited_in = next((run for run in (root, *earlier_runs) if (run / name).is_file()), root)
     result = path.with_name(f".{path.name}.edited")
     try:
         if not _may_be_edited(edited_in, name):
@@ -62,11 +66,11 @@ def put_in_place(draft: Path, root: Path, name: str, earlier_runs: Sequence[Path
 
 
 def _apply(before: Path, after: Path, edited: Path, result: Path) -> None:
-    """Writes `edited` without the lines that the generator has dropped since `before`, and with those it has added."""
+    """Writes `edited` to `result`, with the changes that the generator has made between `before` and `after`."""
     if filecmp.cmp(before, after, shallow=False):
         shutil.copyfile(edited, result)
         return
-    old, new = ({_hash(line) for line in _lines(each)} for each in (before, after))
+    old, new = ({_hash(line) for line in _lines(file)} for file in (before, after))
     dropped, added = old - new, new - old
     with result.open("w", encoding="utf-8", errors="surrogateescape") as file:
         for line in _lines(edited):

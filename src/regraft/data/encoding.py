@@ -1,4 +1,7 @@
-"""Turns records into token ids, a batch at a time. A long document goes in pieces, so it takes no more memory."""
+"""Turns records into token ids, a batch at a time.
+
+A long document is encoded in pieces, so memory does not grow with its length.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,22 +19,23 @@ from regraft.data.shapes import Chat
 from regraft.data.templates import CALLS, Template, TemplateError
 from regraft.data.tokenizer import chat_tokenizer, document_marks, encode
 
-NO_LOSS = 1 << 31  # A bit of a token's id.
+NO_LOSS = 1 << 31  # This bit is set in the id of a token that has no loss.
 _BATCH_CHARACTERS = 1 << 20
 _PIECE_CHARACTERS = 1 << 15
 _CHARACTERS_A_TOKEN_AT_MOST = 32
 _BAD_RECORDS_SHOWN = 10
-# No tokenizer joins what stands on both sides of this. Some add a space at the start of a text, and so a piece that
-# starts here is given a word to follow, whose tokens are then dropped.
+# A long text is cut at a space between two letters, because no tokenizer joins what stands on both sides of one. Some
+# tokenizers add a space at the start of a text. So a later piece is encoded after a lead-in word, whose tokens are then
+# dropped.
 _SEAM, _LEAD_IN = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), "a"
 _POORER_SEAM = re.compile(r"(?<=\S) (?=\S)|(?<=\n)(?=\S)")
 
 
 class Piece(NamedTuple):
-    """A whole conversation, or a stretch of a text."""
+    """A whole conversation, or one stretch of a text."""
 
     place: str
-    text: str  # Of a conversation: what was said, by which its copies are known.
+    text: str  # For a conversation, this is what was said, which is used to find its copies.
     is_first: bool = True
     is_last: bool = True
     chat: Chat | None = None
@@ -39,18 +43,23 @@ class Piece(NamedTuple):
 
 @dataclass
 class Losses:
-    """What does not reach the trainer as the source has it."""
+    """Counts of the data in a source that does not reach the trainer whole."""
 
-    empty: int = 0
-    truncated: int = 0  # Conversations.
+    empty: int = 0  # Records with no text, or with no reply.
+    truncated: int = 0  # Conversations that are longer than `max_length`.
     truncated_tokens: int = 0
     cut_before_reply: int = 0
-    left_out: dict[str, int] = field(default_factory=dict)  # The conversations of which the template drops each thing.
-    examples: dict[str, str] = field(default_factory=dict)  # The first place of each of those.
+    # For each thing that the chat template drops, such as tool calls: in how many conversations.
+    left_out: dict[str, int] = field(default_factory=dict)
+    # For each of those things: the first place where it is dropped.
+    examples: dict[str, str] = field(default_factory=dict)
 
 
 class Encoder:
-    """With `mark_ends` off, a text is not closed by the end-of-text token."""
+    """Tokenises records, and counts what is lost on the way.
+
+    With `mark_ends` off, no end-of-text token is added to a text.
+    """
 
     def __init__(self, tokenizer: Any, max_length: int, *, mark_ends: bool = True) -> None:
         self.losses = Losses()
@@ -61,7 +70,10 @@ class Encoder:
         self._problems: list[str] = []
 
     def batches(self, records: Iterable[Record]) -> Iterator[list[tuple[Piece, Any]]]:
-        """Each piece with its ids. The tokenizer works on one batch while the next is read. Raises for bad records."""
+        """Yields batches of pieces with their token ids, and raises at the end if any record was bad.
+
+        The tokenizer works on one batch while the next batch is read.
+        """
         with ThreadPoolExecutor(1) as beside:
             running = None
             for batch in self._grouped(records):
@@ -113,13 +125,20 @@ class Encoder:
 
     def _of_texts(self, tokenizer: Any, pieces: list[Piece]) -> Iterator[list[int]]:
         follows = [not piece.is_first and piece.text.startswith(" ") for piece in pieces]
-        texts = [_LEAD_IN + piece.text if does else piece.text for piece, does in zip(pieces, follows, strict=True)]
+        texts = [
+            _LEAD_IN + piece.text if has_lead_in else piece.text
+            for piece, has_lead_in in zip(pieces, follows, strict=True)
+        ]
         return (
-            ids[self._lead_in :] if does else ids for ids, does in zip(encode(tokenizer, texts), follows, strict=True)
+            ids[self._lead_in :] if has_lead_in else ids
+            for ids, has_lead_in in zip(encode(tokenizer, texts), follows, strict=True)
         )
 
     def _marked(self, piece: Piece, ids: list[int]) -> Any:
-        """A text that was made for another trainer may have the marks already."""
+        """Returns a piece's ids, with the tokens that open and close a document. Returns None for an empty text.
+
+        A text that was made for another trainer may already have those tokens, and does not get them twice.
+        """
         if piece.is_first and piece.is_last and not ids:
             self.losses.empty += 1
             return None
@@ -130,6 +149,7 @@ class Encoder:
         return np.fromiter(ids, np.uint32, len(ids))
 
     def _of_chat(self, piece: Piece) -> Any:
+        """Returns a conversation's ids, with NO_LOSS set outside the replies. Returns None if it is skipped."""
         tokenizer, losses = chat_tokenizer(self._tokenizer), self.losses
         assert piece.chat
         if not tokenizer.chat_template:
@@ -142,19 +162,19 @@ class Encoder:
         try:
             text, replies, left_out = self._template.render(piece.chat)
         except TemplateError as error:
-            self._problems.append(f"{piece.place}: {error}. Mend or remove it.")
+            self._problems.append(f"{piece.place}: {error}. Mend or remove the record.")
             return None
         for thing in sorted(left_out):
             losses.left_out[thing] = losses.left_out.get(thing, 0) + 1
             losses.examples.setdefault(thing, piece.place)
-        if CALLS in left_out:  # It would learn to say nothing.
+        if CALLS in left_out:  # Without its tool calls, the conversation would teach the model to say nothing.
             return None
-        # Offsets are needed only for what can fit. The rest is only counted.
+        # Offsets are needed only for the part that can fit into a sequence. The rest is only counted.
         seams = [end for end in _seams(text) if end > _CHARACTERS_A_TOKEN_AT_MOST * self._max_length] + [len(text)]
         head = tokenizer(text[: seams[0]], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         rest = (Piece(piece.place, text[start:end], is_first=False) for start, end in pairwise(seams))
         lost = max(len(head["input_ids"]) - self._max_length, 0)
-        lost += sum(len(ids) for each in rest for ids in self._of_texts(tokenizer, [each]))
+        lost += sum(len(ids) for later in rest for ids in self._of_texts(tokenizer, [later]))
         ids = np.array(head["input_ids"][: self._max_length], np.uint32)
         firsts, lasts = np.array(head["offset_mapping"][: self._max_length]).reshape(-1, 2).T
         is_scored = np.zeros(len(ids), bool)
@@ -175,7 +195,10 @@ class Encoder:
 
 
 def _seams(text: str) -> Iterator[int]:
-    """Where to cut. A text with no spaces is cut at a line's end, or anywhere, which may change a token there."""
+    """Yields the positions at which to cut a long text into pieces.
+
+    A text with no spaces is cut at the end of a line, or else anywhere, which may change a token at the cut.
+    """
     start = 0
     while len(text) - start > 2 * _PIECE_CHARACTERS:
         least, most = start + _PIECE_CHARACTERS, start + 2 * _PIECE_CHARACTERS - 1

@@ -1,4 +1,4 @@
-"""Which files a source stands for, and why each of the others is not read."""
+"""Finds the files that a data source stands for, and records why any other file there is not read."""
 
 import glob
 import os
@@ -26,16 +26,17 @@ _CONVERT = dict.fromkeys((".doc", ".odt", ".rtf"), "docx") | dict.fromkeys((".xl
 
 @dataclass
 class Ledger:
-    """What became of a source's files."""
+    """Records which of a source's files were read, and why the others were not."""
 
     read: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # Each with its cause: they may have been meant as data.
-    passed_over: dict[str, str] = field(default_factory=dict)  # The same of those that surely were not.
+    # Files that may have been meant as data, each with the cause.
+    skipped: dict[str, str] = field(default_factory=dict)
+    passed_over: dict[str, str] = field(default_factory=dict)  # Files that surely are not data, each with the cause.
     notes: list[str] = field(default_factory=list)
 
 
 def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
-    """Empty for a hub data set."""
+    """Returns a source's files, and notes the unread ones in `ledger`. A hub data set has no files."""
     path, ledger = Path(source.path), ledger or Ledger()
     if not path.is_absolute():
         return []
@@ -46,9 +47,9 @@ def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
     if path.is_dir():
         files = _in_split(sorted(_known(_walk(path, ledger), ledger)), path, source.split, ledger)
     else:
-        matches = (each for each in paths_matching(path) if each.is_file())
+        matches = (match for match in paths_matching(path) if match.is_file())
         files = sorted(_known(matches, ledger, or_nameless=True))
-        if len(splits := {_split_of(Path(each.name), "train") for each in files} - {None}) > 1:
+        if len(splits := {_split_of(Path(match.name), "train") for match in files} - {None}) > 1:
             ledger.notes.append(f"{path}: matches files of {len(splits)} splits, and all are read. Narrow the glob.")
     if not files:
         raise nothing_to_read(path, ledger)
@@ -56,15 +57,17 @@ def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
 
 
 def paths_matching(pattern: Path) -> Iterator[Path]:
-    """The paths that fit an absolute glob. The folders at its start that exist are taken by their names.
+    """Returns the paths that match an absolute glob.
 
-    A relative glob has been joined to the config's folder, whose name, such as `exp[1]`, is no pattern.
+    The leading folders that exist are taken literally. A relative glob has been joined to the config's folder, whose
+    name, such as `exp[1]`, must not be read as a pattern.
     """
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
     return (folder / name for name in glob.iglob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True))
 
 
 def nothing_to_read(path: object, ledger: Ledger) -> InputError:
+    """Returns the error for a source that has no readable file."""
     if causes := [f"{name}: {cause}" for name, cause in (ledger.skipped | ledger.passed_over).items()]:
         return InputError(f"{path}: has no file that can be read ({few(causes, 5)}).")
     return InputError(f"{path}: no data file is there. Check the path; it is relative to the config file.")
@@ -99,7 +102,10 @@ def _walk(folder: Path, ledger: Ledger) -> Iterator[Path]:
 
 
 def _known(paths: Iterator[Path], ledger: Ledger, *, or_nameless: bool = False) -> Iterator[Path]:
-    """Shards are often called `00001.gz`, so a file that shows only its compression may be JSONL."""
+    """Yields the files of a kind that regraft reads.
+
+    Shards are often named like `00001.gz`, so a file whose name shows only its compression is taken for JSONL.
+    """
     for path in paths:
         may_be_jsonl = not kind_of(path) and (or_nameless or path.suffix.lower() in COMPRESSIONS)
         if may_be_jsonl or not (cause := _why_unknown(path)):
@@ -113,31 +119,40 @@ def _why_unknown(path: Path) -> str | None:
         return None
     if kind in _CONVERT:
         return f"regraft does not read {kind} files. Save it as {_CONVERT[kind]}"
-    what = f"regraft does not read {kind} files" if kind else "its name does not say what it is"
+    what = f"regraft does not read {kind} files" if kind else "its name does not say what kind of file it is"
     return f"{what}. If it is text, end its name with .txt"
 
 
 def _in_split(files: list[Path], folder: Path, wanted: str, ledger: Ledger) -> list[Path]:
-    """A file of no split belongs to `train`. Among documents, a folder `test` or `dev` need be no split."""
+    """Returns the files of the split `wanted`. A file of no split belongs to `train`.
+
+    Among documents, a folder named `test` or `dev` counts as a split only if there is a `train` split too, or if it is
+    the split that is wanted.
+    """
     name = next((split for split, words in _SPLITS.items() if wanted in words), wanted)
     splits = {path: _split_of(path.relative_to(folder), name) for path in files}
     if "train" not in splits.values():
         splits = {
-            path: each if kind_of(path) in RECORD_SUFFIXES or each == name else None for path, each in splits.items()
+            path: split if kind_of(path) in RECORD_SUFFIXES or split == name else None for path, split in splits.items()
         }
     chosen = [path for path in files if (splits[path] or "train") == name]
     found = sorted({*filter(None, splits.values())})
     if not chosen and (len(found) > 1 or (found and name != "train")):
-        raise InputError(f"{folder}: has no files of the split {wanted}, only of {few(found)}. Set its `split`.")
+        raise InputError(
+            f"{folder}: has no files of the split {wanted}, only of {few(found)}. Set the source's `split`."
+        )
     if not chosen and name != "train" and files:
-        ledger.notes.append(f"{folder}: no file is named after a split, so all stand for {wanted}.")
+        ledger.notes.append(f"{folder}: no file is named after a split, so all files are read as the split {wanted}.")
     for path in sorted({*files} - {*chosen}) if chosen else ():
         ledger.passed_over[str(path)] = f"is of the split {splits[path] or 'train'}, and `split` is {wanted}"
     return chosen or files
 
 
 def _split_of(relative: Path, wanted: str) -> str | None:
-    """By a folder's whole name, or by a word in a file's. `test-plan.pdf` is no test split, but `test.txt` is."""
+    """Returns the split that a path names, by a folder's whole name or by a word in the file's name.
+
+    `test.txt` is of the test split, but `test-plan.pdf` is not.
+    """
     parts = [part.lower() for part in relative.parts[:-1]] + relative.name.lower().split(".")[:-1]
     for split, words in ({wanted: (wanted.lower(),)} | _SPLITS).items():
         word = rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])"

@@ -1,4 +1,4 @@
-"""Chooses what `validation_fraction` holds out: whole documents, with their copies in every source."""
+"""Chooses what `validation_fraction` holds out: whole documents, together with their copies in every source."""
 
 from typing import Any, NamedTuple
 
@@ -8,19 +8,25 @@ from regraft.core.errors import InputError
 from regraft.data.duplicates import Groups
 from regraft.data.store import Store
 
-_SHORTEST_PART = 2  # Tokens, of which one has a loss.
+_SHORTEST_PART = 2  # In tokens. The first token of a sequence has no loss, so a part needs two.
 
 
 class HeldOut(NamedTuple):
-    documents: Any  # For each of all training sources, whether it is held out.
-    cuts: Any = None  # Or, for each of the first source, where its held-out end starts.
+    """The training data that is held out for validation."""
+
+    documents: Any  # For each document of all training sources: whether it is held out.
+    cuts: Any = None  # If the first source has one document: for each copy of it, where the held-out end starts.
     note: str | None = None
 
 
 def hold_out(first: Store, groups: Groups, fraction: float) -> HeldOut:
-    """It goes by the documents' hashes, so it does not depend on their order."""
+    """Chooses about `fraction` of the first source's tokens to hold out.
+
+    Documents are chosen by their hashes, so the choice does not depend on their order.
+    """
     lengths, path = first.ends - first.starts, first.source.path
     target = fraction * lengths.sum()
+    # Near copies are kept together if possible, and else only exact copies are.
     for firsts in groups[::-1]:
         sizes = np.bincount(firsts[: len(lengths)], weights=lengths)
         if len(leaders := np.flatnonzero(sizes)) < 2:

@@ -1,4 +1,4 @@
-"""Whether a model keeps packed documents apart, when their positions start again."""
+"""Finds out whether a model can keep packed documents from attending to each other."""
 
 import re
 from importlib.util import find_spec
@@ -15,9 +15,10 @@ _LOOKS_PAST_THE_MASK = ("_is_stateful = True", "attention_mask = torch.ones")
 
 
 def isolates_documents(config: dict[str, Any]) -> bool:
-    """Read from transformers' source of the architecture: ZeRO-3's weights cannot be tried out before training starts.
+    """True if the model masks attention between documents when the positions start again.
 
-    A model that took the positions and not the mask would see several documents at the same positions.
+    This is read from transformers' source for the architecture, because ZeRO-3's weights cannot be tried out before
+    training starts. A model that used the positions but not the mask would see several documents at the same positions.
     """
     from transformers.models.auto.configuration_auto import model_type_to_module_name
 

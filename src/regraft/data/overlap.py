@@ -1,4 +1,7 @@
-"""How much held-out text also stands in the training data, as when a manual's PDF holds a page that is held out."""
+"""Measures how much of the held-out text also occurs in the training data.
+
+That happens, for example, when a web page is held out and the PDF of the whole manual is trained on.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,12 +17,15 @@ from regraft.data.minhash import mixed
 from regraft.data.rows import Packed
 
 PASSAGE_TOKENS = 32
-_MOST_TOKENS = 2_000_000  # Of held-out text. They stand for the rest.
+_MOST_TOKENS = 2_000_000  # Only this much held-out text is checked, as a sample of the rest.
 _MOST_PASSAGES = 50_000
 
 
 def shared_passages(held: Packed, training: Sequence[Packed], cache: Path, selection_key: str) -> float:
-    """The share of `held`'s passages. What has no loss, such as a system prompt, does not count."""
+    """Returns the share of the passages in `held` that also occur in `training`. The result is cached.
+
+    Tokens that have no loss, such as a system prompt's, do not count.
+    """
     path = cache / f"shared-{key_of([selection_key, held.store.folder.name])}.json"
     if not path.exists():
         replace_file(path, json.dumps(_share(held, training)).encode())
@@ -45,7 +51,10 @@ def _share(held: Packed, training: Sequence[Packed]) -> float:
 
 
 def _passages(stretches: Iterable[Any]) -> Iterator[Any]:
-    """A hash for each: the sum of those of its pairs of neighbouring tokens."""
+    """Yields an array of hashes, one for each run of PASSAGE_TOKENS tokens.
+
+    A run's hash is the sum of the hashes of its pairs of neighbouring tokens.
+    """
     for tokens in stretches:
         scored = tokens[tokens < NO_LOSS].astype(np.uint64)
         if len(scored) > PASSAGE_TOKENS:

@@ -1,4 +1,4 @@
-"""Cuts documents into passages, each of which carries its title."""
+"""Cuts documents into passages, each of which carries its document's title."""
 
 import re
 import textwrap
@@ -14,7 +14,7 @@ from regraft.data.wording import sentences
 
 PASSAGE_CHARACTERS = 800
 _LONGEST_TITLE = 100
-# A heading is marked, or underlined. The group that matches holds its text.
+# A heading starts with `#`, or is underlined. The group that matches holds the heading's text.
 _HEADING = re.compile(r"#{1,6} +(.+?)[ #]*(?:\n|$)|(?:[=~*-]{3,}\n)?(\w.*)\n[=~*^-]{3,} *(?:\n|$)")
 _FRONT_MATTER = re.compile(r"---\n(?:\w.*:.*\n|[ -] .*\n)+---\n")
 _OF_A_RECORD = re.compile(r", (line|row|item) \d+$")
@@ -22,16 +22,19 @@ _PARAGRAPH = re.compile(r"```.*?```|\S.*?(?=\n\s*\n|\n#{1,6} |\Z)", re.DOTALL)
 
 
 class Passage(NamedTuple):
+    """A few paragraphs of a document, with the place that they come from and their title."""
+
     source: str
     title: str
     text: str
 
     def titled(self, text: str | None = None) -> str:
+        """Returns the passage's text, or else `text`, with the title on a line before it."""
         return f"{self.title}\n{self.text if text is None else text}".strip()
 
 
 def documents_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
-    """Each document's records."""
+    """Groups records into documents. A long document comes as several records."""
     remaining = iter(records)
 
     def document(record: Record) -> Iterator[Record]:
@@ -45,12 +48,15 @@ def documents_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
 
     for first in remaining:
         yield (current := document(first))
-        for _ in current:  # What the caller has left of it.
+        for _ in current:  # Skips the records that the caller has not read.
             pass
 
 
 def passages_in(document: Iterator[Record], characters: int = PASSAGE_CHARACTERS) -> Iterator[Passage]:
-    """A conversation has none. Each heading starts one, so an edit moves no edge outside its own section."""
+    """Yields a document's passages. A conversation has none.
+
+    Each heading starts a new passage, so an edit changes no passage outside its own section.
+    """
     first = next(document)
     if not isinstance(first.content, str):
         return
@@ -63,7 +69,11 @@ def passages_in(document: Iterator[Record], characters: int = PASSAGE_CHARACTERS
 
 
 def _title_and_text(record: Record, text: str) -> tuple[str, str]:
-    """The record's own title; else its first line, if that looks like one; else its file's name."""
+    """Returns a document's title, and its text without the title.
+
+    The title comes from the front matter or the record. Else it is the first line, if that looks like a title, or the
+    file's name.
+    """
     text, title = text.lstrip("\ufeff \n"), record.title
     if matter := _FRONT_MATTER.match(text):
         named = re.search(r"^title: *['\"]?(.+?)['\"]?$", matter[0], re.MULTILINE)
@@ -81,6 +91,8 @@ def _title_and_text(record: Record, text: str) -> tuple[str, str]:
 
 @dataclass
 class _Cutter:
+    """Collects a document's paragraphs into passages of at most `characters` characters."""
+
     source: str
     title: str
     characters: int
@@ -93,14 +105,14 @@ class _Cutter:
             self.section, paragraph = heading[1] or heading[2], paragraph[heading.end() :].strip()
         parts = [paragraph]
         if len(paragraph) > self.characters:
-            parts = [part for each in sentences(paragraph) for part in textwrap.wrap(each, self.characters)]
+            parts = [part for sentence in sentences(paragraph) for part in textwrap.wrap(sentence, self.characters)]
         for number, part in enumerate(filter(None, parts)):
             if len(self.text) + len(part) > self.characters:
                 yield from self.flush()
             self.text += ("\n\n" if not number else "\n" if part[0] in "|-*" else " ") + part
 
     def flush(self) -> Iterator[Passage]:
-        names = dict.fromkeys(" ".join(each.split())[:_LONGEST_TITLE] for each in (self.title, self.section) if each)
+        names = dict.fromkeys(" ".join(name.split())[:_LONGEST_TITLE] for name in (self.title, self.section) if name)
         text, self.text = self.text.strip(), ""
         if text:
             yield Passage(self.source, ": ".join(names), text)

@@ -1,4 +1,4 @@
-"""Says now and then how far a long step has come. As log lines, which also reach Prefect from a child."""
+"""Logs the progress of a long step now and then. Log lines also reach Prefect from a child process."""
 
 import logging
 import threading
@@ -13,14 +13,16 @@ log = logging.getLogger(__name__)
 
 
 class Meter:
+    """Counts finished work, from any thread, and logs the count every few seconds."""
+
     def __init__(self, label: str, unit: str, total: int | None = None, *, plural: str = "") -> None:
         self._label, self._total, self._counted = label, total, partial(counted, noun=unit, plural=plural)
-        self._done, self._said, self._adding = 0, time.monotonic(), threading.Lock()
+        self._done, self._logged_at, self._adding = 0, time.monotonic(), threading.Lock()
         log.info("%s", f"{label} {self._counted(total)}" if total else label)
 
     def add(self, count: int) -> None:
         with self._adding:
             self._done += count
-            if time.monotonic() > self._said + _SECONDS:
-                self._said, done, total = time.monotonic(), self._done, self._total
+            if time.monotonic() > self._logged_at + _SECONDS:
+                self._logged_at, done, total = time.monotonic(), self._done, self._total
                 log.info("%s: %s", self._label, f"{done:,} of {self._counted(total)}" if total else self._counted(done))

@@ -1,4 +1,4 @@
-"""Reads a source's records, whatever its files are. Preflight, the trainer and the evaluation all read through this."""
+"""Reads a source's records from any kind of file. Preflight, the trainer and the evaluation all use it."""
 
 import json
 import lzma
@@ -24,17 +24,20 @@ _OTHER_ENCODING = f"{NOT_UNICODE}, or give the source its `encoding`, such as cp
 
 
 class Record(NamedTuple):
-    """`content` is None if the record is bad, and `problem` then says why."""
+    """A text or a conversation, with the place that it comes from.
+
+    If the record is bad, `content` is None and `problem` says why.
+    """
 
     place: str
     content: str | Chat | None
     problem: str | None = None
-    continues: bool = False  # The next record is more of the same document.
-    title: str = ""  # A record's field of that name.
+    continues: bool = False  # True if the next record is more of the same document.
+    title: str = ""  # The value of the record's `title` field, if it has one.
 
 
 class _SkippedError(Exception):
-    """A file gives nothing. Says why, and the fix."""
+    """A file gives no records. The message gives the cause and the fix."""
 
 
 def read_records(
@@ -46,9 +49,9 @@ def read_records(
     streaming: bool = False,
     sample_seed: int | None = None,
 ) -> Iterator[Record]:
-    """Converted documents are kept in `cache`. Raises if no file can be read.
+    """Yields a source's records, and notes in `ledger` what became of each file. Raises if no file can be read.
 
-    `streaming` and `sample_seed` apply only to a hub data set: see `hub_rows`.
+    Converted documents are kept in `cache`. `streaming` and `sample_seed` apply only to a hub data set: see `hub_rows`.
     """
     fields = Fields(source.text_field or settings.text_field, settings.messages_field)
     if not (files := files_of(source, ledger)):
@@ -75,6 +78,7 @@ def read_records(
 
 @contextmanager
 def read_to_its_end(path: Path) -> Iterator[None]:
+    """Turns an error in reading or decompressing a file into an InputError that names the file."""
     try:
         yield
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -106,7 +110,10 @@ class _Reader(NamedTuple):
         return text_records(text, path, "utf-8")
 
     def _json(self, path: Path) -> Iterator[Record]:
-        """Among documents, a `.json` is often some program's settings, and a `.gz` anything at all."""
+        """Yields the records of a JSON or JSONL file, and skips a file that was only found and holds something else.
+
+        Among documents, a `.json` file is often some program's settings, and a `.gz` file can be anything.
+        """
         may_be_other = kind_of(path) in (".json", "") and str(path) != self.source.path
         for number, (place, row) in enumerate(json_rows(path, self.source.encoding)):
             record = _record(place, row, self.fields)
@@ -118,7 +125,7 @@ class _Reader(NamedTuple):
         encoding, text_field = self.source.encoding, self.fields.text
         header = tables.csv_header(path, encoding, self.fields)
         if header.has_text_above:
-            self.ledger.notes.append(f"{path}: what stands above its header, in line {header.line + 1}, is left out.")
+            self.ledger.notes.append(f"{path}: the text above its header, in line {header.line + 1}, is left out.")
         if self.fields.are_among(header.columns):
             yield from (_record(place, row, self.fields) for place, row in tables.csv_rows(path, encoding, header))
             return
@@ -127,7 +134,9 @@ class _Reader(NamedTuple):
         lack = f"has no column `{text_field}`, only {few(header.columns, 6)}"
         if text_field != "text" and str(path) == self.source.path:
             raise _SkippedError(f"{lack}. Correct data.text_field")
-        self.ledger.notes.append(f"{path}: {lack}, so it is one document, a table. For a column, set data.text_field.")
+        self.ledger.notes.append(
+            f"{path}: {lack}, so the whole table is read as one document. To read one column, set data.text_field."
+        )
         head = tables.markdown_row(header.columns) + tables.markdown_row(["---"] * len(header.columns))
         rows = ((place, tables.markdown_row(cells)) for place, cells in tables.csv_cells(path, encoding, header))
         for (place, line), (following, _) in pairwise(chain([(str(path), head)], rows, [("", "")])):
@@ -135,7 +144,7 @@ class _Reader(NamedTuple):
 
 
 def text_records(file: Path, name: Path, encoding: str | None) -> Iterator[Record]:
-    """One document, in pieces."""
+    """Yields a text file as one document, in several records if it is long."""
     for line, piece, continues in text_pieces(file, encoding):
         if (bad := first_bad_character(piece)) is not None:
             yield Record(f"{name}, line {line + piece.count(chr(10), 0, bad)}", None, _OTHER_ENCODING)

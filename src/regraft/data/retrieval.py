@@ -1,4 +1,4 @@
-"""BM25 over passages, by SQLite's FTS5. The index is a temporary file, so memory does not grow with the corpus."""
+"""Searches passages by BM25, with SQLite's FTS5. The index is a temporary file, so memory use stays flat."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -14,14 +14,19 @@ _SEARCH = "SELECT source, title, text FROM passages WHERE passages MATCH ? ORDER
 
 
 class Index:
+    """A search index over passages. Close it after use."""
+
     def __init__(self, passages: Iterable[Passage]) -> None:
         self._database = sqlite3.connect("")
         self._database.execute(_TABLE)
-        rows = ((*map(_storable, each), " ".join(words(each.titled()))) for each in passages)
+        rows = ((*map(_storable, passage), " ".join(words(passage.titled()))) for passage in passages)
         self._database.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", rows)
 
     def search(self, question: str, holding: str = "") -> Iterator[Passage]:
-        """The best first. With `holding`, only those that have those words in a row."""
+        """Yields the passages that match a question, the best first.
+
+        With `holding`, only passages that contain that phrase are yielded.
+        """
         phrase = " ".join(words(holding))
         if terms := " OR ".join(f'"{term}"' for term in [*dict.fromkeys(words(question)), phrase] if term):
             query = f'"{phrase}" AND ({terms})' if phrase else terms
@@ -32,5 +37,5 @@ class Index:
 
 
 def _storable(text: str) -> str:
-    """A file's name need not be UTF-8."""
+    """Replaces the characters that SQLite cannot store. A file's name need not be valid UTF-8."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The training and validation sets: each source is tokenised once, deduplicated, split, and mixed by weight."""
+"""Makes the training and validation sets: each source is tokenised, deduplicated, split, and mixed by weight."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +19,14 @@ from regraft.data.templates import CALLS
 
 @dataclass(frozen=True)
 class Selection:
+    """A run's training and validation sets, with what was removed or held out to make them."""
+
     train: Rows
-    roles: list[str]  # Of each of its parts.
+    roles: list[str]  # For each part of `train`: train, synthetic or replay.
     validation: Rows | None
-    evaluation: Rows  # Which the trainer never sees: it is only held against the rest.
-    groups: Groups  # Of the documents of `data.train`. So are the next three.
-    overlaps: Any  # Whether each has a copy in a source that is named for validation or evaluation.
+    evaluation: Rows  # The evaluation's texts. They are only checked for overlap with `train`.
+    groups: Groups  # This and the next three fields cover the documents of `data.train`.
+    overlaps: Any  # For each document: whether a validation or evaluation source has a copy of it.
     removed: Any
     held_out: HeldOut
 
@@ -36,9 +38,10 @@ def select(
     evaluated: Sequence[DataSource] = (),
     written: Written | None = None,
 ) -> Selection:
-    """The first process to arrive tokenises; the others wait for it.
+    """Returns the sets that the settings describe, and tokenises any source that is not in the cache.
 
-    Synthetic texts and replay come after the user's sources. They are neither deduplicated nor held out.
+    The first process to arrive tokenises, and the others wait for it. Synthetic texts and replay come after the user's
+    sources, and are neither deduplicated nor held out.
     """
     written = written or Written()
     general = settings.replay and (settings.replay.corpus or written.replay)
@@ -46,7 +49,7 @@ def select(
     key, length = tokenizer_key(tokenizer), settings.max_length
     with locked(cache / "lock", cache, wait=True):
         stores, validation, evaluation, synthetic, replay = (
-            [_with_documents(open_store(each, settings, tokenizer, key, cache)) for each in sources if each]
+            [_with_documents(open_store(source, settings, tokenizer, key, cache)) for source in sources if source]
             for sources in (settings.train, settings.validation, evaluated, [written.texts], [general])
         )
         groups = groups_in(stores, cache)
@@ -57,17 +60,17 @@ def select(
         if settings.validation_fraction
         else HeldOut(np.zeros(count, bool))
     )
-    overlaps = Groups(*(np.isin(each[:count], each[count:]) for each in with_others))
+    overlaps = Groups(*(np.isin(firsts[:count], firsts[count:]) for firsts in with_others))
     removed = np.zeros(count, bool)
     if settings.deduplicate:
         firsts, is_shared = (
             (groups.exact, overlaps.exact) if settings.deduplicate == "exact" else (groups.near, overlaps.near)
         )
         removed = (firsts != np.arange(count)) | (is_shared & ~held.documents)
-    edges = np.cumsum([len(each.documents) for each in stores])[:-1]
+    edges = np.cumsum([len(store.documents) for store in stores])[:-1]
     kept, chosen = np.split(~removed & ~held.documents, edges), np.split(held.documents & ~removed, edges)[0]
     parts = [Packed(stores[0], kept[0], length, ends=held.cuts)]
-    parts += [Packed(store, each, length) for store, each in zip(stores[1:], kept[1:], strict=True)]
+    parts += [Packed(store, mask, length) for store, mask in zip(stores[1:], kept[1:], strict=True)]
     if not len(parts[0]) and (settings.train[0].weight or not any(map(len, parts))):
         raise InputError(
             f"{stores[0].source.path}: nothing is left to train on. Is all of it also validation or evaluation data?"
@@ -97,7 +100,7 @@ def _whole(stores: Sequence[Store], length: int) -> list[Packed]:
 
 
 def _weighted(parts: Sequence[Packed], sources: Sequence[DataSource]) -> list[Any]:
-    """Of each but the first, a sample."""
+    """Returns, for each source, the sequences that give it its weight. The first source is always used whole."""
     if (first_weight := sources[0].weight) is None:
         return [None] * len(parts)
     unit, others = parts[0].token_count() / first_weight, zip(parts[1:], sources[1:], strict=True)
@@ -105,12 +108,16 @@ def _weighted(parts: Sequence[Packed], sources: Sequence[DataSource]) -> list[An
 
 
 def _sample(part: Packed, tokens: float) -> Any:
-    """It is seeded, and repeats a sequence only once it has used them all."""
+    """Returns the indices of a seeded sample of about that many tokens.
+
+    A sequence is repeated only after all sequences have been used.
+    """
     count = max(round(tokens * len(part) / part.token_count()), 1) if len(part) else 0
     return np.sort(np.resize(np.random.default_rng(0).permutation(len(part)), count))
 
 
 def _with_documents(store: Store) -> Store:
+    """Returns the store, or raises with the cause if it has no document."""
     if len(store.documents):
         return store
     if CALLS in store.losses.left_out:

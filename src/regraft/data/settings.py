@@ -6,25 +6,27 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from regraft.core.settings import DataPath, Settings
 
-# Under ROOT.
+# These paths are relative to ROOT.
 TOKEN_CACHE = ".regraft/tokens"
 SYNTHETIC = "synthetic"
 TEXTS, QUESTIONS, REPLAY = (f"{SYNTHETIC}/{name}.jsonl" for name in ("texts", "questions", "replay"))
 
 
 class DataSource(Settings):
+    """One source of data, and how it is read."""
+
     path: DataPath
     """A file of [records, text or a document](data.md); a folder or a glob of them; or a hub data set."""
     weight: float | None = Field(None, gt=0)
-    """Its share of the tokens, against the other sources' weights. An epoch is one pass over the first source."""
+    """The source's share of the tokens, relative to the other weights. An epoch is one pass over the first source."""
     name: str | None = None
     """A hub data set's configuration."""
     split: str = "train"
-    """The split of a hub data set, or of a folder whose files are named after theirs."""
+    """The split to read from a hub data set, or from a folder whose files are named after their splits."""
     text_field: str | None = None
-    """In place of `data.text_field`."""
+    """Overrides `data.text_field` for this source."""
     encoding: str | None = None
-    """Of its text, CSV and JSON files, such as `cp1252`. Left out: UTF-8, UTF-16 or UTF-32."""
+    """The encoding of the source's text, CSV and JSON files, such as `cp1252`. Left out: UTF-8, UTF-16 or UTF-32."""
 
     @field_validator("encoding")
     @classmethod
@@ -32,13 +34,15 @@ class DataSource(Settings):
         try:
             "a".encode(name or "utf-8")
         except LookupError:
-            raise ValueError(f"{name} is no encoding. Western Windows writes cp1252") from None
+            raise ValueError(
+                f"{name} is not the name of an encoding. Windows in Western languages writes cp1252"
+            ) from None
         return name
 
 
 def _as_sources(given: Any) -> Any:
     listed = given if isinstance(given, list) else [given]
-    return [each if isinstance(each, dict | DataSource) else {"path": each} for each in listed]
+    return [entry if isinstance(entry, dict | DataSource) else {"path": entry} for entry in listed]
 
 
 Sources = Annotated[
@@ -47,12 +51,14 @@ Sources = Annotated[
 
 
 class Replay(Settings):
+    """General text that is mixed into the training data, so that the model forgets less."""
+
     share: float = Field(gt=0, lt=1)
-    """Of all training tokens."""
+    """The share of all training tokens that is replay."""
     corpus: DataSource | None = None
     """Your general text, with the keys of `data.train`. Left out: the base model writes it."""
     most_tokens: int = Field(2_000_000, ge=1)
-    """The most that the base model writes. Beyond that, its text is repeated."""
+    """The most tokens that the base model writes. If more are needed, its text is repeated."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,11 +71,12 @@ class Replay(Settings):
         return given if given is None or isinstance(given, dict | DataSource) else {"path": given}
 
     def tokens_beside(self, others: int) -> float:
+        """Returns how many tokens of replay go with `others` tokens of other training data."""
         return others * self.share / (1 - self.share)
 
 
 class Written(Settings):
-    """The files that models have written for a run, where it has them."""
+    """The generated files that a run trains on. A field is None if the run has no such file."""
 
     texts: DataSource | None = None
     replay: DataSource | None = None
@@ -81,18 +88,18 @@ class DataSettings(Settings):
     validation: Sources = []
     """Held-out sources, with the same keys, for `eval_loss`."""
     validation_fraction: float = Field(0, ge=0, lt=1)
-    """Or hold out this share of the first training source, in whole documents, with their copies."""
+    """The share of the first training source to hold out in place of `validation`, in whole documents."""
     replay: Annotated[
         Replay | None,
         BeforeValidator(lambda given: None if given == 0 else given, json_schema_input_type=float | Replay | None),
     ] = None
     """Mix in general text, against forgetting. A number, such as 0.35, is its `share`."""
     deduplicate: bool | Literal["exact"] = False
-    """Drop the copies and near copies of training, validation and evaluation documents. exact: only the copies."""
+    """Drop copies and near copies of training, validation and evaluation documents. exact: only exact copies."""
     isolate_documents: bool = True
-    """Documents that are packed into one sequence do not attend to each other, where the model supports that."""
+    """Keep documents that share a sequence from attending to each other, where the model supports that."""
     max_length: int = Field(2048, ge=2)
-    """Tokens in a sequence."""
+    """The number of tokens in a sequence."""
     text_field: str = "text"
     """The field of a record that holds its text."""
     messages_field: str = "messages"

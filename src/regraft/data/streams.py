@@ -1,4 +1,4 @@
-"""Opens a file, compressed or not, as text or as JSON rows. Neither is ever held whole."""
+"""Reads a file, compressed or not, as text or as JSON rows, without holding the whole file in memory."""
 
 import bz2
 import gzip
@@ -19,7 +19,7 @@ _TEXT_PIECE = 1 << 20
 
 
 def kind_of(path: Path) -> str:
-    """Its suffix, before that of any compression."""
+    """Returns a file's suffix in lower case, without the suffix of any compression."""
     return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
 
 
@@ -31,6 +31,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+    """Opens a file as text. With no `encoding`, its first bytes decide between UTF-8, UTF-16 and UTF-32."""
     with open_bytes(path) as raw:
         encoding = encoding or json.detect_encoding(raw.read(4))
     with open_bytes(path) as raw:
@@ -39,14 +40,17 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 
 
 def _open_zstd(path: Path, _mode: str) -> Any:
-    """Through Arrow, which notices a file that was cut off. The zstandard package just ends there."""
+    """Opens a zstd file through Arrow, which raises if the file was cut off. The zstandard package would not."""
     import pyarrow
 
     return pyarrow.input_stream(str(path), compression="zstd")
 
 
 def text_pieces(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str, bool]]:
-    """Each piece's first line's number, its text, which ends with a line, and whether more follow."""
+    """Yields a text file in pieces that end with a line.
+
+    Each piece comes as the number of its first line, its text, and whether more pieces follow.
+    """
     with open_text(path, encoding) as file:
         line, piece = 1, file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
         while piece:
@@ -56,14 +60,17 @@ def text_pieces(path: Path, encoding: str | None = None) -> Iterator[tuple[int, 
 
 
 def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Each row with its place. A line that does not parse gives a ValueError as its row."""
+    """Yields each row of a JSONL file or a JSON array, with its place.
+
+    For a line that does not parse, the row is a ValueError.
+    """
     with open_text(path, encoding) as file:
         is_first = True
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
             place = f"{path}, line {number}"
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise InputError(
-                    f"{place}: is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
+                    f"{place}: is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split the record."
                 )
             if not (line := line.strip().strip("\ufeff\x1a\0")):  # Files that were joined keep their byte order marks.
                 continue
@@ -92,6 +99,7 @@ def _json_array(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 
 def first_bad_character(text: str) -> int | None:
+    """Returns the position of the first character that is not valid Unicode, or None if there is none."""
     try:
         if not text.isascii():
             text.encode()

@@ -1,4 +1,4 @@
-"""What the trainer will see, in figures, and what the user should know of it."""
+"""Sums up the data that the trainer will see, in figures and warnings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,13 +21,15 @@ _NOTABLE_OVERLAP = 0.05
 
 @dataclass
 class SourceSummary:
+    """The figures for one source. `regraft data --json` prints them under these names."""
+
     path: str
     role: str  # train, synthetic, replay, validation or evaluation.
-    tokens: int  # Of all its documents.
+    tokens: int  # The tokens of all of the source's documents.
     documents: int | None = None
     files: list[str] = field(default_factory=list)
     tokens_an_epoch: int = 0  # After holding out, removing copies and weighting.
-    epochs: float | None = None  # Passes over what is left of it, in the whole run.
+    epochs: float | None = None  # How often the whole run passes over what is left of the source.
     passes_an_epoch: float = 1.0
     exact_duplicates: int = 0
     near_duplicates: int = 0
@@ -36,11 +38,13 @@ class SourceSummary:
     held_out: int = 0
     truncated: int = 0
     truncated_tokens: int = 0
-    shared_with_training: float | None = None  # Of the passages of what is held out.
+    shared_with_training: float | None = None  # For held-out text: the share of its passages that are trained on.
 
 
 @dataclass
 class Summary:
+    """The figures for all of a run's sources, the files that are not read, and the warnings."""
+
     sources: list[SourceSummary]
     sequences: int
     validation_sequences: int
@@ -55,26 +59,28 @@ class Summary:
 
 
 def summarise(selection: Selection, settings: DataSettings, cache: Path) -> Summary:
+    """Returns the summary of a selection. `epochs` is left for the caller, who knows the budget."""
     train, validation = selection.train, selection.validation
     summary = Summary(list(_training(selection)), len(train), len(validation) if validation else 0)
     held = {"validation": validation.parts if validation else (), "evaluation": selection.evaluation.parts}
     stores = [part.store for parts in (train.parts, *held.values()) for part in parts]
-    for store in {id(each): each for each in stores}.values():
+    for store in {id(store): store for store in stores}.values():
         summary.skipped |= store.ledger.skipped
         summary.passed_over |= store.ledger.passed_over
         summary.warnings += [*store.ledger.notes, *_losses(store, settings.max_length)]
-    for path in (path for store in stores for path in store.ledger.read):  # Another source may name it.
+    # A file that one source skips may be read by another.
+    for path in (path for store in stores for path in store.ledger.read):
         summary.skipped.pop(path, None)
         summary.passed_over.pop(path, None)
     summary.warnings += [*_duplicates(selection), *filter(None, [selection.held_out.note])]
-    key = key_of([[each.folder.name for each in stores], settings.validation_fraction, settings.deduplicate])
+    key = key_of([[store.folder.name for store in stores], settings.validation_fraction, settings.deduplicate])
     for role, part in ((role, part) for role, parts in held.items() for part in parts):
         share = shared_passages(part, train.parts, cache, key + role)
         summary.sources.append(_of_held_out(part, role, share))
         if share >= _NOTABLE_OVERLAP:
             summary.warnings.append(
                 f"{part.store.source.path}: {share:.0%} of the {role} data's passages of {PASSAGE_TOKENS} tokens are "
-                "also trained on, so its loss will look better than it is. Hold out text that stands nowhere else."
+                "also trained on, so its loss will look better than it is. Hold out text that occurs nowhere else."
             )
     summary.warnings = list(dict.fromkeys(summary.warnings))
     return summary
@@ -118,10 +124,11 @@ def _losses(store: Store, max_length: int) -> Iterator[str]:
         skipped = f", and {losses.cut_before_reply} are cut before the assistant speaks, and are skipped"
         yield (
             f"{path}: data.max_length, {max_length}, cuts {counted(losses.truncated, 'conversation')} short by "
-            f"{losses.truncated_tokens:,} tokens in all{skipped if losses.cut_before_reply else ''}. Raise it."
+            f"{losses.truncated_tokens:,} tokens in all{skipped if losses.cut_before_reply else ''}. "
+            "Raise data.max_length."
         )
     for thing, count in losses.left_out.items():
-        outcome = "They are skipped" if thing == CALLS else "They are trained without"
+        outcome = "Those conversations are skipped" if thing == CALLS else "The rest of each conversation is trained on"
         yield (
             f"{path}: the chat template leaves {thing} out of {counted(count, 'conversation')}, first at "
             f"{losses.examples[thing]}. {outcome}."

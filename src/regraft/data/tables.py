@@ -1,4 +1,4 @@
-"""The rows of CSV, Parquet and Arrow files, and of the hub's data sets."""
+"""Reads the rows of CSV, Parquet and Arrow files, and of data sets on the hub."""
 
 import csv
 import random
@@ -13,46 +13,49 @@ from regraft.data.shapes import Fields
 from regraft.data.streams import MAX_RECORD_CHARACTERS, kind_of, open_text
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"  # For a lone column, whose commas a spreadsheet that uses semicolons leaves unquoted.
-_HEADER_WITHIN = 12  # Lines. A title and notes may come first.
+# For a file with one column. A spreadsheet that separates by semicolons leaves the commas in it unquoted.
+_NO_SEPARATOR = "\x1f"
+_HEADER_WITHIN = 12  # The header is looked for in this many lines, because a title and notes may come first.
 _ROWS_AT_ONCE = 256
 _SAMPLED_SHARDS = 4  # A hub data set can have thousands of files, and take days to read.
 
-Rows = Iterator[tuple[str, Any]]  # Each with its place. A ValueError stands for one that does not parse.
+Rows = Iterator[tuple[str, Any]]  # Each row with its place. A row that does not parse is a ValueError.
 
 
 class Header(NamedTuple):
-    line: int  # From 0.
+    """Where a CSV file's header is, and what it says."""
+
+    line: int  # Counted from 0.
     separator: str
     columns: list[str]
     has_text_above: bool = False
 
 
 def csv_header(path: Path, encoding: str | None, fields: Fields) -> Header:
-    """The first line that names the columns of a shape. With none, the first line, as a table's."""
+    """Returns the first line that names the columns of a text or a conversation, or else the file's first line."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with open_text(path, encoding) as file:
         lines = list(islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), _HEADER_WITHIN))
     spellings = {name.lower(): name for name in fields.columns}
-    split = [{each: _cells(line, each) for each in _SEPARATORS} for line in lines]
+    split = [{mark: _cells(line, mark) for mark in _SEPARATORS} for line in lines]
     for number, ways in enumerate(split):
-        separator = max(ways, key=lambda each: len(ways[each]))
+        separator = max(ways, key=lambda mark: len(ways[mark]))
         columns = [spellings.get(cell.lower(), cell) for cell in ways[separator]]
-        above = [sum(map(bool, each[separator])) for each in split[:number]]
-        # Else `text` is a value, in a table that began higher up.
+        above = [sum(map(bool, earlier[separator])) for earlier in split[:number]]
+        # A line that does not stand apart from those above is a row of a table, in which `text` is only a value.
         stands_apart = not above or not above[-1] or max(above) < len(columns) or lines[0].startswith("sep=")
         if fields.are_among(columns) and stands_apart:
             has_text = any(above) and not (number == 1 and lines[0].startswith("sep="))
             return Header(number, separator if len(columns) > 1 else _NO_SEPARATOR, columns, has_text)
-    widths = {each: sum(len(ways[each]) > 1 for ways in split) for each in _SEPARATORS}
+    widths = {mark: sum(len(ways[mark]) > 1 for ways in split) for mark in _SEPARATORS}
     separator = (
-        "\t" if kind_of(path) == ".tsv" else max(widths, key=lambda each: (widths[each], len(split and split[0][each])))
+        "\t" if kind_of(path) == ".tsv" else max(widths, key=lambda mark: (widths[mark], len(split and split[0][mark])))
     )
     return Header(0, separator, split[0][separator] if split else [])
 
 
 def csv_cells(path: Path, encoding: str | None, header: Header) -> Iterator[tuple[str, list[str]]]:
-    """Of each row below the header that is not empty."""
+    """Yields the place and the cells of each row below the header, except empty rows."""
     with open_text(path, encoding) as file:
         lines = islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), header.line + 1, None)
         reader, line = (
@@ -66,7 +69,8 @@ def csv_cells(path: Path, encoding: str | None, header: Header) -> Iterator[tupl
                 line = header.line + 2 + reader.line_num
         except csv.Error as error:
             raise InputError(
-                f"{path}, line {line}: is not CSV ({error}). Quote a cell that holds a quote, and double that."
+                f"{path}, line {line}: is not CSV ({error}). "
+                "If a cell holds a quotation mark, put the cell in quotes and write the mark twice."
             ) from None
 
 
@@ -88,8 +92,8 @@ def arrow_rows(path: Path, fields: Fields) -> Rows:
     import pyarrow.parquet
 
     def rows_in(batches: Iterable[Any], names: Sequence[str] | None) -> Rows:
-        slices = (each.slice(at, _ROWS_AT_ONCE) for each in batches for at in range(0, len(each), _ROWS_AT_ONCE))
-        rows = (row for each in slices for row in (each.select(names) if names else each).to_pylist())
+        slices = (batch.slice(at, _ROWS_AT_ONCE) for batch in batches for at in range(0, len(batch), _ROWS_AT_ONCE))
+        rows = (row for batch in slices for row in (batch.select(names) if names else batch).to_pylist())
         return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
     def needed(names: Sequence[str]) -> list[str] | None:
@@ -104,7 +108,10 @@ def arrow_rows(path: Path, fields: Fields) -> Rows:
 
 
 def hub_rows(source: DataSource, streaming: bool, sample_seed: int | None = None) -> Rows:
-    """With `sample_seed`, only a few of a streamed data set's files are read, and the seed picks them."""
+    """Yields the rows of a data set on the hub.
+
+    With `sample_seed`, only a few of a streamed data set's files are read, and the seed picks them.
+    """
     import datasets
 
     repository, _, revision = source.path.partition("@")
@@ -125,11 +132,15 @@ def hub_rows(source: DataSource, streaming: bool, sample_seed: int | None = None
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each object of a column the keys of all, so a tool would be called with every other's arguments."""
+    """Removes the null values from the objects inside a row.
+
+    Arrow gives each object in a column the keys of all the others. A tool call would thus get the arguments of every
+    other call.
+    """
 
     def stripped(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: stripped(each) for key, each in value.items() if each is not None}
+            return {key: stripped(item) for key, item in value.items() if item is not None}
         return list(map(stripped, value)) if isinstance(value, list) else value
 
     return {name: stripped(value) for name, value in row.items()}

@@ -1,7 +1,7 @@
-"""Renders a conversation with the model's chat template, and finds the assistant's own text in it.
+"""Renders a conversation with the model's chat template, and finds the assistant's own text in the result.
 
-Templates do not say which text is whose, and many write a turn differently once others follow. So the conversation is
-rendered a second time, with a mark at the end of each turn that is not the assistant's. A reply starts after such a
+Templates do not say which text is whose, and many write a turn differently once other turns follow. So the conversation
+is rendered a second time, with a mark at the end of each turn that is not the assistant's. A reply starts after such a
 mark and the template's generation prompt, and ends with the token that ends a turn.
 """
 
@@ -24,17 +24,19 @@ CALLS = "tool calls"
 
 
 class TemplateError(ValueError):
-    """Says what the template does with this conversation."""
+    """The chat template refuses a conversation."""
 
 
 class Rendered(NamedTuple):
+    """A conversation as the chat template writes it."""
+
     text: str
     replies: list[tuple[int, int]]  # Where each turn that has a loss starts and ends.
-    left_out: set[str]  # What the conversation has, and the text has not.
+    left_out: set[str]  # The kinds of thing that the conversation has and the template leaves out.
 
 
 class _Dialect(NamedTuple):
-    """Templates differ in how they want a tool call."""
+    """One way of passing a tool call to a template. Templates differ in which way they accept."""
 
     null_content: bool
     arguments_as_text: bool
@@ -42,13 +44,16 @@ class _Dialect(NamedTuple):
 
 
 class Template:
+    """A tokenizer's chat template, which can also say where the replies are in what it writes."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = sorted(map(str, tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, added)) or '(?!)'})")
-        self._dialects = [_Dialect(*each) for each in product((False, True), repeat=3)]
+        self._dialects = [_Dialect(*choices) for choices in product((False, True), repeat=3)]
 
     def render(self, chat: Chat) -> Rendered:
+        """Renders a conversation, in the first dialect in which the template keeps its tool calls."""
         turns = [self._without_own_marks(turn) for turn in chat.turns]
         found, errors = None, []
         for dialect in self._dialects if any("tool_calls" in turn for turn in turns) else self._dialects[:1]:
@@ -68,9 +73,8 @@ class Template:
         marked = chat._replace(turns=[_marked(turn, number) for number, turn in enumerate(turns)])
         first, *rest = _MARKS.split(self._text(marked))
         ends, position = {}, len(first)
-        if (
-            first + "".join(rest[1::2]) == text
-        ):  # Else the template looks at how a turn ends, and it is searched instead.
+        # The marks change the text if the template looks at how a turn ends. The replies are then searched for.
+        if first + "".join(rest[1::2]) == text:
             for number, between in zip(rest[::2], rest[1::2], strict=True):
                 ends[int(number)], position = position, position + len(between)
         present = {*map(int, rest[::2])}
@@ -91,7 +95,11 @@ class Template:
         return Rendered(text, replies, left_out)
 
     def _start(self, text: str, marked: Chat, number: int, after: int | None, cursor: int) -> int:
-        """What the generation prompt has, such as an opening `<think>`, the model never has to write."""
+        """Returns where a reply starts.
+
+        That is after the generation prompt, because the model never has to write the prompt's text, such as an opening
+        `<think>`.
+        """
         role = marked.turns[number - 1]["role"] if number else "assistant"
         if role == "user":
             prompt = self._after_user
@@ -110,6 +118,7 @@ class Template:
         return start + len(forced) if text.startswith(forced, start) else start
 
     def _end(self, text: str, marked: Chat, number: int, start: int) -> int:
+        """Returns where a reply ends, including the token that ends its turn."""
         turn = marked.turns[number]
         if number == len(marked.turns) - 1:
             return max(len(text.rstrip()), start)
@@ -126,7 +135,10 @@ class Template:
         return closed + len(self._end_of_turn) if closed >= 0 else said
 
     def _with_last_thought(self, chat: Chat, found: Rendered) -> Rendered:
-        """R1's template is made for serving, and drops even the thought that the model is to write next."""
+        """Puts the last reply's thought back, if the template has dropped it.
+
+        DeepSeek-R1's template is made for serving, and drops even the thought that the model is to write next.
+        """
         *earlier, last = chat.turns
         thought, start = _thought(last), found.replies[-1][0]
         is_dropped = thought and thought not in found.text[start:] and _THINK not in found.text[start:]
@@ -138,7 +150,10 @@ class Template:
         return Rendered(text, [*replies[:-1], (replies[-1][0], len(text.rstrip()))], left_out)
 
     def _without_own_marks(self, turn: Turn) -> Turn:
-        """Data that was made for another trainer often has them, and the template adds them again."""
+        """Removes the start and end tokens from a turn's text.
+
+        Data that was made for another trainer often has them, and the template would add them again.
+        """
         content = turn["content"].removeprefix(self._tokenizer.bos_token or "")
         for end in filter(None, (self._tokenizer.eos_token, self._end_of_turn)):
             content = content.rstrip().removesuffix(end) if content.rstrip().endswith(end) else content
@@ -156,7 +171,11 @@ class Template:
 
     @cached_property
     def _end_of_turn(self) -> str:
-        """What follows a reply whether or not another turn does, or else the special token before that turn."""
+        """The text that ends an assistant's turn.
+
+        That is what follows a reply whether or not another turn comes next, or else the special token that starts the
+        next turn.
+        """
         last, between = (
             [part for part in self._added.split(_MARKS.split(self._text(_probe(*roles)))[4]) if part]
             for roles in (("user", "assistant"), ("user", "assistant", "user"))
@@ -176,7 +195,7 @@ class Template:
 
 
 def _common_start(first: str, second: str) -> str:
-    return commonprefix([first, second])  # noqa: RUF071  These are no paths.
+    return commonprefix([first, second])  # noqa: RUF071  These are not paths.
 
 
 def _probe(*roles: str) -> Chat:
@@ -200,7 +219,8 @@ def _answer(turn: Turn) -> str:
 
 
 def _missing(turn: Turn, reply: str) -> Iterator[str]:
-    calls = [each["function"]["name"] for each in turn.get("tool_calls", ())]
+    """Yields each kind of thing that an assistant's turn has and its rendered `reply` lacks."""
+    calls = [call["function"]["name"] for call in turn.get("tool_calls", ())]
     if not all(name in reply for name in calls):
         yield CALLS
     if _thought(turn) not in reply:
@@ -210,10 +230,13 @@ def _missing(turn: Turn, reply: str) -> Iterator[str]:
 
 
 def _in_dialect(turns: list[Turn], dialect: _Dialect) -> list[Turn]:
-    """Mistral's templates want ids of nine characters, on each call and on its result."""
+    """Returns the turns with their tool calls in a dialect.
+
+    Mistral's templates need an id of nine characters on each call and on its result.
+    """
     spoken, unanswered = [], list[str]()
     for number, turn in enumerate(map(dict, turns)):
-        if calls := [each | {"function": dict(each["function"])} for each in turn.get("tool_calls", ())]:
+        if calls := [call | {"function": dict(call["function"])} for call in turn.get("tool_calls", ())]:
             turn |= {
                 "tool_calls": calls,
                 "content": None if dialect.null_content and not turn["content"] else turn["content"],

@@ -10,13 +10,16 @@ from regraft.graft.vocabulary import Tokenizer
 
 
 def template_source(name: str | None) -> Path | None:
-    """The folder of an instruct model or a residual, if it has a chat template."""
+    """Returns the folder of an instruct model or a residual if it has a chat template, and else None."""
     folder = hub.locate(name, weights=False) if name else None
     return folder if folder and Tokenizer(folder).template_text else None
 
 
 def load_tokenizer(base: Path, template_from: Path | None) -> Any:
-    """The base's tokenizer. If it has no chat template, it borrows the instruct model's."""
+    """Loads the base's tokenizer.
+
+    If that has no chat template, the tokenizer in `template_from` is attached to it as `borrowed`.
+    """
     from transformers import AutoTokenizer
 
     try:
@@ -31,17 +34,23 @@ def load_tokenizer(base: Path, template_from: Path | None) -> Any:
 
 
 def chat_tokenizer(tokenizer: Any) -> Any:
+    """Returns the tokenizer that encodes conversations: the borrowed one, if there is one."""
     return getattr(tokenizer, "borrowed", tokenizer)
 
 
 def document_marks(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens that open a document, and that close it."""
+    """Returns the tokens that open a document, and the tokens that close a document."""
     opening = [tokenizer.bos_token_id] if tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id] else []
     return opening, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
 def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """On all cores, and without the offsets and masks that transformers' own call works out for each token."""
+    """Returns each text's token ids, without special tokens.
+
+    It uses all cores, and skips the offsets and masks that transformers' own call computes for each token.
+    """
     if tokenizer.is_fast:
-        return [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            encoding.ids for encoding in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        ]
     return list(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]) if texts else []

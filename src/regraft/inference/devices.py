@@ -1,4 +1,4 @@
-"""Where a model is scored. It must take nothing that a trainer needs."""
+"""Chooses the device on which a model runs, without taking a GPU or memory that a trainer needs."""
 
 import os
 from collections.abc import Collection
@@ -15,10 +15,13 @@ _HEADROOM = 1.3  # For activations and the attention cache.
 
 
 def choose_device(setting: str, parameters: int, reserved: Collection[str] = (), dtype: str | None = None) -> str:
-    """`reserved` are the trainer's GPUs, which are idle for a moment whenever it restarts."""
+    """Returns the device for a model of that many parameters. Raises if it must run on the CPU and does not fit.
+
+    `reserved` are the trainer's GPUs, which look idle for a moment whenever the trainer restarts.
+    """
     if setting == "auto":
         if chosen := _idle_gpus(parameters * (4 if dtype == "float32" else 2) * _HEADROOM, reserved):
-            # Before torch starts CUDA, so that it touches no other.
+            # This is set before torch starts CUDA, so that torch touches no other GPU.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
             import torch
 
@@ -36,13 +39,14 @@ def choose_device(setting: str, parameters: int, reserved: Collection[str] = (),
 
 
 def _idle_gpus(needed: float, reserved: Collection[str]) -> list[str]:
-    """The fewest that hold it. A process sees only one MIG slice."""
+    """Returns the UUIDs of the fewest idle GPUs that have `needed` bytes free.
+
+    MIG slices are never combined, because a process sees only one slice.
+    """
     gpus = visible(list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     idle = sorted(
-        (each for each in gpus if not each.is_busy and each.uuid not in reserved), key=lambda each: -(each.free or 0)
+        (gpu for gpu in gpus if not gpu.is_busy and gpu.uuid not in reserved), key=lambda gpu: -(gpu.free or 0)
     )
-    cards = [each for each in idle if not each.is_slice]
+    cards = [gpu for gpu in idle if not gpu.is_slice]
     groups = [idle[:1], *(cards[:count] for count in range(2, len(cards) + 1))]
-    return next(
-        ([each.uuid for each in group] for group in groups if sum(each.free or 0 for each in group) > needed), []
-    )
+    return next(([gpu.uuid for gpu in group] for group in groups if sum(gpu.free or 0 for gpu in group) > needed), [])

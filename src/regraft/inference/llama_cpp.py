@@ -16,7 +16,7 @@ LINES_KEPT = 200  # How much of a program's output is searched for the cause of 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """An installation of llama.cpp. What is left out is looked for in the variable LLAMA_CPP, and on PATH."""
+    """An installation of llama.cpp. A folder that is left out is looked for in the variable LLAMA_CPP, and on PATH."""
 
     source_folder: str | None = None
     programs_folder: str | None = None
@@ -43,14 +43,12 @@ _LONGEST_CAUSE = 400
 
 
 def failure(subject: str, status: int, lines: Iterable[str], fix: str) -> RegraftError:
-    """Quotes the last line that speaks of an error."""
+    """Returns the error for a llama.cpp program that failed, with the last line of output that mentions an error."""
     lines = list(lines)
-    last = ([each for each in lines if re.search("error|fail|cannot", each, re.IGNORECASE)] or lines or ["no output"])[
-        -1
-    ]
+    about_errors = [line for line in lines if re.search("error|fail|cannot", line, re.IGNORECASE)]
+    last = (about_errors or lines or ["no output"])[-1]
     message = f"{subject} {describe_status(status) if status else 'wrote nothing'} ({last.strip()[:_LONGEST_CAUSE]})."
-    if status == 128 + 9 or re.search(
-        "No space left|quota|iostream error|requested and .* written", "".join(lines[-5:])
-    ):
+    is_disk_full = re.search("No space left|quota|iostream error|requested and .* written", "".join(lines[-5:]))
+    if status == 128 + 9 or is_disk_full:
         return TransientError(f"{message} Free some memory or disk, and run the command again.")
     return InputError(f"{message} {fix}")

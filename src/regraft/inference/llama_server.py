@@ -1,4 +1,4 @@
-"""llama-server on loopback, for as long as one GGUF is scored or talked to."""
+"""Runs llama-server on the loopback address, for as long as one GGUF file is scored or chatted with."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from regraft.core.process.ports import free_port
 from regraft.core.process.supervisor import Command, started
 from regraft.inference.llama_cpp import LINES_KEPT, LlamaCpp, failure
 
-_CONTEXT = 16_384  # Over all slots. By default it is the model's whole, whose cache can fill the memory.
+_CONTEXT = 16_384  # For all slots together. The default is the model's whole context, whose cache can fill the memory.
 
 
 def is_gguf(name: str) -> bool:
-    """Raises if it is named like one, and is none."""
+    """True if the name is that of a GGUF file. Raises if it ends in `.gguf`, but is missing or is not such a file."""
     path = Path(name).expanduser()
     if path.suffix.lower() != ".gguf" or path.is_dir():
         return False
@@ -27,23 +27,24 @@ def is_gguf(name: str) -> bool:
 
 
 def gguf_values(file: Path) -> int:
+    """Returns the number of values in a GGUF file's tensors."""
     from gguf import GGUFReader
 
     try:
-        return sum(int(each.n_elements) for each in GGUFReader(file).tensors)
+        return sum(int(tensor.n_elements) for tensor in GGUFReader(file).tensors)
     except (ValueError, LookupError):
         raise InputError(f"{file}: is cut short or damaged. Download or export it again.") from None
 
 
 @contextmanager
 def serving(programs: LlamaCpp, file: Path, slots: int, *, on_cpu: bool) -> Iterator[str]:
-    """Yields its URL."""
+    """Starts llama-server on a GGUF file, and yields the server's URL once it is ready."""
     import httpx
 
     port, lines = free_port(), deque[str](maxlen=LINES_KEPT)
     argv = [programs.program("llama-server"), "--model", str(file.absolute()), "--jinja", "--host", "127.0.0.1"]
     argv += ["--port", str(port), "--ctx-size", str(_CONTEXT), "--parallel", str(slots)]
-    # A build for CUDA takes memory on every GPU that it sees, whatever it computes on.
+    # A CUDA build takes memory on every GPU that it sees, even if it computes on the CPU.
     command = Command([*argv, "--n-gpu-layers", "0"], {"CUDA_VISIBLE_DEVICES": ""}) if on_cpu else Command(argv)
     with started(command) as child, httpx.Client(trust_env=False) as http:
         for tick in child.ticks(0.1):

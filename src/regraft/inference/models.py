@@ -1,4 +1,4 @@
-"""Loads a model to be scored: from a folder, or from a graft's plan with nothing written."""
+"""Loads a model to run: from a folder, from a GGUF file, or from a graft's plan without writing the graft."""
 
 import io
 import tempfile
@@ -28,9 +28,11 @@ from regraft.inference.devices import SEVERAL_GPUS
 
 @dataclass(frozen=True)
 class Candidate:
+    """A loaded model, with its tokenizer."""
+
     name: str
     model: Any
-    tokenizer: Any  # With `borrowed`, if it has no chat template of its own.
+    tokenizer: Any  # If it has no chat template, its attribute `borrowed` is a tokenizer that has one.
 
     @property
     def chat_tokenizer(self) -> Any:
@@ -38,26 +40,33 @@ class Candidate:
 
     @property
     def stop_ids(self) -> list[int]:
+        """The tokens that end a reply."""
         own = self.model.generation_config.eos_token_id
         return sorted({*(own if isinstance(own, list) else [own]), self.chat_tokenizer.eos_token_id} - {None})
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Loads models onto one device, in one dtype."""
+
     device: str
     trust_remote_code: bool = False
-    dtype: str | None = None  # Left out: float32 on the CPU, and bfloat16 or as it is stored on a GPU.
+    dtype: str | None = None  # Left out: float32 on the CPU. On a GPU, the stored dtype, or bfloat16 for a GGUF file.
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
 
     def from_gguf(self, file: Path, graft: Path | None = None) -> Candidate:
-        """With the config and tokenizer of the `graft` that it was made from, so that only the rounding differs."""
+        """Loads a GGUF file's weights into transformers.
+
+        If the `graft` that the file was made from is given, its config and tokenizer are used, so that only the
+        rounding differs.
+        """
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         options: dict[str, Any] = {"gguf_file": file.name}
         try:
-            with redirect_stderr(io.StringIO()):  # It has a progress bar of its own.
+            with redirect_stderr(io.StringIO()):  # The GGUF loader has a progress bar of its own.
                 config = transformers.AutoConfig.from_pretrained(graft or file.parent, **({} if graft else options))
                 model, loading = transformers.AutoModelForCausalLM.from_pretrained(
                     file.parent, config=config, **self._options("bfloat16"), **options
@@ -75,13 +84,14 @@ class Loader:
         return Candidate(str(file), self._placed(model), words)
 
     def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
-        """As it is, or as it was before it was cleaned up."""
+        """Loads a model or a checkpoint of any layout. A checkpoint that was cleaned up is rebuilt in memory."""
         if isinstance(source, Cleaned) and not source.is_kept_whole:
             return self.from_plan(plan_ungraft(source), template_from)
         weights, folder = source.weights(), source.settings
         is_merged = (folder / ADAPTER_CONFIG).is_file() and not weights.read_from.startswith("adapter_")
-        if (is_merged or folder != source.folder) and source.model_config():  # transformers would not read it so.
-            tensors = [verbatim(name, each) for name, each in weights.tensors.items()]
+        # transformers cannot read these folders as they are, so their tensors are passed to it.
+        if (is_merged or folder != source.folder) and source.model_config():
+            tensors = [verbatim(name, tensor) for name, tensor in weights.tensors.items()]
             files = {name: folder / name for name in SETTINGS_FILES - {ADAPTER_CONFIG} if (folder / name).is_file()}
             inputs = {"checkpoint": source.record()}
             plan = Plan("checkpoint", {}, inputs, GraftOptions(), tensors, {}, Report(), copied=files)
@@ -89,7 +99,7 @@ class Loader:
         return self.from_folder(source.folder, template_from)
 
     def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:
-        """With the very values that `execute` would write."""
+        """Builds a plan's model in memory, with the very values that `execute` would write."""
         computer, state, name = Computer(choose_kernel(None)), {}, plan.inputs["checkpoint"].location
         for tensor in plan.tensors:
             values = torch.empty(tensor.size // tensor.dtype.size, dtype=getattr(torch, tensor.dtype.torch_name))

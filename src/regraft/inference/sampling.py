@@ -1,4 +1,4 @@
-"""Samples replies in batches. Unlike `generate`, it reads each prompt once, and gives each reply its own seed."""
+"""Samples replies in batches. Unlike transformers' `generate`, it reads a prompt once, and seeds each reply."""
 
 import functools
 import inspect
@@ -9,26 +9,28 @@ from typing import Any, NamedTuple
 
 import torch
 
-_COMPACT_AT = 0.85  # Taking finished rows out copies the cache, so it waits until there are several.
-_SPELLING_BONUS = 5.0  # To a logit.
+_COMPACT_AT = 0.85  # Removing finished rows copies the cache, so that waits until only this share is still going.
+_SPELLING_BONUS = 5.0  # Added to the logit of a token that continues a name.
 
 
 class Draw(NamedTuple):
+    """One reply to sample: the prompt's tokens, and the settings for sampling."""
+
     prompt: tuple[int, ...]
     seed: int
     most_tokens: int
     temperature: float
-    min_p: float  # No token is drawn that is less likely than this share of the likeliest.
-    names: Collection[tuple[int, ...]] = ()  # Once one is begun, it is likely to be spelled to its end.
+    min_p: float  # A token is never drawn if it is less likely than this share of the likeliest.
+    names: Collection[tuple[int, ...]] = ()  # Token sequences that the sampler helps to complete, once begun.
 
 
 def can_sample(model: Any) -> bool:
-    """Whether it has a cache of keys and values, and takes each token's position."""
+    """True if `sample` can run the model, which needs a key-value cache and must take each token's position."""
     return {_cache_name(model), "position_ids", "logits_to_keep"} <= _arguments_of(model.__class__)
 
 
 def _cache_name(model: Any) -> str:
-    """transformers renamed it within version 5."""
+    """Returns the name of the model's cache argument, which transformers renamed within version 5."""
     return "cache" if "cache" in _arguments_of(model.__class__) else "past_key_values"
 
 
@@ -38,19 +40,20 @@ def _arguments_of(architecture: Any) -> frozenset[str]:
 
 
 def has_only_full_attention(model: Any) -> bool:
+    """True if no layer of the model has a sliding window or a recurrent state."""
     config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * bool(getattr(config, "sliding_window", None))
+    kinds = getattr(config, "layer_types", None) or (["sliding"] if getattr(config, "sliding_window", None) else [])
     return set(kinds) <= {"full_attention"} and not getattr(model, "_is_stateful", False)
 
 
 @torch.inference_mode()
 def sample(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iterator[tuple[int, list[int], bool]]:
-    """As each ends: its place in `draws`, its tokens, and whether it stopped by itself."""
-    prompts = list(dict.fromkeys(each.prompt for each in draws))
+    """Yields each reply as it ends: its position in `draws`, its tokens, and whether it stopped by itself."""
+    prompts = list(dict.fromkeys(draw.prompt for draw in draws))
     logits, cache, mask = _read(model, prompts)
-    chances, replies = [random.Random(each.seed) for each in draws], [list[int]() for _ in draws]
+    chances, replies = [random.Random(draw.seed) for draw in draws], [list[int]() for _ in draws]
     rows, going = list(range(len(draws))), set(range(len(draws)))
-    chosen = torch.tensor([prompts.index(each.prompt) for each in draws], device=model.device)
+    chosen = torch.tensor([prompts.index(draw.prompt) for draw in draws], device=model.device)
     cache.reorder_cache(chosen)
     logits, mask = logits[chosen], mask[chosen]
     while True:
@@ -60,7 +63,8 @@ def sample(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iter
         tokens = _pick(logits, [draws[row] for row in rows], [chances[row].random() for row in rows])
         for row, token in zip(rows, tokens.tolist(), strict=True):
             if row in going:
-                replies[row] += [token] * (token not in stop_ids)
+                if token not in stop_ids:
+                    replies[row].append(token)
                 if token in stop_ids or len(replies[row]) >= draws[row].most_tokens:
                     going.remove(row)
                     yield row, replies[row], token in stop_ids
@@ -75,18 +79,24 @@ def sample(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iter
 
 
 def _continuations(reply: list[int], names: Collection[tuple[int, ...]]) -> set[int]:
+    """Returns the tokens that would continue a name which the reply has begun."""
     return {name[end] for name in names for end in range(1, len(name)) if tuple(reply[-end:]) == name[:end]}
 
 
 def _read(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Any, Any, Any]:
-    """The logits after each prompt, the cache and the mask. What all prompts start with is read once."""
-    # Padding then lies in the middle, where only full attention skips it.
-    same = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*(each[:-1] for each in prompts), strict=False))
+    """Runs the prompts through the model, and returns the last logits, the cache and the attention mask.
+
+    The tokens that all prompts start with are read only once.
+    """
+    # With a shared start, the padding lies in the middle of a row, and only full attention skips it there.
+    same = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*(prompt[:-1] for prompt in prompts), strict=False))
     shared = len(list(same)) if has_only_full_attention(model) else 0
     width, cache = max(map(len, prompts)), None
-    mask = torch.tensor([[1] * shared + [0] * (width - len(each)) + [1] * (len(each) - shared) for each in prompts])
+    mask = torch.tensor(
+        [[1] * shared + [0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in prompts]
+    )
     ids = torch.zeros_like(mask).masked_scatter(
-        mask.bool(), torch.tensor([token for each in prompts for token in each])
+        mask.bool(), torch.tensor([token for prompt in prompts for token in prompt])
     )
     ids, mask = ids.to(model.device), mask.to(model.device)
     if shared:
@@ -96,17 +106,18 @@ def _read(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Any, Any, Any
 
 
 def _forward(model: Any, ids: Any, mask: Any, cache: Any) -> tuple[Any, Any]:
-    """The last logits, and the cache."""
+    """Runs the model on `ids`, and returns the logits of the last position and the cache."""
     positions, name = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], _cache_name(model)
     output = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1, **{name: cache})
     return output.logits[:, -1], getattr(output, name)
 
 
 def _pick(logits: Any, draws: Sequence[Draw], chances: list[float]) -> Any:
-    if not any(each.temperature for each in draws):
+    """Returns the next token of each row, given a uniform random number for each in `chances`."""
+    if not any(draw.temperature for draw in draws):
         return logits.argmax(-1)
     logits = logits.float()
-    settings = [(max(each.temperature, 1e-6), each.min_p, chance) for each, chance in zip(draws, chances, strict=True)]
+    settings = [(max(draw.temperature, 1e-6), draw.min_p, chance) for draw, chance in zip(draws, chances, strict=True)]
     temperature, min_p, chance = logits.new_tensor(settings).T[:, :, None]
     odds = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
     sums = (odds * (odds >= min_p)).cumsum(-1)
@@ -114,14 +125,14 @@ def _pick(logits: Any, draws: Sequence[Draw], chances: list[float]) -> Any:
 
 
 def generate(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iterator[tuple[int, list[int], bool]]:
-    """As `sample`, for any architecture, but only greedy."""
-    width = max(len(each.prompt) for each in draws)
-    padding = [width - len(each.prompt) for each in draws]
-    ids = torch.tensor([[0] * pad + list(each.prompt) for pad, each in zip(padding, draws, strict=True)])
+    """Yields replies as `sample` does, through transformers' `generate`. It suits any architecture, but is greedy."""
+    width = max(len(draw.prompt) for draw in draws)
+    padding = [width - len(draw.prompt) for draw in draws]
+    ids = torch.tensor([[0] * pad + list(draw.prompt) for pad, draw in zip(padding, draws, strict=True)])
     rows = model.generate(
         input_ids=ids.to(model.device),
         attention_mask=(torch.arange(width) >= torch.tensor(padding)[:, None]).long().to(model.device),
-        max_new_tokens=max(each.most_tokens for each in draws),
+        max_new_tokens=max(draw.most_tokens for draw in draws),
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,

@@ -1,4 +1,4 @@
-"""Shows replies as they come: in columns on a terminal, and else one after another."""
+"""Shows replies as they are written: in columns on a terminal, and otherwise one after another."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,13 +10,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Control characters, which a terminal would obey.
 
-Show = Callable[[int, str], None]  # Given a model's place, and more of its reply.
+Show = Callable[[int, str], None]  # Takes a model's position in the list, and the next piece of its reply.
 
 
 @contextmanager
 def showing(names: Sequence[str]) -> Iterator[Show]:
+    """Yields the function that shows the named models' replies."""
     console, names = Console(), [_as_text(name) for name in names]
     with _in_columns(names, console) if len(names) > 1 and console.is_terminal else _in_turn(names) as show:
         yield lambda place, text: show(place, _as_text(text))
@@ -39,7 +40,7 @@ def _in_columns(names: Sequence[str], console: Console) -> Iterator[Show]:
 
 @contextmanager
 def _in_turn(names: Sequence[str]) -> Iterator[Show]:
-    """A lone model's reply stands alone, for a pipe."""
+    """Prints the replies one after another. A single model's reply has no heading, so that it can be piped."""
     speaking: int | None = None
 
     def show(place: int, text: str) -> None:

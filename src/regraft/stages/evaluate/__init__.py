@@ -1,1 +1,1 @@
-"""Scores, the gate, the search for a scale, and the report."""
+"""Scores models, applies the gate, and writes the report."""

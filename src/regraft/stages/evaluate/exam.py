@@ -34,7 +34,7 @@ class Item(BaseModel):
 
     question: Asked
     answers: list[str]
-    decoy: Asked | None = Field(validation_alias=AliasChoices("decoy", "twin"))  # Cached exams call it `twin`.
+    decoy: Asked | None = Field(validation_alias=AliasChoices("decoy", "twin"), serialization_alias="twin")
 
 
 class Exam(BaseModel):

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness tasks, as metrics named `TASK/METRIC`."""
+"""Runs the tasks of lm-evaluation-harness, whose results become metrics named `TASK/METRIC`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -16,6 +16,7 @@ from regraft.stages.evaluate.suite import QUICK_EXAMPLES
 
 
 def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Measure]:
+    """Returns the model's scores on `evaluate.tasks`."""
     seeds = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
     as_chat = settings.tasks_chat_template and bool(candidate.chat_tokenizer.chat_template)
     tokenizer = candidate.chat_tokenizer if as_chat else candidate.tokenizer
@@ -31,7 +32,8 @@ def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Mea
                 fewshot_as_multiturn=as_chat,
                 **dict.fromkeys(seeds, settings.seed),
             )["results"]
-    except Exception as error:  # It raises many kinds, for a wrong name or a data set that is out of reach.
+    # The harness raises many kinds of error, as for a wrong name or an unreachable data set.
+    except Exception as error:
         raise InputError(f"evaluate.tasks: the harness failed ({error!r}). Check the names and the network.") from None
     metrics = {}
     for task, values in results.items():
@@ -40,6 +42,6 @@ def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Mea
             if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
                 standard_error = values.get(f"{metric}_stderr,{answer_filter}")
                 spread = Z * standard_error if isinstance(standard_error, float) and standard_error > 0 else 0
-                name = "/".join([task, *[answer_filter] * (answer_filter != "none"), metric])
+                name = "/".join([task, metric] if answer_filter == "none" else [task, answer_filter, metric])
                 metrics[name] = Measure(value=value, low=value - spread, high=value + spread)
     return metrics

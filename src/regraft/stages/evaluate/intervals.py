@@ -1,4 +1,4 @@
-"""95% confidence intervals."""
+"""Computes a score with its 95% confidence interval."""
 
 import math
 import random
@@ -11,7 +11,7 @@ _RESAMPLES = 1000
 
 
 def share(outcomes: Sequence[bool]) -> Measure:
-    """Wilson's interval, which holds up near 0 and 1."""
+    """Returns the share of true outcomes, with Wilson's interval, which stays valid near 0 and 1."""
     count, value = len(outcomes), sum(outcomes) / len(outcomes)
     centre, scale = value + Z**2 / (2 * count), 1 + Z**2 / count
     spread = Z * math.sqrt(value * (1 - value) / count + Z**2 / (4 * count**2))
@@ -19,7 +19,10 @@ def share(outcomes: Sequence[bool]) -> Measure:
 
 
 def mean_loss(sequences: Sequence[tuple[float, int]], seed: int) -> Measure:
-    """From each sequence's summed loss and token count. Whole sequences are resampled, as their tokens go together."""
+    """Returns the mean loss of a token, given each sequence's summed loss and token count.
+
+    The interval comes from resampling whole sequences, because the tokens of one sequence are not independent.
+    """
 
     def mean(chosen: Sequence[tuple[float, int]]) -> float:
         return sum(loss for loss, _ in chosen) / sum(count for _, count in chosen)

@@ -1,4 +1,4 @@
-"""How far training, and the residual, moved each layer: from a sample of each tensor, against the layer's own size."""
+"""Measures how far training and the residual each moved every layer, from a sample of each tensor."""
 
 import math
 import re
@@ -13,7 +13,10 @@ _WINDOW = 1024
 
 
 def movement(plan: Plan) -> dict[str, dict[str, float]]:
-    """Training's share needs the base's values, which a stored residual does not have."""
+    """Returns each layer's movement as a share of the layer's own norm, by cause and then by layer.
+
+    The cause `training` is left out if there is only a stored residual, because it needs the base's values.
+    """
     squares: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     grafted, operands = {*plan.report.grafted}, plan.lineup.operands
     for name, tensor in plan.lineup.target.items():
@@ -35,6 +38,6 @@ def movement(plan: Plan) -> dict[str, dict[str, float]]:
             squares[cause][int(found[1])] += length**2 * tensor.count / max(len(ours), 1)
     sizes = squares.pop("size", {})
     return {
-        cause: {str(layer): math.sqrt(each[layer] / sizes[layer]) for layer in sorted(each) if sizes[layer]}
-        for cause, each in squares.items()
+        cause: {str(layer): math.sqrt(by_layer[layer] / sizes[layer]) for layer in sorted(by_layer) if sizes[layer]}
+        for cause, by_layer in squares.items()
     }

@@ -1,4 +1,7 @@
-"""Instructions whose replies code can check: 20 kinds, six of each. The first 20 are one of each kind."""
+"""The built-in instructions, whose replies code can check.
+
+There are 20 kinds, with six prompts of each. The first 20 prompts are one of each kind.
+"""
 
 import json
 import re
@@ -8,16 +11,22 @@ from typing import NamedTuple
 
 from regraft.data.wording import says
 
-Check = Callable[[str, str], object]  # Given the expected text, and the reply.
+# Takes the expected text and the reply. A true result means that the reply passes.
+Check = Callable[[str, str], object]
 _ECHO_CHARACTERS = 30
 
 
 class Prompt(NamedTuple):
+    """An instruction, with the check for its reply."""
+
     text: str
     check: Callable[[str], object]
 
     def is_followed_by(self, reply: str) -> bool:
-        """A model that cannot chat often repeats the prompt, and with it the words that are looked for."""
+        """True if the reply follows the instruction. A reply that repeats the prompt fails.
+
+        A model that cannot chat often repeats the prompt, and with it the words that the check looks for.
+        """
         reply = reply.strip()
         return bool(reply) and self.text[:_ECHO_CHARACTERS].lower() not in reply.lower() and bool(self.check(reply))
 
@@ -41,7 +50,8 @@ def _sentences(reply: str) -> int:
     return len(re.findall(r"[.!?][\"']?(?:\s|$)", reply))
 
 
-# The wording, the check, and six fillings. In `shown=expected`, the check gets the second part.
+# Each kind has its wording, its check, and six fillings. In a filling `shown=expected`, the prompt gets the first part
+# and the check gets the second.
 _KINDS: list[tuple[str, Check, str]] = [
     ("What is the capital of {}?", says, "France=Paris|Japan=Tokyo|Italy=Rome|Spain=Madrid|Egypt=Cairo|Germany=Berlin"),
     ("What is {}? Give the number.", says, "2 + 3=5|7 + 1=8|10 - 4=6|3 times 3=9|6 + 6=12|20 - 5=15"),

@@ -1,4 +1,4 @@
-"""Reads a file of questions: the user's, or a generator's."""
+"""Reads a file of questions, which the user or a generator has written."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +9,16 @@ from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows
 
 
 class Question(NamedTuple):
+    """A question with its right answers, and perhaps the passage that it was written from."""
+
     text: str
     answers: list[str]
     passage: Passage | None = None
-    written_by: str = ""  # A model's name.
+    written_by: str = ""  # The name of the model that wrote the question. Empty if the user did.
 
 
 def read_questions(path: Path) -> list[Question]:
+    """Returns the questions in a JSONL file. Raises at the first bad line."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Correct evaluate.questions.")
     if not (questions := [_question(place, row) for place, row in json_rows(path)]):

@@ -7,19 +7,21 @@ from regraft.data.settings import Sources
 
 
 class Gate(Settings):
+    """The scores that a graft must reach to pass."""
+
     min: dict[str, float] = {}
-    """The least value of each metric named."""
+    """The lowest allowed value of each metric that is named."""
     max: dict[str, float] = {}
-    """The highest value of each metric named."""
+    """The highest allowed value of each metric that is named."""
     min_of_instruct: dict[str, float] = {}
-    """The least, as a multiple of the instruct model's value."""
+    """The lowest allowed value, as a multiple of the instruct model's value."""
     max_of_instruct: dict[str, float] = {}
-    """The highest, as a multiple of the instruct model's value."""
+    """The highest allowed value, as a multiple of the instruct model's value."""
 
 
 class KnowledgeSettings(Settings):
     documents: Sources = []
-    """Those that the questions are about, with the keys of `data.train`. Left out: the run's."""
+    """The documents that the questions are about, with the keys of `data.train`. Left out: the training data."""
     written: int = Field(100, ge=1, le=10_000)
     """The most questions that the generator writes, if `evaluate.questions` gives none."""
     retrieved: int = Field(3, ge=1, le=20)
@@ -34,27 +36,27 @@ class EvaluateSettings(Settings):
     questions: LocalPath | None = None
     """JSONL, with a `question` and its `answer`, or a list of right answers, on each line."""
     knowledge: KnowledgeSettings | None = None
-    """If present, measure `knowledge` and `made_up`. It is on beside `synthesize`, and where a setting names either."""
+    """If present, measure `knowledge` and `made_up`. `synthesize` turns it on, as does naming either metric."""
     tasks: list[str] = []
     """lm-evaluation-harness tasks. Needs the `harness` extra."""
     tasks_path: LocalPath | None = None
     """A folder with tasks of your own."""
     tasks_chat_template: bool = False
-    """Put those tasks through the chat template, with their examples as earlier turns."""
+    """Put the harness's tasks through the chat template, with their examples as earlier turns."""
     quick: bool = False
-    """20 prompts, questions and examples of a task, 32 new tokens, and 1,024 tokens of each text."""
+    """Score on less: 20 prompts, questions and examples of a task, 32 new tokens, and 1,024 tokens of each text."""
     max_tokens: int = Field(8192, ge=2)
-    """How much of each text is scored."""
+    """How many tokens of each text are scored."""
     max_length: int = Field(256, ge=2)
-    """Tokens in a scored sequence."""
+    """The number of tokens in a scored sequence."""
     max_new_tokens: int = Field(64, ge=1)
-    """The longest reply."""
+    """The most tokens in a reply."""
     batch_size: int = Field(40, ge=1)
-    """Replies generated at once."""
+    """How many replies are generated at once."""
     seed: int = 0
-    """For the sample of each text, and the confidence intervals."""
+    """The seed for the sample of each text, and for the confidence intervals."""
     device: str = "auto"
-    """auto: as many idle GPUs as it needs, else the CPU. Or a torch device."""
+    """A torch device, or auto: as many idle GPUs as the model needs, else the CPU."""
     trust_remote_code: bool = False
     """Run the model's own code."""
     best_by: str | None = None

@@ -172,7 +172,7 @@ class EvalSuite:
                 f"{path}: has no question for knowledge: {'; '.join(exam.drops)}. Are they about these documents?"
             )
         if stored:
-            replace_file(stored, exam.model_dump_json().encode())
+            replace_file(stored, exam.model_dump_json(by_alias=True).encode())
         return exam
 
     @property

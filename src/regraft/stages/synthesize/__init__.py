@@ -1,1 +1,1 @@
-"""What a model writes before training: texts about the documents, questions to test them by, and replay."""
+"""Has a model write data before training: texts about the documents, test questions, and replay."""

@@ -1,4 +1,4 @@
-"""The passages of the documents that the trainer will see: none that is held out, and none twice."""
+"""Collects the passages to write about: those of the documents that are trained on, each once."""
 
 import json
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _FEWEST_WORDS = 4
 
 
 class Corpus:
-    """It lies in `spool`, and can be read again and again."""
+    """The passages to write about. They are kept in the file `spool`, and can be iterated over many times."""
 
     def __init__(self, plan: Synthesis, tokenizer: Any, count: TokenCount, spool: IO[str]) -> None:
         self._spool, self.passages, self.tokens, self.too_short = spool, 0, 0, 0
@@ -34,7 +34,8 @@ class Corpus:
                 self.passages, self.tokens = self.passages + 1, self.tokens + count(passage.titled())
         if not self.passages:
             raise InputError(
-                f"{plan.data.train[0].path}: holds no text to write about. Name documents, not only chats."
+                f"{plan.data.train[0].path}: holds no text to write about. "
+                "Put documents into data.train, and not only conversations."
             )
 
     def __iter__(self) -> Iterator[Passage]:
@@ -43,6 +44,7 @@ class Corpus:
 
 
 def _passages(plan: Synthesis, tokenizer: Any) -> Iterator[Passage]:
+    """Yields the passages of the training documents that are neither held out nor removed as copies."""
     cache, settings = plan.root / TOKEN_CACHE, plan.data
     selection = select(settings, tokenizer, cache, plan.evaluated)
     if selection.held_out.cuts is not None:
@@ -55,7 +57,7 @@ def _passages(plan: Synthesis, tokenizer: Any) -> Iterator[Passage]:
         place, is_trained = next(stored)
         for document in documents_in(read_records(source, settings, cache, Ledger())):
             first = next(document)
-            if first.place == place:  # The store has no document for a record with no text.
+            if first.place == place:  # A record with no text has no document in the store.
                 if is_trained:
                     yield from passages_in(chain([first], document), plan.settings.passage_characters)
                 place, is_trained = next(stored, ("", False))

@@ -1,4 +1,4 @@
-"""The function that a flow calls in a child to write the texts. Importing this module imports nothing heavy."""
+"""The function that a flow calls in a child process to write the texts. This module is quick to import."""
 
 from regraft.stages.synthesize.output import Report
 from regraft.stages.synthesize.plan import Synthesis

@@ -1,4 +1,4 @@
-"""Why a generated text is not fit to train on. It is pure."""
+"""Decides whether a generated text is fit to train on. It runs no model and reads no file."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -10,7 +10,7 @@ from regraft.data.wording import holds, is_question, sentences, spelled, words
 from regraft.inference.chat import Reply
 
 EMPTY, CUT_OFF, REPEATED = "empty", "cut off", "repeated"
-NEW_NUMBER, NEW_NAME, ADRIFT = (
+NEW_NUMBER, NEW_NAME, OFF_TOPIC = (
     "a number that is not in its passage",
     "a name that is not in its passage",
     "far from its passage",
@@ -25,8 +25,8 @@ TokenCount = Callable[[str], int]
 
 
 @dataclass(frozen=True)
-class Ground:
-    """The passage that a text must keep to."""
+class Grounding:
+    """The passage that a generated text must keep to, with the checks that it does."""
 
     passage: Passage
     min_overlap: float
@@ -41,12 +41,13 @@ class Ground:
         return {word[:_STEM] for word in self.vocabulary}
 
     @cached_property
-    def told(self) -> set[str]:
-        """The stems that the passage adds to its title. A text with none of them tells nothing."""
+    def stems_beyond_title(self) -> set[str]:
+        """The stems of the words that the passage has and its title lacks. A text with none of them says nothing."""
         added = self.vocabulary - set(words(self.passage.title))
         return {word[:_STEM] for word in added if len(word) >= _LONGER_WORD or not (word.isascii() and word.isalpha())}
 
     def flaw_in(self, reply: Reply) -> str | None:
+        """Returns why a reply must be dropped, or None if it is fit to keep."""
         own, parts = words(reply.text), sentences(reply.text)
         if not own:
             return EMPTY
@@ -60,10 +61,13 @@ class Ground:
                 return flaw
         longer = [word for word in own if len(word) >= _LONGER_WORD] or own
         is_near = sum(word[:_STEM] in self.stems for word in longer) >= self.min_overlap * len(longer)
-        tells = not self.told or any(_DIGITS_OF.get(word, word)[:_STEM] in self.told for word in own)
-        return None if is_near and tells else ADRIFT
+        tells = not self.stems_beyond_title or any(
+            _DIGITS_OF.get(word, word)[:_STEM] in self.stems_beyond_title for word in own
+        )
+        return None if is_near and tells else OFF_TOPIC
 
     def _invented(self, sentence: list[str]) -> str | None:
+        """Returns the flaw if a sentence has a number or a name that the passage lacks, and else None."""
         for place, word in enumerate(sentence):
             plain = _DIGITS_OF.get(word.casefold(), word.casefold())
             if not self.vocabulary.isdisjoint((plain, f"{plain}s", plain.removesuffix("s"))):
@@ -75,7 +79,11 @@ class Ground:
         return None
 
     def _is_common(self, word: str, *, opens: bool) -> bool:
-        """Any word that opens a sentence has a capital. The tokenizer spells a name better with it, or badly anyway."""
+        """True if a capitalised word is an ordinary word, and not a name.
+
+        Any word that opens a sentence has a capital. It is taken for a name if the tokenizer needs more tokens for it
+        in lower case, or needs unusually many either way.
+        """
         if not opens or word == "Answer":
             return word == "Answer"
         lower, text = self.count(f" {word.lower()}"), self.passage.text
@@ -83,7 +91,7 @@ class Ground:
 
 
 def asks_one_of(questions: Collection[str], sentence: str) -> bool:
-    """In the same words, or nearly."""
+    """True if the sentence contains one of the questions, or is a question that shares 75% of its words with one."""
     own = words(sentence)
     return any(
         holds(own, other) or (is_question(sentence) and len({*own} & {*other}) >= _NEAR * len({*own, *other}))

@@ -1,4 +1,4 @@
-"""Every reply that a generator has given, kept or dropped, so that none is asked for twice."""
+"""Stores every reply that a generator has given, kept or dropped, so that no request is sent twice."""
 
 import json
 from collections.abc import Sequence
@@ -11,15 +11,19 @@ from regraft.inference.chat import Reply, Request
 
 
 class Page:
-    """One file: the replies about one passage, a line each. `earlier` are other runs' folders, which are only read."""
+    """One file of the journal, which holds the replies about one passage, a line each.
+
+    `earlier` are the folders of earlier runs. Their replies are used too, and their files are only read.
+    """
 
     def __init__(self, root: Path, earlier: Sequence[Path], generator: str, subject: object) -> None:
         self.name = key_of([generator, subject])
         relative = Path(JOURNAL, self.name[:2], f"{self.name}.jsonl")
         self._path, self._replies = root / relative, _read(root / relative)
-        self._earlier = {key: reply for each in earlier for key, reply in _read(each / relative).items()}
+        self._earlier = {key: reply for run in earlier for key, reply in _read(run / relative).items()}
 
     def get(self, request: Request) -> Reply | None:
+        """Returns the stored reply to a request, or None if the request has not been answered yet."""
         if (key := key_of(request)) not in self._replies and key in self._earlier:
             self.add(request, self._earlier[key])
         return self._replies.get(key)
@@ -28,7 +32,8 @@ class Page:
         self._replies[key := key_of(request)] = reply
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="ascii") as file:
-            file.write("\n" + json.dumps([key, *reply]))  # The break comes first, to end a line that a kill has torn.
+            # The line break comes first, in order to end a line that a kill has left unfinished.
+            file.write("\n" + json.dumps([key, *reply]))
 
 
 def _read(path: Path) -> dict[str, Reply]:

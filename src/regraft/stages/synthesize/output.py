@@ -1,4 +1,4 @@
-"""ROOT/synthetic: a JSONL file for each kind of text, and the report."""
+"""Writes the files in ROOT/synthetic, one JSONL file for each kind of text, and describes them in a report."""
 
 import json
 import os
@@ -17,41 +17,49 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Tally:
+    """Counts what was kept in one file, and what was dropped."""
+
     path: str
     kept: int = 0
     tokens: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
-    barren: int = 0  # Passages that gave nothing.
-    is_new: bool = False  # No file held the same before.
+    barren: int = 0  # How many passages gave nothing to keep.
+    is_new: bool = False  # True if the file's content has changed.
 
     def __str__(self) -> str:
-        size = f", of {self.tokens:,} tokens" * bool(self.tokens)
+        size = f", of {self.tokens:,} tokens" if self.tokens else ""
         return f"{self.path}: kept {self.kept:,}{size}; {self.drops}"
 
     @property
     def drops(self) -> str:
         causes = "; ".join(f"{cause}: {count:,}" for cause, count in self.dropped.items())
-        return f"dropped {sum(self.dropped.values()):,}" + f" ({causes})" * bool(causes)
+        total = f"dropped {sum(self.dropped.values()):,}"
+        return f"{total} ({causes})" if causes else total
 
 
 @dataclass
 class Report:
+    """What the stage has done. It is stored as ROOT/synthetic/report.json."""
+
     generator: str | None
     passages: int = 0
     source_tokens: int = 0
     budget: int = 0
-    asked: int = 0  # Replies that this run has had written. The rest came from the journal.
+    asked: int = 0  # How many replies were written this time. The others came from the journal.
     files: dict[str, Tally] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
-        source = [f"{counted(self.passages, 'passage')} of {self.source_tokens:,} tokens"] * bool(self.passages)
+        source = [f"{counted(self.passages, 'passage')} of {self.source_tokens:,} tokens"] if self.passages else []
         new = counted(self.asked, "reply is new", "replies are new")
         return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
 def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str) -> Tally:
-    """Writes the file `name` under ROOT. What the user has edited in it stays."""
+    """Writes the rows to the file `name` under ROOT, and keeps the user's edits to that file.
+
+    If no row is fit to keep, it raises an error that ends with the advice `fix`.
+    """
     path = plan.root / name
     tally, dropped, draft = Tally(str(path)), Counter[str](), path.with_name(f".{path.name}.draft")
     try:

@@ -1,4 +1,4 @@
-"""What a run wants written before it trains. Imports nothing heavy."""
+"""Describes what a run needs written before it trains. This module is quick to import."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,14 @@ from regraft.stages.synthesize.settings import SynthesizeSettings
 
 @dataclass(frozen=True)
 class Synthesis:
+    """The settings that the stage works from."""
+
     root: Path
     model: ModelSettings
     data: DataSettings
     evaluated: tuple[DataSource, ...]
     settings: SynthesizeSettings
-    questions: int  # The most to write.
+    questions: int  # The most test questions to write.
     start_from: str | None
     trust_remote_code: bool
 
@@ -34,13 +36,18 @@ class Synthesis:
 
     @property
     def earlier_runs(self) -> list[Path]:
+        """The folders that may hold the journal and the edits of the run that this run starts from."""
         return [Path(self.start_from), Path(self.start_from).parent] if self.start_from else []
 
     def __str__(self) -> str:
         settings, parts = self.settings, []
         if self.reads_documents:
             budget = f"{settings.tokens:,}" if settings.tokens else f"{settings.times_of(1):g} times the documents'"
-            wanted = [f"texts, up to {budget} tokens"] * settings.writes_texts + ["questions"] * bool(self.questions)
+            wanted = [f"texts, up to {budget} tokens"] if settings.writes_texts else []
+            if self.questions:
+                wanted.append("questions")
             where = f" at {settings.endpoint.url}, which is sent the documents," if settings.endpoint else ""
             parts.append(f"{self.generator_name}{where} writes {', and '.join(wanted)}")
-        return "; ".join(parts + [f"{self.model.base} writes the replay"] * self.samples_replay)
+        if self.samples_replay:
+            parts.append(f"{self.model.base} writes the replay")
+        return "; ".join(parts)

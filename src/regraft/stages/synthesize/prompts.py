@@ -1,4 +1,7 @@
-"""What the generator is asked. The examples show a small model the form of a reply, and belong to no corpus."""
+"""The prompts for the generator.
+
+The built-in examples show a small model the form of a reply. They do not come from the user's documents.
+"""
 
 import re
 from typing import Any, Self
@@ -11,19 +14,26 @@ _PLACEHOLDER = re.compile(r"\{(title|passage|sentence)\}")
 
 
 class Example(Settings):
+    """A worked example for a prompt."""
+
     title: str = ""
-    """Stands for `{title}`."""
+    """Fills `{title}` in the prompt."""
     text: str
-    """Stands for `{passage}` and `{sentence}`."""
+    """Fills `{passage}` and `{sentence}` in the prompt."""
     reply: str
     """What a good generator would write."""
 
 
 class Prompt(Settings):
+    """What the generator is asked about a passage."""
+
     text: str
-    """With `{title}`, and `{passage}` or `{sentence}`. Sentences take turns."""
+    """The prompt, with `{title}`, and `{passage}` or `{sentence}`.
+
+    `{sentence}` is filled with each sentence in turn.
+    """
     examples: list[Example] = Field([], max_length=20)
-    """They are shown as earlier turns of the chat."""
+    """Examples, which the generator is shown as earlier turns of the chat."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,8 +51,8 @@ class Prompt(Settings):
         return "{sentence}" in self.text
 
     def turns(self, title: str, passage: str, sentence: str) -> tuple[str, ...]:
-        """The user's and the assistant's, by turns."""
-        shown = [(self._filled(each.title, each.text, each.text), each.reply) for each in self.examples]
+        """Returns the chat's turns: each example's prompt and reply, and then the prompt itself."""
+        shown = [(self._filled(example.title, example.text, example.text), example.reply) for example in self.examples]
         return *(turn for pair in shown for turn in pair), self._filled(title, passage, sentence)
 
     def _filled(self, title: str, passage: str, sentence: str) -> str:

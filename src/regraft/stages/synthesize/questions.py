@@ -1,4 +1,4 @@
-"""The questions about one passage, each with an answer short enough for code to check."""
+"""Writes test questions about one passage, each with an answer that is short enough for code to check."""
 
 import re
 from collections.abc import Iterator
@@ -7,14 +7,15 @@ from itertools import filterfalse, groupby
 
 from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, holds, is_question, sentences, spelled, states, words
 from regraft.inference.chat import Reply, Request
-from regraft.stages.synthesize.filters import REPEATED, Ground
+from regraft.stages.synthesize.filters import REPEATED, Grounding
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.settings import SynthesizeSettings
 from regraft.stages.synthesize.tasks import Output, seed_of
 from regraft.stages.synthesize.texts import request_about
 
 NO_QUESTION, NO_SUBJECT, NO_SHORT_ANSWER = "is no question and answer", "names no subject", "has no short answer"
-_EFFORT = 3
+# How many attempts are made for each sentence.
+_ATTEMPTS = 3
 _LONGEST_ANSWER, _SHORT_WORD = 4, 3
 _LABEL = re.compile(r"^[\W\d]*\w+\**: *\**")
 _ASKED = re.compile(r"(.+?[?\uff1f\u061f])(.+)", re.DOTALL)
@@ -22,21 +23,23 @@ _ASKED = re.compile(r"(.+?[?\uff1f\u061f])(.+)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Questions:
-    ground: Ground
+    """The task of writing up to `most` test questions about one passage."""
+
+    grounding: Grounding
     settings: SynthesizeSettings
     most: int
     author: str
 
     @property
     def subject(self) -> object:
-        return self.ground.passage[1:]
+        return self.grounding.passage[1:]
 
     def attempts(self) -> Iterator[Request]:
-        return (request for each in self._by_sentence() for request in each)
+        return (request for attempts in self._by_sentence() for request in attempts)
 
     def output(self, page: Page) -> Output:
-        """At most one for each sentence."""
-        found, passage = Output(), self.ground.passage
+        """Returns the questions that the stored replies give, at most one for each sentence."""
+        found, passage = Output(), self.grounding.passage
         for attempts in self._by_sentence():
             for request in attempts:
                 if (reply := page.get(request)) is None:
@@ -53,20 +56,26 @@ class Questions:
 
     def _by_sentence(self) -> Iterator[list[Request]]:
         settings = self.settings
-        parts = sorted(set(sentences(self.ground.passage.text)), key=lambda each: seed_of(settings.seed, each))
+        parts = sorted(
+            set(sentences(self.grounding.passage.text)), key=lambda sentence: seed_of(settings.seed, sentence)
+        )
         for place, sentence in enumerate(parts[: self.most]):
-            # Below 0, so that no text has the same seed.
-            numbers = range(-_EFFORT * (place + 1), -_EFFORT * place)
-            yield [request_about(self.ground, settings.question_prompt, sentence, settings, each) for each in numbers]
+            # The numbers are negative, so that no question has the same seed as a text.
+            numbers = range(-_ATTEMPTS * (place + 1), -_ATTEMPTS * place)
+            yield [
+                request_about(self.grounding, settings.question_prompt, sentence, settings, number)
+                for number in numbers
+            ]
 
     def _parsed(self, reply: Reply) -> tuple[str, str, str | None]:
-        passage = self.ground.passage
+        """Returns a reply's question and short answer, and the reason for dropping it, if there is one."""
+        passage = self.grounding.passage
         if not (parts := _ASKED.match(reply.text.strip())):
             return "", "", NO_QUESTION
         question, said = (_LABEL.sub("", " ".join(part.split())) for part in parts.groups())
         if is_question(said) or len(sentences(question)) > 1:
             return "", "", NO_QUESTION
-        if flaw := self.ground.flaw_in(reply._replace(text=f"{question} {said}")):
+        if flaw := self.grounding.flaw_in(reply._replace(text=f"{question} {said}")):
             return "", "", flaw
         asked = spelled(question)
         naming = {word for word in words(passage.title) if len(word) > _SHORT_WORD or not word.isascii()}
@@ -82,7 +91,10 @@ class Questions:
 
 
 def _key_words(said: list[str], known: set[str]) -> str | None:
-    """Of what a reply adds to the question: its one name or number, or else its one short phrase."""
+    """Returns the short answer in a reply, or None if there is no single one.
+
+    Among the words that the question lacks, that is the only name or number, or else the only short phrase.
+    """
     is_sentence = len(said) > _LONGEST_ANSWER
 
     def kind(pair: tuple[int, str]) -> str:
@@ -94,5 +106,5 @@ def _key_words(said: list[str], known: set[str]) -> str | None:
         )
 
     runs = [(name, [word for _, word in run]) for name, run in groupby(enumerate(said), kind) if name != "filler"]
-    runs = [each for each in runs if each[0] != "plain"] or runs
+    runs = [run for run in runs if run[0] != "plain"] or runs
     return " ".join(runs[0][1]) if len(runs) == 1 and len(runs[0][1]) <= _LONGEST_ANSWER else None

@@ -1,4 +1,4 @@
-"""General text, which the base model writes from nothing."""
+"""Samples replay: general text that the base model writes without a prompt."""
 
 import math
 import re
@@ -11,13 +11,16 @@ from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.tasks import Output, seed_of
 
 _LONGEST = 256
+# A task may send `_EFFORT` times the requests that would fill its quota with full-length texts.
 _TEXTS_A_TASK, _EFFORT = 64, 20
 _WHOLE_SENTENCES = re.compile(r".{20,}[.!?\u3002](?=\s)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Samples:
-    subject: tuple[int, int]  # The seed, and its number.
+    """The task of sampling `quota` tokens of replay, in texts of up to `length` tokens."""
+
+    subject: tuple[int, int]  # The run's seed, and the task's number.
     quota: int
     length: int
     count: TokenCount
@@ -35,7 +38,8 @@ class Samples:
             if (reply := page.get(request)) is None:
                 found.missing.append(request)
                 continue
-            # The trainer ends each text, and must not teach the model to stop in mid-sentence.
+            # The trainer adds an end token to each text. A text that was cut off is trimmed to whole sentences, so that
+            # the model does not learn to stop in mid-sentence.
             whole = None if reply.is_whole else _WHOLE_SENTENCES.match(reply.text)
             if text := (whole[0] if whole else reply.text).strip():
                 found.rows.append({"text": text, "source": self.source})
@@ -46,6 +50,7 @@ class Samples:
 
 
 def samples(tokens: int, max_length: int, seed: int, count: TokenCount, base: str) -> Iterator[Samples]:
+    """Splits the sampling of `tokens` tokens into tasks."""
     length = min(max_length, _LONGEST)
     for number, start in enumerate(range(0, tokens, size := length * _TEXTS_A_TASK)):
         yield Samples((seed, number), min(size, tokens - start), length, count, f"sampled from {base}")

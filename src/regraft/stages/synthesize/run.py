@@ -27,7 +27,7 @@ from regraft.data.tokenizer import encode, load_tokenizer, template_source
 from regraft.data.wording import is_question, sentences
 from regraft.run.markers import lock_in
 from regraft.stages.synthesize.corpus import Corpus
-from regraft.stages.synthesize.filters import Ground, asks_one_of
+from regraft.stages.synthesize.filters import Grounding, asks_one_of
 from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator
 from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
 from regraft.stages.synthesize.plan import Synthesis
@@ -98,7 +98,7 @@ class _Writer:
                 plan.questions, corpus, key=lambda passage: seed_of(self.settings.seed, passage[1:])
             )
             most = math.ceil(plan.questions / corpus.passages)
-            tests = [Questions(self._ground(passage), self.settings, most, name) for passage in examined]
+            tests = [Questions(self._grounding(passage), self.settings, most, name) for passage in examined]
             if endpoint or dry_run:
                 self._announce(asker, chain(tests, self._texts(corpus, [])))
             if dry_run:
@@ -140,15 +140,15 @@ class _Writer:
     def _local(self, name: str) -> LocalGenerator:
         return LocalGenerator(name, self.settings, self.plan.trust_remote_code)
 
-    def _ground(self, passage: Passage) -> Ground:
-        return Ground(passage, self.settings.min_overlap, self.count)
+    def _grounding(self, passage: Passage) -> Grounding:
+        return Grounding(passage, self.settings.min_overlap, self.count)
 
     def _texts(self, corpus: Corpus, exam: Sequence[Output]) -> Iterator[Texts]:
         times = self.settings.times_of(corpus.tokens)
         asked = {(output.rows[0]["title"], output.rows[0]["passage"]): output.rows for output in exam if output.rows}
         for passage in corpus if times else ():
             questions = [row["question"] for row in asked.get(passage[1:], ())]
-            yield Texts(self._ground(passage), self.settings, times, questions)
+            yield Texts(self._grounding(passage), self.settings, times, questions)
 
     def _announce(self, asker: Asker, tasks: Iterable[Task]) -> None:
         """Logs how many requests and tokens are about to be sent to the generator."""

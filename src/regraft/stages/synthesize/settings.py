@@ -14,31 +14,31 @@ USUAL_TIMES = 30
 
 class SynthesizeSettings(Settings):
     times: float | None = Field(None, ge=0)
-    """The budget, as a multiple of the documents' tokens. Left out: 30. 0 writes only the questions."""
+    """The budget, as a multiple of the documents' tokens. Left out: 30. With 0, only the questions are written."""
     tokens: int | None = Field(None, gt=0)
-    """Or the budget in tokens. Each passage gets its share."""
+    """The budget in tokens, in place of `times`. Each passage gets its share."""
     model: PathOrHubId | None = None
-    """The generator, which runs here. Left out: `model.instruct`."""
+    """The generator, which runs on this machine. Left out: `model.instruct`."""
     endpoint: Endpoint | None = None
-    """Or a server that runs it."""
+    """A server that runs the generator, in place of `model`."""
     prompts: list[Prompt] = Field(USUAL_PROMPTS, min_length=1, validate_default=True)
-    """They take turns. Each is a text, or a section with these keys."""
+    """The prompts, which are used in turn. Each is a text, or a section with these keys."""
     question_prompt: Prompt = Field(QUESTION_PROMPT, validate_default=True)
-    """For the questions of `knowledge`, with the same keys. A reply is a question, and then its short answer."""
+    """The prompt for the questions of `knowledge`, with the same keys. A reply is a question and its short answer."""
     passage_characters: int = Field(PASSAGE_CHARACTERS, ge=50, le=100_000)
-    """The longest passage."""
+    """The most characters in a passage."""
     min_overlap: float = Field(0.5, ge=0, le=1)
-    """The share of a text's longer words that must stand in its passage. Lower it for a strong generator."""
+    """The share of a text's longer words that must occur in its passage. Lower it for a strong generator."""
     temperature: float = Field(1.0, ge=0, le=2)
-    """Higher gives more varied texts, and more that are dropped."""
+    """A higher temperature gives more varied texts, and more texts that are dropped."""
     max_new_tokens: int | None = Field(None, ge=1)
-    """The longest reply. Left out: twice the text that it is about, and 32. A model that reasons needs more."""
+    """The most tokens in a reply. Left out: twice its source's, plus 32. A model that reasons needs more."""
     seed: int = 0
-    """Each request's seed follows from it."""
+    """The seed from which each request's own seed is derived."""
     batch_size: int = Field(64, ge=1)
-    """Replies that a local model writes at once."""
+    """How many replies a local model writes at once."""
     device: str = "auto"
-    """For a local model. auto: a GPU that nothing uses, else the CPU. Or a torch device."""
+    """Where a local model runs: a torch device, or auto for an idle GPU, else the CPU."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -53,8 +53,10 @@ class SynthesizeSettings(Settings):
         return self.times != 0
 
     def times_of(self, source_tokens: int) -> float:
+        """Returns the budget as a multiple of the documents' tokens."""
         return self.tokens / source_tokens if self.tokens else USUAL_TIMES if self.times is None else self.times
 
     def what_decides_the_texts(self) -> dict[str, Any]:
+        """Returns the settings that change which texts are written, for the run's fingerprint."""
         chosen = self.model_dump(exclude_defaults=True, exclude={"endpoint", "batch_size", "device"})
         return chosen | ({"endpoint": self.endpoint.model} if self.endpoint else {})

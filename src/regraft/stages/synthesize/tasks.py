@@ -18,31 +18,40 @@ _TASKS_AT_ONCE = 256
 
 @dataclass
 class Output:
-    """What a task has so far. It follows from the replies alone, so a run that was killed ends with the same."""
+    """What a task has produced so far.
+
+    It depends only on the stored replies, so a run that was killed and started again ends with the same output.
+    """
 
     rows: list[dict[str, Any]] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
-    missing: list[Request] = field(default_factory=list)  # About as many as will be enough.
+    missing: list[Request] = field(default_factory=list)  # The requests to send next: about as many as will be enough.
 
 
 class Task(Protocol):
+    """A piece of writing that takes several requests, such as all the texts about one passage."""
+
     @property
     def subject(self) -> object:
-        """Names its page of the journal."""
+        """The facts that name the task's page in the journal."""
 
     def attempts(self) -> Iterable[Request]:
-        """All that it may ever ask."""
+        """Returns every request that the task could ever send."""
 
-    def output(self, page: Page) -> Output: ...
+    def output(self, page: Page) -> Output:
+        """Returns what the replies on the page give, and which requests are still needed."""
 
 
 def seed_of(*facts: object) -> int:
+    """Returns a seed that depends only on the facts."""
     return int(key_of(facts), 16) % 2**31
 
 
 @dataclass
 class Asker:
+    """Sends the tasks' requests to a generator, and stores each reply in the journal."""
+
     generator: Generator
     root: Path
     earlier: Sequence[Path]
@@ -52,11 +61,11 @@ class Asker:
         return Page(self.root, self.earlier, self.generator.name, task.subject)
 
     def outputs(self, tasks: Iterable[Task], label: str) -> Iterator[Output]:
-        """In the order of `tasks`."""
+        """Yields each task's finished output, in the order of `tasks`."""
         remaining, meter = iter(tasks), None
         while window := [(task, self.page_of(task)) for task in islice(remaining, _TASKS_AT_ONCE)]:
             outputs = [task.output(page) for task, page in window]
-            while waiting := [place for place, each in enumerate(outputs) if each.missing]:
+            while waiting := [place for place, output in enumerate(outputs) if output.missing]:
                 pages = {request: window[place][1] for place in waiting for request in outputs[place].missing}
                 meter = meter or Meter(label, "reply", plural="replies")
                 for request, reply in self.generator.replies(list(pages)):

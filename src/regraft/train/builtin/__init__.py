@@ -1,1 +1,1 @@
-"""The built-in trainer: its data, and the script that each rank runs."""
+"""The built-in trainer: the script that each rank runs, and its parts."""

@@ -14,13 +14,16 @@ _PLAIN_TYPES = (bool, int, float, str)
 
 
 def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With each value in its field's type: `1e3` as a count of steps is 1000, and `yes` as a switch is true."""
+    """Returns the arguments with each value in its field's type. Raises for unknown names and wrong values.
+
+    For example, `1e3` as a count of steps becomes 1000, and `yes` as a switch becomes true.
+    """
     from transformers import TrainingArguments
 
     types = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
     checked, problems = {}, []
     for name, value in given.items():
-        if name not in types:  # It was renamed within transformers 5.
+        if name not in types:  # transformers renamed this setting within version 5.
             name = name.replace("activation_checkpointing", "gradient_checkpointing")
         if name not in types:
             nearest = "warmup_steps, which also takes a share" if name == "warmup_ratio" else None
@@ -38,15 +41,16 @@ def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _converted(value: Any, choices: tuple[Any, ...]) -> Any:
+    """Returns a value in the type that the field's `choices` allow. Raises ValueError if it has no such form."""
     if value is None and type(None) in choices:
         return None
-    if words := next((each for each in choices if isinstance(each, type) and issubclass(each, Enum)), None):
+    if words := next((choice for choice in choices if isinstance(choice, type) and issubclass(choice, Enum)), None):
         # A YAML 1.1 reader turns the word `no` into false.
         word, allowed = "no" if value is False else value, [member.value for member in words]
         if word not in allowed:
             raise ValueError(f"must be one of {', '.join(allowed)}")
         return word
-    kinds = [each for each in choices if each is not type(None)]
+    kinds = [choice for choice in choices if choice is not type(None)]
     if len(kinds) != 1 or kinds[0] not in _PLAIN_TYPES or (kinds[0] is float and type(value) is int):
         return value
     try:

@@ -1,4 +1,7 @@
-"""Balances experts without an auxiliary loss, as DeepSeek-V3 does. transformers has the bias, but never moves it."""
+"""Balances the load of experts without an auxiliary loss, as DeepSeek-V3 does.
+
+transformers' models have the router's bias for this, but never update it.
+"""
 
 import json
 from functools import partial
@@ -14,15 +17,16 @@ from regraft.graft.precision import ROUTER_BIASES
 
 
 class RouterBalancer(TrainerCallback):  # type: ignore[misc]
-    """After each step, a busy expert's bias goes down by `rate`, and an idle one's up."""
+    """After each step, lowers the router's bias for each busy expert by `rate`, and raises it for each idle one."""
 
     def __init__(self, model: Any, rate: float) -> None:
         self._rate = rate
-        self.routers: dict[str, tuple[Any, str]] = {}  # By layer: the module that has the bias, and its name there.
-        self._tokens: dict[str, torch.Tensor] = {}  # For each expert, in this step.
+        # By layer: the module that holds the bias, and the bias's name in it.
+        self.routers: dict[str, tuple[Any, str]] = {}
+        self._tokens: dict[str, torch.Tensor] = {}  # By layer: how many tokens each expert got in this step.
         self._since_report: dict[str, torch.Tensor] = {}
         for name, block in model.named_modules():
-            holders = ((each, key) for each in block.modules() for key in ROUTER_BIASES if hasattr(each, key))
+            holders = ((module, key) for module in block.modules() for key in ROUTER_BIASES if hasattr(module, key))
             if hasattr(block, "experts") and (router := next(holders, None)):
                 if rate and hasattr(getattr(*router), "ds_id"):
                     raise InputError(f"ZeRO-3 shards the bias of {name}. Use ZeRO-2, or set train.router_bias_rate: 0.")
@@ -32,9 +36,9 @@ class RouterBalancer(TrainerCallback):  # type: ignore[misc]
 
     def _count(self, name: str, experts: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if experts.training:
-            tensors = (each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor))
+            tensors = (value for value in (*arguments, *options.values()) if isinstance(value, torch.Tensor))
             chosen, size = (
-                next(each for each in tensors if not each.is_floating_point()),
+                next(value for value in tensors if not value.is_floating_point()),
                 getattr(*self.routers[name]).numel(),
             )
             self._tokens[name] = self._tokens.get(name, 0) + chosen.flatten().bincount(minlength=size)[:size]
@@ -54,16 +58,16 @@ class RouterBalancer(TrainerCallback):  # type: ignore[misc]
 
     def _report(self, path: Path, step: int) -> None:
         shares = {name: (tokens / tokens.sum()).tolist() for name, tokens in self._since_report.items()}
-        busiest = max(max(each) * len(each) for each in shares.values())
-        print(f"expert load: the busiest has {busiest:.2f} times its share", flush=True)
+        busiest = max(max(layer) * len(layer) for layer in shares.values())
+        print(f"expert load: the busiest expert has {busiest:.2f} times its share", flush=True)
         path.parent.mkdir(exist_ok=True)
         with path.open("a") as file:
-            rounded = {name: [round(share, 5) for share in each] for name, each in shares.items()}
+            rounded = {name: [round(share, 5) for share in layer] for name, layer in shares.items()}
             print(json.dumps({"step": step, "busiest": busiest, "shares": rounded}), file=file)
 
 
 def _keep_in_fp32(module: Any, key: str) -> None:
-    """DeepSpeed casts the whole model to 16 bits, in which a step of 1e-3 is soon lost."""
+    """Keeps a tensor in fp32 when DeepSpeed casts the model to 16 bits, in which an update of 1e-3 is soon lost."""
     apply = module._apply
 
     def apply_but_keep(*arguments: Any, **options: Any) -> Any:

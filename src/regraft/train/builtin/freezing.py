@@ -1,4 +1,4 @@
-"""`train.freeze`: which of a model's tensors are not trained."""
+"""Finds the tensors that `train.freeze` excludes from training."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -10,15 +10,20 @@ from regraft.core.formatting import few
 
 
 def frozen_in(model: Any, patterns: Sequence[str]) -> list[Any]:
-    """Tied tensors are one, under either name."""
+    """Returns the tensors that match the patterns. Raises if a pattern matches none, or if all tensors match.
+
+    A tied tensor matches under either of its names, and is returned once.
+    """
     named, frozen = dict(model.named_parameters(remove_duplicate=False)), dict[int, Any]()
     for pattern in patterns:
-        found = [each for name, each in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        found = [tensor for name, tensor in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not found:
             parts = dict.fromkeys(part for name in named for part in name.split(".")[:-1] if not part.isdigit())
             hint = f"Did you mean {nearest[0]}? " if (nearest := get_close_matches(pattern, parts, 1)) else ""
-            raise UsageError(f"train.freeze: no tensor fits {pattern}. {hint}Their names are made of {few(parts, 30)}.")
-        frozen |= {id(each): each for each in found}
+            raise UsageError(
+                f"train.freeze: no tensor fits {pattern}. {hint}The tensors' names are made of {few(parts, 30)}."
+            )
+        frozen |= {id(tensor): tensor for tensor in found}
     if frozen.keys() == set(map(id, named.values())):
-        raise UsageError("train.freeze: fits every tensor, so nothing would be trained. Name fewer.")
+        raise UsageError("train.freeze: fits every tensor, so nothing would be trained. Name fewer tensors.")
     return list(frozen.values())

@@ -1,4 +1,4 @@
-"""All that the built-in trainer is told, and the lines with which it answers."""
+"""The settings that the built-in trainer is given, and the lines by which it reports back."""
 
 from typing import Any, Literal
 
@@ -6,18 +6,20 @@ from pydantic import BaseModel
 
 from regraft.data.settings import DataSettings, DataSource, Written
 
-PERMANENT_ERROR = "regraft cannot train: "  # Starts a line. No retry would help.
+PERMANENT_ERROR = "regraft cannot train: "  # Starts the line of an error that no retry would mend.
 ALREADY_FINISHED = "nothing is left to train after "
 
 
 class TrainerSpec(BaseModel):
+    """Everything that the built-in trainer needs to know. It is passed as a JSON file."""
+
     base: str
     template_from: str | None
     data: DataSettings
     evaluated: list[DataSource]
     written: Written
     cache: str
-    start: str | None  # The first weights, if they are not the base's.
+    start: str | None  # The folder of the weights to start from, if they are not the base's.
     resume: str | None
     tokens: int | None
     world_size: int

@@ -1,4 +1,4 @@
-"""A save that goes on while the loop trains."""
+"""Writes a checkpoint in a thread, while the loop goes on training."""
 
 import atexit
 import os
@@ -8,13 +8,17 @@ from collections.abc import Callable
 
 
 class BackgroundSave:
+    """One save that runs in a thread. If it fails, `finish` raises, or else the process exits with status 1."""
+
     def __init__(self, write: Callable[[], object]) -> None:
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(write,))  # Python waits for it before it exits.
+        # Python waits for this thread before it exits.
+        self._thread = threading.Thread(target=self._run, args=(write,))
         self._thread.start()
         atexit.register(self._fail_the_process)
 
     def finish(self) -> None:
+        """Waits for the save, and raises its error if it failed."""
         self._thread.join()
         atexit.unregister(self._fail_the_process)
         if self._error:
@@ -27,7 +31,10 @@ class BackgroundSave:
             self._error = error
 
     def _fail_the_process(self) -> None:
-        """The last save of a loop that never asked how it went. An exit handler has no other way to set the status."""
+        """Exits with status 1 if the last save failed and the loop never called `finish`.
+
+        `os._exit` is the only way for an exit handler to set the status.
+        """
         if self._error:
             sys.stdout.flush()
             print(f"error: the last checkpoint was not saved: {self._error}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Which folder a load means, and the best loss so far."""
+"""Finds the checkpoint that a load asks for, and the best validation loss so far."""
 
 import logging
 import math
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
+    """Returns the checkpoints that `Checkpointing` has saved in a folder, oldest first."""
     folders = [path for path in root.iterdir() if path.is_dir() and loop.NAME.fullmatch(path.name)]
     return loop.LoopCheckpoint.in_order(dict.fromkeys(folders)) if folders else []
 
@@ -25,20 +26,21 @@ def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
 def choose(root: Path, wanted: str) -> Path | None:
     """Returns the newest whole checkpoint that `wanted` names.
 
-    None means a first run, or that no `val_loss` has made a best checkpoint yet. Any other miss raises, because the
-    caller would go on to train from the start.
+    Returns None on a first run, or if no `val_loss` has made a best checkpoint yet. Any other miss raises, because the
+    caller would otherwise train from the start.
     """
     saved = saved_in(root)
     fitting = [
-        each
-        for each in saved
-        if wanted in (each.name, each.kind if each.kind != "epoch" else f"epoch_{each.epoch:03d}")
+        checkpoint
+        for checkpoint in saved
+        if wanted
+        in (checkpoint.name, checkpoint.kind if checkpoint.kind != "epoch" else f"epoch_{checkpoint.epoch:03d}")
     ]
     if not fitting and wanted not in ("", "..") and Path(wanted).name == wanted and (root / wanted).is_dir():
-        return root / wanted  # One that the user has renamed.
+        return root / wanted  # The user has renamed this checkpoint.
     problems = []
     for checkpoint in reversed(fitting):
-        if wanted == checkpoint.name:  # Someone may want to look into a run that diverged.
+        if wanted == checkpoint.name:  # A diverged checkpoint loads by its exact name, so that the user can inspect it.
             problem = checkpoint.why_damaged()
         else:
             problem = checkpoint.why_damaged() or checkpoint.why_diverged()
@@ -53,7 +55,11 @@ def choose(root: Path, wanted: str) -> Path | None:
     if wanted == "best" and saved:
         log.warning("%s has no best checkpoint, since none was saved with a val_loss, so nothing is loaded", root)
     elif saved or not _KIND.fullmatch(wanted):
-        present = f"It has {few(each.name for each in reversed(saved))}" if saved else "It has none at all"
+        present = (
+            f"The folder has {few(checkpoint.name for checkpoint in reversed(saved))}"
+            if saved
+            else "The folder has none at all"
+        )
         raise InputError(
             f'{root}: has no checkpoint {wanted!r}. {present}. Ask for "recent", "best", an epoch such as "epoch_003", '
             "or the name of a folder in it."
@@ -62,6 +68,7 @@ def choose(root: Path, wanted: str) -> Path | None:
 
 
 def best_loss(root: Path) -> float:
+    """Returns the lowest `val_loss` among a folder's best checkpoints, or infinity if there is none."""
     losses = []
     for checkpoint in saved_in(root):
         loss = checkpoint.own_score("val_loss") if checkpoint.kind == "best" else None

@@ -1,4 +1,4 @@
-"""Reads weights of any layout, and lines them up with a live model's. Nothing is loaded here."""
+"""Reads stored weights of any layout, and matches them to a live model's tensors without changing the model."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,9 @@ State = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Fit:
-    matched: State  # Under the model's own names.
+    """How well stored weights match a model."""
+
+    matched: State  # The matching tensors, under the model's own names.
     total: int
     size_mismatch: list[str]
     missing: list[str]
@@ -33,12 +35,14 @@ class Fit:
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Returns the model without its DDP, DataParallel or torch.compile wrappers."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return unwrapped(model.module)
     return unwrapped(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
 
 
 def read_state(path: Path, *, allow_unsafe: bool = False) -> State:
+    """Returns the tensors in a file or a checkpoint. With `allow_unsafe`, a pickle may run its own code."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     try:
@@ -72,6 +76,7 @@ def _unpickled(file: Path) -> State:
 
 
 def fit(stored: State, model: torch.nn.Module) -> Fit:
+    """Matches stored tensors to a model's tensors by name and shape. A tied tensor is found under either name."""
     own = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, torch.Tensor)}
     wanted = {without_wrappers(name): name for name in own}
     stored = {without_wrappers(name): tensor for name, tensor in stored.items()}
@@ -91,11 +96,14 @@ def fit(stored: State, model: torch.nn.Module) -> Fit:
 
 
 def _in_memory_names(stored: State, model: Any) -> State:
-    """transformers saves fused experts one by one, and only its own loader puts them together again."""
+    """Returns stored tensors under the names that the model has in memory.
+
+    transformers saves fused experts one by one, and only its own loader joins them again.
+    """
     if not hasattr(model, "base_model_prefix"):
         return stored
     try:
-        with torch.random.fork_rng(devices=[]):  # It fills what is missing at random.
+        with torch.random.fork_rng(devices=[]):  # The loader fills missing tensors with random values.
             reloaded, loading = type(model).from_pretrained(
                 None,
                 config=model.config,

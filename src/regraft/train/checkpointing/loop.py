@@ -1,4 +1,4 @@
-"""The class that a training loop calls. Under DDP every rank makes the same calls, and rank 0 writes."""
+"""The class that a training loop calls to save and load. Under DDP, every rank calls it, and rank 0 writes."""
 
 import logging
 import math
@@ -30,10 +30,10 @@ PathName = str | os.PathLike[str]
 
 
 class Checkpointing:
-    """Saves and loads a loop's checkpoints. Every method raises RegraftError when it fails, on every rank.
+    """Saves and loads a loop's checkpoints. If a method fails, it raises RegraftError on every rank.
 
-    `retention` is a config's section of that name; without it nothing is deleted. With `background`, a save holds the
-    loop only for a copy to host memory, and its failure is raised by the next call.
+    `retention` takes the keys of a config's `retention` section. Without it, nothing is deleted. With `background`, a
+    save blocks the loop only while it copies to host memory, and the next call raises if that save failed.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Checkpointing:
         self._root = Path(checkpoint_dir).expanduser().absolute()
         self._background, self._pruner = background, None if retention is None else Pruner(self._root, retention)
         self._saving: BackgroundSave | None = None
-        self._chosen: dict[str, Path | None] = {}  # So that weights and optimizer come from one folder.
+        self._chosen: dict[str, Path | None] = {}  # Remembered, so that weights and optimizer come from one folder.
         with explaining_os_errors(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
             self.best_val_loss = best_loss(self._root)
@@ -73,7 +73,10 @@ class Checkpointing:
         val_acc: float | None = None,
         train_acc: float | None = None,
     ) -> None:
-        """Writes a recent checkpoint; an epoch one too if `step` is None; and a best one too if `val_loss` improves."""
+        """Saves a `recent` checkpoint.
+
+        It also saves an `epoch` checkpoint if `step` is None, and a `best` checkpoint if `val_loss` has improved.
+        """
         self.wait()
         self._chosen.clear()
         self.epoch, self.step = int(epoch), int(step or 0)
@@ -82,7 +85,11 @@ class Checkpointing:
             if (value := getattr(self, name) if value is None else value) is not None:
                 setattr(self, name, float(value.detach() if isinstance(value, torch.Tensor) else value))
         is_best = self.val_loss < self.best_val_loss
-        kinds = ["recent", *["epoch"] * (step is None), *["best"] * is_best]
+        kinds = ["recent"]
+        if step is None:
+            kinds.append("epoch")
+        if is_best:
+            kinds.append("best")
         ranks.on_first(partial(self._save, kinds, ranks.on_all(states.random_state)))
         self.best_val_loss = self.val_loss if is_best else self.best_val_loss
 
@@ -98,13 +105,19 @@ class Checkpointing:
             raise
 
     def load_model_states(self, checkpoint_type: str = "recent") -> str | None:
-        """Takes `recent`, `best`, `epoch_NNN` or a folder's name. Returns the folder, or None on a first run."""
+        """Loads the model's weights, and returns the checkpoint's folder, or None on a first run.
+
+        `checkpoint_type` is `recent`, `best`, `epoch_NNN` or a folder's name.
+        """
         if folder := self._choose(checkpoint_type):
             ranks.on_all(lambda: self.load_only_model_weights(folder, strict=True, verbose=False) and None)
         return str(folder) if folder else None
 
     def load_training_states(self, checkpoint_type: str = "recent") -> str | None:
-        """The attributes; and from a recent checkpoint the optimizer, scheduler, scaler and random state."""
+        """Loads the epoch, the step and the scores, and returns the checkpoint's folder, or None on a first run.
+
+        From a recent checkpoint, it also loads the optimizer, the scheduler, the scaler and the random state.
+        """
         if folder := self._choose(checkpoint_type):
             ranks.on_all(partial(self._load_training, folder))
         return str(folder) if folder else None
@@ -121,7 +134,10 @@ class Checkpointing:
         allow_unsafe_fallback: bool = False,
         allow_continue_on_failure: bool = False,
     ) -> dict[str, Any]:
-        """Loads what matches by name and shape. With `strict`, everything must, or nothing is loaded."""
+        """Loads the tensors that match the model by name and shape, and returns what did and did not match.
+
+        With `strict`, nothing is loaded unless every tensor matches.
+        """
         path, model = Path(checkpoint_path).expanduser(), unwrapped(self.model if model is None else model)
         try:
             with explaining_os_errors(path):
@@ -194,7 +210,7 @@ class Checkpointing:
                         part.load_state_dict(saved[name])
                     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
                         raise InputError(
-                            f"{path}: has no {name} that fits this one ({error!r}). Is it another run's?"
+                            f"{path}: has no {name} that fits the loop's {name} ({error!r}). Is it from another run?"
                         ) from None
             elif wanted:
                 log.warning("%s has no optimizer.pt, so the optimizer starts afresh", folder)

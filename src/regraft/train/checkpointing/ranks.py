@@ -1,4 +1,4 @@
-"""Keeps the ranks in step, so that a failure on one raises on all and hangs none."""
+"""Runs an action on several ranks, so that a failure on one rank raises on all of them, and no rank hangs."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -29,7 +29,7 @@ def world_size() -> int:
 
 
 def on_all(action: Callable[[], Result]) -> list[Result]:
-    """Every rank's result, which must pickle."""
+    """Runs an action on every rank, and returns every rank's result. The results must be picklable."""
     if not is_distributed():
         return [action()]
     let_gloo_finish_at_exit()
@@ -49,14 +49,17 @@ def on_all(action: Callable[[], Result]) -> list[Result]:
 
 
 def _patient_group() -> Any:
-    """In the loop's own, NCCL would abort the ranks that have waited ten minutes for rank 0 to save."""
+    """Returns a process group with a long timeout.
+
+    In the loop's own group, NCCL would abort the ranks that have waited ten minutes for rank 0 to save.
+    """
     if (world := distributed.group.WORLD) not in _groups:
         _groups[world] = distributed.new_group(backend="gloo", timeout=_LONGEST_SAVE)
     return _groups[world]
 
 
 def on_first(action: Callable[[], Result]) -> Result:
-    """Rank 0 acts, and all get its result."""
+    """Runs an action on rank 0 only, and returns its result on every rank."""
     results: list[Any] = on_all(action if rank() == 0 else lambda: None)
     first: Result = results[0]
     return first

@@ -1,4 +1,4 @@
-"""What is saved besides the weights, in forms that load without running code."""
+"""Saves and loads the optimizer's and the random generators' state, in forms that load without running code."""
 
 import copy
 import pickle
@@ -20,6 +20,7 @@ _NUMPY_SCALARS: list[Any] = [
 
 
 def load_state(path: Path, map_location: Any = "cpu") -> Any:
+    """Loads a file that torch saved, and refuses one that would run code."""
     try:
         with torch.serialization.safe_globals(_NUMPY_SCALARS):
             return torch.load(path, map_location=map_location, weights_only=True)
@@ -53,12 +54,12 @@ def random_state_file(rank: int, world_size: int) -> str:
 
 
 def identity(tensor: torch.Tensor) -> object:
-    """The same for the names of a tied weight."""
+    """Returns a value that is equal for tensors which share their memory, as tied weights do."""
     return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
 
 
 def on_host(state: Any, copies: dict[object, torch.Tensor]) -> Any:
-    """A copy that training no longer changes. Tied weights stay tied."""
+    """Returns a copy of a state in host memory, which further training does not change. Tied weights stay tied."""
     if isinstance(state, torch.Tensor):
         if identity(state) not in copies:
             copies[identity(state)] = state.detach().to("cpu", copy=True)
@@ -69,5 +70,5 @@ def on_host(state: Any, copies: dict[object, torch.Tensor]) -> Any:
             duplicate[key] = on_host(value, copies)
         return duplicate
     return (
-        type(state)(on_host(each, copies) for each in state) if type(state) in (list, tuple) else copy.deepcopy(state)
+        type(state)(on_host(item, copies) for item in state) if type(state) in (list, tuple) else copy.deepcopy(state)
     )

@@ -1,4 +1,4 @@
-"""Holds the user's DeepSpeed config against DeepSpeed's own model of it."""
+"""Checks the user's DeepSpeed config against DeepSpeed's own schema."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -16,7 +16,8 @@ def check_deepspeed(job: Job) -> Iterator[Finding]:
     for key in _NUMBERS:
         if (value := job.deepspeed.get(key, "auto")) != "auto" and not isinstance(value, int | float):
             yield Finding("error", "config", f"{path}: {key} is {value!r}.", 'give a number, or "auto".')
-    if not isinstance(zero, dict) or job.train.venv or not find_spec("deepspeed"):  # Another's may know other keys.
+    # The DeepSpeed in `train.venv` may know other keys than the one that is installed here.
+    if not isinstance(zero, dict) or job.train.venv or not find_spec("deepspeed"):
         return
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
@@ -25,4 +26,4 @@ def check_deepspeed(job: Job) -> Iterator[Finding]:
     except ValidationError as error:
         for problem in error.errors():
             key = ".".join(map(str, ("zero_optimization", *problem["loc"])))
-            yield Finding("error", "config", f"{path}: {key}: {problem['msg']}.", "correct it.")
+            yield Finding("error", "config", f"{path}: {key}: {problem['msg']}.", "correct that setting.")

@@ -1,4 +1,4 @@
-"""Checks of the environment that training runs in, by asking its own interpreter."""
+"""Checks the Python environment that training runs in, by running its own interpreter."""
 
 import netrc
 import os
@@ -16,7 +16,8 @@ from regraft.train.launch.job import Job
 from regraft.train.launch.placement import Placement
 
 _FIND_MISSING = "import sys, importlib.util as u; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
-# `is_available` would only say no, and a tensor that is not computed with shows no missing kernel.
+# This computes on each GPU. `is_available` would give no cause, and a missing kernel shows only when a tensor is
+# computed with.
 _COMPUTE = """
 import torch
 print(torch.version.cuda, flush=True)
@@ -27,6 +28,7 @@ _COMPUTE_SECONDS = 600
 
 
 def check_environment(backend: Backend, placement: Placement) -> Iterator[Finding]:
+    """Yields findings about the trainer's packages, its files, CUDA, offload and wandb."""
     job = backend.job
     python, modules = tool(job.train.venv, "python"), backend.modules(placement) | {"accelerate"} & {placement.launcher}
     modules |= {"deepspeed"} if placement.zero_stage else set()
@@ -35,7 +37,7 @@ def check_environment(backend: Backend, placement: Placement) -> Iterator[Findin
             [python, "-P", "-c", _FIND_MISSING, *modules], capture_output=True, text=True, check=True
         )
     except (OSError, subprocess.CalledProcessError):
-        fix = "check train.venv or VENV_DIR; it needs Python 3.11 or later."
+        fix = "check train.venv, which must have Python 3.11 or later."
         yield Finding("error", "environment", f"{python} does not run.", fix)
         return
     for module in sorted(asked.stdout.split()):
@@ -72,7 +74,7 @@ def _check_cuda(job: Job, placement: Placement) -> Finding:
     if not tried.returncode:
         return Finding("ok", "cuda", f"{both}; each GPU computes.")
     lines = tried.stderr.splitlines() or ["no output"]
-    cause = ([each for each in lines if "Error" in each.partition(":")[0]] or lines)[-1][:300]
+    cause = ([line for line in lines if "Error" in line.partition(":")[0]] or lines)[-1][:300]
     fix = f"install a torch for {python} that suits this GPU and CUDA {runs} or older, or rent a newer driver."
     return Finding("error", "cuda", f"{both}, but it cannot use the GPUs ({cause}).", fix)
 

@@ -1,4 +1,4 @@
-"""Checks of this machine: its GPUs, memory, disk and port, and the environment that training runs in."""
+"""Checks this machine's GPUs, memory, disk, port and file system."""
 
 import os
 import tempfile
@@ -62,18 +62,20 @@ def check_thresholds(job: Job, settings: PreflightSettings) -> Iterator[Finding]
 def check_port(job: Job) -> Iterator[Finding]:
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else None)
     if port and job.train.node_rank == 0 and not is_free(port, ""):
-        yield Finding("error", "port", f"port {port} is in use.", "end what holds it, or set train.master_port.")
+        yield Finding(
+            "error", "port", f"port {port} is in use.", "end the program that uses it, or set train.master_port."
+        )
 
 
 def check_file_system(root: Path) -> Iterator[Finding]:
-    """Tries, in a temporary folder, each thing that the guarantees rest on."""
+    """Tries writing, syncing, renaming and locking in a temporary folder, since regraft's guarantees rest on them."""
     existing = next(folder for folder in (root, *root.parents) if folder.exists())
     fix = "choose an output_dir on a local disk or on NFS, not on an object store."
     action = "write"
     try:
         with tempfile.TemporaryDirectory(prefix=".regraft-probe-", dir=existing) as name:
             probe, action = Path(name), "fsync and rename"
-            for _ in range(2):  # The second time over the first.
+            for _ in range(2):  # The second rename replaces the first folder.
                 with staged(probe / "folder") as folder:
                     write_synced(folder / "file", b"probe")
             action = "lock"

@@ -1,4 +1,7 @@
-"""The method guard: this is full-parameter training. It reads parsed keys, so a comment or "exploration" is safe."""
+"""Checks that the run trains all parameters, and no adapter such as LoRA.
+
+It looks at parsed keys, so a comment, or a word such as "exploration", raises no alarm.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +17,10 @@ from regraft.train.launch.job import Job
 _METHODS = {"lora", "qlora", "dora", "adalora", "rslora", "loftq", "peft", "adapter", "adapters"}
 _NAMES_A_METHOD = {"method", "type", "mode", "technique", "strategy"}
 _OFF: tuple[object, ...] = (None, False, 0, "", "none", "no", "off", "false", [], {})
-_FIX = "regraft trains and grafts all parameters: remove it. To save memory, lower the batch or use ZeRO with offload."
+_FIX = (
+    "regraft trains and grafts all parameters: remove that setting. "
+    "To save memory, lower the batch or use ZeRO with offload."
+)
 
 
 def check_method(job: Job) -> Iterator[Finding]:
@@ -33,6 +39,7 @@ def check_method(job: Job) -> Iterator[Finding]:
 
 
 def _as_mapping(words: list[str]) -> dict[str, Any]:
+    """Returns a command line's options as a mapping from each name to its value."""
     mapping = {}
     for word, following in zip(words, [*words[1:], "--"], strict=False):
         name, equals, value = word.partition("=")
@@ -44,17 +51,19 @@ def _as_mapping(words: list[str]) -> dict[str, Any]:
 
 
 def _words(key: object) -> list[str]:
+    """Splits a key such as `useLoRA` or `lora_r` into lower-case words."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub("(?i)lora", "lora", str(key)))
     return re.findall("[a-z]+", spaced.lower()) + (["lora"] if re.search("[a-z]Lo[Rr][Aa]", str(key)) else [])
 
 
 def _adapter_settings(settings: Any, prefix: str) -> Iterator[str]:
+    """Yields each setting, at any depth, that turns on an adapter."""
     if isinstance(settings, list):
         for item in settings:
             yield from _adapter_settings(item, prefix)
     if not isinstance(settings, dict):
         return
-    # With `use_lora: false`, the `lora_r` beside it is idle.
+    # With `use_lora: false`, a `lora_r` beside it has no effect.
     switched_off = any(
         _METHODS & set(_words(key)) and "use" in _words(key) and _is_off(value) for key, value in settings.items()
     )

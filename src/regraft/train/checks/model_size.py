@@ -16,22 +16,23 @@ from regraft.train.estimates.workload import ModelSize
 
 
 def measure_model(name: str, freeze: Sequence[str] = ()) -> ModelSize:
-    """From the config alone where transformers knows the architecture; else from the weights' headers."""
+    """Returns a model's size: from its config if transformers knows the architecture, else from its files' headers."""
     folder = hub.locate(name, weights=False)
     if not (folder / CONFIG).is_file():
-        adapter = " It is an adapter: name its base model." * (folder / ADAPTER_CONFIG).exists()
-        raise InputError(f"{folder}: has no {CONFIG}, so it is no model.{adapter or ' Check model.base.'}")
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
+        fix = "It is an adapter: name its base model." if is_adapter else "Check model.base."
+        raise InputError(f"{folder}: has no {CONFIG}, so it is not a model. {fix}")
     config = read_json(folder / CONFIG)
-    # As the trainer loads it: a multimodal model often comes without its vision tower.
+    # The model is built as the trainer loads it, which often leaves out a multimodal model's vision tower.
     model = empty_model(config | {"architectures": None}) or empty_model(config)
     tied = frozen = routed = 0
     if model is None:
         shapes = [tensor.shape for tensor in open_weights(hub.locate(name)).tensors.values()]
     else:
         shapes = [tuple(weight.shape) for weight in model.parameters()]
-        with suppress(UsageError):  # The back end's own check names a pattern that fits nothing.
-            frozen = sum(each.numel() for each in frozen_in(model, freeze))
-        routed = sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
+        with suppress(UsageError):  # The back end's own check reports a pattern that matches no tensor.
+            frozen = sum(tensor.numel() for tensor in frozen_in(model, freeze))
+        routed = sum(tensor.numel() for name, tensor in model.named_parameters() if ".experts." in name)
         tied = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False)) - sum(
             map(math.prod, shapes)
         )

@@ -1,4 +1,4 @@
-"""Predicts the run's memory and steps, and holds the memory against what the machine has."""
+"""Predicts a run's memory, steps and saves, and checks the memory against what the machine has."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _TRAINERS_SAVE_STEPS = 500
 
 
 def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) -> Workload:
+    """Collects the facts about a job that the predictions need."""
     mixed = placement.precision != "no"
     in_16_bits = mixed if placement.zero_stage else job.train.weights_dtype == "bf16"
     zero: Any = job.deepspeed.get("zero_optimization") or {}
@@ -43,13 +44,14 @@ def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) 
 
 
 def device_room(placement: Placement) -> int | None:
-    """The memory that batch settings must fit in. None if the GPUs are not here, or do not say."""
+    """Returns how many bytes a process may use on its device, or None if the GPUs are not on this machine."""
     if not placement.on_gpu:
         return memory_limit()
     return min((gpu.free or memory_limit() for gpu in placement.gpus if gpu.index >= 0), default=None)
 
 
 def check_memory(workload: Workload, placement: Placement, predicted: dict[str, int]) -> Iterator[Finding]:
+    """Yields findings about GPU and host memory, and adds the predicted bytes to `predicted`."""
     memory, limit = predict_memory(workload), memory_limit()
     host, host_fixed = memory.host, memory.host_fixed
     if workload.adafactor and workload.zero_stage:
@@ -65,14 +67,18 @@ def check_memory(workload: Workload, placement: Placement, predicted: dict[str, 
     for gpu in placement.gpus:
         if gpu.free is not None:
             yield _judged("gpu-memory", f"GPU {gpu.index}", memory.gpu, memory.gpu_fixed, gpu.free, "is free")
-        elif gpu.index >= 0:  # It shares the host's memory.
+        elif gpu.index >= 0:  # This GPU shares the host's memory.
             host, host_fixed = host + memory.gpu, host_fixed + memory.gpu_fixed
     predicted["host_bytes"] = host
     yield _judged("host-memory", "the host", host, host_fixed, limit, "may be used")
 
 
 def _judged(check: str, where: str, needed: int, fixed: int, room: int, is_there: str) -> Finding:
-    """Only the part that no batch setting changes is an error: running out of memory halves the micro-batch."""
+    """Returns a finding that compares predicted memory with the available memory.
+
+    It is an error only if the part that no batch setting changes does not fit. Otherwise a trainer that runs out of
+    memory is retried with half the micro-batch.
+    """
     message = f"{where} is predicted to need {size_text(needed)}, and {size_text(room)} {is_there}."
     if fixed > room:
         fix = "use more or larger machines, ZeRO-3, or offload where the host has room; no batch size is small enough."
@@ -83,7 +89,7 @@ def _judged(check: str, where: str, needed: int, fixed: int, room: int, is_there
 
 
 def count_steps(job: Job, workload: Workload, epoch_sequences: int | None) -> float:
-    """Of the whole run. 0 if the settings do not tell."""
+    """Returns the number of steps in the whole run, or 0 if the settings do not tell."""
     tokens_a_step = workload.sequence_length * _sequences_a_step(job, workload)
     steps = max(job.number("max_steps"), 0) or (job.train.tokens or 0) / tokens_a_step
     return steps or job.number("num_train_epochs", TRAINERS_EPOCHS) * _steps_an_epoch(job, workload, epoch_sequences)
@@ -98,7 +104,7 @@ def _steps_an_epoch(job: Job, workload: Workload, epoch_sequences: int | None) -
 
 
 def count_saves(job: Job, workload: Workload, epoch_sequences: int | None) -> int | None:
-    """How many checkpoints the whole run writes. None if the settings do not tell."""
+    """Returns how many checkpoints the whole run writes, or None if the settings do not tell."""
     steps, strategy = count_steps(job, workload, epoch_sequences), job.argument("save_strategy", "steps")
     if strategy == "epoch":
         steps_an_epoch = _steps_an_epoch(job, workload, epoch_sequences)

@@ -19,6 +19,6 @@ class PreflightSettings(Settings):
     min_free_disk_gb: float = Field(0, ge=0)
     """The least free space where `output_dir` is."""
     parameters: int | None = Field(None, gt=0)
-    """The model's size, for predictions when its config cannot be read."""
+    """The model's number of parameters, for the predictions if its config cannot be read."""
     only_warn: list[Predicted] = []
-    """Predictions that warn, and do not stop the run."""
+    """The predictions that only warn, and do not stop the run."""

@@ -1,1 +1,1 @@
-"""Predictions of memory, disk and time, from the size of a model and the way that it is trained. All pure."""
+"""Predicts memory, disk and time from a model's size and how it is trained. Nothing here reads or writes files."""

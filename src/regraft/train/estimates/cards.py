@@ -1,4 +1,4 @@
-"""The GPUs that can be rented, as far as a prediction needs to know them."""
+"""The figures that predictions need about the GPUs that can be rented."""
 
 import re
 from typing import NamedTuple
@@ -6,13 +6,16 @@ from typing import NamedTuple
 from regraft.core.errors import UsageError
 
 GPUS_A_NODE = 8
-# The share of the peak that training reaches, without checkpointing: about the median of llm-foundry's tables for
-# eight H100s, and for eight A100s (scripts/train/benchmarking/README.md). The others take the nearer one's.
+# The share of its peak speed that a card reaches in training, without checkpointing. These are about the medians of
+# llm-foundry's tables for eight H100s and for eight A100s (scripts/train/benchmarking/README.md). Every other card
+# takes the figure of the card that it resembles more.
 _LIKE_H100, _LIKE_A100 = 0.41, 0.55
-PCIE = 20e9  # Bytes a second. This and the other links are guesses at what collectives reach.
+PCIE = 20e9  # In bytes a second. Like the other links' speeds, it is a guess at what collectives reach.
 
 
 class Card(NamedTuple):
+    """One model of GPU: its memory, its peak speed, the share of that it reaches, and the speed of its link."""
+
     name: str
     mib: int
     tflops: float  # Dense, in bf16.
@@ -44,6 +47,8 @@ CARDS = (
 
 
 class Machine(NamedTuple):
+    """A number of GPUs of one model, on as many nodes as they need."""
+
     gpus: int
     card: Card
 
@@ -56,12 +61,12 @@ class Machine(NamedTuple):
 
 
 def parse_machine(text: str) -> Machine:
-    """Such as `8xH100`, `8 × a100-80gb` or `H200`."""
+    """Parses a value of --gpus, such as `8xH100`, `8 × a100-80gb` or `H200`."""
     found = re.fullmatch(r"\s*(?:([0-9]{1,5})\s*[x×*]\s*)?(.*)", text.lower(), re.DOTALL)
     assert found
-    count, cards = int(found[1] or 1), {_plain(each.name): each for each in CARDS}
+    count, cards = int(found[1] or 1), {_plain(card.name): card for card in CARDS}
     if (card := cards.get(_plain(found[2]))) is None:
-        known = ", ".join(each.name for each in CARDS)
+        known = ", ".join(card.name for card in CARDS)
         raise UsageError(f"--gpus {text}: write a count and a card, such as 8xH100. The cards are {known}.")
     if not count or (count > GPUS_A_NODE and count % GPUS_A_NODE):
         raise UsageError(f"--gpus {text}: give 1 to {GPUS_A_NODE} GPUs, or whole nodes of {GPUS_A_NODE}.")

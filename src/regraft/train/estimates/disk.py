@@ -1,4 +1,4 @@
-"""The size of a checkpoint, and the most that a run holds at once."""
+"""Predicts the size of a checkpoint, and how many checkpoints and grafts a run keeps on the disk at once."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ _UNKNOWN_SAVES = 2
 def checkpoint_bytes(workload: Workload) -> int:
     model = workload.model
     weights = model.parameters * workload.weight_bytes
-    if workload.zero_stage in (1, 2):  # Once with the tied head as a copy, and once more in model_states.pt.
+    # The weights are saved twice: with the tied head as a copy, and again in model_states.pt.
+    if workload.zero_stage in (1, 2):
         weights = 2 * weights + model.tied_parameters * workload.weight_bytes
     elif workload.zero_stage == 3 and not workload.gathers_weights:
         weights = 0
@@ -20,6 +21,8 @@ def checkpoint_bytes(workload: Workload) -> int:
 
 @dataclass(frozen=True)
 class Held:
+    """How many checkpoints, grafts and undo records are on the disk at one time."""
+
     checkpoints: int
     grafts: int
     undo_records: int
@@ -29,14 +32,15 @@ class Held:
 
 
 def most_held(saves: int | None, kept_checkpoints: int | None, kept_grafts: int | None, grafts: bool) -> Held:
-    """`saves` is how many checkpoints the run writes, if known. A limit of None keeps all.
+    """Returns the most that a run has on the disk at once.
 
-    An old checkpoint goes only when a newer one is whole, so one more than the policy keeps is there for a while.
+    `saves` is how many checkpoints the run writes, if that is known. A limit of None keeps all. An old checkpoint is
+    deleted only when a newer one is whole, so for a while there is one more than the limit.
     """
 
     def peak(kept: int | None) -> int:
         return min(saves or kept + 1, kept + 1) if kept else saves or _UNKNOWN_SAVES
 
     grafted = peak(kept_grafts) if grafts else 0
-    # A record is written before its checkpoint goes, so only those that the policy keeps have none.
+    # An undo record is written before its checkpoint is deleted, so only the kept checkpoints have none.
     return Held(peak(kept_checkpoints), grafted, max(grafted - kept_checkpoints, 0) if kept_checkpoints else 0)

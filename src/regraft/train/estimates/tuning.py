@@ -10,6 +10,7 @@ _HEADROOM = 0.85
 
 
 def fits(workload: Workload, room: int) -> bool:
+    """True if the predicted memory fits into `room` bytes, with some headroom."""
     return _needed(workload) <= _HEADROOM * room
 
 
@@ -19,7 +20,10 @@ def _needed(workload: Workload) -> int:
 
 
 def tune(workload: Workload, sequences: int, room: int) -> tuple[Workload, str]:
-    """`sequences` is one process's share of a step. Returns the tuned workload, and the reason for it."""
+    """Returns the workload with the largest micro-batch that fits, and the reason for that choice.
+
+    `sequences` is how many sequences one process trains on in a step.
+    """
     sizes = [size for size in range(sequences, 0, -1) if sequences % size == 0]
     # Checkpointing costs a third more compute, so it is the last resort.
     for checkpointing in (False, True):

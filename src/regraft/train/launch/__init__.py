@@ -1,1 +1,1 @@
-"""Settings become a LaunchPlan (pure, one module a launcher), which a session runs, supervises and resumes."""
+"""Turns the settings into a `LaunchPlan`, and runs, supervises and resumes the trainer that the plan starts."""

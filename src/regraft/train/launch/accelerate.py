@@ -1,4 +1,4 @@
-"""`accelerate launch`."""
+"""Builds the arguments and the config file for `accelerate launch`."""
 
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,12 @@ from regraft.train.launch.attempt import Attempt
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
-    """The user's own config is the starting point, if there is one; how many processes run where is always ours."""
+    """Returns the launcher's arguments, and adds its config to `files`.
+
+    The config starts from the user's own, if there is one. regraft always sets how many processes run, and where.
+    """
     train, placement = attempt.job.train, attempt.placement
-    # MULTI_GPU also on a CPU: MULTI_CPU needs MPI, and without it silently starts one process.
+    # MULTI_GPU is used on a CPU too, because MULTI_CPU needs MPI, and silently starts one process without it.
     kind = "DEEPSPEED" if placement.zero_stage else "MULTI_GPU" if placement.world_size > 1 else "NO"
     config: dict[str, Any] = {"compute_environment": "LOCAL_MACHINE", "use_cpu": False, **attempt.job.accelerate}
     if config.get("distributed_type") != "FSDP":
@@ -28,7 +31,7 @@ def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
         "gpu_ids": "all",
     }
     if placement.zero_stage:
-        del config["mixed_precision"]  # accelerate refuses it beside a DeepSpeed file.
+        del config["mixed_precision"]  # accelerate refuses this key beside a DeepSpeed file.
         config["deepspeed_config"] = {
             "deepspeed_config_file": str(attempt.deepspeed_file),
             "deepspeed_multinode_launcher": "standard",

@@ -1,4 +1,4 @@
-"""All that decides one launch."""
+"""Describes one start of the trainer."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +11,22 @@ DEFAULT_PORT = 29500
 
 @dataclass(frozen=True)
 class Attempt:
+    """Everything that decides how the trainer is started this time."""
+
     job: Job
     placement: Placement
     batch: Batch
     resume: str | None
     port: int
     cores: int
-    base: str  # A local folder, except in a dry run.
+    base: str  # The base model's local folder. In a dry run it may be a hub id.
     template_from: str | None
     job_id: str  # The same on all nodes, and for all attempts of one command.
-    run_id: str  # The same for all attempts of the run. Empty before the first.
+    run_id: str  # The same for all attempts of the run. It is empty before the first attempt.
 
     @property
     def folder(self) -> Path:
-        """Generated files are kept with the run."""
+        """The folder under ROOT for this node's generated launch files."""
         rank = self.job.train.node_rank
         return self.job.root / "launch" / (f"node-{rank}" if rank else "")
 

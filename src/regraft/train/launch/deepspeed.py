@@ -1,4 +1,4 @@
-"""The `deepspeed` launcher, and the DeepSpeed config for any launcher."""
+"""Builds the arguments for the `deepspeed` launcher, and the DeepSpeed config for any launcher."""
 
 import json
 import os
@@ -11,15 +11,19 @@ from regraft.train.launch.installed import has_compiler, pins_exactly
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
+    """Returns the launcher's arguments. On several nodes, it also adds a hostfile to `files`."""
     train, placement = attempt.job.train, attempt.placement
     port = f"--master_port={attempt.port}"
-    # A count makes the launcher ignore CUDA_VISIBLE_DEVICES and take the first GPUs.
+    # If the launcher is given a count, it ignores CUDA_VISIBLE_DEVICES and takes the first GPUs.
     takes_the_first = not placement.on_gpu or placement.device_ids == list(map(str, range(placement.processes)))
     if train.nodes == 1:
         count = [f"--num_gpus={placement.processes}"] if takes_the_first else []
-        return [*count, f"--hostfile={os.devnull}", port]  # Else it would read /job/hostfile, and use ssh.
+        # With no hostfile, the launcher would read /job/hostfile, and use ssh.
+        return [*count, f"--hostfile={os.devnull}", port]
     if not takes_the_first:
-        raise UsageError("on several nodes, the deepspeed launcher can only use the first GPUs. Use accelerate.")
+        raise UsageError(
+            "on several nodes, the deepspeed launcher can only use the first GPUs. Set train.launcher: accelerate."
+        )
     hostfile = attempt.folder / "hostfile"
     files[hostfile] = "".join(f"node-{rank} slots={placement.processes}\n" for rank in range(train.nodes))
     return [
@@ -32,7 +36,7 @@ def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
 
 
 def config_text(attempt: Attempt) -> str:
-    """The user's own settings, as strict JSON, or else ours."""
+    """Returns the DeepSpeed config as strict JSON: the user's own, or else a generated one."""
     return json.dumps(attempt.job.deepspeed or _generated(attempt), indent=2) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""How nodes agree, through the ROOT that they share: node 0 gives orders, and the others report how theirs ended."""
+"""Coordinates the nodes through files in their shared ROOT: node 0 gives orders, and the others report faults."""
 
 import os
 import shutil
@@ -19,28 +19,34 @@ _BEAT_SECONDS = 0.5
 
 
 class Order(BaseModel):
+    """Node 0's instruction to the other nodes: start this attempt, or stop because training is over."""
+
     format_version: Literal[1] = 1
     attempt: str
     job_id: str = ""
-    resume: str | None = None  # A name under ROOT.
+    resume: str | None = None  # The name of a checkpoint under ROOT.
     batch: Batch | None = None
     verdict: Literal["finished", "unfinished", "failed"] | None = None  # Set once there will be no more attempts.
 
 
 class Fault(BaseModel):
+    """Why an attempt failed on one node."""
+
     cause: str
     out_of_memory: bool = False
     permanent: bool = False
 
 
 class Nodes:
+    """One node's access to the shared files."""
+
     def __init__(self, root: Path, rank: int) -> None:
         self._folder, self._rank = root / ".regraft" / "nodes", rank
         self._order = self._folder / "order.json"
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Keeps touching the order, which is how the others tell it from one that an earlier run left."""
+        """Keeps touching the order's file while node 0 runs, so that other nodes can tell it from a stale one."""
         shutil.rmtree(self._folder, ignore_errors=True)
         done = threading.Event()
 
@@ -64,7 +70,10 @@ class Nodes:
         return None
 
     def next_order(self, last: Order | None, patience: float, stop: threading.Event) -> Order:
-        """Waits for a new attempt, or for the verdict. Compares no clocks: it only looks for the file to change."""
+        """Waits for an order other than `last`. Raises if node 0 shows no sign of life for `patience` seconds.
+
+        The nodes' clocks may differ, so it only watches for the file's time to change.
+        """
         seen, heard, is_live = self._stamp(), time.monotonic(), last is not None
         while time.monotonic() - heard < patience:
             if (stamp := self._stamp()) != seen:
@@ -74,7 +83,8 @@ class Nodes:
             if stop.wait(_BEAT_SECONDS / 2):
                 raise StoppedError("stopped while waiting for node 0")
         raise RegraftError(
-            f"{self._folder}: no word from node 0 for {patience:g} s. Is it running, with this same folder?"
+            f"{self._folder}: no word from node 0 for {patience:g} s. "
+            "Is node 0 running, with the same output_dir? To wait longer, raise train.join_seconds."
         )
 
     def report(self, attempt: str, fault: Fault) -> None:
@@ -85,6 +95,7 @@ class Nodes:
         return [Fault.model_validate_json(path.read_bytes()) for path in reports]
 
     def _stamp(self) -> int | None:
-        with suppress(OSError), self._order.open("rb") as file:  # On NFS only opening it refreshes its times.
+        # On NFS, a file's times are refreshed only when it is opened.
+        with suppress(OSError), self._order.open("rb") as file:
             return os.fstat(file.fileno()).st_mtime_ns
         return None

@@ -1,4 +1,4 @@
-"""Reads a trainer's output: its progress, and why it failed. Knows our lines, Trainer's and Megatron's."""
+"""Reads a trainer's progress and failures from its output: the built-in trainer's, Trainer's or Megatron's."""
 
 import math
 import re
@@ -12,7 +12,8 @@ from regraft.train.builtin.spec import ALREADY_FINISHED, PERMANENT_ERROR
 
 _OUR_STEP = re.compile(r"\bstep (\d+)/(\d+)(?: loss \S+ tokens (\d+))?")
 _MEGATRON_STEP = re.compile(r"\biteration +(\d+)/ *(\d+) \|(?: consumed samples: +(\d+))?")
-_BAR = re.compile(r"^\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")  # tqdm's, with no label: a labelled one counts something else.
+# tqdm's bar without a label. A bar with a label counts something other than steps.
+_BAR = re.compile(r"^\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")
 _LOSS = re.compile(
     r"(?<![\w/-])(?P<label>[a-z][\w/-]*[ _/-])?['\"]?loss['\"]?\s*[:= ]\s*['\"]?"
     r"(?P<value>nan|-?inf|\d+\.?\d*(?:e[-+]?\d+)?)\b",
@@ -23,7 +24,7 @@ _OF_A_STEP = re.compile(r"(?<![a-z])(step|iter|iteration|it|batch|epoch)s?\W{0,5
 _NOT_TRAINING = re.compile(r"(?<![a-z])(eval\w*|val|valid\w*|dev|test\w*|best)(?![a-z])", re.I)
 _HIDDEN_NAN = re.compile(
     r"'loss': '?0(\.0+)?'?, 'grad_norm': '?nan"  # Trainer logs a NaN loss as 0.
-    r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]"  # Megatron omits it.
+    r"|^(?!.*lm loss:).*number of nan iterations: +[1-9]"  # Megatron leaves a NaN loss out of its line.
     r"|found (NaN|Inf) in local (forward|grad norm)"
 )
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|DefaultCPUAllocator: can't allocate|STATUS_ALLOC_FAILED")
@@ -40,17 +41,21 @@ HOW_TO_RESUME = (
 
 @dataclass
 class Resuming:
-    """Tells from a script's log that it is training steps again that its resume checkpoint already has."""
+    """Detects from a script's log that the script is repeating steps that its resume checkpoint already has."""
 
     checkpoint: str
     step: int
-    totals: Collection[int]  # The run's number of steps. A count toward any other total is of something else.
-    has_trainers_bar: bool  # Trainer's bar leaps over the steps that it resumes after. Another loop's may count them.
+    totals: Collection[int]  # The run's possible numbers of steps. A count toward another total is not of steps.
+    # Trainer's bar jumps over the steps that are done. Another loop's bar may count through them.
+    has_trainers_bar: bool
     _repeated: int = 0
     _is_past: bool = False
 
     def why_stop(self, step: int, total: int, line: str) -> str | None:
-        """Call it for each line that shows a new step. One earlier step is not enough: a script may quote it."""
+        """Returns why the script must be ended, or None. Call it for each line that shows a new step.
+
+        It takes two repeated steps, because a script may merely mention one earlier step.
+        """
         if total not in self.totals or self._is_past:
             return None
         self._is_past = step > self.step
@@ -67,11 +72,14 @@ class Resuming:
 
 @dataclass
 class Output:
+    """What is known about a running trainer from the lines that it has printed so far."""
+
     price_per_hour: float | None = None
-    started: float = field(default_factory=time.monotonic)  # Of the whole run, for its cost.
-    tokens_a_unit: int = 1  # Megatron counts sequences.
+    started: float = field(default_factory=time.monotonic)  # When the whole run began, for its cost.
+    tokens_a_unit: int = 1  # Megatron's log counts sequences, and not tokens.
     stops_on_nan: bool = True
-    step_patterns: tuple[re.Pattern[str], ...] = (_OUR_STEP, _MEGATRON_STEP, _BAR)  # Groups: step, total, any tokens.
+    # Each pattern's groups are the step, the total, and perhaps the tokens so far.
+    step_patterns: tuple[re.Pattern[str], ...] = (_OUR_STEP, _MEGATRON_STEP, _BAR)
     resuming: Resuming | None = None
     step: int = 0
     total: int = 0
@@ -85,7 +93,7 @@ class Output:
     _marks: deque[tuple[float, int, int | None]] = field(default_factory=lambda: deque(maxlen=_RATE_WINDOW))
 
     def read(self, line: str) -> bool:
-        """True if the line shows progress. Until steps are reported, any line does."""
+        """Takes in one line, and returns True if it shows progress. Before the first step, every line does."""
         line = line[:2000]
         if (loss := _training_loss(line)) is not None:
             self.loss = loss
@@ -105,19 +113,21 @@ class Output:
             self.last_line = line
             return not self._marks or is_save(line) or line.lstrip().startswith(("validation loss", "Evaluating iter"))
         step, total, *tokens = map(int, filter(None, found.groups()))
-        if total < self.total:  # An evaluation's bar.
+        if total < self.total:  # This is the bar of an evaluation.
             return True
         advanced = (step, total) != (self.step, self.total)
         if advanced:
             self.step, self.total = step, total
             self._marks.append((time.monotonic(), step, tokens[0] * self.tokens_a_unit if tokens else None))
-            self.exception, self.out_of_memory = None, False  # It got over whatever it printed before.
+            # The trainer has recovered from any error that it printed before.
+            self.exception, self.out_of_memory = None, False
             if self.resuming and (why := self.resuming.why_stop(step, total, line)):
                 self.permanent_error = self.permanent_error or why
         return advanced
 
     @property
     def summary(self) -> str:
+        """One line about the progress: the step, the loss, the speed, the time left and the cost."""
         parts = [f"step {self.step}/{self.total}", *([f"loss {self.loss:.4f}"] if self.loss is not None else [])]
         hours, hours_left = (time.monotonic() - self.started) / 3600, None
         (then, first_step, first_tokens), (now, step, tokens) = self._marks[0], self._marks[-1]
@@ -132,13 +142,16 @@ class Output:
         return ", ".join(parts)
 
     def cause(self, status: int) -> str:
-        """With the worker's own status: launchers turn every failure into 1."""
+        """Returns why the trainer failed, with the worker's exit status, since launchers turn every status into 1."""
         last_words = self.exception or self.last_line or "no output"
         return f"the trainer {describe_status(self.worker_status or status)}: {last_words}"
 
 
 def _training_loss(line: str) -> float | None:
-    """Of one step. Not a best loss, an evaluation's, or one term of a sum, any of which may rightly be no number."""
+    """Returns the training loss of one step, if the line gives it.
+
+    A best loss, an evaluation's loss or one term of a sum is ignored, because those may be NaN in a healthy run.
+    """
     for found in _LOSS.finditer(line) if "loss" in line.lower() and _OF_A_STEP.search(line) else ():
         is_training = not found["label"] or _TRAINING_LABEL.fullmatch(found["label"])
         if is_training and not _NOT_TRAINING.search(line[: found.start()]):

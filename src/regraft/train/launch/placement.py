@@ -1,4 +1,4 @@
-"""Settles every `auto`: which devices, how many processes, which strategy and which launcher."""
+"""Decides every `auto` setting: which devices, how many processes, which strategy and which launcher."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from regraft.train.launch.job import Job
 
 @dataclass(frozen=True)
 class Placement:
+    """Where and how a job trains, with nothing left on `auto`."""
+
     on_gpu: bool
-    gpus: list[Gpu]  # Those chosen that this machine has.
-    device_ids: list[str]  # For CUDA_VISIBLE_DEVICES, one a process.
+    gpus: list[Gpu]  # The chosen GPUs that this machine has.
+    device_ids: list[str]  # For CUDA_VISIBLE_DEVICES: one id for each process.
     processes: int  # On each node.
     world_size: int
     strategy: str
@@ -38,7 +40,7 @@ class Placement:
 
 
 class Fixed(NamedTuple):
-    """For a back end that leaves no choice."""
+    """The strategy, launcher and precision of a back end that allows no others."""
 
     strategy: str
     launcher: str
@@ -46,7 +48,10 @@ class Fixed(NamedTuple):
 
 
 def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixed | None = None) -> Placement:
-    """Does not need the GPUs to be there, so that a dry run works anywhere. Preflight reports those that are not."""
+    """Returns the placement for a job on a machine. Raises for settings that contradict each other.
+
+    The GPUs need not be there, so that a dry run works anywhere. Preflight reports the GPUs that are missing.
+    """
     train = job.train
     gpus = visible(machine, visible_devices)
     if train.gpu_ids is not None:
@@ -73,7 +78,8 @@ def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixe
     if train.offload and not strategy.startswith("zero"):
         raise UsageError("train.offload needs train.strategy: zero2 or zero3.")
     launcher = fixed.launcher if fixed else _launcher(job, strategy, world_size)
-    if launcher == "deepspeed" and any(gpu.is_slice for gpu in gpus):  # It takes every id for a number.
+    # The deepspeed launcher takes every id for a number, and a slice's id is a UUID.
+    if launcher == "deepspeed" and any(gpu.is_slice for gpu in gpus):
         launcher = "accelerate"
     precision = fixed.precision if fixed else _precision(job, on_gpu)
     return Placement(
@@ -94,7 +100,9 @@ def _processes(job: Job, strategy: str | None, gpu_count: int) -> int:
     train = job.train
     if train.gpu_ids is not None:
         if train.processes not in ("auto", len(train.gpu_ids)):
-            raise UsageError(f"train.processes is {train.processes}, but gpu_ids names {len(train.gpu_ids)}. Drop one.")
+            raise UsageError(
+                f"train.processes is {train.processes}, but gpu_ids names {len(train.gpu_ids)}. Remove one of the two."
+            )
         return len(train.gpu_ids)
     if train.processes != "auto":
         return train.processes
@@ -120,13 +128,14 @@ def _offloads(zero: dict[str, Any], part: str) -> bool:
 
 
 def _strategy_named(job: Job) -> str | None:
+    """Returns the strategy that the settings or a launcher's config name, or None if they name none."""
     train, stage = job.train, _zero_section(job).get("stage")
     if train.deepspeed_config or stage is not None:
         source = train.deepspeed_config or train.accelerate_config
         if str(stage) not in ("1", "2", "3"):
             raise UsageError(f"{source}: zero_optimization.stage is {stage!r}. Set it to 1, 2 or 3.")
         if train.strategy not in ("auto", f"zero{stage}"):
-            raise UsageError(f"train.strategy is {train.strategy}, but {source} says ZeRO-{stage}. Change one.")
+            raise UsageError(f"train.strategy is {train.strategy}, but {source} says ZeRO-{stage}. Make the two agree.")
         return f"zero{stage}"
     if job.accelerate.get("distributed_type") == "DEEPSPEED" and train.strategy == "auto":
         raise UsageError(
@@ -157,7 +166,8 @@ def _precision(job: Job, on_gpu: bool) -> str:
     if job.train.mixed_precision not in ("auto", "fastest"):
         if named and named != [job.train.mixed_precision]:
             raise UsageError(
-                f"train.mixed_precision is {job.train.mixed_precision}, but {named[0]} is also set. Keep one."
+                f"train.mixed_precision is {job.train.mixed_precision}, but {named[0]} is also set. "
+                "Remove one of the two."
             )
         return job.train.mixed_precision
     theirs = job.accelerate.get("mixed_precision")

@@ -1,4 +1,4 @@
-"""What is started for one attempt. `--dry-run` prints the same plan that a run executes."""
+"""The command and files for one attempt. `--dry-run` prints the same plan that a run executes."""
 
 import os
 import shlex
@@ -24,13 +24,16 @@ _LOOPBACK = ("127.0.0.1", "localhost")
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """A command to run, with its environment and the files to write first."""
+
     argv: list[str]
     env: dict[str, str]
     files: dict[Path, str]
     cwd: Path
-    log: Path | None = None  # Left out: a new one under ROOT/logs.
+    log: Path | None = None  # Left out: a new file under ROOT/logs.
     links: dict[Path, Path] = field(default_factory=dict)
-    lines: dict[Path, str] = field(default_factory=dict)  # Each is added to its file, unless it is there.
+    # Each line is appended to its file, unless the file already has it.
+    lines: dict[Path, str] = field(default_factory=dict)
 
     def write_files(self) -> None:
         for path, text in self.files.items():
@@ -40,19 +43,22 @@ class LaunchPlan:
                 path.symlink_to(os.path.relpath(target, path.parent))
         for path, line in self.lines.items():
             lines = path.read_text().splitlines() if path.exists() else []
-            replace_file(path, "".join(f"{each}\n" for each in lines + [line] * (line not in lines)).encode())
+            if line not in lines:
+                lines.append(line)
+            replace_file(path, "".join(f"{kept}\n" for kept in lines).encode())
 
     def __str__(self) -> str:
         lines = [f"in {self.cwd}:", *(f"  {name}={shlex.quote(value)}" for name, value in self.env.items())]
         lines.append(f"  {shlex.join(masked_words(self.argv))}")
-        generated = {} if self.log else self.files  # With a log folder, they are only records.
+        # A plan with its own log writes only records, which are not worth printing.
+        generated = {} if self.log else self.files
         return "\n".join([*lines, *(f"{path}:\n{text.rstrip()}" for path, text in generated.items())])
 
 
 def plan_launch(
     attempt: Attempt, inherited: dict[str, str], program: list[str], files: dict[Path, str], cwd: Path
 ) -> LaunchPlan:
-    """Has Python, accelerate or deepspeed start `program`, as the placement says."""
+    """Returns the plan in which Python, accelerate or deepspeed starts `program`, as the placement says."""
     train, placement = attempt.job.train, attempt.placement
     if placement.zero_stage:
         files = {attempt.deepspeed_file: deepspeed.config_text(attempt), **files}
@@ -67,7 +73,10 @@ def plan_launch(
 
 
 def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, str]) -> dict[str, str]:
-    """`inherited` is our own environment: a tuning variable that the user has set is left as it is."""
+    """Returns the variables to set for the trainer.
+
+    `inherited` is regraft's own environment. A `tuning` variable that the user has set there keeps the user's value.
+    """
     train, placement = attempt.job.train, attempt.placement
     has_launcher = placement.launcher != "python"
     env = {"CUDA_VISIBLE_DEVICES": ",".join(placement.device_ids)}
@@ -77,7 +86,8 @@ def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, s
         # With ACCELERATE_USE_CPU, Trainer silently runs DDP in place of ZeRO.
         env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
         tuning = tuning | ({"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {})
-    if has_launcher and (placement.offloads or not placement.on_gpu):  # accelerate and torchrun would give each one.
+    # accelerate and torchrun would give each process only one thread.
+    if has_launcher and (placement.offloads or not placement.on_gpu):
         tuning = tuning | {"OMP_NUM_THREADS": str(max(attempt.cores // placement.processes, 1))}
     if attempt.run_id and ("wandb" in attempt.job.trackers or inherited.get("WANDB_API_KEY")):
         tuning = tuning | {"WANDB_RUN_ID": attempt.run_id, "WANDB_RESUME": "allow"}

@@ -27,13 +27,13 @@ class TrainSettings(Settings):
     strategy: Literal["auto", "single", "ddp", "zero2", "zero3"] = "auto"
     """auto: that of `deepspeed_config` or `accelerate_config`; else single for one process, and ddp for more."""
     processes: Literal["auto"] | int = "auto"
-    """On each node. auto: one for each GPU, or one on a CPU."""
+    """The number of processes on each node. auto: one for each GPU, or one on a CPU."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto: the GPUs if there are any. gpu: preflight fails without them."""
     gpu_ids: list[int] | None = None
     """The GPUs to use, as nvidia-smi numbers them."""
     exclude_smallest: bool = False
-    """Leave out GPUs with much less memory than the median. `gpu_ids` wins."""
+    """Leave out GPUs with much less memory than the median. It is ignored if `gpu_ids` is set."""
     mixed_precision: Literal["auto", "fastest", "bf16", "fp16", "no"] = "auto"
     """auto: bf16 on GPUs, none on a CPU. fastest: also bf16 on a CPU that has instructions for it."""
     weights_dtype: Literal["fp32", "bf16"] = "fp32"
@@ -49,27 +49,27 @@ class TrainSettings(Settings):
     from_scratch: bool = False
     """Start from random weights. `model.base` then gives only the config and the tokenizer."""
     start_from: LocalPath | None = None
-    """Start from the weights of an earlier run of this base: a checkpoint, cleaned up or not, or its run's newest."""
+    """Start from an earlier run of this base: one of its checkpoints, cleaned up or not, or its ROOT for the newest."""
     freeze: list[str] = []
     """Tensors that are not trained: a part of a name, such as `embed_tokens`, or a glob."""
     router_bias_rate: float = Field(1e-3, ge=0)
-    """In a mixture of experts whose router has a bias: how far it moves in a step, toward idle experts. 0: never."""
+    """How far a router's bias moves toward idle experts in a step, in a mixture of experts that has one. 0: never."""
     trust_remote_code: bool = False
     """Let the built-in trainer run the model's own code."""
     script: LocalPath | None = None
     """Your own trainer, in place of the built-in one."""
     script_args: Arguments = []
-    """Its arguments. See the placeholders in docs/training.md."""
+    """The script's arguments. See the placeholders in docs/training.md."""
     script_config: LocalPath | None = None
-    """Its own config file, passed as `--config`."""
+    """The script's own config file, which is passed as `--config`."""
     working_dir: LocalPath | None = None
-    """Where it runs. Left out: the config's folder."""
+    """The folder in which the script runs. Left out: the config's folder."""
     deepspeed_config: LocalPath | None = None
-    """Your own, in place of a generated one."""
+    """Your own DeepSpeed config, in place of a generated one."""
     accelerate_config: LocalPath | None = None
-    """Your own, in place of a generated one."""
+    """Your own accelerate config, in place of a generated one."""
     venv: LocalPath | None = None
-    """The environment to train in. Left out: this one."""
+    """The virtual environment to train in. Left out: the one that regraft runs in."""
     nodes: int = Field(1, ge=1)
     """How many machines train. All must see `output_dir`."""
     node_rank: int = Field(0, ge=0)
@@ -77,7 +77,7 @@ class TrainSettings(Settings):
     master_addr: str = "127.0.0.1"
     """Node 0's address."""
     master_port: int | None = Field(None, ge=1, le=65535)
-    """Left out: a free port on one node, 29500 on several."""
+    """Node 0's port. Left out: a free port on one node, and 29500 on several."""
     join_seconds: float = Field(1800, gt=0)
     """How long another node waits to hear from node 0."""
     retries: int = Field(2, ge=0, le=30)
@@ -89,11 +89,11 @@ class TrainSettings(Settings):
     stop_on_nan: bool = True
     """End the trainer when its log gives NaN or infinity as a step's training loss. The built-in one always stops."""
     stop_grace: float = Field(300, ge=0)
-    """Seconds that a trainer has to save when it is stopped. It gets them again while that save grows."""
+    """The seconds that a stopped trainer has to save. It gets as many again for as long as the save keeps growing."""
     max_hours: float | None = Field(None, gt=0)
     """Save and stop after this long."""
     price_per_hour: float | None = Field(None, ge=0)
-    """Of all nodes together. Progress then shows the cost."""
+    """The hourly price of all nodes together. If it is set, progress shows the cost."""
 
     megatron: MegatronSettings = MegatronSettings()
 
@@ -130,7 +130,7 @@ class TrainSettings(Settings):
     @field_validator("args")
     @classmethod
     def _null_lifts_a_budget(cls, args: dict[str, Any]) -> dict[str, Any]:
-        """So that `--set` can put another in its place."""
+        """Drops a budget that is set to null, so that `--set` can replace one kind of budget by another."""
         return {name: value for name, value in args.items() if value is not None or name not in _BUDGETS}
 
     @field_validator("args")

@@ -1,4 +1,4 @@
-"""Runs one LaunchPlan to its end: streams its output, and stops it when it must."""
+"""Runs one `LaunchPlan` to its end: forwards the trainer's output, and stops the trainer when necessary."""
 
 import logging
 import math
@@ -16,7 +16,8 @@ from regraft.train.launch.plan import LaunchPlan
 
 _CHECK_SECONDS = 0.25
 _REPORT_SECONDS = 10.0
-# More goes only to the log file: forwarding a flood would take a core from the trainer, and fill the flow's memory.
+# Output beyond this rate goes only to the log file. Forwarding a flood would take a core from the trainer, and fill the
+# flow's memory.
 _LINES_A_SECOND, _CHARACTERS_A_LINE = 200, 200
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Ending:
+    """How a run of the trainer ended."""
+
     fault: Fault | None
-    stopped: str | None  # Why we asked it to stop, if we did.
+    stopped: str | None  # Why regraft asked the trainer to stop, if it did.
 
 
 class _Forwarder:
-    """Logs the trainer's lines, within an allowance that grows back with time. Of too many, the last are kept."""
+    """Logs the trainer's lines, up to an allowance that refills with time. If there are too many, the last are kept."""
 
     def __init__(self) -> None:
         self._allowance, self._time, self._left_out = 5.0 * _LINES_A_SECOND, time.monotonic(), 0
@@ -51,12 +54,14 @@ class _Forwarder:
 
 @dataclass(frozen=True)
 class Supervisor:
+    """Starts a trainer and watches it for progress, saves, stalls and reasons to stop."""
+
     root: Path
     grace: float
     stall_seconds: float
     locks: Sequence[int]
     why_stop: Callable[[], str | None]  # A reason to save and stop.
-    why_abandon: Callable[[], Fault | None]  # A reason to end it at once.
+    why_abandon: Callable[[], Fault | None]  # A reason to kill the trainer at once.
     on_progress: Callable[[float, str], None]
     on_save: Callable[[], None]
     log_suffix: str = ""
@@ -93,7 +98,7 @@ class Supervisor:
                     if before == saving:
                         fault = Fault(cause=f"the trainer made no progress for {self.stall_seconds:g} s, and was ended")
                 if fault := fault or _permanent(output) or (None if stopped else self.why_abandon()):
-                    child.kill()  # With no chance to save: its state is not worth keeping.
+                    child.kill()  # The trainer gets no chance to save, because its state is not worth keeping.
         assert child.status is not None
         fault = fault or _permanent(output)
         if not fault and child.status:
@@ -101,7 +106,7 @@ class Supervisor:
         return Ending(fault, stopped)
 
     def _newest_change(self) -> float:
-        """A long save prints nothing, but is progress."""
+        """Returns when a checkpoint was last written to. A long save prints nothing, but counts as progress."""
         return max((checkpoint.last_change for checkpoint in find_checkpoints(self.root)[-2:]), default=0)
 
     def _new_log(self) -> Path:

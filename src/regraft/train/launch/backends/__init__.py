@@ -7,7 +7,7 @@ from regraft.train.launch.backends.script import ScriptBackend
 from regraft.train.launch.job import Job
 from regraft.train.launch.settings import TrainSettings
 
-# The first that claims the settings trains.
+# The first back end that claims the settings is the one that trains.
 BACKENDS: list[type[Backend]] = [
     MegatronBackend,
     ScriptBackend,

@@ -1,4 +1,4 @@
-"""All that differs between trainers."""
+"""The interface of a trainer back end, which holds everything that differs between trainers."""
 
 import os
 from abc import ABC, abstractmethod
@@ -24,13 +24,15 @@ BATCH_SETTINGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class Footprint(NamedTuple):
+    """The size of a model and its checkpoints, and how many checkpoints the run saves."""
+
     parameters: int
     checkpoint_bytes: int
     saves: int
 
 
 def sequences_in(checkpoint: Checkpoint) -> int | None:
-    """How many sequences each process trained on in the checkpoint's last step. None if it does not say."""
+    """Returns how many sequences each process trained on in a checkpoint's last step, or None if it does not say."""
     micro, accumulation = map(checkpoint.trainer_setting, BATCH_SETTINGS)
     return micro * accumulation if isinstance(micro, int) and isinstance(accumulation, int) else None
 
@@ -41,13 +43,14 @@ class Backend(ABC):
     The defaults suit a program that is built on transformers' Trainer.
     """
 
-    launchers: tuple[str, ...] = ("auto", "python", "accelerate", "deepspeed")  # Its values of `train.launcher`.
-    fixed: Fixed | None = None
-    trains_base = True  # Its model is `model.base`, from which memory and disk are predicted.
-    reads_data = False  # It trains on the `data` section.
-    obeys_save_total_limit = True  # It deletes its own checkpoints, if that is set.
-    knows_it_has_finished = False  # Resumed at its last step, it trains no further.
-    needs_export = False  # Its checkpoints are converted even with no residual.
+    # The values of `train.launcher` that select this back end.
+    launchers: tuple[str, ...] = ("auto", "python", "accelerate", "deepspeed")
+    fixed: Fixed | None = None  # Set if the back end allows only one strategy, launcher and precision.
+    trains_base = True  # It trains `model.base`, from which memory and disk are then predicted.
+    reads_data = False  # The trainer reads the `data` section.
+    obeys_save_total_limit = True  # The trainer deletes its own checkpoints if `save_total_limit` is set.
+    knows_it_has_finished = False  # If the trainer is resumed at its last step, it trains no further.
+    needs_export = False  # The trainer's checkpoints must be converted, even if there is no residual.
     epoch_sequences: int | None = None  # Known once `check_inputs` has prepared the data.
 
     def __init__(self, job: Job) -> None:
@@ -55,11 +58,12 @@ class Backend(ABC):
 
     @classmethod
     def claims(cls, train: TrainSettings) -> bool:
+        """True if the settings ask for this back end."""
         return train.launcher in cls.launchers
 
     @classmethod
     def validate(cls, model: ModelSettings, data: DataSettings | None, train: TrainSettings) -> None:
-        """Raises ValueError for settings that it cannot use."""
+        """Raises ValueError for settings that this back end cannot use."""
         if train.megatron.model_dump(exclude_defaults=True):
             raise ValueError("train: the section `megatron` needs `launcher: megatron`")
         cls.refuse_built_in_settings(data, train)
@@ -70,16 +74,20 @@ class Backend(ABC):
     def refuse_built_in_settings(cls, data: DataSettings | None, train: TrainSettings) -> None:
         ours = {"train.freeze": train.freeze, "train.start_from": train.start_from, "data.replay": data and data.replay}
         if not cls.reads_data and (named := [name for name, value in ours.items() if value]):
-            raise ValueError(f"{named[0]} is for the built-in trainer, and train.script would not see it. Remove one")
+            raise ValueError(
+                f"{named[0]} is for the built-in trainer, and train.script would not see it. Remove one of the two"
+            )
 
     @classmethod
     def root_in(cls, output_dir: Path, train: TrainSettings) -> Path:
+        """Returns ROOT, the folder in which the trainer saves its checkpoints."""
         return output_dir
 
     # The plan
 
     @abstractmethod
-    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan: ...
+    def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
+        """Returns the command and files for an attempt. `inherited` is regraft's own environment."""
 
     def place(self) -> Placement:
         return place(self.job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.fixed)
@@ -90,14 +98,15 @@ class Backend(ABC):
 
     @property
     def why_batch_is_fixed(self) -> str | None:
+        """The reason why regraft may not change the batch, or None if it may."""
         return self.job.why_batch_is_fixed
 
     def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
-        """How many sequences each process will train on in a step. None if that is not known."""
+        """Returns how many sequences each process will train on in a step, or None if that is not known."""
         return None
 
     def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
-        """Whether the user has changed the batch since `resume` was saved."""
+        """True if the user has changed the batch since `resume` was saved."""
         return self.sequences_a_step(placement, resume) != sequences_in(resume)
 
     @property
@@ -105,24 +114,24 @@ class Backend(ABC):
         return self.trains_base
 
     def prepare(self, resume: Checkpoint | None) -> None:  # noqa: B027  Most have nothing to do.
-        """On node 0, before each attempt."""
+        """Prepares ROOT for an attempt. It is called on node 0, before each attempt."""
 
     def tidy(self) -> None:  # noqa: B027
-        """On node 0, when training has finished."""
+        """Removes what only training needed. It is called on node 0, when training has finished."""
 
     def describe(self, batch: str, resume: str | None) -> list[str]:
-        """For a dry run."""
+        """Returns the lines about the batch and the starting point that a dry run prints."""
         return [f"batch: {batch}", f"start: {resume or self.job.train.start_from or self.job.base}"]
 
-    # The checks. An error that one raises becomes a finding.
+    # The checks. Preflight turns an error that a check raises into a finding.
 
     def modules(self, placement: Placement) -> set[str]:
-        """What the training environment must have, beside the launcher."""
+        """Returns the modules that the training environment must have, besides the launcher."""
         return set()
 
     @property
     def learning_rate(self) -> float:
-        """0 if it is not known."""
+        """The peak learning rate, or 0 if it is not known."""
         return self.job.number("learning_rate")
 
     def check_settings(self, placement: Placement, has_retention: bool) -> Iterable[Finding]:
@@ -132,17 +141,18 @@ class Backend(ABC):
         return ()
 
     def check_inputs(self, restart: bool) -> Iterable[tuple[str, Iterable[Finding]]]:
-        """Each check's name, and a generator of its findings."""
+        """Returns the checks of the trainer's inputs, each as its name and a generator of its findings."""
         return ()
 
     def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
+        """Yields the reasons why the run cannot resume from a checkpoint."""
         saved_by, now = resume.process_count, placement.world_size
         if saved_by not in (None, now) and resume.is_sharded_by_zero:
             message = f"{_process_counts(resume, now)}, and ZeRO's shards do not allow that."
-            yield Finding("error", "resume", message, f"train in {saved_by}.")
+            yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all.")
 
     def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
-        """The checks that matter only while there are steps left to train."""
+        """Yields the findings that matter only while there are steps left to train."""
         saved_by, now = resume and resume.process_count, placement.world_size
         if not (resume and saved_by) or saved_by == now or resume.is_sharded_by_zero:
             return
@@ -161,17 +171,18 @@ class Backend(ABC):
             yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all, or {share}.")
 
     def footprint(self) -> Footprint | None:
-        """For one that does not train the base."""
+        """Returns the sizes for the disk prediction, if the back end does not train `model.base`."""
         return None
 
     # The log
 
     def parser(self, started: float) -> Output:
+        """Returns the reader of the trainer's log. `started` is when the run began, by `time.monotonic`."""
         return Output(self.job.train.price_per_hour, started, stops_on_nan=self.job.train.stop_on_nan)
 
     @property
     def printing_node(self) -> int:
-        """The others' silence means nothing."""
+        """The node whose trainer prints progress. Silence on any other node is not a stall."""
         return 0
 
     # The last step
@@ -182,16 +193,17 @@ class Backend(ABC):
 
     @cached_property
     def key(self) -> Key:
-        """Changes when a finished run may have more to train."""
+        """A key that changes whenever a finished run may have more to train."""
         job, train = self.job, self.job.train
-        data = job.data and job.data.model_dump(exclude_defaults=True)  # So that a release may add a setting.
+        # Defaults are left out, so that a release can add a setting without changing the key.
+        data = job.data and job.data.model_dump(exclude_defaults=True)
         what = (job.model.base, data, train.args, self.budget, train.script, train.script_args, job.script_settings)
         if job.later_settings:
             return Key(key_of((*what, job.later_settings)))
         return Key(key_of(what), literal_key(what))
 
     def ends_at(self, checkpoint: Checkpoint) -> bool | None:
-        """Whether it is of the run's last step. None if nothing says."""
+        """True if the checkpoint is of the run's last step. Returns None if that cannot be told."""
         return checkpoint.is_end_of_run
 
 

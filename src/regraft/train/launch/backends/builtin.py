@@ -1,4 +1,4 @@
-"""The built-in trainer, `regraft.train.builtin.entry`."""
+"""The back end for the built-in trainer, `regraft.train.builtin.entry`."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -39,6 +39,8 @@ _DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
 
 
 class BuiltInBackend(Backend):
+    """Trains `model.base` on the `data` section, with transformers' Trainer."""
+
     reads_data = True
     obeys_save_total_limit = False
     knows_it_has_finished = True
@@ -55,14 +57,20 @@ class BuiltInBackend(Backend):
         return plan_launch(attempt, inherited, ["-m", "regraft.train.builtin.entry", str(path)], files, self.job.root)
 
     def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int:
-        """A resumed run keeps its global batch in any number of processes that can share it evenly."""
+        """Returns how many sequences each process will train on in a step.
+
+        A resumed run keeps its global batch, in any number of processes that can share that batch evenly.
+        """
         saved = resume and (sequences_in(resume) or 0) * (resume.process_count or 0)
         if not (resume and saved) or self.why_batch_is_fixed or self.has_new_batch(placement, resume):
             return self.batch.sequences
         return self.batch.sequences if saved % placement.world_size else saved // placement.world_size
 
     def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
-        """By the settings of the attempt that saved it, since that attempt's batch may have been rescaled."""
+        """True if the batch settings differ from those of the attempt that saved `resume`.
+
+        The checkpoint's own batch cannot tell, because regraft may have rescaled it for another number of processes.
+        """
         attempts = leading_to(resume.step, read_attempts(self.job.root))
         stored = attempts[-1].settings.get("train", {}) if attempts else None
         if stored is None or stored.get("script"):
@@ -86,10 +94,17 @@ class BuiltInBackend(Backend):
         job = self.job
         checked_arguments(job.train.args)
         if job.argument("save_total_limit") and job.model.grafts and not has_retention:
-            message = "save_total_limit never reaches the trainer, and alone it deletes nothing in a run that grafts."
+            message = (
+                "save_total_limit is not passed to the trainer, and deletes nothing by itself in a run that grafts."
+            )
             yield Finding("warning", "rotation", message, "add `retention: {}` to free space as grafts are verified.")
         if job.switch("save_only_model"):
-            yield Finding("warning", "resume", "with save_only_model, no checkpoint can be resumed.", "unset it.")
+            yield Finding(
+                "warning",
+                "resume",
+                "with save_only_model, no checkpoint can be resumed.",
+                "remove train.args.save_only_model.",
+            )
         if job.accelerate.get("distributed_type") == "FSDP":
             yield Finding("error", "config", "the built-in trainer does not use FSDP.", "set train.strategy: zero3.")
         if _has_fp32_experts(job, placement):
@@ -107,7 +122,7 @@ class BuiltInBackend(Backend):
 
             config = Source.locate(self.job.base, weights=False).model_config()
             if model := empty_model(config | {"architectures": None}):  # A model with its own code is checked later.
-                count = sum(each.numel() for each in frozen_in(model, self.job.train.freeze))
+                count = sum(tensor.numel() for tensor in frozen_in(model, self.job.train.freeze))
                 yield Finding("ok", "model", f"{count:,} of its parameters are frozen.")
 
     def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
@@ -120,7 +135,9 @@ class BuiltInBackend(Backend):
         stored = read_run_settings(self.job.root).get("train")
         if stored and {*(frozen := stored.get("freeze", []))} != {*self.job.train.freeze}:
             message = f"{resume.name} was trained with train.freeze {frozen}, and its optimizer fits no other."
-            yield Finding("error", "resume", message, "keep that, or start another run with train.start_from.")
+            yield Finding(
+                "error", "resume", message, "put that value back, or start another run with train.start_from."
+            )
         elif resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
             saved_with = "with" if resume.is_sharded_by_zero else "without"
             message = f"{resume.name} was saved {saved_with} ZeRO, and {placement.strategy} cannot load its optimizer."
@@ -134,14 +151,15 @@ class BuiltInBackend(Backend):
             yield from super().check_further_training(placement, resume)
 
     def _check_start(self, restart: bool) -> Iterator[Finding]:
-        if restart or not find_checkpoints(self.job.root):  # A run that has begun needs the earlier one no more.
+        # A run that has a checkpoint no longer needs the earlier run.
+        if restart or not find_checkpoints(self.job.root):
             plan = plan_start_weights(self.job)
             yield Finding("ok", "start", f"training starts from {plan.sources['checkpoint'].location}.")
 
     def _check_data(self, restart: bool) -> Iterator[Finding]:
         try:
             found = survey(self, restart)
-        except InputError as error:  # It has a line for each bad record.
+        except InputError as error:  # The message has one line for each bad record.
             yield from (Finding("error", "data", line) for line in str(error).splitlines())
         else:
             self.epoch_sequences = found.summary.sequences
@@ -149,6 +167,7 @@ class BuiltInBackend(Backend):
 
 
 def _has_fp32_experts(job: Job, placement: Placement) -> bool:
+    """True if a mixture of experts would be trained on a GPU with its weights in fp32."""
     with suppress(RegraftError):
         if placement.on_gpu and not placement.zero_stage and job.train.weights_dtype == "fp32":
             return bool(setting(Source.locate(job.base, weights=False).model_config(), "num_experts_per_tok"))
@@ -191,7 +210,8 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         world_size=placement.world_size,
         from_scratch=job.train.from_scratch,
         freeze=job.train.freeze,
-        # That is faster, but the holes that it leaves in the heap add a third to these runs' memory.
+        # Keeping freed memory is faster. In the excluded runs, the holes that it leaves in the heap would add a third
+        # to the memory.
         keeps_freed_memory=not (
             placement.on_gpu or placement.zero_stage or placement.world_size > 1 or attempt.batch.checkpointing
         ),

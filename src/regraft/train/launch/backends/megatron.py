@@ -1,4 +1,4 @@
-"""Megatron-LM's `pretrain_gpt.py`, started by torchrun."""
+"""The back end for Megatron-LM's `pretrain_gpt.py`, which torchrun starts."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -24,6 +24,8 @@ _ENV = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": "4", "PYTHONUNBUF
 
 
 class MegatronBackend(Backend):
+    """Trains the model that `train.megatron` describes, with the user's checkout of Megatron-LM."""
+
     launchers = ("megatron",)
     fixed = Fixed("megatron", "torchrun", "bf16")
     trains_base = False
@@ -68,7 +70,7 @@ class MegatronBackend(Backend):
 
     @property
     def batch(self) -> Batch:
-        """Megatron works out the accumulation itself, so here it counts over all processes."""
+        """The batch. Its accumulation counts over all processes, because Megatron divides that up itself."""
         recipe = self.job.train.megatron
         return Batch(recipe.batch_size, recipe.global_batch_size // recipe.batch_size, recipe.activation_checkpoint)
 
@@ -124,7 +126,7 @@ class MegatronBackend(Backend):
             saved("train_samples"),
             saved("global_batch_size"),
         )
-        if last is None and samples and batch:  # It may be saved before Megatron has worked it out.
+        if last is None and samples and batch:  # A checkpoint may be saved before Megatron has computed `train_iters`.
             consumed = saved("consumed_train_samples") or (checkpoint.step or 0) * batch
             return bool(consumed + batch > samples)
         return (checkpoint.step or 0) >= last if isinstance(last, int) else None

@@ -1,4 +1,4 @@
-"""The settings that have changed since the built-in trainer saved, and that it would not use."""
+"""Finds the settings that have changed since the built-in trainer saved, and refuses those it would ignore."""
 
 import math
 from collections.abc import Iterator
@@ -16,23 +16,25 @@ from regraft.run.attempts import leading_to, read_attempts
 from regraft.run.run_file import read_run_settings
 from regraft.train.launch.job import Job
 
-# Trainer takes these from the optimizer's state and the saved generators, and the seeds have fixed the data's order.
+# A resumed Trainer takes these from the saved optimizer and random state. The seeds have also fixed the order of the
+# data.
 _SAVED = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "seed", "data_seed")
 _BUDGETS = ("max_steps", "num_train_epochs")
 _SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm")
-_ANOTHER_RUN = "put it back, or go on in a new output_dir with train.start_from."
-_FINISHED = "put it back, raise the budget, or go on in a new output_dir with train.start_from."
+_ANOTHER_RUN = "put the earlier value back, or go on in a new output_dir with train.start_from."
+_FINISHED = "undo the change, raise the budget, or go on in a new output_dir with train.start_from."
 _BATCH = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}  # With Trainer's defaults.
 
 
 def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Finding]:
+    """Yields an error for each change that a resumed run would ignore, and names the changes that it will use."""
     attempts = leading_to(resume.step, read_attempts(job.root))
     stored = attempts[-1].settings if attempts else read_run_settings(job.root)
     if (train := stored.get("train")) is None or train.get("script"):
         return
     now, before = _in_force(job.train.model_dump(mode="json")), _in_force(train)
     changed = {name: f"{name} was {before[name]}, and is {now[name]}" for name in now if before[name] != now[name]}
-    if not now["train.start_from"]:  # A run that has begun needs it no more.
+    if not now["train.start_from"]:  # A run that has begun no longer needs `start_from`.
         changed.pop("train.start_from", None)
     if resume.is_end_of_run and not _is_extended(before, now, resume):
         unused = [*changed.values(), *_changed_training(job, train, (resume.process_count or processes, processes))]
@@ -45,14 +47,14 @@ def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Find
         return
     fixed = ["train.start_from", "train.from_scratch", *(f"train.args.{name}" for name in _SAVED)]
     fixed += [f"train.args.{name}" for name in _SCHEDULE[:-1]] if "scheduler" in job.deepspeed else []
-    for name in (each for each in fixed if each in changed):
+    for name in (name for name in fixed if name in changed):
         yield Finding("error", "resume", f"{changed[name]}, which a run that resumes cannot change.", _ANOTHER_RUN)
     if used := [text for name, text in changed.items() if name not in fixed]:
         yield Finding("ok", "resume", f"from {resume.name} on, these apply: {few(used, 8)}.")
 
 
 def _in_force(train: dict[str, Any]) -> dict[str, Any]:
-    """With TrainingArguments' defaults, so that spelling one out is no change."""
+    """Returns the training settings with TrainingArguments' defaults, so that writing out a default is no change."""
     from transformers import TrainingArguments
 
     from regraft.train.builtin.arguments import checked_arguments
@@ -65,7 +67,7 @@ def _in_force(train: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_extended(before: dict[str, Any], now: dict[str, Any], resume: Checkpoint) -> bool:
-    """True if the budget may reach past the last step."""
+    """True if today's budget may reach past the finished run's last step."""
     tokens, steps, epochs = "train.tokens", "train.args.max_steps", "train.args.num_train_epochs"
     if now[steps] > 0:
         return bool(now[steps] > (resume.step or 0))
@@ -75,17 +77,17 @@ def _is_extended(before: dict[str, Any], now: dict[str, Any], resume: Checkpoint
 
 
 def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, int]) -> Iterator[str]:
-    """The settings beyond the schedule that would have given other weights."""
+    """Yields each changed setting, other than the schedule, that would have given other weights."""
     from transformers import TrainingArguments
 
     from regraft.train.launch.fingerprint import essentials  # It imports the back ends.
 
     both = before.get("args", {}), job.train.model_dump(mode="json")["args"]
-    for name in sorted({name for each in both for name, _ in essentials(each)} - {*_SAVED, *_SCHEDULE}):
-        was, is_now = (each.get(name, getattr(TrainingArguments, name, None)) for each in both)
+    for name in sorted({name for args in both for name, _ in essentials(args)} - {*_SAVED, *_SCHEDULE}):
+        was, is_now = (args.get(name, getattr(TrainingArguments, name, None)) for args in both)
         if was != is_now:
             yield f"train.args.{name} was {was}, and is {is_now}"
-    was, is_now = (math.prod(int(each.get(name, usual)) for name, usual in _BATCH.items()) for each in both)
+    was, is_now = (math.prod(int(args.get(name, usual)) for name, usual in _BATCH.items()) for args in both)
     if was != is_now and was * processes[0] != is_now * processes[1]:
         yield f"the global batch was {was * processes[0]}, and is {is_now * processes[1]}"
     if before.get("weights_dtype", "fp32") != job.train.weights_dtype:
@@ -93,7 +95,10 @@ def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, in
 
 
 def _changed_data(job: Job, stored: dict[str, Any], recorded: dict[str, str]) -> Iterator[str]:
-    """`recorded` are the fingerprints of what the last attempt was trained on. The first release kept none."""
+    """Yields each change to the data.
+
+    `recorded` are the fingerprints of what the last attempt was trained on. Release 0.1 stored none.
+    """
     from regraft.train.launch.fingerprint import run_fingerprint, texts_fingerprint
 
     try:

@@ -1,4 +1,4 @@
-"""The user's own trainer, `train.script`."""
+"""The back end for the user's own trainer, `train.script`."""
 
 import ast
 import os
@@ -22,12 +22,13 @@ from regraft.train.launch.placement import Placement
 from regraft.train.launch.plan import LaunchPlan, plan_launch
 from regraft.train.launch.settings import TrainSettings
 
-# Words with which a script could look for a checkpoint, load a training state, or hand over to other code.
+# If a script has any of these words, it may look for a checkpoint, load a training state, or run other code that does.
 _MAY_FIND_A_CHECKPOINT = re.compile(
     r"resum|(last|latest|load)_?(checkpoint|ckpt)|load_state|\.train\(\s*[^\s)]|glob\(|listdir|iterdir|scandir|walk\("
     r"|exists\(|is_?(dir|file)\(|torch\.load|subprocess|runpy|importlib|__import__|exec\w*\(|system\(",
     re.I,
 )
+# A script that imports only these modules cannot resume unless its own code or settings ask for that.
 _RESUME_ONLY_IF_ASKED = sys.stdlib_module_names | {
     *("accelerate", "datasets", "deepspeed", "numpy", "safetensors", "tokenizers", "torch", "tqdm"),
     *("transformers", "trl", "wandb", "yaml"),
@@ -35,7 +36,9 @@ _RESUME_ONLY_IF_ASKED = sys.stdlib_module_names | {
 
 
 class ScriptBackend(Backend):
-    _resume: Checkpoint | None = None  # Of the attempt that was prepared last.
+    """Runs the user's script, and fills the placeholders in `train.script_args`."""
+
+    _resume: Checkpoint | None = None  # The checkpoint that the latest attempt resumes from.
 
     @classmethod
     def claims(cls, train: TrainSettings) -> bool:
@@ -57,7 +60,7 @@ class ScriptBackend(Backend):
         return self._passes("model")
 
     def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
-        """Known if regraft passes the batch, or if the script's own settings name the accumulation."""
+        """Returns the sequences a step if regraft passes the batch, or if the script's settings give it. Else None."""
         if self._passes("micro_batch") and self._passes("accumulation"):
             return self.batch.sequences
         micro, accumulation = (self._own_count(name) for name in BATCH_SETTINGS)
@@ -66,7 +69,7 @@ class ScriptBackend(Backend):
         return micro * accumulation if micro and accumulation else None
 
     def prepare(self, resume: Checkpoint | None) -> None:
-        if resume and self._cannot_resume():  # A retry has had no preflight.
+        if resume and self._cannot_resume():  # This is checked again here, because a retry has no preflight.
             raise InputError(f"{self._would_start_again(resume)} To go on, {HOW_TO_RESUME}")
         self._resume = resume
 
@@ -95,7 +98,7 @@ class ScriptBackend(Backend):
         root, named = job.root.resolve(), os.path.expanduser(theirs)
         if (self._cwd / named).resolve() == root:
             return
-        # A script may fill in a variable, add a run's name, or take the path from its own folder or its config's.
+        # The script may fill in a variable, add a run's name, or resolve the path from its own folder or its config's.
         starts = [self._cwd, *(Path(path).parent for path in (job.train.script, job.train.script_config) if path)]
         may_be_root = re.search(r"[${%]", named) or any(root.is_relative_to((at / named).resolve()) for at in starts)
         message = f"your script has output_dir {theirs}, and regraft watches {job.root}."
@@ -109,7 +112,7 @@ class ScriptBackend(Backend):
             return False
         try:
             nodes = list(ast.walk(ast.parse(self._source)))
-        except (SyntaxError, ValueError):  # It may be for a later Python.
+        except (SyntaxError, ValueError):  # The script may be written for a later Python.
             return False
         modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         modules += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
@@ -122,20 +125,26 @@ class ScriptBackend(Backend):
         )
 
     def _own_setting(self, name: str) -> Any:
-        """From the script's arguments, or its config's top level or training section. It never sees `train.args`."""
+        """Returns a setting from the script's arguments, or from its config's top level or training section.
+
+        `train.args` is not consulted, because the script never sees it.
+        """
         settings = self.job.script_settings
         sections = [settings, *(value for key, value in settings.items() if str(key).startswith("train"))]
         found = (section[name] for section in sections if isinstance(section, dict) and name in section)
         return self.job.script_option(name) or next(found, None)
 
     def _own_count(self, name: str) -> int | None:
-        """0 for a value that is no whole number, such as a placeholder. None if the script's settings lack it."""
+        """Returns one of the script's settings as a count, or None if the script lacks that setting.
+
+        A value that is not a whole number, such as a placeholder, gives 0.
+        """
         value = self._own_setting(name)
         return None if value is None else int(value) if str(value).isdecimal() else 0
 
     @cached_property
     def _source(self) -> str:
-        """Empty if the script cannot be read, which another check reports."""
+        """The script's source code. It is empty if the file cannot be read, which another check reports."""
         with suppress(OSError):
             return Path(str(self.job.train.script)).read_text(errors="replace")
         return ""
@@ -149,6 +158,7 @@ class ScriptBackend(Backend):
 
 
 def _script_arguments(attempt: Attempt) -> list[str]:
+    """Returns the script's arguments with their placeholders filled. An option whose value is empty is left out."""
     train = attempt.job.train
     values = {
         "resume": attempt.resume,
@@ -170,5 +180,5 @@ def _script_arguments(attempt: Attempt) -> list[str]:
         if all(values[name] for name in placeholder.findall(word)):
             words.append(placeholder.sub(lambda found: values[found[1]] or "", word))
         elif placeholder.fullmatch(word) and words and words[-1].startswith("-") and "=" not in words[-1]:
-            words.pop()  # With nothing to resume, `--resume {resume}` goes as a whole.
+            words.pop()  # With nothing to resume from, both words of `--resume {resume}` are dropped.
     return words

@@ -1,4 +1,4 @@
-"""What Megatron would refuse minutes after the launch, and what its run amounts to."""
+"""Finds the mistakes that Megatron would refuse minutes after the launch, and describes the size of its run."""
 
 import math
 import re
@@ -20,7 +20,7 @@ _VOCABULARY_MULTIPLE = 128
 
 
 def parameters(recipe: MegatronSettings) -> tuple[int, int]:
-    """The total, and those that one token uses."""
+    """Returns the model's total number of parameters, and the number that one token uses."""
     own = Tokenizer(Path(recipe.tokenizer_model)).tokens if recipe.tokenizer_model else {}
     multiple, hidden = _VOCABULARY_MULTIPLE * recipe.mp_size, recipe.hidden_size
     rows = math.ceil((len(own) or TOKENIZERS[recipe.tokenizer_type][1]) / multiple) * multiple
@@ -49,10 +49,11 @@ def describe(job: Job) -> list[str]:
 
 
 def clashes(job: Job) -> Iterator[str]:
+    """Yields a sentence for each combination of settings that Megatron would refuse."""
     recipe, world_size = job.train.megatron, int(job.train.processes) * job.train.nodes
 
     def named(key: str) -> tuple[str, int]:
-        return key.upper(), getattr(recipe, key)
+        return f"train.megatron.{key}", getattr(recipe, key)
 
     world, tensor, heads, groups = (
         ("the world size", world_size),
@@ -60,39 +61,51 @@ def clashes(job: Job) -> Iterator[str]:
     )
     replicas = max(world_size // (recipe.mp_size * recipe.pp_size), 1)
     multiples = [
-        (world, ("MP_SIZE × PP_SIZE", recipe.mp_size * recipe.pp_size)),
+        (world, ("mp_size × pp_size", recipe.mp_size * recipe.pp_size)),
         (named("num_layers"), named("pp_size")),
         (named("hidden_size"), heads),
         (heads, groups),
         (heads, tensor),
         (named("seq_len"), tensor),
         (groups, tensor) if groups[1] >= tensor[1] else (tensor, groups),
-        (named("global_batch_size"), ("BATCH_SIZE × the data-parallel size", recipe.batch_size * replicas)),
+        (named("global_batch_size"), ("batch_size × the data-parallel size", recipe.batch_size * replicas)),
     ]
     if recipe.num_experts:
         multiples += [
-            (world, ("EP_SIZE × PP_SIZE", recipe.ep_size * recipe.pp_size)),
+            (world, ("ep_size × pp_size", recipe.ep_size * recipe.pp_size)),
             (named("num_experts"), named("ep_size")),
         ]
     for (whole, number), (part, divisor) in multiples:
         if number % divisor:
-            yield f"{whole} is {number}, which is no multiple of {part}, {divisor}. Change one."
+            yield f"{whole} is {number}, which is not a multiple of {part}, {divisor}. Change one of them."
     if recipe.moe_topk > recipe.num_experts > 0:
-        yield f"MOE_TOPK is {recipe.moe_topk}, which is more than NUM_EXPERTS, {recipe.num_experts}. Lower it."
+        yield (
+            f"train.megatron.moe_topk is {recipe.moe_topk}, which is more than num_experts, {recipe.num_experts}. "
+            "Lower moe_topk."
+        )
     if recipe.warmup_samples >= recipe.decay_samples:
         warm_up, decay = recipe.lr_warmup_tokens, recipe.lr_decay_tokens
-        yield f"LR_WARMUP_TOKENS is {warm_up}, which reaches LR_DECAY_TOKENS, {decay}. Lower it."
+        yield (
+            f"train.megatron.lr_warmup_tokens is {warm_up}, which reaches lr_decay_tokens, {decay}. "
+            "Shorten the warm-up."
+        )
     is_given = recipe.lr_wsd_decay_tokens or any(
         word.startswith("--lr-wsd-decay-samples") for word in job.train.script_args
     )
     if recipe.lr_decay_style == "WSD" and not is_given:
-        yield "LR_DECAY_STYLE WSD needs the length of its decay. Set LR_WSD_DECAY_TOKENS."
+        yield "the lr_decay_style WSD needs the length of its decay. Set train.megatron.lr_wsd_decay_tokens."
     if float(recipe.min_lr) > float(recipe.lr):
-        yield f"MIN_LR is {recipe.min_lr}, which is above LR, {recipe.lr}. Lower it."
+        yield f"train.megatron.min_lr is {recipe.min_lr}, which is above lr, {recipe.lr}. Lower min_lr."
     if not recipe.steps:
-        yield f"TRAIN_TOKENS gives {recipe.train_samples} samples, and a step takes {recipe.global_batch_size}."
+        yield (
+            f"train.megatron.train_tokens gives {recipe.train_samples} samples, and a step takes "
+            f"{recipe.global_batch_size}. Raise train_tokens."
+        )
     if recipe.num_experts and recipe.load_balancing == "dsv3" and recipe.moe_router_score_function == "softmax":
-        yield "LOAD_BALANCING dsv3 uses an expert bias, which the score function softmax does not support. Use sigmoid."
+        yield (
+            "the load_balancing dsv3 uses an expert bias, which the score function softmax does not support. "
+            "Set train.megatron.moe_router_score_function: sigmoid."
+        )
     if recipe.num_experts and recipe.load_balancing not in (
         "dsv3",
         "none",
@@ -100,11 +113,17 @@ def clashes(job: Job) -> Iterator[str]:
         "seq_aux_loss",
         "global_aux_loss",
     ):
-        yield f"LOAD_BALANCING {recipe.load_balancing} does not go with a capacity factor. Use dsv3."
+        yield (
+            f"train.megatron.load_balancing is {recipe.load_balancing}, which does not work with a capacity factor. "
+            "Set it to dsv3."
+        )
 
 
 def check_python(job: Job) -> Iterator[Finding]:
-    """The checkout beside the script comes before an installed package."""
+    """Yields an error if the trainer's Python is too old for its Megatron.
+
+    The version of the checkout beside the script counts before that of an installed package.
+    """
     found, about = versions(job.train.venv), Path(str(job.train.script)).parent / "megatron/core/package_info.py"
     numbers = re.findall(r"^(?:MAJOR|MINOR) = ([0-9]+)", about.read_text(), re.MULTILINE) if about.is_file() else []
     version, python = ".".join(numbers) or found.get("megatron-core", ""), found.get("python")
@@ -117,15 +136,20 @@ def check_files(job: Job) -> Iterator[Finding]:
     recipe = job.train.megatron
     prefixes = [word for word in recipe.data_arguments() if not is_weight(word)]
     if not prefixes and not any("data-path" in word or word == "--mock-data" for word in job.train.script_args):
-        yield Finding("error", "data", "no data is named.", "set DATA_PATH, or train.megatron.data_path.")
+        yield Finding("error", "data", "no data is named.", "set train.megatron.data_path.")
     for path in (Path(prefix + ending) for prefix in prefixes for ending in (".bin", ".idx")):
         if not path.is_file():
             yield Finding(
-                "error", "data", f"{path} does not exist.", "check DATA_PATH; preprocess_data.py writes both files."
+                "error",
+                "data",
+                f"{path} does not exist.",
+                "check train.megatron.data_path; preprocess_data.py writes both files.",
             )
     if (pretrained := recipe.pretrained) and not (pretrained / TRACKER).is_file():
         message = f"{pretrained} has no {TRACKER}." if pretrained.is_dir() else f"{pretrained} does not exist."
-        yield Finding("error", "pretrained", message, "check PRETRAINED_CKPT_ROOT_PATH and PRETRAINED_CKPT_NAME.")
+        yield Finding(
+            "error", "pretrained", message, "check train.megatron.pretrained_ckpt_root_path and pretrained_ckpt_name."
+        )
 
 
 def check_tokenizer(recipe: MegatronSettings) -> Iterator[Finding]:
@@ -139,7 +163,7 @@ def check_tokenizer(recipe: MegatronSettings) -> Iterator[Finding]:
 
 
 def check_resume(job: Job, resume: Checkpoint) -> Iterator[Finding]:
-    """The run's name does not cover these, and Megatron refuses to resume if they change."""
+    """Yields an error for each changed setting that Megatron cannot resume with, and that the run's name omits."""
     recipe = job.train.megatron
     now = {
         "num_layers": recipe.num_layers,
@@ -157,10 +181,9 @@ def check_resume(job: Job, resume: Checkpoint) -> Iterator[Finding]:
         saved, is_schedule = resume.trainer_setting(name), name.startswith(("lr_", "train_"))
         overridden = f"--{name.replace('_', '-')}" in job.train.script_args
         if saved not in (None, value) and not overridden and not (is_schedule and may_reschedule):
-            fix = (
-                "put it back, or start another run with NAME_PREFIX"
-                + ", or add --override-opt-param-scheduler" * is_schedule
-            )
+            fix = "put the earlier value back, or start another run with train.megatron.name_prefix"
+            if is_schedule:
+                fix += ", or add --override-opt-param-scheduler to train.script_args"
             yield Finding(
                 "error", "resume", f"{resume.name} has {name} {saved}, and the settings give {value}.", f"{fix}."
             )

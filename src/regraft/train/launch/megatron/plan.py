@@ -1,4 +1,4 @@
-"""`torchrun … pretrain_gpt.py …`, and the job's folder under `log/`."""
+"""Builds the command `torchrun … pretrain_gpt.py …`, and the files in the job's folder under `log/`."""
 
 import re
 import socket
@@ -15,7 +15,7 @@ _ALWAYS = """
 --use-distributed-optimizer --sequence-parallel --log-throughput --eval-interval 1000 --log-timers-to-tensorboard
 --log-memory-to-tensorboard --group-query-attention --exit-signal-handler
 """
-# A list of what may be written down, since no list of what may not is ever whole.
+# Only the variables that match are recorded, because a list of the secret ones could never be complete.
 _WORTH_RECORDING = re.compile(r"(CUDA|NCCL|NVTE|GLOO|OMP|UCX|TORCH|PYTORCH)_.*|(PYTHON|LD_LIBRARY_)?PATH|VIRTUAL_ENV")
 _SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL")
 
@@ -38,6 +38,7 @@ def torchrun_arguments(attempt: Attempt) -> list[str]:
 
 
 def arguments(attempt: Attempt, inherited: dict[str, str]) -> list[str]:
+    """Returns the script and its arguments. The user's `script_args` come last, so that they win."""
     job, recipe = attempt.job, attempt.job.train.megatron
     validates = any(word.startswith(("--split", "--valid-data-path")) for word in job.train.script_args)
     options = {
@@ -66,9 +67,8 @@ def arguments(attempt: Attempt, inherited: dict[str, str]) -> list[str]:
         "--lr-wsd-decay-samples": recipe.lr_wsd_decay_tokens and max(recipe.lr_wsd_decay_tokens // recipe.seq_len, 1),
         "--save-interval": recipe.save_interval,
         "--log-interval": recipe.log_interval,
-        "--eval-iters": 10
-        if validates
-        else 0,  # With no validation data, Megatron would crash at its first evaluation.
+        # With no validation data, Megatron would crash at its first evaluation.
+        "--eval-iters": 10 if validates else 0,
         "--data-path": recipe.data_arguments() or None,
         "--data-cache-path": recipe.data_cache_path or job.root.parents[1] / "data-cache",
         **_tokenizer(recipe),
@@ -112,7 +112,7 @@ def _tokenizer(recipe: MegatronSettings) -> dict[str, Any]:
 
 
 def _words(options: dict[str, Any]) -> list[str]:
-    """True is a bare flag. False and None are left out."""
+    """Returns options as a command line. True becomes a bare flag, and False and None are left out."""
     words = []
     for option, value in options.items():
         if value is not None and value is not False:
@@ -121,7 +121,7 @@ def _words(options: dict[str, Any]) -> list[str]:
 
 
 def records(attempt: Attempt, env: dict[str, str]) -> dict[Path, str]:
-    """What is written down about a launch."""
+    """Returns the files that record a launch: its environment, and on node 0 its settings."""
     folder = log_folder(attempt)
     shown = (name for name in sorted(env) if _WORTH_RECORDING.fullmatch(name) and not _SECRET.search(name))
     files = {folder / f"ENV-{socket.gethostname()}.log": "".join(f"{name}={env[name]}\n" for name in shown)}

@@ -11,6 +11,7 @@ from regraft.core.settings import LocalPath, PathOrHubId, Settings, absolute
 
 
 def _as_typed(given: Any) -> str:
+    """Returns a number as the user spelled it, such as `2e-3`."""
     text = str(getattr(given, "spelling", given)).strip().replace("_", "")
     try:
         if not 0 <= float(text) < math.inf:
@@ -21,7 +22,7 @@ def _as_typed(given: Any) -> str:
 
 
 def _whole(given: Any) -> Any:
-    """`1e9` and `1_000` count as whole numbers."""
+    """Turns `1e9` and `1_000` into numbers, so that they count as whole numbers."""
     return float(_as_typed(given)) if isinstance(given, str) else given
 
 
@@ -31,12 +32,13 @@ def _one_name(given: Any) -> str:
     return str(given)
 
 
-Spelled = Annotated[str, BeforeValidator(_as_typed, json_schema_input_type=str | float)]  # It is in the run's name.
+# A number whose spelling is kept, because it is part of the run's name.
+Spelled = Annotated[str, BeforeValidator(_as_typed, json_schema_input_type=str | float)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Size = Annotated[int, BeforeValidator(_whole), Field(gt=0)]
 NamePart = Annotated[str, BeforeValidator(_one_name)]
 
-# Each type's usual tokenizer, and its size for when that is not at hand.
+# For each type: its usual tokenizer, and the vocabulary size to assume if the tokenizer is not on the disk.
 TOKENIZERS = {
     "hf_tokenizer_yulan_mini": ("yulan-team/YuLan-Mini", 99_000),
     "hf_tokenizer_qwen": ("Qwen/Qwen2.5-0.5B", 151_665),
@@ -64,15 +66,15 @@ class MegatronSettings(Settings):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
     """The shape of the decay."""
     train_tokens: Size = 1_000_000_000
-    """The budget."""
+    """The budget, in tokens."""
     lr_warmup_tokens: Count = 10_000_000
-    """The length of the warm-up."""
+    """The length of the warm-up, in tokens."""
     lr_decay_tokens: Size = 990_000_000
-    """Where the decay ends."""
+    """The number of tokens after which the decay ends."""
     lr_wsd_decay_tokens: Size | None = None
-    """With the style WSD: how long the decay is."""
+    """With the style WSD: the length of the decay, in tokens."""
     save_tokens: Size = 1_000_000_000
-    """Between checkpoints, which are at least a step apart."""
+    """The tokens between checkpoints, which are at least a step apart."""
     num_layers: Size = 12
     """Transformer layers."""
     hidden_size: Size = 1024
@@ -88,7 +90,7 @@ class MegatronSettings(Settings):
     moe_ffn_hidden_size: Size = 768
     """An expert's width."""
     num_shared_experts: Count = 0
-    """Experts that every token passes."""
+    """Experts that every token uses."""
     load_balancing: str = "dsv3"
     """dsv3: a bias on the router, and no auxiliary loss. Any other value goes to Megatron as it is."""
     moe_router_score_function: Literal["sigmoid", "softmax", "sqrtsoftplus"] = "sigmoid"
@@ -98,7 +100,7 @@ class MegatronSettings(Settings):
     moe_router_bias_update_rate: Spelled = "1e-3"
     """How far the router's bias moves in a step."""
     init_std: Spelled = "0.006"
-    """The spread of the first weights."""
+    """The standard deviation of the initial weights."""
     rotary_base: Size = 100_000
     """RoPE's theta."""
     tie_embedding: bool = True
@@ -108,21 +110,21 @@ class MegatronSettings(Settings):
     data_path: list[str] = []
     """A `.bin`/`.idx` prefix, a folder of them, or a list of prefixes, each after its weight or none."""
     data_cache_path: LocalPath | None = None
-    """Left out: `data-cache` in `output_dir`."""
+    """Where Megatron caches its data indices. Left out: `data-cache` in `output_dir`."""
     tokenizer_type: Literal["hf_tokenizer_yulan_mini", "hf_tokenizer_qwen", "gpt2bpe"] = "hf_tokenizer_yulan_mini"
-    """For Qwen's, the data is in the subfolder `qwen2.5`."""
+    """The kind of tokenizer. With Qwen's, the data is read from the subfolder `qwen2.5`."""
     tokenizer_model: PathOrHubId | None = None
     """The tokenizer's folder or hub id. Left out: the type's usual one. For gpt2bpe, a folder with its two files."""
     pretrained_ckpt_root_path: LocalPath | None = None
-    """Where the checkpoint to start from is."""
+    """The folder that holds the checkpoint to start from."""
     pretrained_ckpt_name: str | None = None
-    """Its folder there. Left out: start from scratch."""
+    """The name of that checkpoint's folder. Left out: start from scratch."""
     log_interval: Size = 1
     """Steps between log lines."""
     wandb_project: str = "DSV3"
-    """Used if WANDB_API_KEY is set."""
+    """The wandb project, which is used if WANDB_API_KEY is set."""
     name_prefix: NamePart = ""
-    """Starts the run's name."""
+    """The text that the run's name starts with."""
     model_size: NamePart = "0.5b"
     """A label in the run's name."""
     task_uuid: NamePart | None = None
@@ -181,15 +183,16 @@ class MegatronSettings(Settings):
         )
 
     def data_arguments(self) -> list[str]:
-        """With a folder replaced by the prefixes in it."""
+        """Returns the words for --data-path. A folder is replaced by the `.bin`/`.idx` prefixes in it."""
         if len(self.data_path) != 1:
             return self.data_path
         path = Path(self.data_path[0])
         if self.tokenizer_type == "hf_tokenizer_qwen" and not Path(f"{path}.idx").exists():
             path /= "qwen2.5"
-        halves = (each for each in path.rglob("*") if each.suffix in (".bin", ".idx"))
-        return sorted({str(each.with_suffix("")) for each in halves}) or [str(path)]
+        halves = (file for file in path.rglob("*") if file.suffix in (".bin", ".idx"))
+        return sorted({str(file.with_suffix("")) for file in halves}) or [str(path)]
 
 
 def is_weight(word: str) -> bool:
+    """True if a word of `data_path` is a weight, and not a path."""
     return word.replace(".", "", 1).isdecimal()
