@@ -28,7 +28,7 @@ class SourceSummary:
     tokens: int  # The tokens of all of the source's documents.
     documents: int | None = None
     files: list[str] = field(default_factory=list)
-    tokens_an_epoch: int = 0  # After holding out, removing copies and weighting.
+    tokens_an_epoch: int = 0  # What is left after holding out, removing copies and weighting.
     epochs: float | None = None  # How often the whole run passes over what is left of the source.
     passes_an_epoch: float = 1.0
     exact_duplicates: int = 0

@@ -124,7 +124,7 @@ def hub_rows(source: DataSource, streaming: bool, sample_seed: int | None = None
             rows = chain.from_iterable([rows.shard(count, index) for index in sorted(chosen)])
         for number, row in enumerate(rows, 1):
             yield f"{source.path}, row {number}", row
-    except Exception as error:  # The library raises many kinds.
+    except Exception as error:  # The datasets library raises many kinds of error.
         raise InputError(
             f"{source.path}: no such file, and the hub cannot serve it as a data set ({error}). "
             "Check the name, the split, the network and HF_TOKEN."

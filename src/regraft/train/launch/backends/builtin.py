@@ -89,7 +89,7 @@ class BuiltInBackend(Backend):
         return {"regraft"} | {"tensorboard", "wandb"} & self.job.trackers
 
     def check_settings(self, placement: Placement, has_retention: bool) -> Iterator[Finding]:
-        from regraft.train.builtin.arguments import checked_arguments  # It imports transformers.
+        from regraft.train.builtin.arguments import checked_arguments  # Imported late, because it imports transformers.
 
         job = self.job
         checked_arguments(job.train.args)
@@ -118,7 +118,7 @@ class BuiltInBackend(Backend):
         if not self.job.train.from_scratch:
             open_tensors(Source.locate(self.job.base), "base")
         if self.job.train.freeze:
-            from regraft.graft.conversion import empty_model  # It imports transformers.
+            from regraft.graft.conversion import empty_model  # Imported late, because it imports transformers.
 
             config = Source.locate(self.job.base, weights=False).model_config()
             if model := empty_model(config | {"architectures": None}):  # A model with its own code is checked later.
@@ -194,7 +194,7 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         "bf16": placement.precision == "bf16",
         "fp16": placement.precision == "fp16",
         "deepspeed": str(attempt.deepspeed_file) if placement.zero_stage else None,
-        "logging_nan_inf_filter": False,  # It would log a NaN loss as 0.
+        "logging_nan_inf_filter": False,  # Trainer's filter would log a NaN loss as 0.
         "remove_unused_columns": False,
     }
     return TrainerSpec(

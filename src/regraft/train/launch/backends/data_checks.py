@@ -45,7 +45,7 @@ def survey(backend: Backend, restart: bool) -> Survey:
 
     The tokens are cached under ROOT, where the trainer finds them.
     """
-    from regraft.data.prepared import Prepared  # It imports numpy.
+    from regraft.data.prepared import Prepared  # Imported late, because it imports numpy.
 
     job = backend.job
     assert job.data

@@ -80,7 +80,7 @@ def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, in
     """Yields each changed setting, other than the schedule, that would have given other weights."""
     from transformers import TrainingArguments
 
-    from regraft.train.launch.fingerprint import essentials  # It imports the back ends.
+    from regraft.train.launch.fingerprint import essentials  # Imported late, because that module imports the back ends.
 
     both = before.get("args", {}), job.train.model_dump(mode="json")["args"]
     for name in sorted({name for args in both for name, _ in essentials(args)} - {*_SAVED, *_SCHEDULE}):
