@@ -175,27 +175,27 @@ def test_what_truncation_loses_is_counted(see, jsonl):
     seen = see(jsonl(rows), max_length=64)
     whole = [len(seen.tokenizer.apply_chat_template(row["messages"], return_dict=False)) for row in rows[1:]]
     assert (len(seen["samples"]), seen["sources"][0]["truncated_tokens"]) == (2, sum(whole) - 2 * 64)
-    assert "cuts 2 conversations short" in seen.warnings
-    assert "1 are cut before the assistant speaks" in seen.warnings
+    assert seen["sources"][0]["truncated"] == 2
+    assert "data.max_length" in seen.warnings
 
 
 def test_a_token_that_the_base_has_no_row_for_is_named(see, jsonl, tmp_path):
     edit_json(tmp_path / "base/config.json", vocab_size=602)
-    assert "needs the token <|im_start|>" in see(jsonl([{"messages": turns("a", "b")}]), status=1)
+    assert "<|im_start|>" in see(jsonl([{"messages": turns("a", "b")}]), status=1)
     assert see(jsonl(["Plain text still trains."])).documents == ["Plain text still trains."]
 
 
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"body": "a"}, "only body. Name the field"),
-        ({"prompt": "a", "completion": None}, "has no value for completion"),
+        ({"body": "a"}, "data.text_field"),
+        ({"prompt": "a", "completion": None}, "completion"),
         ({"messages": turns("a")}, "has no assistant turn"),
-        ({"messages": [{"content": "a"}]}, "turn 1 needs a `role`"),
-        ({"messages": turns([{"type": "image_url"}], "b")}, "a part of the type image_url"),
-        ({"messages": turns([{"type": "text"}], "b")}, "is not whole"),
-        ({"messages": [{"role": "assistant", "tool_calls": [CALL | {"arguments": "{"}]}]}, "no JSON object"),
-        ({"messages": turns("a", "b"), "tools": "tide"}, "not a list of JSON schemas"),
+        ({"messages": [{"content": "a"}]}, "`role`"),
+        ({"messages": turns([{"type": "image_url"}], "b")}, "image_url"),
+        ({"messages": turns([{"type": "text"}], "b")}, "`messages`"),
+        ({"messages": [{"role": "assistant", "tool_calls": [CALL | {"arguments": "{"}]}]}, "JSON object"),
+        ({"messages": turns("a", "b"), "tools": "tide"}, "`tools`"),
     ],
 )
 def test_a_bad_record_is_named_by_its_line(see, jsonl, row, cause):

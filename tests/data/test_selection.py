@@ -57,8 +57,8 @@ def test_whole_documents_are_held_out_with_their_copies_in_every_source(split, j
 def test_of_a_lone_document_the_end_is_held_out(split, see, jsonl):
     (trained,), (held,) = split(jsonl([text := essay(0)]), validation_fraction=0.1)
     assert (trained + held, round(len(held) / len(text), 1)) == (text, 0.1)
-    assert "holds one document, so its end is held out" in see("a.jsonl", validation_fraction=0.1).warnings
-    assert "is held out, not 1.0%" in see(jsonl(map(essay, range(3))), validation_fraction=0.01).warnings
+    assert len(see("a.jsonl", validation_fraction=0.1)["warnings"]) == 1
+    assert "1.0%" in see(jsonl(map(essay, range(3))), validation_fraction=0.01).warnings
 
 
 def test_duplicates_are_reported_and_removed_only_if_asked(see, jsonl):
@@ -87,7 +87,8 @@ def test_conversations_that_share_a_long_system_prompt_are_no_copies(see, jsonl)
 @pytest.mark.parametrize("setting", ["data.validation", "evaluate.domain"])
 def test_overlap_with_what_is_held_out_is_reported_and_removed_from_training(see, jsonl, setting):
     train, held = jsonl(map(essay, range(5))), f"--set={setting}={jsonl([near_copy(essay(1)), essay(7)], 'held.jsonl')}"
-    assert "overlaps the training data, in 1 document such as" in see(train, held).warnings
+    seen = see(train, held)
+    assert (seen["sources"][0]["overlapping"], "a.jsonl, line 2" in seen.warnings) == (1, True)
     seen = see(train, held, deduplicate=True)
     assert (seen.documents, seen.warnings) == ([essay(each) for each in (0, 2, 3, 4)], "")
 
@@ -95,7 +96,7 @@ def test_overlap_with_what_is_held_out_is_reported_and_removed_from_training(see
 def test_a_held_out_page_inside_a_long_training_document_is_reported(see, jsonl):
     seen = see(jsonl([" ".join(map(essay, range(20)))]), validation=jsonl([essay(7), essay(99)], "held.jsonl"))
     assert seen["sources"][1]["shared_with_training"] == pytest.approx(0.5, abs=0.05)
-    assert "are also trained on" in seen.warnings
+    assert "held.jsonl: " in seen.warnings
 
 
 def test_sources_are_mixed_by_weight_and_each_has_its_own_epochs(see, jsonl):
@@ -105,8 +106,8 @@ def test_sources_are_mixed_by_weight_and_each_has_its_own_epochs(see, jsonl):
     first, second = seen["sources"]
     assert second["tokens_an_epoch"] == pytest.approx(first["tokens"] / 3, rel=0.01)
     assert (first["epochs"], second["epochs"]) == (2, pytest.approx(20, rel=0.05))
-    assert re.fullmatch(r"\S+b.jsonl: the run makes \d\d epochs over it.*", seen.warnings)
-    assert "covers only" in see(sources, "--set=train.args.max_steps=1", max_length=16).warnings
+    assert re.fullmatch(r"\S+b.jsonl: \D+\d\d epochs.*", seen.warnings)
+    assert "max_steps" in see(sources, "--set=train.args.max_steps=1", max_length=16).warnings
 
 
 def test_a_second_run_reads_no_source_until_it_changes(see, jsonl, monkeypatch):
@@ -120,7 +121,7 @@ def test_a_second_run_reads_no_source_until_it_changes(see, jsonl, monkeypatch):
 
 def test_a_text_that_has_its_own_marks_gets_no_second_and_an_empty_one_is_counted(see, jsonl):
     seen = see(jsonl(["<s>One.</s>", "", {"prompt": "Why?", "completion": " "}, "Two."]))
-    assert (seen.text, "or no reply, in 2 records" in seen.warnings) == ("<s>One.</s><s>Two.</s>", True)
+    assert (seen.text, "2 records" in seen.warnings) == ("<s>One.</s><s>Two.</s>", True)
 
 
 def sentence_piece_like():

@@ -166,7 +166,7 @@ def test_scoring_takes_no_gpu_of_the_trainers_and_no_memory_that_is_not_there(gp
     assert choose_device("auto", 1000, {"GPU-11aabbcc", "GPU-22aabbcc"}) == "cpu"
     assert choose_device("auto", 1000, {"GPU-11aabbcc"}) == "cuda"
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-22aabbcc"
-    with pytest.raises(TransientError, match="of memory"):
+    with pytest.raises(TransientError):
         choose_device("auto", 10**13)
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -78,26 +79,26 @@ def test_variables_override_keep_their_spelling_and_apply_only_to_megatron(cli, 
 
 
 @pytest.mark.parametrize(
-    ("variables", "message"),
+    ("variables", "pattern"),
     [
-        ("MP_SIZE=3", "world size is 8, which is no multiple of MP_SIZE × PP_SIZE, 3"),
-        ("PP_SIZE=4", "world size is 8, which is no multiple of EP_SIZE × PP_SIZE, 16"),
-        ("NUM_EXPERTS=6", "NUM_EXPERTS is 6, which is no multiple of EP_SIZE, 4"),
-        ("NUM_LAYERS=5 PP_SIZE=2", "NUM_LAYERS is 5, which is no multiple of PP_SIZE, 2"),
-        ("HIDDEN_SIZE=1000", "1000, which is no multiple of NUM_ATTENTION_HEADS, 16"),
-        ("NUM_QUERY_GROUPS=3", "16, which is no multiple of NUM_QUERY_GROUPS, 3"),
-        ("GLOBAL_BATCH_SIZE=100", "100, which is no multiple of BATCH_SIZE × the data-parallel size, 8"),
-        ("MOE_TOPK=17", "17, which is more than NUM_EXPERTS, 16"),
-        ("MOE_ROUTER_SCORE_FUNCTION=softmax", "expert bias"),
+        ("MP_SIZE=3", r"world size\D+8\D+mp_size × pp_size\D+3"),
+        ("PP_SIZE=4", r"world size\D+8\D+ep_size × pp_size\D+16"),
+        ("NUM_EXPERTS=6", r"num_experts\D+6\D+ep_size\D+4"),
+        ("NUM_LAYERS=5 PP_SIZE=2", r"num_layers\D+5\D+pp_size\D+2"),
+        ("HIDDEN_SIZE=1000", r"hidden_size\D+1000\D+num_attention_heads\D+16"),
+        ("NUM_QUERY_GROUPS=3", r"16\D+num_query_groups\D+3"),
+        ("GLOBAL_BATCH_SIZE=100", r"global_batch_size\D+100\D+batch_size\D+8"),
+        ("MOE_TOPK=17", r"moe_topk\D+17\D+num_experts\D+16"),
+        ("MOE_ROUTER_SCORE_FUNCTION=softmax", "moe_router_score_function"),
         ("MOE_AUX_LOSS_COEFF=0.01", "MOE_AUX_LOSS_COEFF"),
         ("TOKENIZER_TYPE=other", "TOKENIZER_TYPE=other"),
         ("LR=fast", "LR=fast"),
         ("TASK_UUID=../x", "slash"),
     ],
 )
-def test_what_megatron_would_refuse_is_refused_with_both_numbers(cli, export, variables, message):
+def test_what_megatron_would_refuse_is_refused_with_both_numbers(cli, export, variables, pattern):
     export(variables)
-    assert message in cli("train", DEFAULT, "--dry-run", status=2)
+    assert re.search(pattern, cli("train", DEFAULT, "--dry-run", status=2))
 
 
 def test_preflight_finds_missing_files_and_a_changed_schedule_at_once(cli, recipe, export, tmp_path):
@@ -156,7 +157,7 @@ def test_exit_0_before_the_last_step_is_unfinished_and_a_damaged_newest_is_passe
     pretrain_gpt.save(root, 2)
     next(pretrain_gpt.save(root, 3).glob("*.distcp")).write_bytes(b"")
     export("FATE=quit:4")
-    with pytest.raises(UnfinishedError, match="exited with 0 at iter_0000002"):
+    with pytest.raises(UnfinishedError, match="iter_0000002"):
         train(path)
     assert (root / TRACKER).read_text() == "2"
     assert list(root.glob("set-aside/*/iter_0000003"))
@@ -221,7 +222,7 @@ def test_an_architecture_with_no_equivalent_is_refused_but_can_still_be_resumed(
 def test_what_megatron_would_refuse_after_the_launch_is_found_before(cli, recipe, tmp_path, gpus):
     gpus({"total": 80})
     wsd = "train.megatron.lr_decay_style=WSD"
-    assert "Set LR_WSD_DECAY_TOKENS" in cli("preflight", recipe(wsd), status=2)
+    assert "train.megatron.lr_wsd_decay_tokens" in cli("preflight", recipe(wsd), status=2)
     plan = cli("train", recipe(wsd, "train.megatron.lr_wsd_decay_tokens=64"), "--dry-run")
     assert "--lr-wsd-decay-samples 4 " in plan
     (tmp_path / "megatron/core").mkdir(parents=True)

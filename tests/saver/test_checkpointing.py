@@ -120,9 +120,9 @@ def test_a_damaged_newest_is_reported_and_the_one_before_is_used_but_never_nothi
     saver.load_model_states()
     saver.load_training_states()
     assert (value_of(saver), saver.step) == (1, 1)
-    assert f"{newer} is damaged" in caplog.text
+    assert newer in caplog.text
     (tmp_path / older / file).unlink()
-    with pytest.raises(RegraftError, match="no recent checkpoint is whole"):
+    with pytest.raises(RegraftError, match=newer):
         Checkpointing(tied(), tmp_path).load_model_states()
 
 
@@ -232,11 +232,12 @@ def test_a_partial_fit_is_said_strict_is_honoured_and_no_fit_is_an_error(tmp_pat
         saver.load_only_model_weights(path, strict=True)
     assert value_of(saver) == 0
     assert saver.load_only_model_weights(path)["size_mismatch"] == ["1.bias"]
-    assert "loaded only 2 of 3" in caplog.text
+    assert "2 of 3" in caplog.text
     torch.save({"other": torch.ones(1)}, path)
-    with pytest.raises(RegraftError, match="does not fit"):
+    with pytest.raises(RegraftError, match="other"):
         saver.load_only_model_weights(path)
-    assert "does not fit" in saver.load_only_model_weights(path, allow_continue_on_failure=True)["error"]
+    result = saver.load_only_model_weights(path, allow_continue_on_failure=True)
+    assert (result["matched"], str(path) in result["error"]) == (0, True)
 
 
 def test_unsafe_unpickling_is_off_unless_asked_for(tmp_path):

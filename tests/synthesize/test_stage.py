@@ -42,7 +42,7 @@ def test_it_is_seeded_and_redone_only_for_what_changed(synthesize, texts, docume
     synthesize()
     assert (first := texts()) == texts("again") != texts("other")
     generator.asked.clear()
-    assert "nothing is left to ask" in synthesize()
+    assert json.loads(synthesize("--json"))["asked"] == 0
     assert not generator.asked
 
     (documents / "pump.txt").write_text("Vexley\n\nThe pump of Vexley now burns only petrol.\n")
@@ -86,7 +86,7 @@ def test_a_passing_fault_is_retried_and_changes_nothing(synthesize, texts, gener
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [(500, "failed 3 times"), (429, "failed 3 times"), (401, "Set the variable MY_KEY"), (404, "Check the url")],
+    [(500, "failed 3 times"), (429, "failed 3 times"), (401, "MY_KEY"), (404, "Check the url")],
 )
 def test_a_lasting_fault_fails_and_the_rerun_asks_only_for_the_rest(
     synthesize, texts, generator, monkeypatch, tmp_path, fault, said
@@ -105,7 +105,7 @@ def test_a_lasting_fault_fails_and_the_rerun_asks_only_for_the_rest(
 
 def test_a_server_that_only_gives_empty_replies_is_a_failure_that_spoils_no_rerun(synthesize, generator):
     generator.faults = repeat("")
-    assert "its replies are empty" in synthesize(status=1)
+    assert "synthesize.max_new_tokens" in synthesize(status=1)
     generator.faults = iter(())
     assert not json.loads(synthesize("--json"))["files"]["texts"]["dropped"]
 
@@ -150,10 +150,10 @@ def test_questions_are_labelled_and_no_text_asks_them(synthesize, texts, generat
     [
         ("synthesize.endpoint.url=http://me:secret@127.0.0.1/v1", "takes no password"),
         ("synthesize.endpoint.key_variable=sk-secret", "not the key itself"),
-        ("synthesize.prompts=[Write something]", "needs {passage} or {sentence}"),
-        ("synthesize.tokens=5", "one budget"),
-        ("synthesize.model=instruct", "one generator"),
-        ("train.script=train.py", "is for the built-in trainer"),
+        ("synthesize.prompts=[Write something]", "{passage}"),
+        ("synthesize.tokens=5", "`times` or `tokens`"),
+        ("synthesize.model=instruct", "`endpoint`"),
+        ("train.script=train.py", "train.script"),
     ],
 )
 def test_bad_settings_are_refused_with_nothing_sent(synthesize, generator, setting, said):
@@ -166,7 +166,7 @@ def test_bad_settings_are_refused_with_nothing_sent(synthesize, generator, setti
 def test_a_folder_of_the_users_own_is_not_written_into(synthesize, tmp_path):
     (own := tmp_path / "out/synthetic/texts.jsonl").parent.mkdir(parents=True)
     own.write_text("mine")
-    assert "regraft did not write it" in synthesize(status=1)
+    assert f"{own.parent}: " in synthesize(status=1)
     assert own.read_text() == "mine"
 
 

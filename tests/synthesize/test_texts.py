@@ -55,14 +55,14 @@ def test_a_long_text_is_cut_between_sentences_and_loses_no_word():
         ("The ferry carries 1,300 people.", filters.NEW_NUMBER),
         ("The ferry carries people on three decks.", filters.NEW_NUMBER),
         ("The captain of the ferry is Odalys Smith.", filters.NEW_NAME),
-        ("Boats make wonderful holidays possible.", filters.ADRIFT),
-        ("The Quillmoor ferry is a ferry.", filters.ADRIFT),
+        ("Boats make wonderful holidays possible.", filters.OFF_TOPIC),
+        ("The Quillmoor ferry is a ferry.", filters.OFF_TOPIC),
         ("Brandt is its captain. Brandt is its captain.", filters.REPEATED),
         (" ... ", filters.EMPTY),
     ],
 )
 def test_a_text_must_keep_to_its_passage(text, flaw):
-    ground = filters.Ground(FERRY, 0.5, lambda words: len(words.split()))
+    ground = filters.Grounding(FERRY, 0.5, lambda words: len(words.split()))
     assert ground.flaw_in(Reply(text, True)) == flaw
     assert ground.flaw_in(Reply(text, False)) in (filters.CUT_OFF, filters.EMPTY)
 

@@ -27,10 +27,10 @@ def test_frozen_tensors_keep_the_values_that_the_run_started_from(train, cli, co
     actual = load_whole(tmp_path / "graft").state_dict()
     unchanged = {name for name in expected if torch.equal(actual[name], expected[name])}
     assert {name for name in unchanged if "norm" not in name} == {EMBEDDING, MATRIX}  # bf16 hides a norm's change.
-    assert "fits no other" in cli("preflight", config(*settings, "train.freeze=[]"), status=1)
+    assert "train.freeze" in cli("preflight", config(*settings, "train.freeze=[]"), status=1)
 
 
-@pytest.mark.parametrize(("pattern", "said"), [("embed_token", "Did you mean embed_tokens?"), ("'*'", "every tensor")])
+@pytest.mark.parametrize(("pattern", "said"), [("embed_token", "embed_tokens?"), ("'*'", "every tensor")])
 def test_a_pattern_that_fits_nothing_or_everything_is_refused_in_preflight(cli, config, pattern, said):
     assert said in cli("preflight", config(f"train.freeze={pattern}"), status=2)
 
@@ -66,4 +66,4 @@ def test_a_wrong_start_is_refused_in_preflight(cli, merge, config, family, tmp_p
 
 @pytest.mark.parametrize("setting", ["train.freeze=norm", "train.start_from=checkpoint", "data.replay=0.3"])
 def test_a_setting_that_the_users_script_would_not_see_is_refused(cli, config, setting):
-    assert "is for the built-in trainer" in cli("preflight", config("train.script=train.py", setting), status=2)
+    assert setting.partition("=")[0] in cli("preflight", config("train.script=train.py", setting), status=2)

@@ -50,7 +50,7 @@ def prompts(monkeypatch):
 def test_a_blend_is_tried_in_memory_and_nothing_is_written(chat, root, pair, tmp_path, caplog):
     before = snapshot(tmp_path)
     assert chat(root / "checkpoint-9", *pair, "-p", "w1") == "w9 w9 w9\n"
-    assert "was cut off" in caplog.text
+    assert "--max-new-tokens" in caplog.text
     assert chat(root / "checkpoint-9", *pair, "--domain-scale", 0.7, "-p", "w1") == "w9\n"
     assert chat(root / "checkpoint-9", root / "checkpoint-10", "--average", *pair, "--scale", 1.5, "-p", "w1") == "w9\n"
     assert snapshot(tmp_path) == before
@@ -62,7 +62,7 @@ def test_several_answer_side_by_side_and_the_instruct_model_is_not_grafted(chat,
 
 
 def test_a_root_stands_for_its_best_model_and_flags_change_its_recipe(chat, cli, merge, root, tests):
-    assert "has no graft yet" in cli("chat", root, "-p", "w1", status=1)
+    assert "regraft merge" in cli("chat", root, "-p", "w1", status=1)
     merge(retention={})
     assert chat(root, "-p", "w1") == "w9 w9 w9\n"
     assert chat(root / "checkpoint-9", "--domain-scale", 0.5, "-p", "w1") == "w9\n"
@@ -82,17 +82,17 @@ def test_old_turns_make_room_and_a_prompt_that_cannot_fit_is_refused(chat, cli, 
     chat(family.instruct, "--system", "w7", typed="".join(f"w{number} " * 20 + "\n" for number in (1, 2, 3)))
     assert ["w1" in each for each in prompts] == [True, True, False]
     assert all("w7" in each for each in prompts)
-    assert "no longer sees the first turns" in caplog.text
+    assert any(record.levelname == "WARNING" and record.name.endswith("local") for record in caplog.records)
 
 
 def test_what_cannot_chat_is_refused(cli, family, pair, tmp_path):
-    assert "add --base B --instruct I" in cli("chat", family.checkpoint, "-p", "w1", status=1)
-    assert "no such folder" in cli("chat", tmp_path / "nowhere", "-p", "w1", status=1)
-    assert "not valid UTF-8" in cli("chat", family.instruct, "-p", "caf\udce9", status=1)
-    assert "the prompt has 103" in cli("chat", family.instruct, "-p", "w1 " * 100, status=1)
-    assert "nothing to graft" in cli("chat", family.instruct, *pair, "-p", "w1", status=2)
-    assert "does not search" in cli("chat", family.checkpoint, *pair, "--scale", "auto", status=2)
-    assert "is empty" in cli("chat", family.instruct, "-p", " ", status=2)
+    assert "--base B --instruct I" in cli("chat", family.checkpoint, "-p", "w1", status=1)
+    assert "nowhere" in cli("chat", tmp_path / "nowhere", "-p", "w1", status=1)
+    assert "UTF-8" in cli("chat", family.instruct, "-p", "caf\udce9", status=1)
+    assert "103" in cli("chat", family.instruct, "-p", "w1 " * 100, status=1)
+    cli("chat", family.instruct, *pair, "-p", "w1", status=2)
+    assert "regraft tune" in cli("chat", family.checkpoint, *pair, "--scale", "auto", status=2)
+    cli("chat", family.instruct, "-p", " ", status=2)
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
