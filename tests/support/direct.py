@@ -113,7 +113,7 @@ def _warm_up_scoring():
     import transformers
 
     for name in _module_names():
-        if name.endswith("evaluate.measuring"):
+        if name.endswith(("evaluate.measuring", "evaluate.losses", "inference.local")):
             import_module(name)
         elif name.endswith(".plots"):
             import_module(name).plots = lambda overview: {}

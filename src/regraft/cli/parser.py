@@ -313,6 +313,7 @@ def _chat_options(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")
     add("--temperature", type=float, default=0.0, metavar="T", help="default 0: always the likeliest token")
     add("--template-from", metavar="MODEL", help="use this model's chat template; default: the first MODEL with one")
+    _switch(parser, "--think", "let the model think before it answers")
     _switch(parser, "--trust-remote-code", "run the model's own code")
     _switch(parser, "--average", "graft the mean of the checkpoints, as `regraft graft` does, not each by itself")
     _graft_options(parser, device_help="where the models run; default: a GPU that nothing uses, else the CPU")

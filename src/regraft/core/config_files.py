@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
@@ -26,10 +25,6 @@ class SpelledFloat(float):
 
     def __init__(self, spelling: object) -> None:
         self.spelling = str(spelling)
-
-
-# PyYAML writes these numbers into accelerate's config, and refuses a subclass of float that it does not know.
-yaml.SafeDumper.add_representer(SpelledFloat, lambda dumper, number: dumper.represent_float(float(number)))
 
 
 class _Constructor(SafeConstructor):

@@ -170,6 +170,11 @@ def earlier_inputs_key(inputs: Mapping[str, InputRecord]) -> str:
     return ascii(_inputs_as_version_1(inputs))
 
 
+def earlier_measuring_keys(settings: object, share: object, sources: object, stamps: object) -> list[str]:
+    """Returns the keys that the first release may have given a set of tests. It told a `share` of 0 from one of 0.0."""
+    return [literal_key((settings, spelling, sources, stamps)) for spelling in ((0, 0.0) if share == 0 else (share,))]
+
+
 def _inputs_as_version_1(inputs: Mapping[str, InputRecord]) -> list[tuple[str, object]]:
     return [(role, _as_version_1("InputRecord", inputs[role])) for role in sorted(inputs)]
 

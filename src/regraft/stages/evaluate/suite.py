@@ -17,7 +17,7 @@ from regraft.data.passages import documents_in, passages_in
 from regraft.data.records import Record, read_records
 from regraft.data.settings import QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
 from regraft.graft.settings import GraftSettings, ModelSettings
-from regraft.run.migrate import earlier_default_metric
+from regraft.run.migrate import earlier_default_metric, earlier_measuring_keys
 from regraft.run.ranking import Criteria
 from regraft.run.run_file import read_run_settings
 from regraft.stages.evaluate.exam import Exam, set_exam
@@ -100,10 +100,8 @@ class EvalSuite:
         share = self.data and self.data.validation_fraction and self.data.model_dump(exclude_defaults=True)
         stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         sources = [(source.path, source.split) for source in own]
-        # Release 0.1 gave a `validation_fraction` of 0 another key than one of 0.0.
-        older = (
-            literal_key((settings, fraction, sources, stamps)) for fraction in ((0, 0.0) if share == 0 else (share,))
-        )
+        # The first release held out other text than today's pipeline does, so its scores on that text do not compare.
+        older = [] if self.texts.get("domain_loss") == [] else earlier_measuring_keys(settings, share, sources, stamps)
         return Key(key_of((settings, share or None, sources, stamps)), *older)
 
     def _has_a_long_text(self) -> bool:

@@ -5,7 +5,11 @@ from typing import Any
 
 import yaml
 
+from regraft.core.config_files import SpelledFloat
 from regraft.train.launch.attempt import Attempt
+
+# PyYAML refuses a subclass of float that it does not know.
+yaml.SafeDumper.add_representer(SpelledFloat, lambda dumper, number: dumper.represent_float(float(number)))
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:

@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from regraft.core.masking import may_name_a_secret
 from regraft.train.launch.attempt import Attempt
 from regraft.train.launch.megatron.settings import MegatronSettings
 
@@ -17,7 +18,6 @@ _ALWAYS = """
 """
 # Only the variables that match are recorded, because a list of the secret ones could never be complete.
 _WORTH_RECORDING = re.compile(r"(CUDA|NCCL|NVTE|GLOO|OMP|UCX|TORCH|PYTORCH)_.*|(PYTHON|LD_LIBRARY_)?PATH|VIRTUAL_ENV")
-_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|AUTH|CREDENTIAL")
 
 
 def log_folder(attempt: Attempt) -> Path:
@@ -123,7 +123,7 @@ def _words(options: dict[str, Any]) -> list[str]:
 def records(attempt: Attempt, env: dict[str, str]) -> dict[Path, str]:
     """Returns the files that record a launch: its environment, and on node 0 its settings."""
     folder = log_folder(attempt)
-    shown = (name for name in sorted(env) if _WORTH_RECORDING.fullmatch(name) and not _SECRET.search(name))
+    shown = (name for name in sorted(env) if _WORTH_RECORDING.fullmatch(name) and not may_name_a_secret(name))
     files = {folder / f"ENV-{socket.gethostname()}.log": "".join(f"{name}={env[name]}\n" for name in shown)}
     if attempt.job.train.node_rank == 0:
         files[folder / "launch-settings.json"] = attempt.job.train.model_dump_json(indent=2) + "\n"
