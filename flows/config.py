@@ -151,7 +151,7 @@ class RunConfig(MergeConfig):
     def job(self) -> Job:
         root = backend_for(self.train).root_in(Path(self.output_dir), self.train)
         texts = [*self.evaluate.domain, *self.evaluate.general] if self.evaluate else []
-        evaluated = tuple(each for each in texts if each.path.startswith("/"))
+        evaluated = tuple(source for source in texts if source.path.startswith("/"))
         return Job(root, self.model, self.data, self.train, evaluated, self.synthesize)
 
     def synthesis(self) -> Synthesis | None:
@@ -242,8 +242,8 @@ def entered(named: Path, layers: Iterable[Layer]) -> Path:
     """Returns the folder that stands for the run: `merge.out` if that is set, and else the folder with the
     checkpoints.
     """
-    merges = (each.get("merge") for each in (read_run_settings(named) if not is_apart(named) else {}, *layers))
-    given = [each["out"] for each in merges if isinstance(each, dict) and "out" in each]
+    merges = (layer.get("merge") for layer in (read_run_settings(named) if not is_apart(named) else {}, *layers))
+    given = [merge["out"] for merge in merges if isinstance(merge, dict) and "out" in merge]
     out = validated(MergeSettings, {"out": given[-1]}, Path.cwd(), "merge").out if given else None
     return run_folder(named, Path(out) if out else None)
 
@@ -255,7 +255,7 @@ def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeC
     """
     layers = list(layers)
     settings = (_stored(root / RUN_FILE, read_run_settings(root)) if root else MergeConfig()).model_dump()
-    names_inputs = any(isinstance(each.get("model"), dict) and any(each["model"].values()) for each in layers)
+    names_inputs = any(isinstance(layer.get("model"), dict) and any(layer["model"].values()) for layer in layers)
     if root and not names_inputs and (remembered := read_merge_settings(root)):
         last = _stored(root / MERGE_FILE, remembered)
         if settings | (theirs := last.model_dump(include={*remembered})) != settings:

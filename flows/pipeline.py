@@ -15,7 +15,7 @@ from regraft.tasks.publishing import holding_destinations, releasing, restore
 from regraft.tasks.run import running
 from regraft.tasks.stages import resolve_inputs
 from regraft.tasks.training import preflight, synthesize, training
-from regraft.train.launch.fingerprint import run_fingerprint
+from regraft.train.launch.backends import run_fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ from regraft.core.errors import BusyError, InputError, RegraftError, StoppedErro
 from regraft.core.formatting import counted
 from regraft.core.process.pool import Result, call_in_child
 from regraft.graft.sources import ResidualSource
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 
 _CONNECT_SECONDS = 10
 

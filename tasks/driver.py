@@ -11,7 +11,7 @@ from typing import Any
 
 from regraft.core.errors import BusyError, TransientError
 from regraft.run.context import RunContext
-from regraft.run.markers import is_held
+from regraft.run.locks import is_held
 from regraft.run.stage import Action, ActionId, Done, Snapshot, Stage, stages_of
 from regraft.tasks.policy import Ended, call
 from regraft.tasks.run import FlowReporter
@@ -49,7 +49,7 @@ def for_each_checkpoint(run: FlowReporter, inputs: Ended[RunContext], is_trainin
                 elif ended.value:
                     run.should_notify = True
                     scanner.note_news()
-            snapshot = _scan(scanner, context, [each.name for each in finished], is_last_look)
+            snapshot = _scan(scanner, context, [action.name for action in finished], is_last_look)
             decision = schedule(graph, snapshot, running, outcomes, time.time(), frozenset(slots.resting))
             for key, (level, notice) in decision.notices.items():
                 scanner.say_once(notice, key, level)

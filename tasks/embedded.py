@@ -80,7 +80,7 @@ def _one_console(verbose: bool) -> Iterator[None]:
     plain = logging.StreamHandler()  # Prefect's own ends the process when its reader has gone, as `| head` does.
     plain.setFormatter(logging.Formatter("prefect: %(message)s"))
     plain.addFilter(lambda record: verbose and not hasattr(record, "from_regraft"))
-    root.handlers = [plain, *(each for each in before if not isinstance(each, PrefectConsoleHandler))]
+    root.handlers = [plain, *(handler for handler in before if not isinstance(handler, PrefectConsoleHandler))]
     for handler in () if verbose else ours:
         handler.addFilter(_is_an_event)
     try:

@@ -63,7 +63,7 @@ def submit(
     It runs in a daemon thread, and not in one of Prefect's: those keep the process alive while a task waits to retry.
     """
     future: Future[Ended[Result]] = Future()
-    upstream = [each.state for each in after if each.state]
+    upstream = [ended.state for ended in after if ended.state]
 
     def run() -> None:
         try:

@@ -15,7 +15,7 @@ from regraft.core.findings import Finding
 from regraft.core.masking import masked
 from regraft.core.process.pool import Pool
 from regraft.run.context import RunContext
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.run.stage import Snapshot
 from regraft.stages.destinations.settings import publish_settings
 from regraft.tasks.blocks import load_blocks, secrets_in_environment

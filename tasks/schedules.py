@@ -34,7 +34,7 @@ class Schedule(NamedTuple):
         """True if `folder` names this schedule's run, as its trainer's folder or as the folder of its grafts."""
         config = self.parameters.get("config")
         out = self.parameters.get("out") or (isinstance(config, dict) and (config.get("merge") or {}).get("out"))
-        return any(not _names_of(each).isdisjoint(_names_of(folder)) for each in (self.root, out) if each)
+        return any(not _names_of(name).isdisjoint(_names_of(folder)) for name in (self.root, out) if name)
 
     @property
     def when(self) -> str:
@@ -45,7 +45,7 @@ def _names_of(folder: str) -> set[Path]:
     names = {Path(folder).resolve()}
     with suppress(RegraftError, OSError):  # A schedule can be removed after its folder has gone.
         trainers = trainers_folder(Path(folder))
-        names |= {each.resolve() for each in (trainers, only_run_below(trainers)) if each}
+        names |= {name.resolve() for name in (trainers, only_run_below(trainers)) if name}
     return names
 
 
@@ -54,14 +54,14 @@ def add(parameters: dict[str, Any], cron: str) -> None:
         timetable = CronSchedule(cron=cron)
     except ValueError:
         raise UsageError(f"--cron {cron!r}: is no cron line. Every ten minutes is '*/10 * * * *'.") from None
-    others = [each for each in listed() if not each.is_of(parameters["root"])]
+    others = [schedule for schedule in listed() if not schedule.is_of(parameters["root"])]
     write([*others, Schedule(parameters, timetable, True)])
 
 
 def remove(root: str) -> None:
-    if not any(each.is_of(root) for each in listed()):
+    if not any(schedule.is_of(root) for schedule in listed()):
         raise UsageError(f"{root}: has no schedule. `regraft schedule --list` shows those that there are.")
-    write([each for each in read() if not each.is_of(root)])
+    write([schedule for schedule in read() if not schedule.is_of(root)])
 
 
 def listed() -> list[Schedule]:
@@ -81,11 +81,12 @@ def read() -> list[Schedule]:
     if (deployment := _deployment()) is None:
         return []
     found = [
-        Schedule(deployment.parameters | each.parameters, each.schedule, each.active) for each in deployment.schedules
+        Schedule(deployment.parameters | stored.parameters, stored.schedule, stored.active)
+        for stored in deployment.schedules
     ]
     return sorted(
-        (each for each in found if each.parameters.get("root")),
-        key=lambda each: each.root == deployment.parameters.get("root"),
+        (schedule for schedule in found if schedule.parameters.get("root")),
+        key=lambda schedule: schedule.root == deployment.parameters.get("root"),
     )
 
 
@@ -94,13 +95,13 @@ def write(schedules: list[Schedule]) -> None:
 
     The last one's parameters also become the deployment's, for a run that is started by hand.
     """
-    names = {name for each in schedules for name in each.parameters}
+    names = {name for schedule in schedules for name in schedule.parameters}
     # Each names every parameter, so that none takes another's inputs, or its consent to delete.
     blank = {name: False if name in ("watch", "redo_final") else None for name in names}
-    complete = [blank | each.parameters | {"scheduled": True} for each in schedules]
+    complete = [blank | schedule.parameters | {"scheduled": True} for schedule in schedules]
     listing = [
-        {"schedule": each.timetable, "active": each.active, "parameters": parameters}
-        for each, parameters in zip(schedules, complete, strict=True)
+        {"schedule": schedule.timetable, "active": schedule.active, "parameters": parameters}
+        for schedule, parameters in zip(schedules, complete, strict=True)
     ]
     update = {"parameters": complete[-1] if complete else {"scheduled": True}, "schedules": listing or [_UNUSED]}
     with _client() as client:

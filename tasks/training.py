@@ -53,8 +53,8 @@ def synthesize(run: FlowReporter, settings: TrainSettings, plan: Synthesis, afte
         for line in report.lines():
             log.info("%s", line)
         rows = [
-            {"file": each.path, "kept": f"{each.kept:,}", "tokens": f"{each.tokens:,}", "dropped": each.drops}
-            for each in report.files.values()
+            {"file": file.path, "kept": f"{file.kept:,}", "tokens": f"{file.tokens:,}", "dropped": file.drops}
+            for file in report.files.values()
         ]
         run.outbox.table("synthesize", rows, "Generated texts")
 

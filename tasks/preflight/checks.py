@@ -19,9 +19,9 @@ from regraft.train.checks.deepspeed import check_deepspeed
 from regraft.train.checks.environment import check_environment
 from regraft.train.checks.model_size import measure_model
 from regraft.train.estimates.workload import ModelSize
-from regraft.train.launch.backends import backend_of
+from regraft.train.launch.backends import backend_of, run_fingerprint
 from regraft.train.launch.backends.base import Backend
-from regraft.train.launch.fingerprint import base_unless_moved, run_fingerprint
+from regraft.train.launch.fingerprint import base_unless_moved
 from regraft.train.launch.job import Batch, Job
 from regraft.train.launch.placement import Placement
 from regraft.train.launch.session import finished_at
@@ -65,15 +65,17 @@ def run_preflight(request: PreflightRequest) -> Report:
         with check(stage.check_name):
             stage.check_settings(context)
             findings += stage.check(context, outlook)
-    if leads and not any(each.check == "restore" for each in findings):  # Preflight runs again after a restore.
+    if leads and not any(finding.check == "restore" for finding in findings):  # Preflight runs again after a restore.
         with check("resume"):
             findings += run.check_resume(
                 backend, placement, plan_start(job.root, base_unless_moved(job), request.restart)
             )
     _check_model_and_data(request, backend, placement, check, report)
     report.findings = [
-        replace(each, level="warning") if each.level == "error" and each.check in settings.only_warn else each
-        for each in dict.fromkeys(findings)  # Two stages may meet the same fault.
+        replace(finding, level="warning")
+        if finding.level == "error" and finding.check in settings.only_warn
+        else finding
+        for finding in dict.fromkeys(findings)  # Two stages may meet the same fault.
     ]
     return report
 

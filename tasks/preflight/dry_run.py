@@ -30,7 +30,7 @@ def describe_run(request: PreflightRequest) -> str:
     if not request.restart and (finished := finished_at(backend)):
         lines.append(f"training has finished, at {finished}, and would not be started")
     if start.in_the_way:
-        lines.append(f"moved to {SET_ASIDE}/: {few(each.name for each in start.in_the_way)}")
+        lines.append(f"moved to {SET_ASIDE}/: {few(checkpoint.name for checkpoint in start.in_the_way)}")
     if request.graft and job.model.grafts:
         origin = job.model.residual or f"{job.model.instruct} minus {job.model.base}"
         lines.append(f"graft: {origin}, at scale {request.graft.scale}, in {request.graft.save_dtype}")

@@ -28,7 +28,9 @@ def check_resume(backend: Backend, placement: Placement | None, start: Start) ->
     yield Finding("ok", "resume", f"{job.root} has {counted(start.count, 'checkpoint')}; training {where}.")
     if start.in_the_way:
         yield Finding(
-            "warning", "resume", f"{few(each.name for each in start.in_the_way)} will be moved to {SET_ASIDE}/."
+            "warning",
+            "resume",
+            f"{few(checkpoint.name for checkpoint in start.in_the_way)} will be moved to {SET_ASIDE}/.",
         )
     if resume and placement:
         yield from backend.check_resume(placement, resume)

@@ -11,7 +11,7 @@ class Graph:
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.follows = {
-            stage: [each for each in stages if type(each) in stage.after or type(stage) in each.before]
+            stage: [other for other in stages if type(other) in stage.after or type(stage) in other.before]
             for stage in stages
         }
         self._order = list(TopologicalSorter(self.follows).static_order())

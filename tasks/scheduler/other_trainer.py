@@ -6,7 +6,7 @@ from pathlib import Path
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.model_files import weight_files
 from regraft.run.activity import trainer_at_work
-from regraft.run.markers import held_locks, trainer_lock
+from regraft.run.locks import held_locks, trainer_lock
 
 
 def may_be_running(newest: Checkpoint, quiet_limit: float) -> bool:

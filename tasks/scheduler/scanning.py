@@ -18,7 +18,8 @@ from regraft.run.claim import was_set_aside
 from regraft.run.classify import State
 from regraft.run.context import RunContext
 from regraft.run.entering import SavesBelowError, only_run_below, what_else_is_in
-from regraft.run.markers import WATCH_LOCK, Marks, lock_in
+from regraft.run.locks import WATCH_LOCK, lock_in
+from regraft.run.marks import Marks
 from regraft.run.scan import scan, scan_one
 from regraft.run.stage import Snapshot, room_in, stages_of
 from regraft.run.tuned import scan_tuned
@@ -72,7 +73,7 @@ class Scanner(ExitStack):
                 self._read_all()
             needs = self._trainer_needs(is_training)
             if (
-                len({each.stat().st_dev for each in self._folders}) > 1
+                len({folder.stat().st_dev for folder in self._folders}) > 1
             ):  # Grafts are on another disk than the trainer's.
                 needs = min(needs, 1)
             room = room_in(self._context, bool(needs))
@@ -151,14 +152,14 @@ class Scanner(ExitStack):
     def _read_all(self) -> None:
         context, root, before = self._context, self._context.root, self._snapshot
         source = trainers_folder(root)
-        if gone_folder := next((each for each in self._folders if not each.is_dir()), None):
+        if gone_folder := next((folder for folder in self._folders if not folder.is_dir()), None):
             raise TransientError(f"{gone_folder}: is no longer there. Is its disk still mounted?")
-        self._folders = {each for each in (root, source) if each.is_dir()}
+        self._folders = {folder for folder in (root, source) if folder.is_dir()}
         self._begin(source)
         spec = context.read_spec()
         checkpoints = {status.name: status for status in scan(root, spec)}
         tuned = scan_tuned(root, [*checkpoints.values()], spec)
-        due = {name for name, each in checkpoints.items() if context.redo.wants(each) or each.awaits_scores}
+        due = {name for name, model in checkpoints.items() if context.redo.wants(model) or model.awaits_scores}
         if tuned and tuned.awaits_scores:
             due.add(tuned.name)
         awaited, known = before.awaited | (due if spec else set()), {**before.vanished, **before.checkpoints}

@@ -38,13 +38,13 @@ class Decision:
 
 
 def with_outcome(earlier: Sequence[Outcome], outcome: Outcome) -> list[Outcome]:
-    return [*(each for each in earlier if each.error is None), outcome]
+    return [*(past for past in earlier if past.error is None), outcome]
 
 
 def open_actions(stage: Stage, snapshot: Snapshot, outcomes: Outcomes) -> Iterator[Action]:
     """Yields the actions that a stage still has to do."""
     for action in stage.todo(snapshot):
-        if not (action.once and any(each.error is None for each in outcomes.get(action.id, ()))):
+        if not (action.once and any(outcome.error is None for outcome in outcomes.get(action.id, ()))):
             yield action
 
 
@@ -75,7 +75,7 @@ def schedule(
     for action in last:
         may_get_more = snapshot.is_watching or not snapshot.is_whole or turn.decision.wake < math.inf
         earlier = graph.upstream[action.stage]
-        is_alone = all(each.stage.slot == "network" and each.stage not in earlier for each in turn.running)
+        is_alone = all(other.stage.slot == "network" and other.stage not in earlier for other in turn.running)
         if is_alone and not may_get_more and turn.has_slot(action.stage):
             turn.start(action)
     return turn.decision
@@ -116,7 +116,7 @@ class _Turn:
     def has_room(self, action: Action) -> bool:
         trainer = self.snapshot.trainer_needs
         # Running actions may have most of their files still to write.
-        room = self.snapshot.room - (sum(each.writes for each in self.active) if trainer else 0)
+        room = self.snapshot.room - (sum(other.writes for other in self.active) if trainer else 0)
         if not action.writes or room >= action.writes + trainer:
             return True
         if trainer or self.active:
@@ -131,8 +131,8 @@ class _Turn:
             if holds_its_lock or (other.name == action.name and is_related):
                 return True
         alone = self.snapshot.only(action.name)
-        earlier = (each for each in self.graph.upstream[stage] if self._waits(stage, each))
-        return any(any(open_actions(each, alone, self.outcomes)) for each in earlier)
+        earlier = (before for before in self.graph.upstream[stage] if self._waits(stage, before))
+        return any(any(open_actions(before, alone, self.outcomes)) for before in earlier)
 
     def _waits(self, later: Stage, earlier: Stage) -> bool:
         return earlier in self.graph.upstream[later] and later.waits_for(earlier, self.snapshot.context)
@@ -157,7 +157,7 @@ class _Turn:
         """
         if action.name in self.snapshot.vanished and self._is_known_to_be_gone(action.name):
             return math.inf
-        same = [each for each in self.outcomes.get(action.id, ()) if each.inputs == action.inputs]
+        same = [outcome for outcome in self.outcomes.get(action.id, ()) if outcome.inputs == action.inputs]
         if not same or same[-1].error is None:
             return 0 if len(same) < _MOST_REPEATS else math.inf
         last = same[-1]
@@ -174,5 +174,5 @@ class _Turn:
         The action's inputs do not matter, since a scan may have seen the checkpoint half deleted, with another
         fingerprint.
         """
-        ended = (each for stage in self.graph for each in self.outcomes.get((stage.name, name), ()))
-        return any(isinstance(each.error, VanishedError) for each in ended)
+        ended = (outcome for stage in self.graph for outcome in self.outcomes.get((stage.name, name), ()))
+        return any(isinstance(outcome.error, VanishedError) for outcome in ended)

@@ -63,21 +63,23 @@ def conclude(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> Conclusion
 
 def table(snapshot: Snapshot, outcomes: Outcomes) -> list[dict[str, str]]:
     """Returns the rows of the table of checkpoints in Prefect's UI."""
-    failures = {name: str(each[-1].error) for (_, name), each in outcomes.items() if _has_failed(each[-1].error)}
+    failures = {
+        name: str(history[-1].error) for (_, name), history in outcomes.items() if _has_failed(history[-1].error)
+    }
     achieved: dict[str, list[Done]] = {}
     for name, done in _achieved(outcomes):
         achieved.setdefault(name, []).append(done)
 
     def row(model: Model, done: list[Done]) -> dict[str, str]:
-        seconds = [each.graft_seconds for each in done if each.graft_seconds is not None]
-        note = next((each.note for each in reversed(done) if each.note), "")
+        seconds = [result.graft_seconds for result in done if result.graft_seconds is not None]
+        note = next((result.note for result in reversed(done) if result.note), "")
         return {
             "checkpoint": model.name,
             "state": State.FAILED.value if model.state is State.PENDING and model.name in failures else model.label,
             "size": size_text(model.checkpoint.size) if isinstance(model, CheckpointModel) else "",
             "graft size": size_text(model.manifest.size) if model.manifest else "",
             "graft time": f"{seconds[-1]:.1f} s" if seconds else "",
-            "freed": size_text(sum(each.freed for each in done)),
+            "freed": size_text(sum(result.freed for result in done)),
             "note": failures.get(model.name) or model.detail or note,
         }
 
@@ -107,7 +109,7 @@ def _of_the_actions(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> tup
     stages, failed, has_failed = {stage.name: stage for stage in graph}, {}, set()
     for (stage_name, name), (*_, last) in outcomes.items():
         stage = stages[stage_name]
-        is_left = any(name in left[each] for each in (stage, *graph.upstream[stage]))
+        is_left = any(name in left[related] for related in (stage, *graph.upstream[stage]))
         if _has_failed(last.error) and (is_left or not stage.failure_may_lapse):
             failed[stage.subject.format(name)] = str(last.error) or repr(last.error)
             has_failed.add(name)
@@ -117,7 +119,7 @@ def _of_the_actions(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> tup
         for name in sorted(left[stage] - has_failed)
         if not any(name in left[earlier] for earlier in graph.upstream[stage])
     ]
-    return failed, [*unfinished, *(each for stage in graph for each in stage.shortfalls(snapshot))]
+    return failed, [*unfinished, *(shortfall for stage in graph for shortfall in stage.shortfalls(snapshot))]
 
 
 def _has_failed(error: BaseException | None) -> bool:
@@ -169,7 +171,7 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
     context, models = snapshot.context, snapshot.checkpoints.values()
     if not context.tends_checkpoints:
         return
-    if not context.redo_final and (outdated := [each.name for each in models if each.outdated and each.undo]):
+    if not context.redo_final and (outdated := [model.name for model in models if model.outdated and model.undo]):
         yield f"{few(outdated)}: cleaned up, so each graft stays as it was made. --redo-final makes it again"
     for model in models:
         if model.state is State.LEGACY:
@@ -183,13 +185,13 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _achieved(outcomes: Outcomes) -> Iterator[tuple[str, Done]]:
-    return ((name, each.done) for (_, name), history in outcomes.items() for each in history if each.done)
+    return ((name, outcome.done) for (_, name), history in outcomes.items() for outcome in history if outcome.done)
 
 
 def _summary(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> str:
     context, models, achieved = snapshot.context, list(snapshot.checkpoints.values()), list(_achieved(outcomes))
     source = context.residual_source
-    states = Counter("saved" if each.state is State.PENDING and not source else each.label for each in models)
+    states = Counter("saved" if model.state is State.PENDING and not source else model.label for model in models)
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
     verb = "exported" if source and not source.roles else "grafted"
     freed = sum(done.freed for _, done in achieved)

@@ -18,7 +18,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from regraft import verify_output
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core.process.ports import free_port
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.tasks import schedules
 from regraft.tasks.servers import api_url
 from tests.support import api

@@ -9,7 +9,7 @@ import pytest
 
 from regraft import RegraftError
 from regraft.core.errors import BusyError, InputError, UnfinishedError
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from tests.support.models import add_checkpoint, snapshot
 
 PREAMBLE = """

@@ -6,13 +6,15 @@ from regraft import RegraftError, graft_checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
 from regraft.core.keys import literal_key
 from regraft.flows.config import load_run_config
+from regraft.flows.stages import STAGES
+from regraft.run.keeping import Stages
 from regraft.stages.backup import restoring
 from regraft.stages.backup import sending as backup
 from regraft.stages.destinations import file_stores
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.receipts import expect
 from regraft.stages.destinations.settings import PublishSettings
-from regraft.train.launch.fingerprint import run_fingerprint
+from regraft.train.launch.backends import run_fingerprint
 from tests.support.commands import REPOSITORY, sabotage
 from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
 
@@ -63,7 +65,7 @@ def test_the_older_copy_goes_only_once_the_newer_is_verified(sender, root, famil
     assert copies(tmp_path) == ["checkpoint-100"]
     back_up(sender)
     assert copies(tmp_path) == ["checkpoint-100", "checkpoint-200"]  # The older one holds the only copy of its weights.
-    backup.back_up_weights(sender, "checkpoint-100", None, "exact")
+    backup.back_up_weights(sender, "checkpoint-100", None, Stages(STAGES, [sender.settings]), "exact")
     assert [path.name.partition(".")[0] for path in (tmp_path / "backup/resume").iterdir()] == ["checkpoint-200"]
 
 
@@ -101,7 +103,7 @@ def test_a_disk_that_is_behind_takes_the_backup_and_never_replaces_it(sender, ro
     back_up(sender)
     (root / "checkpoint-100/optimizer.pt").unlink()
     back_up(sender)
-    backup.back_up_weights(sender, "checkpoint-100", None, "exact")
+    backup.back_up_weights(sender, "checkpoint-100", None, Stages(STAGES, [sender.settings]), "exact")
     assert copies(tmp_path) == ["checkpoint-10", "checkpoint-100"]
     assert restoring.restore(sender) == "checkpoint-100"
     assert resume_point(find_checkpoints(root)).name == "checkpoint-100"

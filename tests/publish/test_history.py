@@ -14,7 +14,7 @@ from regraft.stages.destinations import lease
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.destinations.transfer import reaching
-from regraft.train.launch.fingerprint import run_fingerprint
+from regraft.train.launch.backends import run_fingerprint
 from tests.support.commands import wait_until
 from tests.support.models import MATRIX, add_checkpoint, rewrite, snapshot
 from tests.support.oracle import Save, restored

@@ -8,13 +8,14 @@ import pytest
 
 from regraft import RegraftError
 from regraft.flows.config import load_merge_config
-from regraft.run.markers import lock_in
+from regraft.flows.stages import STAGES
+from regraft.run.keeping import HeldBackError, Stages
+from regraft.run.locks import lock_in
 from regraft.run.run_file import write_run_settings
 from regraft.stages.destinations import survival
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.release import releasing as release
-from regraft.stages.release import wiping
 from tests.support.commands import wait_until
 from tests.support.hub import REPOSITORY, serving_hub
 from tests.support.models import edit_json, flip_byte, snapshot
@@ -39,7 +40,7 @@ def let_go(finished, runpodctl, safe, monkeypatch):
 
     def run(**changes):
         settings = PublishSettings(**{**safe, "release": "delete", **changes})
-        release.release(Sender(finished, settings), finished, False, lambda: None)
+        release.release(Sender(finished, settings), Stages(STAGES, [settings]), finished, False, lambda: None)
 
     return run
 
@@ -47,7 +48,7 @@ def let_go(finished, runpodctl, safe, monkeypatch):
 @pytest.fixture
 def held(let_go, runpodctl):
     def run(reason, **changes):
-        with pytest.raises(wiping.HeldBackError, match=reason):
+        with pytest.raises(HeldBackError, match=reason):
             let_go(**changes)
         assert not runpodctl()
 
@@ -132,8 +133,8 @@ def test_it_is_held_back_while_any_trainer_is_alive(held, finished, start, gpus)
 
 
 def test_a_folder_with_no_checkpoint_releases_nothing(runpodctl, tmp_path):
-    with pytest.raises(wiping.HeldBackError, match="may have saved elsewhere"):
-        release.release(Sender(tmp_path, PublishSettings(release="delete")), tmp_path, False, lambda: None)
+    with pytest.raises(HeldBackError, match="may have saved elsewhere"):
+        release.release(Sender(tmp_path, PublishSettings(release="delete")), Stages(), tmp_path, False, lambda: None)
 
 
 def test_stopping_keeps_the_volume_and_deleting_only_a_network_volume(runpodctl, volume, monkeypatch):

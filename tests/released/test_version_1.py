@@ -9,7 +9,7 @@ import torch
 from regraft import Checkpointing, graft_checkpoint, verify_output
 from regraft.core.keys import key_of
 from regraft.flows.config import load_run_config
-from regraft.train.launch.fingerprint import run_fingerprint
+from regraft.train.launch.backends import run_fingerprint
 from tests.released import mixed_data
 from tests.released.write_version_1 import ARCHIVE
 from tests.released.write_version_1 import HERE as HERE

@@ -8,7 +8,7 @@ import pytest
 
 from regraft import RegraftError, verify_output
 from regraft.core.errors import InputError, TransientError, UnfinishedError
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.tasks.scheduler import scanning
 from tests.support.commands import wait_until
 from tests.support.models import (

@@ -17,8 +17,13 @@ def schedule(arguments: Namespace) -> None:
 
     if arguments.list:
         rows = [
-            [each.root, each.when, "on" if each.active else "paused", "yes" if each.parameters.get("cleanup") else "-"]
-            for each in schedules.listed()
+            [
+                entry.root,
+                entry.when,
+                "on" if entry.active else "paused",
+                "yes" if entry.parameters.get("cleanup") else "-",
+            ]
+            for entry in schedules.listed()
         ]
         print_table([["ROOT", "WHEN", "STATE", "--CLEANUP"], *sorted(rows)] if rows else [["no ROOT has a schedule"]])
         return

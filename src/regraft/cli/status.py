@@ -58,7 +58,7 @@ def _facts(model: CheckpointModel, decision: Decision, run: Run) -> dict[str, An
         "kept_because": decision.source_stays,
         "graft_kept_because": decision.graft_stays,
         **_of_the_stages(model, run),
-        "scores": {name: each.value for name, each in model.scores.metrics.items()} if model.scores else {},
+        "scores": {name: measure.value for name, measure in model.scores.metrics.items()} if model.scores else {},
         "warnings": model.manifest.report.warnings if model.manifest else [],
     }
 
@@ -89,7 +89,7 @@ def _undo_note(model: CheckpointModel, copies: list[InputCopy]) -> str | None:
         return None
     if record is None:
         return "it has no undo record, so its weights cannot be had back"
-    needed = few(each.location for each in without_a_copy(record.inputs, copies).values())
+    needed = few(needed.location for needed in without_a_copy(record.inputs, copies).values())
     return f"its undo needs {needed}, of which ROOT has no copy. `regraft merge` takes one" if needed else None
 
 
@@ -99,7 +99,7 @@ def _tuned_facts(tuned: TunedModel, run: Run) -> dict[str, Any]:
         "detail": tuned.detail,
         **(tuned.tuning.trials[tuned.tuning.winner].mix._asdict() if tuned.tuning else {}),
         **_of_the_stages(tuned, run),
-        "scores": {name: each.value for name, each in tuned.scores.metrics.items()} if tuned.scores else {},
+        "scores": {name: measure.value for name, measure in tuned.scores.metrics.items()} if tuned.scores else {},
     }
 
 

@@ -16,7 +16,7 @@ from regraft.stages.backup.restoring import restore
 from regraft.stages.backup.sending import back_up_texts, backing_up_texts
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.synthesize.run import synthesize as write
-from regraft.train.launch.fingerprint import run_fingerprint
+from regraft.train.launch.backends import run_fingerprint
 
 
 def synthesize(arguments: Namespace) -> None:

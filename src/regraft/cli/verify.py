@@ -24,9 +24,9 @@ def verify(arguments: Namespace) -> None:
 
         manifest = verify_published(arguments.folder)
     elif folder.is_file() or (folder / VARIANTS_MANIFEST).is_file():
-        from regraft.stages.export.writing import verify_export
+        from regraft.run.variants import verify_variants
 
-        manifest = verify_export(folder)
+        manifest = verify_variants(folder)
     else:
         with progress_bar("verifying") as progress:
             manifest = regraft.verify_output(arguments.folder, progress=progress)

@@ -13,7 +13,7 @@ import psutil
 from regraft.core.config_files import read_document
 from regraft.core.errors import RegraftError
 from regraft.core.hardware.gpus import list_gpus
-from regraft.run.markers import held_locks
+from regraft.run.locks import held_locks
 
 _COMPUTE_DEVICES = ("/dev/nvidia-uvm", "/dev/kfd")  # In a container, NVML often lists no process.
 

@@ -57,7 +57,7 @@ def read_attempts(root: Path) -> list[AttemptRecord]:
 
 
 def write_attempts(root: Path, attempts: list[AttemptRecord]) -> None:
-    content = {"format_version": FORMAT_VERSION, "attempts": [each.model_dump() for each in attempts]}
+    content = {"format_version": FORMAT_VERSION, "attempts": [attempt.model_dump() for attempt in attempts]}
     replace_file(root / ATTEMPTS_FILE, json_bytes(content))
 
 

@@ -15,7 +15,8 @@ from regraft.core.formatting import few
 from regraft.core.storage import sync
 from regraft.graft.undo.record import records_of
 from regraft.run.attempts import ATTEMPTS_FILE
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.record import forget_model
 from regraft.run.resuming import resume_in
 from regraft.run.run_file import RUN_FILE, read_run_settings
@@ -45,7 +46,11 @@ def plan_start(root: Path, base: str | None, restart: bool = False) -> Start:
         raise InputError(f"{root}: holds a run of {earlier_base}, not of {base}. {_RESTART}")
     resume = resume_in(Marks(root), checkpoints)
     if resume:
-        return Start(resume, [each for each in checkpoints if (each.step or 0) > (resume.step or 0)], len(checkpoints))
+        return Start(
+            resume,
+            [checkpoint for checkpoint in checkpoints if (checkpoint.step or 0) > (resume.step or 0)],
+            len(checkpoints),
+        )
     # Our own trainer, killed during its very first save, has nothing to lose.
     if (root / RUN_FILE).exists() and len(checkpoints) == 1 and checkpoints[0].why_incomplete:
         return Start(None, checkpoints, 1)
@@ -83,7 +88,7 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
 
 def _set_grafts_aside(out: Path, names: Collection[str] | None, stamp: str) -> None:
     """Moves grafts aside in the folder of `merge.out`, where they would compete with the new run's. None means all."""
-    everything = [*(each.name for each in find_checkpoints(out)), TUNED]
+    everything = [*(checkpoint.name for checkpoint in find_checkpoints(out)), TUNED]
     for name in everything if names is None else names:
         with lock_in(out, name, out / name, wait=True):
             for path in filter(Path.exists, (out / name, variants_of(out / name), *records_of(out / name))):

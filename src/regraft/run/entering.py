@@ -50,10 +50,12 @@ def keep_apart(out: Path, folder: Path) -> None:
         return
     if earlier and find_checkpoints(earlier):
         raise UsageError(f"{out}: holds the grafts of {earlier}, not of {folder}. Give each run an --out of its own.")
-    places = [each.path.resolve() for each in find_checkpoints(folder)]
+    places = [checkpoint.path.resolve() for checkpoint in find_checkpoints(folder)]
     if real_out == real or any(map(real_out.is_relative_to, places)):
         raise UsageError(f"{out}: is the trainer's folder, or in a checkpoint. Choose an --out outside them.")
-    if not earlier and (others := [each.name for each in find_checkpoints(out) if not (each.path / MANIFEST).exists()]):
+    if not earlier and (
+        others := [checkpoint.name for checkpoint in find_checkpoints(out) if not (checkpoint.path / MANIFEST).exists()]
+    ):
         raise UsageError(f"{out}: holds checkpoints of its own ({few(others)}). Choose another --out.")
     if earlier:
         log.info("%s has no checkpoints, so %s now takes them from %s", earlier, out, folder)
@@ -71,7 +73,7 @@ def only_run_below(folder: Path) -> Path | None:
 def what_else_is_in(folder: Path, *, has_checkpoints: bool, has_ended: bool) -> str | None:
     """Returns a message about the models that a merge of `folder` passes over, and how to graft them."""
     with suppress(OSError):
-        if not has_checkpoints and (runs := [shlex.quote(str(each)) for each in _runs_below(folder, _DEEPEST)]):
+        if not has_checkpoints and (runs := [shlex.quote(str(run)) for run in _runs_below(folder, _DEEPEST)]):
             return f"There are checkpoints further down. Name one run's folder: {few(runs, 5)}"
         # A trainer's final model has the weights of its last step.
         if (
@@ -87,7 +89,7 @@ def what_else_is_in(folder: Path, *, has_checkpoints: bool, has_ended: bool) -> 
 def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
     level = [folder]
     for _ in range(depth):
-        found = (path for each in level for path in _subfolders(each))
+        found = (path for parent in level for path in _subfolders(parent))
         level = []
         for path in islice(found, _MOST_FOLDERS):
             with suppress(OSError):
@@ -99,7 +101,7 @@ def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
 
 def _subfolders(folder: Path) -> list[Path]:
     with suppress(OSError), os.scandir(folder) as entries:
-        names = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
         paths = (folder / name for name in sorted(names) if name[0] != "." and name != SET_ASIDE)
         return [path for path in paths if not is_apart(path)]
     return []

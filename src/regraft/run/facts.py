@@ -19,7 +19,7 @@ from regraft.graft.undo.cleaned import is_intact
 from regraft.graft.undo.record import RECORD, UndoRecord, damaged, read_record, record_folder, records_of
 from regraft.graft.verify import check_files, check_sizes, edited_files, small_files, wrong_sizes
 from regraft.run.listing import deletion_key, left_key, unfinished_deletion
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.record import Entry, Record
 from regraft.run.scores import Scores, content_key, read_scores
 from regraft.run.variants import Variants, read_variants, scores_name
@@ -94,14 +94,16 @@ def read_facts(checkpoint: Checkpoint, marks: Marks, record: Record) -> Facts:
     pruning = [str(path.relative_to(beside)) for path in graft_files]
     inside = graft_inside(checkpoint.path)
     # Its weights were whole when they were grafted, and have not changed since.
-    is_as_grafted = graft.made_from == current and all(each in checkpoint.contents for each in checkpoint.end_markers)
+    is_as_grafted = graft.made_from == current and all(
+        marker in checkpoint.contents for marker in checkpoint.end_markers
+    )
     saved = _saved(checkpoint, marks, graft, graft.made_from in cleaned and not is_as_grafted) - {*deleting}
     weights = saved & {*checkpoint.weight_files} if graft.manifest and not is_as_grafted else ()
     return Facts(
         fingerprint=current,
         why_incomplete=None if is_as_grafted else checkpoint.why_incomplete,
         saved=frozenset(saved),
-        has_newer_weights=any(_postdates_graft(checkpoint, each) for each in weights),
+        has_newer_weights=any(_postdates_graft(checkpoint, file) for file in weights),
         graft=graft,
         deleting=deleting,
         pruning=unfinished_deletion(marks.keys(name, "pruning"), beside, pruning),
@@ -169,12 +171,12 @@ def read_graft(graft: Path, name: str, marks: Marks) -> GraftFacts:
         variants = _scored(read_variants(graft), marks.root, name)
         if manifest_key(graft) in marks.keys(name, "damaged"):
             raise RegraftError(f"{graft}: failed its read-back.")
-        versions = (_version(graft / each) for each in (MANIFEST, *small_files(graft, manifest)))
+        versions = (_version(graft / file) for file in (MANIFEST, *small_files(graft, manifest)))
         edited = _cached_edits(graft, *versions)
-        check_sizes(graft, files := {each: found for each, found in manifest.files.items() if each not in edited})
+        check_sizes(graft, files := {file: found for file, found in manifest.files.items() if file not in edited})
         # The manifest is written last, so a newer file has been changed or copied since.
         written = (graft / MANIFEST).stat().st_mtime_ns
-        newer = [(each, *_version(graft / each)) for each in files if (graft / each).stat().st_mtime_ns > written]
+        newer = [(file, *_version(graft / file)) for file in files if (graft / file).stat().st_mtime_ns > written]
         flaw = _cached_flaw(graft, *newer) if newer else None
         is_read_back = read_back_key(graft, manifest) in marks.keys(name, "read-back")
     except LaterFormatError as error:

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.core.errors import UnfinishedError
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, Model, checkpoints_among, with_own_files
 from regraft.run.record import RUN, Record, record_of
 from regraft.run.resuming import resume_in

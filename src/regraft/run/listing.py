@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from regraft.core.keys import key_of
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 
 ListKind = Literal["deleting", "pruning"]
 Listing = dict[str, str]  # Each file's key, by its name in the checkpoint's folder.

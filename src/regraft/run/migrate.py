@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from regraft.core.keys import literal_key
 from regraft.graft.manifest import InputRecord
 from regraft.graft.options import GraftOptions
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.ranking import keep_gain_for
 
 # Marks

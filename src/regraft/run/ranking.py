@@ -1,4 +1,4 @@
-"""Decides which model is best: for ROOT/best, `tune`, `scale: auto`, retention, export and publishing. It is pure."""
+"""Decides which model is best. Every command and stage that says "best" asks this module, which reads nothing."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -66,19 +66,19 @@ def rank(contenders: Mapping[Name, Contender], instruct: Values, criteria: Crite
     everyone = list(contenders.values())
     metric = criteria.metric_among(everyone[-1].values)
     reference = {"questions": 0.0, "knowledge": 0.0, **_best_values(everyone, criteria.keeping), **instruct}
-    chat_flaws = {name: why_no_chat(each.values, reference, criteria) for name, each in contenders.items()}
+    chat_flaws = {name: why_no_chat(contender.values, reference, criteria) for name, contender in contenders.items()}
     any_chats = not all(chat_flaws.values())
     to_match = _best_values(
-        (each for each in everyone if metric != "domain_loss" or not each.has_less_residual), [metric]
+        (contender for contender in everyone if metric != "domain_loss" or not contender.has_less_residual), [metric]
     )
     places = []
-    for name, each in contenders.items():
-        gain_flaws = _why_forgetful(each.values, reference, to_match, metric, criteria)
-        objections = [*each.gate_failures] or [*gain_flaws, *(chat_flaws[name] if any_chats else ())]
-        kept = min(shares_kept(each.values, reference, criteria.keeping).values(), default=1.0)
-        score = _signed(metric, each.values[metric]) if metric and metric in each.values else -math.inf
-        score += _NOISE if each.wins_near_ties else 0
-        merit = not objections, not gain_flaws, -len(each.gate_failures), min(kept, criteria.keep), score
+    for name, contender in contenders.items():
+        gain_flaws = _why_forgetful(contender.values, reference, to_match, metric, criteria)
+        objections = [*contender.gate_failures] or [*gain_flaws, *(chat_flaws[name] if any_chats else ())]
+        kept = min(shares_kept(contender.values, reference, criteria.keeping).values(), default=1.0)
+        score = _signed(metric, contender.values[metric]) if metric and metric in contender.values else -math.inf
+        score += _NOISE if contender.wins_near_ties else 0
+        merit = not objections, not gain_flaws, -len(contender.gate_failures), min(kept, criteria.keep), score
         places.append(Place(name, kept, not gain_flaws, objections, merit))
     return sorted(places, key=lambda place: place.merit)[::-1]
 

@@ -9,7 +9,8 @@ from regraft.graft.manifest import MANIFEST
 from regraft.graft.verify import check_as_served, verify_unedited
 from regraft.run.context import RunContext
 from regraft.run.facts import manifest_key, read_back_key
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.scores import graft_path
 
 

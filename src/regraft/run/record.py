@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from regraft.core.errors import InputError
 from regraft.core.storage import json_bytes, locked, parse_json, refuse_later_format, replace_file
 from regraft.run import migrate
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 
 RECORDS_FOLDER = ".regraft/records"
 FORMAT_VERSION = 1

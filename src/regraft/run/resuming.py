@@ -12,7 +12,7 @@ from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints, resume_point
 from regraft.core.keys import literal_key
 from regraft.run.classify import State
-from regraft.run.markers import MarkKind, Marks
+from regraft.run.marks import MarkKind, Marks
 from regraft.run.model import CheckpointModel
 
 log = logging.getLogger(__name__)
@@ -26,15 +26,23 @@ def files_key(folder: Path, names: Iterable[str]) -> str:
 
 def resume_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """Returns the newest resumable checkpoint that is not known to have diverged. It reads no weights."""
-    return resume_point([each for each in checkpoints if not _is_marked(each, marks, "diverged")])
+    return resume_point([checkpoint for checkpoint in checkpoints if not _is_marked(checkpoint, marks, "diverged")])
 
 
 def newest_sound_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """Returns the checkpoint that makes older ones dispensable: the one to resume from, or else the newest
     sound one.
     """
-    numbered = (each for each in reversed(checkpoints) if each.step is not None and not each.why_incomplete)
-    sound = (each for each in numbered if not each.glance.not_finite and not _is_marked(each, marks, "diverged"))
+    numbered = (
+        checkpoint
+        for checkpoint in reversed(checkpoints)
+        if checkpoint.step is not None and not checkpoint.why_incomplete
+    )
+    sound = (
+        checkpoint
+        for checkpoint in numbered
+        if not checkpoint.glance.not_finite and not _is_marked(checkpoint, marks, "diverged")
+    )
     return resume_in(marks, checkpoints) or next(sound, None)
 
 

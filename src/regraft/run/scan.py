@@ -10,7 +10,7 @@ from regraft.core.errors import explained
 from regraft.graft.undo.record import records_of
 from regraft.run.classify import classify
 from regraft.run.facts import Facts, read_facts
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel
 from regraft.run.record import record_of
 from regraft.run.spec import GraftSpec

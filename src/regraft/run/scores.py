@@ -165,15 +165,15 @@ def ranking_of(all_scores: Mapping[str, Scores]) -> list[Place[str]]:
     competing = _competing(all_scores)
     contenders = {
         name: Contender(
-            values_of(each.metrics),
-            each.gate_failures,
+            values_of(scores.metrics),
+            scores.gate_failures,
             # A tuned model may have less of the residual. If it is of no use, it is no reason to refuse the others.
-            has_less_residual=name == TUNED and bool(each.gate_failures),
+            has_less_residual=name == TUNED and bool(scores.gate_failures),
             wins_near_ties=name == TUNED,
         )
-        for name, each in competing.items()
+        for name, scores in competing.items()
     }
-    instruct = next((each.instruct for each in reversed(competing.values()) if each.instruct), {})
+    instruct = next((scores.instruct for scores in reversed(competing.values()) if scores.instruct), {})
     return rank(contenders, instruct, criteria_of(competing))
 
 
@@ -187,7 +187,10 @@ def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
     places = ranking_of(all_scores)
     if not places or not places[0].objections:
         return None
-    shown = {each.name: each.objections for each in (places[0], max(places, key=lambda place: place.kept))}
+    shown = {
+        shown_place.name: shown_place.objections
+        for shown_place in (places[0], max(places, key=lambda place: place.kept))
+    }
     return ". ".join(f"{name}: {'; '.join(objections)}" for name, objections in shown.items())
 
 
@@ -199,8 +202,8 @@ def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
     """
     if (tuned := all_scores.get(TUNED)) is None:
         return dict(all_scores)
-    alike = {name: each for name, each in all_scores.items() if each.measured_with == tuned.measured_with}
-    others = {name: each for name, each in all_scores.items() if name != TUNED}
+    alike = {name: scores for name, scores in all_scores.items() if scores.measured_with == tuned.measured_with}
+    others = {name: scores for name, scores in all_scores.items() if name != TUNED}
     return others if tuned.gate_failures and others and len(alike) == 1 else alike
 
 

@@ -25,7 +25,7 @@ class GraftSpec:
     def offline(cls, model: ModelSettings, graft: GraftSettings, suite: str | None = None) -> Self:
         """Returns the spec without asking the hub which commit a model's id stands for."""
         inputs = {}
-        plus = {role: each.location for role, each in graft.options().plus_by_role.items()}
+        plus = {role: further.location for role, further in graft.options().plus_by_role.items()}
         for role, location in (model.model_dump(exclude_none=True) | plus).items():
             is_local = location.startswith("/") and Path(location).is_dir()
             inputs[role] = Source(location, Path(location)).record() if is_local else InputRecord(location, "")
@@ -38,7 +38,7 @@ class GraftSpec:
         spellings = [key_of([inputs_key(self.inputs), options])]
         if not wanted.is_blend:
             spellings.append(migrate.earlier_graft_key(self.inputs, wanted))
-        return Key(*(f"{checkpoint_fingerprint}-{each}" for each in spellings))
+        return Key(*(f"{checkpoint_fingerprint}-{spelling}" for spelling in spellings))
 
     def difference(self, manifest: Manifest) -> str | None:
         """Returns how the graft of this manifest differs from what is wanted today, or None if it does not."""

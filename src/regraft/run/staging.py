@@ -10,7 +10,7 @@ from regraft.core.errors import BusyError, RegraftError
 from regraft.core.storage import has_staging_files, owning, remove_dead_drafts
 from regraft.graft.manifest import read_manifest
 from regraft.graft.undo.record import discard, record_folder, records_of, superseded
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from regraft.graft.options import kind_of
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.run.classify import State, Verdict, with_scores
 from regraft.run.facts import read_graft
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, Model, TunedModel, checkpoints_among, scores_by_name
 from regraft.run.record import record_of
 from regraft.run.run_file import read_merge_settings, read_run_settings

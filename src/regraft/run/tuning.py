@@ -88,7 +88,7 @@ class Tuning(BaseModel):
         whole = {name: _mean(trial.metrics, self.reported[name]) for name, trial in selection.items()}
         instruct = _mean(self.instruct, self.reported["instruct"])
         chat_flaws = why_no_chat(whole[WINNER], instruct, criteria)
-        others = (why_no_chat(values_of(each.metrics), values_of(self.instruct), criteria) for each in self.trials)
+        others = (why_no_chat(values_of(trial.metrics), values_of(self.instruct), criteria) for trial in self.trials)
         if chat_flaws and not (self.is_lenient and all(others)):
             return chat_flaws
         places = rank({name: Contender(values) for name, values in whole.items()}, instruct, criteria)

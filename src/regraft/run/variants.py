@@ -1,7 +1,7 @@
 """A graft's variants: the same model in another file format, such as a GGUF file of each quantisation.
 
 They lie in one folder beside the graft, with a manifest of their own. They are scored and published with their graft,
-count in its gate, and are deleted with it. A stage writes them; this module only reads them.
+count in its gate, and are deleted with it. A stage writes them, and this module reads and checks them.
 """
 
 from contextlib import suppress
@@ -11,9 +11,10 @@ from pathlib import Path
 
 from regraft.checkpoints.layouts.places import variants_of
 from regraft.checkpoints.weights.blocks import FileRecord, record_of_bytes, record_of_file
-from regraft.core.errors import DamagedOutputError, LaterFormatError, RegraftError
+from regraft.core.errors import DamagedOutputError, InputError, LaterFormatError, RegraftError, explaining_os_errors
 from regraft.core.storage import read_small_file
 from regraft.graft.manifest import parse_sealed, sealed
+from regraft.graft.verify import check_files
 from regraft.run.scores import Scores
 
 VARIANTS_MANIFEST = "regraft-export.json"
@@ -92,3 +93,27 @@ def _is_as_written(path: Path, record: FileRecord, written_ns: int) -> bool:
 @lru_cache(maxsize=4096)
 def _cached_record(path: Path, version: int) -> FileRecord:
     return record_of_file(path)
+
+
+def manifest_beside(file: Path) -> Path:
+    return file.with_name(f"{file.name}.{VARIANTS_MANIFEST}")
+
+
+def read_variants_manifest(path: Path, listing: Path | None = None) -> VariantsManifest:
+    """Reads a manifest. Raises if there is none, or if it does not list the file `listing`."""
+    manifest = parse_variants_manifest(read_small_file(path), path) if path.is_file() else None
+    if manifest is None or (listing and listing.name not in manifest.files):
+        raise InputError(f"{listing or path.parent}: no {VARIANTS_MANIFEST} lists it, so regraft did not write it.")
+    return manifest
+
+
+def verify_variants(path: Path) -> VariantsManifest:
+    """Checks a GGUF file, or the folder that holds a graft's GGUF files, against its manifest."""
+    folder = path if path.is_dir() else path.parent
+    own = manifest_beside(path)
+    with explaining_os_errors(path):
+        manifest = read_variants_manifest(
+            own if own.is_file() else folder / VARIANTS_MANIFEST, None if path.is_dir() else path
+        )
+        check_files(folder, manifest.files)
+    return manifest

@@ -36,13 +36,13 @@ class Speaker:
     def parameters(self) -> int:
         if isinstance(self.model, Source):
             return self.model.weights().value_count
-        return sum(each.size // each.dtype.size for each in self.model.tensors)
+        return sum(tensor.size // tensor.dtype.size for tensor in self.model.tensors)
 
     @property
     def template_folder(self) -> Path | None:
         """The folder with the model's chat template, if it has one."""
         sources = [self.model] if isinstance(self.model, Source) else self.model.sources.values()
-        return next((each.settings for each in sources if Tokenizer(each.settings).template_text), None)
+        return next((source.settings for source in sources if Tokenizer(source.settings).template_text), None)
 
 
 def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[Speaker]:
@@ -53,7 +53,7 @@ def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[S
     if average:
         return [Speaker(f"the mean of {len(names)}", _plan(names, _root_around(names[0]), [flags]))]
     speakers = [_speaker(name, flags) for name in names]
-    if flags and not any(isinstance(each.model, Plan) for each in speakers):
+    if flags and not any(isinstance(speaker.model, Plan) for speaker in speakers):
         raise UsageError(f"{names[0]}: is no checkpoint, so there is nothing to graft. Name one, or drop the flags.")
     return speakers
 
@@ -87,14 +87,15 @@ def _best_of_run(name: str, root: Path, models: Sequence[Model]) -> Speaker:
 
 def _blend_of_run(name: str, root: Path, models: Sequence[Model], flags: Layer) -> Speaker:
     """Grafts in memory from the best model's checkpoints and scales, with the flags laid over those."""
-    chosen, readable = chosen_model(models), [each.name for each in with_weights(models)]
+    chosen, readable = chosen_model(models), [model.name for model in with_weights(models)]
     names = list(chosen.sources) if isinstance(chosen, TunedModel) else [chosen.name] if chosen else readable[:1]
     if not names:
         raise InputError(f"{root}: has no checkpoint whose weights can be read. `regraft status` says why.")
     made = chosen.manifest.options if chosen and chosen.manifest else None
     scales = {"graft": {"scale": made.scale, "domain_scale": made.domain_scale}} if made else {}
     return Speaker(
-        f"{name}, grafted", _plan([str(checkpoint_of(graft_of(root, each))) for each in names], root, [scales, flags])
+        f"{name}, grafted",
+        _plan([str(checkpoint_of(graft_of(root, checkpoint))) for checkpoint in names], root, [scales, flags]),
     )
 
 
@@ -111,7 +112,7 @@ def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
     first, *others = (locate_checkpoint(name, inputs, graft) for name, graft in zip(names, grafts, strict=True))
     plan = plan_graft(first, inputs, options, averaged_with=others, read_once=False)
     scales = f"domain scale {options.domain_scale:g} and scale {options.scale:g}"
-    log.info("grafting %s in memory, at %s", " and ".join(each.location for each in (first, *others)), scales)
+    log.info("grafting %s in memory, at %s", " and ".join(source.location for source in (first, *others)), scales)
     for warning in plan.report.warnings:
         log.warning("%s", warning)
     return plan
@@ -119,7 +120,9 @@ def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
 
 def _root_around(name: str) -> Path | None:
     folder = Path(Source.location_of(name))
-    is_in_a_run = folder.is_absolute() and any(each.path == folder for each in find_checkpoints(folder.parent))
+    is_in_a_run = folder.is_absolute() and any(
+        checkpoint.path == folder for checkpoint in find_checkpoints(folder.parent)
+    )
     return folder.parent if is_in_a_run else None
 
 

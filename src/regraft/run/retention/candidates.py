@@ -114,7 +114,7 @@ def _places(all_scores: Mapping[str, Scores]) -> dict[str, int]:
     """Returns the place of each checkpoint's graft, from 1. Those that failed the gate come last."""
     plain = {name: scores for name, scores in all_scores.items() if name != TUNED}
     # Grafts that were scored on other tests than the tuned model are ranked among themselves.
-    ranked = dict.fromkeys(each.name for each in (*ranking_of(all_scores), *ranking_of(plain)) if each.name in plain)
+    ranked = dict.fromkeys(place.name for place in (*ranking_of(all_scores), *ranking_of(plain)) if place.name in plain)
     in_order = sorted(ranked, key=lambda name: bool(plain[name].gate_failures))
     return {name: place for place, name in enumerate(in_order, 1)}
 

@@ -19,7 +19,7 @@ from regraft.graft.undo.record import discard, record_folder, superseded
 from regraft.graft.undo.recording import Recording, check_record, keep_inputs_of
 from regraft.graft.verify import verify_unedited
 from regraft.run.facts import manifest_key, read_back_key
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel
 from regraft.run.resuming import is_known_finite
 from regraft.run.retention.settings import RetentionSettings

@@ -18,7 +18,8 @@ from regraft.graft.undo.record import RECORD, record_folder
 from regraft.run.classify import State
 from regraft.run.keeping import Stages
 from regraft.run.listing import Listing, deletion_key, left_key, listing_of, write_down
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel
 from regraft.run.resuming import graft_read_every_value, is_known_finite, prove_finite
 from regraft.run.retention.facts import deletable_files
@@ -82,7 +83,7 @@ def _checked_plan(
             plan = plan_for(root, scan(root, spec), spec, settings, stages, spared)
             marks, good = Marks(root), plan.last_good
             staying = [plan.newest_sound, good if good and not graft_read_every_value(good) else None]
-            unread = [each for each in staying if each and not is_known_finite(each.checkpoint, marks)]
+            unread = [model for model in staying if model and not is_known_finite(model.checkpoint, marks)]
             if not (plan.deletions and unread):
                 return plan
             prove_finite(unread[0].checkpoint, marks)

@@ -14,7 +14,7 @@ from regraft.checkpoints.layouts.places import trainers_folder
 from regraft.checkpoints.layouts.trainer import STATE
 from regraft.graft.undo.inputs import InputCopy, copies_in
 from regraft.run.attempts import Finished
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, TunedModel, with_own_files
 from regraft.run.record import entry_of
 from regraft.run.resuming import last_good, newest_sound_in, resume_in
@@ -70,7 +70,7 @@ def read_cleanup_facts(root: Path, models: list[CheckpointModel], spec: GraftSpe
     history = newest.scores(metric) if newest else {}
     own = {model.name: _own(model, ordinals[model.name], history, metric) for model in models}
     # A trainer that was started again in this folder has a best of its own.
-    last_written = newest_complete(sorted(candidates, key=lambda each: own[each.name].written_ns))
+    last_written = newest_complete(sorted(candidates, key=lambda checkpoint: own[checkpoint.name].written_ns))
     trainers = filter(None, (newest, last_written))
     linked, linked_grafts = _links(root, checkpoints)
     glance, tuned = newest_sound.glance if newest_sound else None, scan_tuned(root, models, spec)
@@ -81,7 +81,7 @@ def read_cleanup_facts(root: Path, models: list[CheckpointModel], spec: GraftSpe
         newest=newest.name if newest else None,
         last_good=good.name if (good := last_good(marks, models)) else None,
         input_copies=copies_in(root),
-        trainers_best=frozenset(filter(None, (_best_in_use(each) for each in trainers))),
+        trainers_best=frozenset(filter(None, (_best_in_use(trainer) for trainer in trainers))),
         linked=linked,
         linked_grafts=linked_grafts,
         inputs=_inputs_among(models, spec),
@@ -92,15 +92,15 @@ def read_cleanup_facts(root: Path, models: list[CheckpointModel], spec: GraftSpe
 
 
 def _inputs_among(models: list[CheckpointModel], spec: GraftSpec | None) -> frozenset[str]:
-    users = [each for each in (*(model.manifest for model in models), spec) if each]
-    locations = {found.location for each in users for role, found in each.inputs.items() if role != "checkpoint"}
-    folders = {Path(each).resolve() for each in locations if each.startswith("/")}
+    users = [user for user in (*(model.manifest for model in models), spec) if user]
+    locations = {found.location for user in users for role, found in user.inputs.items() if role != "checkpoint"}
+    folders = {Path(location).resolve() for location in locations if location.startswith("/")}
     folders |= {folder.parent for folder in folders}
-    return frozenset(each.name for each in models if not folders.isdisjoint(_real(each.checkpoint)))
+    return frozenset(model.name for model in models if not folders.isdisjoint(_real(model.checkpoint)))
 
 
 def _real(checkpoint: Checkpoint) -> set[Path]:
-    return {Path(os.path.realpath(each)) for each in (checkpoint.path, checkpoint.graft)}
+    return {Path(os.path.realpath(path)) for path in (checkpoint.path, checkpoint.graft)}
 
 
 def deletable_files(model: CheckpointModel) -> tuple[list[str], bool]:
@@ -155,9 +155,13 @@ def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], d
     """
     source = trainers_folder(root)
     real_source, real_root = source.resolve(), root.resolve()
-    folders = {real_source / entry: each.name for each in checkpoints for entry in (each.name, each.path.name)}
-    grafts = {real_root / each.name: each.name for each in checkpoints} if source != root else {}
-    links = [each.folder / name for each in checkpoints for name in _links_in(each)]
+    folders = {
+        real_source / entry: checkpoint.name
+        for checkpoint in checkpoints
+        for entry in (checkpoint.name, checkpoint.path.name)
+    }
+    grafts = {real_root / checkpoint.name: checkpoint.name for checkpoint in checkpoints} if source != root else {}
+    links = [checkpoint.folder / name for checkpoint in checkpoints for name in _links_in(checkpoint)]
     for top in {root, source}:
         links += _links_under(top, {*folders.values(), ".regraft"}, _LINK_DEPTH)
     to_sources: dict[str, str] = {}

@@ -9,8 +9,8 @@ from regraft.run.keeping import HeldBackError, Run, Stages
 from regraft.run.tuned import scan_models
 from regraft.stages.backup.parts import BackupPlan, Part
 from regraft.stages.destinations.copies import COPY, Copy
+from regraft.stages.destinations.json_files import read_json_file
 from regraft.stages.destinations.receipts import Claim, claims_of_published, forget_false_claims
-from regraft.stages.destinations.records import read_record
 from regraft.stages.destinations.survival import survives
 from regraft.stages.destinations.transfer import is_intact, reaching
 
@@ -40,7 +40,7 @@ def files_with_lasting_copies(plan: BackupPlan, at_stake: Set[Path]) -> set[Path
         receipt, paths = plan.receipt(part), {part.source / name for name in part.files}
         if receipt and survives(receipt.url, plan.settings) and not at_stake.isdisjoint(paths):
             with reaching(receipt.url) as store:
-                copy = read_record(store, f"{receipt.folder}/{COPY}", Copy)
+                copy = read_json_file(store, f"{receipt.folder}/{COPY}", Copy)
                 if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
                     plan.receipts.forget_in_backup(part.name, part.area)
                     raise HeldBackError(f"the backup of {part.name} at {receipt.url} has changed. Run it again")

@@ -102,14 +102,14 @@ class BackupPlan:
     @cached_property
     def to_resume(self) -> list[CheckpointModel]:
         """The checkpoints that must be resumable from the backup: the newest, and then the last good one."""
-        newest = resume_in(self.marks, [each.checkpoint for each in self._checkpoints])
+        newest = resume_in(self.marks, [model.checkpoint for model in self._checkpoints])
         names = dict.fromkeys(kept.name for kept in (newest, self._last_good) if kept)
         return [model for name in names for model in self._checkpoints if model.name == name]
 
     @cached_property
     def urgent(self) -> list[CheckpointModel]:
         """Those of `to_resume` that have no copy yet."""
-        return [each for each in self.to_resume if not self.receipt(resume_part(each.checkpoint))]
+        return [model for model in self.to_resume if not self.receipt(resume_part(model.checkpoint))]
 
     def parts_of(self, model: Model) -> list[Part]:
         """Returns the parts that give this model back, other than a copy to resume from, and its stages' files."""
@@ -166,12 +166,12 @@ class BackupPlan:
         for name in () if self.urgent else [*reversed(self.models), *sorted(gone)]:
             parts = self.parts_of(self.models[name]) if name in self.models else []
             if not all(map(self.receipt, parts)) or any(
-                self.receipts.last_sent(name, each) for each in self.superseded(name)
+                self.receipts.last_sent(name, area) for area in self.superseded(name)
             ):
                 yield name
 
     def every_part(self) -> list[Part]:
-        parts = [resume_part(each.checkpoint) for each in self._checkpoints if each.has_source]
+        parts = [resume_part(model.checkpoint) for model in self._checkpoints if model.has_source]
         parts += [part for model in self.models.values() for part in self.parts_of(model)]
         return [*{(part.area, part.name): part for part in parts}.values(), *text_parts(self.root)]
 
@@ -187,16 +187,18 @@ class BackupPlan:
         While no checkpoint is known to be good, as after a change of settings, the oldest copy is the one that was.
         """
         copied = [
-            each for each in self._checkpoints if each.has_source and self.receipts.last_sent(each.name, "resume")
+            model for model in self._checkpoints if model.has_source and self.receipts.last_sent(model.name, "resume")
         ]
-        staying = {each.name for each in self.to_resume}
+        staying = {model.name for model in self.to_resume}
         if not self._grafts:
             return staying
         if self._last_good:
-            copied = [each for each in copied if (each.checkpoint.step or 0) > (self._last_good.checkpoint.step or 0)]
+            copied = [
+                model for model in copied if (model.checkpoint.step or 0) > (self._last_good.checkpoint.step or 0)
+            ]
         else:
-            staying |= {each.name for each in copied[:1]}
-        return staying | {each.name for each in copied if each.state is State.PENDING or each.awaits_scores}
+            staying |= {model.name for model in copied[:1]}
+        return staying | {model.name for model in copied if model.state is State.PENDING or model.awaits_scores}
 
     @cached_property
     def _input_copies(self) -> list[InputCopy]:
@@ -215,7 +217,7 @@ class BackupPlan:
         """
         assert model.manifest
         names, edited = _files_under(model.graft), model.graft_facts.edited
-        expected = {name: each for name, each in model.manifest.files.items() if name not in edited}
+        expected = {name: file for name, file in model.manifest.files.items() if name not in edited}
         published = self.receipts.published(model)
         if not (published and self._outlives_the_disk(published)):
             return Part("grafts", model.name, model.graft, names, expected)

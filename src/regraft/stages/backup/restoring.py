@@ -24,7 +24,8 @@ from regraft.graft.undo.record import graft_hash, read_record, record_folder, re
 from regraft.graft.verify import changed_files
 from regraft.run.attempts import Launches, write_attempts
 from regraft.run.claim import SET_ASIDE, set_aside
-from regraft.run.markers import Marks, lock_in, trainer_lock
+from regraft.run.locks import lock_in, trainer_lock
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel
 from regraft.run.record import RUN, changing
 from regraft.run.run_file import MERGE_FILE, RUN_FILE
@@ -35,9 +36,9 @@ from regraft.stages.backup.sending import REPLIES
 from regraft.stages.destinations.copies import Copy, fetch_copy, fetch_files, read_copy
 from regraft.stages.destinations.history import History, restored_key
 from regraft.stages.destinations.index import REST, Save, copies_in_area, read_index
+from regraft.stages.destinations.json_files import read_json_file
 from regraft.stages.destinations.owner import OWNER, Owner, Sender
 from regraft.stages.destinations.receipts import Area, BackedUp, Receipt, Receipts, expect
-from regraft.stages.destinations.records import read_record as read_remote
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.destinations.store import Store, inside
 from regraft.stages.destinations.transfer import reaching, read_small
@@ -86,7 +87,7 @@ def restore_everything(root: Path, settings: PublishSettings) -> list[Path]:
     """
     url, folder = str(settings.backup), trainers_folder(root)
     with explaining_os_errors(root), reaching(url) as store:
-        if (owner := read_remote(store, OWNER, Owner)) is None:
+        if (owner := read_json_file(store, OWNER, Owner)) is None:
             raise InputError(f"{url}: has no {OWNER}, so it is no backup. Name what the run had as publish.backup.")
         folder.mkdir(parents=True, exist_ok=True)
         with lock_in(folder, trainer_lock(), folder), lock_in(root, LOCK, root):
@@ -124,7 +125,7 @@ class _Restoring:
 
         Texts on the disk stay, unless they are as this run sent them and the backup has newer.
         """
-        receipts, on_disk = Receipts(self.root), {each.area: each for each in text_parts(self.root)}
+        receipts, on_disk = Receipts(self.root), {part.area: part for part in text_parts(self.root)}
         for area, folder in self.history.index.texts.items():
             place = trainers_folder(self.root) / (JOURNAL if area == "replies" else SYNTHETIC)
             receipt = receipt_for(on_disk[area], receipts) if area in on_disk else None
@@ -137,7 +138,7 @@ class _Restoring:
                 _unpack(draft)
             _merge_into(place, draft, appending=area == "replies")
             if area == "synthetic" or area not in on_disk:
-                self._note(next(each for each in text_parts(self.root) if each.area == area), folder)
+                self._note(next(part for part in text_parts(self.root) if part.area == area), folder)
         if "replies" not in self.history.index.texts and "replies" not in on_disk:
             self._fetch_replies_of_release_1()
 
@@ -181,7 +182,7 @@ class _Restoring:
         trainers = trainers_folder(root)
         graft = root / TUNED if save.name == TUNED else graft_of(root, save.name)
         own = save.weights_area
-        on_disk = next((each for each in find_checkpoints(root) if each.name == save.name), None)
+        on_disk = next((checkpoint for checkpoint in find_checkpoints(root) if checkpoint.name == save.name), None)
         if on_disk and not on_disk.why_incomplete:
             return
         has_graft_there = "grafts" in save.copies or "undo" in save.copies
@@ -202,7 +203,7 @@ class _Restoring:
         is_one_file = [*copy.files] == [save.name + FILE_SUFFIX]
         path, fetched = trainers / save.name, draft
         if is_one_file:
-            path, fetched = (each / (save.name + FILE_SUFFIX) for each in (trainers, draft))
+            path, fetched = (top / (save.name + FILE_SUFFIX) for top in (trainers, draft))
         if trainers == trainers_folder(self.root):
             with changing(self.root, save.name, BackedUp) as entry:
                 entry.restored_as.append(restored_key(fingerprint(fetched), save.fingerprints[0]))
@@ -218,7 +219,7 @@ class _Restoring:
         if copy.launches:
             with changing(trainers, RUN, Launches) as launches:
                 launches.batches |= copy.launches
-        set_aside(trainers, [each for each in find_checkpoints(trainers) if each.name == copy.name])
+        set_aside(trainers, [checkpoint for checkpoint in find_checkpoints(trainers) if checkpoint.name == copy.name])
         if copy.attempts:
             write_attempts(trainers, copy.attempts)
         for name, text in copy.pointers.items():
@@ -308,7 +309,7 @@ class _Restoring:
         if "grafts" in save.copies:
             copy = fetch_copy(self.store, save.copies["grafts"], draft)
             manifest, place, time = read_manifest(draft), copy.published, copy.times[MANIFEST]
-            missing = {name: each for name, each in manifest.files.items() if name not in copy.files}
+            missing = {name: file for name, file in manifest.files.items() if name not in copy.files}
         else:
             place, manifest = self._graft_of_release_1(save, wanted)
             missing, time = manifest.files, read_copy(self.store, save.copies["undo"]).written_ns
@@ -337,7 +338,7 @@ class _Restoring:
     def _places_of_release_1(self, name: str) -> Iterator[tuple[str, str]]:
         if to := self.settings.to:
             with reaching(to) as store:
-                folders = [each for each in store.entries() if name in (each, each.rpartition(".")[0])]
+                folders = [entry for entry in store.entries() if name in (entry, entry.rpartition(".")[0])]
             yield from ((to, folder) for folder in folders)
         for folder, copy in copies_in_area(self.store, REST):
             if copy.name == name:
@@ -349,7 +350,7 @@ class _Restoring:
         """
         prefix, place = f"{Path(JOURNAL).name}/", trainers_folder(self.root) / JOURNAL
         for folder, copy in copies_in_area(self.store, REST)[::-1]:
-            files = {name.removeprefix(prefix): each for name, each in copy.files.items() if name.startswith(prefix)}
+            files = {name.removeprefix(prefix): file for name, file in copy.files.items() if name.startswith(prefix)}
             if files and not place.exists():
                 fetch_files(
                     self.store, f"{folder}/files/{prefix[:-1]}", files, {}, draft := hidden_sibling(place, "restoring")
@@ -392,7 +393,9 @@ def _merge_into(place: Path, draft: Path, *, appending: bool, last: str = "") ->
         place.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(draft, place)
     else:
-        for path in sorted((each for each in draft.rglob("*") if each.is_file()), key=lambda each: each.name == last):
+        for path in sorted(
+            (found for found in draft.rglob("*") if found.is_file()), key=lambda file: file.name == last
+        ):
             (target := place / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
             if appending and target.exists():
                 lines = dict.fromkeys([*path.read_bytes().splitlines(), *target.read_bytes().splitlines()])

@@ -17,7 +17,8 @@ from regraft.checkpoints.weights.blocks import FileRecord
 from regraft.core.errors import RegraftError, TransientError, explaining_os_errors
 from regraft.run.attempts import Launches, read_attempts
 from regraft.run.keeping import Run, Stages
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.record import RUN, entry_of
 from regraft.run.resuming import prove_finite, resume_in
 from regraft.run.run_file import MERGE_FILE, RUN_FILE
@@ -166,7 +167,9 @@ class _Backup:
                 save.copies = {}
             self._set_aside([save])
         if (save := self.index.named(name)) is None:
-            known = (each for each in self.index.saves if each.name == name and fingerprint in each.fingerprints)
+            known = (
+                listed for listed in self.index.saves if listed.name == name and fingerprint in listed.fingerprints
+            )
             if (save := next(known, None)) is None:
                 self.index.saves.append(save := Save(name=name, step=step, fingerprints=[fingerprint]))
             save.is_aside = False
@@ -181,8 +184,8 @@ class _Backup:
         trainers = trainers_folder(root)
         launches = entry_of(trainers, RUN, Launches).batches
         if self._is_newest(checkpoint):
-            later = (each for each in self.index.history if each.step > save.step)
-            self._set_aside([each for each in later if not self.history.holds(each)])
+            later = (listed for listed in self.index.history if listed.step > save.step)
+            self._set_aside([listed for listed in later if not self.history.holds(listed)])
             self.index.head = part.folder
         about = {"pointers": checkpoint.pointers, "launches": launches, "attempts": read_attempts(root)}
         self.send(part, save, notes=_texts_of(trainers, RUN_FILE) | _texts_of(root, MERGE_FILE), **about)
@@ -247,7 +250,7 @@ class _Backup:
         if part.area not in OWN_WEIGHTS or earlier is None or not self.store.size(f"{earlier}/{COPY}"):
             return part.expected
         weights = self.history.checkpoint(part.name).weight_files
-        return {name: each for name, each in read_copy(self.store, earlier).files.items() if name in weights}
+        return {name: file for name, file in read_copy(self.store, earlier).files.items() if name in weights}
 
     def _set_aside(self, saves: list[Save]) -> None:
         for save in saves:

@@ -11,7 +11,7 @@ from regraft.core.keys import literal_key
 from regraft.core.process.pool import Progress
 from regraft.run.context import RunContext
 from regraft.run.keeping import Run, Stages
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, Model
 from regraft.run.resuming import resume_in
 from regraft.run.retention.settings import RetentionSettings

@@ -12,7 +12,7 @@ from regraft.core.process.pool import Progress
 from regraft.graft.undo.cleaned import find_cleaned
 from regraft.graft.undo.inputs import copies_in, without_a_copy
 from regraft.run.context import RunContext
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.run.stage import Action, Done, Snapshot, Stage
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class KeepInputs(Stage):
         copies, lacking = copies_in(snapshot.context.root), {}
         for name, status in snapshot.checkpoints.items():
             if status.undo and (record := status.graft_facts.undo_record):
-                lacking[name] = [each.location for each in without_a_copy(record.inputs, copies).values()]
+                lacking[name] = [needed.location for needed in without_a_copy(record.inputs, copies).values()]
         return {name: locations for name, locations in lacking.items() if locations}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
@@ -47,7 +47,7 @@ class KeepInputs(Stage):
                 "%s cannot be ungrafted: the undo needs %s, which has changed or gone. Put it back, or name a copy of "
                 "it as this merge's input, and merge again. regraft then keeps a copy of its own",
                 few(lacking),
-                few(dict.fromkeys(location for each in lacking.values() for location in each)),
+                few(dict.fromkeys(location for locations in lacking.values() for location in locations)),
             )
 
 

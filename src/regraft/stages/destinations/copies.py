@@ -13,7 +13,7 @@ from regraft.core.formatting import few, size_text
 from regraft.core.storage import free_bytes, leaves_folder, sync, sync_folders
 from regraft.run.attempts import AttemptRecord
 from regraft.run.resuming import files_key
-from regraft.stages.destinations.records import Record, read_record
+from regraft.stages.destinations.json_files import JsonFile, read_json_file
 from regraft.stages.destinations.store import Store, inside
 from regraft.stages.destinations.transfer import fetch, put_small, send
 
@@ -29,7 +29,9 @@ def _relative(name: str) -> str:
 RelativeName = Annotated[str, AfterValidator(_relative)]
 
 
-class Copy(Record):
+class Copy(JsonFile):
+    """The record of one copy in the backup."""
+
     name: RelativeName
     files: dict[RelativeName, FileRecord]
     times: dict[str, int]  # In nanoseconds. A graft's fingerprint of its checkpoint includes them.
@@ -51,7 +53,7 @@ class Copy(Record):
 
 
 def read_copy(store: Store, folder: str) -> Copy:
-    if (copy := read_record(store, f"{folder}/{COPY}", Copy)) is None:
+    if (copy := read_json_file(store, f"{folder}/{COPY}", Copy)) is None:
         raise InputError(
             f"{store.url}/{folder}/{COPY}: is missing or damaged. Restore it from the store's own versions, "
             "or fetch the files beside it by hand."
@@ -74,10 +76,10 @@ def send_copy(
     send(store, f"{folder}/files", source, files)
     if files_key(source, names) != key:
         raise TransientError(f"{source}: changed while it was copied. Is something writing it?")
-    if earlier := read_record(store, f"{folder}/{COPY}", Copy):  # The copy of an input gains files, and loses none.
+    if earlier := read_json_file(store, f"{folder}/{COPY}", Copy):  # The copy of an input gains files, and loses none.
         there = store.listing(f"{folder}/files")
         files, times = (
-            {name: each for name, each in earlier.files.items() if name in there} | files,
+            {name: file for name, file in earlier.files.items() if name in there} | files,
             earlier.times | times,
         )
     copy = Copy.model_validate({"files": files, "times": times, **about})
@@ -86,7 +88,7 @@ def send_copy(
 
 
 def remove_copy(store: Store, folder: str) -> None:
-    """The record goes first, so that it never outlives its files."""
+    """Removes a copy. Its record goes first, so that the record never outlives the files."""
     names = sorted(store.listing(folder), key=lambda name: name != COPY)
     store.change({}, [f"{folder}/{name}" for name in names])
 
@@ -101,8 +103,8 @@ def fetch_files(
     store: Store, folder: str, files: Mapping[str, FileRecord], times: Mapping[str, int], draft: Path
 ) -> None:
     """Fetches files into `draft`, and checks each. Those that an interrupted restore has fetched already stay."""
-    missing = {name: each for name, each in files.items() if not _holds(draft / name, each)}
-    if (needed := sum(each.size for each in missing.values())) > (free := free_bytes(draft)):
+    missing = {name: file for name, file in files.items() if not _holds(draft / name, file)}
+    if (needed := sum(file.size for file in missing.values())) > (free := free_bytes(draft)):
         place = inside(store.url, folder)
         raise InputError(
             f"{draft.parent}: {place} needs {size_text(needed)}, and {size_text(free)} is free. Make room."

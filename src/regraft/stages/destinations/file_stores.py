@@ -53,7 +53,7 @@ class FsspecStore(Store):
         return f"{self._top}/{name}"
 
     def _put(self, path: str, content: Path | bytes) -> None:
-        if not self._files.async_impl:  # The others are object stores, where this would create a mistyped bucket.
+        if not self._files.async_impl:  # On an object store, makedirs would create a mistyped bucket.
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
         if isinstance(content, bytes):
             self._files.pipe_file(path, content)
@@ -65,7 +65,10 @@ class FsspecStore(Store):
 
 
 class FolderStore(FsspecStore):
-    """Syncs what it writes and evicts it, so that a read-back is a real one."""
+    """A folder on a mounted disk.
+
+    It syncs what it writes and evicts it from the cache, so that a read-back is a real one.
+    """
 
     def _put(self, path: str, content: Path | bytes) -> None:
         target = Path(path)

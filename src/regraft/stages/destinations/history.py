@@ -11,7 +11,7 @@ from regraft.checkpoints.weights.blocks import record_of_file
 from regraft.core.errors import InputError
 from regraft.core.keys import key_of
 from regraft.run.facts import GraftFailure
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, Model, checkpoints_among
 from regraft.run.record import entry_of
 from regraft.run.resuming import resume_in
@@ -44,7 +44,7 @@ class History:
         model = self.on_disk.get(save.name)
         if model is None or (key := model.save_key) is None:
             return False
-        restored_as = {restored_key(key, each) for each in save.fingerprints}
+        restored_as = {restored_key(key, known) for known in save.fingerprints}
         if key not in save.fingerprints:
             was_restored = not restored_as.isdisjoint(model.record.get(BackedUp).restored_as)
             if not (was_restored or self._has_same_weights(save, model)):

@@ -37,7 +37,7 @@ class HubStore(Store):
         disable_progress_bars()
 
     def create(self, private: bool) -> None:
-        """Creating leaves a repository that exists as it is, so its visibility is looked up."""
+        """Creates the repository. That leaves an existing one as it is, so its visibility is then looked up."""
         self._api.create_repo(self._repository, private=private, exist_ok=True)
         if private and not self._api.model_info(self._repository).private:
             raise InputError(f"{self.url}: is public. Make it private on the hub, or set publish.private: false.")
@@ -46,14 +46,14 @@ class HubStore(Store):
         self._api.auth_check(self._repository, write=True)
 
     def entries(self) -> list[str]:
-        return [each.path for each in self._api.list_repo_tree(self._repository)]
+        return [entry.path for entry in self._api.list_repo_tree(self._repository)]
 
     def listing(self, folder: str) -> dict[str, Stored]:
         with suppress(errors.EntryNotFoundError):
             return {
-                each.path.removeprefix(f"{folder}/"): Stored(each.size, each.blob_id)
-                for each in self._api.list_repo_tree(self._repository, folder or None, recursive=True)
-                if isinstance(each, RepoFile)
+                entry.path.removeprefix(f"{folder}/"): Stored(entry.size, entry.blob_id)
+                for entry in self._api.list_repo_tree(self._repository, folder or None, recursive=True)
+                if isinstance(entry, RepoFile)
             }
         return {}
 
@@ -66,13 +66,13 @@ class HubStore(Store):
 
     def size(self, name: str) -> int | None:
         found = self._api.get_paths_info(self._repository, [name])
-        return next((each.size for each in found if isinstance(each, RepoFile)), None)
+        return next((entry.size for entry in found if isinstance(entry, RepoFile)), None)
 
     def change(self, put: Mapping[str, Path | bytes], remove: Collection[str] = ()) -> None:
         """The hub keeps large files that arrived before an interruption, and does not ask for them again."""
         operations: list[Any] = [
             *map(CommitOperationDelete, remove),
-            *(CommitOperationAdd(*each) for each in put.items()),
+            *(CommitOperationAdd(*content) for content in put.items()),
         ]
         if operations:
             within_limits(
@@ -81,10 +81,10 @@ class HubStore(Store):
 
 
 class BucketStore(FsspecStore):
-    """Through fsspec, each file would first be copied whole into the temporary folder."""
+    """A bucket on the hub. It does not upload through fsspec, which would first copy each file to a temporary one."""
 
     def create(self, private: bool) -> None:
-        """A new bucket is always private: it may be the backup of a run whose grafts are public."""
+        """Creates the bucket, always as a private one: it may be the backup of a run whose grafts are public."""
         api, bucket = HfApi(), "/".join(self.url.removeprefix("hf://buckets/").split("/")[:2])
         api.create_bucket(bucket, private=True, exist_ok=True)
         if private and not api.bucket_info(bucket).private:
@@ -100,7 +100,7 @@ class BucketStore(FsspecStore):
 
 
 def within_limits(url: str, upload: Callable[[], object]) -> None:
-    """Waits a rate limit out. A full quota is permanent."""
+    """Calls the hub, and waits and tries again after a rate limit. A full quota is a permanent error."""
     started = time.monotonic()
     for attempt in count():
         try:
@@ -122,7 +122,7 @@ def within_limits(url: str, upload: Callable[[], object]) -> None:
 
 
 def _seconds_to_wait(error: Any) -> float:
-    """The limit on commits gives its time only roughly, and in words."""
+    """Returns how long the hub asks to wait. For its limit on commits, it says that only roughly, and in words."""
     headers = error.response.headers
     if (window := parse_ratelimit_headers(headers)) and window.remaining == 0:
         return float(window.reset_in_seconds + 1)

@@ -12,8 +12,8 @@ from regraft.checkpoints.layouts.model_files import fingerprint_of_listing
 from regraft.core.errors import InputError
 from regraft.core.storage import parse_json
 from regraft.stages.destinations.copies import COPY, Copy, RelativeName, read_copy, remove_copy
+from regraft.stages.destinations.json_files import JsonFile, read_json_file
 from regraft.stages.destinations.receipts import OWN_WEIGHTS, Area
-from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import put_small
 
@@ -37,7 +37,7 @@ class Save(BaseModel):
         return next((area for area in OWN_WEIGHTS if area in self.copies), None)
 
 
-class Index(Record):
+class Index(JsonFile):
     head: str = ""  # The folder of the copy to resume from.
     saves: list[Save] = []
     texts: dict[Area, RelativeName] = {}
@@ -69,19 +69,19 @@ class Index(Record):
 
 def read_index(store: Store) -> Index:
     """Reads the backup's list. Where there is none, as in a backup of release 0.1, it is worked out from the copies."""
-    if index := read_record(store, INDEX, Index):
+    if index := read_json_file(store, INDEX, Index):
         return index
     index = Index()
     for area in _OF_CHECKPOINTS:
         for folder, copy in copies_in_area(store, area):
             name, key = (folder.split("/")[1] if area == "undo" else copy.name), _save_of(store, area, folder, copy)
-            save = next((each for each in index.saves if (each.name, each.fingerprints) == (name, [key])), None)
+            save = next((listed for listed in index.saves if (listed.name, listed.fingerprints) == (name, [key])), None)
             if save is None:
                 index.saves.append(save := Save(name=name, step=copy.step or _step_in(name), fingerprints=[key]))
             save.copies[area] = folder
     for name in {save.name for save in index.saves}:
         *earlier, _ = sorted(
-            (each for each in index.saves if each.name == name), key=lambda each: "resume" in each.copies
+            (listed for listed in index.saves if listed.name == name), key=lambda listed: "resume" in listed.copies
         )
         for save in earlier:
             save.is_aside = True
@@ -99,7 +99,7 @@ def read_index(store: Store) -> Index:
 def copies_in_area(store: Store, area: str) -> list[tuple[str, Copy]]:
     """Returns each whole copy in an area with its folder, in the order in which their files were written."""
     copies = list(_whole_copies(store, area))
-    return sorted(copies, key=lambda each: max(each[1].times.values(), default=0))
+    return sorted(copies, key=lambda found: max(found[1].times.values(), default=0))
 
 
 def _whole_copies(store: Store, area: str) -> Iterator[tuple[str, Copy]]:
@@ -116,7 +116,7 @@ def _save_of(store: Store, area: Area, folder: str, copy: Copy) -> str:
     if copy.save:
         return copy.save
     if area in OWN_WEIGHTS:
-        return fingerprint_of_listing({name: (each.size, copy.times.get(name, 0)) for name, each in copy.files.items()})
+        return fingerprint_of_listing({name: (file.size, copy.times.get(name, 0)) for name, file in copy.files.items()})
     name = f"{folder}/files/undo.json"
     try:
         return str(parse_json(store.read(name, 0, copy.files["undo.json"].size), f"{store.url}/{name}")["checkpoint"])

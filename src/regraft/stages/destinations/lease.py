@@ -18,14 +18,14 @@ import psutil
 from regraft.core.errors import InputError, RegraftError
 from regraft.core.keys import key_of
 from regraft.core.process.pool import call_in_child
-from regraft.run.markers import held_locks, lock_in
-from regraft.stages.destinations.records import Record, read_record
+from regraft.run.locks import held_locks, lock_in
+from regraft.stages.destinations.json_files import JsonFile, read_json_file
 from regraft.stages.destinations.settings import hub_repository
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import reaching
 
 LEASE = ".regraft-lease.json"
-LOCK = "sending-"  # The holder has a lock under ROOT that starts so.
+LOCK = "sending-"  # The lease's holder has a lock under ROOT whose name starts with this.
 _BEAT_SECONDS = 10.0
 _BEATS_MISSED = 3.5  # A holder on another machine that misses this many is gone.
 _SURELY_OLD_SECONDS = 600  # Far more than two machines' clocks differ by.
@@ -33,7 +33,7 @@ _SURELY_OLD_SECONDS = 600  # Far more than two machines' clocks differ by.
 log = logging.getLogger(__name__)
 
 
-class Lease(Record):
+class Lease(JsonFile):
     holder: str
     machine: str
     process: int
@@ -47,7 +47,7 @@ def place_key(root: Path) -> str:
 
 def refuse_if_in_use(store: Store, root: Path) -> None:
     """Raises if a living run in another folder, or on another machine, holds the destination."""
-    lease = None if hub_repository(store.url) else read_record(store, LEASE, Lease)
+    lease = None if hub_repository(store.url) else read_json_file(store, LEASE, Lease)
     if lease is None or any(held_locks(root, LOCK + lease.holder)):
         return
     if lease.machine == _this_machine() and lease.place == place_key(root):
@@ -63,13 +63,16 @@ def refuse_if_in_use(store: Store, root: Path) -> None:
 
 @contextmanager
 def holding(root: Path, urls: list[str]) -> Iterator[None]:
-    """Holds each destination. A hub repository is left out, since every beat would be a commit."""
+    """Holds a lease on each destination.
+
+    A hub repository gets none, since every rewrite of the lease would be a commit.
+    """
     lease = Lease(holder=uuid.uuid4().hex, machine=_this_machine(), process=os.getpid(), place=place_key(root))
     stop, threads = threading.Event(), []
     with ExitStack() as stack:
         with suppress(OSError):  # A watch may start before ROOT is there.
             stack.enter_context(lock_in(root, LOCK + lease.holder, root))
-        for url in (each for each in urls if not hub_repository(each)):
+        for url in (url for url in urls if not hub_repository(url)):
             threads.append(threading.Thread(target=_hold, args=(url, root, lease, stop), daemon=True))
             threads[-1].start()
         try:
@@ -89,7 +92,10 @@ def _hold(url: str, root: Path, lease: Lease, stop: threading.Event) -> None:
 
 
 def _beat(url: str, root: Path, lease: Lease, stop: threading.Event | None = None) -> None:
-    """A beat that fails is left out: the upload that meets the same fault reports it."""
+    """Rewrites the lease until `stop` is set.
+
+    A write that fails is skipped: an upload will meet and report the same fault.
+    """
     stop = stop or threading.Event()
     try:
         while True:
@@ -100,7 +106,7 @@ def _beat(url: str, root: Path, lease: Lease, stop: threading.Event | None = Non
                 return
     finally:
         with suppress(RegraftError), reaching(url) as store:
-            if (there := read_record(store, LEASE, Lease)) and there.holder == lease.holder:
+            if (there := read_json_file(store, LEASE, Lease)) and there.holder == lease.holder:
                 store.change({}, [LEASE])
 
 
@@ -115,11 +121,11 @@ def _is_alive(store: Store, lease: Lease) -> bool:
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         time.sleep(_BEAT_SECONDS / 10)
-        if (now := read_record(store, LEASE, Lease)) != lease:
+        if (now := read_json_file(store, LEASE, Lease)) != lease:
             return now is not None
     return False
 
 
 def _this_machine() -> str:
-    """The same wherever a process id means the same process."""
+    """Returns a key that is the same wherever a process id means the same process."""
     return key_of([Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")])

@@ -12,14 +12,14 @@ from regraft.core.errors import InputError, UsageError
 from regraft.core.formatting import few
 from regraft.core.keys import fits, literal_key
 from regraft.run.context import RunContext
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.run.run_file import read_run_settings
 from regraft.run.scan import scan
 from regraft.stages.destinations.history import History
 from regraft.stages.destinations.index import INDEX, read_index
+from regraft.stages.destinations.json_files import JsonFile, read_json_file
 from regraft.stages.destinations.lease import place_key, refuse_if_in_use
 from regraft.stages.destinations.receipts import destinations_of, expect
-from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.settings import PublishSettings, publish_settings
 from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import put_small, reaching
@@ -32,7 +32,7 @@ _NEW_DESTINATION = "For a new run, name a new destination."
 RunFingerprint = dict[str, str]  # What tells one run's training from another's, on any machine.
 
 
-class Owner(Record):
+class Owner(JsonFile):
     format_version: int = 2
     run: str
     traits: RunFingerprint
@@ -97,13 +97,13 @@ class Sender:
         """Removes the training settings from a backup that another trainer now saves into, so that no config resumes
         from it.
         """
-        if not self.fingerprint and (owner := read_record(store, OWNER, Owner)):
+        if not self.fingerprint and (owner := read_json_file(store, OWNER, Owner)):
             put_small(store, {OWNER: owner.model_copy(update={"traits": {}}).to_bytes()})
 
     def _owner(self, store: Store, restart: bool = False) -> Owner | None:
         """Returns the destination's owner, or None if it has none. Raises if the owner is another run."""
         refuse_if_in_use(store, self.root)
-        owner = read_record(store, OWNER, Owner)
+        owner = read_json_file(store, OWNER, Owner)
         if owner is None:
             if strangers := self._contents(store):
                 raise InputError(
@@ -151,7 +151,7 @@ class Sender:
         if not self.settings.backup:
             return None
         with self._reaching(self.settings.backup) as store:
-            owner, history = read_record(store, OWNER, Owner), History(store, read_index(store), self.root)
+            owner, history = read_json_file(store, OWNER, Owner), History(store, read_index(store), self.root)
             head = history.index.head_save
             continues = (self.fingerprint and not history.on_disk) or (head and history.holds(head))
             return owner.run if owner and continues else None
@@ -160,7 +160,7 @@ class Sender:
         """The files and folders at the top of a destination, but for the run's other destination."""
         others = (url.removeprefix(f"{store.url}/") for url in self.settings.destinations)
         allowed = {*_NOBODYS, *(url.partition("/")[0] for url in others)}
-        return sorted(each for each in store.entries() if each not in allowed and each[0] != ".")
+        return sorted(entry for entry in store.entries() if entry not in allowed and entry[0] != ".")
 
     def _ways_on(self, store: Store) -> str:
         fetch = f"`regraft restore {store.url} FOLDER` fetches that run. " if store.url == self.settings.backup else ""

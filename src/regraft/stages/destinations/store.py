@@ -1,4 +1,4 @@
-"""What a destination must be able to do."""
+"""The interface that every kind of destination has."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ class Stored(NamedTuple):
 
 
 class Store(ABC):
-    """Names are relative to `url`, and the folder "" is its top."""
+    """A destination. File names are relative to `url`, and the folder with the empty name is its top."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -33,7 +33,7 @@ class Store(ABC):
 
     @abstractmethod
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """Returns a file's size, or None if there is no such file."""
 
     @abstractmethod
     def change(self, put: Mapping[str, Path | bytes], remove: Collection[str] = ()) -> None: ...
@@ -52,6 +52,9 @@ def inside(folder: str, name: str) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """A client's own words can quote a signed address, or a key."""
+    """Returns a client's error as one line with no secrets.
+
+    A client's own words can quote a signed address, or a key.
+    """
     text = " ".join(word.partition("?")[0] if "://" in word else word for word in str(error).split())
     return f"{type(error).__name__}: {masked(text)[:400]}"

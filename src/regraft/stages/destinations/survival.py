@@ -14,7 +14,7 @@ def survives(location: str | Path, settings: PublishSettings) -> bool:
         return True
     path, lasting = Path(location).resolve(), [Path(folder).resolve() for folder in settings.lasting_folders]
     if settings.release in ("stop", "delete"):
-        existing = next(each for each in (path, *path.parents) if each.exists())
+        existing = next(place for place in (path, *path.parents) if place.exists())
         if existing.stat().st_dev == Path("/").stat().st_dev:  # The container's disk: a volume is not mounted there.
             return False
         # Stopping keeps the pod's volume. Deleting keeps only a network volume, which takes its place.

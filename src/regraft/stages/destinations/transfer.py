@@ -28,7 +28,10 @@ class MismatchError(TransientError):
 
 @contextmanager
 def reaching(url: str, private: bool | None = None) -> Iterator[Store]:
-    """Unless `private` is None, a hub repository or bucket is created if need be. If True, a public one is refused."""
+    """Opens a destination, and turns its client's errors into TransientError.
+
+    Unless `private` is None, a hub repository or bucket is created if need be. If it is true, a public one is refused.
+    """
     try:
         if repository := hub_repository(url):
             from regraft.stages.destinations.hub_store import HubStore
@@ -63,6 +66,7 @@ def read_small(store: Store, name: str) -> bytes | None:
 
 
 def put_small(store: Store, files: Mapping[str, bytes]) -> None:
+    """Writes small files to a destination, and reads them back."""
     store.change(files)
     if changed := [name for name, content in files.items() if read_small(store, name) != content]:
         raise MismatchError(f"{store.url}: {few(changed)} came back changed. Check the destination.")
@@ -71,6 +75,8 @@ def put_small(store: Store, files: Mapping[str, bytes]) -> None:
 def stream(
     store: Store, name: str, size: int, keep: Callable[[int, bytes], None] = lambda offset, piece: None
 ) -> FileRecord:
+    """Reads a file from a destination, hands each piece to `keep`, and returns the file's size and hash."""
+
     def digests(offset: int) -> bytes:
         piece = store.read(name, offset, min(offset + _PIECE_BYTES, size))
         keep(offset, piece)
@@ -101,7 +107,10 @@ def send(
     stale: Collection[str] = (),
     contents: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Leaves out what is there already. `stale` files go, if anything is sent. `contents` replace files of `source`."""
+    """Uploads the files that the destination lacks, and verifies them.
+
+    If anything is sent, the `stale` files there are removed. `contents` are sent in place of the files of those names.
+    """
     missing = {name: records[name] for name in differing(store, folder, records)}
     place, size = inside(store.url, folder), size_text(sum(record.size for record in missing.values()))
     log.info(
@@ -109,7 +118,7 @@ def send(
     )
     if missing:
         put = {inside(folder, name): (contents or {}).get(name, source / name) for name in missing}
-        store.change(put, [inside(folder, each) for each in stale])
+        store.change(put, [inside(folder, name) for name in stale])
         if changed := differing(store, folder, missing):
             raise MismatchError(f"{place}: {few(changed)} came back changed. Check the destination.")
 
@@ -128,16 +137,19 @@ def fetch(store: Store, name: str, record: FileRecord, path: Path) -> None:
 
 
 def seal(store: Store, folder: str, names: Collection[str]) -> str:
-    """The same for as long as these files are untouched. Empty if the store cannot tell."""
+    """Returns a key that stays the same while these files are untouched. It is empty if the store cannot tell."""
     listing = store.listing(folder)
     stored = [listing.get(name) for name in sorted(names)]
     return (
-        literal_key([tuple(each) for each in stored if each]) if all(each and each.version for each in stored) else ""
+        literal_key([tuple(file) for file in stored if file]) if all(file and file.version for file in stored) else ""
     )
 
 
 def is_intact(store: Store, folder: str, records: Records, earlier_seal: str) -> bool:
-    """For a copy that was verified when it had `earlier_seal`. That spares reading it again, which is billed."""
+    """True if a copy is still whole.
+
+    If its seal is still `earlier_seal`, it is not read again, since reading is billed.
+    """
     return (bool(earlier_seal) and seal(store, folder, records) == earlier_seal) or not differing(
         store, folder, records
     )

@@ -66,7 +66,9 @@ def overview_of(root: Path, models: list[Model]) -> Overview:
     checkpoints = [model.checkpoint for model in checkpoints_among(models)]
     all_scores, newest = scores_by_name(models), newest_complete(checkpoints)
     own = {checkpoint.step or 0: checkpoint.own_score("train_loss") for checkpoint in checkpoints}
-    loss = (newest.scores("loss") if newest else {}) or {step: each for step, each in own.items() if each is not None}
+    loss = (newest.scores("loss") if newest else {}) or {
+        step: value for step, value in own.items() if value is not None
+    }
     tuning = next((model.tuning for model in models if isinstance(model, TunedModel)), None)
     return Overview(root, models, all_scores, references_of(root), best_of(all_scores), loss, tuning)
 

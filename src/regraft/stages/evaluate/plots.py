@@ -87,13 +87,13 @@ def _trials(axes: Axes, overview: Overview) -> None:
     axes.axhline(keep * instruct[1], color=_GREY, linestyle=":", label=f"{keep:.0%} of instruct's")
     qualifies = [trial.kept >= keep and not trial.gate_failures for trial in tuning.trials]
     for label, colour, wanted in (("keeps enough", _BLUE, True), ("does not", _RED, False)):
-        if chosen := [each for each, found in zip(points, qualifies, strict=True) if found == wanted]:
+        if chosen := [spot for spot, found in zip(points, qualifies, strict=True) if found == wanted]:
             axes.plot(*zip(*chosen, strict=True), "o", markersize=4, color=colour, label=label, zorder=3)
     axes.scatter(*points[tuning.winner], s=220, marker="*", color=_ORANGE, label="the winner", zorder=2)
     axes.scatter(*instruct, marker="s", color=_GREY)
     labelled: list[tuple[float, float]] = []
-    width, height = (max(each) - min(each) for each in zip(instruct, *points, strict=True))
-    numbered = [(each, str(number)) for number, each in enumerate(points, 1)]
+    width, height = (max(values) - min(values) for values in zip(instruct, *points, strict=True))
+    numbered = [(spot, str(number)) for number, spot in enumerate(points, 1)]
     for (x, y), label in [(instruct, "instruct"), (points[0], "1, plain"), numbered[tuning.winner], *numbered]:
         if all(abs(x - near) > width / 20 or abs(y - above) > height / 20 for near, above in labelled):
             axes.annotate(label, (x, y), xytext=(4, 4), textcoords="offset points", fontsize=7)
@@ -107,7 +107,7 @@ def _trials(axes: Axes, overview: Overview) -> None:
 def front(points: Sequence[tuple[float, float]], wants_high_x: bool) -> list[tuple[float, float]]:
     """Returns the points that no other point beats on both axes, starting with the best x."""
     found: list[tuple[float, float]] = []
-    for x, y in sorted(points, key=lambda each: (-each[0] if wants_high_x else each[0], -each[1])):
+    for x, y in sorted(points, key=lambda spot: (-spot[0] if wants_high_x else spot[0], -spot[1])):
         if not found or y > found[-1][1]:
             found.append((x, y))
     return found
@@ -117,14 +117,14 @@ def _scale_curve(axes: Axes, overview: Overview) -> None:
     model = overview.shown_plain
     if not (model and model.manifest and (curve := model.manifest.report.scale_curve)):
         return
-    scales, loss = [each["scale"] for each in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
-    axes.plot(scales, [each[loss] for each in curve], "o-", color=_BLUE)
+    scales, loss = [entry["scale"] for entry in curve], "domain_loss" if "domain_loss" in curve[0] else "general_loss"
+    axes.plot(scales, [entry[loss] for entry in curve], "o-", color=_BLUE)
     axes.axvline(model.manifest.options.scale, color=_GREY, linestyle=":")
     axes.set(xlabel="scale (dotted: chosen)", title=model.name[:60])
     axes.set_ylabel(loss, color=_BLUE)
     shares = axes.twinx()
     for name, style in (("instructions", "s-"), ("stops", "^--")):
-        shares.plot(scales, [each.get(name, 0) for each in curve], style, color=_ORANGE, label=name)
+        shares.plot(scales, [entry.get(name, 0) for entry in curve], style, color=_ORANGE, label=name)
     shares.set_ylabel("share of replies", color=_ORANGE)
     shares.legend(frameon=False)
 

@@ -13,14 +13,16 @@ REPORT = "report.html"
 def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     shown = overview.shown
     scored = overview.references | ({shown.name: shown.scores} if shown and shown.scores else {})
-    scored |= {f"as {kind}": each for kind, each in shown.variants.scores.items()} if shown and shown.variants else {}
+    scored |= (
+        {f"as {kind}": scores for kind, scores in shown.variants.scores.items()} if shown and shown.variants else {}
+    )
     replies = {
-        name: {each.prompt: each for each in scores.samples} for name, scores in scored.items() if scores.samples
+        name: {sample.prompt: sample for sample in scores.samples} for name, scores in scored.items() if scores.samples
     }
     template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
-    prompts = dict.fromkeys(prompt for each in replies.values() for prompt in each)
+    prompts = dict.fromkeys(prompt for by_prompt in replies.values() for prompt in by_prompt)
     answers = {
-        name: {each.prompt: each for each in scores.answers}
+        name: {answer.prompt: answer for answer in scores.answers}
         for name, scores in scored.items()
         if scores.answers and name != "base"
     }

@@ -59,7 +59,7 @@ def modelfile_settings(folder: Path) -> str:
     ends = read_json(path).get("eos_token_id") if (path := folder / "generation_config.json").is_file() else None
     ids = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     stops = filter(None, tokenizer.convert_ids_to_tokens(sorted(ids)))
-    lines += [f'PARAMETER stop "{each}"' for each in stops if each.isprintable() and '"' not in each]
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -67,7 +67,7 @@ def _joints(tokenizer: Any) -> _Joints | None:
     """Finds the joints by rendering sample chats. Returns None if the template does more than join the turns."""
 
     def rendered(turns: list[str]) -> str:
-        messages = [{"role": _ROLES[each], "content": each} for each in turns]
+        messages = [{"role": _ROLES[turn], "content": turn} for turn in turns]
         text: str = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         return text.removeprefix(tokenizer.bos_token) if document_marks(tokenizer)[0] else text  # Ollama adds it.
 

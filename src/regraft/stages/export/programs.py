@@ -44,7 +44,7 @@ class Converter:
             status, lines = _run([quantiser, "--help"])  # Its status is 1 even so.
             if not (known := re.findall(r"\d+ +or +(\w+)", "\n".join(lines))):
                 raise failure(quantiser, status, lines, "Is it llama.cpp's?")
-            if unknown := [each for each in self.settings.quantised if each not in known]:
+            if unknown := [kind for kind in self.settings.quantised if kind not in known]:
                 raise UsageError(f"{quantiser}: has no type {few(unknown)}. It has {', '.join(known)}.")
 
     def check_model(self, folder: Path) -> None:
@@ -58,7 +58,7 @@ class Converter:
             argv = [self.settings.python or sys.executable, str(self.script), str(view), f"--outfile={out}"]
             status, lines = _run([*argv, f"--outtype={kind.lower()}", *options])
         if status or not out.is_file():
-            lacks_a_package = status == 127 or any(re.match("(ModuleNotFound|Import)Error", each) for each in lines)
+            lacks_a_package = status == 127 or any(re.match("(ModuleNotFound|Import)Error", line) for line in lines)
             fix = "A newer llama.cpp may know this model."
             if lacks_a_package:
                 fix = "Install its requirements, or name an interpreter that has them as export.python."

@@ -14,7 +14,7 @@ _SCALE_BITS = 2  # For each block's scale, and the tensors that a type keeps fin
 
 def _types(given: Any) -> Any:
     names = given.split(",") if isinstance(given, str) else given
-    return list(dict.fromkeys(str(each).strip().upper() for each in names)) if isinstance(names, list) else names
+    return list(dict.fromkeys(str(name).strip().upper() for name in names)) if isinstance(names, list) else names
 
 
 class ExportSettings(Settings):
@@ -39,12 +39,12 @@ class ExportSettings(Settings):
 
     @property
     def quantised(self) -> list[str]:
-        return [each for each in self.quantize if each not in UNQUANTISED]
+        return [kind for kind in self.quantize if kind not in UNQUANTISED]
 
     def size(self, values: int) -> int:
         """Estimates the bytes of the GGUF files of a model with this many values."""
         bits = (
-            UNQUANTISED.get(each) or int([*re.findall("[1-8]", each), 16][0]) + _SCALE_BITS for each in self.quantize
+            UNQUANTISED.get(kind) or int([*re.findall("[1-8]", kind), 16][0]) + _SCALE_BITS for kind in self.quantize
         )
         return values * sum(bits) // 8
 

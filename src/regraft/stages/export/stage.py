@@ -14,7 +14,7 @@ from regraft.core.keys import key_of
 from regraft.core.process.pool import Progress
 from regraft.run.context import RunContext
 from regraft.run.keeping import Run
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.run.model import Model
 from regraft.run.record import RUN, Entry, store_entry
 from regraft.run.scores import Scores, graft_path, write_scores

@@ -10,13 +10,19 @@ from pathlib import Path
 from regraft.checkpoints.layouts.places import variants_of
 from regraft.checkpoints.layouts.registry import open_model
 from regraft.checkpoints.weights.blocks import record_of_file
-from regraft.core.errors import InputError, UsageError, explaining_os_errors
-from regraft.core.storage import hidden_sibling, owning, read_small_file, staged, sync, unused_sibling, write_synced
+from regraft.core.errors import UsageError, explaining_os_errors
+from regraft.core.storage import hidden_sibling, owning, staged, sync, unused_sibling, write_synced
 from regraft.graft.destination import refuse_unless_room
 from regraft.graft.manifest import MANIFEST
-from regraft.graft.verify import check_files, verify_unedited
+from regraft.graft.verify import verify_unedited
 from regraft.run.scores import content_key
-from regraft.run.variants import VARIANTS_MANIFEST, VariantsManifest, parse_variants_manifest, read_variants
+from regraft.run.variants import (
+    VARIANTS_MANIFEST,
+    VariantsManifest,
+    manifest_beside,
+    read_variants,
+    read_variants_manifest,
+)
 from regraft.stages.export.modelfile import modelfile_settings
 from regraft.stages.export.programs import Converter
 from regraft.stages.export.settings import UNQUANTISED, ExportSettings
@@ -55,37 +61,13 @@ def export_file(model: Path, title: str, out: Path, settings: ExportSettings) ->
     return manifest
 
 
-def manifest_beside(file: Path) -> Path:
-    return file.with_name(f"{file.name}.{VARIANTS_MANIFEST}")
-
-
 def modelfile_of(file: Path) -> Path:
     return file.with_suffix(".Modelfile")
 
 
-def read_export_manifest(path: Path, listing: Path | None = None) -> VariantsManifest:
-    """Reads a manifest. Raises if there is none, or if it does not list the file `listing`."""
-    manifest = parse_variants_manifest(read_small_file(path), path) if path.is_file() else None
-    if manifest is None or (listing and listing.name not in manifest.files):
-        raise InputError(f"{listing or path.parent}: no {VARIANTS_MANIFEST} lists it, so regraft did not write it.")
-    return manifest
-
-
-def verify_export(path: Path) -> VariantsManifest:
-    """Checks a GGUF file, or the folder that holds a graft's GGUF files, against its manifest."""
-    folder = path if path.is_dir() else path.parent
-    own = manifest_beside(path)
-    with explaining_os_errors(path):
-        manifest = read_export_manifest(
-            own if own.is_file() else folder / VARIANTS_MANIFEST, None if path.is_dir() else path
-        )
-        check_files(folder, manifest.files)
-    return manifest
-
-
 def _refuse_unless_ours(out: Path) -> None:
     listing, modelfile = manifest_beside(out), modelfile_of(out)
-    ours = read_export_manifest(listing).files if listing.is_file() else {}
+    ours = read_variants_manifest(listing).files if listing.is_file() else {}
     for path in filter(os.path.lexists, (out, modelfile)):
         if (
             path.name not in ours

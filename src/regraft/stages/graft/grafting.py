@@ -25,7 +25,8 @@ from regraft.graft.undo.record import discard, graft_hash, record_folder, supers
 from regraft.graft.verify import verify_unedited
 from regraft.run.context import Redo, ScaleSearch
 from regraft.run.facts import GraftFailure, read_back_key
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel
 from regraft.run.record import store_entry
 from regraft.run.resuming import prove_finite
@@ -171,7 +172,7 @@ def drop_caches(checkpoint: Checkpoint, residual_source: ResidualSource) -> None
     for folder in (
         checkpoint.path,
         checkpoint.graft,
-        *(each.folder for each in residual_source.by_role().values()),
+        *(source.folder for source in residual_source.by_role().values()),
     ):
         with suppress(OSError):
             for path in (folder, *folder.glob("*")):

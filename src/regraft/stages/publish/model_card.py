@@ -32,13 +32,13 @@ def model_card(
 ) -> bytes:
     """Returns the card as Markdown. `scores` has a column for the graft, and one for each reference."""
     manifest = public_manifest(manifest)
-    models = (each for role, each in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
-    parents = [each.location.partition("@")[0] for each in models]
+    models = (record for role, record in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
+    parents = [record.location.partition("@")[0] for record in models]
     metadata = {"library_name": "transformers", "tags": ["regraft"]}
     if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
         metadata["base_model"] = on_the_hub
     is_graft, options = manifest.kind == "graft", manifest.options
-    scales = {role: f", at scale {each.scale:g}" for role, each in options.plus_by_role.items()}
+    scales = {role: f", at scale {further.scale:g}" for role, further in options.plus_by_role.items()}
     origin = [[role, _origin(record) + scales.get(role, "")] for role, record in manifest.inputs.items()]
     if manifest.is_blend:
         origin.append(["domain scale", f"{options.domain_scale:g}"])
@@ -93,10 +93,10 @@ def _attempt(attempt: AttemptRecord) -> str:
 
 
 def _scores(scores: dict[str, Scores]) -> str:
-    metrics = next((each.metrics for each in scores.values()), None)
+    metrics = next((column.metrics for column in scores.values()), None)
     if not metrics:
         return "It was not scored."
-    rows = [[name, *(str(each.metrics.get(name, "")) for each in scores.values())] for name in metrics]
+    rows = [[name, *(str(column.metrics.get(name, "")) for column in scores.values())] for name in metrics]
     return _table(["with 95% intervals", *scores], rows)
 
 

@@ -17,14 +17,14 @@ from regraft.core.formatting import few
 from regraft.graft.manifest import MANIFEST, Manifest, parse_manifest
 from regraft.graft.public import public_files
 from regraft.run.attempts import leading_to, read_attempts
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.run.model import Model
 from regraft.run.ranking import LEARNED, Criteria
 from regraft.run.scores import TUNED, Measure, Scores, best_of, content_key, ranked_by, references_of
 from regraft.run.variants import VARIANTS_MANIFEST, VariantsManifest, parse_variants_manifest
+from regraft.stages.destinations.json_files import JsonFile, read_json_file
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.receipts import VARIANTS_FOLDER, Receipt, Receipts, destinations_of, published_files
-from regraft.stages.destinations.records import Record, read_record
 from regraft.stages.destinations.settings import hub_repository
 from regraft.stages.destinations.store import Store, inside
 from regraft.stages.destinations.transfer import (
@@ -45,7 +45,7 @@ BEST = "regraft-best.json"
 log = logging.getLogger(__name__)
 
 
-class Best(Record):
+class Best(JsonFile):
     """What a destination calls its best model."""
 
     name: str
@@ -97,7 +97,7 @@ def publish_graft(sender: Sender, model: Model) -> str:
         if model.variants:
             send(store, inside(folder, VARIANTS_FOLDER), variants_of(model.graft), model.variants.files)
 
-        served = {f"as {kind}": each for kind, each in model.variants.scores.items()} if model.variants else {}
+        served = {f"as {kind}": scores for kind, scores in model.variants.scores.items()} if model.variants else {}
         columns = {"this model": model.scores, **served, **references_of(root)} if model.scores else {}
         attempts = leading_to(model.step, read_attempts(root))
         readme = model_card(model.name, manifest, columns, repository, folder, attempts)
@@ -132,7 +132,7 @@ def verify_published(url: str) -> Manifest:
         if manifest is None:
             raise InputError(f"{place}: has no whole {MANIFEST}. Name a graft's folder, or finish its upload.")
         listed = variants.files if (variants := _variants_in(store, folder)) else {}
-        files = {f"{VARIANTS_FOLDER}/{name}": each for name, each in listed.items() if name.endswith(".gguf")}
+        files = {f"{VARIANTS_FOLDER}/{name}": file for name, file in listed.items() if name.endswith(".gguf")}
         if changed := differing(store, folder, manifest.files | files):
             raise DamagedOutputError(
                 f"{place}: {few(changed)} is missing, or does not match {MANIFEST}. Copy it again."
@@ -162,7 +162,7 @@ def _folder_for(store: Store, name: str, published: Manifest, local: Manifest) -
     """
     ours = {content_key(published), content_key(local)}
     folders = (name if number == 1 else f"{name}.{number}" for number in count(1))
-    return next(each for each in folders if content_key(_manifest_in(store, each) or local) in ours)
+    return next(folder for folder in folders if content_key(_manifest_in(store, folder) or local) in ours)
 
 
 def _is_our_card(store: Store, name: str) -> bool:
@@ -172,11 +172,11 @@ def _is_our_card(store: Store, name: str) -> bool:
 
 def _beats_earlier_winner(store: Store, root: Path, model: Model) -> bool:
     """True if the model should replace the destination's best. After a restore, that model may be on no other disk."""
-    earlier = read_record(store, BEST, Best)
+    earlier = read_json_file(store, BEST, Best)
     if not (earlier and (ours := model.scores)):
         return True
     is_ours = earlier.name == TUNED and TUNED in destinations_of(root).published
-    if is_ours or any(each.name == earlier.name for each in find_checkpoints(root)):
+    if is_ours or any(checkpoint.name == earlier.name for checkpoint in find_checkpoints(root)):
         return True
     one_score = Measure(value=earlier.value, low=earlier.value, high=earlier.value)
     metrics = earlier.metrics or ours.metrics | {earlier.metric: one_score}

@@ -13,7 +13,6 @@ from regraft.core.keys import literal_key
 from regraft.core.process.pool import Progress
 from regraft.graft.manifest import MANIFEST
 from regraft.graft.public import files_published_differently
-from regraft.graft.verify import check_files
 from regraft.run.context import RunContext
 from regraft.run.keeping import HeldBackError, Run, Stages
 from regraft.run.model import Model, scores_by_name
@@ -21,6 +20,7 @@ from regraft.run.reading_back import read_back_in
 from regraft.run.scores import best_of
 from regraft.run.stage import Action, Done, Outlook, Section, Snapshot, Stage
 from regraft.run.tuned import scan_models
+from regraft.run.variants import verify_variants
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.receipts import (
     Receipts,
@@ -89,7 +89,7 @@ class Publish(Stage):
         except MismatchError:
             read_back_in(context, model.name)  # The fault may be on this side, and then the graft is made again.
             if model.variants:
-                check_files(variants_of(model.graft), model.variants.manifest.files)
+                verify_variants(variants_of(model.graft))
             raise
         return Done(event="graft.published", payload={"url": url}, note=url)
 

@@ -19,7 +19,7 @@ from regraft.core.process.pool import call_in_child
 from regraft.core.process.supervisor import Command, describe_status, started
 from regraft.run.activity import our_open_files, why_in_use
 from regraft.run.keeping import HeldBackError, Stages
-from regraft.run.markers import lock_in, trainer_lock
+from regraft.run.locks import lock_in, trainer_lock
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.release.wiping import secure
@@ -63,7 +63,7 @@ def release(sender: Sender, stages: Stages, top: Path, trained_here: bool, last_
     try:
         with explaining_os_errors(root), lock_in(locked, trainer_lock(), root):
             _require_quiet(root, may_be_training)
-            for folder in (top, *(each for each in folders_of_run(root) if not each.is_relative_to(top))):
+            for folder in (top, *(folder for folder in folders_of_run(root) if not folder.is_relative_to(top))):
                 call_in_child(
                     "the last copies", partial(secure, sender, stages, folder, our_open_files()), threading.Event()
                 )
@@ -77,8 +77,10 @@ def release(sender: Sender, stages: Stages, top: Path, trained_here: bool, last_
 
 def _require_quiet(root: Path, may_be_training: bool) -> None:
     deadline = time.monotonic() + _SETTLING_SECONDS
-    folders = [each for each in {root, trainers_folder(root)} if each.is_dir()]
-    while reason := next(filter(None, (why_in_use(each, [trainer_lock()], may_be_training) for each in folders)), None):
+    folders = [folder for folder in {root, trainers_folder(root)} if folder.is_dir()]
+    while reason := next(
+        filter(None, (why_in_use(folder, [trainer_lock()], may_be_training) for folder in folders)), None
+    ):
         if time.monotonic() > deadline:
             raise HeldBackError(reason)
         time.sleep(0.5)

@@ -49,10 +49,10 @@ def _require_copies_of_inputs(sender: Sender) -> None:
     copies = copies_in(sender.root)
     for model in scan(sender.root, None):
         record = model.graft_facts.undo_record
-        for each in without_a_copy(record.inputs, copies).values() if record and model.undo else ():
-            is_as_it_was = fingerprint(Path(each.location)) == each.fingerprint
-            if is_as_it_was and not survives(each.location, sender.settings):
-                raise HeldBackError(f"the undo of {model.name} needs {each.location}, which has no copy. Merge again")
+        for needed in without_a_copy(record.inputs, copies).values() if record and model.undo else ():
+            is_as_it_was = fingerprint(Path(needed.location)) == needed.fingerprint
+            if is_as_it_was and not survives(needed.location, sender.settings):
+                raise HeldBackError(f"the undo of {model.name} needs {needed.location}, which has no copy. Merge again")
 
 
 def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) -> set[Path]:

@@ -25,7 +25,7 @@ from regraft.data.selection import select
 from regraft.data.settings import QUESTIONS, REPLAY, SYNTHETIC, TEXTS, TOKEN_CACHE, DataSource, Written
 from regraft.data.tokenizer import encode, load_tokenizer, template_source
 from regraft.data.wording import is_question, sentences
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.stages.synthesize.corpus import Corpus
 from regraft.stages.synthesize.filters import Grounding, asks_one_of
 from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator

@@ -21,7 +21,7 @@ class Space:
 
     def next_mix(self, tried: Collection[Mix], best: Mix | None) -> Mix | None:
         """Returns the next blend to try, or None once every blend around the best has been tried."""
-        return next((each for each in self._proposals(tried, best or self.plain) if each not in tried), None)
+        return next((mix for mix in self._proposals(tried, best or self.plain) if mix not in tried), None)
 
     def between(self, has_learned: Mapping[Mix, bool]) -> Mix | None:
         """Returns the domain scale halfway between the lowest that has learned and the next one below, which has not.
@@ -46,7 +46,7 @@ class Space:
             if self.has_base:
                 yield from _beside(best, "domain_scale", step, tried)
             # Other checkpoints get one trial each. One that wins it is then refined like any other.
-            yield from (best._replace(checkpoints=each) for each in self.groups if not _is_among(each, tried))
+            yield from (best._replace(checkpoints=group) for group in self.groups if not _is_among(group, tried))
             yield from _beside(best, "scale", step, tried)
 
 
@@ -62,7 +62,7 @@ def groups_of(newest_first: Sequence[str], best_scored: str | None) -> list[tupl
 
 
 def _is_among(group: tuple[str, ...], tried: Collection[Mix]) -> bool:
-    return any(each.checkpoints == group for each in tried)
+    return any(mix.checkpoints == group for mix in tried)
 
 
 def _beside(best: Mix, axis: str, step: float, tried: Collection[Mix]) -> Iterator[Mix]:
@@ -74,7 +74,7 @@ def _beside(best: Mix, axis: str, step: float, tried: Collection[Mix]) -> Iterat
         return best._replace(**{axis: value})  # type: ignore[arg-type]
 
     here, (least, most) = getattr(best, axis), _RANGES[axis]
-    on_the_line = [getattr(each, axis) for each in tried if each == at(getattr(each, axis))]
+    on_the_line = [getattr(mix, axis) for mix in tried if mix == at(getattr(mix, axis))]
     for move in (step, -step):
         is_bracketed = any(0 < (value - here) / move < 1.25 for value in on_the_line)
         if least <= (value := round(here + move, 3)) <= most and not is_bracketed:

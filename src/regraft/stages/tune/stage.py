@@ -59,7 +59,7 @@ class Tune(Stage):
         if tuned and tuned.state is State.GRAFTED and tuned.tuning and _is_done(tuned.tuning, context):
             return {}
         newest = with_weights([*snapshot.checkpoints.values()])[:1]
-        return {TUNED: (snapshot.spec.key(""), *(each.weights_key for each in newest))}
+        return {TUNED: (snapshot.spec.key(""), *(model.weights_key for model in newest))}
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         # A schedule comes back when the trainer has ended, and a run that has failed is to end soon.
@@ -132,7 +132,7 @@ def _is_done(tuning: Tuning, context: RunContext) -> bool:
         return True
     criteria = settings.criteria(suite)
     written = settings.model_dump(exclude_defaults=True, exclude={"keep_gain"})
-    earlier_keys = [_key_with(context, each) for each in (written, written | {"keep_gain": criteria.keep_gain})]
+    earlier_keys = [_key_with(context, spelling) for spelling in (written, written | {"keep_gain": criteria.keep_gain})]
     if tuning.settings not in earlier_keys or tuning.criteria != criteria or tuning.objections:
         return False
     return rank_trials(tuning.trials, tuning.instruct, criteria)[0].name == tuning.trials[tuning.winner].mix

@@ -33,7 +33,7 @@ class Trials:
     def of_blend(self, checkpoints: Sequence[Source], options: GraftOptions) -> Measured:
         inputs, fingerprints = (
             self.evaluator.residual_source.records(),
-            [each.record().fingerprint for each in checkpoints],
+            [checkpoint.record().fingerprint for checkpoint in checkpoints],
         )
         model = [inputs_key(inputs), fingerprints, asdict(replace(options, search=None))]
         return self._measured(model, lambda: self.evaluator.load_plan(self.plan(checkpoints, options)))
@@ -56,4 +56,4 @@ class Trials:
 
 
 def in_short(metrics: Metrics) -> str:
-    return ", ".join(f"{name} {each.value:.3f}" for name, each in metrics.items())
+    return ", ".join(f"{name} {measure.value:.3f}" for name, measure in metrics.items())

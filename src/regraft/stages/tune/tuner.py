@@ -15,7 +15,8 @@ from regraft.core.formatting import few
 from regraft.graft.settings import GraftSettings
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.run.classify import State
-from regraft.run.markers import Marks, lock_in
+from regraft.run.locks import lock_in
+from regraft.run.marks import Marks
 from regraft.run.model import CheckpointModel, scores_by_name
 from regraft.run.ranking import Place
 from regraft.run.resuming import prove_finite
@@ -46,7 +47,7 @@ def tune(
         models = scan(root, spec)
         best_scored = next((place.name for place in ranking_of(scores_by_name(models))), None)
         held = list(_hold(root, models, spec, settings.checkpoints, best_scored, locks))
-        if not (sound := [each.name for each in held if _is_finite(each)]):
+        if not (sound := [model.name for model in held if _is_finite(model)]):
             raise InputError(f"{root}: has no checkpoint with sound weights to tune. `regraft status` says why.")
         newest = sound[: settings.checkpoints]
         groups = groups_of(newest, best_scored if best_scored in sound else None)
@@ -55,7 +56,9 @@ def tune(
         else:
             log.warning("with no base model, the domain scale stays 1. Add --base B to search over it too")
         log.info("tuning over %s", few(sound, 10))
-        sources = {each.name: locate_checkpoint(each.graft, inputs, each.graft) for each in held if each.name in sound}
+        sources = {
+            model.name: locate_checkpoint(model.graft, inputs, model.graft) for model in held if model.name in sound
+        }
         selection, criteria = Trials(evaluator, "selection"), settings.criteria(evaluator.suite)
         options = replace(spec.options, search=None)
         search = Search(selection, sources, options, criteria, selection.of_instruct().metrics)
@@ -67,11 +70,11 @@ def tune(
         log.info("the winner is %s. It is now scored on the other half", winner.mix)
         reported = _on_reporting_half(search, {WINNER: winner.mix, PLAIN: plain})
         plan = selection.plan(*search.recipe(winner.mix))
-        manifest = write_winner(root, plan, choose_kernel(graft.device), {each.weights_key for each in models})
+        manifest = write_winner(root, plan, choose_kernel(graft.device), {model.weights_key for model in models})
         tuning = Tuning(
             settings=key,
             model=content_key(manifest),
-            considered={each.name: str(each.weights_key) for each in held},
+            considered={model.name: str(model.weights_key) for model in held},
             criteria=search.criteria,
             is_lenient=evaluator.suite.settings.gate == Gate(),
             instruct=search.instruct,

@@ -14,7 +14,7 @@ from regraft.graft.manifest import MANIFEST, Manifest
 from regraft.graft.plan import Plan
 from regraft.graft.verify import verify_unedited
 from regraft.run.facts import GraftFacts, read_graft
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.scores import TUNED, content_key, expect_scores, link_best, linked_best
 from regraft.run.tuning import read_tuning
 
@@ -57,7 +57,7 @@ def _make_way(root: Path, older: GraftFacts, readable: Collection[str | None], n
     if linked_best(root) == TUNED:  # The new one has not passed the gate yet.
         link_best(root, None)
     if older.manifest and tuning and tuning.model == content_key(older.manifest):
-        can_be_made_again = all(each.fingerprint in readable for each in older.manifest.checkpoints)
+        can_be_made_again = all(checkpoint.fingerprint in readable for checkpoint in older.manifest.checkpoints)
         if can_be_made_again and not foreign_files(out, older.manifest):
             return
     out.rename(aside := unused_sibling(out, "old"))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from regraft.checkpoints.layouts.model_files import GRAFT_FOLDER
 from regraft.core.errors import RegraftError, UsageError
 from regraft.run.keeping import Stages
-from regraft.run.markers import WATCH_LOCK, held_locks
+from regraft.run.locks import WATCH_LOCK, held_locks
 from regraft.run.retention.delete import clean
 from regraft.run.retention.settings import RetentionSettings
 from regraft.run.run_file import read_run_settings
@@ -36,20 +36,22 @@ class Pruner:
         try:
             self._settings = RetentionSettings.model_validate({"prune_ungrafted": True, **given})
         except ValidationError as error:
-            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            problems = "; ".join(
+                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()
+            )
             raise UsageError(f"retention: {problems}. Write it as {{'checkpoints': {{'latest': 3}}}}.") from None
 
     def prune(self) -> None:
         """Deletes what the policy allows. A failure is logged, and does not stop the loop."""
         settings, saved = self._settings, saved_in(self._root)
-        if reason := self._why_grafts_are_awaited([each.path for each in saved]):
+        if reason := self._why_grafts_are_awaited([save.path for save in saved]):
             settings = settings.model_copy(update={"prune_ungrafted": False})
             if self._settings.prune_ungrafted and not self._has_explained:
                 log.warning("%s: retention keeps each checkpoint until it is grafted, since %s", self._root, reason)
                 self._has_explained = True
         try:
             clean(
-                self._root, None, settings, _all_stages(), spared=[each.name for each in saved if each.kind == "epoch"]
+                self._root, None, settings, _all_stages(), spared=[save.name for save in saved if save.kind == "epoch"]
             )
         except RegraftError as error:
             log.error("nothing was deleted: %s", error)

@@ -19,7 +19,7 @@ from regraft.checkpoints.layouts.trainer import STATE
 from regraft.checkpoints.weights.blocks import FileRecord, record_of_file
 from regraft.core.errors import TransientError, explaining_os_errors
 from regraft.core.storage import json_bytes, replace_file, staged, sync, write_synced
-from regraft.run.markers import lock_in
+from regraft.run.locks import lock_in
 from regraft.train.checkpointing.states import identity, random_state_file
 
 _COLUMNS = "Time Checkpoint_Type Epoch Step Train_Loss Val_Loss Train_Acc Val_Acc Tokens_Trained Dirname"
@@ -40,7 +40,7 @@ def write_save(root: Path, save: Save) -> Path:
     with explaining_os_errors(root), lock_in(root, "saving", root):
         for stale in root.glob(".*.regraft-new"):
             shutil.rmtree(stale)
-        taken = [*logged_saves(root).values(), *(each.ordinal or 0 for each in find_checkpoints(root))]
+        taken = [*logged_saves(root).values(), *(checkpoint.ordinal or 0 for checkpoint in find_checkpoints(root))]
         number = max(taken, default=0) + 1
         recent, *others = folders = [_unused(root, _name(kind, save.progress)) for kind in save.kinds]
         # The recent one appears last. A run that is killed before then repeats this save, and so loses no best one.
@@ -116,7 +116,7 @@ def _name(kind: str, progress: dict[str, Any]) -> str:
 
 def _unused(root: Path, name: str) -> Path:
     names = (name if number == 1 else f"{name}_{number}" for number in count(1))
-    return next(root / each for each in names if not os.path.lexists(root / each))
+    return next(root / candidate for candidate in names if not os.path.lexists(root / candidate))
 
 
 def _log(root: Path, save: Save, folders: list[Path]) -> None:
@@ -125,7 +125,7 @@ def _log(root: Path, save: Save, folders: list[Path]) -> None:
     cells = [
         f"{progress['epoch']:03d}",
         f"{progress['step']:09d}",
-        *("" if each is None else f"{each}" for each in scores),
+        *("" if score is None else f"{score}" for score in scores),
     ]
     now, tokens = time.strftime("%Y-%m-%d %H:%M:%S"), str(progress["tokens_trained"])
     rows = [[now, kind, *cells, tokens, folder.name] for kind, folder in zip(save.kinds, folders, strict=True)]

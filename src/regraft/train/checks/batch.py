@@ -1,7 +1,7 @@
 """The batch settings that a run starts with."""
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
-from regraft.run.markers import Marks
+from regraft.run.marks import Marks
 from regraft.run.resuming import resume_in
 from regraft.train.checks import predictions
 from regraft.train.estimates.tuning import tune

@@ -20,7 +20,6 @@ from regraft.core.storage import replace_file
 from regraft.data.files import files_of, paths_matching
 from regraft.data.settings import TOKEN_CACHE, DataSettings, DataSource
 from regraft.run.attempts import read_attempts
-from regraft.train.launch.backends import backend_of
 from regraft.train.launch.job import Job
 
 # These settings change with the machine, or when a run is extended, and the run is still the same.
@@ -36,14 +35,14 @@ _SUFFIXES_IN_0_1 = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", "
 Content = Callable[[list[Path]], str]
 
 
-def run_fingerprint(job: Job) -> dict[str, str]:
+def job_fingerprint(job: Job, *, reads_data: bool) -> dict[str, str]:
     """Returns a value for each setting or input that decides what the job trains.
 
     A value that is a `Key` also matches the spellings that earlier releases stored in backups.
     """
     train, content = job.train, partial(_content, job.root)
     fingerprint = {"model.base": _base_key(job)}
-    if job.data and backend_of(job).reads_data:
+    if job.data and reads_data:
         keys = [_sources_key(job.data.train, files_of, content), _sources_key(job.data.train, files_of, _ends)]
         keys.append(_sources_key(job.data.train, _files_in_0_1, _ends))
         spellings = (spelling for key in keys for spelling in key.spellings)

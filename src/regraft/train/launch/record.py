@@ -9,7 +9,8 @@ from regraft.core.hardware.gpus import driver_versions
 from regraft.core.hardware.memory import memory_limit
 from regraft.run.attempts import AttemptRecord
 from regraft.train.launch.attempt import Attempt
-from regraft.train.launch.fingerprint import run_fingerprint, texts_fingerprint
+from regraft.train.launch.backends import run_fingerprint
+from regraft.train.launch.fingerprint import texts_fingerprint
 from regraft.train.launch.installed import versions
 
 _FINGERPRINTED = ("model.base", "data.train", "train.script_config", "synthesize")

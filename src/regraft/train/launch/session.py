@@ -22,7 +22,7 @@ from regraft.core.process.ports import free_port
 from regraft.data.tokenizer import template_source
 from regraft.run.attempts import ATTEMPTS_FILE, Finished, Launches, read_attempts, write_attempts
 from regraft.run.claim import plan_start, set_aside
-from regraft.run.markers import lock_in, trainer_lock
+from regraft.run.locks import lock_in, trainer_lock
 from regraft.run.record import RUN, changing, entry_of, forget_run
 from regraft.run.resuming import settle
 from regraft.run.run_file import write_run_settings
@@ -67,7 +67,7 @@ def attempt_for(
         chat_source = str(template_source(chat_source) or "") or None
     port = job.train.master_port or (DEFAULT_PORT if job.train.nodes > 1 else free_port())
     resume_path = str(job.root / resume) if resume else None
-    run_id = next((each.id for each in read_attempts(job.root)), name)
+    run_id = next((attempt.id for attempt in read_attempts(job.root)), name)
     return Attempt(job, backend.place(), batch, resume_path, port, usable_cores(), base, chat_source, job_id, run_id)
 
 
@@ -182,9 +182,9 @@ class Session:
             while len(self._nodes.faults(order.attempt)) < train.nodes - 1 and time.monotonic() < deadline:
                 time.sleep(0.1)
             faults += self._nodes.faults(order.attempt)
-        fault = max(faults, key=lambda each: (each.permanent, each.out_of_memory))
+        fault = max(faults, key=lambda reported: (reported.permanent, reported.out_of_memory))
         if not (fault.permanent or fault.out_of_memory):  # Nothing tells which node failed first, so each is quoted.
-            causes = dict.fromkeys(each.cause for each in faults if not each.cause.endswith(_OVERRULED))
+            causes = dict.fromkeys(reported.cause for reported in faults if not reported.cause.endswith(_OVERRULED))
             fault = Fault(cause=few(causes, _NODES_QUOTED))
         if fault.permanent:
             return InputError(fault.cause)

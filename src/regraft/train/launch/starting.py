@@ -44,7 +44,7 @@ def plan_start_weights(job: Job) -> Plan:
         open_tensors(source, "checkpoint", weights), config, {"base": open_tensors(base, "base")}, {"base": config}
     )
     shapes = [
-        {(name, each.shape) for name, each in tensors.items() if not is_computed_buffer(name)}
+        {(name, tensor.shape) for name, tensor in tensors.items() if not is_computed_buffer(name)}
         for tensors in (matched.target, matched.operands["base"])
     ]
     if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
@@ -52,7 +52,7 @@ def plan_start_weights(job: Job) -> Plan:
             f"{source.location}: is no checkpoint of {job.base}: they differ in {few(differing)}. "
             "Keep model.base as it was in that run, or correct train.start_from."
         )
-    tensors = [verbatim(name, each) for name, each in matched.target.items()]
+    tensors = [verbatim(name, tensor) for name, tensor in matched.target.items()]
     files = {path.name: path.read_bytes() for pattern in _BESIDE_THE_WEIGHTS for path in base.folder.glob(pattern)}
     inputs, report = {"checkpoint": source.record()}, Report(read_from=weights.read_from)
     return Plan("checkpoint", {"checkpoint": source}, inputs, GraftOptions(), tensors, files, report)

@@ -4,6 +4,7 @@ from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.backends.builtin import BuiltInBackend
 from regraft.train.launch.backends.megatron import MegatronBackend
 from regraft.train.launch.backends.script import ScriptBackend
+from regraft.train.launch.fingerprint import job_fingerprint
 from regraft.train.launch.job import Job
 from regraft.train.launch.settings import TrainSettings
 
@@ -24,3 +25,8 @@ def backend_for(train: TrainSettings) -> type[Backend]:
 
 def backend_of(job: Job) -> Backend:
     return backend_for(job.train)(job)
+
+
+def run_fingerprint(job: Job) -> dict[str, str]:
+    """Returns what tells this job's training from another's, on any machine."""
+    return job_fingerprint(job, reads_data=backend_of(job).reads_data)

@@ -14,6 +14,7 @@ from regraft.data.edits import is_edited
 from regraft.data.settings import DataSettings
 from regraft.run.attempts import leading_to, read_attempts
 from regraft.run.run_file import read_run_settings
+from regraft.train.launch.fingerprint import essentials, job_fingerprint, texts_fingerprint
 from regraft.train.launch.job import Job
 
 # A resumed Trainer takes these from the saved optimizer and random state. The seeds have also fixed the order of the
@@ -80,8 +81,6 @@ def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, in
     """Yields each changed setting, other than the schedule, that would have given other weights."""
     from transformers import TrainingArguments
 
-    from regraft.train.launch.fingerprint import essentials  # Imported late, because that module imports the back ends.
-
     both = before.get("args", {}), job.train.model_dump(mode="json")["args"]
     for name in sorted({name for args in both for name, _ in essentials(args)} - {*_SAVED, *_SCHEDULE}):
         was, is_now = (args.get(name, getattr(TrainingArguments, name, None)) for args in both)
@@ -99,14 +98,12 @@ def _changed_data(job: Job, stored: dict[str, Any], recorded: dict[str, str]) ->
 
     `recorded` are the fingerprints of what the last attempt was trained on. Release 0.1 stored none.
     """
-    from regraft.train.launch.fingerprint import run_fingerprint, texts_fingerprint
-
     try:
         before = DataSettings.model_validate(stored.get("data"), context=job.root)
     except ValidationError:
         return
     assert job.data
-    now = run_fingerprint(job)
+    now = job_fingerprint(job, reads_data=True)
     if not (
         fits(now["data.train"], recorded["data.train"]) if "data.train" in recorded else before.train == job.data.train
     ):

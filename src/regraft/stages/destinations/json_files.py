@@ -11,18 +11,18 @@ from regraft.stages.destinations.store import Store
 from regraft.stages.destinations.transfer import read_small
 
 
-class Record(BaseModel):
+class JsonFile(BaseModel):
     format_version: int = 1  # The default of each kind of record is its latest version.
 
     def to_bytes(self) -> bytes:
         return json_bytes(self.model_dump())
 
 
-Kind = TypeVar("Kind", bound=Record)
+Kind = TypeVar("Kind", bound=JsonFile)
 
 
-def read_record(store: Store, name: str, kind: type[Kind]) -> Kind | None:
-    """None also if it is damaged, as when its writer was killed."""
+def read_json_file(store: Store, name: str, kind: type[Kind]) -> Kind | None:
+    """Reads a JSON file at a destination. Returns None if it is missing or damaged, as when its writer was killed."""
     raw = read_small(store, name)
     with suppress(ValueError, RecursionError, AttributeError):
         content = json.loads(raw or b"")

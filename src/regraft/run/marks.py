@@ -1,4 +1,4 @@
-"""The marks and the locks under ROOT/.regraft.
+"""The marks under ROOT/.regraft/marks-v1.
 
 A mark is an empty file named `MODEL@KIND@KEY`. Marks hold the facts that a deletion depends on. They are empty so that
 they can be made on a full disk, which is just when clean-up is needed. All other facts are in each model's record.
@@ -7,12 +7,11 @@ they can be made on a full disk, which is just when clean-up is needed. All othe
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from regraft.core.errors import BusyError
-from regraft.core.storage import locked, sync
+from regraft.core.storage import sync
 
 MARKS_FOLDER = ".regraft/marks-v1"
 
@@ -74,39 +73,3 @@ class Marks:
 
     def _path(self, name: str, kind: str, key: str) -> Path:
         return self._folder / f"{name}@{kind}@{key}"
-
-
-WATCH_LOCK = "watch-"  # Each merge that is at work on ROOT holds a lock whose name starts with this.
-
-
-def trainer_lock(node: int = 0) -> str:
-    return f"trainer-{node}"
-
-
-@contextmanager
-def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> Iterator[int]:
-    """Holds the lock of a model, by its name, or of a role such as the trainer. `subject` is what a refusal names."""
-    for folder in (".regraft", ".regraft/locks", MARKS_FOLDER):  # A full disk may have no room for a folder later.
-        (root / folder).mkdir(exist_ok=True)
-    with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:
-        yield descriptor
-
-
-def is_held(root: Path, name: str) -> bool:
-    """True if some process holds the lock of this name."""
-    try:
-        with suppress(OSError), lock_in(root, name, name):  # Whoever needs the lock reports an OSError.
-            pass
-    except BusyError:
-        return True
-    return False
-
-
-def held_locks(root: Path, prefix: str = "") -> Iterator[str]:
-    """Yields the names of the locks that are held, among those that start with `prefix`."""
-    for path in sorted(root.glob(f".regraft/locks/{prefix}*")):
-        try:
-            with locked(path, path):
-                pass
-        except BusyError:
-            yield path.name
