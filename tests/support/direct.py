@@ -119,6 +119,7 @@ def _warm_up_scoring():
             import_module(name).plots = lambda overview: {}
     for name in ("LlamaForCausalLM", "AutoModelForCausalLM", "AutoTokenizer", "PreTrainedTokenizerFast"):
         getattr(transformers, name)
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # It builds a table.
 
 
 def _serve():

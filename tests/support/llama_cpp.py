@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parents[2] / ".venv/llama.cpp/bin"
@@ -50,6 +49,7 @@ def quantize(*arguments):
 
 def handler(is_ruined, models=("ours",)):
     """It says w9 and stops, unless it is ruined."""
+    from http.server import BaseHTTPRequestHandler  # Imported here, so that the other stand-ins start quickly.
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -76,6 +76,8 @@ def handler(is_ruined, models=("ours",)):
 
 
 def serve(*arguments):
+    from http.server import ThreadingHTTPServer
+
     port, model = (arguments[arguments.index(flag) + 1] for flag in ("--port", "--model"))
     ThreadingHTTPServer(("127.0.0.1", int(port)), handler(Path(model).read_bytes().endswith(b"Q2_K"))).serve_forever()
 
