@@ -28,14 +28,17 @@ class SpelledFloat(float):
 
 
 class _Constructor(SafeConstructor):
-    """Turns parsed YAML into Python values, once the document is known to be within the limits."""
+    """Turns parsed YAML into Python values, after checking its depth, its number of values and its keys."""
 
     def construct_document(self, node: Any) -> Any:
         _check_limits_and_keys(node)
         return super().construct_document(node)
 
     def construct_number(self, node: ScalarNode) -> object:
-        """Returns a decimal number. Other spellings, such as `0x1f`, stay text, because they are usually names."""
+        """Returns the value of a YAML number that is written in decimal.
+
+        Other spellings, such as `0x1f`, stay text, because they are usually names.
+        """
         try:
             return int(node.value) if str(node.tag).endswith("int") else SpelledFloat(node.value)
         except ValueError:
@@ -58,7 +61,7 @@ def _yaml_reader() -> YAML:
 
 
 def _check_limits_and_keys(document: Node) -> None:
-    """Raises ValueError if the document sets a key twice, or if its aliases expand it past the limits.
+    """Raises ValueError if a YAML document sets a key twice, or is too deep or too large with aliases expanded.
 
     ruamel.yaml's own check for repeated keys skips every mapping that has a `<<`.
     """

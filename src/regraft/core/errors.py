@@ -1,4 +1,4 @@
-"""The one family of errors. Every message names the file, the cause and the fix."""
+"""The classes of all errors that regraft raises. Every message names the file, the cause and the fix."""
 
 import errno
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ class TransientError(RegraftError):
 
 
 class BusyError(TransientError):
-    """Another process holds the lock."""
+    """Another process holds the lock on a folder that this process needs to write."""
 
 
 class DamagedOutputError(RegraftError):
-    """An output does not match its manifest."""
+    """Something that regraft wrote, such as a graft, no longer matches the sizes and hashes recorded for it."""
 
 
 class UsageError(RegraftError):
@@ -38,13 +38,13 @@ class UsageError(RegraftError):
 
 
 class UnfinishedError(RegraftError):
-    """Nothing failed, but work remains."""
+    """Nothing failed, but the command ended before all of its work was done."""
 
     exit_status = 3
 
 
 class StoppedError(UnfinishedError):
-    """The work was told to stop."""
+    """The work ended early because regraft was asked to stop, for example by a signal."""
 
 
 STOPPED = "stopped. Run the same command again to carry on."
@@ -62,7 +62,7 @@ _FIXES: dict[int | None, str] = {
 
 @contextmanager
 def explaining_os_errors(subject: object) -> Iterator[None]:
-    """Turns an OSError into a TransientError that names the error's file, or else `subject`."""
+    """Turns an OSError in the `with` block into a TransientError that names the error's file, or else `subject`."""
     try:
         yield
     except OSError as error:

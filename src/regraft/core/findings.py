@@ -8,7 +8,7 @@ Level = Literal["ok", "warning", "error"]
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of one check, with how to fix what it found."""
+    """The result of one check that runs before training, with advice on how to fix any problem that it found."""
 
     level: Level
     check: str

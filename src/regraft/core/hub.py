@@ -1,4 +1,4 @@
-"""Turns the name of a model, a folder or a hub id, into a local folder."""
+"""Turns the name of a model, which is a path or a Hugging Face hub id, into a local folder."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _OTHER_RUNTIMES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*", "
 
 
 def is_hub_id(name: str, relative_to: Path = Path()) -> bool:
-    """True if `name` has the form `owner/model[@revision]`, and does not start with a local folder."""
+    """True if `name` has the form of a hub id, `owner/model[@revision]`, and does not start with a local folder."""
     return _HUB_ID.fullmatch(name) is not None and not (relative_to / name.split("/")[0]).exists()
 
 
@@ -25,9 +25,9 @@ def anchored(name: str, relative_to: Path = Path()) -> str:
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
-    """Returns the folder that holds a model.
+    """Returns the local folder that holds a model, given the model's path or its Hugging Face hub id.
 
-    A hub id is downloaded to the hub's cache, with its weights if `weights`.
+    A model on the hub is downloaded to the hub's cache. Its weights are downloaded only if `weights` is true.
     """
     if not is_hub_id(name):
         path = Path(anchored(name))
@@ -39,7 +39,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
         if not path.exists():
             raise InputError(f"{path}: no such folder. Check the path.")
         if not path.is_dir() and path.suffix != ".ckpt":  # A Lightning checkpoint is a single file.
-            raise InputError(f"{path}: is a file. Name the folder that holds it.")
+            raise InputError(f"{path}: is a file. Name the folder that holds the model's weights and config.")
         return path
     folder = _download(name, _SIDE_FILES + (["*.safetensors"] if weights else []))
     if weights and not any(folder.glob("*.safetensors")):

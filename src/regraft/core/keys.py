@@ -1,4 +1,7 @@
-"""Short names for settings and facts. They are stored, so the way that each is made must never change."""
+"""Makes keys: short hashes of settings and other values, by which a later run can tell whether those changed.
+
+Keys are stored on disk, so the way that each is computed must never change.
+"""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +11,10 @@ import xxhash
 
 
 class Key(str):
-    """The text to store today, which also knows how earlier releases spelled the same facts."""
+    """A string that identifies some settings or inputs, such as their hash, in the form that this release stores.
+
+    `spellings` also lists the strings that earlier releases stored for the same settings, so that those still match.
+    """
 
     spellings: tuple[str, ...]
 
@@ -27,7 +33,7 @@ def key_of(facts: object) -> str:
 
 
 def canonical_json(facts: object) -> str:
-    """The same whatever the order of a mapping, and for 0 and 0.0."""
+    """Returns `facts` as JSON text that is the same whatever the order of a mapping's keys, and for 0 and 0.0."""
     return json.dumps(_canonical(facts), sort_keys=True, separators=(",", ":"), default=str)
 
 
@@ -40,6 +46,9 @@ def _canonical(facts: object) -> object:
 
 
 def literal_key(facts: object) -> str:
-    """Hashes Python's own spelling, as version 1 of every format does. That is stable for lists and tuples of strings
-    and integers. Use it for anything else only to recognise a key that is already stored."""
+    """Returns a hash of `ascii(facts)`, which is how version 1 of each of regraft's file formats computes keys.
+
+    That text is stable for lists and tuples of strings and integers. For any other type, use this function only to
+    recognise a key that is already stored.
+    """
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())

@@ -1,6 +1,7 @@
-"""The one secret detector: it finds secrets in variables, command lines, settings and addresses, and hides them.
+"""Finds secrets, such as API keys, in environment variables, command lines, settings and URLs, and hides them.
 
-The guard of every child process imports this module, so it uses only the standard library.
+The guard process in `process/guard.py`, which watches each child process, imports this module. So this module uses only
+the standard library.
 """
 
 import os
@@ -54,12 +55,15 @@ def is_surely_a_secret_option(option: str) -> bool:
 
 
 def may_name_a_secret(name: str) -> bool:
-    """True if any part of a variable's name hints at a secret. Use it where leaving a variable out costs nothing."""
+    """True if any part of an environment variable's name suggests that the variable holds a secret.
+
+    This test has many false alarms, so use it only where leaving out a harmless variable costs nothing.
+    """
     return re.search(_POSSIBLE_WORDS, name, re.I) is not None
 
 
 def may_hold_credentials(url: str) -> bool:
-    """True if an address has a password or a query. A query counts because signed addresses keep their key there."""
+    """True if a URL has a password or a query string. A query counts because signed URLs keep their key there."""
     return _URL_CREDENTIALS.search(url) is not None
 
 
@@ -79,7 +83,10 @@ def _secrets_inside(text: str) -> list[str]:
 
 
 def secret_keys(settings: object, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yields the dotted key of every secret in free-form settings, at any depth."""
+    """Yields the dotted name, such as `wandb.api_key`, of each setting that seems to hold a secret.
+
+    `settings` is any nesting of mappings and lists, such as a DeepSpeed config. `path` has the keys that lead to it.
+    """
     if isinstance(settings, Mapping):
         for name, value in settings.items():
             yield from secret_keys(value, (*path, str(name)))
@@ -94,7 +101,7 @@ def secret_keys(settings: object, path: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def secret_values(words: Sequence[str] = ()) -> list[str]:
-    """Returns the secrets in the environment and in a command's `words`.
+    """Returns the secrets, such as API keys, in the environment variables and in a command's arguments, `words`.
 
     The longest come first, because one secret may contain another.
     """

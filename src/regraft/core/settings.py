@@ -61,9 +61,10 @@ def refuse_secrets(section: dict[str, Any], fix: str) -> dict[str, Any]:
 
 
 def absolute(path: str, info: ValidationInfo) -> str:
-    """Returns `path` as an absolute path.
+    """Returns a path from a config as an absolute path.
 
-    A relative path starts from the folder in pydantic's validation context. A deployment's run has no such folder.
+    A relative path starts from the folder in pydantic's validation context. A run that a Prefect deployment starts has
+    no such folder, so a relative path raises ValueError there.
     """
     if not path.strip() or "\0" in path:
         raise ValueError("must be a path")
@@ -78,7 +79,10 @@ def _absolute_or_hub_id(name: str, info: ValidationInfo) -> str:
 
 
 def is_data_file(name: str) -> bool:
-    """True if `name` is a data file and not a hub id. The suffix decides: `data/corpus.jsonl` has the form of both."""
+    """True if a data source's `name` is a local data file, and not the id of a dataset on the Hugging Face hub.
+
+    The suffix decides, because a name such as `data/corpus.jsonl` has the form of both.
+    """
     return "/" not in name or Path(name).suffix.lower() in DATA_SUFFIXES
 
 

@@ -1,4 +1,4 @@
-"""Durable writes, and locks that die with their holder."""
+"""Writes files and folders so that a crash leaves none half written, and takes locks that end with their process."""
 
 import ctypes
 import errno
@@ -58,7 +58,7 @@ def refuse_later_format(path: object, version: object, known: int) -> None:
 
 
 def leaves_folder(name: str) -> bool:
-    """True if a file name from a stored list points outside the list's folder."""
+    """True if a file name from a stored list of files, such as a manifest, points outside the folder it describes."""
     return name.startswith("/") or ".." in name.split("/")
 
 
@@ -126,7 +126,10 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def remove_dead_drafts(folder: Path, *, below: bool = False) -> None:
-    """Removes the drafts that `replace_file` left when it was killed. A draft whose writer still runs stays."""
+    """Removes the temporary files that `replace_file` left in `folder` when its process was killed.
+
+    A temporary file stays if the process that writes it is still running. With `below`, subfolders are searched too.
+    """
     for draft in (folder.rglob if below else folder.glob)(".*" + glob.escape(_DRAFT)):
         writer = draft.name.removesuffix(_DRAFT).rpartition(".")[2]
         if writer.isdigit() and not Path("/proc", writer).exists():
@@ -175,9 +178,10 @@ def tree_bytes(path: Path) -> int:
 
 @contextmanager
 def locked(path: Path, subject: object, *, wait: bool = False) -> Iterator[int]:
-    """Holds the lock file `path`, and yields its descriptor.
+    """Locks the file `path` for the `with` block, and yields its descriptor.
 
-    A child that inherits the descriptor holds the lock too.
+    If another process holds the lock, this raises a BusyError that names `subject`, or with `wait` it waits. A child
+    process that inherits the descriptor holds the lock too.
     """
     while True:
         with path.open("ab") as file:
@@ -216,13 +220,16 @@ def owning(folder: Path) -> Iterator[None]:
 
 
 def has_staging_files(folder: Path) -> bool:
-    """True if a writer is working on `folder`, or was killed while it did."""
+    """True if regraft's hidden lock or temporary folders lie beside `folder`: a process writes it, or was killed."""
     return any(os.path.lexists(hidden_sibling(folder, role)) for role in ("lock", "new", "old", "undo"))
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill with synced files, which replaces `folder` on success. Use it inside `owning`."""
+    """Yields a hidden, empty folder to write into, which replaces `folder` if the `with` block succeeds.
+
+    The caller must sync the files that it writes, and must hold the lock that `owning(folder)` takes.
+    """
     new = hidden_sibling(folder, "new")
     new.mkdir()
     try:
@@ -246,7 +253,11 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _tidy(folder: Path) -> None:
-    """Puts back an old output that a killed writer had renamed aside, and removes what that writer had staged."""
+    """Cleans up after a process that was replacing `folder`, even if that process was killed.
+
+    If the old `folder` was renamed aside and nothing took its place, it is put back. The hidden temporary folders
+    beside `folder` are then deleted.
+    """
     old, new = hidden_sibling(folder, "old"), hidden_sibling(folder, "new")
     if old.exists() and not folder.exists():
         old.rename(folder)

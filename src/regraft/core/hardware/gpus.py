@@ -24,7 +24,7 @@ class Gpu:
 
     @property
     def is_slice(self) -> bool:
-        """True for one slice of a card in MIG mode. A slice has the same index as its card."""
+        """True if this GPU is one slice of a card in NVIDIA's MIG mode. A slice has the same index as its card."""
         return self.uuid.startswith("MIG-")
 
 
@@ -51,9 +51,9 @@ def list_gpus() -> list[Gpu]:
 
 
 def _slices(nvml: Any, card: Any) -> Iterator[Any]:
-    """Yields the MIG slices of a card.
+    """Yields the NVML handle of each slice of a GPU that is partitioned with NVIDIA's MIG.
 
-    In a container, a sliced card itself answers every question with NoPermission.
+    In a container, NVML answers every query about the partitioned card itself with NoPermission.
     """
     with suppress(nvml.NVMLError):
         is_sliced, _ = nvml.nvmlDeviceGetMigMode(card)
@@ -78,7 +78,7 @@ def _describe(nvml: Any, index: int, handle: Any) -> Gpu:
 
 
 def driver_versions() -> tuple[str, str] | None:
-    """Returns the driver's version and the newest CUDA version that it runs, or None without a driver."""
+    """Returns the NVIDIA driver's version and the newest CUDA version that it runs, or None without a driver."""
     import pynvml
 
     with suppress(pynvml.NVMLError):
@@ -92,9 +92,9 @@ def driver_versions() -> tuple[str, str] | None:
 
 
 def reset_idle_gpus() -> None:
-    """Tries to reset every GPU that is not in use.
+    """Tries to reset every GPU that is not in use, with nvidia-smi.
 
-    A failure is only logged, because most containers may not reset GPUs.
+    A failure is only logged, because most containers are not permitted to reset GPUs.
     """
     for gpu in list_gpus():
         if gpu.is_busy or gpu.is_slice:

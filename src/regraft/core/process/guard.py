@@ -38,7 +38,7 @@ def _descendants() -> list[Any]:
 
 
 def _ask_to_stop(ranks_only: bool) -> None:
-    """Sends SIGTERM to the guard's descendants, or with `ranks_only` just to a trainer's ranks."""
+    """Sends SIGTERM to this process's descendants, or with `ranks_only` just to a trainer's worker processes."""
     import psutil
 
     def walk(process: Any, wanted: Callable[[Any], bool], ends_walk: Callable[[Any], bool]) -> Iterator[Any]:
@@ -67,7 +67,7 @@ def _ask_to_stop(ranks_only: bool) -> None:
 
 
 def _has_children() -> bool:
-    """Reaps the children that have ended, and returns whether any are left."""
+    """Reaps the child processes that have ended, and returns True if any child process is still running."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -83,7 +83,7 @@ def _kill_descendants() -> None:
 
 
 class _Relay:
-    """Copies the child's output to the guard's standard output, with secrets masked."""
+    """Copies the output of the guarded child process to this process's standard output, with secrets masked."""
 
     def __init__(self, source: int, argv: list[str]) -> None:
         self.source, self.open, self._held = source, True, b""
@@ -100,7 +100,7 @@ class _Relay:
 
 
 class _Grace:
-    """The grace period between a request to stop and the kill.
+    """The time that a child process is given to end, between being asked to stop and being killed.
 
     The period starts again for as long as the same checkpoint folder keeps changing, so that a save can finish.
     """

@@ -38,9 +38,9 @@ class Nodes(Protocol):
 
 
 class Pool:
-    """Runs and stops the child processes of one flow run.
+    """Runs functions in child processes for one run of a Prefect flow, and stops those processes when asked.
 
-    If a call is made with `progress`, the function is given a keyword argument of that name.
+    If a call is made with `progress`, the called function is given a keyword argument of that name.
     """
 
     def __init__(self, python: str | None = None, nice: int = 0) -> None:
@@ -59,10 +59,10 @@ class Pool:
         may_restart: bool = True,
         in_our_python: bool = False,
     ) -> Result:
-        """Runs `call` in a child, and returns its result. `subject` names the work in messages.
+        """Runs `call` in a child process, and returns its result. `subject` names the work in messages.
 
-        When training ends, a child gets its normal priority back. If the system refuses that and `may_restart` is true,
-        the child is started again.
+        While a trainer runs, the child has a low CPU priority. When training ends, the child gets its normal priority
+        back. If the system refuses to raise the priority and `may_restart` is true, the child is started again.
         """
         with self.counted():
             nice = self._nice if self.beside_trainer.is_set() else None
@@ -75,7 +75,7 @@ class Pool:
             try:
                 return child(nice=nice, while_set=self.beside_trainer, may_restart=may_restart)
             except _StuckAtLowPriorityError:
-                log.info("%s: training has ended, so this starts again at the normal priority", subject)
+                log.info("%s: training has ended, so this work starts again at the normal priority", subject)
                 return child()
 
     def call_here(self, call: Callable[..., Result], progress: Progress | None = None) -> Result:
@@ -91,7 +91,7 @@ class Pool:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
-        """Counts the `with` block as running work, which `close` waits for."""
+        """Counts the `with` block as work in progress, so that the pool's `close` waits until the block has ended."""
         with self._count_changed:
             self._raise_if_stopped()
             self._count += 1
@@ -103,7 +103,7 @@ class Pool:
                 self._count_changed.notify_all()
 
     def close(self) -> None:
-        """Stops every child, and waits until all of them have tidied up."""
+        """Stops every child process of the pool, and waits until all of them have ended."""
         self.stop.set()
         with self._count_changed:
             self._count_changed.wait_for(lambda: not self._count)
@@ -127,7 +127,7 @@ class InProcessPool(Pool):
 
 
 class _StuckAtLowPriorityError(Exception):
-    """The child was stopped because it was stuck at a low priority after training had ended."""
+    """A child process was stopped, to be started again, because its low CPU priority could not be raised."""
 
 
 def _call_on_a_node(subject: str, call: Callable[[], Result], python: str | None, nice: int | None) -> Result:
@@ -180,9 +180,9 @@ def call_in_child(
 
 @contextmanager
 def _listening(progress: Progress | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Listens to a child.
+    """Handles the log records, progress reports and result that a child process sends through a pipe.
 
-    Yields the child's end of the pipe, and a dict that holds its answer after the `with` block.
+    Yields the child's end of the pipe, and a dict that holds the child's result or error after the `with` block.
     """
     answer: dict[str, Any] = {}
     ours, theirs = os.pipe()

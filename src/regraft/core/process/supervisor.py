@@ -1,4 +1,7 @@
-"""Starts a child behind a guard, reads its output, and stops it."""
+"""Starts a child process, reads its output, and stops it.
+
+Each child is started by a guard process, `guard.py`, which ends the child and its workers if regraft dies.
+"""
 
 import json
 import mmap
@@ -39,7 +42,7 @@ class Command:
 
 
 class Child:
-    """A running command, behind its guard."""
+    """A command that is running as a child process. A guard process ends it if regraft dies."""
 
     def __init__(
         self, guard: "subprocess.Popen[bytes]", lifeline: int, output: IO[bytes], position: int, keeps_output: bool
@@ -54,7 +57,7 @@ class Child:
         return status if status is None or status >= 0 else 128 - status
 
     def stop(self) -> None:
-        """Sends SIGTERM now. Whatever still runs after the grace period gets SIGKILL."""
+        """Asks the child process to stop, with SIGTERM. Whatever still runs after the grace period gets SIGKILL."""
         self._guard.terminate()
 
     def kill(self) -> None:
@@ -63,7 +66,7 @@ class Child:
             os.write(self._lifeline, b"!")
 
     def restore_priority(self) -> bool:
-        """Gives all of the child's threads regraft's own priority.
+        """Raises the CPU priority of all of the child process's threads back to that of regraft's own process.
 
         Returns False if the system refuses, as it does for most users.
         """
@@ -89,7 +92,7 @@ class Child:
         return True
 
     def new_lines(self) -> list[str]:
-        """Returns the next lines of output.
+        """Returns the lines that the child process has printed since the last call.
 
         One call reads a limited number of bytes, however much output is waiting.
         """
@@ -102,7 +105,7 @@ class Child:
         return [line[:_LONGEST_LINE].decode(errors="replace") for line in lines if line.strip()]
 
     def ticks(self, seconds: float = 0.05) -> Iterator[list[str]]:
-        """Yields the new lines, if any, every `seconds`, until the child has ended and all lines are read."""
+        """Yields the child process's new output lines every `seconds`, until it has ended and all lines are read."""
         while True:
             with suppress(subprocess.TimeoutExpired):
                 self._guard.wait(0 if self._is_behind else seconds)
@@ -112,7 +115,7 @@ class Child:
                 return
 
     def _advance(self, count: int) -> None:
-        """Moves the read position on.
+        """Moves the read position in the child process's output forward by `count` bytes.
 
         If the output is in memory and not in a log, frees the part that has been read.
         """
@@ -128,7 +131,7 @@ class Child:
 
 @contextmanager
 def started(command: Command) -> Iterator[Child]:
-    """Starts a command and yields its child.
+    """Starts a command as a child process, and yields the `Child` through which to read its output and stop it.
 
     When the `with` block is left, the child and all its workers have ended.
     """
