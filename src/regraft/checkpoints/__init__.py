@@ -1,1 +1,1 @@
-"""Tensors in files, the kernel that adds them, and the folder layout of each trainer."""
+"""Reads and writes tensor files, computes with their values, and knows how each trainer lays out a checkpoint."""

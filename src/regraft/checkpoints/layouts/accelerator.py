@@ -1,4 +1,7 @@
-"""A folder that accelerate's `save_state` wrote. It has no end marker, but each rank saves its random state last."""
+"""Reads the checkpoint folders that the accelerate library's `save_state` writes.
+
+No file marks such a checkpoint as complete, but each rank saves its random state last.
+"""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +15,7 @@ _RANDOM_STATE = re.compile(r"random_states_(\d+)\.pkl")
 
 
 class AcceleratorCheckpoint(Checkpoint):
-    """A save of accelerate's.
+    """A checkpoint that the accelerate library's `save_state` wrote.
 
     Nothing in the folder says how many ranks there are, so it must have as many ranks as the `previous` checkpoint.
     """

@@ -1,4 +1,7 @@
-"""The one definition of "complete" and of "resumable". It serves watching, resuming and retention."""
+"""Defines `Checkpoint`, which tells whether a checkpoint is complete and whether training can resume from it.
+
+The code that watches a run, resumes it and deletes its old checkpoints all relies on these same answers.
+"""
 
 import copy
 import os
@@ -41,7 +44,7 @@ class Glance(NamedTuple):
 
 
 class Checkpoint(ABC):
-    """One save in a run's folder. Each subclass is a layout: the way in which one trainer writes its saves.
+    """One checkpoint of a training run. Each subclass is a layout: the way in which one trainer writes its files.
 
     An instance is a snapshot of the folder. Each answer is worked out when it is first asked for, and then kept.
     """
@@ -62,7 +65,10 @@ class Checkpoint(ABC):
     @classmethod
     @abstractmethod
     def detect(cls, folder: Path) -> bool:
-        """True if the folder has this layout. A folder that is half written or cleaned up may not be recognised."""
+        """True if the folder holds a checkpoint as this class's trainer writes it.
+
+        A checkpoint that is half written, or whose files were deleted by clean-up, might not be recognised.
+        """
 
     @classmethod
     def is_named(cls, name: str) -> bool:
@@ -71,9 +77,9 @@ class Checkpoint(ABC):
 
     @classmethod
     def found_among(cls, folder: Path, names: Collection[str]) -> list["Checkpoint"]:
-        """Returns this layout's saves among the entries `names` of `folder`, oldest first.
+        """Returns the checkpoints of this class's trainer among the entries `names` of `folder`, oldest first.
 
-        Only a layout whose saves are not numbered folders needs this.
+        Only a class whose checkpoints are not numbered folders, such as Lightning's files, needs to override this.
         """
         return []
 
@@ -84,12 +90,12 @@ class Checkpoint(ABC):
 
     @classmethod
     def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
-        """Returns the model's tensors. Raises InputError unless they are whole."""
+        """Returns the model's tensors from the checkpoint in `folder`. Raises InputError if a file is incomplete."""
         return open_common_formats(folder, read_once=read_once)
 
     @classmethod
     def fingerprint_of(cls, folder: Path) -> str:
-        """Returns a hash that changes when any file that `open` reads is rewritten."""
+        """Returns a hash that changes when any file that holds the checkpoint's weights or settings is rewritten."""
         return common_fingerprint(folder)
 
     @classmethod
@@ -99,15 +105,15 @@ class Checkpoint(ABC):
 
     @classmethod
     def derived_config(cls, folder: Path) -> dict[str, Any] | None:
-        """Returns the transformers config for a layout that has no config.json, and None for other layouts."""
+        """Returns a transformers config built from the checkpoint, if its trainer saves no config.json. Else None."""
         return None
 
     def fingerprint(self) -> str:
-        """Returns the checkpoint's fingerprint at this moment. Unlike the other answers, it is not kept."""
+        """Returns a hash that changes when the checkpoint's model files are rewritten. It is never cached."""
         return self.fingerprint_of(self.path)
 
     def reload(self) -> Self:
-        """Returns a new snapshot of the same folder."""
+        """Returns a copy of this checkpoint object without its cached answers, so that it reads the folder again."""
         duplicate = copy.copy(self)
         for name in list(vars(duplicate)):
             if isinstance(getattr(type(self), name, None), cached_property):
@@ -124,7 +130,7 @@ class Checkpoint(ABC):
 
     @cached_property
     def why_state_is_not_whole(self) -> str | None:
-        """Why the training state is not whole, or None if the weights and every rank's state parse."""
+        """Why the checkpoint's weights or some rank's training state are missing or cut short, or None if none is."""
         try:
             return self._check_resumable() or self.why_incomplete
         except (InputError, TransientError, OSError) as error:
@@ -132,26 +138,27 @@ class Checkpoint(ABC):
 
     @property
     def why_not_resumable(self) -> str | None:
-        """Why training cannot resume from here, or None if all is whole and a sample of the values is finite.
+        """Why training cannot resume from this checkpoint, or None if it can.
 
-        Only `why_diverged` reads every value.
+        The weights and the training state must be completely written, and a sample of the weights must be finite. Only
+        `why_diverged` reads every value.
         """
         return self.why_state_is_not_whole or _why_diverged(self.glance.not_finite)
 
     def why_diverged(self) -> str | None:
-        """Reads every value, and returns which tensor holds NaN or infinity, or None if none does."""
+        """Reads all the checkpoint's weights, and returns a message naming a tensor with NaN or infinity, or None."""
         return _why_diverged(find_divergence(self._tensors(self.path)))
 
     @cached_property
     def contents(self) -> dict[str, os.stat_result]:
-        """Every file and symlink under the folder, by relative name, except grafts and regraft's hidden files."""
+        """The `stat` of each file and symlink in the checkpoint, by relative name, except regraft's own files."""
         found: dict[str, os.stat_result] = {}
         _scan(self.path, "", found)
         return found
 
     @cached_property
     def own_files(self) -> dict[str, os.stat_result]:
-        """The files that the layout names as the trainer's. No other file is ever deleted."""
+        """The `stat` of each file that the trainer is known to write in a checkpoint. No other file is ever deleted."""
         return {name: status for name, status in self.contents.items() if self._owns(name)}
 
     @cached_property
@@ -175,9 +182,10 @@ class Checkpoint(ABC):
 
     @property
     def written_ns(self) -> int:
-        """The time at which the checkpoint was saved.
+        """The time at which the checkpoint was saved, in nanoseconds, from its files' modification times.
 
-        A save writes both the weights and other files, so editing only one of the two does not move this time.
+        It is the earlier of the newest weight file's time and the newest other file's time. A save writes both kinds of
+        file, so a later edit to only one kind does not move this time.
         """
         times = {name: status.st_mtime_ns for name, status in self.own_files.items()}
         weights = [self.contents[name].st_mtime_ns for name in self.weight_files]
@@ -186,7 +194,10 @@ class Checkpoint(ABC):
 
     @property
     def files(self) -> list[str]:
-        """All files that a copy needs, including a callback's own state and the files behind symlinks."""
+        """The names of all files that a copy of the checkpoint, such as a backup, must have.
+
+        They include files that a trainer's callback saved, and the files in folders that symlinks point to.
+        """
         links = [self.folder / name for name, status in self.contents.items() if stat.S_ISLNK(status.st_mode)]
         behind = [str(path.relative_to(self.folder)) for link in links for path in link.rglob("*")]
         return [name for name in (*self.contents, *behind) if (self.folder / name).is_file()]
@@ -197,7 +208,7 @@ class Checkpoint(ABC):
 
     @property
     def pointers(self) -> dict[str, str]:
-        """The files in ROOT that the trainer needs in order to resume from this checkpoint, with their text."""
+        """The text of each file in the run's folder that must name this checkpoint for a trainer to resume it."""
         return {}
 
     @property
@@ -215,17 +226,17 @@ class Checkpoint(ABC):
 
     @property
     def is_end_of_run(self) -> bool | None:
-        """Whether this is the run's last step, or None if the layout does not say."""
+        """Whether this checkpoint is of the run's last training step, or None if its files do not say."""
         return None
 
     @property
     def ended_by_choice(self) -> bool:
-        """True if the trainer may have stopped here on purpose before its last step, as early stopping does."""
+        """True if training may have ended here on purpose, before its last step, as with early stopping."""
         return False
 
     @property
     def needed_by_trainer(self) -> str | None:
-        """The name of another checkpoint that the trainer may load when it ends."""
+        """The name of the run's best checkpoint so far, if the trainer might load that one when training ends."""
         return None
 
     def scores(self, metric: str) -> dict[int, float]:
@@ -233,11 +244,11 @@ class Checkpoint(ABC):
         return {}
 
     def own_score(self, metric: str) -> float | None:
-        """Returns this checkpoint's own value of a metric, for a layout that keeps no history."""
+        """Returns a metric's value at this checkpoint, for a trainer that saves no history of metrics. Else None."""
         return None
 
     def trainer_setting(self, name: str) -> Any:
-        """Returns a setting that the trainer saved, or None if the layout does not record it."""
+        """Returns one of the trainer's arguments as saved in the checkpoint, or None if the checkpoint lacks it."""
         return None
 
     @property
@@ -304,10 +315,10 @@ class Checkpoint(ABC):
 
 @lru_cache(maxsize=4096)
 def _glance(tensors_in: Callable[[Path], dict[str, Tensor]], folder: Path, *version: object) -> Glance:
-    """Reads a checkpoint's headers and a sample of its values.
+    """Returns how many values a checkpoint has, how many are fp32, and whether a small sample has NaN or infinity.
 
-    The result is cached by `version`, because a watcher looks at each waiting checkpoint again and again, and a header
-    can take a second to parse.
+    The result is cached by `version`, because a process that watches a run looks at each ungrafted checkpoint again and
+    again, and a weight file's header can take a second to parse.
     """
     tensors = tensors_in(folder)
     wide = sum(tensor.count for tensor in tensors.values() if tensor.dtype == F32)

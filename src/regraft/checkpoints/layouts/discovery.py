@@ -63,7 +63,7 @@ def _found_in(root: Path, grafted: list[str]) -> list[Checkpoint]:
 
 
 def _may_be_a_file_checkpoint(entry: os.DirEntry[str]) -> bool:
-    """True for a checkpoint that is one file, and for the folder that holds its graft or its undo record."""
+    """True if a folder entry is a single-file checkpoint, or the folder for such a file's graft or undo record."""
     with suppress(OSError):
         is_folder = entry.is_dir(follow_symlinks=False)
         return entry.name.endswith(FILE_SUFFIX) or (is_folder and _holds_a_graft(Path(entry)))
@@ -105,9 +105,9 @@ def _is_checkpoint(entry: os.DirEntry[str], root: Path, numbered: re.Pattern[str
 
 
 def _holds_a_save(folder: Path) -> bool:
-    """True if a numbered folder holds a trainer's files.
+    """True if a folder with a numbered name holds a trainer's files or a graft, and so is a checkpoint.
 
-    A name such as `step_100` might as well hold the user's plots.
+    The name alone cannot tell, because a folder such as `step_100` might hold the user's plots.
     """
     names = os.listdir(folder)
     is_saved = any(test(name) for name in names for test in (is_model_file, is_training_file, is_named_like_weights))
@@ -116,12 +116,12 @@ def _holds_a_save(folder: Path) -> bool:
 
 
 def _is_own_folder(entry: os.DirEntry[str], root: Path) -> bool:
-    """True for a folder, unless it is a link such as `checkpoint-best`, which is only a second name for its sibling."""
+    """True if the entry is a folder, and not a symlink such as `checkpoint-best` to another folder of the run."""
     return entry.is_dir() and not (entry.is_symlink() and Path(entry.path).resolve().parent == root.resolve())
 
 
 def can_export(root: Path) -> bool:
-    """True if the run has checkpoints that are worth converting to transformers' format even with no residual."""
+    """True if the run has checkpoints, such as Megatron's, that transformers cannot load until they are converted."""
     return any(checkpoint.is_exportable for checkpoint in find_checkpoints(root))
 
 

@@ -1,4 +1,7 @@
-"""Lightning's `epoch=E-step=S.ckpt`: one file, which holds the optimizer too, and is renamed into place."""
+"""Reads PyTorch Lightning's checkpoints, `epoch=E-step=S.ckpt`.
+
+Each is one file, which holds the optimizer too, and which gets its name only when it is completely written.
+"""
 
 import os
 import re
@@ -28,9 +31,9 @@ class _About(NamedTuple):
 
 
 class LightningCheckpoint(Checkpoint):
-    """A checkpoint that is one file.
+    """A PyTorch Lightning checkpoint, which is a single `.ckpt` file.
 
-    Its name is the file's without `.ckpt`, and its graft is in a folder of that name.
+    The checkpoint's name is the file's name without `.ckpt`, and its graft is in a folder of that name.
     """
 
     def __init__(self, path: Path, step: int | None) -> None:
@@ -43,9 +46,9 @@ class LightningCheckpoint(Checkpoint):
 
     @classmethod
     def found_among(cls, folder: Path, names: Collection[str]) -> list[Checkpoint]:
-        """Returns the `.ckpt` saves in `folder`, oldest first.
+        """Returns the Lightning checkpoints among the entries `names` of `folder`, oldest first.
 
-        A name without the suffix is a folder that holds a graft.
+        A name without `.ckpt` is the folder that holds a checkpoint's graft, and stands for that checkpoint.
         """
         stems = {name.removesuffix(FILE_SUFFIX) for name in names}
         paths = [folder / (stem + FILE_SUFFIX) for stem in sorted(stems) if _NAME.fullmatch(stem)]

@@ -1,4 +1,7 @@
-"""The folders of `regraft.Checkpointing`, and of the class that it replaces: `recent_…`, `epoch_…` and `best_…`."""
+"""Reads the checkpoints that a hand-written loop saves with `regraft.Checkpointing` or the class it replaces.
+
+Their folders are named `recent_…`, `epoch_…` and `best_…`.
+"""
 
 import math
 import re
@@ -21,7 +24,11 @@ NAME = re.compile(r"(?:(recent|best)_)?epoch_([0-9]+)(?:_step_([0-9]+))?_tokens_
 
 
 class LoopCheckpoint(Checkpoint):
-    """One folder of a hand-written loop. `step` is the number of its save, which all folders of one save share."""
+    """One checkpoint folder that a hand-written training loop saved with `Checkpointing`.
+
+    One call of `save_checkpoint` can write up to three folders. Here `step` is not a training step: it counts those
+    calls, so all folders of one call share it.
+    """
 
     end_markers = (STATE,)
     numbers_itself = True
@@ -98,12 +105,15 @@ def _record(folder: Path) -> dict[str, Any]:
     files = record.get("files")
     sound = isinstance(files, dict) and all(isinstance(file, dict) and "size" in file for file in files.values())
     if not sound or not isinstance(record.get("save"), int):
-        raise InputError(f"{folder / RECORD}: is damaged. Restore it from a copy.")
+        raise InputError(f"{folder / RECORD}: is damaged. Restore it from a copy of the checkpoint.")
     return record
 
 
 def logged_saves(root: Path) -> dict[str, int]:
-    """Returns the number of each folder's save, according to the log. Every save writes one `recent` folder."""
+    """Returns, by checkpoint folder's name, the number of the save that wrote it, from `_checkpoint_log.tsv`.
+
+    Every save writes one `recent` folder, so the saves are numbered by counting those.
+    """
     saves: dict[str, int] = {}
     count = 0
     with suppress(FileNotFoundError):
@@ -115,10 +125,10 @@ def logged_saves(root: Path) -> dict[str, int]:
 
 
 def _saves(root: Path, names: Sequence[str]) -> dict[str, int]:
-    """Returns the number of each folder's save, oldest first.
+    """Returns, by checkpoint folder's name, the number of the save that wrote the folder, oldest first.
 
-    The number comes from the folder's own record, or else from the log. A folder that is in neither is numbered after
-    the folder before it, by epoch and step.
+    The number comes from the folder's regraft-checkpoint.json, or else from the run's `_checkpoint_log.tsv`. A folder
+    that is in neither is numbered after the folder before it, by epoch and step.
     """
     logged, saves = logged_saves(root), {}
     reached, before = 0, None

@@ -1,4 +1,7 @@
-"""Megatron-LM's `iter_NNNNNNN` folders, in the `torch_dist` format. The tracker file is written last."""
+"""Reads Megatron-LM's checkpoint folders, `iter_NNNNNNN`, in the `torch_dist` format.
+
+Megatron ends each save by writing the step into its tracker file, latest_checkpointed_iteration.txt.
+"""
 
 import re
 from contextlib import suppress
@@ -77,7 +80,7 @@ class MegatronCheckpoint(Checkpoint):
             return f"it has no {END_MARKER}, which Megatron writes after the weights"
         read_json(self.path / END_MARKER)
         if self.step is not None and self.name.startswith(PREFIX) and tracked_step(self.path.parent) < self.step:
-            return f"{TRACKER} has not reached it"
+            return f"{TRACKER} has not reached it yet, so Megatron may still be saving it"
         return self._check_weights()
 
     def _check_resumable(self) -> str | None:
@@ -91,16 +94,17 @@ class MegatronCheckpoint(Checkpoint):
 
 
 def tracked_step(root: Path) -> int:
-    """Returns the step in Megatron's tracker file, or -1 if the file is missing or holds no number."""
+    """Returns the step in Megatron's latest_checkpointed_iteration.txt, or -1 if it is missing or has no number."""
     with suppress(FileNotFoundError, ValueError):
         return int((root / TRACKER).read_text())
     return -1
 
 
 def point_trackers_at(root: Path, resume: Checkpoint | None) -> None:
-    """Makes Megatron resume from `resume`, or from no checkpoint, by rewriting or removing its two tracker files.
+    """Makes Megatron resume from the checkpoint `resume`, or from none, by rewriting or removing two files in `root`.
 
-    Megatron is given a folder, and loads what those files name. They hold nothing that the checkpoint does not.
+    Megatron loads whichever checkpoint latest_checkpointed_iteration.txt and latest_train_state.pt name. Those two
+    files hold nothing that the checkpoint does not, so rewriting them loses nothing.
     """
     newer_tracker = root / f"latest_{_TRAIN_STATE}"
     if resume and (resume.path / _TRAIN_STATE).exists():

@@ -1,4 +1,4 @@
-"""Tells which of a Megatron run's saved arguments may change what its model computes.
+"""Tells which of Megatron's command-line arguments, saved in a checkpoint, might change what the model computes.
 
 The lists cover megatron-core 0.17 and 0.21. An argument that is in none of them counts as harmless only while it is
 unset: None, False, 0 or empty.
@@ -69,7 +69,11 @@ _HARMLESS = re.compile(
 
 
 def unexplained(arguments: dict[str, Any]) -> list[str]:
-    """Returns the arguments that may make the model differ from its equivalent in transformers."""
+    """Returns the names of the Megatron command-line arguments that might prevent an exact conversion to transformers.
+
+    `arguments` are those saved in a checkpoint. An argument is returned if it has a value that transformers' model does
+    not support, or if it is set and is not known to be harmless.
+    """
     vouched = re.findall(r"\w+", os.environ.get(VARIABLE, ""))
     differing = [name for name, value in _REQUIRED.items() if arguments.get(name) not in (value, None)]
     others = sorted(name for name, value in arguments.items() if value and name not in _REQUIRED)

@@ -51,7 +51,7 @@ def model_tensors(entries: dict[str, Any]) -> Tensors:
 
 
 def saved_arguments(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that Megatron saved.
+    """Returns the command-line arguments of the Megatron run that saved the checkpoint in `folder`, by name.
 
     megatron-core 0.17 keeps them in common.pt, and 0.21 among the shards.
     """
@@ -63,14 +63,15 @@ def saved_arguments(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:
         return dict(common["args"].state)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise InputError(
-            f"{folder}: has no saved arguments, in common.pt or among its shards. Copy it again."
+            f"{folder}: has no saved arguments of its Megatron run, in common.pt or among its shards. "
+            "Copy the checkpoint again."
         ) from None
 
 
 def read_equivalent(folder: Path) -> Weights:
-    """Returns a Megatron checkpoint's weights and config as transformers has them.
+    """Returns a Megatron checkpoint's weights and config, converted to the equivalent model in transformers.
 
-    Raises InputError if it has no such model.
+    Raises InputError if transformers has no architecture that computes the same as the Megatron model.
     """
     entries = dcp.read_dcp(folder)
     arguments, stored = saved_arguments(folder, entries), model_tensors(entries)
@@ -155,9 +156,9 @@ def _config(tensors: Tensors, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_experts(tensors: Tensors, arguments: dict[str, Any], hidden: int) -> dict[str, Any]:
-    """Returns the settings for a model with experts.
+    """Returns the settings of transformers' Glm4Moe config that describe a Megatron mixture of experts.
 
-    Also adds to `tensors` those that Glm4Moe needs and this model lacks.
+    It also adds to `tensors`, filled with zeros, the tensors that Glm4Moe needs and the Megatron model lacks.
     """
     layers = [f"model.layers.{number}.mlp" for number in range(arguments["num_layers"])]
     sparse = [layer for layer in layers if f"{layer}.gate.weight" in tensors]

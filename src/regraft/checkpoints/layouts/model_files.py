@@ -1,4 +1,4 @@
-"""The names of the files in a model's or a checkpoint's folder, and the fingerprint of those files."""
+"""The names of the files in a model's or a checkpoint's folder, and a hash that shows when those files change."""
 
 import os
 import re
@@ -40,7 +40,7 @@ _TRAINING_FILE = re.compile(
 
 
 def is_graft_or_its_sibling(name: str) -> bool:
-    """True for a graft's folder and for what lies beside it: its staging folders, undo records and older outputs."""
+    """True if `name` is that of a graft's folder, or of a temporary folder, undo record or older graft beside it."""
     return name.removeprefix(".").startswith(GRAFT_FOLDER)
 
 
@@ -57,9 +57,10 @@ def may_hold_weights(name: str) -> bool:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Returns the files of gathered weights that a graft reads, with the entry file first.
+    """Returns the names of the files in `folder` that hold the whole model's weights, as opposed to a rank's shards.
 
-    Other files that look like weights are the user's.
+    The single weight file, or the index of the weight files, comes first. Any other file that looks like weights is
+    taken to be the user's, and is left out.
     """
     if (entry := find_entry_file(folder)) is None:
         return []
@@ -84,7 +85,10 @@ def fingerprint_of_files(paths: Iterable[Path]) -> str:
 
 
 def fingerprint_of_listing(files: Mapping[str, tuple[int, int]]) -> str:
-    """Returns the fingerprint that a checkpoint of a common format had, given each of its files' size and time."""
+    """Returns the hash that `common_fingerprint` gives for a checkpoint, from a list of its files and not the disk.
+
+    `files` maps each file's name to its size and modification time.
+    """
     counted = (name for name in files if len(files) == 1 or _is_stamped(Path(name).name, top="/" not in name))
     return _hashed([f"{Path(name).name} {files[name][0]} {files[name][1]}" for name in counted])
 

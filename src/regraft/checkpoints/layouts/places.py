@@ -1,7 +1,7 @@
-"""Where a run's checkpoints are, and where their grafts go.
+"""Tells where a run's checkpoints are, and where their grafts go.
 
-Both are under ROOT, unless `merge --out DIR` was used. DIR then holds all that regraft writes, and stands for ROOT
-wherever a run's folder is asked for: one small file in it says where the trainer saves.
+Both are under the run's folder, ROOT, unless `merge --out DIR` was used. DIR then holds all that regraft writes, and
+stands for ROOT wherever a run's folder is asked for: one small file in DIR says where the trainer saves.
 """
 
 import re
@@ -40,7 +40,10 @@ def note_trainers_folder(out: Path, folder: Path) -> None:
 
 
 def folders_of_run(root: Path) -> list[Path]:
-    """Returns ROOT and the trainer's folder, or only the outer of the two if one lies inside the other."""
+    """Returns the folder that regraft writes a run's grafts under, and the folder that the trainer saves in.
+
+    If they are the same, or one lies inside the other, only the outer folder is returned.
+    """
     both = sorted({root, trainers_folder(root)})
     return both[:1] if both[-1].is_relative_to(both[0]) else both
 
@@ -54,12 +57,15 @@ def graft_of(root: Path, name: str) -> Path:
 
 
 def variants_of(graft: Path) -> Path:
-    """Returns the folder of the graft's variants, such as its GGUF files."""
+    """Returns the folder, beside a graft, that holds the graft's conversions to other formats, such as GGUF files."""
     return graft.with_name(f"{graft.name}.export")
 
 
 def graft_inside(checkpoint: Path) -> Path:
-    """Returns where a checkpoint's graft goes without --out. A checkpoint that is one file gets a folder for it."""
+    """Returns the folder inside a checkpoint where its graft goes, unless `merge --out` names another place.
+
+    For a checkpoint that is one file, the graft goes inside a folder that is named after the file.
+    """
     is_file = checkpoint.suffix == FILE_SUFFIX and not checkpoint.is_dir()
     return (checkpoint.with_suffix("") if is_file else checkpoint) / GRAFT_FOLDER
 

@@ -1,4 +1,4 @@
-"""A folder of weights alone, as `save_pretrained` writes it: no training state, and no end marker."""
+"""Reads a checkpoint that is only weights, as `save_pretrained` writes it, with no file that marks it complete."""
 
 import time
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ QUIET_SECONDS = 60
 
 
 class PlainCheckpoint(Checkpoint):
-    """A folder that has only weights.
+    """A checkpoint folder that has only a model's weights, and no optimizer or other training state.
 
     `may_be_growing` is true for a run's newest folder, which may hold the first files of a save that is still going on.
     """

@@ -1,4 +1,4 @@
-"""Reads a model's tensors in the formats that many layouts share, straight from their shards."""
+"""Reads a model's tensors from the formats that many trainers share: weight files, ZeRO's shards and torch's DCP."""
 
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from regraft.core.errors import InputError
 
 
 def open_common_formats(folder: Path, *, read_once: bool = False) -> Weights:
-    """Returns the gathered weights if there are any, and else the ranks' shards.
+    """Returns a checkpoint's tensors: from its whole-model weight files if it has any, else from the ranks' shards.
 
-    Raises InputError unless they are whole.
+    Raises InputError if a file is missing or cut short.
     """
     has_gathered, shards = find_entry_file(folder) is not None, zero.shard_folder(folder)
     if shards and has_gathered:

@@ -1,4 +1,4 @@
-"""The list of layouts, and functions that read any folder through its own layout."""
+"""Lists the `Checkpoint` class for each trainer's folder layout, and reads any folder with the class that fits it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,9 +34,10 @@ LAYOUTS: list[type[Checkpoint]] = [
 
 
 def layout_of(*folders: Path) -> type[Checkpoint]:
-    """Returns the layout of a run's folders.
+    """Returns the `Checkpoint` class for the trainer that wrote these checkpoint folders, which are of one run.
 
-    A folder that is half written, cleaned up or unreadable does not show its layout, so any one folder decides for all.
+    A folder that is half written, cleaned up or unreadable does not show which trainer wrote it. So one folder that is
+    recognised decides for all of them.
     """
     return next((layout for layout in LAYOUTS if _is_among(layout, folders)), PlainCheckpoint)
 

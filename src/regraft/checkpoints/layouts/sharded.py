@@ -1,4 +1,4 @@
-"""What DeepSpeed's `save_checkpoint` and torch's `dcp.save` write, with no trainer around them."""
+"""Reads the checkpoints that a training loop writes with DeepSpeed's `save_checkpoint` or torch's `dcp.save`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,11 @@ from regraft.checkpoints.weights import dcp, zero
 
 
 class ZeroCheckpoint(Checkpoint):
-    """A ZeRO save: either a folder with `latest` and the tag that it names, or one tag in a ROOT that has `latest`."""
+    """A checkpoint that DeepSpeed's ZeRO wrote, as one shard for each rank.
+
+    DeepSpeed puts the shards in a folder that it calls a tag, and writes that folder's name into the file `latest`. The
+    checkpoint is either the folder that holds `latest` and one tag, or one of several tags in the run's folder.
+    """
 
     @classmethod
     def detect(cls, folder: Path) -> bool:
@@ -31,7 +35,7 @@ class ZeroCheckpoint(Checkpoint):
 
 
 class DistributedCheckpoint(Checkpoint):
-    """A save of torch's `dcp.save`. It is complete once `.metadata` is there, which is renamed into place last."""
+    """A checkpoint that torch's `dcp.save` wrote. It is complete once it has `.metadata`, which torch writes last."""
 
     @classmethod
     def detect(cls, folder: Path) -> bool:

@@ -1,4 +1,8 @@
-"""torchtitan's `step-N`: a distributed checkpoint with the model's tensors on top, beside the training state."""
+"""Reads torchtitan's checkpoint folders, `step-N`.
+
+Each is a torch distributed checkpoint whose state dict has the model's tensors at its top level, beside the training
+state.
+"""
 
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -25,7 +29,10 @@ class TorchtitanCheckpoint(DistributedCheckpoint):
 
     @classmethod
     def open(cls, folder: Path, *, read_once: bool = False) -> Weights:
-        """Returns the tensors under torchtitan's names. `torchtitan_model` renames them, which needs a config."""
+        """Returns the checkpoint's tensors under torchtitan's own names.
+
+        The module `torchtitan_model` later gives them transformers' names, for which it needs the base model's config.
+        """
         if (folder / _OTHER_METADATA).is_file() and not (folder / dcp.METADATA).is_file():
             raise InputError(f"{folder}: is in torch_checkpointing's format. Save with torchtitan's DCP checkpointer.")
         if (folder / dcp.METADATA).is_file() and not find_entry_file(folder):
@@ -39,7 +46,11 @@ class TorchtitanCheckpoint(DistributedCheckpoint):
         return dcp.METADATA in self.contents and not self.why_incomplete and bool(dcp.read_dcp(self.path).get("ema"))
 
     def _owns(self, name: str) -> bool:
-        """Claims no file if the save holds a moving average of the weights, which no undo record gives back."""
+        """True if clean-up is allowed to delete the file `name` of this checkpoint.
+
+        No file may be deleted if the checkpoint holds a moving average of the weights, because an undo record cannot
+        rebuild that average.
+        """
         return super()._owns(name) and not self._holds_an_average
 
 

@@ -38,13 +38,16 @@ _COMPUTED = re.compile(r"freqs(_cis)?$|rope[._]cache$|tokens_per_expert")
 
 
 def in_transformers_names(weights: Weights, config: dict[str, Any], subject: object) -> Weights:
-    """Returns `weights` under transformers' names.
+    """Returns a torchtitan checkpoint's `weights` under the tensor names that transformers uses.
 
-    `config` is the base's, because the checkpoint has no count of its heads.
+    `config` is the base model's config, because the checkpoint does not record its number of attention heads.
     """
     model_type, fix = config.get("model_type"), "Convert it with torchtitan's own script, or set last_save_in_hf."
     if not config:
-        raise InputError(f"{subject}: has torchtitan's names, which cannot be read without a config. Add --base B.")
+        raise InputError(
+            f"{subject}: has torchtitan's tensor names, which cannot be read without a config. "
+            "Add --base B to use the base model's config."
+        )
     if model_type not in _TURNS_NEIGHBOURS:
         known = ", ".join(_TURNS_NEIGHBOURS)
         raise InputError(f"{subject}: has torchtitan's names, which are known for {known}, not {model_type}. {fix}")

@@ -1,4 +1,4 @@
-"""torchtune's `epoch_N`: the weights in transformers' format, and then a copy of the base's small files.
+"""Reads torchtune's checkpoint folders, `epoch_N`: weights in transformers' format, and the base model's config.
 
 A LoRA recipe saves merged weights beside the adapter. The graft reads only the merged weights, so the adapter is not
 added twice, and clean-up leaves the adapter.
@@ -42,9 +42,10 @@ class TorchtuneCheckpoint(Checkpoint):
 
     @property
     def written_ns(self) -> int:
-        """The time at which the weights were saved.
+        """The time at which the checkpoint's weight files were last written, in nanoseconds.
 
-        The copied small files keep the base's times, so they do not count.
+        The config and tokenizer files do not count, because torchtune copies them from the base model together with
+        their old modification times.
         """
         return max((self.contents[name].st_mtime_ns for name in self.weight_files), default=0)
 

@@ -1,4 +1,4 @@
-"""`checkpoint-N`, as transformers' Trainer writes it: in place, with trainer_state.json last."""
+"""Reads `checkpoint-N` folders, which transformers' Trainer writes under their final name, trainer_state.json last."""
 
 import math
 import re
@@ -91,7 +91,7 @@ class TrainerCheckpoint(Checkpoint):
         if self.step is None:
             return "its name has no step"
         if self.is_sharded_by_zero and "latest" not in self.contents:
-            return "latest is missing"
+            return "DeepSpeed's file latest is missing"
         if problem := self._check_optimizer("optimizer.bin" if "optimizer.bin" in self.contents else "optimizer.pt"):
             return problem
         if problem := None if self.is_sharded_by_zero else self._check_torch_files("scheduler.pt"):

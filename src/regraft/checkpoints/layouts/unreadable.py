@@ -8,7 +8,10 @@ from regraft.checkpoints.layouts.checkpoint import Checkpoint
 
 
 class UnreadableCheckpoint(Checkpoint):
-    """A checkpoint that keeps its place in the run and shows no files, so that it is neither grafted nor deleted."""
+    """Stands in for a checkpoint whose folder cannot be read, and keeps that checkpoint's place in the run's order.
+
+    It reports no files, so that the checkpoint is neither grafted nor deleted.
+    """
 
     @classmethod
     def detect(cls, folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""verl's `global_step_N`, as its FSDP workers save it: a file of DTensors for each rank, and the tracker last.
+"""Reads the checkpoint folders, `global_step_N`, that verl's FSDP workers save: a file of DTensors for each rank.
 
 Reinforcement learning puts the model in `actor/`, and supervised training in the folder itself.
 """
@@ -21,7 +21,11 @@ _LOADER_STATE = re.compile(r"data(_[0-9]+)?\.pt")
 
 
 class VerlCheckpoint(Checkpoint):
-    """A save of verl's. A critic and a gathered copy beside the shards are not read, and so are never deleted."""
+    """A checkpoint that the verl trainer wrote.
+
+    A critic model, and a whole-model copy of the weights beside the ranks' shards, are not read. So clean-up never
+    deletes them.
+    """
 
     series = ("global_step_",)
 
@@ -92,7 +96,7 @@ class VerlCheckpoint(Checkpoint):
             return f"it has no {_SETTINGS}/{CONFIG}, which verl writes after the weights"
         read_json(config)
         if self.step is not None and 0 <= tracked_step(self.path.parent) < self.step:
-            return f"{TRACKER} has not reached it"
+            return f"{TRACKER} has not reached it yet, so verl may still be saving it"
         return self._check_weights()
 
     def _check_resumable(self) -> str | None:
@@ -131,7 +135,7 @@ def _ranks_in(model: Path) -> list[re.Match[str]]:
 
 
 def _read_in(folder: Path) -> list[Path]:
-    """Returns the weight files that a graft reads: the ranks' shards, or else the gathered copy."""
+    """Returns the weight files to read in a verl checkpoint: the ranks' shards, or else the whole-model files."""
     model = _model_in(folder)
     ranks = [model / found[0] for found in _ranks_in(model)]
     # A gathered copy with nothing else of the save beside it was left by clean-up, and is not the checkpoint's weights.

@@ -1,4 +1,4 @@
-"""Tensors in files: their formats, reading and writing them in chunks, and the kernel.
+"""Reads and writes tensor files in chunks, and computes a graft's values from its inputs' values.
 
-This package knows no layouts.
+This package knows file formats, but not how any trainer lays out a checkpoint's folder.
 """

@@ -53,7 +53,7 @@ def block_digests(content: bytes) -> bytes:
 
 
 def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileRecord:
-    """Returns the size and hash of a file as it is on the disk, whatever the page cache holds."""
+    """Returns the size and hash of a file. It reads the disk itself, and not the page cache."""
     drop_from_cache(path)
     with open_blocks(path) as file:
         return process_blocks(path.stat().st_size, lambda: file.read, advance)
@@ -62,7 +62,11 @@ def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileReco
 def process_blocks(
     size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int = THREADS
 ) -> FileRecord:
-    """Runs a worker in each thread over all blocks of a file of `size` bytes, and returns the hash of those blocks."""
+    """Fills and hashes every 1 MiB block of a file of `size` bytes, in threads, and returns the size and hash.
+
+    Each thread calls `new_worker` once. That returns a function which fills a buffer with the block at an offset, for
+    example by reading the block, or by computing and writing it.
+    """
     offsets = range(0, size, BLOCK_BYTES)
     digests = bytearray(16 * len(offsets))
     waiting, taking, halt = iter(enumerate(offsets)), threading.Lock(), threading.Event()

@@ -1,4 +1,4 @@
-"""Computes any range of an output tensor's values, in buffers that are reused."""
+"""Computes any range of the values of a tensor that is being written, such as a graft's, in reused buffers."""
 
 import math
 import mmap
@@ -14,11 +14,15 @@ _ALIGNMENT = 64  # Inputs are padded to a multiple of this many values, so that 
 
 
 class NotFiniteError(InputError):
-    """An input holds NaN or infinity."""
+    """A tensor that a graft is computed from holds NaN or infinity."""
 
 
 def choose_kernel(device: str | None) -> Kernel:
-    """Returns the fused kernel, or the torch kernel if a `device` is named or this CPU lacks fp16."""
+    """Returns the kernel, which is the function that does a graft's arithmetic on buffers of values.
+
+    It is the one that is compiled with LLVM, unless a torch `device` is named or this CPU has no fp16 instructions.
+    Then it is the one that is written in torch.
+    """
     if device is None:
         from regraft.checkpoints.weights import kernel
 
@@ -35,9 +39,9 @@ def scratch(size: int) -> memoryview:
 
 
 class Computer:
-    """Reads an output tensor's inputs and runs the kernel on them.
+    """Computes the values of a tensor that is being written: reads the input tensors, and applies the formula.
 
-    Each thread needs its own, because it holds a buffer.
+    Each thread needs its own Computer, because a Computer holds a buffer for the inputs.
     """
 
     def __init__(

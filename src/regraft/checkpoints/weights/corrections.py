@@ -1,4 +1,7 @@
-"""Reads and writes a file of corrections, which turn a prediction of each block of values into the true values.
+"""Reads and writes an undo record's file of corrections.
+
+To rebuild a deleted checkpoint, regraft predicts each block of its values from its graft. The corrections turn that
+prediction into the true values.
 
 The file starts with a table that gives each block's place, and the hash of its true values. A block is one zstd frame.
 The frame starts with a bit for each value, which is set where the prediction is wrong. Then come the differences of the
@@ -28,9 +31,9 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, *[
 
 
 class CorrectionWriter:
-    """Writes a file of corrections.
+    """Writes an undo record's corrections: how a checkpoint's true values differ from those predicted from its graft.
 
-    Threads may add blocks in any order. With no `descriptor`, it only counts the bytes.
+    Threads may add blocks in any order. With no `descriptor`, nothing is written, and the bytes are only counted.
     """
 
     def __init__(self, descriptor: int | None, blocks: int) -> None:
@@ -67,9 +70,9 @@ class CorrectionReader:
         self._file, self._jit, self._local = file, shared_jit(), threading.local()
 
     def correct(self, number: int, word_size: int, block: memoryview) -> bool:
-        """Turns the prediction in `block` into the true values.
+        """Applies the stored corrections to block `number`, turning the prediction in `block` into the true values.
 
-        Returns False if the result does not have their hash.
+        Returns False if the result does not have the hash that was stored for the checkpoint's values.
         """
         if not hasattr(self._local, "decompressor"):
             self._local.decompressor = zstandard.ZstdDecompressor()
@@ -94,13 +97,16 @@ class CorrectionReader:
 
 
 def _padded(block: memoryview, word_size: int) -> memoryview:
-    """Returns `block` padded to whole groups of values. Only the last block of a stream needs padding."""
+    """Returns `block` padded with zeros to a multiple of 64 values. Only the last block of a stream needs that."""
     missing = -len(block) % (_GROUP * word_size)
     return memoryview(bytearray(block) + bytes(missing)) if missing else block
 
 
 def _gathering(name: str, word_size: int) -> str:
-    """Returns the LLVM IR of a function that writes the bitmap and the differences of the wrong predictions."""
+    """Returns the LLVM IR of a function that compares a block's true values with their prediction.
+
+    The function writes a bitmap that marks the values which differ, and the difference for each of those values.
+    """
     word = f"i{8 * word_size}"
     group = f"<{_GROUP} x {word}>"
     find = f"""
@@ -128,7 +134,7 @@ def _gathering(name: str, word_size: int) -> str:
 
 
 def _scattering(name: str, word_size: int) -> str:
-    """Returns the LLVM IR of a function that adds the stored differences to the wrong predictions."""
+    """Returns the LLVM IR of a function that adds the stored differences to the values that were predicted wrongly."""
     word, take = f"i{8 * word_size}", "\n  %sum0 = add i64 0, 0"
     for plane in range(word_size):
         take += f"""{_place_in(plane)}
@@ -155,9 +161,9 @@ def _place_in(plane: int) -> str:
 
 
 def _over_set_bits(name: str, word: str, find_mask: str, take_value: str) -> str:
-    """Returns the LLVM IR of a loop over the bitmap's set bits.
+    """Returns the LLVM IR of a function that runs `take_value` for each value that a bitmap marks as mispredicted.
 
-    The loop stops at a plane's end, even if the bitmap is damaged.
+    The loop stops at the end of the buffer of differences, even if the bitmap is damaged.
     """
     return f"""
 declare i64 @llvm.cttz.i64(i64, i1)

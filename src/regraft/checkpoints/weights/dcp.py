@@ -19,16 +19,17 @@ MODEL_FOLDERS = ("", "pytorch_model_fsdp_0", "model")
 
 
 def metadata_folder(folder: Path) -> Path | None:
-    """Returns the folder of the model's distributed checkpoint, or None.
+    """Returns the folder that holds the model's torch distributed checkpoint: `folder`, a usual subfolder, or None.
 
-    A folder that has shards and no `.metadata` yet counts too, so that the error can name that folder.
+    A folder that has shards and no `.metadata` file yet counts too, so that the error about the missing `.metadata` can
+    name that folder.
     """
     candidates = (folder / name for name in MODEL_FOLDERS)
     return next((path for path in candidates if (path / METADATA).is_file() or any(path.glob("*.distcp"))), None)
 
 
 class Blob:
-    """The bytes that one `torch.save` wrote into a rank's file."""
+    """One value in a torch distributed checkpoint: a range of bytes in a rank's file, unpickled on first use."""
 
     def __init__(self, file: SourceFile, offset: int, length: int) -> None:
         if offset + length > file.size:
@@ -43,7 +44,10 @@ class Blob:
 
 
 class _Chunk(Tensor):
-    """One chunk of a tensor. It is parsed only when it is first read, because most chunks are the optimizer's."""
+    """The part of a tensor that one rank saved in a torch distributed checkpoint.
+
+    Its bytes are parsed only when they are first read, because most chunks are the optimizer's and are never needed.
+    """
 
     def __init__(self, dtype: DType, corner: Shape, shape: Shape, blob: Blob) -> None:
         super().__init__(dtype, shape, blob.file.path)
@@ -52,12 +56,19 @@ class _Chunk(Tensor):
     def read_into(self, start: int, buffer: memoryview) -> None:
         stored = self._blob.content
         if not isinstance(stored, Tensor) or (stored.dtype, stored.count) != (self.dtype, self.count):
-            raise InputError(f"{self.origin}: a chunk is not what {METADATA} says. Are the files all from one save?")
+            raise InputError(
+                f"{self.origin}: a chunk is not what {METADATA} says: this part of a tensor has another dtype or "
+                "size. Are the checkpoint's files all from one save?"
+            )
         stored.read_into(start, buffer)
 
 
 def read_dcp(folder: Path) -> dict[str, Any]:
-    """Returns the state dict, nested as it was saved, with a `Tensor` or a `Blob` for each value."""
+    """Returns the state dict of the torch distributed checkpoint in `folder`, nested as it was saved.
+
+    No values are read yet. Each tensor is a `Tensor`, which reads its values on demand. Any other saved object is a
+    `Blob`, whose `content` unpickles the object.
+    """
     if not (folder / METADATA).is_file():
         raise InputError(
             f"{folder}: has no {METADATA}, which torch writes last. The save did not finish. "
@@ -112,7 +123,10 @@ def _tensor(name: str, entry: dict[str, Any], blobs: dict[tuple[str, Any], Blob]
 
 
 def _tiled(chunks: list[_Chunk], axis: int) -> Tensor:
-    """Joins chunks into one tensor. The chunks are sorted by their corners, which agree on the axes before `axis`."""
+    """Joins the chunks that the ranks saved of one tensor into the whole tensor.
+
+    The chunks must be sorted by their offsets in the tensor, and have equal offsets on the axes before `axis`.
+    """
     if axis == len(chunks[0].shape):
         return chunks[0]
     parts: list[Tensor] = []

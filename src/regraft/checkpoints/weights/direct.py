@@ -1,4 +1,4 @@
-"""Block I/O that goes straight to the disk where the file system allows it.
+"""Reads and writes files with O_DIRECT, bypassing the page cache, where the file system allows it.
 
 Bypassing the page cache saves a copy, and leaves the cache to the residual and the trainer's data. It also makes sure
 that reading an output back really reads the disk.
@@ -24,16 +24,19 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class BlockFile:
-    """A file that is read or written directly, with page-aligned buffers and offsets.
+    """A file that is read or written with O_DIRECT, bypassing the page cache. Buffers and offsets must be page-aligned.
 
-    What cannot go directly, such as the file's tail, goes through the page cache.
+    A block that O_DIRECT cannot take, such as the file's short last block, goes through the page cache.
     """
 
     def __init__(self, path: Path, cached: int, direct: int | None) -> None:
         self._path, self._cached, self._direct = path, cached, direct
 
     def reserve(self, size: int) -> None:
-        """Allocates the whole file at once, so that writes can run side by side and a full quota shows early."""
+        """Allocates `size` bytes of disk space for the file before anything is written to it.
+
+        Several threads can then write to the file at once, and a full disk or quota is reported at the start.
+        """
         # os.posix_fallocate is avoided, because it writes to every block where the file system cannot allocate.
         if hasattr(_libc, "fallocate") and _libc.fallocate(self._cached, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
             number = ctypes.get_errno()
@@ -54,7 +57,10 @@ class BlockFile:
         while done < len(block):
             got = os.preadv(self._cached, [block[done:]], offset + done)
             if not got:
-                raise TransientError(f"{self._path}: shrank while it was read. Is something still writing it?")
+                raise TransientError(
+                    f"{self._path}: shrank while it was read. Is something still writing it? "
+                    "Run the command again when the file is complete."
+                )
             done += got
 
     def sync(self) -> None:
@@ -91,7 +97,10 @@ class UncachedReader:
 
     @classmethod
     def unless_cached(cls, descriptor: int, size: int) -> "UncachedReader | None":
-        """Returns a reader for a file, or None if most of the file is cached or the system cannot read it directly."""
+        """Returns a reader that bypasses the page cache for an open file.
+
+        Returns None if most of the file is already in the page cache, or if the system does not support O_DIRECT.
+        """
         with suppress(OSError, AttributeError, ValueError):
             if _cached_share(descriptor, size) < 0.5:
                 # Opened through its descriptor, so that it is the same file even if another file now has its name.
@@ -99,7 +108,10 @@ class UncachedReader:
         return None
 
     def read_into(self, offset: int, buffer: memoryview) -> bool:
-        """Fills `buffer`. Returns False if the caller must do an ordinary read, which also reports any error."""
+        """Fills `buffer` with the file's bytes from `offset` on, bypassing the page cache.
+
+        Returns False if it could not. The caller must then do an ordinary read, which also reports any error.
+        """
         if not _SHORTEST_DIRECT_READ <= len(buffer) <= _LONGEST_DIRECT_READ:
             return False
         if not hasattr(self._local, "aligned"):

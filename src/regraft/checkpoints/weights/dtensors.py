@@ -19,7 +19,9 @@ def read_ranks(paths: Sequence[Path], *, read_once: bool = False) -> Tensors:
     ranks = [read_torch_file(file, stand_ins=True) for file in files]
     for path, rank in zip(paths, ranks, strict=True):
         if not isinstance(rank, dict) or rank.keys() != ranks[0].keys():
-            raise InputError(f"{path}: does not hold the tensors that {paths[0].name} does. Are they of one save?")
+            raise InputError(
+                f"{path}: does not hold the tensors that {paths[0].name} does. Are both files from the same checkpoint?"
+            )
     tensors = {}
     for name in ranks[0]:
         try:

@@ -1,4 +1,4 @@
-"""Element types, under their safetensors names."""
+"""The dtypes that a tensor's values can have, under the names that safetensors gives them."""
 
 from typing import Literal, NamedTuple
 

@@ -17,9 +17,9 @@ _SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 16
 
 
 def glance_for_divergence(tensors: Mapping[str, Tensor]) -> str | None:
-    """Returns the name of a tensor with NaN or infinity in a small sample, or None.
+    """Checks a small sample of a model's values, and returns the name of a tensor with NaN or infinity, or None.
 
-    A sample is usually enough, because divergence soon reaches every value.
+    A sample is usually enough, because once training diverges, NaN soon spreads to every value.
     """
     names = _checked(tensors)
     for name in names[:: max(len(names) // _SAMPLED_TENSORS, 1)]:

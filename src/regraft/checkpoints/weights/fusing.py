@@ -1,6 +1,6 @@
-"""Joins small neighbouring tensors into one long tensor.
+"""Joins small tensors that are written one after another into one long tensor, which is computed in one go.
 
-With thousands of experts, the calls cost more than the values.
+In a model with thousands of experts, a function call for each tensor would take longer than the arithmetic.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,9 +28,9 @@ def fused(tensors: Iterable[OutputTensor], *, with_members: bool = False) -> Ite
 
 
 def _kind(tensor: OutputTensor) -> object:
-    """Returns a key that is equal for tensors which one call of the kernel can make together.
+    """Returns a key that is equal for small tensors with the same formula, scales and dtypes, which can be joined.
 
-    Returns None for a tensor that is large, has several spans, or uses only part of an input.
+    Returns None for a tensor that is large, has different formulas for different ranges, or uses only part of an input.
     """
     if len(tensor.spans) != 1:
         return None

@@ -1,4 +1,7 @@
-"""Reads and writes the safetensors header. The library can neither write a file piece by piece nor tell offsets."""
+"""Reads and writes the header of a safetensors file.
+
+The safetensors library is not used, because it can neither write a file piece by piece nor tell a tensor's offset.
+"""
 
 import json
 import math
@@ -62,9 +65,9 @@ def refuse_too_many(path: object, count: int) -> None:
 
 
 def read_safetensors(file: SourceFile) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Returns a file's tensors and metadata.
+    """Returns the tensors and the metadata of a safetensors file. No values are read yet.
 
-    Raises InputError unless the header is sound and accounts for every byte.
+    Raises InputError unless the header is valid and accounts for every byte of the file.
     """
     raw = _header_of(file)
     count, start = raw.count(b'"data_offsets"'), 8 + len(raw)
@@ -98,7 +101,7 @@ def _header_of(file: SourceFile) -> bytes:
 
 @cached(LRUCache(_REMEMBERED_HEADER_BYTES, attrgetter("header_size")), lock=threading.Lock())
 def _layout(raw: bytes, count: int) -> _Layout:
-    """Parses a header.
+    """Parses a safetensors header into each tensor's name, dtype, shape and offsets. Raises ValueError if malformed.
 
     The result is cached, because a model's checkpoints, base and instruct model often have equal headers.
     """
@@ -150,9 +153,9 @@ def _entry(name: str, entry: Any) -> _Entry:
 
 @lru_cache(maxsize=1024, typed=True)
 def _kind(dtype_name: object, *shape: int) -> tuple[DType | None, Shape, int] | None:
-    """Returns a header entry's dtype, shape and count, or None if it is malformed.
+    """Returns the dtype, shape and number of values of a tensor in a safetensors header, or None if malformed.
 
-    Cached, since many experts share them.
+    The result is cached, because the tensors of many experts have the same dtype and shape.
     """
     is_shape = len(shape) <= _MAX_AXES and all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
     return (BY_NAME.get(dtype_name), shape, math.prod(shape)) if is_shape and type(dtype_name) is str else None

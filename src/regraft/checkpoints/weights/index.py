@@ -49,7 +49,10 @@ def is_named_like_weights(name: str) -> bool:
 
 
 def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = False) -> Weights:
-    """Reads every header, and no values, of a folder or one file. Raises InputError unless the files are whole."""
+    """Returns the tensors in a model's folder or in one weight file. Only the headers are read, and no values yet.
+
+    Raises InputError if a weight file is missing or cut short.
+    """
     entry = path if path.is_file() else _entry_file(path)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
@@ -59,9 +62,14 @@ def open_weights(path: Path, *, may_be_empty: bool = False, read_once: bool = Fa
             file.read_once()
         found, shard_metadata = _read_file(file)
         if absent := [name for name in promised if name not in found]:
-            raise InputError(f"{shard}: lacks {few(absent)}, which {entry.name} places there. Copy the model again.")
+            raise InputError(
+                f"{shard}: lacks {few(absent)}, which the index {entry.name} lists as stored in this file. "
+                "Copy or download the whole model again."
+            )
         if twice := sorted(found.keys() & tensors.keys()):
-            raise InputError(f"{shard}: {few(twice)} is in another shard too. Are these shards of one save?")
+            raise InputError(
+                f"{shard}: {few(twice)} is in another shard too. Were all of the model's weight files saved together?"
+            )
         tensors |= found
         metadata |= shard_metadata
         refuse_too_many(entry, len(tensors))
@@ -88,7 +96,11 @@ def _entry_file(folder: Path) -> Path:
 
 
 def files_read(entry: Path) -> list[str]:
-    """Returns the entry file's name and, if it is an index, the shards that it names, whether or not they are there."""
+    """Returns the names of the files that hold a model's weights, given its single weight file or its shard index.
+
+    For an index, such as model.safetensors.index.json, they are the index and every shard that it names, even a shard
+    that is missing.
+    """
     with suppress(InputError, AttributeError, TypeError):
         if entry.name.endswith(INDEX_SUFFIX):
             return [entry.name, *sorted({*read_json(entry).get("weight_map", {}).values()})]

@@ -21,9 +21,10 @@ class Jit:
         self._compiling = threading.Lock()
 
     def function(self, write: Callable[[str, Any], str], variant: Hashable, signature: Any) -> Callable[..., int]:
-        """Returns a compiled function, and compiles it on first use.
+        """Returns a function that is compiled from LLVM IR, and compiles it on first use.
 
-        `write` is given a name and the `variant`, and returns the IR of a module that has a function of that name.
+        `write` is given a function name and `variant`, and returns the IR that defines a function of that name.
+        `variant` holds whatever the IR depends on, such as dtypes, and each distinct value is compiled once.
         """
         if (key := (write, variant)) not in self._compiled:
             with self._compiling:
@@ -37,7 +38,7 @@ class Jit:
 
 @cache
 def shared_jit() -> Jit:
-    """Returns this process's compiler, so that no function is compiled twice."""
+    """Returns the one LLVM compiler that this whole process shares, so that no function is compiled twice."""
     return Jit()
 
 

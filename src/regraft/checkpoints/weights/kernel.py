@@ -1,4 +1,6 @@
-"""The fused kernel: load, widen, add, check and round in one vectorised pass, outside the GIL.
+"""The default kernel for a graft's arithmetic: it converts to fp32, adds, checks for NaN and rounds in one pass.
+
+The pass is vectorised, and runs outside the GIL.
 
 It is LLVM IR, compiled for this CPU in a few milliseconds. That needs no C compiler, and it avoids numba's
 half second of start-up, which is as long as a 2 GB graft takes on a fast disk.
@@ -52,10 +54,10 @@ def _weights(terms: _Terms) -> list[str]:
 
 
 def _module(name: str, variant: _Variant) -> str:
-    """Returns the kernel's IR for one variant.
+    """Returns the LLVM IR of a function that computes a graft's values from its inputs' values.
 
-    The function takes whole vectors first, then the values left over one at a time. It returns non-zero if a result is
-    not finite.
+    `variant` fixes the formula, a blend's terms, the output's dtype and the inputs' dtypes. The function computes 16
+    values at a time, and then those left over one by one. It returns non-zero if any result is NaN or infinite.
     """
     _, terms, _, input_dtypes = variant
     pointers = ["%out", *(f"%x{number}" for number in range(len(input_dtypes)))]
@@ -129,7 +131,7 @@ def _load(name: str, dtype: DType, lanes: int) -> str:
 
 
 def _arithmetic(formula: Formula, terms: _Terms, floats: str) -> str:
-    """Returns the IR that computes a formula, and leaves the result in %sum."""
+    """Returns the LLVM IR that applies a graft's formula to the loaded inputs, and leaves the result in %sum."""
     steps: list[str] = []
 
     def step(operation: str, first: str, second: str) -> str:

@@ -1,4 +1,4 @@
-"""A LoRA update, and a weight with its update added. Both are computed a few rows at a time."""
+"""Tensors for a LoRA adapter's update of a weight, and for the updated weight, computed a few rows at a time."""
 
 import torch
 
@@ -15,7 +15,7 @@ def floats(tensor: Tensor, start: int, count: int) -> torch.Tensor:
 
 
 class LowRank(Tensor):
-    """The tensor `scale * left @ right`.
+    """A LoRA adapter's update of one weight, `scale * left @ right`, as a tensor that is computed when it is read.
 
     It is computed in torch, because numpy's product differs from peft's in the last bit.
     """

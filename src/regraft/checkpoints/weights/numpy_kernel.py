@@ -1,4 +1,4 @@
-"""The kernel's arithmetic in numpy. It shares no code with the other kernels, so it can check what they wrote."""
+"""Does a graft's arithmetic in numpy. It shares no code with the LLVM and torch kernels, so it can check them."""
 
 import threading
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _STEP = 1 << 17  # With this many values at a time, the temporary arrays stay in
 
 
 class NumpyKernel:
-    """A kernel in numpy. Unlike the other kernels, it does not report results that are NaN or infinite."""
+    """Applies a graft's formula to buffers in numpy. Unlike the other kernels, it does not report NaN or infinity."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -53,7 +53,7 @@ def _widen(stored: Any, floats: Any) -> None:
 
 
 def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
-    """Computes the span's formula, and leaves the result in `a`."""
+    """Applies the span's formula, such as `a + scale * b`, to the input arrays, and leaves the result in `a`."""
     scale = np.float32(span.scale)
     match span.formula:
         case Formula.ADD if scale == -1:
@@ -73,7 +73,7 @@ def _compute(span: Span, a: Any, b: Any, c: Any) -> None:
 
 
 def _blend(terms: Sequence[Term], stored: Sequence[Any], total: Any, *spare: Any) -> None:
-    """Computes a blend, and leaves the result in `total`."""
+    """Computes the first input plus the weighted sum of a blend's `terms`, and leaves the result in `total`."""
     for number, (weight, x, y) in enumerate(terms):
         change = spare[0] if number else total
         _widen(stored[x], change)

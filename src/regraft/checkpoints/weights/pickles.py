@@ -42,11 +42,14 @@ _STORAGE_DTYPES = {
 
 
 class NeedsCodeError(InputError):
-    """The file could only be read by running something that it names."""
+    """A pickle could be read only by running a function or class that it names, which regraft never does."""
 
 
 class Inert:
-    """Stands in for an object of a class that is not on the allow-list. Holds its state, and does nothing."""
+    """Stands in for a pickled object whose class regraft does not load, so that none of the class's code runs.
+
+    It only holds the arguments and the state that the pickle gives it.
+    """
 
     name = ""  # The name of the class that this stands in for, with its module.
     arguments: tuple[Any, ...] = ()
@@ -134,7 +137,8 @@ class _Unpickler(pickle.Unpickler):
         if self._stand_ins and _describes_data(module, name):
             return type("Inert", (Inert,), {"name": f"{module}.{name}"})
         raise NeedsCodeError(
-            f"{self._file.path}: this pickle needs to run {module}.{name}, and regraft runs no code from an input. "
+            f"{self._file.path}: this pickle needs to run {module}.{name} in order to load, and regraft runs no code "
+            "from a model's files. "
             "Save the weights as safetensors, or as a plain state dict."
         )
 
@@ -144,7 +148,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _with_state(rebuilt: Any, state: Any) -> Any:
-    """Gives the stand-in of a tensor subclass its attributes. DTensor keeps its values in them, and may use slots."""
+    """Returns an unpickled tensor. If it is the `Inert` stand-in for a tensor subclass, `state` is first stored in it.
+
+    DTensor keeps its values among those attributes, some of which may be in `__slots__`.
+    """
     if isinstance(rebuilt, Inert):
         parts = state if isinstance(state, tuple) else (state,)
         rebuilt.state = {key: value for part in parts for key, value in (part or {}).items()}
@@ -152,9 +159,10 @@ def _with_state(rebuilt: Any, state: Any) -> Any:
 
 
 def _describes_data(module: str, name: str) -> bool:
-    """True if a name in a pickle is one that a trainer might save, so that it may get a stand-in.
+    """True if a class or function that a pickle names is one that a trainer might save, and so can be given a stand-in.
 
-    Nothing is run in either case. But a file that calls `os.system` was not written by a trainer, and is refused.
+    The named code is never run, whatever the answer. But a file that calls `os.system` was not written by a trainer,
+    and is refused.
     """
     package = module.partition(".")[0]
     is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper() and package != "subprocess"
@@ -162,7 +170,7 @@ def _describes_data(module: str, name: str) -> bool:
 
 
 def read_pickle(path: Path) -> Any:
-    """Returns the content of a plain pickle, with an `Inert` for each object whose class is not allowed."""
+    """Returns the content of a pickle file without running its code: objects of unknown classes become `Inert`."""
     file = SourceFile(path)
     if file.size > MAX_METADATA_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_METADATA_BYTES:,} bytes. Is it the right file?")
@@ -171,10 +179,10 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_torch_file(file: SourceFile, *, stand_ins: bool = False, start: int = 0, size: int | None = None) -> Any:
-    """Returns the saved object, with a `Tensor` for each tensor in its dicts and lists.
+    """Returns the object that `torch.save` wrote, with each tensor as a `Tensor` that reads its values on demand.
 
-    `start` and `size` select one part of the file. A class outside the allow-list is an error or, with `stand_ins`,
-    becomes `Inert`.
+    `start` and `size` select one part of the file. An object of a class that is not known to be safe raises
+    NeedsCodeError or, with `stand_ins`, is replaced by an `Inert`, which only holds the object's state.
     """
     with _explaining_damage(file):
         stream = io.BufferedReader(_Window(file, start, file.size if size is None else size))
@@ -217,7 +225,10 @@ def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any
         if any(member.header_offset < 0 for member in members.values()):
             raise ValueError("its directory points outside the file")
         if members["data.pkl"].file_size > MAX_PICKLE_BYTES:
-            raise InputError(f"{file.path}: its pickle is over the limit of {MAX_PICKLE_BYTES:,} bytes. Shard it.")
+            raise InputError(
+                f"{file.path}: its pickle is over the limit of {MAX_PICKLE_BYTES:,} bytes. "
+                "Save the model in several smaller files, or as safetensors."
+            )
         if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
             raise InputError(f"{file.path}: saved on a big-endian machine. Save it as safetensors.")
         unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])), file, stand_ins)
@@ -236,7 +247,7 @@ def _read_zip(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any
 
 
 def _read_legacy(stream: IO[bytes], file: SourceFile, stand_ins: bool) -> tuple[Any, _Extents]:
-    """Reads the format before torch 1.6: five pickles, then each storage after its length."""
+    """Reads a file that `torch.save` wrote before torch 1.6: five pickles, then each storage after its length."""
     unpicklers = [_Unpickler(stream, file, stand_ins) for _ in range(5)]
     if unpicklers[0].load() != _LEGACY_MAGIC:
         raise ValueError("it does not start like a torch file")

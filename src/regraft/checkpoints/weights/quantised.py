@@ -1,4 +1,7 @@
-"""Widens FP8 weights with their scales. Other quantised weights are refused, because their raw values mean nothing."""
+"""Converts FP8 weights to fp32, by multiplying them by their stored scales.
+
+Other quantised weights are refused, because their raw values cannot be added to other weights.
+"""
 
 import math
 from collections.abc import Mapping

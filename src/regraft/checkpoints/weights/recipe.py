@@ -1,4 +1,7 @@
-"""Describes what an output tensor is made of. Plans produce these descriptions, and a kernel carries them out."""
+"""Describes how each tensor to be written, such as a graft's, is computed from input tensors.
+
+Planning a graft produces these descriptions, and a kernel does the arithmetic that they describe.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
@@ -11,7 +14,7 @@ _AS_INTEGERS = {name: dtype._replace(floating=False) for name, dtype in BY_NAME.
 
 
 class Formula(Enum):
-    """How a span's inputs a, b and c and its scale s are combined.
+    """The arithmetic that computes a range of a tensor's values from the input tensors a, b and c and the scale s.
 
     Every formula is computed in fp32 and in the order shown, with no fused multiply-add, then rounded once to nearest
     even.
@@ -25,7 +28,7 @@ class Formula(Enum):
 
 
 class Term(NamedTuple):
-    """One term of a blend: `weight * (x - y)`, or `weight * x`. x and y are indices into a span's inputs."""
+    """One term of a blend's sum: `weight * (x - y)`, or `weight * x`. x and y are indices into `Span.inputs`."""
 
     weight: float
     x: int
@@ -33,7 +36,11 @@ class Term(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The output's values from flat index `start` to `stop`, made from the same places in each input."""
+    """A range of a tensor that is being written, with the formula and the input tensors that give its values.
+
+    The range runs from flat index `start` to `stop`. Each value is computed from the values at the same index in the
+    inputs.
+    """
 
     start: int
     stop: int
@@ -47,9 +54,10 @@ Change = tuple[float, Tensor, Tensor | None]  # A Term with the tensors themselv
 
 
 def blended(start: int, stop: int, origin: Tensor, changes: Iterable[Change]) -> Span:
-    """Returns the span that adds `changes` to `origin`, and reads each input once.
+    """Returns the `Span` that computes `origin` plus the sum of `changes`, for the values from `start` to `stop`.
 
-    The changes are summed first, because they are small beside `origin`.
+    A change (weight, x, y) stands for `weight * (x - y)`, or `weight * x` if y is None. Each tensor is read only once.
+    The changes are summed before they are added to `origin`, because they are small beside it.
     """
     places = {origin: 0}
 
@@ -66,7 +74,7 @@ def changes_in(span: Span) -> list[Change]:
 
 
 class OutputTensor(NamedTuple):
-    """One tensor of an output, with the spans that its values are made from."""
+    """One tensor to be written, such as a graft's, with the formula and the inputs for each range of its values."""
 
     name: str
     dtype: DType
@@ -80,9 +88,9 @@ class OutputTensor(NamedTuple):
 
 
 def verbatim(name: str, tensor: Tensor) -> OutputTensor:
-    """Returns an output tensor that copies `tensor` byte for byte.
+    """Returns the description of a tensor to be written that is a byte-for-byte copy of `tensor`.
 
-    Its dtype is marked as an integer, so it skips the kernel.
+    Its dtype is marked as not floating-point, so that its values are neither converted nor checked for NaN.
     """
     return OutputTensor(
         name, _AS_INTEGERS[tensor.dtype.name], tensor.shape, (Span(0, tensor.count, Formula.COPY, (tensor,)),)
@@ -95,4 +103,4 @@ Observer = Callable[[OutputTensor, Span, int, Sequence[memoryview]], None]
 
 class Kernel(Protocol):
     def __call__(self, span: Span, inputs: Sequence[memoryview], dtype: DType, out: memoryview) -> bool:
-        """Fills `out` from the raw values of the span's inputs. Returns False if any result is NaN or infinite."""
+        """Applies the span's formula to the buffers `inputs`, into `out`. False if a result is NaN or infinite."""

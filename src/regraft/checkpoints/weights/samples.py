@@ -22,14 +22,18 @@ def values(tensor: Tensor, start: int, count: int) -> Sequence[float]:
 
 
 def windows(count: int, size: int, number: int = 3) -> list[tuple[int, int]]:
-    """Returns the start and length of `number` runs of `size` values, spread evenly over `count` values."""
+    """Returns where to sample a tensor of `count` values, as the start and the length of each range to read.
+
+    There are `number` ranges of `size` values, spread evenly. If the tensor is too small for that, one range covers it
+    all.
+    """
     if count <= size * number:
         return [(0, count)]
     return [((count - size) * index // (number - 1), size) for index in range(number)]
 
 
 def sample(tensor: Tensor, count: int, size: int = 256) -> list[float]:
-    """Returns a few runs of values from among the first `count`.
+    """Returns a sample of a tensor's values: three ranges of `size` values, spread over its first `count` values.
 
     The same `count` picks the same places in any tensor.
     """

@@ -1,6 +1,7 @@
-"""Collects the signs of some values of each input, from the buffers that a graft reads anyway.
+"""Samples the signs of the values in a graft's input tensors, from the buffers that the graft reads anyway.
 
-Training flips few signs, while two unrelated matrices differ in half of their signs.
+The signs show whether a checkpoint's matrix was trained from the base model's: training flips few signs, while two
+unrelated matrices differ in half of their signs.
 """
 
 from bisect import bisect_right
@@ -23,20 +24,24 @@ class Signs(NamedTuple):
 
 
 def stride_for(count: int) -> int:
-    """Returns the distance between sampled values. It is odd, so that the sample does not stay in one column."""
+    """Returns the distance between the values whose signs are sampled in a tensor of `count` values.
+
+    The distance is odd, so that the sample does not stay in one column.
+    """
     return max(count // _SAMPLED, 1) | 1
 
 
 def read_signs(tensor: Tensor, stride: int) -> Signs:
-    """Reads the signs of a tensor that the graft does not stream."""
+    """Reads the sign of every `stride`-th value of a tensor, for a tensor that grafting does not read anyway."""
     top_bytes = bytes(tensor.read(place, 1)[-1] for place in range(0, tensor.count, stride))
     return Signs(_bits(top_bytes), (1 << len(top_bytes)) - 1)
 
 
 class SignCollector:
-    """Collects signs while an output is written. Threads may share one collector.
+    """Samples the signs of the input tensors' values while a graft or a residual is written. Threads may share it.
 
-    `watched` maps an output tensor's name to a stride, and to the input tensors whose signs are wanted.
+    `watched` maps the name of a tensor that is written to the distance between sampled values, and to the input tensors
+    whose signs are wanted.
     """
 
     def __init__(self, watched: Mapping[str, tuple[int, Sequence[Tensor]]]) -> None:
@@ -56,7 +61,7 @@ class SignCollector:
             self._take(member.name, member.spans[0], *within, start - first, inputs)
 
     def collected(self) -> dict[tuple[str, int], Signs]:
-        """Returns the signs by the output tensor's name and the input's index among the watched inputs."""
+        """Returns the sampled signs, by the written tensor's name and the input's index in its `watched` entry."""
         found: dict[tuple[str, int], Signs] = {}
         while self._pieces:
             name, slot, number, count, bits = self._pieces.pop()
@@ -65,7 +70,10 @@ class SignCollector:
         return found
 
     def _take(self, name: str, span: Span, first: int, stop: int, shift: int, inputs: Sequence[memoryview]) -> None:
-        """Records the signs of values `first` to `stop`, which lie in the buffers at their index plus `shift`."""
+        """Samples the signs of the watched inputs of the tensor `name`, between the flat indices `first` and `stop`.
+
+        A value lies in the buffers `inputs` at its flat index plus `shift`.
+        """
         stride, tensors = self._watched.get(name, (1, ()))
         number = -(-first // stride)
         for slot, tensor in enumerate(tensors if number * stride < stop else ()):

@@ -18,10 +18,10 @@ _kept_open: set[int] = set()
 
 
 class SourceFile:
-    """A file that tensors are read from. Every read sees the same version of the file, or fails.
+    """A weight file that is open for reading. Replacing the file on the disk never mixes two versions in the reads.
 
-    The file stays open while its tensors are in use. Once a quarter of the limit on open files is used, further files
-    are opened for each read instead.
+    The file normally stays open while its tensors are in use, so replacing it on the disk does not affect the reads.
+    Once such files take a quarter of the process's limit on open files, each further file is reopened for every read.
     """
 
     def __init__(self, path: Path) -> None:
@@ -37,7 +37,10 @@ class SourceFile:
             os.close(descriptor)
 
     def read_once(self) -> None:
-        """Makes reads bypass the page cache. Caching a file that is read once would only push out reused files."""
+        """Makes reads of this file bypass the page cache.
+
+        Caching a file that is read only once would push out files that are read again, such as the residual.
+        """
         if self._descriptor is not None:
             self._uncached = UncachedReader.unless_cached(self._descriptor, self.size)
 
@@ -47,10 +50,16 @@ class SourceFile:
         descriptor = os.open(self.path, os.O_RDONLY) if self._descriptor is None else self._descriptor
         try:
             if self._descriptor is None and _version_of(descriptor) != self._version:
-                raise TransientError(f"{self.path}: changed while it was read. Is something still writing it?")
+                raise TransientError(
+                    f"{self.path}: changed while it was read. Is something still writing it? "
+                    "Run the command again when the file is complete."
+                )
             while buffer:
                 if not (got := os.preadv(descriptor, [buffer], offset)):
-                    raise TransientError(f"{self.path}: shrank while it was read. Is something still writing it?")
+                    raise TransientError(
+                        f"{self.path}: shrank while it was read. Is something still writing it? "
+                        "Run the command again when the file is complete."
+                    )
                 buffer, offset = buffer[got:], offset + got
         except OSError as error:
             error.filename = str(self.path)

@@ -1,4 +1,7 @@
-"""The kernel's arithmetic in plain torch. It is the reference for the fused kernel, and the only kernel for a GPU."""
+"""Does a graft's arithmetic in plain torch.
+
+It is the reference that the LLVM kernel must agree with, and the only kernel that runs on a GPU.
+"""
 
 from collections.abc import Sequence
 from functools import reduce

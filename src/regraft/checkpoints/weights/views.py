@@ -82,9 +82,14 @@ class Concatenation(Tensor):
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Returns the values of all `parts`, end to end, as one vector."""
+    """Returns a one-dimensional tensor that reads the values of the tensors `parts`, flattened, one after another.
+
+    No values are copied. Raises ValueError if the parts differ in dtype.
+    """
     if len({part.dtype for part in parts}) != 1:
-        raise ValueError("the parts of one tensor have different dtypes")
+        raise ValueError(
+            "the parts of one tensor have different dtypes, so they cannot be joined into the whole tensor"
+        )
     return Concatenation(parts, 0, (sum(part.count for part in parts),))
 
 
@@ -102,9 +107,9 @@ def unstacked(tensor: Tensor) -> list[Tensor]:
 
 
 def query_key_value(fused: Tensor, heads: int, groups: int) -> list[Tensor]:
-    """Splits a fused attention matrix into queries, keys and values.
+    """Splits an attention layer's fused QKV weight matrix into its query, key and value matrices.
 
-    Each group of heads has its queries, its key, then its value.
+    In the fused matrix, each group of heads has the rows of its queries, then of its key, then of its value.
     """
     head, queries, width = fused.count // (heads + 2 * groups), heads // groups, fused.shape[1]
     if fused.shape[0] % (heads + 2 * groups):
@@ -124,7 +129,11 @@ class Unshuffled(Tensor):
         self._source, self._rows, self._width = source, rows, source.shape[1]
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        """Reads the wanted rows together with the rows between them, which is faster than one read for each row."""
+        """Fills `buffer` with the reordered matrix's values from flat index `start` on.
+
+        The wanted rows are every second row of the source. They are read together with the rows between them, which is
+        faster than one read for each row.
+        """
         size, half = self.dtype.size, self._rows // 2
         row_bytes = self._width * size
         while buffer:
@@ -140,9 +149,9 @@ class Unshuffled(Tensor):
 
 
 def place_in(view: Tensor, tensors: Container[Tensor]) -> tuple[Tensor, int] | None:
-    """Returns the tensor among `tensors` in which the view's values lie end to end, and the flat index of the first.
+    """Returns the tensor among `tensors` of which `view` is a contiguous slice, and the flat index where it starts.
 
-    Returns None if there is no such tensor.
+    Returns None if `view` is no contiguous slice of any of them.
     """
     start, count = 0, view.count
     while view not in tensors:

@@ -1,4 +1,4 @@
-"""Streams output tensors into safetensors files. Each thread reads, computes, writes and hashes whole blocks."""
+"""Computes tensors and writes them to safetensors files. Each thread computes, writes and hashes whole blocks."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence

@@ -16,7 +16,10 @@ _OPTIMIZER_SHARD = re.compile(r"(\w*zero_pp_rank_)(\d+)(_mp_rank_\d+_optim_state
 
 
 def shard_folder(folder: Path) -> Path | None:
-    """Returns the subfolder that `latest` names, or `folder` itself if it holds shards, or None."""
+    """Returns the folder that holds a checkpoint's DeepSpeed ZeRO shards, or None if there is none.
+
+    It is the subfolder that DeepSpeed's file `latest` names, or else `folder` itself.
+    """
     if (folder / LATEST).is_file():
         with (folder / LATEST).open(errors="replace") as file:
             tag = file.read(255).strip()
@@ -25,7 +28,7 @@ def shard_folder(folder: Path) -> Path | None:
 
 
 def read_zero(folder: Path) -> dict[str, Tensor]:
-    """Returns the tensors in the shards in `folder`. Raises InputError unless every rank's shard is there and whole."""
+    """Returns the model's tensors from the ZeRO shards in `folder`. Raises InputError if a shard is missing or cut."""
     try:
         return _read(folder)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -41,7 +44,9 @@ def _read(folder: Path) -> dict[str, Tensor]:
         raise InputError(f"{folder}: was saved with tensor, pipeline or expert parallelism. Convert it with DeepSpeed.")
     found = next(filter(None, map(_OPTIMIZER_SHARD.fullmatch, names)), None)
     if found is None:
-        raise InputError(f"{folder}: has no *_optim_states.pt, which hold ZeRO's master weights. Copy it again.")
+        raise InputError(
+            f"{folder}: has no *_optim_states.pt, which hold ZeRO's master weights. Copy the checkpoint again."
+        )
     first = _load(folder / found[0])["optimizer_state_dict"]
     counts, stage = first["partition_count"], first["zero_stage"]
     stage = stage.arguments[0] if isinstance(stage, Inert) else stage
@@ -70,7 +75,10 @@ def _load(path: Path) -> Any:
 
 
 def _by_group(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters of stages 1 and 2, which lay each group end to end and give each rank one range."""
+    """Yields each parameter's name and tensor from the shards of ZeRO stage 1 or 2.
+
+    Those stages flatten each of the optimizer's parameter groups into one vector, and give each rank one range of it.
+    """
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
     for index, shapes in enumerate(groups):
         flat, offset = joined([rank["single_partition_of_fp32_groups"][index] for rank in optimizers]), 0
@@ -78,15 +86,17 @@ def _by_group(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator
             yield name, part_of(flat, offset, shape)
             offset += math.prod(shape) + padding
         if flat.count - offset >= 2 * len(optimizers):
-            raise ValueError(f"a group has {flat.count} values, and its parameters {offset}")
+            raise ValueError(
+                f"a parameter group has {flat.count} values in the shards, but its parameters need {offset}"
+            )
 
 
 def _by_parameter(groups: list[dict[str, Shape]], optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters of stage 3, which gives each rank an equal, padded share of every parameter."""
+    """Yields each parameter's name and tensor from ZeRO-3's shards, which each hold an equal, padded share of it."""
     flats, offset = [joined(rank["fp32_flat_groups"]) for rank in optimizers], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         share = -(-math.prod(shape) // len(flats))
         yield name, part_of(joined([part_of(flat, offset, (share,)) for flat in flats]), 0, shape)
         offset += share
     if any(flat.count != offset for flat in flats):
-        raise ValueError(f"a rank has {flats[0].count} values, and its parameters {offset}")
+        raise ValueError(f"a rank has {flats[0].count} values in its shard, but its parameters need {offset}")
