@@ -1,4 +1,4 @@
-"""Checks that the inputs of a graft belong together, by comparing the samples that `lineage` takes of them."""
+"""Checks that a graft's checkpoint and residual come from the same base model, by comparing samples of their values."""
 
 from collections.abc import Mapping, Sequence
 from operator import add
@@ -25,9 +25,11 @@ def check_ancestry(
     options: GraftOptions,
     report: Report,
 ) -> None:
-    """Raises InputError if the inputs do not belong together, and adds weaker doubts to the report as warnings.
+    """Raises InputError if sampled values show that a graft's inputs do not come from the same base model.
 
-    `stored` has, by role, the sample of its base that each stored residual keeps.
+    It also raises if the residual would be added twice, or if the base and the instruct model are swapped. A problem
+    that is not certain becomes a warning in `report`. `stored` has, for the role of each stored residual, the sample of
+    its base model's values that the residual keeps.
     """
 
     def probes(ours: Tensors, role: str, among: Sequence[str] = report.grafted) -> list[lineage.Probe]:
@@ -82,7 +84,7 @@ def check_ancestry(
 
 
 def _is_too_much(scale: float, held: float) -> bool:
-    """True if `scale` and the share already `held` add up to well over one residual.
+    """True if adding the residual at `scale` to a model that already holds the share `held` of it gives well over 100%.
 
     Half a residual from each of two inputs, for example, is a sound blend.
     """
@@ -106,7 +108,7 @@ def why_swapped(sources: Mapping[str, Source]) -> str | None:
 def _probes(
     ours: Tensors, operands: Mapping[str, Tensors], role: str, base_values: Mapping[Tensor, list[float]]
 ) -> list[lineage.Probe]:
-    """Samples the checkpoint's matrices `ours`, with the residual of `role` and the base at the same places."""
+    """Returns values sampled at the same places in the checkpoint's matrices, the residual of `role` and the base."""
     theirs, base = operands[role], operands.get("base", {})
     if kind_of(role) != "residual":
         return [lineage.probe_pair(ours[name], base[name], theirs[name]) for name in lineage.probed_names(ours)]
@@ -122,9 +124,10 @@ def _probes(
 
 
 def _probe_further(matched: Matched, role: str, main: str, name: str) -> lineage.Probe:
-    """Samples the base plus a further residual, as if that sum were a checkpoint.
+    """Samples one matrix of the base model plus the extra residual that has `role`, such as a `--plus-model`.
 
-    If the base's weights are not at hand, the checkpoint stands in for the base.
+    The sum is returned in a checkpoint's place, so that `lineage.held_residual` can tell whether it already holds the
+    instruction residual. If the base's weights were not opened, the checkpoint stands in for the base.
     """
     base = lineage.probe_values(matched.operands.get("base", matched.target)[name])
     further, residual = (_residual(matched.operands, input_role, name) for input_role in (role, main))

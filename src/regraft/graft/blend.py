@@ -16,10 +16,11 @@ _LEAST_DOMAIN_SCALE = 0.01
 
 
 class Blend:
-    """Builds the spans of a blend. A term is left out where one of its inputs lacks the tensor or the row.
+    """Builds the formula and the inputs, as `Span`s, for each range of a tensor in a graft or a blend.
 
-    `base_rows` has, by role, the vocabulary size of each stored residual's base. A residual's rows past that size hold
-    a model's own values, not differences.
+    A term of the blend is left out where one of its inputs lacks the tensor or the row. `base_rows` has, by role, the
+    vocabulary size of each stored residual's base. A residual's rows past that size hold a model's own values, not
+    differences.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class Blend:
         self._is_plain = not (self._averaged or options.is_blend)
 
     def mean(self, name: str, start: int, stop: int, ours: Tensor) -> Span:
-        """Returns the span that averages the checkpoints, and adds no residual."""
+        """Returns the `Span` that averages the checkpoints' values of tensor `name`, and adds no residual to them."""
         return blended(start, stop, ours, self._training(name, ours, ours))
 
     def grafted(
@@ -57,22 +58,23 @@ class Blend:
         return spans or [Span(start, stop, Formula.COPY, (ours,))]
 
     def unused_rows(self, name: str, spans: Sequence[Span]) -> list[str]:
-        """Returns the roles of the further residuals that have rows which the output does not use."""
+        """Returns the roles of the extra (`plus`) residuals whose last rows of tensor `name` the graft leaves out."""
         used = {tensor: span.stop for span in spans for tensor in span.inputs}
         theirs = {role: self._operands[role].get(name) for role in self._plus}
         return [role for role, tensor in theirs.items() if tensor and 0 < used.get(tensor, 0) < tensor.count]
 
     def _training(self, name: str, ours: Tensor, origin: Tensor) -> list[Change]:
-        """Returns the changes that lead from `origin` to the mean of the checkpoints.
+        """Returns the weighted differences that, added to `origin`, give the mean of the checkpoints' tensor `name`.
 
-        From a checkpoint they lead all the way. From the base they are multiplied by the domain scale.
+        `origin` is the first checkpoint's tensor, `ours`, or the base model's. If it is the base model's, the
+        differences are multiplied by the domain scale, so that only that share of the training is kept.
         """
         checkpoints = [ours, *(tensors[name] for tensors in self._averaged if name in tensors)]
         share = 1 if origin is ours else self._domain_scale
         return [(share / len(checkpoints), checkpoint, origin) for checkpoint in checkpoints]
 
     def _further(self, name: str, base: Tensor | None) -> Iterator[tuple[Change, int]]:
-        """Yields each further residual's change to a tensor, with the flat index at which that change ends."""
+        """Yields the term that each extra (`plus`) residual adds to tensor `name`, and the flat index where it ends."""
         for role, plus in self._plus.items():
             if (theirs := self._operands[role].get(name)) is None or not theirs.count:
                 continue
@@ -85,14 +87,18 @@ class Blend:
 
 
 def as_change(scale: float, residual: Sequence[Tensor]) -> Change:
-    """Returns the change that adds a residual, given a stored tensor or the base's and the instruct model's."""
+    """Returns the term (weight, x, y) that adds the residual to one tensor, at `scale`.
+
+    `residual` holds either the stored residual's tensor, or the base model's and the instruct model's tensors.
+    """
     return scale, residual[-1], residual[0] if residual[1:] else None
 
 
 def undone(span: Span, ours: Tensor) -> list[Change]:
-    """Returns the changes that turn the blend in `span` back into the checkpoint's tensor `ours`.
+    """Returns the weighted terms that, added to a blend's values, approximately give back the checkpoint's values.
 
-    In the returned changes, `ours` stands for the blended tensor.
+    `span` says how the blend was computed from the checkpoint's tensor `ours`. In the returned terms, `ours` stands for
+    the blended tensor.
     """
     changes = changes_in(span)
     domain_scale, base = next(((weight, y) for weight, x, y in changes if x is ours), (1.0, None))

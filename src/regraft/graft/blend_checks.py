@@ -1,4 +1,4 @@
-"""Checks that a blend's further inputs fit: the other checkpoints, the further residuals, and the base."""
+"""Checks that a blend's other checkpoints, extra residuals and base model match the first checkpoint's tensors."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,7 @@ from regraft.graft.vocabulary import Tokenizer
 
 
 def check_blend(recipes: Recipes, sources: Mapping[str, Source], extra_layers: range) -> None:
-    """Raises InputError if a shape or a token differs between the inputs.
+    """Raises InputError if a tensor's shape, or the token that an id stands for, differs between a blend's inputs.
 
     A missing or surplus tensor only makes the blend partial, and is reported to `recipes`.
     """
@@ -47,7 +47,7 @@ def _differences(ours: Tensors, theirs: Tensors) -> Iterator[str]:
     for name in (name for name in ours if name in theirs):
         if ours[name].shape != theirs[name].shape:
             shapes = f"{shape_text(theirs[name].shape)} and {shape_text(ours[name].shape)}"
-            yield f"{name} is {shapes}. Are they of one run?"
+            yield f"{name} is {shapes} in the two checkpoints. Are they of one run?"
         elif ours[name].dtype.floating != theirs[name].dtype.floating:
             yield f"{name} holds integers in only one of the two checkpoints."
 
@@ -57,11 +57,14 @@ def _other_tokens(first: Source, second: Source) -> Iterator[str]:
     if not ours.has_same_tokens(theirs):
         clashes = (number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text)
         if (number := next(clashes, None)) is not None:
-            yield f"token {number} is {theirs.tokens[number]!r} and {ours.tokens[number]!r}. Are they of one run?"
+            yield (
+                f"token {number} is {theirs.tokens[number]!r} and {ours.tokens[number]!r} in the two checkpoints. "
+                "Are they of one run?"
+            )
 
 
 def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: range) -> Iterator[str]:
-    """Yields what the input with `role` lacks of the checkpoint's tensors, and what it has beyond them."""
+    """Yields messages about the checkpoint's tensors that the input with `role` lacks, and about its extra ones."""
 
     def is_kept(name: str) -> bool:
         return bool((rule := options.rule_for(name)) and rule.keep)
@@ -77,7 +80,7 @@ def _gaps(matched: Matched, options: GraftOptions, role: str, extra_layers: rang
 
 
 def _check_tokens(checkpoint: Source, base: Source | None, further: Source) -> None:
-    """Raises InputError unless a further model's tokens fit the checkpoint's, as the instruct model's must."""
+    """Raises InputError if the tokenizer of an extra (`plus`) model or residual conflicts with the checkpoint's."""
     try:
         plan_tokenizer(checkpoint.settings, base.settings if base else None, further.settings, {})
     except InputError as error:

@@ -26,7 +26,7 @@ _DECIDED_KEYS = (*_TOKEN_KEYS, "use_cache", "vocab_size", "tie_word_embeddings",
 
 @dataclass(frozen=True)
 class Chat:
-    """The configs, generation settings and tokenizer that a graft's small files are made from."""
+    """The configs, generation settings and tokenizer from which a graft's own config and tokenizer files are made."""
 
     chat_sources: list[Source]  # The inputs that are searched, in order, for a file that the checkpoint lacks.
     config: dict[str, Any]
@@ -44,7 +44,7 @@ class Chat:
 
     @property
     def unexpected_differences(self) -> list[str]:
-        """The settings that differ from the instruct model's, except those that regraft sets itself."""
+        """The config keys in which the checkpoint differs from the instruct model, except those that regraft sets."""
         positions = {*position_settings(self.config), *position_settings(self.instruct_config)}
         return [key for key in self.differences if key not in _DECIDED_KEYS and key not in positions]
 
@@ -55,7 +55,7 @@ class Chat:
 
 
 def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Report) -> Chat:
-    """Reads the inputs' configs and tokenizers. Warns in `report` if the graft will have no chat settings."""
+    """Reads the configs and tokenizers of a graft's inputs. Warns in `report` if the graft will lack chat settings."""
     chat_sources = [
         source
         for source in (checkpoint, residual_source.base, residual_source.instruct, residual_source.residual)
@@ -64,7 +64,8 @@ def read_chat(checkpoint: Source, residual_source: ResidualSource, report: Repor
     config_source = next((source for source in chat_sources if source.model_config()), None)
     if config_source is None:
         raise InputError(
-            f"{checkpoint.folder}: has no {CONFIG}, so the graft could not be loaded. Add --base B to take the base's."
+            f"{checkpoint.folder}: has no {CONFIG}, so the graft could not be loaded. "
+            "Add --base B to take the base model's config."
         )
     instruct = residual_source.instruct or residual_source.residual
     assert instruct
@@ -117,7 +118,7 @@ def _as_list(ids: Any) -> list[int]:
 def side_files(
     chat: Chat, options: GraftOptions, shapes: Shapes, grown_to: int | None, report: Report
 ) -> dict[str, bytes]:
-    """Returns every file of the output by name, except the weights, the log and the manifest."""
+    """Returns the content of a graft's config, tokenizer and processor files, by file name."""
     files = dict(chat.tokenizer.files)
     if not files:
         report.warnings.append(
@@ -136,10 +137,10 @@ def side_files(
 
 
 def finished(files: dict[str, bytes], shapes: Shapes, sources: list[Source], report: Report) -> dict[str, bytes]:
-    """Returns `files` mended so that transformers 4 and 5 both load them.
+    """Returns a model's config and tokenizer `files`, mended so that transformers 4 and 5 both load them.
 
-    A flaw that cannot be mended becomes a warning in the report. `verify` fails for any flaw that is not recorded
-    there.
+    A flaw that cannot be mended becomes a warning in `report`. `regraft verify` later fails for any flaw that is not
+    among those warnings.
     """
     served = as_served(files, [source.settings for source in sources], report.warnings)
     report.warnings += flaws(served, shapes)
@@ -169,7 +170,10 @@ def _config(chat: Chat, options: GraftOptions, grown_to: int | None) -> dict[str
 
 
 def _choose_positions(config: dict[str, Any], chat: Chat, options: GraftOptions, report: Report) -> None:
-    """Writes the position settings that `options.rope` chooses into `config`, and warns if the two models' differ."""
+    """Gives `config` the RoPE settings and context length of the checkpoint or the instruct model, as `--rope` says.
+
+    It warns in `report` if the two models differ in those settings.
+    """
     ours, theirs = position_settings(chat.config), position_settings(chat.instruct_config)
     if not (differing := [key for key in chat.differences if key in ours or key in theirs]):
         return

@@ -25,9 +25,10 @@ _aten = torch.ops.aten
 def in_one_spelling(
     target: Tensors, operands: dict[str, Tensors], config: dict[str, Any]
 ) -> tuple[Tensors, dict[str, Tensors]]:
-    """Returns the target and the operands laid out as on disk, with the operands' tensors under the target's names.
+    """Returns several models' tensors as `save_pretrained` would store them, with equal names for the same tensor.
 
-    For a model that transformers does not know, both are returned unchanged.
+    `target` is the model whose names are used, usually the checkpoint. `operands` are the other models, by role. For an
+    architecture that transformers does not know, both are returned unchanged.
     """
     model = empty_model(config)
     if model is None:
@@ -75,7 +76,7 @@ def unfilled_parameters(config: dict[str, Any], names: Iterable[str]) -> list[st
 
 
 def tied_names(config: dict[str, Any]) -> dict[str, str]:
-    """Maps each second name of a tied tensor to the name that the tensor is saved under."""
+    """Maps the name of each tied tensor that is not saved, such as `lm_head.weight`, to the name it is saved under."""
     return dict(getattr(empty_model(config), "all_tied_weights_keys", None) or {})
 
 
@@ -99,7 +100,7 @@ def empty_model(config: dict[str, Any]) -> Any:
 
 
 class _Spelling:
-    """Translates the tensor names of one architecture between their spellings."""
+    """Translates one architecture's tensor names between those that transformers uses in memory and on disk."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -110,7 +111,7 @@ class _Spelling:
         self._converters = [step for step in steps if isinstance(step, WeightConverter)]
 
     def key(self, name: str) -> str:
-        """Returns a key that is the same for every spelling of one tensor's name."""
+        """Returns a key that is the same for a tensor's name in memory and for its names on disk."""
         name = self._loadable_name(name)
         return name if name in self._in_memory else self._renamed(name, [])[0]
 
@@ -122,7 +123,7 @@ class _Spelling:
         return renamed
 
     def filled_by(self, names: Iterable[str]) -> set[str]:
-        """Returns the names in memory that get their values from the tensors stored under `names`."""
+        """Returns the names of the parameters that transformers would load from stored tensors with these `names`."""
         filled = set()
         targets = {source: step.target_patterns for step in self._converters for source in step.source_patterns}
         for name in names:
@@ -147,7 +148,7 @@ class _Spelling:
         return name if self._renamed(name, [])[0] in self._in_memory else alone
 
     def _renamed(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
-        """Returns a tensor's name in memory, and the pattern of the converter that the tensor goes through, if any."""
+        """Returns a stored tensor's name in memory, and the pattern of transformers' WeightConverter for it, if any."""
         prefix = self._model.base_model_prefix
         key, source = rename_source_key(name, self._renamings, converters, prefix, self._in_memory)
         return str(key), source

@@ -37,9 +37,10 @@ _MOST_READ = 1000  # The most matrices read from a base that is not streamed. Ea
 
 
 class Streaming(NamedTuple):
-    """Work that is done on the inputs' values while the weights are written.
+    """A sampling of the input tensors' signs that runs while a graft's or a residual's weights are written.
 
-    `finish` is called afterwards. It adds to the report or raises, and returns further files for the output.
+    `finish` is called after the weights are written. It checks the signs, adding warnings to the report or raising, and
+    returns any further files to write beside the weights.
     """
 
     collector: SignCollector
@@ -47,7 +48,7 @@ class Streaming(NamedTuple):
 
 
 def storing_signs(base: Tensors, instruct: Tensors) -> Streaming:
-    """Returns the work that collects the base's signs, for storing them in a residual."""
+    """Returns the `Streaming` that samples the base model's signs into base_signs.json while a residual is made."""
     watched = {
         name: (stride_for(tensor.count), (base[name],)) for name, tensor in instruct.items() if _is_matrix(tensor)
     }
@@ -67,7 +68,10 @@ def checking_descent(
     options: GraftOptions,
     report: Report,
 ) -> Streaming:
-    """Returns the work that compares each checkpoint's signs with the base's, and refuses unrelated matrices."""
+    """Returns the `Streaming` that compares the signs of each checkpoint's values with the base model's during a graft.
+
+    Its `finish` raises InputError, or warns, if some of a checkpoint's matrices are unrelated to the base model's.
+    """
     roles = [role for role in sources if kind_of(role) == "checkpoint"]
     trained = [matched.operands.get(role, matched.target) for role in roles]
     base, tuned = (
@@ -102,7 +106,7 @@ def checking_descent(
 
 
 def _signs_beside_residual(sources: Mapping[str, Source], stored: Tensors, wanted: Tensors) -> dict[str, Signs]:
-    """Returns the base's signs as the residual stores them, or else from the base's weights if they are at hand."""
+    """Returns the base model's sampled signs by tensor: from the residual's base_signs.json, else from `--base`."""
     # The signs are looked up by tensor, because matching may have changed the names.
     names = {tensor: name for name, tensor in wanted.items()}
     shared = {own: names[tensor] for own, tensor in stored.items() if tensor in names}
@@ -121,7 +125,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _differing(ours: Signs, theirs: Signs) -> float | None:
-    """Returns the share of the signs that differ, or None if the sample cannot show anything."""
+    """Returns the share of sampled signs in which two matrices differ, or None if the sample cannot tell."""
     count = (seen := ours.seen & theirs.seen).bit_count()
     if count < _FEWEST_VALUES or not _ONE_SIGNED < (theirs.negative & seen).bit_count() / count < 1 - _ONE_SIGNED:
         return None
@@ -129,9 +133,10 @@ def _differing(ours: Signs, theirs: Signs) -> float | None:
 
 
 def _outliers(shares: Mapping[str, float]) -> list[str]:
-    """Returns the matrices in which far more signs differ than in the rest.
+    """Returns the names of the matrices that differ from the base model's in far more signs than the others do.
 
-    Long training moves all matrices, so the limit is about half-way between the typical share and that of chance.
+    `shares` has the share of differing signs for each matrix. Long training moves all matrices, so the limit is about
+    half-way between the typical share and the half that unrelated matrices give.
     """
     usual = median(shares.values()) if shares else 1
     limit = _FOREIGN + usual / 2
@@ -141,9 +146,10 @@ def _outliers(shares: Mapping[str, float]) -> list[str]:
 
 
 def _is_beyond_training(tensors: Tensors, shares: Mapping[str, float], foreign: list[str]) -> bool:
-    """True if any of the `foreign` matrices has values too large for training to have flipped their signs.
+    """True if training cannot explain why some of the `foreign` matrices differ from the base model's in so many signs.
 
-    Training moves all matrices about equally far, so a long run does flip the signs of a matrix with small values.
+    Training moves all matrices about equally far. So a long run can flip the signs of a matrix with small values, but
+    not of a matrix with large values.
     """
     rest = sorted(shares.keys() - set(foreign))
     sampled = rest[:: max(len(rest) // _MOST_MEASURED, 1)]

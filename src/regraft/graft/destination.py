@@ -1,4 +1,4 @@
-"""Checks that a folder may be written as an output, and that the output will fit on its disk."""
+"""Checks that writing a graft or a residual to a folder destroys nothing of value, and that the disk has room."""
 
 import logging
 import os
@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 
 
 def refuse_overlap(out: Path, sources: dict[str, Source]) -> None:
-    """Raises UsageError if writing `out` would replace one of the inputs."""
+    """Raises UsageError if writing to the folder `out` would replace one of the models that are being read."""
     for role, source in sources.items():
         held = (path for path in (source.folder, *source.folder.glob("*")) if path.resolve().is_relative_to(out))
         # The output itself may be a folder inside its checkpoint.
         if any(path == source.folder or path.is_file() for path in held):
-            raise UsageError(f"{out}: holds the {role}, {source.folder}, which it would replace. Choose another --out.")
+            raise UsageError(
+                f"{out}: holds the {role}, {source.folder}, which is an input. "
+                "Writing the output there would replace that input. Choose another --out."
+            )
 
 
 def refuse_unless_replaceable(out: Path, inputs: Collection[InputRecord]) -> None:
@@ -39,7 +42,10 @@ def refuse_unless_replaceable(out: Path, inputs: Collection[InputRecord]) -> Non
     if not out.is_dir():
         raise UsageError(f"{out}: is a file. Choose another --out.")
     if os.path.ismount(out):
-        raise UsageError(f"{out}: is a mount point, which cannot be swapped in whole. Choose a folder inside it.")
+        raise UsageError(
+            f"{out}: is a mount point, which regraft cannot replace by renaming a finished folder. "
+            "Choose a folder inside it as --out."
+        )
     manifest = read_manifest(out) if (out / MANIFEST).exists() else None
     if strangers := foreign_files(out, manifest):
         raise UsageError(
@@ -60,7 +66,7 @@ def foreign_files(out: Path, manifest: Manifest | None) -> list[str]:
 
 
 def _lost_checkpoint(out: Path, manifest: Manifest, inputs: Collection[InputRecord]) -> InputRecord | None:
-    """Returns a checkpoint of the graft in `out` that is gone or cleaned up, or None if all are intact."""
+    """Returns a checkpoint that the graft in `out` was made from and whose weights are gone, or else None."""
     local = [record for record in manifest.checkpoints if os.path.isabs(record.location)]
     # A run's folder may have moved since, and its grafts with it.
     if local and (records_of(out) or (out.name == GRAFT_FOLDER and out.parent.name == Path(local[0].location).name)):

@@ -1,4 +1,4 @@
-"""Carries out a plan: the output appears complete, with its manifest, or not at all."""
+"""Writes a planned graft, residual or export. Its folder appears complete, with its manifest, or not at all."""
 
 import logging
 import time
@@ -29,10 +29,10 @@ def execute(
     progress: Progress | None = None,
     make_way: Callable[[Path, Manifest], None] | None = None,
 ) -> Manifest:
-    """Writes the plan's output to `out`, and returns its manifest.
+    """Writes the graft, residual or other model that `plan` describes to the folder `out`, and returns its manifest.
 
-    `make_way` is given the finished folder just before it replaces `out`. That function may raise to refuse the folder,
-    or move what is at `out` aside.
+    The files are first written to a temporary folder. `make_way`, if given, is called with that folder just before it
+    replaces `out`. It can raise to keep `out` as it is, or move what is at `out` aside.
     """
     out = out.resolve()
     refuse_overlap(out, plan.sources)
@@ -57,7 +57,10 @@ def execute(
             records |= small.result() | _write_small_files(folder, _last_files(plan))
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
-                    raise TransientError(f"{source.location}: changed while it was read. Wait until it is written.")
+                    raise TransientError(
+                        f"{source.location}: changed while it was read. "
+                        "Wait until nothing is writing to it, and run the command again."
+                    )
             created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             manifest = Manifest(plan.kind, created, plan.inputs, plan.options, records, plan.report)
             write_synced(folder / MANIFEST, manifest.to_bytes())
@@ -71,7 +74,7 @@ def execute(
 
 
 def _last_files(plan: Plan) -> dict[str, Path | bytes]:
-    """Returns the files that can be made only after the weights: the log, and whatever `plan.streaming` produces."""
+    """Returns the files that can be made only after the weights: merge.log, and a residual's base_signs.json."""
     earlier = len(plan.report.warnings)
     files = plan.streaming.finish() if plan.streaming else {}
     for warning in plan.report.warnings[earlier:]:

@@ -22,7 +22,7 @@ from regraft.graft.vocabulary import Tokenizer
 def exported(
     checkpoint: Source, residual_source: ResidualSource, options: GraftOptions, report: Report
 ) -> tuple[Weights, list[OutputTensor], dict[str, bytes]]:
-    """Returns the checkpoint's weights, the output's tensors, and the files that go beside them."""
+    """Plans a checkpoint's conversion to transformers: returns its weights, and the tensors and files to write."""
     if not layout_of(checkpoint.folder).is_exportable:
         raise InputError(
             f"{checkpoint.folder}: only a Megatron checkpoint can be exported without a residual. "

@@ -48,7 +48,7 @@ def extract_residual(
 
 
 def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
-    """Plans the extraction of a residual. Raises InputError if the two models are not a pair."""
+    """Plans the extraction of a residual. Raises InputError if the instruct model does not fit the base model."""
     inputs = {role: source.record() for role, source in sources.items()}
     config = sources["instruct"].model_config()
     matched = match(
@@ -99,7 +99,10 @@ def plan_residual(sources: dict[str, Source], options: GraftOptions) -> Plan:
 
 
 def _unpaired(tensors: Tensors, other: Tensors, other_role: str, multi_token_layers: range) -> list[str]:
-    """Returns the problem, if `other` lacks weights that `tensors` has. A whole missing submodule is no problem."""
+    """Returns a list with one message if the model `other` lacks weights that `tensors` has, and else an empty list.
+
+    A whole submodule that is missing, such as a vision tower, does not count.
+    """
     names = [name for name in tensors if name not in other and tensors[name].dtype.floating]
     excused = in_absent_submodules(names, other, multi_token_layers)
     names = [name for name in names if name not in excused and not is_computed_buffer(name)]

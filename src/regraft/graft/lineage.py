@@ -1,4 +1,4 @@
-"""Tells from a small sample of values whether a graft's inputs belong together, which their shapes cannot show."""
+"""Tells from a small sample of values whether a graft's inputs come from one base model, which shapes cannot show."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,7 +34,7 @@ class Probe(NamedTuple):
 
 
 class Held(NamedTuple):
-    """How much of the residual a model holds already."""
+    """The share of the instruction residual that a model's weights already contain, before any graft."""
 
     share: float
     is_certain: bool  # False if chance could have given that share, as it can after long training.
@@ -56,11 +56,15 @@ def probe_pair(checkpoint: Tensor, base: Tensor, instruct: Tensor) -> Probe:
 
 
 def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: bool) -> str | None:
-    """Returns why the graft would be noise, or None. `origin` names the stored residual, or else the base."""
+    """Returns a message if the sampled values show that grafting would give a useless model, and else None.
+
+    That is so if the checkpoint or the instruct model is unrelated to the base, or if the stored residual is really a
+    whole model. `origin` is the location of the stored residual, or else of the base, for the message.
+    """
     if _are_too_few(probes):
         return None
     if stored and (size := _why_too_large(probes)):
-        return f"{origin}: {size} Then give it as --instruct, with its base as --base."
+        return f"{origin}: {size} If so, give it as --instruct, with its base as --base."
     if _median(_cosine(probe.checkpoint, probe.base) for probe in probes if probe.base) < _RELATED_COSINE:
         base_name = f"the base model of {origin}" if stored else origin
         return f"{checkpoint}: its values are unrelated to those of {base_name}. Was it trained from another model?"
@@ -70,20 +74,21 @@ def mismatch(probes: Sequence[Probe], checkpoint: str, origin: str, *, stored: b
 
 
 def further_mismatch(probes: Sequence[Probe], origin: str, *, stored: bool) -> str | None:
-    """Returns why a further residual would add noise, or None.
+    """Returns a message if sampled values show that an extra (`plus`) residual would only add noise, and else None.
 
-    A stored one may come from another base than the graft's.
+    A stored residual is checked only for its size, because it is allowed to come from another base model than the
+    graft's.
     """
     if _are_too_few(probes):
         return None
     if stored:
-        return (size := _why_too_large(probes)) and f"{origin}: {size} Then give it as --plus-model."
+        return (size := _why_too_large(probes)) and f"{origin}: {size} If so, give it as --plus-model."
     unrelated = f"{origin}: its values are unrelated to the base's. Was it tuned from another base?"
     return unrelated if _leaves_the_base(probes) else None
 
 
 def held_residual(probes: Sequence[Probe]) -> Held | None:
-    """Returns how much of the residual the probes' checkpoint already holds, or None if it holds less than half."""
+    """Returns the share of the residual that the sampled checkpoint already contains, or None if it is half or less."""
     shares, clear = [], []
     for checkpoint, residual, base in probes:
         if not base:
@@ -104,16 +109,20 @@ def held_residual(probes: Sequence[Probe]) -> Held | None:
 
 
 def doubt(probes: Sequence[Probe], origin: str) -> str | None:
-    """Returns why the residual may add nothing, or None. `origin` names the stored residual, or else the base."""
+    """Returns a warning if the residual is zero wherever it was sampled, and else None.
+
+    `origin` is the location of the stored residual, or else of the base model, for the warning.
+    """
     if probes and not any(any(probe.residual) for probe in probes):
         return f"{origin}: the residual is zero wherever it was sampled. Are the base and the instruct model the same?"
     return None
 
 
 def row_drift(row: int, checkpoint: Tensor, base: Tensor, instruct: Tensor) -> float | None:
-    """Returns how far training moved a token's row, as a share of the instruct model's row.
+    """Returns how far training moved one token's row of the embedding or the head, or None if it moved little.
 
-    Returns None for a small move.
+    The distance from the base model's row is given as a share of the norm of the instruct model's row. Up to 10% counts
+    as little.
     """
     width = checkpoint.count // checkpoint.shape[0]
     trained, original, tuned = (values(tensor, row * width, width) for tensor in (checkpoint, base, instruct))
@@ -132,7 +141,7 @@ def _why_too_large(probes: Sequence[Probe]) -> str | None:
 
 
 def _leaves_the_base(probes: Sequence[Probe]) -> bool:
-    """True if the base plus the residual is unrelated to the base."""
+    """True if the sampled values of the base model plus the residual are unrelated to the base model's own values."""
     cosines = (_cosine(list(map(add, probe.base, probe.residual)), probe.base) for probe in probes if probe.base)
     return _median(cosines) < _RELATED_COSINE
 
@@ -156,7 +165,8 @@ def _ratio(numerator: float, denominator: float) -> float:
 def _median(numbers: Iterable[float]) -> float:
     """Returns the median of the finite numbers, or NaN if there are none.
 
-    NaN trips none of the limits here. That is safe, because the kernel reports NaN weights by name.
+    A comparison with NaN is false, so none of this module's checks then fails. That is safe, because writing the graft
+    reports any NaN weight by its name.
     """
     finite = sorted(filter(math.isfinite, numbers))
     return finite[len(finite) // 2] if finite else math.nan

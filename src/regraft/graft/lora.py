@@ -25,7 +25,7 @@ _NOT_A_PLAIN_SUM = (
     "alora_invocation_tokens",
 )
 _LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
-_FIX = "Merge it into its base with peft's merge_and_unload, and graft that."
+_FIX = "Merge the adapter into its base model with peft's merge_and_unload, and graft the merged model."
 
 
 def adapted_base(adapter: Source, base: Source | None) -> Tensors:
@@ -60,15 +60,19 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
     for name, update in changes["updates"].items():
         if update.shape != tensors[name].shape:
             shapes = f"{shape_text(update.shape)}, and the base's is {shape_text(tensors[name].shape)}"
-            raise InputError(f"{adapter.folder}: its update of {name} is {shapes}. Is it for another model?")
+            raise InputError(
+                f"{adapter.folder}: this LoRA adapter's update of {name} is {shapes}. "
+                "Was the adapter trained on another model? Name that model with --base."
+            )
         tensors[name] = Sum(tensors[name], update)
     return tensors
 
 
 def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], settings: dict[str, Any]) -> Tensors:
-    """Returns the heads that the adapter has untied from the embedding, each with the base's values.
+    """Returns, by name, the output heads that a LoRA adapter has untied from the embedding, with the base's values.
 
-    peft trains a copy of each module in `modules_to_save`, so the other use of a tied matrix keeps the base's values.
+    peft trains a copy of each module in `modules_to_save`. So if only one of a tied embedding and head is listed there,
+    the other keeps the base model's values.
     """
     from regraft.graft.conversion import tied_names
 
@@ -107,7 +111,10 @@ def _scale(adapter: Source, settings: dict[str, Any], module: str, rank: int) ->
         )
         return float(alpha) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     except (KeyError, TypeError, ValueError, AttributeError, re.error):
-        raise InputError(f"{adapter.folder / ADAPTER_CONFIG}: gives no lora_alpha for {module}. Add one.") from None
+        raise InputError(
+            f"{adapter.folder / ADAPTER_CONFIG}: gives no lora_alpha for {module}. "
+            "Add the lora_alpha that the adapter was trained with to this file."
+        ) from None
 
 
 def _transposed(matrix: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads and writes an output's manifest, regraft.json: what the output was made from, and its files' hashes."""
+"""Reads and writes regraft.json, the manifest of a graft or a residual: its inputs, and its files' hashes."""
 
 import json
 from collections.abc import Hashable
@@ -28,14 +28,14 @@ Listing = TypeVar("Listing")  # A dataclass with `files`.
 
 @dataclass(frozen=True)
 class InputRecord:
-    """Where an input was, and which version of it was read."""
+    """The path or hub id of a model that a graft or a residual was made from, and which version of it was read."""
 
     location: str  # An absolute path or a hub id.
     fingerprint: str  # For a hub id, its commit.
 
     @property
     def pinned(self) -> str:
-        """The path, or the hub id at the commit that was used."""
+        """The input model's path, or its hub id with `@` and the commit that was read."""
         return self.location if self.location.startswith("/") else f"{self.location.split('@')[0]}@{self.fingerprint}"
 
 
@@ -65,7 +65,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The record of one output: its kind, inputs, options, files and report."""
+    """The content of regraft.json: how a graft, residual or other output was made, and each file's size and hash."""
 
     kind: Kind
     created: str
@@ -112,7 +112,10 @@ def sealed(content: dict[str, Any]) -> bytes:
 
 
 def parse_sealed(raw: bytes, path: object, kind: type[Listing], version: int, damaged: Exception) -> Listing:
-    """Parses what `sealed` wrote into the dataclass `kind`. Raises `damaged` if the checksum or a field is wrong."""
+    """Parses JSON with a checksum, as `sealed` writes it, into the dataclass `kind`.
+
+    Raises the error `damaged` if the checksum or a field is wrong.
+    """
     try:
         content = parse_json(raw, path)
     except InputError:

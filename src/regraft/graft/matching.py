@@ -1,4 +1,7 @@
-"""Lines up the tensors of several saves of one architecture: by name, through transformers' renames, and by ties."""
+"""Finds which tensors correspond in several models of one architecture, such as a checkpoint and its base model.
+
+It goes by the tensors' names, by transformers' table of renamed tensors, and by which weights are tied.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +16,9 @@ _MOST_TIES = 16
 
 @dataclass(frozen=True)
 class Matched:
-    """The target's tensors, and the other inputs' tensors under the same names.
+    """The tensors of several models, named so that corresponding tensors have the same name.
 
-    The target gives the output its names.
+    `target` is the model whose names the written graft or residual gets: the checkpoint, or the instruct model.
     """
 
     target: Tensors
@@ -27,7 +30,10 @@ class Matched:
 def match(
     target: Tensors, config: dict[str, Any], operands: dict[str, Tensors], operand_configs: dict[str, dict[str, Any]]
 ) -> Matched:
-    """Returns the operands' tensors lined up with the target's, with each tied tensor under one name."""
+    """Gives the tensors of the models in `operands` the names that they have in `target`, usually the checkpoint.
+
+    A tied tensor, such as an embedding that is also the head, is kept under one name only.
+    """
     target = _unwrapped(target, operands)
     # Checked by itself, because the operands may have the same wrong names and so would not differ.
     is_misspelled = any(map(is_in_a_misplaced_tower, target))
@@ -68,9 +74,9 @@ def _unwrapped(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
 
 
 def _has_a_duplicate(tensors: Tensors, other: Tensors) -> bool:
-    """True if a tensor that `other` lacks has the same values as another of `tensors`.
+    """True if one of `tensors` that the model `other` lacks seems to have the same values as another of `tensors`.
 
-    That suggests a tie which the tensors' names do not show.
+    That suggests that the two are tied weights, which their names do not show.
     """
     strays = [name for name in tensors if name not in other and not is_computed_buffer(name)]
     floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype.floating} if strays else {}
@@ -80,7 +86,10 @@ def _has_a_duplicate(tensors: Tensors, other: Tensors) -> bool:
 
 
 def _with_declared_ties(matched: Matched, ties: dict[str, str]) -> Matched:
-    """Returns `matched` with the ties resolved that the model's class declares."""
+    """Returns `matched` with each pair of tied tensors stored once, and under the same name in every model.
+
+    `ties` is what the model's class in transformers declares: for each tied name, the name that is saved.
+    """
     target, operands = dict(matched.target), {role: dict(operand) for role, operand in matched.operands.items()}
     second_names = set(matched.tied)
     for second, first in ties.items():
@@ -97,7 +106,7 @@ def _with_declared_ties(matched: Matched, ties: dict[str, str]) -> Matched:
 
 
 def _spelled_differently(target: Tensors, operand: Tensors) -> bool:
-    """True if each side has a tensor that the other lacks. Only then can renaming help."""
+    """True if each of two models has a tensor name that the other lacks. Only then can renaming tensors help."""
     return all(
         any(not is_computed_buffer(name) for name in first.keys() - second.keys())
         for first, second in ((target, operand), (operand, target))
@@ -105,13 +114,13 @@ def _spelled_differently(target: Tensors, operand: Tensors) -> bool:
 
 
 def _vocabulary_names(tensors: Tensors) -> list[str]:
-    """Returns the names of the vocabulary matrices. The name that transformers saves a tied group under comes first."""
+    """Returns the names of the embedding and head matrices. If they are tied, transformers saves the first name."""
     names = [name for name, tensor in tensors.items() if is_vocabulary(name) and len(tensor.shape) == 2]
     return sorted(names, key=lambda name: (is_head(name), not name.endswith("shared.weight"), len(name)))
 
 
 def _with_one_embedding(target: Tensors, operands: dict[str, Tensors]) -> Tensors:
-    """Returns `target` with its tied vocabulary matrices stored once, under the embedding's name."""
+    """Returns a model's tensors with its tied embedding and head kept only once, under the embedding's name."""
     once = dict(target)
     names = _vocabulary_names(target)
     for index, name in enumerate(names):
@@ -125,7 +134,10 @@ def _with_one_embedding(target: Tensors, operands: dict[str, Tensors]) -> Tensor
 
 
 def _with_ties_resolved(operand: Tensors, operand_tied: bool, target: Tensors, target_tied: bool) -> Tensors:
-    """Returns `operand` with its tied vocabulary matrix under each name that the target has for it, and no other."""
+    """Returns the tensors of the model `operand`, with its tied embedding and head named as in the model `target`.
+
+    The tied matrix appears under each name that `target` has for it, and under no other name.
+    """
     resolved = dict(operand)
     ours, theirs = _vocabulary_names(target), _vocabulary_names(operand)
     for name in ours:

@@ -66,9 +66,9 @@ def _role_of_ending(*parts: str) -> _Role:
 
 @lru_cache(maxsize=1 << 17)
 def _role(name: str) -> _Role:
-    """Classifies a name by its last three parts.
+    """Returns whether a tensor is an embedding, a head or a computed buffer, and whether it may go without a residual.
 
-    No pattern looks further, and thousands of experts share those parts.
+    Only the last three parts of the tensor's name are looked at, so thousands of experts share one cached answer.
     """
     return _role_of_ending(*name.rsplit(".", 3)[-3:])
 
@@ -96,9 +96,10 @@ def needs_residual(name: str, tensor: Tensor) -> bool:
 
 
 def in_absent_submodules(strays: Collection[str], present: Collection[str], extra_layers: range) -> set[str]:
-    """Returns the `strays` that belong to a whole submodule, such as a vision tower, of which `present` has no tensor.
+    """Returns the tensor names in `strays` that are in a whole submodule, such as a vision tower, that a model lacks.
 
-    `extra_layers` are the numbers of the multi-token-prediction layers, which some models append to the others.
+    `present` has the names of that model's tensors. `extra_layers` are the numbers of the multi-token-prediction
+    layers, which some models append to the others.
     """
     if not strays:
         return set()

@@ -21,7 +21,7 @@ MOST_BLENDED = 100
 
 
 def checkpoint_roles(count: int) -> list[str]:
-    """Returns the roles of `count` averaged checkpoints.
+    """Returns the roles of `count` checkpoints that are averaged in one graft: `checkpoint`, `checkpoint-2` and so on.
 
     A role is an input's name in a plan and in a manifest, such as `base`, `checkpoint-2` or `plus-model-1`.
     """
@@ -29,7 +29,7 @@ def checkpoint_roles(count: int) -> list[str]:
 
 
 def kind_of(role: str) -> str:
-    """Returns the kind of input that has a role: `checkpoint`, `base`, `instruct`, `residual` or `model`."""
+    """Returns `checkpoint`, `base`, `instruct`, `residual` or `model`, given an input's role such as `plus-model-1`."""
     return role.removeprefix("plus-").partition("-")[0]
 
 
@@ -46,7 +46,10 @@ def _check_scale(scale: object, name: str = "scale") -> None:
 
 @dataclass(frozen=True)
 class Rule:
-    """An exception for the tensors whose name fits the glob `match`: keep one side's values, or use another scale."""
+    """A rule that grafts the tensors whose names fit the glob `match` differently from the rest.
+
+    It either keeps the checkpoint's or the instruct model's values, or adds the residual at another scale.
+    """
 
     match: str
     keep: Side | None = None
@@ -61,7 +64,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Plus:
-    """A further residual to add: either a stored residual, or a model minus the base."""
+    """An extra residual to add beside the instruction residual: a stored residual, or a model minus the base model."""
 
     kind: Literal["model", "residual"]
     location: str  # An absolute path or a hub id.
@@ -87,7 +90,7 @@ def _option(default: Value, help_text: str, metavar: str | None = None) -> Value
 
 @dataclass(frozen=True)
 class GraftOptions:
-    """Everything besides the inputs that decides the output. The manifest stores these fields, under these names."""
+    """Everything besides the input models that decides a graft's content. Its manifest stores these fields by name."""
 
     scale: float = _option(
         1.0, "How much of the residual to add. In a run or a merge, `auto` tries several scales and picks one.", "S"

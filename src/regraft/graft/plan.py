@@ -1,4 +1,4 @@
-"""Plans a graft from headers and a small sample of values. Every mismatch is found here, and nothing is written."""
+"""Plans a graft from its inputs' headers and a sample of their values. It finds mismatches, and writes nothing."""
 
 import json
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ _USUAL_SCALES = (0.25, 2.0)
 
 @dataclass(frozen=True)
 class Lineup:
-    """The inputs' tensors, both as they are stored and under the output's names. The undo record needs both."""
+    """A graft's input tensors, both as their files name them and as the graft does. Its undo record needs both."""
 
     weights: Weights = field(default_factory=lambda: Weights({}, {}, ""))  # The checkpoint's weights, as stored.
     # The residuals' inputs and a blend's base, as stored, by role.
@@ -49,7 +49,7 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that is needed to write one output. Making a plan writes nothing."""
+    """Everything that is needed to write one graft, residual, export or checkpoint. Making a plan writes nothing."""
 
     kind: Kind
     sources: dict[str, Source]
@@ -132,9 +132,10 @@ def plan_graft(
 
 
 def _weights_of(checkpoint: Source, residual_source: ResidualSource, read_once: bool) -> Weights:
-    """Returns a checkpoint's weights.
+    """Returns a checkpoint's weights, with torchtitan's tensor names changed to transformers'.
 
-    Meta's tensor names become transformers', unless the residual has Meta's names too.
+    torchtitan uses the names of Meta's original Llama code. They are left as they are if the residual has those names
+    too.
     """
     weights, others = checkpoint.weights(read_once=read_once), residual_source.by_role()
     if METAS_EMBEDDING not in weights.tensors or METAS_EMBEDDING in others[residual_source.roles[0]].weights().tensors:
@@ -177,9 +178,9 @@ def _check_nothing_is_random(
 
 
 def _report_odd_scales(options: GraftOptions, report: Report) -> None:
-    """Warns of scales that look like typos.
+    """Adds a warning to `report` for each of the graft's scales that is so far from 1 that it may be a typo.
 
-    A rule's small scale is not one, since rules often turn the residual down.
+    A small scale in a rule gives no warning, because rules often turn the residual down for some tensors.
     """
     least, most = _USUAL_SCALES
     odd = [rule.scale for rule in options.rules if rule.scale is not None and abs(rule.scale) > most]
@@ -193,9 +194,9 @@ def _report_odd_scales(options: GraftOptions, report: Report) -> None:
 
 
 def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: Report) -> None:
-    """Warns if training moved the rows of the chat tokens.
+    """Warns in `report` if training moved the embedding's or the head's rows for the chat template's tokens.
 
-    The base never trained those rows, so movement there is noise, which can keep a reply from ending.
+    The base model never trained those rows, so movement there is noise, which can keep a reply from ending.
     """
     if not {"base", "instruct"} <= matched.operands.keys() or options.special_token_rows == "instruct":
         return
@@ -217,16 +218,16 @@ def _report_drift(matched: Matched, chat: Chat, options: GraftOptions, report: R
 
 
 def _report_idle_rules(options: GraftOptions, names: list[str], report: Report) -> None:
-    """Warns of each rule that fits no tensor."""
+    """Warns in `report` of each graft rule whose glob matches no tensor's name."""
     for rule in options.rules:
         if not any(fnmatchcase(name, rule.match) for name in names):
             report.warnings.append(f"the rule {rule.match!r} fits no tensor. A glob must cover the whole name.")
 
 
 def _check_vocabulary(checkpoint: Source, tensors: Sequence[OutputTensor], target: Tensors, chat: Chat) -> int | None:
-    """Returns the vocabulary's new size if it changes.
+    """Returns the `vocab_size` to write into the graft's config if it differs from the checkpoint's, and else None.
 
-    Refuses an output that could not load, or could not end a reply.
+    Raises InputError if the graft's embedding and head would differ in size, or would have no row for a stop token.
     """
     size = setting(chat.config, "vocab_size")
     rows = {

@@ -1,6 +1,6 @@
-"""Decides which tensors stay in fp32 whatever the save dtype.
+"""Decides which of a graft's tensors stay in fp32, whatever dtype the rest is saved in.
 
-Rounding a router's bias changes which experts are picked.
+For example, rounding the bias of a mixture of experts' router would change which experts are picked.
 """
 
 import re

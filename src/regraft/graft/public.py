@@ -1,4 +1,4 @@
-"""Makes the published form of a graft's small files, without the paths of the machine that made the graft.
+"""Makes the versions of a graft's manifest, log and configs that are published, without this machine's paths.
 
 The local graft keeps its real paths, which `regraft ungraft` needs. Only the manifest, the log and the config files can
 differ from what is published, never the weights.
@@ -28,7 +28,7 @@ _MODELS_OWN_TEXT = re.compile(r"(^|_)(tokens?|tokens_decoder|template|prompts?|s
 
 
 def public_files(graft: Path, manifest: Manifest) -> dict[str, bytes]:
-    """Returns the published content of each file that is published with other content than it has here.
+    """Returns, by name, the content to publish for each of a graft's files from which local paths must be removed.
 
     Raises DamagedOutputError if a file that may hold a path does not match the manifest.
     """
@@ -45,7 +45,7 @@ def public_files(graft: Path, manifest: Manifest) -> dict[str, bytes]:
 
 
 def files_published_differently(graft: Path, manifest: Manifest) -> list[str]:
-    """Returns the names of the local files that a published copy cannot give back.
+    """Returns the names of a graft's files that cannot be restored from its published copy, which has no local paths.
 
     The manifest is always among them.
     """
@@ -58,7 +58,7 @@ def files_published_differently(graft: Path, manifest: Manifest) -> list[str]:
 
 
 def public_manifest(manifest: Manifest) -> Manifest:
-    """Returns the manifest with a stand-in for each local path. It still lists the local files' hashes."""
+    """Returns a graft's manifest with a placeholder for each local path. Its hashes are still the local files'."""
     names, options = _stand_ins(manifest), manifest.options
     inputs = {
         role: replace(record, location=names.get(record.location, record.location))
@@ -70,7 +70,7 @@ def public_manifest(manifest: Manifest) -> Manifest:
 
 
 def without_paths(text: str, stand_ins: Mapping[str, str] | None = None) -> str:
-    """Returns `text` with each path replaced by its entry in `stand_ins`, or else by `hub.WITHHELD`."""
+    """Returns `text` with each local path replaced by its entry in `stand_ins`, or else by `/<local>`."""
     if "/" not in text and "\\" not in text:
         return text
     names = {hub.WITHHELD: hub.WITHHELD, **(stand_ins or {})}
@@ -83,7 +83,7 @@ def without_paths(text: str, stand_ins: Mapping[str, str] | None = None) -> str:
 
 
 def _stand_ins(manifest: Manifest) -> dict[str, str]:
-    """Maps each local input's path to a name that shows only the input's role, or a checkpoint's step."""
+    """Maps the path of each local input of a graft to a placeholder, such as `/<local>/base`, for publishing."""
     names: dict[str, str] = {}
     for role, record in manifest.inputs.items():
         if record.location.startswith("/") and not record.location.startswith(hub.WITHHELD):
@@ -108,7 +108,7 @@ def _may_hold_paths(name: str) -> bool:
 
 
 def _as_written(graft: Path, manifest: Manifest, name: str) -> bytes | None:
-    """Returns a file's content, or None if the file is gone, edited or damaged."""
+    """Returns the content of one of a graft's files, or None if it is gone or no longer matches the manifest's hash."""
     content = read_small_file(graft / name) if (graft / name).is_file() else None
     return content if content is not None and record_of_bytes(content) == manifest.files[name] else None
 

@@ -1,4 +1,4 @@
-"""Decides, tensor by tensor, what the output is made of, and collects every reason why it cannot be made."""
+"""Decides, tensor by tensor, how a graft is computed from its inputs, and collects every reason why it cannot be."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ _PROBLEMS_SHOWN = 5
 
 
 def shape_problem(name: str, ours: Tensor, theirs: Tensor, role: str) -> str | None:
-    """Returns why two tensors cannot be combined, or None.
+    """Returns why the checkpoint's tensor `ours` does not match `theirs`, from the input with `role`, or None.
 
-    Only vocabulary tensors may differ, in their number of rows.
+    Only an embedding or a head is allowed to differ in shape, and only in its number of rows.
     """
     if ours.shape == theirs.shape or (is_vocabulary(name) and _differ_only_in_rows(ours, theirs)):
         return None if theirs.dtype.floating else f"{name} is {theirs.dtype.torch_name} in {theirs.origin}."
@@ -54,7 +54,11 @@ def refusal(subject: object, problems: list[str]) -> InputError:
 
 @dataclass
 class Recipes:
-    """Decides how each output tensor is made. It notes each decision in `report`, and each obstacle in `problems`."""
+    """Decides how each tensor of a graft is computed from the checkpoint, the residual and any other inputs.
+
+    What becomes of each tensor is noted in `report`, which goes into the graft's manifest. Each reason why the graft
+    cannot be made is added to `problems`.
+    """
 
     matched: Matched
     options: GraftOptions
@@ -72,7 +76,7 @@ class Recipes:
         self._without_residual: list[str] = []
 
     def build(self, extra_layers: range, *, without_towers: bool) -> list[OutputTensor]:
-        """Returns the output's tensors. Check `problems` afterwards."""
+        """Returns how to compute each tensor of the graft. It is usable only if `problems` is empty afterwards."""
         outputs = [self._recipe(name, tensor) for name, tensor in self.matched.target.items()]
         outputs += self._place_strays(extra_layers, without_towers)
         if self._without_residual:
@@ -171,7 +175,11 @@ class Recipes:
         lists[runs[0].origin].append(name)
 
     def _place_strays(self, extra_layers: range, without_towers: bool) -> list[OutputTensor]:
-        """Returns the tensors that only the operands have and that are copied. The rest are reported as dropped."""
+        """Returns the tensors, such as a vision tower's, that the graft copies from the instruct model alone.
+
+        Every other tensor that only the residual, the base or the instruct model has is listed in the report as
+        dropped.
+        """
         target = self.matched.target
         strays = {
             name: tensor
@@ -198,7 +206,11 @@ class Recipes:
         return outputs
 
     def half_graft(self, problem: str) -> None:
-        """Records that the graft would be partial: as a warning if the user allows that, and otherwise as a problem."""
+        """Records that the graft is partial, because a tensor of one input has no counterpart in another.
+
+        With `allow_partial` this is a warning in the report. Otherwise it is added to `problems`, which refuses the
+        graft.
+        """
         if self.options.allow_partial:
             self.report.partial = True
             self.report.warnings.append(f"the graft is partial: {problem}")

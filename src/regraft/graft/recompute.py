@@ -17,7 +17,7 @@ _WINDOW = 1024
 
 
 def residual_source_of(manifest: Manifest) -> ResidualSource:
-    """Returns the residual's inputs that a manifest records, each hub model at the commit that was used."""
+    """Finds the residual, or the base and the instruct model, that a graft's manifest names, at the commits it used."""
     return ResidualSource.named({role: record.pinned for role, record in manifest.inputs.items()}, manifest.options)
 
 

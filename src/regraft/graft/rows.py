@@ -1,4 +1,7 @@
-"""Decides where each row of a vocabulary tensor comes from, when the three models' vocabularies differ in size."""
+"""Decides where each row of a graft's embedding or head comes from.
+
+The checkpoint, the base model and the instruct model can have vocabularies of different sizes.
+"""
 
 from collections.abc import Collection
 from itertools import pairwise
@@ -8,7 +11,7 @@ Origin = Literal["grafted", "checkpoint", "instruct"]
 
 
 class Rows(NamedTuple):
-    """A range of rows that all come from the same place."""
+    """A range of rows of a graft's embedding or head, which are all grafted, or all copied from the same model."""
 
     start: int
     stop: int
@@ -25,10 +28,10 @@ def plan_rows(
     checkpoint_only: Collection[int],
     take_instruct: Collection[int],
 ) -> list[Rows]:
-    """Returns the output's rows as ranges, given each model's number of rows.
+    """Returns where each range of rows of a graft's embedding or head comes from, given each model's number of rows.
 
-    `shared` is where the rows come from that all three models have. With `grow`, the output also gets the rows that
-    only the instruct model has.
+    `shared` is where the rows come from that all three models have. With `grow`, the graft also gets the rows that only
+    the instruct model has.
     """
 
     def origin(row: int) -> Origin:

@@ -65,7 +65,10 @@ def graft_checkpoint(
     )
     names = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint)
     if not 1 <= len(names) <= MOST_BLENDED:
-        raise UsageError(f"name from 1 to {MOST_BLENDED} checkpoints, not {len(names)}")
+        raise UsageError(
+            f"a graft is made from one checkpoint or the average of several: name from 1 to {MOST_BLENDED} "
+            f"checkpoints, not {len(names)}"
+        )
     with explaining_os_errors(out):
         may_export = len(names) == 1 and layout_of(Path(names[0]).expanduser()).is_exportable
         residual_source = ResidualSource.locate(residual, base, instruct, options, may_export)
@@ -75,7 +78,7 @@ def graft_checkpoint(
 
 
 def further_residual(given: object) -> Plus:
-    """Returns the further residual that a mapping such as `{"model": "safety", "scale": 0.5}` describes."""
+    """Returns the extra residual that an item of `plus`, such as `{"model": "safety", "scale": 0.5}`, describes."""
     kinds: tuple[Literal["model", "residual"], ...] = ("model", "residual")
     for kind in kinds:
         if isinstance(given, Mapping) and given.keys() - {"scale"} == {kind} and isinstance(given[kind], str | Path):

@@ -16,7 +16,7 @@ from regraft.graft.sources import ResidualSource
 
 
 def _declared(name: str) -> Any:
-    """Returns the config's field for an input or an option, with the default and the help text in `options`."""
+    """Returns the pydantic field for a graft's input or option, with its default and help from `options.py`."""
     option = INPUTS.get(name) or OPTIONS[name]
     return Field([] if option.default == () else option.default, description=option.help)
 
@@ -28,7 +28,7 @@ class ModelSettings(Settings):
 
     @property
     def chat_source(self) -> str | None:
-        """The input that has the chat settings: the instruct model, or else the stored residual."""
+        """The path or hub id that the chat template comes from: the instruct model's, or else the stored residual's."""
         return self.instruct or self.residual
 
     @property
@@ -37,7 +37,7 @@ class ModelSettings(Settings):
         return bool(self.chat_source)
 
     def locate(self, graft: "GraftSettings", may_export: bool = False) -> ResidualSource:
-        """Finds the residual's inputs, and downloads those that are hub ids."""
+        """Finds the stored residual, the base and the instruct model that the config names, and downloads hub ids."""
         return ResidualSource.locate(self.residual, self.base, self.instruct, graft.options(), may_export)
 
 
@@ -88,12 +88,15 @@ class SearchSettings(Settings):
     """
 
     def as_option(self) -> str:
-        """Returns the text that a manifest records."""
+        """Returns the settings of the search for the best scale as JSON text, which the graft's manifest records."""
         return _compact({"version": 2, **self.model_dump()})
 
 
 def search_as_version_1(option: str) -> str:
-    """Returns how earlier releases recorded these search settings. Their default metric was `domain_loss`."""
+    """Returns the JSON text of the scale search's settings, `option`, in the form that earlier releases recorded.
+
+    Their default metric was `domain_loss`.
+    """
     settings = {name: value for name, value in json.loads(option).items() if name != "version"}
     return _compact(settings | {"metric": settings["metric"] or "domain_loss"})
 

@@ -1,4 +1,4 @@
-"""Finds the folders that a graft reads, and checks that each is the kind of input that its role needs."""
+"""Finds the models that a graft reads, and checks that each is of the right kind, such as a residual."""
 
 import os
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ class Source:
         return hub.anchored(name) if isinstance(name, str) else os.path.abspath(Path(name).expanduser())
 
     def record(self) -> InputRecord:
-        """Returns the input's location with its fingerprint at this moment."""
+        """Returns this model's path with a hash of its files' sizes and times, or its hub id with its commit."""
         is_local = os.path.isabs(self.location)
         return InputRecord(self.location, fingerprint(self.folder) if is_local else self.folder.name)
 
@@ -89,11 +89,14 @@ class ResidualSource:
 
     @staticmethod
     def check_names(residual: Name | None, base: Name | None, instruct: Name | None, options: GraftOptions) -> None:
-        """Raises UsageError unless the named inputs are enough for a graft with these options."""
+        """Raises UsageError unless the given residual, base and instruct model suffice for these graft options."""
         if not residual and not (base and instruct):
             raise UsageError("name the residual: either --residual DIR, or both --base B and --instruct I")
         if options.takes_instruct_values and not instruct:
-            raise UsageError("a residual does not hold the instruct model's own values. To keep some, add --instruct I")
+            raise UsageError(
+                "a residual does not hold the instruct model's own values. "
+                "To copy some of them into the graft, add --instruct I"
+            )
         if options.needs_base_values and not base:
             what = "--domain-scale scales the checkpoint" if options.domain_scale != 1 else "--plus-model adds a model"
             raise UsageError(f"{what} minus the base, whose values a residual does not hold. Add --base B")
@@ -107,7 +110,10 @@ class ResidualSource:
         options: GraftOptions,
         may_export: bool = False,
     ) -> Self:
-        """Finds and checks the named inputs. A hub model's weights are downloaded only if the graft reads them."""
+        """Finds and checks the models that a graft's residual comes from, given their paths or hub ids.
+
+        A hub model's weights are downloaded only if the graft reads them.
+        """
         if may_export and not (residual or instruct or options.is_blend):
             return cls(None, Source.locate(base, weights=False) if base else None, None)
         cls.check_names(residual, base, instruct, options)
@@ -133,14 +139,14 @@ class ResidualSource:
 
     @classmethod
     def named(cls, names: Mapping[str, str], options: GraftOptions) -> Self:
-        """Finds the inputs at the locations that `names` gives for their roles."""
+        """Finds the models that a graft's residual comes from, given a path or hub id for each role, such as `base`."""
         plus = tuple(replace(further, location=names[role]) for role, further in options.plus_by_role.items())
         residual, base, instruct = map(names.get, ("residual", "base", "instruct"))
         return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True)
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """The roles of the inputs whose values make up the residual."""
+        """The roles of the inputs whose values make up the residual: `residual`, or `base` and `instruct`."""
         return ("residual",) if self.residual else ("base", "instruct") if self.instruct else ()
 
     def by_role(self) -> dict[str, Source]:
@@ -148,7 +154,7 @@ class ResidualSource:
         return {role: source for role, source in roles.items() if source} | self.plus
 
     def pinned(self) -> dict[str, str]:
-        """Returns each input's path, or its hub id at the commit in use, by role."""
+        """Returns, by role, the path of each model that the residual comes from, or its hub id and commit."""
         return {role: record.pinned for role, record in self.records().items()}
 
     def records(self) -> dict[str, InputRecord]:
@@ -156,7 +162,10 @@ class ResidualSource:
 
 
 def open_tensors(source: Source, role: str, weights: Weights | None = None) -> dict[str, Tensor]:
-    """Returns the source's tensors under names without wrappers. Raises InputError if the source cannot play `role`."""
+    """Returns an input model's tensors, without the prefixes that wrappers such as DDP add to their names.
+
+    Raises InputError if the input is of the wrong kind for `role`, such as a graft that is given as a checkpoint.
+    """
     folder, flag, role = source.folder, flag_of(role), kind_of(role)
     weights = weights or source.weights()
     # The marker in the weights' metadata survives even a copy that left the manifest behind.

@@ -83,7 +83,10 @@ def renamed_tokens(base: Tokenizer, instruct: Tokenizer) -> dict[str, str]:
 
 
 def _own_ids(ours: Tokenizer, theirs: Tokenizer, base: Path | None, renamed: dict[str, str]) -> set[int]:
-    """Returns the ids that only the checkpoint has. Raises InputError if one id stands for two different tokens."""
+    """Returns the token ids that the checkpoint's tokenizer, `ours`, has and the instruct model's, `theirs`, lacks.
+
+    Raises InputError if one id stands for different tokens in the two.
+    """
     if ours.has_same_tokens(theirs):
         return set()
     clashes = [number for number, text in ours.tokens.items() if theirs.tokens.get(number, text) != text]

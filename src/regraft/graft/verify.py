@@ -1,4 +1,4 @@
-"""`regraft.verify_output`: reads an output back, and compares it with its manifest."""
+"""`regraft.verify_output`: reads a graft or a residual back, and compares its files with its manifest's hashes."""
 
 import logging
 from collections.abc import Mapping
@@ -35,10 +35,10 @@ def verify_output(folder: Name, *, progress: Progress | None = None) -> Manifest
 
 
 def check_as_served(folder: Path, manifest: Manifest) -> None:
-    """Checks that the config agrees with the tensors, reads alike in transformers 4 and 5, and names no missing file.
+    """Checks that a graft's config agrees with its tensors, means the same in transformers 4 and 5, and lacks no file.
 
     A flaw raises DamagedOutputError. It is only a warning if the manifest records it, if the user has edited a file, or
-    if the first release wrote the output, since that release did not check these things.
+    if regraft's first release wrote the graft, since that release did not check these things.
     """
     if manifest.kind not in ("graft", "export"):
         return
@@ -56,7 +56,10 @@ def check_as_served(folder: Path, manifest: Manifest) -> None:
 
 
 def verify_unedited(path: Path, progress: Progress | None = None) -> Manifest:
-    """Compares an output with its manifest, except for the small files that the user has edited."""
+    """Raises unless the files of a graft or a residual match its manifest, and returns the manifest.
+
+    Files without weights that the user has edited, such as a config, are not compared.
+    """
     with explaining_os_errors(path):
         require_folder(path)
         manifest = read_manifest(path)
@@ -96,7 +99,7 @@ def changed_files(folder: Path, files: Files, advance: Advance = lambda size: No
 
 
 def small_files(folder: Path, manifest: Manifest) -> Files:
-    """Returns the records of the output's files that hold no weights and are present."""
+    """Returns the manifest's size and hash for each file in `folder` that holds no weights, such as a config."""
     return {
         name: record
         for name, record in manifest.files.items()
@@ -105,7 +108,7 @@ def small_files(folder: Path, manifest: Manifest) -> Files:
 
 
 def edited_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Returns the small files that a user has edited, as opposed to those that are damaged.
+    """Returns the names of a graft's files without weights that a user has edited, as opposed to damaged ones.
 
     An edit changes a file's time or size, which a failing disk does not. An edited JSON file still parses, and a copy
     that was cut short does not.

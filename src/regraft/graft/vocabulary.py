@@ -79,9 +79,9 @@ class Tokenizer:
 
     @cached_property
     def _without_merges(self) -> dict[str, Any]:
-        """The content of tokenizer.json before its merges.
+        """The parsed content of tokenizer.json, without its list of BPE merges where that list can be cut off.
 
-        The merges come last, and can take hundreds of MB to parse.
+        The merges come last in the file, and parsing them can take hundreds of MB of memory.
         """
         raw = self.files.get("tokenizer.json", b"{}")
         if (merges := _MERGES.search(raw)) and re.search(rb"\]\s*\}\s*\}\s*$", raw[-64:]):

@@ -1,1 +1,1 @@
-"""Makes an output's config agree with the tensors that were written, and read alike in transformers 4 and 5."""
+"""Makes a graft's config.json agree with the graft's tensors, and mean the same in transformers 4 and 5."""

@@ -28,7 +28,11 @@ def is_in_a_tower(name: str) -> bool:
 
 
 def follow_tensors(config: Section, shapes: Shapes, instruct: Section) -> None:
-    """Corrects the settings that the tensors alone decide: the tied head, and the multi-token-prediction layers."""
+    """Corrects `config` in place to match the stored tensors, whose `shapes` are given by name.
+
+    It sets whether the head is tied to the embedding, and sets the number of multi-token-prediction layers to 0 if none
+    is stored.
+    """
     has_head = _has_own_head(shapes)
     if has_head is not None and has_head == is_tied(config) and (has_head or (instruct and is_tied(instruct))):
         for section in sections(config):
@@ -66,7 +70,7 @@ def disagreements(config: Section, shapes: Shapes) -> Iterator[str]:
 
 
 def _has_own_head(shapes: Shapes) -> bool | None:
-    """True if a head is stored beside the embedding. None if no tensor is known to be the embedding."""
+    """True if the model stores an output head apart from its embedding. None if no embedding is recognised."""
     matrices = {name: shape for name, shape in shapes.items() if is_vocabulary(name) and len(shape) == 2}
     embeddings = {shape for name, shape in matrices.items() if not is_head(name)}
     return any(is_head(name) and shape in embeddings for name, shape in matrices.items()) if embeddings else None

@@ -15,7 +15,7 @@ _NO_MEANING = (
 
 
 def meaning(config: Section) -> Section:
-    """Returns the settings that affect what a model computes, in one spelling.
+    """Returns the settings of a model's config that affect what it computes, in a form that can be compared.
 
     The language model's settings have plain keys. Those of the model's other parts have dotted keys.
     """
@@ -25,7 +25,7 @@ def meaning(config: Section) -> Section:
 
 
 def position_settings(config: Section) -> Section:
-    """Returns the language model's context lengths and RoPE settings, in one spelling."""
+    """Returns a config's context lengths and RoPE settings, in one form whichever transformers version saved it."""
     text = sections(config)[-1]
     lengths = ("max_position_embeddings", "original_max_position_embeddings")
     return {key: text[key] for key in lengths if text.get(key) is not None} | rope_of(text)
@@ -48,7 +48,7 @@ def differences(ours: Section, theirs: Section) -> dict[str, tuple[Any, Any]]:
 
 
 def _complete(found: Section, config: Section, other: Section, positions: set[str]) -> None:
-    """Adds to `found` the defaults of the settings that `other` states and `config` leaves out."""
+    """Adds to `found`, the settings of `config`, a default for each setting that only the `other` config states."""
     defaults = declared(str(sections(config)[-1].get("model_type")))
     for names in defaults.get("attribute_map", {}).items():
         if stated := [found[name] for name in names if name in found]:
@@ -86,7 +86,7 @@ def _flat(section: Section) -> Iterator[tuple[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """Returns a value in a form that can be compared. A single stop id may be given alone or in a list."""
+    """Returns a config value in a form that can be compared: a list of one item becomes that item."""
     if isinstance(value, list | tuple):
         return value[0] if len(value) == 1 else list(value)
     return value

@@ -17,7 +17,7 @@ _KEPT_IN_FP32 = "_keep_in_fp32_modules_strict"
 
 @cache
 def declared(model_type: str) -> dict[str, Any]:
-    """Returns the literal attributes of a model type's config class, or nothing for an unknown type.
+    """Returns the literal attributes of transformers' config class for a model type, or {} for an unknown type.
 
     These are the defaults of its settings, and `attribute_map`, which gives some settings a second name.
     """

@@ -1,4 +1,4 @@
-"""Gathers the code that a config or a tokenizer names, and finds the flaws that would stop a server loading a model."""
+"""Gathers the Python files that a model's config or tokenizer names, and finds flaws that would stop it loading."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,9 +16,10 @@ _WEIGHTS_KEY = "transformers_weights"  # This setting names the weights' file, i
 
 
 def as_served(files: Mapping[str, bytes], folders: Sequence[Path], warnings: list[str]) -> dict[str, bytes]:
-    """Returns `files` in the spellings of both transformers 4 and 5, together with the code that they name.
+    """Returns a model's config and tokenizer `files` in a form that both transformers 4 and 5 read correctly.
 
-    The code is copied from the first of `folders` that has it, and is never run.
+    The Python files that their `auto_map` names are added. Those are copied from the first of `folders` that has them,
+    and are never run.
     """
     served = dict(files)
     for name in (naming for naming in NAMING_FILES if naming in files):
@@ -49,12 +50,12 @@ def code_in(folder: Path) -> dict[str, bytes]:
 
 
 def names_code(files: Mapping[str, bytes]) -> bool:
-    """True if a config among `files` names code of the model's own."""
+    """True if a config among `files` has an `auto_map` that names Python files which come with the model."""
     return any(_code_of(parse_json(files[name], name)) for name in files if name.endswith("config.json"))
 
 
 def flaws(files: Mapping[str, bytes], shapes: Shapes) -> Iterator[str]:
-    """Yields each reason why a server could misread a model.
+    """Yields each flaw in a model's config and tokenizer files that could make transformers or a server misread it.
 
     `files` has the name of every file, and the content of the `NAMING_FILES`. Manifests store these sentences, and
     `verify` compares them word for word, so their wording must not change.

@@ -1,6 +1,6 @@
-"""Writes a setting in both spellings where transformers 4 and 5 spell it differently.
+"""Writes a config setting in both forms, where transformers 4 and 5 name or structure that setting differently.
 
-Each version ignores the other's.
+Each version ignores the form that is meant for the other.
 """
 
 import json
@@ -50,7 +50,7 @@ def plain_copy(config: Section) -> Section:
 
 
 def tokenizer_for_both_versions(settings: Section, files: Collection[str]) -> Section:
-    """Returns a tokenizer's settings as both versions read them, without the paths that it was once loaded from."""
+    """Returns tokenizer_config.json's settings in a form for transformers 4 and 5, without paths of absent files."""
     both = {
         key: value
         for key, value in settings.items()
@@ -70,7 +70,7 @@ def strings_in(value: Any) -> list[str]:
 
 
 def rope_of(section: Section) -> Section:
-    """Returns the RoPE settings as transformers 5 reads them, in one spelling.
+    """Returns a config's RoPE settings as transformers 5 reads them, in one form whichever version saved them.
 
     Settings at their default are left out.
     """

@@ -1,4 +1,7 @@
-"""Reads a cleaned-up checkpoint like any other input. The code that rebuilds it is imported only to read its values."""
+"""Lets a checkpoint whose weights were deleted by clean-up be read like any other, through its undo record.
+
+The code that rebuilds the weights is imported only when their values are read.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -37,7 +40,7 @@ class Cleaned(Source):
 
     @property
     def is_kept_whole(self) -> bool:
-        """True if the record holds the weights themselves, as it does for a LoRA adapter."""
+        """True if the undo record holds a full copy of the checkpoint's weights, as it does for a LoRA adapter."""
         return CORRECTIONS not in self.undo.files
 
     def record(self) -> InputRecord:
@@ -58,10 +61,11 @@ class Cleaned(Source):
 
 
 def locate_checkpoint(name: Name, residual_source: ResidualSource | None = None, graft: Path | None = None) -> Source:
-    """Returns a checkpoint as an input: its own files while it has them, and its undo record after clean-up.
+    """Returns a checkpoint to read: from its own files, or through its undo record if clean-up has deleted those.
 
-    The inputs in `residual_source` are also tried for rebuilding it, since its graft may have been made from them.
-    `graft` is the graft's folder, if that is not inside the checkpoint's. `name` may then be either folder.
+    The models in `residual_source` are also tried for rebuilding the weights, since the checkpoint's graft may have
+    been made from them. `graft` is the graft's folder, if that is not inside the checkpoint's. `name` can then be
+    either folder.
     """
     location = Source.location_of(name)
     place = checkpoint_of(graft) if graft else Path(location)
@@ -86,9 +90,9 @@ def graft_named(name: Name) -> Path | None:
 
 
 def is_intact(checkpoint: Path, graft: Path | None = None) -> bool:
-    """True if a checkpoint still has its own weights.
+    """True if a checkpoint still has its own weights, so that they need not be rebuilt from its undo record.
 
-    A file that clean-up left, such as a moving average, does not count.
+    Another weight file that clean-up left in the folder, such as a moving average, does not count.
     """
     manifest = _manifest_of(graft := graft or graft_in(checkpoint))
     if manifest and manifest.inputs["checkpoint"].fingerprint == fingerprint(checkpoint):
@@ -114,9 +118,9 @@ def graft_in(checkpoint: Path) -> Path:
 
 
 def find_cleaned(location: str, graft: Path, folder: Path | None) -> Cleaned | None:
-    """Returns a cleaned-up checkpoint with the undo record in `folder`, or else the record beside `graft`.
+    """Returns a checkpoint whose weights clean-up has deleted, to be read through its undo record.
 
-    Returns None if there is no such record.
+    The undo record is the one in `folder`, or else the one beside `graft`. Returns None if there is no such record.
     """
     if folder is None and (manifest := _manifest_of(graft)):
         folder = record_folder(graft, manifest)

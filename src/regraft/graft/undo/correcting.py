@@ -1,6 +1,7 @@
-"""Two passes over a checkpoint's values: the first writes the corrections, and the second checks them.
+"""Writes an undo record's corrections, and checks that they rebuild the checkpoint's values.
 
-The two passes predict with different kernels, so a fault in either kernel makes the check fail.
+The corrections are the differences between the checkpoint's values and the values predicted from its graft. Writing and
+checking compute that prediction with different kernels, so a bug in either kernel makes the check fail.
 """
 
 import math
@@ -24,7 +25,10 @@ _THREADS = 4  # Each thread holds twice the buffers of a graft's thread.
 def write_corrections(
     descriptor: int | None, described: Sequence[Described], own: Tensors, graft: Tensors, operands: dict[str, Tensors]
 ) -> int:
-    """Writes the corrections to the file `descriptor`, and returns their size. With None, it only measures them."""
+    """Writes how a checkpoint's values differ from those predicted from its graft, and returns the bytes written.
+
+    These are the undo record's corrections. If `descriptor` is None, they are only measured, and nothing is written.
+    """
     groups, kernel = dict(prediction.by_word_size(described)), NumpyKernel()
     blocks = {size: math.ceil(prediction.stream_bytes(group) / BLOCK_BYTES) for size, group in groups.items()}
     writer, first_block = CorrectionWriter(descriptor, sum(blocks.values())), 0
@@ -47,7 +51,7 @@ def write_corrections(
 
 
 def compare_with_source(rebuilder: Rebuilder, own: Tensors, rounded: Collection[str], differs: Exception) -> None:
-    """Raises `differs` unless the rebuilt tensors equal the checkpoint's `own` tensors, bit for bit.
+    """Raises `differs` unless the tensors rebuilt from an undo record equal the checkpoint's `own`, bit for bit.
 
     The tensors named in `rounded` are compared after rounding to bf16.
     """
@@ -75,7 +79,7 @@ def compare_with_source(rebuilder: Rebuilder, own: Tensors, rounded: Collection[
 
 
 def compare_with_hashes(rebuilder: Rebuilder) -> None:
-    """Rebuilds every block, and raises if one does not have the hash in the record."""
+    """Rebuilds all of a checkpoint's weights, and raises if a block's hash is not the one in the undo record."""
     for size, length in rebuilder.sizes.items():
         _over_blocks(length, partial(partial, rebuilder.fill, size))
 

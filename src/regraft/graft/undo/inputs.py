@@ -47,14 +47,14 @@ class _Listing:
 
 @dataclass(frozen=True)
 class InputCopy:
-    """One copied input in ROOT/undo-inputs."""
+    """regraft's own copy, in ROOT/undo-inputs, of a model or a residual that is needed to rebuild checkpoints."""
 
     folder: Path
     listing: _Listing
 
     @property
     def location(self) -> str:
-        """The path to open in place of the original."""
+        """The path of the copied model or residual, to be opened in place of the user's original."""
         return str(self.folder / self.listing.entry)
 
     @property
@@ -67,12 +67,15 @@ class InputCopy:
 
 
 def mark_of(original: InputRecord) -> str:
-    """Returns the name of the empty file that marks a copy as standing for `original`."""
+    """Returns the name of the empty file, in a folder of ROOT/undo-inputs, that marks it as a copy of `original`."""
     return f"{_ORIGINALS}/{key_of([original.location, original.fingerprint])}"
 
 
 def copies_in(root: Path) -> list[InputCopy]:
-    """Returns the copies under `root` whose files are all there. In a backup, each copy lies one level deeper."""
+    """Returns the copies of models and residuals in `root`/undo-inputs whose files are all there.
+
+    `root` is a run's folder or its backup. In a backup, each copy lies one level deeper.
+    """
     copies = []
     listings = (path for depth in ("[!.]*", "[!.]*/files") for path in (root / INPUTS).glob(f"{depth}/{LISTING}"))
     for path in sorted(listings):
@@ -85,13 +88,13 @@ def copies_in(root: Path) -> list[InputCopy]:
 
 
 def copies_near(*folders: Path) -> list[InputCopy]:
-    """Returns the copies in the run or the backup that holds one of these grafts or undo records."""
+    """Returns the copied models and residuals in `undo-inputs` of any run or backup that holds one of `folders`."""
     above = dict.fromkeys(parent for folder in folders for parent in folder.absolute().parents[:_FOLDERS_UP])
     return [copy for root in above for copy in copies_in(root)]
 
 
 def without_a_copy(inputs: Mapping[str, InputRecord], copies: list[InputCopy]) -> dict[str, InputRecord]:
-    """Returns the local inputs among `inputs` that have no copy, by role."""
+    """Returns, by role, the local models and residuals among `inputs` that have no copy in ROOT/undo-inputs."""
     local = {role: record for role, record in inputs.items() if record.location.startswith("/")}
     return {role: record for role, record in local.items() if not any(copy.stands_for(record) for copy in copies)}
 
@@ -109,7 +112,7 @@ def inputs_of_undo(inputs: Mapping[str, InputRecord], options: GraftOptions) -> 
 
 
 def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
-    """Returns the disk space that copies of these inputs take on a file system without reflinks."""
+    """Returns the disk space that copying these models or residuals into ROOT/undo-inputs takes, without reflinks."""
     size = 0
     for location in {original.location for original in originals}:
         with suppress(RegraftError, OSError):
@@ -119,9 +122,9 @@ def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
 
 
 def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
-    """Copies `source` into ROOT, and marks the copy as standing for `original`.
+    """Copies a model or a residual that undo records need into ROOT/undo-inputs, and marks it as a copy of `original`.
 
-    An existing damaged copy is replaced.
+    If that folder already has a copy of it, the copy is kept, unless it is damaged.
     """
     before, (origin, names) = source.record(), _files_to_copy(source)
     files = {name: record_of_file(origin / name) for name in names}
@@ -134,7 +137,10 @@ def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
             size = size_text(sum(record.size for record in files.values()))
             log.info("undo records need %s, so regraft keeps a copy of it, %s, in %s", source.location, size, folder)
         if source.record() != before:
-            raise TransientError(f"{source.location}: changed while it was copied. Wait until it is written.")
+            raise TransientError(
+                f"{source.location}: changed while it was copied into {root / INPUTS} for the undo records. "
+                "Wait until nothing is writing to it, and run the command again."
+            )
         (mark := folder / mark_of(original)).parent.mkdir(exist_ok=True)
         mark.touch()
         for changed in (mark.parent, folder, root):
@@ -146,7 +152,10 @@ def _write_copy(origin: Path, folder: Path, listing: _Listing) -> None:
         for name in listing.files:
             _clone(origin / name, draft / name)
         if changed := changed_files(draft, listing.files):
-            raise TransientError(f"{origin}: {few(changed)} differs from its copy. Is something writing it?")
+            raise TransientError(
+                f"{origin}: {few(changed)} differs from its copy, which regraft has just made for the undo records. "
+                "Is something writing to that file?"
+            )
         # The new copy stands for the same originals as the damaged copy that it replaces.
         if (folder / _ORIGINALS).is_dir():
             shutil.copytree(folder / _ORIGINALS, draft / _ORIGINALS)

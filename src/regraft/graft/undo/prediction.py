@@ -1,9 +1,10 @@
-"""Predicts each of a checkpoint's values from its graft.
+"""Predicts each of a checkpoint's values from its graft, so that the undo record need store only the errors.
 
 The prediction is G − s·R, where G is the graft, s the scale, and R a stored residual or the instruct model minus the
 base. For a blend, it is G plus terms that take the blend apart again.
 
-The record lists its pieces by name and offset, so reading it needs neither the graft's plan nor transformers.
+The undo record lists, by tensor name and offset, where each prediction reads its values. So reading the record needs
+neither the graft's plan nor transformers.
 """
 
 import io
@@ -37,9 +38,9 @@ Filler = Callable[[Computer, int, memoryview], None]
 
 
 class Piece(NamedTuple):
-    """How to predict `count` values of a checkpoint's tensor, from `start` on.
+    """How to predict `count` values of a checkpoint's tensor, from `start` on, from the graft and the residual.
 
-    A value in no piece is predicted as zero.
+    A value that no `Piece` covers is predicted as zero.
     """
 
     start: int
@@ -52,7 +53,7 @@ class Piece(NamedTuple):
 
 
 class Described(NamedTuple):
-    """One of the checkpoint's tensors, under its own name and in the dtype that it is rebuilt in."""
+    """An undo record's entry for one tensor of a checkpoint: its name, rebuilt dtype, shape, and how to predict it."""
 
     name: str
     dtype: DType
@@ -61,12 +62,15 @@ class Described(NamedTuple):
 
 
 def computer(kernel: Kernel) -> Computer:
-    """Returns a Computer that accepts NaN and infinity. A prediction that overflows is only a poor prediction."""
+    """Returns a `Computer` for predicting a checkpoint's values from its graft, which does not refuse NaN or infinity.
+
+    A prediction that overflows does no harm, because the undo record's corrections mend it.
+    """
     return Computer(kernel, refuse_non_finite=False, chunk_values=CHUNK_VALUES // 2)
 
 
 def roles_in(plan: Plan) -> tuple[str, ...]:
-    """Returns the roles of the residual's inputs, in the order of a piece's `operands`."""
+    """Returns the roles of the inputs that a graft's residual was read from, in the order of `Piece.operands`."""
     return tuple(role for role in _main_roles(plan.sources) if role in plan.lineup.opened)
 
 
@@ -75,9 +79,10 @@ def _main_roles(roles: Collection[str]) -> tuple[str, ...]:
 
 
 def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
-    """Returns how to predict each of the checkpoint's tensors. The tensors named in `rounded` are rebuilt as bf16.
+    """Returns how to predict each of a checkpoint's tensors from the graft that `plan` makes, for the undo record.
 
-    The widest dtype comes first, which is the order of the record's blocks.
+    The tensors named in `rounded` are rebuilt as bf16. The widest dtype comes first, which is the order of the undo
+    record's blocks.
     """
     own, pieces = plan.lineup.weights.tensors, _pieces(plan)
     described = []
@@ -95,7 +100,10 @@ def describe(plan: Plan, rounded: Collection[str]) -> list[Described]:
 
 
 def _with_name(name: str, piece: Piece) -> Piece:
-    """Returns a piece of the tensor `name` with that name written out, so that a tied tensor can use the piece too."""
+    """Returns `piece`, which predicts a part of the tensor `name`, with each implicit reference to `name` written out.
+
+    A tensor that is tied to `name` can then be predicted by the same `Piece`.
+    """
     graft, *operands = ((other or name, offset) for other, offset in (piece.graft, *piece.operands))
     return piece._replace(graft=graft, operands=tuple(operands), terms=_renamed(piece.terms, None, name))
 
@@ -109,19 +117,25 @@ def _renamed(terms: Iterable[Any], old: str | None, new: str | None) -> tuple[An
 
 @lru_cache(maxsize=1024)
 def _interned(value: Shared) -> Shared:
-    """Returns one shared object for equal values. Thousands of experts have the same few shapes and pieces."""
+    """Returns the first object seen that equals `value`, so that equal values share their memory.
+
+    The tensors of thousands of experts have the same few shapes, and are predicted in the same few ways.
+    """
     return value
 
 
 def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
-    """Returns the pieces of each of the checkpoint's tensors, by the name that the checkpoint stores it under."""
+    """Returns how to predict each range of each checkpoint tensor from the graft, by the tensor's stored name."""
     lineup, roles = plan.lineup, roles_in(plan)
     own = {tensor: name for name, tensor in lineup.weights.tensors.items()}
     names = {role: {tensor: name for name, tensor in lineup.opened[role].items()} for role in lineup.opened}
     homes = ChainMap(*names.values())
 
     def operands_at(name: str, span: Span) -> tuple[Place, ...]:
-        """Returns where a span lies in each operand, or nothing if an operand's values are not end to end."""
+        """Returns the tensor name and the offset at which a range of the graft lies in each of the residual's inputs.
+
+        Returns () if one of those inputs does not store the range contiguously.
+        """
         places = []
         for role in roles:
             operand = lineup.operands[role].get(name)
@@ -165,15 +179,15 @@ def _pieces(plan: Plan) -> dict[str, tuple[Piece, ...]]:
 
 
 def by_word_size(described: Sequence[Described]) -> Iterator[tuple[int, list[Described]]]:
-    """Groups the tensors by the size of their values.
+    """Groups a checkpoint's tensors by the number of bytes in one value, and yields that number with each group.
 
-    Each group lies end to end, and is cut into blocks as one stream.
+    An undo record treats each group's values as one stream of bytes, which it cuts into blocks.
     """
     return ((size, list(group)) for size, group in groupby(described, lambda tensor: tensor.dtype.size))
 
 
 def predictor(group: Sequence[Described], graft: Tensors, operands: Mapping[str, Tensors]) -> Filler:
-    """Returns a function that predicts a group's bytes.
+    """Returns a function that predicts any block of a group of checkpoint tensors, from the graft and the residual.
 
     Raises LookupError or ValueError if an input tensor is missing or too small.
     """
@@ -181,7 +195,7 @@ def predictor(group: Sequence[Described], graft: Tensors, operands: Mapping[str,
 
 
 def truth(group: Sequence[Described], own: Tensors) -> Filler:
-    """Returns a function that reads a group's true bytes from the checkpoint, in the rebuilt dtypes."""
+    """Returns a function that reads any block of a group of the checkpoint's tensors, in the undo record's dtypes."""
     outputs = (
         verbatim(wanted.name, tensor)
         if (tensor := own[wanted.name]).dtype != F32 or wanted.dtype == F32
@@ -207,9 +221,10 @@ def _predicted(tensor: Described, graft: Tensors, operands: Mapping[str, Tensors
 
 
 def _undoing(name: str, piece: Piece, graft: Tensors, operands: Mapping[str, Tensors]) -> Span:
-    """Returns the span that predicts one piece.
+    """Returns the `Span` that predicts one range of a checkpoint's tensor, by taking the residual off the graft.
 
-    A pair of models and the fp32 residual that was extracted from them give the same bits, so either can be used.
+    A base and an instruct model give the same bits as the fp32 residual that was extracted from them, so either can be
+    used.
     """
 
     def stretch(tensors: Tensors, place: Place) -> Tensor:
@@ -232,7 +247,7 @@ def stream_bytes(group: Sequence[Described]) -> int:
 
 
 def described_to_bytes(described: Sequence[Described]) -> bytes:
-    """Returns the descriptions as compressed JSON, one line for each tensor."""
+    """Returns an undo record's tensors.json.zst: compressed JSON, with a line on how to predict each tensor."""
     rows = (
         [
             tensor.name,

@@ -1,4 +1,7 @@
-"""Opens an undo record as tensors. Each block is predicted, corrected and checked against its hash as it is read."""
+"""Rebuilds a deleted checkpoint's tensors from its graft and its undo record, as they are read.
+
+Each block is predicted from the graft, corrected, and checked against its stored hash.
+"""
 
 import math
 import threading
@@ -31,9 +34,10 @@ _MOST_WAYS = 16  # The most combinations of a blend's inputs that are tried.
 
 
 def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *, only_given: bool) -> list[Inputs]:
-    """Returns the sets of inputs that may rebuild the weights, likeliest first.
+    """Returns the sets of residual, base and instruct model to try for rebuilding a checkpoint, likeliest first.
 
-    With `only_given`, an input that the user has named is the only one tried for its role.
+    Each combination maps a role to a path or a hub id. With `only_given`, an input that the user has named in `given`
+    is the only one tried for its role.
     """
     stored = {role: original.pinned for role, original in record.inputs.items()}
 
@@ -55,7 +59,10 @@ def inputs_to_try(record: UndoRecord, given: Inputs, copies: list[InputCopy], *,
 
 
 def lasting_inputs(record: UndoRecord, copies: list[InputCopy]) -> list[Inputs]:
-    """Returns the sets of inputs that the user cannot change: regraft's own copies, and hub models at their commits."""
+    """Returns the combinations of inputs for rebuilding a checkpoint that the user cannot change or delete.
+
+    They consist of regraft's own copies in ROOT/undo-inputs, and of hub models at fixed commits.
+    """
     choices = (
         _copies_of(original, copies) if original.location[0] == "/" else [original.pinned]
         for original in record.inputs.values()
@@ -68,9 +75,10 @@ def _copies_of(original: InputRecord, copies: list[InputCopy]) -> list[str]:
 
 
 class Rebuilder:
-    """Rebuilds a checkpoint's weights from its graft and its undo record.
+    """Rebuilds a checkpoint's weights from its graft, its undo record and the residual.
 
-    It uses whichever set of inputs among `candidates` gives the hashes in the record.
+    Each of `candidates` says where the residual, or the base and the instruct model, might be. The one that gives the
+    hashes in the undo record is used.
     """
 
     def __init__(self, folder: Path, record: UndoRecord, graft: Path, candidates: Sequence[Inputs]) -> None:
@@ -100,7 +108,10 @@ class Rebuilder:
         return tensors
 
     def fill(self, word_size: int, offset: int, block: memoryview) -> None:
-        """Fills `block` with one whole block of the tensors whose values have `word_size` bytes."""
+        """Rebuilds the block at `offset` of the checkpoint's tensors whose values have `word_size` bytes, into `block`.
+
+        Raises if none of the candidate inputs gives the block's stored hash.
+        """
         if not hasattr(self._local, "computer"):
             self._local.computer = prediction.computer(self._kernel)
         number, tried = self._first_block[word_size] + offset // BLOCK_BYTES, list[object]()
@@ -118,9 +129,9 @@ class Rebuilder:
         return block
 
     def _next_predictor(self, tried: list[object]) -> dict[int, Filler] | None:
-        """Returns a predictor that is not in `tried`.
+        """Returns the functions that predict the checkpoint from a set of inputs that is not in `tried`, or None.
 
-        The newest comes first, because it was opened when the others failed.
+        The set that was opened last comes first, because it was opened when the others failed.
         """
         with self._opening:
             predictor = next((opened for opened in reversed(self._predictors) if opened not in tried), None)
@@ -129,7 +140,10 @@ class Rebuilder:
             return predictor
 
     def _open_candidates(self) -> Iterator[dict[int, Filler]]:
-        """Yields the predictors of one set of inputs at a time, because opening a set may mean a download."""
+        """Yields, for each candidate set of inputs that opens, the functions that predict the checkpoint from it.
+
+        The sets are opened one at a time, because opening one may mean a download.
+        """
         for inputs in self._candidates:
             try:
                 graft = open_weights(self._graft).tensors
@@ -145,14 +159,16 @@ class Rebuilder:
 
     @cached_property
     def _failure(self) -> RegraftError:
-        """The error that says why a block has the wrong hash: a damaged record, a damaged graft, or wrong inputs.
+        """The error that says why a rebuilt block has the wrong hash: a damaged undo record or graft, or wrong inputs.
 
-        The record and the graft have hashes of their own, so those two are read first.
+        The undo record and the graft have hashes of their own, so those two are checked first.
         """
         if changed := changed_files(self._folder, {CORRECTIONS: self._record.files[CORRECTIONS]}):
             return damaged(self._folder, changed)
         if not self._graft.is_dir():
-            return InputError(f"{self._graft}: is gone, and the undo record needs it. Put it back, or a copy of it.")
+            return InputError(
+                f"{self._graft}: is gone, and the undo record needs it. Put this graft back, or a copy of it."
+            )
         if (self._graft / MANIFEST).is_file():
             manifest = read_manifest(self._graft)
             files = {name: record for name, record in manifest.files.items() if ".safetensors" in name}

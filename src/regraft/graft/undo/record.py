@@ -28,7 +28,7 @@ KEPT = "files"  # The checkpoint's small files as they were, or a LoRA adapter w
 
 @dataclass(frozen=True)
 class UndoRecord:
-    """The content of undo.json."""
+    """The content of an undo record's undo.json: which checkpoint it rebuilds, from what, and its files' hashes."""
 
     checkpoint: str  # The checkpoint's fingerprint.
     graft: str  # The hash of the graft's weight files.
@@ -78,9 +78,9 @@ def read_record(folder: Path) -> UndoRecord:
 
 
 def check_files(folder: Path, record: UndoRecord) -> None:
-    """Raises DamagedOutputError if a file of the record has changed.
+    """Raises DamagedOutputError if a file of the undo record in `folder` has changed since it was written.
 
-    Of the corrections it checks only the size, because their blocks are checked as they are used.
+    Of the large file `corrections` it checks only the size, because its blocks are checked as they are used.
     """
     small = {name: file for name, file in record.files.items() if name != CORRECTIONS}
     if changed := changed_files(folder, small) or wrong_sizes(folder, record.files):
@@ -92,15 +92,19 @@ def damaged(folder: Path, names: list[str]) -> DamagedOutputError:
 
 
 def superseded(graft: Path, manifest: Manifest) -> list[Path]:
-    """Returns the other undo records of the same checkpoint that this graft was made from."""
+    """Returns the folders of the undo records that belong to other grafts of this graft's checkpoint.
+
+    They are all undo records beside `graft` for the same version of the checkpoint, except the one that belongs to the
+    graft that `manifest` describes.
+    """
     records = graft.parent.glob(f"{glob.escape(_prefix_of(graft, manifest))}*")
     return [path for path in records if path != record_folder(graft, manifest)]
 
 
 def discard(folder: Path) -> None:
-    """Deletes an undo record. Use it inside `owning` the graft.
+    """Deletes the undo record in `folder`. The caller must hold the lock that `owning` takes on the record's graft.
 
-    The record is first renamed to its staging name, so that it is always either whole or absent.
+    The record is first renamed to a hidden temporary name, so that it is always either whole or absent.
     """
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(staging_folder(folder)))

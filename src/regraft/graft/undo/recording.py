@@ -1,4 +1,4 @@
-"""Writes an undo record, and proves it by rebuilding the checkpoint's weights from the files that will stay."""
+"""Writes an undo record, and tests it by rebuilding the checkpoint's weights from the files that clean-up keeps."""
 
 import glob
 import os
@@ -50,7 +50,7 @@ _BLOCK_OF_DISK = 4096
 
 
 class Recording:
-    """Measures, writes and proves the undo record for the graft in `graft`, which `plan` made or would make.
+    """Measures, writes and tests the undo record for the graft in `graft`, which `plan` made or would make.
 
     Unless `exact`, fp32 values are recorded rounded to bf16. This object keeps little of the plan, because with many
     tensors the plan is most of a graft's memory.
@@ -83,9 +83,9 @@ class Recording:
         )
 
     def measure(self) -> int:
-        """Returns the disk space that the record and the copies of its inputs need.
+        """Returns the disk space needed by the undo record, and by new copies of the models that it reads.
 
-        This takes as long as writing the record.
+        Nothing is written, but this takes as long as writing the undo record.
         """
         kept = (len(file) if isinstance(file, bytes) else file.stat().st_size for file in self._kept.values())
         sizes = [*kept, *[_BLOCK_OF_DISK] * 3]  # The three blocks are for two folders and undo.json.
@@ -95,7 +95,10 @@ class Recording:
         return sum(size + -size % _BLOCK_OF_DISK for size in sizes)
 
     def commit(self, folder: Path) -> None:
-        """Writes the record, and renames it to `folder` only once it is proved. Use it inside `owning` the graft."""
+        """Writes the undo record under a temporary name, and renames it to `folder` once it has rebuilt the checkpoint.
+
+        The caller must hold the lock that `owning` takes on the graft.
+        """
         draft = staging_folder(folder)
         try:
             draft.mkdir()
@@ -122,9 +125,10 @@ class Recording:
         write_synced(folder / RECORD, replace(self._record, files=files).to_bytes())
 
     def prove(self, folder: Path) -> None:
-        """Raises unless the record in `folder`, as it is on the disk, rebuilds the checkpoint.
+        """Raises unless the undo record in `folder`, read back from the disk, rebuilds the checkpoint's weights.
 
-        The proof does not use the user's own folders. A local input that has no copy in ROOT is first copied there.
+        The test reads regraft's own copies of the residual or the models, and not the user's folders. A local input
+        that has no copy in ROOT/undo-inputs is first copied there.
         """
         drop_from_cache(folder / RECORD)
         record, differs = read_record(folder), _not_rebuilt(folder)
@@ -160,7 +164,7 @@ def _not_rebuilt(record: Path) -> TransientError:
 
 
 def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
-    """Returns the files that a record keeps whole: the model's small files, the trainer's state, and any adapter."""
+    """Returns the checkpoint's files that its undo record copies: config, tokenizer, trainer state and adapter."""
     source, lineup = plan.sources["checkpoint"], plan.lineup
     folder, unread = source.settings, {ADAPTER_CONFIG} if not lineup.is_adapter else set()
     paths = [folder / name for name in {*SETTINGS_FILES, STATE} - unread]
@@ -174,9 +178,9 @@ def _kept_files(plan: Plan) -> dict[str, Path | bytes]:
 
 
 def check_record(cleaned: Cleaned) -> None:
-    """Raises unless every block is rebuilt with the hash that the checkpoint had.
+    """Raises unless a checkpoint's undo record rebuilds every block of the weights with the hash that it had.
 
-    The checkpoint itself is not needed.
+    The checkpoint's own files are not needed.
     """
     if cleaned.is_kept_whole:
         check_files(cleaned.undo_folder, cleaned.undo)
@@ -185,10 +189,10 @@ def check_record(cleaned: Cleaned) -> None:
 
 
 def keep_inputs_of(root: Path, cleaned: Cleaned) -> bool:
-    """Copies the local inputs that an existing record needs into ROOT. Returns False if they cannot be found.
+    """Copies the local models or residual that an existing undo record needs into ROOT/undo-inputs.
 
-    They are looked for where they were, and among `cleaned.given`. Only a set of inputs that rebuilds the weights is
-    copied.
+    Returns False if they cannot be found. They are looked for at their recorded paths, and among `cleaned.given`. Only
+    a set of inputs that rebuilds the checkpoint's weights is copied.
     """
     record, copies = cleaned.undo, copies_in(root)
     if not (missing := without_a_copy(record.inputs, copies)):

@@ -8,7 +8,7 @@ _RECORD_INDEX = 2_000
 
 
 def correction_bytes(values: int, fp32_share: float, undo: str) -> int:
-    """Returns the predicted size of an undo record, without the small files that it keeps whole."""
+    """Returns the predicted bytes of a checkpoint's undo record, without its copies of the config and tokenizer."""
     if undo == "none":
         return 0
     return int(values * ((1 - fp32_share) * _CORRECTION_16_BITS + fp32_share * _CORRECTION_FP32[undo])) + _RECORD_INDEX

@@ -1,4 +1,4 @@
-"""`regraft ungraft`: writes a cleaned-up checkpoint's weights back."""
+"""`regraft ungraft`: rebuilds the weights of a checkpoint that clean-up has deleted, and writes them to a folder."""
 
 import logging
 from collections.abc import Collection
@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 def ungraft(
     folder: Path, out: Path, given: dict[str, str], record: Path | None, approximate: bool, progress: Progress | None
 ) -> Manifest:
-    """Writes a cleaned-up checkpoint's weights to `out`.
+    """Rebuilds the weights of a checkpoint that clean-up has deleted, and writes them to `out`.
 
-    `folder` is the checkpoint's folder or its graft's. `given` has inputs by role, to use in place of the recorded
-    ones.
+    `folder` is the checkpoint's folder or its graft's. `given` has, by role, the residual or the models to read in
+    place of those that the graft was made from.
     """
     # The checkpoint was a single file, so its graft is in a folder named after it.
     if not folder.is_dir() and graft_in(folder).parent.is_dir():
@@ -99,7 +99,10 @@ def _cleaned(graft: Path, record: Path | None) -> Cleaned:
 
 
 def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
-    """Plans the graft minus its scaled residual, with no corrections and no hash to show that the inputs are right."""
+    """Plans an approximation of a checkpoint's weights without an undo record: its graft minus the scaled residual.
+
+    The graft's rounding is not corrected, and no hash shows that the residual is the right one.
+    """
     manifest = verify_unedited(graft)
     options, was = manifest.options, manifest.report
     _refuse_other_roles(graft, given, manifest.inputs, is_blend=options.is_blend)
@@ -125,7 +128,7 @@ def _plan_approximation(graft: Path, given: dict[str, str]) -> Plan:
         is_misshapen = name in changed and any(operand.shape[1:] != tensor.shape[1:] for operand in theirs.values())
         if is_misshapen or (name in grafted and not residual):
             raise InputError(
-                f"{few(names[role] for role in roles)}: lacks the graft's {name}. "
+                f"{few(names[role] for role in roles)}: lacks the graft's {name}, or has it in another shape. "
                 "Name the inputs that the graft was made from."
             )
         if name not in changed or not tensor.dtype.floating:
