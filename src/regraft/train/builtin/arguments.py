@@ -14,7 +14,7 @@ _PLAIN_TYPES = (bool, int, float, str)
 
 
 def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments with each value in its field's type. Raises for unknown names and wrong values.
+    """Returns `train.args` with each value in the type that TrainingArguments declares. Raises for a wrong one.
 
     For example, `1e3` as a count of steps becomes 1000, and `yes` as a switch becomes true.
     """
@@ -41,7 +41,7 @@ def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _converted(value: Any, choices: tuple[Any, ...]) -> Any:
-    """Returns a value in the type that the field's `choices` allow. Raises ValueError if it has no such form."""
+    """Returns a value of `train.args` in one of the types `choices`. Raises ValueError if it cannot be converted."""
     if value is None and type(None) in choices:
         return None
     if words := next((choice for choice in choices if isinstance(choice, type) and issubclass(choice, Enum)), None):

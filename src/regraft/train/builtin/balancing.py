@@ -1,6 +1,6 @@
-"""Balances the load of experts without an auxiliary loss, as DeepSeek-V3 does.
+"""Balances the load of a mixture of experts without an auxiliary loss, as DeepSeek-V3 does.
 
-transformers' models have the router's bias for this, but never update it.
+This is done by moving a bias in each router. transformers' models have that bias, but never update it.
 """
 
 import json

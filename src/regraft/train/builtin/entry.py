@@ -1,4 +1,4 @@
-"""Runs one rank of the built-in trainer: `python -m regraft.train.builtin.entry SPEC`."""
+"""Runs one process of the built-in trainer: `python -m regraft.train.builtin.entry SPEC`, where SPEC is a JSON file."""
 
 import gc
 import math
@@ -88,7 +88,10 @@ def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
         return AutoModelForCausalLM.from_config(config, **options)
     model, loading = AutoModelForCausalLM.from_pretrained(weights, output_loading_info=True, **options)
     if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values.")
+        raise InputError(
+            f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values. "
+            "Check that the model's weights are complete, and match its config.json."
+        )
     return model
 
 

@@ -10,7 +10,9 @@ from regraft.core.formatting import few
 
 
 def frozen_in(model: Any, patterns: Sequence[str]) -> list[Any]:
-    """Returns the tensors that match the patterns. Raises if a pattern matches none, or if all tensors match.
+    """Returns the model's parameters that match the patterns of `train.freeze`. Raises if a pattern matches none.
+
+    It also raises if every parameter matches, since nothing would be trained.
 
     A tied tensor matches under either of its names, and is returned once.
     """

@@ -1,4 +1,4 @@
-"""The settings that the built-in trainer is given, and the lines by which it reports back."""
+"""The settings that the built-in trainer is given, and the prefixes of the output lines that regraft looks for."""
 
 from typing import Any, Literal
 

@@ -88,9 +88,9 @@ class _StepCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _set_rate(scheduler: Any, rate: float) -> None:
-    """Gives a resumed scheduler today's learning rate.
+    """Gives a learning-rate scheduler that was loaded from a checkpoint the learning rate of the current config.
 
-    If the rate is unchanged, this sets the values that were saved.
+    If the rate is unchanged, the scheduler ends up with the values that were saved.
     """
     if isinstance(scheduler, LambdaLR):
         groups, scheduler.base_lrs = scheduler.optimizer.param_groups, [rate] * len(scheduler.base_lrs)
@@ -100,7 +100,7 @@ def _set_rate(scheduler: Any, rate: float) -> None:
     elif getattr(scheduler, "base_lrs", [rate])[0] != rate:
         raise InputError(
             "train.args.learning_rate has changed, and this scheduler cannot resume with another rate. "
-            "Put the earlier value back."
+            "Put the earlier value back in train.args.learning_rate."
         )
 
 

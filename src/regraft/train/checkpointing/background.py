@@ -8,7 +8,11 @@ from collections.abc import Callable
 
 
 class BackgroundSave:
-    """One save that runs in a thread. If it fails, `finish` raises, or else the process exits with status 1."""
+    """The writing of one checkpoint, in a background thread.
+
+    If the writing fails, `finish` raises the error. If `finish` is never called, the process exits with status 1
+    instead.
+    """
 
     def __init__(self, write: Callable[[], object]) -> None:
         self._error: Exception | None = None
@@ -18,7 +22,7 @@ class BackgroundSave:
         atexit.register(self._fail_the_process)
 
     def finish(self) -> None:
-        """Waits for the save, and raises its error if it failed."""
+        """Waits until the checkpoint has been written, and raises the error if writing it failed."""
         self._thread.join()
         atexit.unregister(self._fail_the_process)
         if self._error:

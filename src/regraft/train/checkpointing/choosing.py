@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a load asks for, and the best validation loss so far."""
+"""Finds the checkpoint that `Checkpointing` is asked to load, and the best validation loss that it has saved."""
 
 import logging
 import math
@@ -24,10 +24,10 @@ def saved_in(root: Path) -> list[loop.LoopCheckpoint]:
 
 
 def choose(root: Path, wanted: str) -> Path | None:
-    """Returns the newest whole checkpoint that `wanted` names.
+    """Returns the newest undamaged checkpoint that fits `wanted`: `recent`, `best`, `epoch_NNN` or a folder's name.
 
-    Returns None on a first run, or if no `val_loss` has made a best checkpoint yet. Any other miss raises, because the
-    caller would otherwise train from the start.
+    Returns None on a first run, or if `best` is wanted and no checkpoint was saved with a `val_loss`. In any other
+    case, finding none raises, because the caller would otherwise train from the start.
     """
     saved = saved_in(root)
     fitting = [
@@ -50,7 +50,8 @@ def choose(root: Path, wanted: str) -> Path | None:
         problems.append(f"{checkpoint.name}: {problem}")
     if problems:
         raise InputError(
-            f"{root}: no {wanted} checkpoint is whole ({problems[0]}). Restore one, or use another folder."
+            f"{root}: no {wanted} checkpoint is whole ({problems[0]}). "
+            "Restore one from a backup, or use another checkpoint_dir."
         )
     if wanted == "best" and saved:
         log.warning("%s has no best checkpoint, since none was saved with a val_loss, so nothing is loaded", root)
@@ -68,7 +69,7 @@ def choose(root: Path, wanted: str) -> Path | None:
 
 
 def best_loss(root: Path) -> float:
-    """Returns the lowest `val_loss` among a folder's best checkpoints, or infinity if there is none."""
+    """Returns the lowest `val_loss` among the `best_…` checkpoints in `root`, or infinity if there is none."""
     losses = []
     for checkpoint in saved_in(root):
         loss = checkpoint.own_score("val_loss") if checkpoint.kind == "best" else None

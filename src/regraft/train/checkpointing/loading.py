@@ -1,4 +1,4 @@
-"""Reads stored weights of any layout, and matches them to a live model's tensors without changing the model."""
+"""Reads any trainer's saved weights, and matches them to the tensors of a model in memory, without changing it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ State = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Fit:
-    """How well stored weights match a model."""
+    """Which of a checkpoint's tensors match a model's by name and shape, and which are missing or left over."""
 
     matched: State  # The matching tensors, under the model's own names.
     total: int

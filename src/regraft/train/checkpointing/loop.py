@@ -73,7 +73,7 @@ class Checkpointing:
         val_acc: float | None = None,
         train_acc: float | None = None,
     ) -> None:
-        """Saves a `recent` checkpoint.
+        """Saves the model and the training state as a `recent_…` checkpoint.
 
         It also saves an `epoch` checkpoint if `step` is None, and a `best` checkpoint if `val_loss` has improved.
         """
@@ -94,7 +94,7 @@ class Checkpointing:
         self.best_val_loss = self.val_loss if is_best else self.best_val_loss
 
     def wait(self) -> None:
-        """Returns once the last background save is on the disk."""
+        """Waits until the checkpoint being saved in the background is on the disk. Raises if that save failed."""
         if not self._background:
             return
         saving, self._saving = self._saving, None
@@ -176,7 +176,8 @@ class Checkpointing:
         weights = model.state_dict()
         if any(hasattr(tensor, "full_tensor") or hasattr(tensor, "ds_id") for tensor in model.parameters()):
             raise UsageError(
-                "the model is sharded, so rank 0 has only a part. Save it with dcp.save, or with DeepSpeed."
+                "the model is sharded, so rank 0 has only a part of its weights. "
+                "Save the model with dcp.save, or with DeepSpeed."
             )
         progress = {name: getattr(self, name) for name in ("epoch", "step", "tokens_trained", *_SCORES)}
         progress = {name: None if value == math.inf else value for name, value in progress.items()}

@@ -1,4 +1,4 @@
-"""Applies the retention policy of a hand-written loop, after each of its saves."""
+"""Deletes a hand-written training loop's older checkpoints after each save, as its `retention` settings say."""
 
 import logging
 from collections.abc import Mapping
@@ -21,15 +21,19 @@ log = logging.getLogger(__name__)
 
 
 def _all_stages() -> Stages:
-    """Returns the stages, whose holds bind a loop's clean-up as they bind any other.
+    """Returns all stages of a run, such as backup, each of which can forbid deleting a checkpoint that it still needs.
 
-    They are built on top of this package, so their list is looked up by name and not imported.
+    The stages import this package, so their list is looked up by name and not imported.
     """
     return Stages(resolve_name("regraft.flows.stages:STAGES"))
 
 
 class Pruner:
-    """Deletes a loop's older checkpoints. One with no graft goes only while nothing suggests that it is to get one."""
+    """Deletes the older checkpoints of a hand-written training loop.
+
+    A checkpoint that has no graft is deleted only if there is no sign that `regraft run` or `regraft merge` will graft
+    it.
+    """
 
     def __init__(self, root: Path, given: Mapping[str, Any]) -> None:
         self._root, self._has_explained = root, False
@@ -42,7 +46,7 @@ class Pruner:
             raise UsageError(f"retention: {problems}. Write it as {{'checkpoints': {{'latest': 3}}}}.") from None
 
     def prune(self) -> None:
-        """Deletes what the policy allows. A failure is logged, and does not stop the loop."""
+        """Deletes the checkpoints that the retention settings do not keep. A failure is only logged."""
         settings, saved = self._settings, saved_in(self._root)
         if reason := self._why_grafts_are_awaited([save.path for save in saved]):
             settings = settings.model_copy(update={"prune_ungrafted": False})

@@ -1,4 +1,4 @@
-"""Writes one save: its recent folder, and the epoch and best ones that share its weight files."""
+"""Writes the folders of one `save_checkpoint` call: `recent_…`, and any `epoch_…` and `best_…` with its weights."""
 
 import math
 import os
@@ -36,7 +36,7 @@ class Save:
 
 
 def write_save(root: Path, save: Save) -> Path:
-    """Writes a save's folders, and returns the recent one."""
+    """Writes the checkpoint folders of one `save_checkpoint` call, and returns the path of the `recent_…` folder."""
     with explaining_os_errors(root), lock_in(root, "saving", root):
         for stale in root.glob(".*.regraft-new"):
             shutil.rmtree(stale)
@@ -73,9 +73,9 @@ def _write_torch_files(folder: Path, save: Save) -> None:
 
 
 def _each_once(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Returns the weights with each tied one under its first name.
+    """Returns a state dict in which each tied tensor appears only once, under its first name.
 
-    Other shared views are copied, as safetensors needs.
+    Any other tensors that share memory are copied, because safetensors refuses to save those.
     """
     once, seen, storages = {}, set(), set()
     for name, tensor in weights.items():

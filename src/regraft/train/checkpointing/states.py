@@ -59,7 +59,7 @@ def identity(tensor: torch.Tensor) -> object:
 
 
 def on_host(state: Any, copies: dict[object, torch.Tensor]) -> Any:
-    """Returns a copy of a state in host memory, which further training does not change. Tied weights stay tied."""
+    """Returns a copy of a state dict in host memory, which further training does not change. Tied weights stay tied."""
     if isinstance(state, torch.Tensor):
         if identity(state) not in copies:
             copies[identity(state)] = state.detach().to("cpu", copy=True)

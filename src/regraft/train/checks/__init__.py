@@ -1,1 +1,1 @@
-"""Preflight's checks of the machine and the training settings."""
+"""The checks of the machine and the training settings that run before training starts."""

@@ -1,4 +1,4 @@
-"""The batch settings that a run starts with."""
+"""Decides the micro-batch, gradient accumulation and gradient checkpointing that a training run starts with."""
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.run.marks import Marks
@@ -15,7 +15,7 @@ from regraft.train.launch.session import remembered_batch
 def starting_batch(
     backend: Backend, placement: Placement, model: ModelSize | None, restart: bool
 ) -> tuple[Batch, str | None]:
-    """Returns the batch to start with, and the reason if it differs from the config's."""
+    """Returns the micro-batch and accumulation to start training with, and why, if they are not simply the config's."""
     batch, why = _remembered_or_tuned(backend, placement, model, restart)
     root = backend.job.root
     resume = None if restart else resume_in(Marks(root), find_checkpoints(root))
@@ -44,6 +44,9 @@ def _remembered_or_tuned(
 
 
 def tuned(workload: Workload, batch: Batch, room: int) -> tuple[Workload, Batch, str]:
-    """Returns a workload and a batch that fit in `room` with as many sequences a step as `batch`, and the reason."""
+    """Picks the largest micro-batch that is predicted to fit in `room` bytes, with as many sequences a step as `batch`.
+
+    Returns the workload and the batch with that micro-batch, and a sentence that explains the choice.
+    """
     workload, why = tune(workload, batch.sequences, room)
     return workload, Batch(workload.micro_batch, batch.sequences // workload.micro_batch, workload.checkpointing), why

@@ -28,7 +28,7 @@ _COMPUTE_SECONDS = 600
 
 
 def check_environment(backend: Backend, placement: Placement) -> Iterator[Finding]:
-    """Yields findings about the trainer's packages, its files, CUDA, offload and wandb."""
+    """Checks that the trainer's packages and files exist, and that CUDA, offload and wandb work if they are used."""
     job = backend.job
     python, modules = tool(job.train.venv, "python"), backend.modules(placement) | {"accelerate"} & {placement.launcher}
     modules |= {"deepspeed"} if placement.zero_stage else set()
@@ -89,7 +89,7 @@ def _check_offload(job: Job) -> Iterator[Finding]:
         if is_forced or "optimizer" in job.deepspeed:
             yield Finding("error", "offload", message, "install g++.")
         elif not job.deepspeed:
-            yield Finding("ok", "offload", f"{message} torch's own is used.")
+            yield Finding("ok", "offload", f"{message} torch's own optimizer is used instead.")
 
 
 def _may_use_wandb() -> bool:

@@ -28,18 +28,24 @@ def check_gpus(job: Job, placement: Placement, settings: PreflightSettings) -> I
         where = f" among gpu_ids {job.train.gpu_ids}" if job.train.gpu_ids else ""
         where = where or ("" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}")
         message = f"the run needs {counted(wanted, 'GPU')}, and has {found}{where}."
-        yield Finding("error", "gpus", message, "check nvidia-smi, or ask for fewer; train.device: cpu needs none.")
+        yield Finding(
+            "error",
+            "gpus",
+            message,
+            "check that nvidia-smi lists the GPUs, or ask for fewer with train.processes, train.gpu_ids or "
+            "preflight.min_gpus. To train without a GPU, set train.device: cpu.",
+        )
     elif not placement.on_gpu and job.train.device == "auto":
         yield Finding(
             "warning",
             "gpus",
             "no GPU was found, so training runs on the CPU.",
-            "if you mean that, set train.device: cpu.",
+            "if you mean to train on the CPU, set train.device: cpu.",
         )
     yield Finding("ok", "launch", f"{placement}.")
     if found > _MANY_GPUS:
         message = f"{found} GPUs on one node: peer-to-peer transfers often fail above {_MANY_GPUS}."
-        yield Finding("warning", "gpus", message, "if NCCL hangs, set NCCL_P2P_DISABLE=1 or use fewer.")
+        yield Finding("warning", "gpus", message, "if NCCL hangs, set NCCL_P2P_DISABLE=1 or use fewer GPUs.")
     for gpu in placement.gpus:
         total = gpu.total if gpu.total is not None or gpu.index < 0 else memory_limit()
         if total is not None and total < settings.min_vram_mib * _MIB:
@@ -68,7 +74,10 @@ def check_port(job: Job) -> Iterator[Finding]:
 
 
 def check_file_system(root: Path) -> Iterator[Finding]:
-    """Tries writing, syncing, renaming and locking in a temporary folder, since regraft's guarantees rest on them."""
+    """Yields an error unless writing, syncing, renaming and locking all work on the file system of the run's folder.
+
+    They are tried in a temporary folder. regraft needs them all to survive a crash without losing files.
+    """
     existing = next(folder for folder in (root, *root.parents) if folder.exists())
     fix = "choose an output_dir on a local disk or on NFS, not on an object store."
     action = "write"

@@ -1,6 +1,7 @@
 """Checks that the run trains all parameters, and no adapter such as LoRA.
 
-It looks at parsed keys, so a comment, or a word such as "exploration", raises no alarm.
+It looks at the words of parsed config keys, so neither a comment nor "exploration", which contains "lora", raises an
+alarm.
 """
 
 import re
@@ -30,12 +31,22 @@ def check_method(job: Job) -> Iterator[Finding]:
         try:
             places[train.script_config] = read_document(Path(train.script_config))
         except UsageError as error:
-            yield Finding("warning", "method", f"{error} So it was not checked for adapter settings.")
+            yield Finding(
+                "warning",
+                "method",
+                f"{error} regraft could not read this file, train.script_config, so it was not checked for adapter "
+                "settings such as LoRA's.",
+            )
     for place, settings in places.items():
         for key in _adapter_settings(settings, ""):
             yield Finding("error", "method", f"{place} sets {key}, which trains an adapter.", _FIX)
     if any(Path(train.venv).glob("lib/python*/site-packages/peft")) if train.venv else find_spec("peft"):
-        yield Finding("warning", "method", "peft is installed.", "make sure that the trainer does not use it.")
+        yield Finding(
+            "warning",
+            "method",
+            "peft is installed.",
+            "make sure that the trainer does not use it to train an adapter, such as LoRA.",
+        )
 
 
 def _as_mapping(words: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Measures a model without loading its weights."""
+"""Finds a model's number of parameters and its dimensions, without loading its weights."""
 
 import math
 from collections.abc import Sequence

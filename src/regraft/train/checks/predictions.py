@@ -18,7 +18,7 @@ _TRAINERS_SAVE_STEPS = 500
 
 
 def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) -> Workload:
-    """Collects the facts about a job that the predictions need."""
+    """Returns the model's size and the training settings from which a job's memory, disk and time are predicted."""
     mixed = placement.precision != "no"
     in_16_bits = mixed if placement.zero_stage else job.train.weights_dtype == "bf16"
     zero: Any = job.deepspeed.get("zero_optimization") or {}
@@ -44,21 +44,22 @@ def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) 
 
 
 def device_room(placement: Placement) -> int | None:
-    """Returns how many bytes a process may use on its device, or None if the GPUs are not on this machine."""
+    """Returns the bytes of GPU memory, or on a CPU of host memory, that training can use. None if no GPU is found."""
     if not placement.on_gpu:
         return memory_limit()
     return min((gpu.free or memory_limit() for gpu in placement.gpus if gpu.index >= 0), default=None)
 
 
 def check_memory(workload: Workload, placement: Placement, predicted: dict[str, int]) -> Iterator[Finding]:
-    """Yields findings about GPU and host memory, and adds the predicted bytes to `predicted`."""
+    """Checks that training's predicted GPU and host memory fit this machine, and stores both figures in `predicted`."""
     memory, limit = predict_memory(workload), memory_limit()
     host, host_fixed = memory.host, memory.host_fixed
     if workload.adafactor and workload.zero_stage:
         yield Finding(
             "warning",
             "optimizer",
-            "under ZeRO, Adafactor runs unfactored, and is counted so: 4 bytes of state a parameter.",
+            "under ZeRO, Adafactor runs unfactored, so the memory prediction counts 4 bytes of its state for each "
+            "parameter.",
         )
     if workload.on_gpu:
         predicted["gpu_bytes"] = memory.gpu

@@ -1,4 +1,4 @@
-"""The figures that predictions need about the GPUs that can be rented."""
+"""The memory, speed and link speed of common GPU models, from which training's memory and time are predicted."""
 
 import re
 from typing import NamedTuple
@@ -14,7 +14,7 @@ PCIE = 20e9  # In bytes a second. Like the other links' speeds, it is a guess at
 
 
 class Card(NamedTuple):
-    """One model of GPU: its memory, its peak speed, the share of that it reaches, and the speed of its link."""
+    """One model of GPU: its memory, its peak speed, the share of that which training reaches, and its link speed."""
 
     name: str
     mib: int

@@ -32,10 +32,11 @@ class Held:
 
 
 def most_held(saves: int | None, kept_checkpoints: int | None, kept_grafts: int | None, grafts: bool) -> Held:
-    """Returns the most that a run has on the disk at once.
+    """Returns the largest numbers of checkpoints, grafts and undo records that a run has on the disk at once.
 
-    `saves` is how many checkpoints the run writes, if that is known. A limit of None keeps all. An old checkpoint is
-    deleted only when a newer one is whole, so for a while there is one more than the limit.
+    `saves` is how many checkpoints the run writes, if that is known. `kept_checkpoints` and `kept_grafts` are the
+    retention limits, and None keeps all. An old checkpoint is deleted only when a newer one is complete, so for a while
+    there is one more than the limit.
     """
 
     def peak(kept: int | None) -> int:

@@ -1,6 +1,8 @@
-"""Predicts the peak memory of training. It is checked only on a CPU, and docs/performance.md says how well.
+"""Predicts the peak memory of training.
 
-A term that a CPU cannot confirm cites its line in DeepSpeed 0.20.4's `runtime/`, torch 2.13 or transformers 5.27.1.
+The predictions were compared with measurements only on a CPU, and docs/performance.md has the results. Each part of the
+formula that applies only to GPUs cites its source line in DeepSpeed 0.20.4's `runtime/`, torch 2.13 or transformers
+5.27.1.
 """
 
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ _SUB_GROUP = 1_000_000_000  # The most values that ZeRO-3 updates at once (zero/
 
 @dataclass(frozen=True)
 class Memory:
-    """Predicted peak memory, in bytes."""
+    """The predicted peak memory of training, in bytes, on each GPU and on each node's host."""
 
     gpu: int  # On each GPU.
     gpu_fixed: int  # The part of `gpu` that no batch setting changes.

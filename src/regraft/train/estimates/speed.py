@@ -1,4 +1,8 @@
-"""Predicts how long a step takes. Only the utilisation is measured, and docs/planning.md checks the results."""
+"""Predicts how long a training step takes.
+
+Only the share of a GPU's peak speed that training reaches comes from measurements. docs/planning.md checks the
+predictions.
+"""
 
 from regraft.train.estimates.cards import PCIE, Machine
 from regraft.train.estimates.workload import Workload
@@ -42,8 +46,9 @@ def step_seconds(workload: Workload, machine: Machine, accumulation: int) -> flo
 
 
 def spread(workload: Workload) -> tuple[float, float]:
-    """Returns the factors that give the low and the high end of a predicted time.
+    """Returns the two factors by which a predicted training time is multiplied to give its low and high estimate.
 
-    The range is wider with offload or experts, because the published tables cover neither.
+    The range is wider with offload or experts, because llm-foundry's benchmarks, on which the prediction rests, cover
+    neither.
     """
     return (0.6, 2.5) if workload.offload_optimizer or workload.model.idle_parameters else (0.75, 1.6)

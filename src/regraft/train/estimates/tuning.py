@@ -1,4 +1,4 @@
-"""Picks the batch settings that suit the hardware. The global batch never changes."""
+"""Picks the micro-batch and gradient checkpointing that suit the GPU's memory. The global batch never changes."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ _HEADROOM = 0.85
 
 
 def fits(workload: Workload, room: int) -> bool:
-    """True if the predicted memory fits into `room` bytes, with some headroom."""
+    """True if the memory that training is predicted to need is at most 85% of `room` bytes."""
     return _needed(workload) <= _HEADROOM * room
 
 
@@ -20,7 +20,7 @@ def _needed(workload: Workload) -> int:
 
 
 def tune(workload: Workload, sequences: int, room: int) -> tuple[Workload, str]:
-    """Returns the workload with the largest micro-batch that fits, and the reason for that choice.
+    """Returns the workload with the largest micro-batch that fits in `room` bytes, and a sentence that explains why.
 
     `sequences` is how many sequences one process trains on in a step.
     """

@@ -1,4 +1,4 @@
-"""The facts about a model and its training that the predictions need."""
+"""The facts about a model and its training from which memory, disk and time are predicted."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, and how it is trained."""
+    """A model's size and the training settings, such as ZeRO stage and batch, that decide its memory and speed."""
 
     model: ModelSize
     zero_stage: int  # 0 without ZeRO.

@@ -13,9 +13,9 @@ yaml.SafeDumper.add_representer(SpelledFloat, lambda dumper, number: dumper.repr
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
-    """Returns the launcher's arguments, and adds its config to `files`.
+    """Returns the arguments for `accelerate launch`, and adds the config file that they name to `files`.
 
-    The config starts from the user's own, if there is one. regraft always sets how many processes run, and where.
+    That config starts from the user's own, if there is one. regraft always sets how many processes run, and where.
     """
     train, placement = attempt.job.train, attempt.placement
     # MULTI_GPU is used on a CPU too, because MULTI_CPU needs MPI, and silently starts one process without it.

@@ -1,4 +1,4 @@
-"""Describes one start of the trainer."""
+"""Describes an attempt, which is one start of the trainer's process. Each retry or resume is a new attempt."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ DEFAULT_PORT = 29500
 
 @dataclass(frozen=True)
 class Attempt:
-    """Everything that decides how the trainer is started this time."""
+    """Everything that decides how the trainer is started this one time: its devices, batch and resume checkpoint."""
 
     job: Job
     placement: Placement

@@ -11,7 +11,7 @@ from regraft.train.launch.installed import has_compiler, pins_exactly
 
 
 def arguments(attempt: Attempt, files: dict[Path, str]) -> list[str]:
-    """Returns the launcher's arguments. On several nodes, it also adds a hostfile to `files`."""
+    """Returns the arguments for the `deepspeed` launcher. On several nodes, it also adds a hostfile to `files`."""
     train, placement = attempt.job.train, attempt.placement
     port = f"--master_port={attempt.port}"
     # If the launcher is given a count, it ignores CUDA_VISIBLE_DEVICES and takes the first GPUs.

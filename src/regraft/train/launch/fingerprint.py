@@ -1,6 +1,6 @@
-"""The fingerprint that tells one run's training from another's, on any machine.
+"""Computes a run's fingerprint: the settings and input hashes that tell whether two runs train the same thing.
 
-A fingerprint holds no path, no time and nothing about the hardware.
+A fingerprint holds no path, no time and nothing about the hardware, so it is the same on any machine.
 """
 
 import os
@@ -66,7 +66,7 @@ def job_fingerprint(job: Job, *, reads_data: bool) -> dict[str, str]:
 
 
 def _files_in_0_1(source: DataSource) -> list[Path]:
-    """Returns the files that release 0.1 put into its backups' fingerprints: fewer kinds, and those of every split."""
+    """Returns the data files that regraft 0.1 hashed for a backup's fingerprint: fewer file types, and every split."""
     path = Path(source.path)
     if not path.is_absolute():
         return []
@@ -92,13 +92,16 @@ def _without_folders(value: object) -> object:
 
 
 def texts_fingerprint(job: Job) -> dict[str, str]:
-    """Returns a hash of each generated file that is trained on. The user may have edited these files."""
+    """Returns a hash of each file of training texts that `synthesize` generated, so that a user's edit to one shows."""
     paths = (Path(source.path) for source in (job.written.texts, job.written.replay) if source)
     return {str(path.relative_to(job.root)): _content(job.root, [path]) for path in paths if path.is_file()}
 
 
 def base_unless_moved(job: Job) -> str | None:
-    """Returns `model.base`, or None if that folder holds the very files that the run was trained from."""
+    """Returns `model.base`, or None if it is a local folder with the same model files that the run last trained from.
+
+    With None, the caller does not compare the base model's path, so moving that folder does not count as a change.
+    """
     recorded = [attempt.fingerprints.get("model.base") for attempt in read_attempts(job.root)]
     is_local = str(job.model.base).startswith("/")
     return None if is_local and recorded and fits(_base_key(job), recorded[-1]) else job.model.base
@@ -113,7 +116,7 @@ def _base_key(job: Job) -> str:
 
 
 def _other_data_settings(data: DataSettings, content: Content) -> dict[str, object]:
-    """Returns the other `data` settings that decide what is trained on, where they differ from their defaults."""
+    """Returns the `data` settings that affect training and are not at their default, except `max_length`."""
     names = {"validation_fraction", "deduplicate", "isolate_documents", "text_field", "messages_field"}
     settings = data.model_dump(include=names, exclude_defaults=True)
     own = [source.model_dump(include={"text_field", "encoding"}, exclude_none=True) for source in data.train]
@@ -137,7 +140,7 @@ def _key(facts: object) -> Key:
 
 
 def _shown(value: object) -> Key:
-    """Returns a setting's value as a fingerprint stores it.
+    """Returns a training setting's value as text, in the form that is stored in the run's fingerprint.
 
     Of a path, only the last part is kept: a backup may be public, and a path changes with the machine.
     """
@@ -146,7 +149,10 @@ def _shown(value: object) -> Key:
 
 
 def essentials(settings: dict[str, object]) -> list[tuple[str, object]]:
-    """Returns the settings that decide what is trained, without those that change with the machine or the budget."""
+    """Returns the trainer's settings that decide what is trained, as sorted pairs of a name and a value.
+
+    Settings that change with the machine or the run's length, such as the micro-batch and `max_steps`, are left out.
+    """
     kept = sorted((str(key), value) for key, value in settings.items() if not _INCIDENTAL.fullmatch(str(key)))
     return [(key, essentials(value) if isinstance(value, dict) else value) for key, value in kept]
 
@@ -167,7 +173,10 @@ def _content(root: Path, files: list[Path]) -> str:
 
 
 def _ends(files: Iterable[Path]) -> str:
-    """Returns what release 0.1 stored in place of a full hash: the files' sizes, and a hash of the two ends of some."""
+    """Returns the quick hash that regraft 0.1 stored for a list of files, so that its fingerprints still match.
+
+    It covers every file's size, and the first and last 64 KiB of the first 100 files.
+    """
     samples = []
     for index, path in enumerate(files):
         size, ends = path.stat().st_size, b""

@@ -45,7 +45,7 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def pins_exactly(venv: str | None) -> bool:
-    """True if torch can pin a buffer at its exact size.
+    """True if the trainer's torch can allocate pinned host memory at the exact size asked for, as from version 2.13.
 
     An older torch rounds each pinned buffer up to a power of two, and refuses the setting that prevents that.
     """

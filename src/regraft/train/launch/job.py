@@ -1,4 +1,4 @@
-"""A training run as the launchers see it, and its batch, which can change from one attempt to the next."""
+"""Defines `Job`, the settings of a training run, and `Batch`, which can change each time the trainer starts."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,13 +27,13 @@ class SynthesisSettings(Protocol):
         """True if texts are generated to be trained on."""
 
     def times_of(self, source_tokens: int) -> float:
-        """Returns the budget for generated texts, as a multiple of the documents' tokens."""
+        """Returns how many tokens of text to generate, as a multiple of the source documents' `source_tokens`."""
 
     def what_decides_the_texts(self) -> dict[str, Any]:
         """Returns the settings that change which texts are generated."""
 
     def model_dump(self, *, mode: str, exclude_defaults: bool) -> dict[str, Any]:
-        """Returns the settings, for the record of an attempt."""
+        """Returns the `synthesize` settings as a dict, for regraft-attempts.json when the trainer starts."""
 
 
 class Batch(NamedTuple):
@@ -49,7 +49,7 @@ class Batch(NamedTuple):
         return self.micro * self.accumulation
 
     def resized(self, sequences: int) -> "Batch":
-        """Returns a batch of that many sequences, with the largest micro-batch that is no larger than today's."""
+        """Returns a batch with that many sequences a step, and the largest micro-batch that is at most this one's."""
         micro = next(size for size in range(self.micro, 0, -1) if sequences % size == 0)
         return Batch(micro, sequences // micro, self.checkpointing)
 
@@ -85,9 +85,9 @@ class Job:
 
     @property
     def later_settings(self) -> dict[str, Any]:
-        """The settings that tell runs apart and that release 0.1 lacked.
+        """The settings added since regraft 0.1 that change what is trained, such as `train.freeze`, by name.
 
-        Unset ones are left out, so that a run without them keeps the keys that release 0.1 stored.
+        Unset ones are left out, so that a run without them keeps the hashes that regraft 0.1 stored for it.
         """
         texts = self.synthesize.what_decides_the_texts() if self.synthesize and self.synthesize.writes_texts else None
         named = {
@@ -158,7 +158,7 @@ class Job:
 
     @property
     def why_batch_is_fixed(self) -> str | None:
-        """The reason why regraft may not change the batch, or None if it may."""
+        """The reason why regraft is not allowed to change the trainer's micro-batch, or None if it is allowed to."""
         keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         if any(map(self._fixed_by_deepspeed, keys)):
             return f'{self.train.deepspeed_config} fixes the batch; set its batch sizes to "auto"'
@@ -170,9 +170,10 @@ class Job:
 
 
 def _without_secrets(path: str) -> dict[str, Any]:
-    """Reads a launcher's config, and refuses one that holds a secret.
+    """Returns the content of the user's DeepSpeed or accelerate config. Raises UsageError if it holds a secret.
 
-    Masking our copy would not be enough: Trainer pickles the DeepSpeed config into every checkpoint.
+    Masking the secret in regraft's copy would not be enough: Trainer pickles the DeepSpeed config into every
+    checkpoint.
     """
     settings = read_document(Path(path))
     if key := next((key for key in secret_keys(settings) if _NO_SECRETS.isdisjoint(key.split("."))), None):

@@ -1,4 +1,7 @@
-"""Coordinates the nodes through files in their shared ROOT: node 0 gives orders, and the others report faults."""
+"""Coordinates the machines of a multi-node training run, through files in the run's shared folder.
+
+Node 0 writes when to start the trainer, and the other nodes write why their trainer failed.
+"""
 
 import os
 import shutil
@@ -19,7 +22,7 @@ _BEAT_SECONDS = 0.5
 
 
 class Order(BaseModel):
-    """Node 0's instruction to the other nodes: start this attempt, or stop because training is over."""
+    """Node 0's instruction to the other nodes: start the trainer with these settings, or stop for good."""
 
     format_version: Literal[1] = 1
     attempt: str
@@ -30,7 +33,7 @@ class Order(BaseModel):
 
 
 class Fault(BaseModel):
-    """Why an attempt failed on one node."""
+    """Why the trainer failed on one node, and whether starting it again could help."""
 
     cause: str
     out_of_memory: bool = False
@@ -38,7 +41,7 @@ class Fault(BaseModel):
 
 
 class Nodes:
-    """One node's access to the shared files."""
+    """Reads and writes, for one node, the files through which the nodes of a training run coordinate."""
 
     def __init__(self, root: Path, rank: int) -> None:
         self._folder, self._rank = root / ".regraft" / "nodes", rank
@@ -46,7 +49,10 @@ class Nodes:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Keeps touching the order's file while node 0 runs, so that other nodes can tell it from a stale one."""
+        """Keeps updating the time of order.json, node 0's instruction to the other nodes, during the `with` block.
+
+        The other nodes can then tell that node 0 is running, and that the file is not left over from an earlier run.
+        """
         shutil.rmtree(self._folder, ignore_errors=True)
         done = threading.Event()
 
@@ -70,9 +76,10 @@ class Nodes:
         return None
 
     def next_order(self, last: Order | None, patience: float, stop: threading.Event) -> Order:
-        """Waits for an order other than `last`. Raises if node 0 shows no sign of life for `patience` seconds.
+        """Waits for an instruction from node 0 other than `last`, and returns it.
 
-        The nodes' clocks may differ, so it only watches for the file's time to change.
+        Raises if the modification time of order.json does not change for `patience` seconds. The nodes' clocks may
+        differ, so that time is never compared with this node's clock.
         """
         seen, heard, is_live = self._stamp(), time.monotonic(), last is not None
         while time.monotonic() - heard < patience:

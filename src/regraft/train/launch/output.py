@@ -52,9 +52,10 @@ class Resuming:
     _is_past: bool = False
 
     def why_stop(self, step: int, total: int, line: str) -> str | None:
-        """Returns why the script must be ended, or None. Call it for each line that shows a new step.
+        """Returns a message if the user's script is training steps again that its checkpoint has, and else None.
 
-        It takes two repeated steps, because a script may merely mention one earlier step.
+        Call it for each log line that shows a new step, and end the script if it returns a message. It takes two
+        repeated steps, because a script may merely mention one earlier step.
         """
         if total not in self.totals or self._is_past:
             return None
@@ -93,7 +94,10 @@ class Output:
     _marks: deque[tuple[float, int, int | None]] = field(default_factory=lambda: deque(maxlen=_RATE_WINDOW))
 
     def read(self, line: str) -> bool:
-        """Takes in one line, and returns True if it shows progress. Before the first step, every line does."""
+        """Parses one line of the trainer's output, and returns True if the line shows that the trainer is not stalled.
+
+        Before the first training step, every line counts as progress.
+        """
         line = line[:2000]
         if (loss := _training_loss(line)) is not None:
             self.loss = loss

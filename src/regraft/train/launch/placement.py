@@ -1,4 +1,4 @@
-"""Decides every `auto` setting: which devices, how many processes, which strategy and which launcher."""
+"""Resolves the `train` settings that are `auto`: which devices, how many processes, which strategy and launcher."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from regraft.train.launch.job import Job
 
 @dataclass(frozen=True)
 class Placement:
-    """Where and how a job trains, with nothing left on `auto`."""
+    """The devices, processes, strategy, launcher and precision that a job trains with, with every `auto` resolved."""
 
     on_gpu: bool
     gpus: list[Gpu]  # The chosen GPUs that this machine has.
@@ -48,9 +48,10 @@ class Fixed(NamedTuple):
 
 
 def place(job: Job, machine: list[Gpu], visible_devices: str | None, fixed: Fixed | None = None) -> Placement:
-    """Returns the placement for a job on a machine. Raises for settings that contradict each other.
+    """Chooses the devices, processes, strategy, launcher and precision for a job, given the machine's GPUs.
 
-    The GPUs need not be there, so that a dry run works anywhere. Preflight reports the GPUs that are missing.
+    Raises UsageError for settings that contradict each other. The GPUs need not be there, so that a dry run works
+    anywhere. Preflight reports the GPUs that are missing.
     """
     train = job.train
     gpus = visible(machine, visible_devices)
@@ -128,7 +129,7 @@ def _offloads(zero: dict[str, Any], part: str) -> bool:
 
 
 def _strategy_named(job: Job) -> str | None:
-    """Returns the strategy that the settings or a launcher's config name, or None if they name none."""
+    """Returns the strategy, such as `ddp` or `zero2`, that `train` or a launcher's config names, or None."""
     train, stage = job.train, _zero_section(job).get("stage")
     if train.deepspeed_config or stage is not None:
         source = train.deepspeed_config or train.accelerate_config

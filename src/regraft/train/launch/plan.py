@@ -1,4 +1,4 @@
-"""The command and files for one attempt. `--dry-run` prints the same plan that a run executes."""
+"""Builds the command and the files that start the trainer. `--dry-run` prints the same plan that a run executes."""
 
 import os
 import shlex
@@ -58,7 +58,7 @@ class LaunchPlan:
 def plan_launch(
     attempt: Attempt, inherited: dict[str, str], program: list[str], files: dict[Path, str], cwd: Path
 ) -> LaunchPlan:
-    """Returns the plan in which Python, accelerate or deepspeed starts `program`, as the placement says."""
+    """Returns the command and files that start the trainer `program` with Python, accelerate or deepspeed."""
     train, placement = attempt.job.train, attempt.placement
     if placement.zero_stage:
         files = {attempt.deepspeed_file: deepspeed.config_text(attempt), **files}
@@ -73,9 +73,10 @@ def plan_launch(
 
 
 def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, str]) -> dict[str, str]:
-    """Returns the variables to set for the trainer.
+    """Returns the environment variables to set for the trainer.
 
-    `inherited` is regraft's own environment. A `tuning` variable that the user has set there keeps the user's value.
+    `inherited` is regraft's own environment. `tuning` has defaults, each of which applies only if the user has not set
+    that variable in `inherited`.
     """
     train, placement = attempt.job.train, attempt.placement
     has_launcher = placement.launcher != "python"

@@ -1,4 +1,4 @@
-"""Describes one attempt at training, for ROOT/regraft-attempts.json."""
+"""Describes one start of the trainer, for the history that a run keeps in ROOT/regraft-attempts.json."""
 
 import time
 from collections import Counter
@@ -17,7 +17,7 @@ _FINGERPRINTED = ("model.base", "data.train", "train.script_config", "synthesize
 
 
 def record_of(attempt: Attempt, name: str, from_step: int) -> AttemptRecord:
-    """Returns the record of an attempt: its versions, hardware, launch, fingerprints and settings."""
+    """Returns the entry in regraft-attempts.json for one start of the trainer: versions, hardware and settings."""
     job, placement = attempt.job, attempt.placement
     parts = [f"{count} × {card}" for card, count in Counter(gpu.name for gpu in placement.gpus).items()]
     if parts and (driver := driver_versions()):

@@ -1,4 +1,7 @@
-"""Runs training on this node, over all its attempts. Decides where each attempt resumes, and what its ending means."""
+"""Runs training on this node, and starts the trainer again after a failure.
+
+It decides which checkpoint each start resumes from, and whether the trainer then finished, was stopped or failed.
+"""
 
 import json
 import logging
@@ -45,7 +48,10 @@ log = logging.getLogger(__name__)
 
 
 def remembered_batch(backend: Backend) -> Batch | None:
-    """Returns the batch that an earlier attempt was tuned or reduced to. Resuming is exact only with the same batch."""
+    """Returns the batch settings that the trainer last ran with under this config, or None if none are stored.
+
+    They may have been tuned, or reduced after running out of memory. Resuming is exact only with the same batch.
+    """
     batches = entry_of(backend.job.root, RUN, Launches).batches
     with suppress(ValueError, TypeError):
         return Batch(*json.loads(next((batches[key] for key in backend.key.spellings if key in batches), "")))
@@ -89,7 +95,11 @@ class Session:
 
     @contextmanager
     def claiming(self, settings: dict[str, Any], restart: bool) -> Iterator[None]:
-        """Makes this process ROOT's one trainer on this node, and moves aside what the trainer would write over."""
+        """Takes the lock that lets only this process train in the run's folder on this node, for the `with` block.
+
+        On node 0, it also moves aside the checkpoints that the trainer would write over, and stores the run's
+        `settings`.
+        """
         root, train = self.job.root, self.job.train
         with ExitStack() as stack:
             with explaining_os_errors(root):
@@ -108,7 +118,11 @@ class Session:
             yield
 
     def train(self) -> str:
-        """Runs one attempt on node 0, or all attempts on another node. Raises TransientError to ask for a retry."""
+        """Runs the trainer, and returns a message that says how training finished.
+
+        On node 0 it starts the trainer once, and raises TransientError to ask for a retry. On any other node it starts
+        the trainer as often as node 0 says.
+        """
         with explaining_os_errors(self.job.root):
             if self.job.train.node_rank:
                 return self._follow()
@@ -157,7 +171,10 @@ class Session:
         if ending.fault:
             raise self._failure(ending.fault, order)
         if newest is None and 0 < output.step < output.total:
-            raise UnfinishedError(f"the trainer exited with 0 at step {output.step} of {output.total}, unsaved.")
+            raise UnfinishedError(
+                f"the trainer exited with 0 at step {output.step} of {output.total}, unsaved: it left no complete "
+                f"checkpoint in {root}."
+            )
         if newest is None:
             raise InputError(
                 f"{root}: the trainer exited with 0, but saved no complete checkpoint here. Does it save elsewhere?"
@@ -173,7 +190,7 @@ class Session:
         return f"training finished, at {newest.name}"
 
     def _failure(self, fault: Fault, order: Order) -> Exception:
-        """Returns the error for a failed attempt. Its class says whether there will be another attempt."""
+        """Returns the error to raise after the trainer has failed: a `_RetryError` if it is to start again."""
         train = self.job.train
         faults = [fault]
         if train.nodes > 1:  # Here a fault elsewhere shows only as a broken connection.
@@ -202,7 +219,7 @@ class Session:
         return _RetryError(fault.cause) if self._failures <= train.retries else RegraftError(fault.cause)
 
     def _follow(self) -> str:
-        """Runs on every node but node 0: starts each attempt that node 0 orders, until node 0 gives its verdict."""
+        """On every node but node 0: starts the trainer whenever node 0 says so, until training is over."""
         order: Order | None = None
         while finished_at(self.backend) is None:
             order = self._nodes.next_order(order, self.job.train.join_seconds, self.stop)
@@ -266,11 +283,11 @@ class Session:
 
 
 class _RetryError(Exception):
-    """The attempt failed, and there will be another."""
+    """The trainer failed, and will be started again."""
 
 
 def finished_at(backend: Backend) -> str | None:
-    """Returns the last checkpoint's name if these settings have been trained to their end, and else None."""
+    """Returns the name of the run's last checkpoint if training with the current settings has finished, or None."""
     root = backend.job.root
     newest = newest_complete(find_checkpoints(root))
     if newest is None:

@@ -130,7 +130,7 @@ class TrainSettings(Settings):
     @field_validator("args")
     @classmethod
     def _null_lifts_a_budget(cls, args: dict[str, Any]) -> dict[str, Any]:
-        """Drops a budget that is set to null, so that `--set` can replace one kind of budget by another."""
+        """Drops a null `max_steps` or `num_train_epochs`, so that `--set` can replace the one by the other."""
         return {name: value for name, value in args.items() if value is not None or name not in _BUDGETS}
 
     @field_validator("args")

@@ -37,7 +37,10 @@ def locate_start(job: Job) -> Source:
 
 
 def plan_start_weights(job: Job) -> Plan:
-    """Plans the copy of the first weights. Raises unless their tensors have the base model's names and shapes."""
+    """Plans copying the weights that `train.start_from` names into a folder that the trainer can load.
+
+    Raises InputError unless their tensors have the base model's names and shapes.
+    """
     source, base = locate_start(job), Source.locate(job.base)
     weights, config = source.weights(), base.model_config()
     matched = match(
@@ -49,7 +52,7 @@ def plan_start_weights(job: Job) -> Plan:
     ]
     if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
         raise InputError(
-            f"{source.location}: is no checkpoint of {job.base}: they differ in {few(differing)}. "
+            f"{source.location}: is no checkpoint of {job.base}: they differ in the tensors {few(differing)}. "
             "Keep model.base as it was in that run, or correct train.start_from."
         )
     tensors = [verbatim(name, tensor) for name, tensor in matched.target.items()]

@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Ending:
-    """How a run of the trainer ended."""
+    """How the trainer's process ended: why it failed, if it did, and why regraft stopped it, if it did."""
 
     fault: Fault | None
     stopped: str | None  # Why regraft asked the trainer to stop, if it did.
 
 
 class _Forwarder:
-    """Logs the trainer's lines, up to an allowance that refills with time. If there are too many, the last are kept."""
+    """Copies the trainer's output lines into regraft's log at a limited rate, and skips the older ones of a flood."""
 
     def __init__(self) -> None:
         self._allowance, self._time, self._left_out = 5.0 * _LINES_A_SECOND, time.monotonic(), 0
@@ -46,7 +46,7 @@ class _Forwarder:
             self._allowance -= max(len(shown[-1]) / _CHARACTERS_A_LINE, 1)
         self._left_out += len(offered)
         if shown and self._left_out:
-            log.info("(%d lines are only in the log file)", self._left_out)
+            log.info("(%d lines of the trainer's output are only in the log file)", self._left_out)
             self._left_out = 0
         for line in reversed(shown):
             log.info("%s", line)

@@ -28,5 +28,5 @@ def backend_of(job: Job) -> Backend:
 
 
 def run_fingerprint(job: Job) -> dict[str, str]:
-    """Returns what tells this job's training from another's, on any machine."""
+    """Returns the settings and input hashes that identify what a job trains, and that are the same on any machine."""
     return job_fingerprint(job, reads_data=backend_of(job).reads_data)

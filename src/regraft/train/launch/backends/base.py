@@ -38,7 +38,7 @@ def sequences_in(checkpoint: Checkpoint) -> int | None:
 
 
 class Backend(ABC):
-    """A way to train a job: its launch plan, its checks, the parser of its log, and its last step.
+    """One kind of trainer: how to start it, what to check first, how to read its log, and when it has finished.
 
     The defaults suit a program that is built on transformers' Trainer.
     """
@@ -87,7 +87,10 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, attempt: Attempt, inherited: dict[str, str]) -> LaunchPlan:
-        """Returns the command and files for an attempt. `inherited` is regraft's own environment."""
+        """Returns the command that starts the trainer for one attempt, and the files to write first.
+
+        `inherited` has the environment variables of regraft's own process.
+        """
 
     def place(self) -> Placement:
         return place(self.job, list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.fixed)
@@ -98,7 +101,7 @@ class Backend(ABC):
 
     @property
     def why_batch_is_fixed(self) -> str | None:
-        """The reason why regraft may not change the batch, or None if it may."""
+        """The reason why regraft is not allowed to change the trainer's micro-batch, or None if it is allowed to."""
         return self.job.why_batch_is_fixed
 
     def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
@@ -106,7 +109,7 @@ class Backend(ABC):
         return None
 
     def has_new_batch(self, placement: Placement, resume: Checkpoint) -> bool:
-        """True if the user has changed the batch since `resume` was saved."""
+        """True if the user has changed the number of sequences in a step since the checkpoint `resume` was saved."""
         return self.sequences_a_step(placement, resume) != sequences_in(resume)
 
     @property
@@ -114,10 +117,10 @@ class Backend(ABC):
         return self.trains_base
 
     def prepare(self, resume: Checkpoint | None) -> None:  # noqa: B027  Most have nothing to do.
-        """Prepares ROOT for an attempt. It is called on node 0, before each attempt."""
+        """Writes any files that the trainer needs in the run's folder. It is called on node 0, before each start."""
 
     def tidy(self) -> None:  # noqa: B027
-        """Removes what only training needed. It is called on node 0, when training has finished."""
+        """Deletes the files that only training needed. It is called on node 0, when training has finished."""
 
     def describe(self, batch: str, resume: str | None) -> list[str]:
         """Returns the lines about the batch and the starting point that a dry run prints."""
@@ -149,10 +152,15 @@ class Backend(ABC):
         saved_by, now = resume.process_count, placement.world_size
         if saved_by not in (None, now) and resume.is_sharded_by_zero:
             message = f"{_process_counts(resume, now)}, and ZeRO's shards do not allow that."
-            yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all.")
+            yield Finding(
+                "error", "resume", message, f"set train.processes for {saved_by} in all, counted over every node."
+            )
 
     def check_further_training(self, placement: Placement, resume: Checkpoint | None) -> Iterator[Finding]:
-        """Yields the findings that matter only while there are steps left to train."""
+        """Yields the problems that matter only if the run still has steps to train after the checkpoint `resume`.
+
+        By default, it checks whether a change in the number of processes would change the global batch.
+        """
         saved_by, now = resume and resume.process_count, placement.world_size
         if not (resume and saved_by) or saved_by == now or resume.is_sharded_by_zero:
             return
@@ -171,7 +179,10 @@ class Backend(ABC):
             yield Finding("error", "resume", message, f"set train.processes for {saved_by} in all, or {share}.")
 
     def footprint(self) -> Footprint | None:
-        """Returns the sizes for the disk prediction, if the back end does not train `model.base`."""
+        """Returns the model's size and the size and number of its checkpoints, for predicting the disk space needed.
+
+        Returns None if the back end trains `model.base`, because the sizes are then predicted from that model.
+        """
         return None
 
     # The log
@@ -193,7 +204,11 @@ class Backend(ABC):
 
     @cached_property
     def key(self) -> Key:
-        """A key that changes whenever a finished run may have more to train."""
+        """A hash of the base model's name and the data, budget and trainer settings.
+
+        It is stored when training finishes. If it differs later, the settings have changed, and there may be more to
+        train.
+        """
         job, train = self.job, self.job.train
         # Defaults are left out, so that a release can add a setting without changing the key.
         data = job.data and job.data.model_dump(exclude_defaults=True)

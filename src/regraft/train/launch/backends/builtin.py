@@ -134,14 +134,19 @@ class BuiltInBackend(Backend):
     def check_resume(self, placement: Placement, resume: Checkpoint) -> Iterator[Finding]:
         stored = read_run_settings(self.job.root).get("train")
         if stored and {*(frozen := stored.get("freeze", []))} != {*self.job.train.freeze}:
-            message = f"{resume.name} was trained with train.freeze {frozen}, and its optimizer fits no other."
+            message = (
+                f"{resume.name} was trained with train.freeze {frozen}, "
+                "and its optimizer's state fits no other set of frozen tensors."
+            )
             yield Finding(
                 "error", "resume", message, "put that value back, or start another run with train.start_from."
             )
         elif resume.process_count and resume.is_sharded_by_zero != bool(placement.zero_stage):
             saved_with = "with" if resume.is_sharded_by_zero else "without"
             message = f"{resume.name} was saved {saved_with} ZeRO, and {placement.strategy} cannot load its optimizer."
-            yield Finding("error", "resume", message, "keep the strategy, or pass --restart.")
+            yield Finding(
+                "error", "resume", message, "set train.strategy as it was for that checkpoint, or pass --restart."
+            )
         else:
             yield from super().check_resume(placement, resume)
         yield from check_changes(self.job, resume, placement.world_size)

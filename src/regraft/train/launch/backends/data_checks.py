@@ -1,4 +1,4 @@
-"""Prepares the built-in trainer's data before training starts, and checks the data against the run's budget."""
+"""Prepares the built-in trainer's data before training starts, and warns if the run has too many or too few epochs."""
 
 import math
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ def survey(backend: Backend, restart: bool) -> Survey:
 
 
 def _order_warnings(backend: Backend, resume: Checkpoint) -> Iterator[str]:
-    """Yields a warning if data that is prepared again may differ from what `resume` was trained on."""
+    """Yields a warning if tokenising the data again may have changed its order since the checkpoint `resume`."""
     from regraft.data.prepared import RECORD
 
     job = backend.job
@@ -97,7 +97,10 @@ def _order_warnings(backend: Backend, resume: Checkpoint) -> Iterator[str]:
 
 @contextmanager
 def _leaving_no_empty_folder(cache: Path) -> Iterator[None]:
-    """Removes the cache and its new parent folders if they stay empty, so that a refused run leaves nothing behind."""
+    """Deletes the token cache's folder and its parents if the `with` block created them and left them empty.
+
+    So a run that is refused leaves no folder behind.
+    """
     new = [folder for folder in (cache, *cache.parents) if not folder.exists()]
     try:
         yield
@@ -146,7 +149,7 @@ def _in_words(source: "SourceSummary") -> str:
 
 
 def _epochs(backend: Backend, summary: "Summary") -> float:
-    """Returns how many epochs the run's budget amounts to."""
+    """Returns how many passes over the data the run makes, from `train.tokens`, `max_steps` or `num_train_epochs`."""
     job = backend.job
     if job.train.tokens:
         return job.train.tokens / summary.tokens
@@ -165,7 +168,7 @@ def _budget_warnings(summary: "Summary") -> Iterator[str]:
             yield (
                 f"{source.path}: the run makes {source.epochs:.0f} epochs over this source, so the model may learn it "
                 "by heart "
-                "and forget much else. Lower the budget, or add data."
+                "and forget much else. Lower max_steps, num_train_epochs or train.tokens, or add data."
             )
     if summary.epochs is not None and summary.epochs < _SLIVER:
         yield (

@@ -36,7 +36,8 @@ class MegatronBackend(Backend):
         cls.refuse_built_in_settings(data, train)
         if not train.script or train.processes == "auto":
             raise ValueError(
-                "train: megatron needs `script`, its pretrain_gpt.py, and `processes`, which names the run"
+                "train: megatron needs `script`, the path of its pretrain_gpt.py, and a number for `processes`, "
+                "which is part of the run's name"
             )
         others = (
             train.args,
@@ -70,7 +71,7 @@ class MegatronBackend(Backend):
 
     @property
     def batch(self) -> Batch:
-        """The batch. Its accumulation counts over all processes, because Megatron divides that up itself."""
+        """Megatron's batch settings. `accumulation` is the sum over all processes, which Megatron divides itself."""
         recipe = self.job.train.megatron
         return Batch(recipe.batch_size, recipe.global_batch_size // recipe.batch_size, recipe.activation_checkpoint)
 
@@ -79,7 +80,7 @@ class MegatronBackend(Backend):
 
     def describe(self, batch: str, resume: str | None) -> list[str]:
         if clashes := list(checks.clashes(self.job)):
-            raise UsageError("\n  ".join(["Megatron would refuse this:", *clashes]))
+            raise UsageError("\n  ".join(["Megatron would refuse these settings:", *clashes]))
         return [*checks.describe(self.job), f"start: {resume or self.job.train.megatron.pretrained or 'from scratch'}"]
 
     def modules(self, placement: Placement) -> set[str]:

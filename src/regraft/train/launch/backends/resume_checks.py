@@ -1,4 +1,4 @@
-"""Finds the settings that have changed since the built-in trainer saved, and refuses those it would ignore."""
+"""Finds the settings changed since the built-in trainer's last checkpoint, and refuses any that it would ignore."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,10 @@ _BATCH = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}  #
 
 
 def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Finding]:
-    """Yields an error for each change that a resumed run would ignore, and names the changes that it will use."""
+    """Compares the current settings with those that the checkpoint `resume` was trained with.
+
+    Yields an error for each change that the resumed trainer would ignore, and one note of the changes that will apply.
+    """
     attempts = leading_to(resume.step, read_attempts(job.root))
     stored = attempts[-1].settings if attempts else read_run_settings(job.root)
     if (train := stored.get("train")) is None or train.get("script"):
@@ -42,7 +45,8 @@ def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Find
         unused += _changed_data(job, stored, attempts[-1].fingerprints if attempts else {})
         if unused:
             message = (
-                f"the run has finished, at {resume.name}, so nothing would be trained with this: {few(unused, 8)}."
+                f"the run has finished, at {resume.name}, "
+                f"so nothing would be trained with these changes: {few(unused, 8)}."
             )
             yield Finding("error", "resume", message, _FINISHED)
         return
@@ -51,11 +55,11 @@ def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Find
     for name in (name for name in fixed if name in changed):
         yield Finding("error", "resume", f"{changed[name]}, which a run that resumes cannot change.", _ANOTHER_RUN)
     if used := [text for name, text in changed.items() if name not in fixed]:
-        yield Finding("ok", "resume", f"from {resume.name} on, these apply: {few(used, 8)}.")
+        yield Finding("ok", "resume", f"from {resume.name} on, these changed settings apply: {few(used, 8)}.")
 
 
 def _in_force(train: dict[str, Any]) -> dict[str, Any]:
-    """Returns the training settings with TrainingArguments' defaults, so that writing out a default is no change."""
+    """Returns the `train` settings that matter on resuming, with defaults filled in, for comparing two configs."""
     from transformers import TrainingArguments
 
     from regraft.train.builtin.arguments import checked_arguments
@@ -68,7 +72,7 @@ def _in_force(train: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_extended(before: dict[str, Any], now: dict[str, Any], resume: Checkpoint) -> bool:
-    """True if today's budget may reach past the finished run's last step."""
+    """True if the current `max_steps`, `train.tokens` or `num_train_epochs` may go past a finished run's last step."""
     tokens, steps, epochs = "train.tokens", "train.args.max_steps", "train.args.num_train_epochs"
     if now[steps] > 0:
         return bool(now[steps] > (resume.step or 0))
@@ -78,7 +82,10 @@ def _is_extended(before: dict[str, Any], now: dict[str, Any], resume: Checkpoint
 
 
 def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, int]) -> Iterator[str]:
-    """Yields each changed setting, other than the schedule, that would have given other weights."""
+    """Yields a message for each `train` setting that differs from `before` and would have given other weights.
+
+    The optimizer's settings, the seeds and the learning-rate schedule are left out, because the caller compares those.
+    """
     from transformers import TrainingArguments
 
     both = before.get("args", {}), job.train.model_dump(mode="json")["args"]
@@ -94,9 +101,9 @@ def _changed_training(job: Job, before: dict[str, Any], processes: tuple[int, in
 
 
 def _changed_data(job: Job, stored: dict[str, Any], recorded: dict[str, str]) -> Iterator[str]:
-    """Yields each change to the data.
+    """Yields a message for each way in which the training data or its settings have changed since the last attempt.
 
-    `recorded` are the fingerprints of what the last attempt was trained on. Release 0.1 stored none.
+    `recorded` has the hashes of the data that the last attempt was trained on. regraft 0.1 stored none.
     """
     try:
         before = DataSettings.model_validate(stored.get("data"), context=job.root)

@@ -60,7 +60,10 @@ class ScriptBackend(Backend):
         return self._passes("model")
 
     def sequences_a_step(self, placement: Placement, resume: Checkpoint | None) -> int | None:
-        """Returns the sequences a step if regraft passes the batch, or if the script's settings give it. Else None."""
+        """Returns how many sequences each process of the user's script trains on in a step, or None if that is unknown.
+
+        It is known if regraft passes the batch to the script, or if the script's own settings give it.
+        """
         if self._passes("micro_batch") and self._passes("accumulation"):
             return self.batch.sequences
         micro, accumulation = (self._own_count(name) for name in BATCH_SETTINGS)
@@ -106,7 +109,11 @@ class ScriptBackend(Backend):
         yield Finding("warning" if may_be_root else "error", "files", message, fix)
 
     def _cannot_resume(self) -> bool:
-        """True only if the script is one file, and nothing in that file or in its settings could find a checkpoint."""
+        """True if the user's training script certainly cannot resume from a checkpoint.
+
+        That is certain only if the script is one file, and nothing in that file or in its settings could find a
+        checkpoint.
+        """
         settings = " ".join([*self.job.train.script_args, str(self.job.script_settings)])
         if not self._source or "resum" in settings.lower() or _MAY_FIND_A_CHECKPOINT.search(self._source):
             return False

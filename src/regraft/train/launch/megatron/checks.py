@@ -163,7 +163,10 @@ def check_tokenizer(recipe: MegatronSettings) -> Iterator[Finding]:
 
 
 def check_resume(job: Job, resume: Checkpoint) -> Iterator[Finding]:
-    """Yields an error for each changed setting that Megatron cannot resume with, and that the run's name omits."""
+    """Yields an error for each setting changed since the checkpoint `resume`, if Megatron cannot resume with it.
+
+    Settings that are part of the run's name are not checked, because changing one starts a run in another folder.
+    """
     recipe = job.train.megatron
     now = {
         "num_layers": recipe.num_layers,

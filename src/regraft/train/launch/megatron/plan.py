@@ -38,7 +38,7 @@ def torchrun_arguments(attempt: Attempt) -> list[str]:
 
 
 def arguments(attempt: Attempt, inherited: dict[str, str]) -> list[str]:
-    """Returns the script and its arguments. The user's `script_args` come last, so that they win."""
+    """Returns Megatron's training script and its arguments. The user's `script_args` come last, and so win."""
     job, recipe = attempt.job, attempt.job.train.megatron
     validates = any(word.startswith(("--split", "--valid-data-path")) for word in job.train.script_args)
     options = {
@@ -121,7 +121,7 @@ def _words(options: dict[str, Any]) -> list[str]:
 
 
 def records(attempt: Attempt, env: dict[str, str]) -> dict[Path, str]:
-    """Returns the files that record a launch: its environment, and on node 0 its settings."""
+    """Returns the text of the files that record a Megatron launch: its environment, and on node 0 its settings."""
     folder = log_folder(attempt)
     shown = (name for name in sorted(env) if _WORTH_RECORDING.fullmatch(name) and not may_name_a_secret(name))
     files = {folder / f"ENV-{socket.gethostname()}.log": "".join(f"{name}={env[name]}\n" for name in shown)}

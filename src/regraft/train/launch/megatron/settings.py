@@ -1,4 +1,7 @@
-"""The `train.megatron` section of a config. Each key is a variable of the replaced script, in lower case."""
+"""The `train.megatron` section of a config.
+
+Each key is the lower-case name of a variable in the Megatron launch script that regraft replaces.
+"""
 
 import math
 import os
@@ -194,5 +197,5 @@ class MegatronSettings(Settings):
 
 
 def is_weight(word: str) -> bool:
-    """True if a word of `data_path` is a weight, and not a path."""
+    """True if a word of `train.megatron.data_path` is a number, a dataset's sampling weight, and not a path."""
     return word.replace(".", "", 1).isdecimal()
