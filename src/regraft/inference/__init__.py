@@ -1,1 +1,1 @@
-"""Runs a chat model, here or behind a server, and decides where and in what dtype."""
+"""Runs a chat model in this process or through a server, and chooses its device and dtype."""

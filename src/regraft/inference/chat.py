@@ -11,7 +11,10 @@ Messages = list[dict[str, str]]
 
 
 class Request(NamedTuple):
-    """What a model is asked. Synthesis stores replies under a hash of these fields, so they must not change."""
+    """A request for one reply from a chat model: the conversation so far, and the sampling settings.
+
+    The stage `synthesize` stores replies under a hash of these fields, so the fields must not change.
+    """
 
     turns: tuple[str, ...]  # The user's and the assistant's, alternately. With none, a base model starts a document.
     seed: int | None  # None: the reply need not be drawn by a seed of its own, as when it is greedy.
@@ -41,7 +44,7 @@ class ChatModel(Protocol):
         """Yields each request with its reply as soon as the reply is finished, in no fixed order."""
 
     def fitted(self, request: Request, system: str | None) -> Request:
-        """Returns the request without its oldest turns, if they leave the model no room to reply."""
+        """Returns the request without its oldest turns, if they leave no room in the model's context for a reply."""
 
     def stream(self, request: Request, system: str | None, show: Callable[[str], None]) -> Reply:
         """Returns the reply to one request, and calls `show` with each piece of it as the piece is written."""

@@ -1,4 +1,4 @@
-"""One model's side of `regraft chat`."""
+"""Keeps the conversation with one of the models in `regraft chat`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -28,7 +28,7 @@ _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)  # The libra
 
 
 class Endpoint(Settings):
-    """A server's address and model, and how requests are sent to it."""
+    """The URL and model name of an OpenAI-compatible server, and how requests are sent to it."""
 
     url: str
     """The address of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Your documents are sent there."""
@@ -81,7 +81,7 @@ class NoReplyError(InputError):
 
 
 class BadRequestError(InputError):
-    """The server refuses what a request holds, with status 400 or 422."""
+    """The server has refused a request as invalid, with HTTP status 400 or 422."""
 
 
 def is_url(name: str) -> bool:
@@ -95,7 +95,11 @@ def is_openai(url: str) -> bool:
 
 
 def clients_at(addresses: Sequence[str], key_variables: Sequence[str]) -> "dict[str, Client]":
-    """Returns a client for each URL[#MODEL]. `key_variables` are the values of --key-variable: NAME, or HOST=NAME."""
+    """Returns an API client for each address, which is a server's URL or `URL#MODEL`.
+
+    `key_variables` are the values of --key-variable. Each names the environment variable that holds an API key, as
+    NAME, or as HOST=NAME for one of several servers.
+    """
     hosts = {address: re.split(r"[/#?]", address)[2].lower() for address in addresses}
     servers, variables = {*hosts.values()}, {}
     for given in key_variables:
@@ -110,9 +114,10 @@ def clients_at(addresses: Sequence[str], key_variables: Sequence[str]) -> "dict[
 
 
 def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
-    """Yields a streamed reply's chunks, and ends quietly if the connection breaks.
+    """Yields the chunks of a server's streamed reply, and ends without an error if the connection breaks.
 
-    Once a reply has begun, the library lets its HTTP client's errors through, and their classes differ by release.
+    Once a reply has begun, the openai library lets its HTTP client's errors through, and their classes differ by
+    release.
     """
     import openai
 
@@ -125,10 +130,10 @@ def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
 
 
 class Client:
-    """Sends requests to one server, and turns its failures into regraft's errors."""
+    """Sends chat requests to one OpenAI-compatible server, and turns its failures into regraft's errors."""
 
     def __init__(self, settings: Endpoint, *, is_ours: bool = False) -> None:
-        """With `is_ours`, regraft has started the server on this machine, so no proxy is used."""
+        """Sets up the client. `is_ours` says that regraft started the server on this machine, so no proxy is used."""
         import openai
 
         variable = settings.variable_of_key
@@ -167,7 +172,7 @@ class Client:
             subject = "the server's URL" if problem["loc"] == ("url",) else "--key-variable"
             raise UsageError(f"{subject} {problem['ctx']['error']}.") from None
         except ValueError:
-            raise UsageError("the server's URL is not valid.") from None
+            raise UsageError("the server's URL is not valid. Write it like http://localhost:8000/v1") from None
         client = cls(settings)
         if not model:
             with client._explaining():

@@ -16,7 +16,11 @@ LINES_KEPT = 200  # How much of a program's output is searched for the cause of 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """An installation of llama.cpp. A folder that is left out is looked for in the variable LLAMA_CPP, and on PATH."""
+    """Where llama.cpp is installed: the folder of its source, and the folder of its compiled programs.
+
+    If `source_folder` is None, the environment variable LLAMA_CPP gives it. If `programs_folder` is None, the programs
+    are looked for under the source folder, and then on PATH.
+    """
 
     source_folder: str | None = None
     programs_folder: str | None = None
@@ -28,7 +32,7 @@ class LlamaCpp:
         return path.parent if path and path.name == CONVERTER else path
 
     def program(self, name: str) -> str:
-        """Returns the path of a program, such as llama-server."""
+        """Returns the path of one of llama.cpp's programs, such as llama-server. Raises if it is not found."""
         built = [str(self.source / folder) for folder in ("build/bin", ".")] if self.source else []
         folders = [self.programs_folder] if self.programs_folder else [*built, *os.get_exec_path()]
         if found := shutil.which(name, path=os.pathsep.join(folders)):

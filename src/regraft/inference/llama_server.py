@@ -14,7 +14,11 @@ _CONTEXT = 16_384  # For all slots together. The default is the model's whole co
 
 
 def is_gguf(name: str) -> bool:
-    """True if the name is that of a GGUF file. Raises if it ends in `.gguf`, but is missing or is not such a file."""
+    """True if `name` is the path of a model file in llama.cpp's GGUF format, and False if it does not end in `.gguf`.
+
+    A folder gives False too. Raises InputError if `name` ends in `.gguf`, but the file is missing or does not start
+    with the bytes `GGUF`.
+    """
     path = Path(name).expanduser()
     if path.suffix.lower() != ".gguf" or path.is_dir():
         return False

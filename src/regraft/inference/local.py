@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class LocalChatModel:
-    """A loaded model as a `ChatModel`.
+    """A model that is loaded in this process, with the `ChatModel` interface.
 
-    Which requests share a batch affects the rounding, and so the replies. Stored scores and journals rely on the
-    replies, so the two ways of batching below must stay as they are.
+    Which requests share a batch affects the rounding, and so the replies. Stored scores and stored generated texts rely
+    on the replies, so `_greedy_batches` and `_sampled_batches` must keep batching as they do.
     """
 
     name: str
@@ -54,7 +54,10 @@ class LocalChatModel:
                     raise InputError(f"{self.name}: ran out of memory. Lower {self.batch_setting}.") from None
 
     def fitted(self, request: Request, system: str | None) -> Request:
-        """Returns the request without the oldest turns that do not fit. Raises if the last turn alone is too long."""
+        """Returns the request without the oldest turns that do not fit in the model's context.
+
+        Raises InputError if the last turn alone is too long.
+        """
         positions, kept = self._positions, request
         room = positions - min(request.most_tokens, positions / 2)
         while (length := len(self._prompt(kept, system))) > room and len(kept.turns) > 1:
@@ -64,7 +67,11 @@ class LocalChatModel:
                 f"{self.name}: reads at most {positions} tokens, and the prompt has {length}. Shorten the prompt."
             )
         if kept != request:
-            log.warning("%s reads at most %d tokens, so it no longer sees the first turns", self.name, positions)
+            log.warning(
+                "%s reads at most %d tokens, so it no longer sees the first turns of the conversation",
+                self.name,
+                positions,
+            )
         return kept._replace(most_tokens=int(min(request.most_tokens, positions - length)))
 
     def stream(self, request: Request, system: str | None, show: Callable[[str], None]) -> Reply:
@@ -89,14 +96,17 @@ class LocalChatModel:
         return Reply(self._text(tokens), tokens[-1] in stop_ids)
 
     def _greedy_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
-        """Yields full batches, with the shortest prompts first, so that little is padded."""
+        """Yields the requests for greedy replies in batches, sorted by prompt length so that little is padded."""
         drawn = [(request, Draw(self._prompt(request), 0, request.most_tokens, 0, 0)) for request in requests]
         drawn.sort(key=lambda pair: len(pair[1].prompt))
         for start in range(0, len(drawn), self.batch_size):
             yield drawn[start : start + self.batch_size]
 
     def _sampled_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
-        """Yields batches of about equal size, whose requests share their earlier turns, which are then read once."""
+        """Yields the requests for sampled replies in batches of about equal size.
+
+        The requests in a batch differ only in their last turn, so that the model reads the earlier turns only once.
+        """
         ordered = sorted(requests, key=lambda request: (request.turns[:-1], request.most_tokens, request.turns))
         for _, group in groupby(ordered, lambda request: request.turns[:-1]):
             alike = list(group)
@@ -111,9 +121,10 @@ class LocalChatModel:
         return Draw(prompt, request.seed, request.most_tokens, request.temperature, min_p, self._names_in(request))
 
     def _names_in(self, request: Request) -> set[tuple[int, ...]]:
-        """Returns the tokens of each capitalised word in the last turn, which the sampler helps to spell.
+        """Returns the token ids of each capitalised word in the request's last turn, which is taken to be a name.
 
-        Without that help, a small model starts a rare name rightly and ends it wrongly in a fifth of its texts.
+        Once a reply begins such a name, the sampler favours the tokens that complete it. Without that help, a small
+        model starts a rare name rightly and ends it wrongly in a fifth of its texts.
         """
         names = {word for turn in request.turns[-1:] for word in spelled(turn) if word[0].isupper()}
         written = [space + name for name in names for space in ("", " ")]
@@ -133,7 +144,8 @@ class LocalChatModel:
         opening, closing = document_marks(self.candidate.tokenizer)
         if not (opening or closing):
             raise InputError(
-                f"{self.name}: has no token that starts or ends a text, so it cannot write replay. "
+                f"{self.name}: has no token that starts or ends a text, so it cannot write replay, the general text "
+                "that is mixed into the training data. "
                 "Name general text of your own as data.replay.corpus."
             )
         return tuple(opening or closing)

@@ -99,7 +99,7 @@ class Loader:
         return self.from_folder(source.folder, template_from)
 
     def from_plan(self, plan: Plan, template_from: Path | None = None) -> Candidate:
-        """Builds a plan's model in memory, with the very values that `execute` would write."""
+        """Loads the graft or other model that `plan` describes into memory, with the values it would have on disk."""
         computer, state, name = Computer(choose_kernel(None)), {}, plan.inputs["checkpoint"].location
         for tensor in plan.tensors:
             values = torch.empty(tensor.size // tensor.dtype.size, dtype=getattr(torch, tensor.dtype.torch_name))

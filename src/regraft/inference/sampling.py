@@ -1,4 +1,8 @@
-"""Samples replies in batches. Unlike transformers' `generate`, it reads a prompt once, and seeds each reply."""
+"""Samples a model's replies in batches.
+
+Unlike transformers' `generate`, it runs a prompt that several replies share only once, and gives each reply its own
+random seed.
+"""
 
 import functools
 import inspect
@@ -79,7 +83,7 @@ def sample(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iter
 
 
 def _continuations(reply: list[int], names: Collection[tuple[int, ...]]) -> set[int]:
-    """Returns the tokens that would continue a name which the reply has begun."""
+    """Returns the token ids that would continue one of `names`, given as token ids, whose start the reply ends with."""
     return {name[end] for name in names for end in range(1, len(name)) if tuple(reply[-end:]) == name[:end]}
 
 
@@ -113,7 +117,7 @@ def _forward(model: Any, ids: Any, mask: Any, cache: Any) -> tuple[Any, Any]:
 
 
 def _pick(logits: Any, draws: Sequence[Draw], chances: list[float]) -> Any:
-    """Returns the next token of each row, given a uniform random number for each in `chances`."""
+    """Samples the next token of each reply in a batch, given a uniform random number for each in `chances`."""
     if not any(draw.temperature for draw in draws):
         return logits.argmax(-1)
     logits = logits.float()
@@ -125,7 +129,10 @@ def _pick(logits: Any, draws: Sequence[Draw], chances: list[float]) -> Any:
 
 
 def generate(model: Any, draws: Sequence[Draw], stop_ids: Collection[int]) -> Iterator[tuple[int, list[int], bool]]:
-    """Yields replies as `sample` does, through transformers' `generate`. It suits any architecture, but is greedy."""
+    """Yields each greedy reply's position in `draws`, its tokens, and whether it stopped by itself.
+
+    It uses transformers' `generate`, so unlike `sample` it works for any architecture.
+    """
     width = max(len(draw.prompt) for draw in draws)
     padding = [width - len(draw.prompt) for draw in draws]
     ids = torch.tensor([[0] * pad + list(draw.prompt) for pad, draw in zip(padding, draws, strict=True)])

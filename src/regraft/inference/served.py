@@ -53,7 +53,7 @@ class ServedChatModel:
             raise failure
 
     def fitted(self, request: Request, system: str | None) -> Request:
-        """Returns the request as it is, because only the server knows how much its model can read."""
+        """Returns the request with all of its turns, because only the server knows how long its model's context is."""
         return request
 
     def stream(self, request: Request, system: str | None, show: Callable[[str], None]) -> Reply:
@@ -72,7 +72,11 @@ class ServedChatModel:
             return request, error
 
     def _send(self, send: Callable[..., Reply], request: Request) -> Reply:
-        """Sends a request. If the server refuses the field about thinking, the request is sent again without it."""
+        """Sends a request to the server, and returns the reply.
+
+        If the server refuses `chat_template_kwargs`, which turns the model's thinking on or off, the request is sent
+        again without that field.
+        """
         options: dict[str, Any] = {"max_tokens": request.most_tokens, "temperature": request.temperature}
         if request.seed is not None:
             options["seed"] = request.seed
@@ -93,9 +97,10 @@ class ServedChatModel:
 
 
 def _thinking_field(settings: Endpoint, thinks: bool) -> dict[str, Any]:
-    """Returns the field of a request that turns thinking on or off.
+    """Returns `chat_template_kwargs`, the field of an API request that turns the model's thinking on or off.
 
-    It is empty if the user's `extra_body` decides that, and for OpenAI's own API, which is known to refuse the field.
+    The result is empty if the user's `extra_body` already sets thinking, and for OpenAI's own API, which is known to
+    refuse the field.
     """
     users = settings.extra_body.get(_TEMPLATE_OPTIONS, {})
     if is_openai(settings.url) or not isinstance(users, dict) or _THINKING_FIELDS & {*settings.extra_body, *users}:
