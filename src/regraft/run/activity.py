@@ -49,7 +49,7 @@ def trainer_at_work(root: Path) -> str | None:
 
 
 def _is_regraft(process: psutil.Process) -> bool:
-    """True for another regraft process, so that two watches do not take each other for the trainer."""
+    """True if the process is regraft's, so that two `regraft merge --watch` do not take each other for a trainer."""
     words = process.cmdline()[:5]
     return process.name() == "tee" or any(
         Path(word).name in ("regraft", "guard.py", "regraft.core.process.pool") for word in words
@@ -57,7 +57,10 @@ def _is_regraft(process: psutil.Process) -> bool:
 
 
 def our_open_files() -> set[Path]:
-    """Returns the files that this command's own output goes to. They can have no whole copy before the command ends."""
+    """Returns the files that this command's output goes to.
+
+    They keep growing, so no copy of them can be complete yet.
+    """
     paths: set[Path] = set()
     for process in _our_processes():
         with suppress(psutil.Error):

@@ -29,7 +29,7 @@ class AttemptRecord(BaseModel):
 
 
 class Launches(Entry):
-    """In the run's record: the settings with which training has been started."""
+    """The entry in the run's record that lists the settings with which training has been started."""
 
     key_in_record = "launches"
 
@@ -37,7 +37,7 @@ class Launches(Entry):
 
 
 class Finished(Entry):
-    """In a checkpoint's record: training reached its end with this checkpoint."""
+    """The entry in a checkpoint's record that says that training reached its end with this checkpoint."""
 
     key_in_record = "finished"
 
@@ -53,7 +53,9 @@ def read_attempts(root: Path) -> list[AttemptRecord]:
     try:
         return TypeAdapter(list[AttemptRecord]).validate_python(content.get("attempts"))
     except ValidationError:
-        raise InputError(f"{path}: is damaged. Move it away; the record then starts again.") from None
+        raise InputError(
+            f"{path}: is damaged. Move it away; regraft then begins a new list of training's starts."
+        ) from None
 
 
 def write_attempts(root: Path, attempts: list[AttemptRecord]) -> None:
@@ -62,7 +64,7 @@ def write_attempts(root: Path, attempts: list[AttemptRecord]) -> None:
 
 
 def leading_to(step: int | None, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
-    """Returns the attempts whose work is in the checkpoint of that step. A step of None stands for the newest."""
+    """Returns the starts of training that contributed to the checkpoint of `step`. None stands for the newest step."""
     kept: list[AttemptRecord] = []
     for attempt in reversed(attempts):
         if step is None or attempt.from_step < step:

@@ -87,7 +87,10 @@ def set_aside(root: Path, checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def _set_grafts_aside(out: Path, names: Collection[str] | None, stamp: str) -> None:
-    """Moves grafts aside in the folder of `merge.out`, where they would compete with the new run's. None means all."""
+    """Moves the named grafts into set-aside/ in the `merge.out` folder.
+
+    There they cannot compete with the new run's grafts. If `names` is None, all grafts are moved.
+    """
     everything = [*(checkpoint.name for checkpoint in find_checkpoints(out)), TUNED]
     for name in everything if names is None else names:
         with lock_in(out, name, out / name, wait=True):

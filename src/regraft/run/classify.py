@@ -30,7 +30,7 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """A model's state, and what is still to be done with it."""
+    """A model's state, such as pending or grafted, and what is still to be done with the model."""
 
     state: State
     detail: str = ""
@@ -62,7 +62,11 @@ def classify(facts: Facts, spec: GraftSpec | None, *, has_later_step: bool = Fal
 
 
 def with_scores(verdict: Verdict, graft: GraftFacts, suite: str | None) -> Verdict:
-    """Adds the gate's verdict, or says that one is awaited. With no `suite`, the verdict of any evaluation counts."""
+    """Returns a model's state, `verdict`, with the graft's scores and its failures of the quality gate added.
+
+    If the scores are missing or outdated, the result says that they are awaited. `suite` is the key of today's
+    evaluation settings. If it is None, scores from any evaluation count.
+    """
     scores = graft.scores
     if graft.manifest is None or verdict.state not in (State.GRAFTED, State.FINAL):
         return verdict

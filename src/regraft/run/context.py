@@ -71,7 +71,7 @@ class RunContext:
 
     @property
     def tends_checkpoints(self) -> bool:
-        """True if this run is responsible for the graft of each checkpoint."""
+        """True if this flow run must graft each checkpoint. Only the tune flow does not."""
         return self.mode != "tune"
 
     @property
@@ -79,7 +79,10 @@ class RunContext:
         return Redo(done=not self.merge.skip_done, final=self.redo_final)
 
     def read_spec(self) -> GraftSpec | None:
-        """Returns what grafts are to be made from now. Raises TransientError if an input is out of reach."""
+        """Returns the inputs and settings that grafts must have today.
+
+        Raises TransientError if an input model is out of reach.
+        """
         if self.residual_source is None:
             return None
         with explaining_os_errors("an input"):
@@ -95,4 +98,7 @@ class RunContext:
             if self.mode != "training":  # A run that trains stores all of its settings.
                 write_merge_settings(self.root, self.model, self.graft)
         except OSError as error:
-            log.warning("a later command must name the inputs again: %s", explained(error, self.root))
+            log.warning(
+                "the graft's inputs could not be stored, so a later command must name the inputs again: %s",
+                explained(error, self.root),
+            )

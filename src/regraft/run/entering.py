@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 
 
 class SavesBelowError(InputError):
-    """A watch has found the checkpoints one level down."""
+    """`regraft merge --watch` has found that the trainer saves into a subfolder of the watched folder."""
 
 
 def run_folder(named: Path, out: Path | None) -> Path:
-    """Returns the folder that stands for the run: `out` if it is given, and else the folder with the checkpoints.
+    """Returns the folder that serves as ROOT: `out` if it is given, and else the folder with the checkpoints.
 
-    Those may be one level below the named folder, as accelerate saves them.
+    The checkpoints may be one level below the named folder, which is where accelerate saves them.
     """
     with explaining_os_errors(named):
         folder = trainers_folder(named)
@@ -71,7 +71,10 @@ def only_run_below(folder: Path) -> Path | None:
 
 
 def what_else_is_in(folder: Path, *, has_checkpoints: bool, has_ended: bool) -> str | None:
-    """Returns a message about the models that a merge of `folder` passes over, and how to graft them."""
+    """Returns a hint about models in `folder` that `regraft merge` does not graft, or None.
+
+    They are checkpoints in deeper folders, or a model saved in `folder` itself. The hint says how to graft them.
+    """
     with suppress(OSError):
         if not has_checkpoints and (runs := [shlex.quote(str(run)) for run in _runs_below(folder, _DEEPEST)]):
             return f"There are checkpoints further down. Name one run's folder: {few(runs, 5)}"

@@ -26,7 +26,10 @@ from regraft.run.variants import Variants, read_variants, scores_name
 
 
 class GraftFailure(Entry):
-    """A permanent error in grafting a checkpoint. It is not tried again while the key is the same."""
+    """The stored error of a graft that failed for good.
+
+    The graft is not tried again until its checkpoint, inputs or settings change.
+    """
 
     key_in_record = "graft"
 
@@ -55,7 +58,7 @@ class GraftFacts:
 
     @property
     def own_variants(self) -> Variants | None:
-        """The variants, if they are whole and were made from this very graft."""
+        """The graft's variants, such as GGUF files, if they are whole and were made from this very graft."""
         are_of_this_graft = (
             self.variants and self.manifest and self.variants.manifest.graft == content_key(self.manifest)
         )
@@ -156,7 +159,10 @@ def read_back_key(graft: Path, manifest: Manifest) -> str:
 
 
 def read_graft(graft: Path, name: str, marks: Marks) -> GraftFacts:
-    """Reads a graft's folder and what lies beside it. A fault is returned as a fact, and not raised."""
+    """Reads a graft's folder, with its undo record, variants and scores.
+
+    Damage is described in the result, and not raised.
+    """
     manifest = None
     record, undo_flaw, edited, written, variants = None, None, list[str](), 0, None
     try:
@@ -191,7 +197,7 @@ def read_graft(graft: Path, name: str, marks: Marks) -> GraftFacts:
 
 
 def _scored(variants: Variants | None, root: Path, name: str) -> Variants | None:
-    """Returns the variants with those stored scores that are of their present files."""
+    """Returns a graft's variants with their stored scores, except scores of files that have since changed."""
     if variants is None:
         return None
     stored = {kind: read_scores(root, scores_name(name, kind)) for kind in variants.manifest.types}

@@ -23,7 +23,7 @@ SomeSettings = TypeVar("SomeSettings")
 
 
 class HeldBackError(UnfinishedError):
-    """Releasing the machine now could lose something."""
+    """The rented machine is not released, because stopping or deleting it now could lose files or work."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,15 @@ class Run:
 
     @cached_property
     def record(self) -> Record:
-        """The record of the run as a whole."""
+        """The record in ROOT/.regraft/records that is about the whole run, and not about one model."""
         return record_of(self.root, RUN)
 
 
 class Keeper:
-    """The part of a stage that answers for what must be kept. The defaults hold nothing back."""
+    """The part of a stage that says which files clean-up must keep, and which have copies elsewhere.
+
+    The default methods keep nothing.
+    """
 
     waiver: Waiver | None = None  # The setting that lets clean-up go ahead although this stage is not done.
 
@@ -66,7 +69,10 @@ class Keeper:
         return ()
 
     def facts(self, run: Run, model: Model) -> Mapping[str, str | None]:
-        """Returns what `regraft status` shows of this stage's work on the model, by its key in the JSON."""
+        """Returns this stage's fields for one model in `regraft status`, such as where the model was published.
+
+        Each key is the field's name in the output of `--json`.
+        """
         return {}
 
     def has_copies(self, root: Path) -> bool:
@@ -74,10 +80,15 @@ class Keeper:
         return False
 
     def check_copies(self, root: Path, stages: "Stages") -> None:
-        """Forgets each copy that is no longer there, so that it is made again and no deletion relies on it."""
+        """Checks this stage's uploads, and forgets those that are gone from their destination.
+
+        They are then uploaded again, and no deletion relies on them.
+        """
 
     def copied_files(self, run: Run, stages: "Stages", at_stake: Set[Path]) -> Set[Path]:
-        """Returns the files that have a verified copy which outlives this machine. Raises HeldBackError if one is bad.
+        """Returns the local files of which this stage has a verified copy that outlives this machine.
+
+        Raises HeldBackError if such a copy has changed. `at_stake` are the files that releasing the machine would wipe.
 
         Only copies of files that are `at_stake` need to be checked.
         """
@@ -98,11 +109,14 @@ class Stages:
         return iter(self.members)
 
     def settings_of(self, kind: type[SomeSettings]) -> SomeSettings | None:
-        """Returns the settings of this class. None means that their stage is switched off."""
+        """Returns the settings object of the class `kind`, or None if the stage that it configures is switched off."""
         return next((settings for settings in self.settings if isinstance(settings, kind)), None)
 
     def holds(self, run: Run, retention: RetentionSettings) -> dict[str, str]:
-        """Returns why clean-up must wait, by model. Where several stages hold a model, the first gives the reason."""
+        """Returns why clean-up must wait, by model name.
+
+        If several stages still need a model, the first gives the reason.
+        """
         reasons: dict[str, str] = {}
         for stage in self:
             if not stage.is_waived(retention):
@@ -112,11 +126,14 @@ class Stages:
         return reasons
 
     def before_the_gate(self, run: Run) -> set[str]:
-        """Returns the names of the models that have failed the gate, or that some stage has yet to judge."""
+        """Returns the names of the models that have failed the quality gate, or have yet to be checked by it."""
         return {name for stage in self if stage.waiver == "allow_gated" for name in stage.holds(run)}
 
     def check_copies(self, root: Path, retention: RetentionSettings | None = None) -> None:
-        """Checks every stage's copies. With `retention`, it leaves out the stages whose holds are waived."""
+        """Has each stage check that its uploads are still at their destination.
+
+        A stage is skipped if `retention` lets clean-up go ahead without its uploads.
+        """
         for stage in self:
             if stage.has_copies(root) and not (retention and stage.is_waived(retention)):
                 stage.check_copies(root, self)

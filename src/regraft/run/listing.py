@@ -18,7 +18,10 @@ Listing = dict[str, str]  # Each file's key, by its name in the checkpoint's fol
 
 
 def listing_of(folder: Path, names: Iterable[str]) -> Listing:
-    """Returns the key of each named file. Files that are missing, or reached through a symlink, are left out."""
+    """Returns a key of each named file's name, size and time.
+
+    Files that are missing, or reached through a symlink, are left out.
+    """
     listing, real_folder = {}, folder.resolve()
     for name in names:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -29,13 +32,16 @@ def listing_of(folder: Path, names: Iterable[str]) -> Listing:
 
 
 def write_down(marks: Marks, kind: ListKind, name: str, listing: Mapping[str, str]) -> None:
-    """Stores a listing as marks, in place of any earlier one."""
+    """Stores the list of a model's files that are to be deleted, as one mark each, in place of any earlier list."""
     marks.forget(name, kind)
     marks.mark(name, kind, *listing.values())
 
 
 def unfinished_deletion(keys: Collection[str], folder: Path, names: Iterable[str]) -> tuple[str, ...]:
-    """Returns the listed files that an interrupted deletion has left. If none has gone yet, it is decided afresh."""
+    """Returns the files that an interrupted deletion had listed and did not reach.
+
+    If it had deleted no file yet, none are returned, so that the deletion is planned afresh.
+    """
     if not keys:
         return ()
     listed = tuple(name for name, key in listing_of(folder, names).items() if key in keys)

@@ -17,7 +17,10 @@ def trainer_lock(node: int = 0) -> str:
 
 @contextmanager
 def lock_in(root: Path, name: str, subject: object, *, wait: bool = False) -> Iterator[int]:
-    """Holds the lock of a model, by its name, or of a role such as the trainer. `subject` is what a refusal names."""
+    """Holds the lock `name` under ROOT, which is for one model or for a role such as the trainer.
+
+    `subject` is what the error names if another process holds the lock.
+    """
     for folder in (".regraft", ".regraft/locks", MARKS_FOLDER):  # A full disk may have no room for a folder later.
         (root / folder).mkdir(exist_ok=True)
     with locked(root / ".regraft" / "locks" / name, subject, wait=wait) as descriptor:

@@ -33,7 +33,7 @@ class Marks:
     """The marks of a run as they were when this object was made, with the changes that were made through it."""
 
     def __init__(self, root: Path, only: str = "") -> None:
-        """`only` names the one model whose marks are needed."""
+        """Reads the marks under `root`. If `only` is given, it names the one model whose marks are needed."""
         self.root = root
         self._folder = root / MARKS_FOLDER
         self._keys: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))

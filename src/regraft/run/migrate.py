@@ -34,7 +34,7 @@ class _Mark(NamedTuple):
 
 
 def entries_from_marks(marks: Marks, name: str) -> dict[str, Any]:
-    """Returns the entries of a record. Release 0.1 kept each of these facts in a mark of its own."""
+    """Builds the entries of a model's record, or the run's, from the mark files in which release 0.1 kept them."""
     entries: dict[str, Any] = {}
 
     def entry(key: str) -> dict[str, Any]:
@@ -105,7 +105,11 @@ _REMOVED_KEYS = ("publish.hold_for_undo",)
 
 
 def settings_from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 stored every key, so a default of that time looks like a choice. Today's default takes its place."""
+    """Returns settings that were stored in format 1, without the defaults of that time and without removed keys.
+
+    Format 1 stored every key, so an old default would look like the user's choice. Dropping it lets today's default
+    apply.
+    """
     for name, earlier_default in _DEFAULTS_OF_VERSION_1.items():
         section, key = _section_of(settings, name)
         if key in section and section[key] == earlier_default:
@@ -132,7 +136,11 @@ def earlier_default_metric(measured: Collection[str], last: str = "instructions"
 
 
 def scores(stored: Any) -> Any:
-    """Release 0.1 stored the metric in force as `ranked_by`, whether or not the user had chosen it."""
+    """Converts a model's scores, as release 0.1 stored them, to today's form. Other values are returned unchanged.
+
+    Release 0.1 stored the ranking metric as `ranked_by`, even if it was only the default. Today's `best_by` is set only
+    if that metric differs from the default, which shows that the user chose it.
+    """
     if not (isinstance(stored, dict) and stored.get("ranked_by")):
         return stored
     is_chosen = stored["ranked_by"] != earlier_default_metric(stored.get("metrics") or ())
@@ -140,7 +148,11 @@ def scores(stored: Any) -> Any:
 
 
 def tuning(stored: Any) -> Any:
-    """Release 0.1 stored `keep`, and the `metric` in force whether or not the user had chosen it."""
+    """Converts the result of a tuning search, as release 0.1 stored it, to today's form.
+
+    Its `keep` and `metric` become `criteria`. Release 0.1 stored `metric` even if it was only the default, so it is
+    taken over only if it differs from that default. A result in any other form is returned unchanged.
+    """
     if not (isinstance(stored, dict) and stored.keys() >= {"metric", "keep", "instruct"}):
         return stored
     is_chosen = stored["metric"] != earlier_default_metric(stored["instruct"], last="questions")
@@ -171,7 +183,10 @@ def earlier_inputs_key(inputs: Mapping[str, InputRecord]) -> str:
 
 
 def earlier_measuring_keys(settings: object, share: object, sources: object, stamps: object) -> list[str]:
-    """Returns the keys that the first release may have given a set of tests. It told a `share` of 0 from one of 0.0."""
+    """Returns the keys under which release 0.1 may have stored scores that were measured with these settings.
+
+    `share` describes the held-out share of the data. Release 0.1 hashed 0 and 0.0 differently, so 0 gives two keys.
+    """
     return [literal_key((settings, spelling, sources, stamps)) for spelling in ((0, 0.0) if share == 0 else (share,))]
 
 

@@ -30,7 +30,7 @@ class Model(Verdict, ABC):
     @property
     @abstractmethod
     def graft(self) -> Path:
-        """The folder of the model that chats, whether or not it has been written yet."""
+        """The folder of this model's grafted weights: a checkpoint's graft, or ROOT/tuned. It may not exist yet."""
 
     @property
     @abstractmethod
@@ -64,7 +64,7 @@ class Model(Verdict, ABC):
 
     @property
     def label(self) -> str:
-        """The word that the user sees for its state."""
+        """The model's state as `regraft status` shows it, such as `grafted` or `gated`."""
         if self.failed_the_gate:
             return "gated"
         has_no_residual = self.state is State.GRAFTED and self.manifest and self.manifest.kind == "export"
@@ -138,7 +138,10 @@ class CheckpointModel(Model):
 
 @dataclass(frozen=True, kw_only=True)
 class TunedModel(Model):
-    """The blend in ROOT/tuned. It is GRAFTED while it is the winner for today's inputs, and PENDING once it is not."""
+    """The best blend that the tuning search found, in ROOT/tuned.
+
+    Its state is GRAFTED while it fits today's checkpoints, inputs and settings, and PENDING once it is outdated.
+    """
 
     folder: Path
     facts: GraftFacts

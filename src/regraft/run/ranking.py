@@ -84,7 +84,10 @@ def rank(contenders: Mapping[Name, Contender], instruct: Values, criteria: Crite
 
 
 def keep_gain_for(metric: str | None) -> float:
-    """Returns the share of the largest gain that is demanded by default. Only what is learned has a gain to lose."""
+    """Returns the default `keep_gain`: the share of the largest gain in `metric` that the best model must reach.
+
+    It is 0 for a metric that does not measure what was learned.
+    """
     return _USUAL_KEEP_GAIN if metric is None or metric in LEARNED else 0
 
 
@@ -94,21 +97,31 @@ def declare_direction(name: str, *, higher_is_better: bool) -> None:
 
 
 def higher_is_better(metric: str) -> bool:
-    """True if a higher value is better. For an undeclared metric, such as a harness task's, the name decides."""
+    """True if a higher value of the metric is better.
+
+    If the metric has not declared that, as lm-evaluation-harness's tasks do not, it is guessed from the name.
+    """
     if metric in _declared_directions:
         return _declared_directions[metric]
     return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up"))
 
 
 def shows_no_gain(metric: str, values: Values, instruct: Values) -> bool:
-    """Whether a test shows that nothing was learned. It cannot if the instruct model answers all of its questions."""
+    """True if a model's `values` are no better in `metric` than the instruct model's.
+
+    It is False if the instruct model already has a perfect score, since no gain could show. A loss must be worse by
+    more than noise.
+    """
     if higher_is_better(metric):
         return values[metric] <= instruct[metric] < 1
     return _gain(metric, values, instruct) < -_NOISE
 
 
 def shares_kept(values: Values, reference: Values, keeping: Iterable[str]) -> dict[str, float]:
-    """Returns each metric as a share of the reference's. A loss that has doubled has kept half."""
+    """Returns, for each metric in `keeping`, a model's value as a share of the reference model's.
+
+    A loss that has doubled counts as a share of one half.
+    """
 
     def share(name: str) -> float:
         if higher_is_better(name):
@@ -119,7 +132,10 @@ def shares_kept(values: Values, reference: Values, keeping: Iterable[str]) -> di
 
 
 def why_no_chat(values: Values, instruct: Values, criteria: Criteria) -> list[str]:
-    """Returns nothing for a model that still chats. A `keep` below the floors lowers them."""
+    """Returns a reason for each chat metric in which a model falls too far below the instruct model.
+
+    The list is empty if the model still chats. The limits are CHAT_FLOORS, or `criteria.keep` if that is lower.
+    """
     return [
         f"it keeps only {share:.0%} of the instruct model's {name}"
         for name, share in shares_kept(values, instruct, criteria.keeping).items()
@@ -154,7 +170,7 @@ def _best_values(contenders: Iterable[Contender], metrics: Collection[str | None
 
 
 def _gain(metric: str, values: Values, reference: Values) -> float:
-    """Returns by how much `values` are better than the reference's."""
+    """Returns by how much a model's value of `metric` is better than the reference model's."""
     return _signed(metric, values[metric] - reference.get(metric, values[metric]))
 
 

@@ -31,7 +31,10 @@ def read_back(root: Path, name: str, progress: Progress | None = None) -> None:
 
 
 def read_back_in(context: RunContext, name: str) -> None:
-    """Reads a graft back in this process, or in a child where the work must yield to a trainer or go to a node."""
+    """Reads a model's graft back from the disk, and checks it against its manifest.
+
+    That runs in a child process if a trainer is running or a cluster is in use, and else in this process.
+    """
     call, pool = partial(read_back, context.root, name), context.pool
     if context.nodes or pool.beside_trainer.is_set():  # Only a process of its own can have a lower priority.
         pool.call(name, call, nodes=context.nodes)

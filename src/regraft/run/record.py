@@ -34,7 +34,7 @@ SomeEntry = TypeVar("SomeEntry", bound=Entry)
 
 
 class Record:
-    """A record as it was when it was read."""
+    """What the stages have stored about one model, or about the whole run, as it was when its file was read."""
 
     def __init__(self, path: Path | None = None, entries: Mapping[str, Any] | None = None) -> None:
         self.path, self.entries = path, entries or {}
@@ -52,7 +52,10 @@ class Record:
 
 
 def record_of(root: Path, name: str, marks: Marks | None = None) -> Record:
-    """Reads a record. Where there is none yet, the marks that release 0.1 left take its place."""
+    """Reads the record of the model `name`, or of the run.
+
+    If there is no such file yet, the record is built from the marks that release 0.1 left.
+    """
     path = _path(root, name)
     try:
         raw = path.read_bytes()
@@ -76,7 +79,10 @@ def entry_of(root: Path, name: str, kind: type[SomeEntry]) -> SomeEntry:
 
 @contextmanager
 def changing(root: Path, name: str, kind: type[SomeEntry]) -> Iterator[SomeEntry]:
-    """Yields an entry to be changed, under the record's lock, and then stores it if it has changed."""
+    """Yields one entry of a model's or the run's record for the caller to change, and then stores any change.
+
+    The record is locked meanwhile.
+    """
     with _locking(root, name) as path:
         record = record_of(root, name)
         entry = record.get(kind).model_copy(deep=True)
@@ -88,7 +94,7 @@ def changing(root: Path, name: str, kind: type[SomeEntry]) -> Iterator[SomeEntry
 
 
 def store_entry(root: Path, name: str, new: Entry) -> None:
-    """Replaces an entry. Touches no file if the record already has these values."""
+    """Replaces one entry in a model's or the run's record. Touches no file if the record already has these values."""
     if entry_of(root, name, type(new)) != new:
         with changing(root, name, type(new)) as entry:
             for field, value in new:
@@ -123,7 +129,10 @@ def forget_run(root: Path) -> None:
 
 
 def _refuse_if_of_the_run(path: Path) -> None:
-    """A model's damaged record counts as empty, which only means that work is done again. The run's cannot count so."""
+    """Raises if the damaged record at `path` is the run's own, which says what clean-up must wait for.
+
+    A damaged record of one model can safely count as empty, because that only makes work be done again.
+    """
     if path.stem == RUN:
         raise InputError(
             f"{path}: is damaged, so regraft cannot tell which uploads clean-up must wait for. "

@@ -30,8 +30,9 @@ def resume_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | N
 
 
 def newest_sound_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Returns the checkpoint that makes older ones dispensable: the one to resume from, or else the newest
-    sound one.
+    """Returns the checkpoint that must stay so that older ones may be deleted.
+
+    That is the one to resume from, or else the newest complete one that is not known to hold NaN or infinity.
     """
     numbered = (
         checkpoint
@@ -47,9 +48,10 @@ def newest_sound_in(marks: Marks, checkpoints: Sequence[Checkpoint]) -> Checkpoi
 
 
 def last_good(marks: Marks, models: Sequence[CheckpointModel]) -> CheckpointModel | None:
-    """The newest checkpoint that can be resumed, and whose graft has succeeded and has passed any gate.
+    """Returns the newest resumable checkpoint whose graft has succeeded and has not failed the quality gate.
 
-    A graft that was warned of its lineage may be of a ruined checkpoint, so it counts only if every graft was.
+    A warning that a checkpoint may not descend from the base can mean that training ruined it. Such a checkpoint is
+    returned only if all others that qualify had that warning too.
     """
     doubtful = None
     for model in reversed(models):
@@ -69,7 +71,7 @@ def graft_read_every_value(model: CheckpointModel) -> bool:
 
 
 def settle(root: Path) -> None:
-    """Checks the resume checkpoint for NaN and, as long as there is some, the checkpoints before it."""
+    """Checks the checkpoint to resume from for NaN and infinity, and then older ones until one is free of them."""
     marks, checkpoints = Marks(root), find_checkpoints(root)
     while (chosen := resume_in(marks, checkpoints)) and not prove_finite(chosen, marks):
         checkpoints.remove(chosen)

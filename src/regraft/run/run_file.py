@@ -1,4 +1,4 @@
-"""The settings that ROOT remembers: those of the run that was started here, and the last merge's inputs."""
+"""The settings stored in ROOT: those of the training run, and the inputs of the last `regraft merge`."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -26,7 +26,10 @@ def write_run_settings(root: Path, settings: dict[str, Any]) -> None:
 
 
 def read_merge_settings(root: Path) -> dict[str, Any]:
-    """Returns the last merge's `model` and `graft`. Consent to delete, redo or release must be given anew each time."""
+    """Returns the `model` and `graft` sections that the last `regraft merge` stored in ROOT.
+
+    No other section is remembered, because consent to delete, redo or release must be given anew each time.
+    """
     settings = _read(root / MERGE_FILE, "regraft merge") or _read(trainers_folder(root) / MERGE_FILE, "regraft merge")
     return {key: value for key, value in settings.items() if key in ("model", "graft")}
 

@@ -1,4 +1,4 @@
-"""ROOT/.regraft/scores-v1: each graft's scores, and the gate's verdict on it."""
+"""ROOT/.regraft/scores-v1: each graft's scores, and whether it passed the quality gate."""
 
 import os
 from collections.abc import Mapping
@@ -41,7 +41,10 @@ class Sample(BaseModel):
 
 
 class Answer(Sample):
-    """A reply to a question of `knowledge`. The three fields here are empty if the documents hold no answer."""
+    """A model's reply to a question of the `knowledge` metric.
+
+    `expected`, `source` and `passage` are empty for a question that the documents do not answer.
+    """
 
     expected: str = ""
     source: str = ""
@@ -56,7 +59,7 @@ class Measurements(BaseModel):
 
 
 class Scores(Measurements):
-    """What is stored for one model: its measurements, and the gate's verdict."""
+    """What is stored for one model: its measurements, and whether it passed the quality gate."""
 
     model: str = ""  # A key of the weights that were scored.
     measured_with: str = ""  # A key of the tests.
@@ -114,7 +117,7 @@ def write_scores(root: Path, name: str, scores: Scores) -> None:
 
 
 def expect_scores(root: Path, name: str) -> None:
-    """Stores empty scores for a model that has none, so that every command knows that a verdict is still to come."""
+    """Stores empty scores for a model that has none, so that every command knows that it awaits the quality gate."""
     if read_scores(root, name) is None:
         write_scores(root, name, Scores())
 
@@ -126,7 +129,7 @@ def forget_scores(root: Path, name: str) -> None:
 
 
 def score_files(root: Path, name: str) -> list[Path]:
-    """Returns the files with the scores of a model and of the run's references."""
+    """Returns the score files of a model, and of the reference models such as the base and the instruct model."""
     return [_path(root, name), *_path(root, name).parent.glob(f"{reference_name('*')}.json")]
 
 
@@ -139,7 +142,10 @@ def reference_name(role: str) -> str:
 
 
 def references_of(root: Path) -> dict[str, Scores]:
-    """Returns the scores of the base and the instruct model, by role, as far as they are of the same tests."""
+    """Returns the stored scores of the reference models, such as the base and the instruct model, by role.
+
+    The references that were shown passages are left out if they were scored on other tests than those two.
+    """
     roles = ("base", "instruct", WITH_PASSAGE, WITH_RETRIEVAL)
     found = {role: scores for role in roles if (scores := read_scores(root, reference_name(role)))}
     current = {found[role].measured_with for role in roles[:2] if role in found}
@@ -147,7 +153,11 @@ def references_of(root: Path) -> dict[str, Scores]:
 
 
 def criteria_of(all_scores: Mapping[str, Scores]) -> Criteria:
-    """Returns what a run's models are ranked by. Beside a tuned model, all are held to the criteria of its search."""
+    """Returns the criteria by which a run's models are ranked, given the scores of them all.
+
+    If the run has a tuned model, every model is ranked by the criteria that the tuning search used. Otherwise the
+    defaults apply. In both cases, the user's `evaluate.best_by` chooses the metric if it is set.
+    """
     best_by = next((scores.best_by for scores in reversed([*all_scores.values()])), None)
     if searched := next((scores.criteria for scores in all_scores.values() if scores.criteria), None):
         return searched.model_copy(update={"metric": best_by or searched.metric})
@@ -183,7 +193,10 @@ def best_of(all_scores: Mapping[str, Scores]) -> str | None:
 
 
 def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
-    """Returns why the highest-ranked model and the one that chats best are not good enough. None if there is a best."""
+    """Explains why no model of the run is good enough to be called best, or returns None if one is.
+
+    It gives the objections to the highest-ranked model, and to the model that chats best.
+    """
     places = ranking_of(all_scores)
     if not places or not places[0].objections:
         return None
@@ -195,10 +208,10 @@ def why_none_is_best(all_scores: Mapping[str, Scores]) -> str | None:
 
 
 def _competing(all_scores: Mapping[str, Scores]) -> dict[str, Scores]:
-    """Returns the scores that can be compared with each other.
+    """Returns the scores of those models of a run that can be ranked against each other.
 
-    `tune` may be given other tests than the grafts were scored on. The grafts then drop out, since its search has
-    compared the winner with the newest and the best checkpoint on the tests that were given last.
+    `regraft tune` may be given other tests than the grafts were scored on. The grafts then drop out, since the search
+    has already compared its best blend with the newest and the best checkpoint on the newer tests.
     """
     if (tuned := all_scores.get(TUNED)) is None:
         return dict(all_scores)

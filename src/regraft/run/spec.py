@@ -14,7 +14,10 @@ from regraft.run import migrate
 
 @dataclass(frozen=True)
 class GraftSpec:
-    """Today's inputs and settings. An input with an empty fingerprint is unknown, and matches any."""
+    """The inputs and settings that grafts must have today.
+
+    An input with an empty fingerprint is unknown, and matches any fingerprint.
+    """
 
     inputs: dict[str, InputRecord]
     options: GraftOptions
@@ -23,7 +26,7 @@ class GraftSpec:
 
     @classmethod
     def offline(cls, model: ModelSettings, graft: GraftSettings, suite: str | None = None) -> Self:
-        """Returns the spec without asking the hub which commit a model's id stands for."""
+        """Returns the wanted inputs and settings without using the network. A hub model's commit is left unknown."""
         inputs = {}
         plus = {role: further.location for role, further in graft.options().plus_by_role.items()}
         for role, location in (model.model_dump(exclude_none=True) | plus).items():

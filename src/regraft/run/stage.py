@@ -27,7 +27,7 @@ ActionId = tuple[str, str]  # The name of the stage, and the name of the model.
 
 @dataclass(frozen=True)
 class Snapshot:
-    """ROOT at one moment: all that the scheduler and the summary know of the world."""
+    """The state of ROOT at one moment. The scheduler and the run's summary read only this, and never the disk."""
 
     context: RunContext
     spec: GraftSpec | None = None
@@ -89,7 +89,7 @@ class Action:
 
     @property
     def label(self) -> str:
-        """The name of its task run in Prefect."""
+        """The name of this action's task run in Prefect."""
         return self.stage.label.format(stage=self.stage.name, name=self.name)
 
     @property
@@ -125,7 +125,7 @@ class Section(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    """What preflight tells the stages about the training that is to come."""
+    """What preflight tells the stages about the training that is about to start."""
 
     restart: bool
     trainers_folder: Path
@@ -172,7 +172,10 @@ class Stage(Keeper):
         return self.name
 
     def check_settings(self, context: RunContext) -> None:
-        """Raises what would otherwise show only when the stage first works. Every flow and preflight call it."""
+        """Raises for a mistake in this stage's settings that would otherwise show only when the stage first works.
+
+        Every flow calls it at the start, and so does preflight.
+        """
 
     def check(self, context: RunContext, outlook: Outlook) -> Iterable[Finding]:
         """Returns the findings of preflight's slower checks, which run only before training."""
@@ -186,20 +189,26 @@ class Stage(Keeper):
         return None
 
     def resolve(self, context: RunContext) -> RunContext:
-        """Returns the context with what this stage provides to the others. The inputs have been found by now."""
+        """Returns the context with whatever this stage adds to it for other stages.
+
+        It is called after the base, the instruct model and the residual have been located.
+        """
         return context
 
     def begin(self, context: RunContext) -> None:
-        """Is called once in a flow run, as soon as ROOT exists."""
+        """Lets the stage prepare for its work. It is called once in each flow run, as soon as ROOT exists."""
 
     # The work
 
     def look(self, snapshot: Snapshot) -> Mapping[str, Any]:
-        """Reads what `todo` needs beyond the snapshot, by model. After any action on a model, its value is dropped."""
+        """Reads from the disk what this stage's `todo` needs beyond the snapshot, and returns it by model name.
+
+        The scheduler drops a model's entry after any action on that model, until the next full scan.
+        """
         return {}
 
     def found(self, snapshot: Snapshot) -> Mapping[str, Any]:
-        """Returns what `look` returned."""
+        """Returns what this stage's `look` read from the disk for this snapshot, by model name."""
         return snapshot.found.get(self.name, {})
 
     def todo(self, snapshot: Snapshot) -> Iterable[Action]:
@@ -220,7 +229,7 @@ class Stage(Keeper):
     # At the end
 
     def shortfalls(self, snapshot: Snapshot) -> Iterable[str]:
-        """Yields what was asked for and is missing, although no action is left."""
+        """Yields a message for each result that the user asked for, that is missing, and that no action can supply."""
         return ()
 
     def summary(self, context: RunContext, done: Mapping[str, Done]) -> str | None:
@@ -228,11 +237,18 @@ class Stage(Keeper):
         return None
 
     def finish(self, snapshot: Snapshot) -> None:
-        """Is called once, when all work has ended. It may log a closing message."""
+        """Lets the stage tidy up or log a closing message.
+
+        It is called once, when all stages of the flow run have ended their work.
+        """
 
 
 def attempt(context: RunContext, action: Action, progress: Progress) -> Done | None:
-    """Tries an action once. Whatever error shows, a lost checkpoint is reported as lost, and an outage as transient."""
+    """Runs a stage's action once.
+
+    If it fails because its checkpoint has vanished, or because an input's disk is out of reach, that cause is raised in
+    place of the action's own error.
+    """
     try:
         with explaining_os_errors(action.subject):
             return action.stage.run(context, action, progress)

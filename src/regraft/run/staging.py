@@ -1,4 +1,4 @@
-"""Removes the drafts that a killed run has left under ROOT."""
+"""Removes the half-written temporary files and folders that a killed regraft process has left under ROOT."""
 
 import logging
 from contextlib import suppress
@@ -31,7 +31,7 @@ def remove_stale_staging_files(root: Path) -> None:
 
 
 def _superseded(graft: Path) -> list[Path]:
-    """Returns the undo record that an interrupted `--redo-final` has left, and that the graft in place does not use."""
+    """Returns the undo records of earlier grafts that an interrupted `--redo-final` has left beside `graft`."""
     with suppress(RegraftError, KeyError, OSError):
         if len(records := records_of(graft)) > 1:
             manifest = read_manifest(graft)

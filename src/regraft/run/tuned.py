@@ -82,9 +82,9 @@ def with_weights(models: Sequence[Model]) -> list[CheckpointModel]:
 
 
 def _with_objections(verdict: Verdict, tuning: Tuning, checkpoints: Sequence[CheckpointModel]) -> Verdict:
-    """Makes a winner that has not both learned and kept its chat count as having failed the gate.
+    """Returns the tuned model's state, marked as failing the quality gate if it learned or chats too little.
 
-    A winner that only ranks below a good plain graft has not failed.
+    A tuned model that only ranks below a good plain graft has not failed.
     """
     if verdict.scores is None:
         return verdict
@@ -98,7 +98,10 @@ def _with_objections(verdict: Verdict, tuning: Tuning, checkpoints: Sequence[Che
 
 
 def _changed_checkpoint(tuning: Tuning, checkpoints: Sequence[CheckpointModel]) -> str | None:
-    """Returns how the checkpoints differ from those that were searched. Clean-up and pruning are no difference."""
+    """Returns how the run's checkpoints have changed since the tuning search, or None.
+
+    Cleaning up or pruning a checkpoint does not count as a change.
+    """
     for place, model in enumerate(with_weights(checkpoints)):
         if model.name not in tuning.considered and not place:
             return f"{model.name} came after its search"
@@ -108,8 +111,9 @@ def _changed_checkpoint(tuning: Tuning, checkpoints: Sequence[CheckpointModel]) 
 
 
 def _changed_input(manifest: Manifest, spec: GraftSpec | None) -> str | None:
-    """Returns how today's inputs or settings differ from the tuned model's, apart from the scales that
-    were searched.
+    """Returns how today's inputs or settings differ from those that the tuned model was made with, or None.
+
+    The two scales are not compared, because the tuning search chose them.
     """
     if spec is None:
         return None
@@ -121,7 +125,10 @@ def _changed_input(manifest: Manifest, spec: GraftSpec | None) -> str | None:
 
 
 def _stored(root: Path) -> GraftSpec | None:
-    """Returns the inputs and settings that ROOT remembers. If they are damaged, the command that needs them says so."""
+    """Returns the graft's inputs and settings that are stored in ROOT, or None if there are none.
+
+    Damaged settings also give None: the command that needs them reports the damage.
+    """
     with suppress(InputError, ValueError):
         settings = read_merge_settings(root) or read_run_settings(root)
         model = ModelSettings.model_validate(settings.get("model"))

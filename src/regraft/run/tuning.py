@@ -39,7 +39,7 @@ class Measured(BaseModel):
 
 
 class Trial(Measured):
-    """A blend's scores on the selection half of the tests."""
+    """One blend that the tuning search tried, with its scores on the half of the tests that is used for choosing."""
 
     mix: Mix
     kept: float  # The least share of the instruct model's value, among the metrics that are to be kept.
@@ -47,7 +47,7 @@ class Trial(Measured):
 
 
 class Tuning(BaseModel):
-    """The result of a search."""
+    """The result of a tuning search: every blend that it tried, and which of them is the best."""
 
     settings: str  # The key of what was asked for.
     model: str  # The content key of what was written.
@@ -74,7 +74,10 @@ class Tuning(BaseModel):
 
     @property
     def final_criteria(self) -> Criteria:
-        """The criteria for the winner and the run's grafts. After a search that found no gain, they demand one."""
+        """The criteria by which the search's best blend and the run's plain grafts are ranked together.
+
+        If that blend learned nothing on either half of the tests, a model must beat the instruct model to be the best.
+        """
         metric = self.metric
         halves = ((self.trials[self.winner].metrics, self.instruct), (self.reported[WINNER], self.reported["instruct"]))
         found_none = all(shows_no_gain(metric, values_of(ours), values_of(theirs)) for ours, theirs in halves)
@@ -83,7 +86,10 @@ class Tuning(BaseModel):
 
     @property
     def objections(self) -> list[str]:
-        """Why the winner cannot be called best, whatever the gate says of it. Both halves of the tests count."""
+        """The reasons why the best blend of the search cannot be the run's best model, apart from the quality gate.
+
+        They are judged on the mean of both halves of the tests.
+        """
         criteria, selection = self.final_criteria, {WINNER: self.trials[self.winner], PLAIN: self.trials[0]}
         whole = {name: _mean(trial.metrics, self.reported[name]) for name, trial in selection.items()}
         instruct = _mean(self.instruct, self.reported["instruct"])
@@ -116,7 +122,7 @@ class Tuning(BaseModel):
 
 
 def rank_trials(trials: Sequence[Trial], instruct: Metrics, criteria: Criteria) -> list[Place[Mix]]:
-    """Ranks the trials, of which the first is the plain graft.
+    """Ranks the blends that the tuning search tried, best first. `trials[0]` must be the plain graft.
 
     With few questions, trials often tie. The trial whose domain scale is nearest the plain graft's then wins.
     """
@@ -154,7 +160,10 @@ def write_trial(root: Path, key: str, measured: Measured) -> None:
 
 
 def _read(path: Path, kind: type[Stored]) -> Stored | None:
-    """Returns None for a file that is missing or damaged, so that its content is worked out again."""
+    """Reads a stored trial or search result.
+
+    Returns None if the file is missing or damaged, so that it is computed again.
+    """
     try:
         return kind.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValidationError):

@@ -44,7 +44,7 @@ class Variants:
 
     @property
     def is_whole(self) -> bool:
-        """True if each variant's own file is unchanged. The others, such as a Modelfile, are the user's to edit."""
+        """True if each variant's model file is unchanged. Other files, such as a Modelfile, are the user's to edit."""
         return all(name in self.files for name in self.manifest.types.values())
 
     @property
@@ -62,7 +62,8 @@ def scores_name(name: str, kind: str) -> str:
 
 def parse_variants_manifest(raw: bytes, path: object) -> VariantsManifest:
     damaged = DamagedOutputError(
-        f"{path}: is damaged or was edited. Delete it and the files beside it, and run the command that wrote them."
+        f"{path}: is damaged or was edited. Delete it, and the GGUF files and Modelfiles that were exported with it. "
+        "Then run the command that exported them again."
     )
     return parse_sealed(raw, path, VariantsManifest, FORMAT_VERSION, damaged)
 
@@ -82,7 +83,10 @@ def read_variants(graft: Path) -> Variants | None:
 
 
 def _is_as_written(path: Path, record: FileRecord, written_ns: int) -> bool:
-    """The manifest is written last, so only a file that is newer than the manifest needs to be hashed."""
+    """True if a file still has the size and hash that its manifest gives.
+
+    The manifest is written last, so only a file that is newer than the manifest needs to be hashed.
+    """
     with suppress(OSError):
         status = path.lstat()
         is_older = status.st_mtime_ns <= written_ns
@@ -100,7 +104,7 @@ def manifest_beside(file: Path) -> Path:
 
 
 def read_variants_manifest(path: Path, listing: Path | None = None) -> VariantsManifest:
-    """Reads a manifest. Raises if there is none, or if it does not list the file `listing`."""
+    """Reads the manifest of exported GGUF files. Raises if there is none, or if it does not list the file `listing`."""
     manifest = parse_variants_manifest(read_small_file(path), path) if path.is_file() else None
     if manifest is None or (listing and listing.name not in manifest.files):
         raise InputError(f"{listing or path.parent}: no {VARIANTS_MANIFEST} lists it, so regraft did not write it.")

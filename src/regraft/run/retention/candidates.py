@@ -1,4 +1,4 @@
-"""Turns the facts into the candidates that the policies decide on, and applies the invariants. Reads nothing."""
+"""Describes each checkpoint for the retention policy, with the reasons for which no policy may delete it."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ def candidates_of(
     grafts_nothing: bool,
     holds: Mapping[str, str],
 ) -> list[Candidate]:
-    """Returns a candidate for each checkpoint. `holds` says why some must wait, by name."""
+    """Returns each checkpoint as the retention policy sees it.
+
+    `holds` says, by checkpoint name, why a stage still needs it.
+    """
     protected = protections(facts, holds)
     all_scores, candidates = scores_by_name([*models, facts.tuned] if facts.tuned else models), []
     best, places = best_of(all_scores), _places(all_scores)
@@ -111,7 +114,10 @@ def _undo_needs(model: CheckpointModel, own: OwnFiles, facts: CleanupFacts, sett
 
 
 def _places(all_scores: Mapping[str, Scores]) -> dict[str, int]:
-    """Returns the place of each checkpoint's graft, from 1. Those that failed the gate come last."""
+    """Returns the rank of each checkpoint's graft, with 1 for the best.
+
+    Grafts that failed the quality gate come last.
+    """
     plain = {name: scores for name, scores in all_scores.items() if name != TUNED}
     # Grafts that were scored on other tests than the tuned model are ranked among themselves.
     ranked = dict.fromkeys(place.name for place in (*ranking_of(all_scores), *ranking_of(plain)) if place.name in plain)

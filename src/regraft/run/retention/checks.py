@@ -62,9 +62,9 @@ def check_before_deleting(
     marks: Marks,
     make_room: Callable[[], None],
 ) -> None:
-    """Proves that the graft is whole and is this checkpoint's, and writes an undo record that gives the weights back.
+    """Checks a graft against its checkpoint, and writes the undo record, before the checkpoint's files are deleted.
 
-    `make_room` deletes the optimizer state. It is called only if the disk has no room for the record.
+    `make_room` deletes the optimizer state. It is called only if the disk has no room for the undo record.
     """
     assert model.manifest
     manifest, source = model.manifest, Source.locate(model.checkpoint.path)
@@ -112,7 +112,10 @@ def _is_sound(recording: Recording, folder: Path) -> bool:
 
 
 def _record(recording: Recording, folder: Path, checkpoint: Checkpoint, make_room: Callable[[], None]) -> None:
-    """Writes the undo record. On a full disk it first makes room, if that frees enough."""
+    """Writes a checkpoint's undo record.
+
+    If the disk is full, it first deletes the optimizer state, provided that this frees enough.
+    """
     try:
         recording.commit(folder)
     except OSError as error:

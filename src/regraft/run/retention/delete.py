@@ -42,7 +42,10 @@ class Cleaned:
 def clean(
     root: Path, spec: GraftSpec | None, settings: RetentionSettings, stages: Stages, spared: Collection[str] = ()
 ) -> Cleaned:
-    """Applies the policy to the whole run. A checkpoint that fails its checks keeps its files, and stops no other."""
+    """Deletes what the retention policy allows in the whole run.
+
+    A checkpoint that fails its checks keeps its files, and the others are still cleaned up.
+    """
     result, plan = Cleaned(), _checked_plan(root, spec, settings, stages, spared)
     for planned, decision in plan.deletions:
         try:
@@ -74,9 +77,7 @@ def clean_one(
 def _checked_plan(
     root: Path, spec: GraftSpec | None, settings: RetentionSettings, stages: Stages, spared: Collection[str] = ()
 ) -> CleanupPlan:
-    """Plans the clean-up, after checking that uploaded copies are still there, and that resume checkpoints
-    have no NaN.
-    """
+    """Plans the clean-up, after checking that uploads are still there and that resume checkpoints have no NaN."""
     with explaining_os_errors(root):
         stages.check_copies(root, settings)
         while True:

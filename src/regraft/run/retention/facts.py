@@ -150,8 +150,9 @@ def _best_in_use(newest: Checkpoint) -> str | None:
 
 
 def _links(root: Path, checkpoints: list[Checkpoint]) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns the symlinks that lead into checkpoints, and those that lead into grafts, each by the
-    checkpoint's name.
+    """Finds the symlinks in the run's folders that lead into a checkpoint or into its graft.
+
+    Returns two mappings from a checkpoint's name to such a link: one for its own files, and one for its graft.
     """
     source = trainers_folder(root)
     real_source, real_root = source.resolve(), root.resolve()

@@ -52,7 +52,7 @@ class CleanupPlan:
 
     @property
     def newest_sound(self) -> CheckpointModel | None:
-        """The checkpoint that makes the older ones dispensable."""
+        """The checkpoint that must stay so that older ones may be deleted: usually the one to resume from."""
         return next((model for model, _ in self.items if model.name == self.facts.newest_sound), None)
 
 

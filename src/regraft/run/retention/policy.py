@@ -29,7 +29,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Decision:
-    """What happens to one checkpoint. Each reason is None if that part is deleted, or is not there."""
+    """What clean-up does with one checkpoint's own files and with its graft.
+
+    Each field gives the reason why that part stays, or is None if the part is deleted or is not there.
+    """
 
     candidate: Candidate
     source_stays: str | None
@@ -90,7 +93,10 @@ def _kept(candidates: Sequence[Candidate], keep: Keep, settings: RetentionSettin
 
 
 def plan_cleanup(candidates: Sequence[Candidate], settings: RetentionSettings, used_bytes: int = 0) -> list[Decision]:
-    """Returns a decision for each candidate. They are given oldest first, and `used_bytes` is all that ROOT holds."""
+    """Decides for each checkpoint whether its own files and its graft are deleted.
+
+    `candidates` are oldest first, and `used_bytes` is the size of all that ROOT holds.
+    """
     with_source = [
         candidate for candidate in candidates if candidate.source_bytes is not None and not candidate.source_half_gone
     ]
