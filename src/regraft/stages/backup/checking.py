@@ -16,7 +16,7 @@ from regraft.stages.destinations.transfer import is_intact, reaching
 
 
 def check_all_copies(root: Path, stages: Stages) -> None:
-    """Forgets the receipt of each copy in the backup whose files are missing, or have another size."""
+    """Checks every copy in the backup, and forgets those whose files are missing or have the wrong size."""
     with explaining_os_errors(root):
         plan = BackupPlan(Run(root, scan_models(root, None)), stages)
         claims = list(_claims(plan, plan.every_part()))
@@ -24,7 +24,10 @@ def check_all_copies(root: Path, stages: Stages) -> None:
 
 
 def check_copies_of(root: Path, stages: Stages, name: str) -> None:
-    """Does the same for just the copies that give one model back, which may include its published graft."""
+    """Checks the uploaded copies from which one model would be restored, and forgets those that are not whole.
+
+    They include the model's published graft, if it has one.
+    """
     with explaining_os_errors(root):
         plan = BackupPlan(Run(root, scan_models(root, None)), stages)
         model = plan.models.get(name)
@@ -33,7 +36,10 @@ def check_copies_of(root: Path, stages: Stages, name: str) -> None:
 
 
 def files_with_lasting_copies(plan: BackupPlan, at_stake: Set[Path]) -> set[Path]:
-    """Returns the files of each part whose copy outlives the machine, after checking that copy's content."""
+    """Returns the local files that have a copy in a backup which outlives this machine.
+
+    It checks each such copy's content, and raises HeldBackError if one has changed.
+    """
     copied = set[Path]()
     # A checkpoint of which only the weights have a copy is copied whole, so that it can be resumed from one folder.
     for part in (part for part in plan.every_part() if part.area != "weights"):
@@ -43,7 +49,9 @@ def files_with_lasting_copies(plan: BackupPlan, at_stake: Set[Path]) -> set[Path
                 copy = read_json_file(store, f"{receipt.folder}/{COPY}", Copy)
                 if not copy or not is_intact(store, f"{receipt.folder}/files", copy.files, receipt.seal):
                     plan.receipts.forget_in_backup(part.name, part.area)
-                    raise HeldBackError(f"the backup of {part.name} at {receipt.url} has changed. Run it again")
+                    raise HeldBackError(
+                        f"the backup of {part.name} at {receipt.url} has changed. Run the same command again"
+                    )
             copied |= paths
     return copied
 

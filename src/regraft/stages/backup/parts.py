@@ -25,7 +25,7 @@ from regraft.stages.destinations.survival import survives
 
 @dataclass(frozen=True)
 class Part:
-    """Files under one folder, which go to the backup as one copy."""
+    """A set of local files under one folder, such as a checkpoint or a graft, that is backed up as a unit."""
 
     area: Area
     name: str  # The name of its model, or else of its folder.
@@ -41,9 +41,9 @@ class Part:
 
     @property
     def folder(self) -> str:
-        """The part's folder in the backup.
+        """The folder in the backup that these files are copied to.
 
-        It changes whenever a file does, so that no whole copy is ever written over.
+        Its name changes whenever one of the files does, so that no complete copy is ever written over.
         """
         if self.area == "undo-inputs":  # Its name already covers its content.
             return f"{self.area}/{self.name}"
@@ -51,7 +51,10 @@ class Part:
 
 
 def receipt_for(part: Part, receipts: Receipts) -> Receipt | None:
-    """Returns the receipt for a copy of the part's files as they are now."""
+    """Returns the receipt which shows that the part's files, as they are now, are in the backup.
+
+    None if they are not.
+    """
     with suppress(FileNotFoundError):  # A file that has just gone has no copy that counts.
         if receipts.last_sent(part.name, part.area):
             return receipts.in_backup(part.name, part.area, part.key)
@@ -63,9 +66,9 @@ def resume_part(checkpoint: Checkpoint) -> Part:
 
 
 def weights_part(checkpoint: Checkpoint) -> Part:
-    """Returns all of a checkpoint but its optimizer.
+    """Returns the files of a checkpoint that are backed up to keep its weights: all but the optimizer state.
 
-    ZeRO's shards hold that too, and are left out beside gathered weights.
+    ZeRO's shards hold optimizer state too, so they are left out if the checkpoint also has gathered weights.
     """
     shards = {*checkpoint.weight_files} - {*checkpoint.gathered_files} if checkpoint.gathered_files else set()
     left_out = {*checkpoint.optimizer_files, *shards}
@@ -74,8 +77,9 @@ def weights_part(checkpoint: Checkpoint) -> Part:
 
 
 def text_parts(root: Path, *, with_replies: bool = True) -> list[Part]:
-    """Returns the parts for the generated texts, with the user's edits, and for every reply that a generator
-    has given.
+    """Returns what is backed up of `synthesize`'s work: the generated texts, and the generator's raw replies.
+
+    The texts include any edits that the user has made.
     """
     folders: dict[Area, Path] = {"synthetic": trainers_folder(root) / SYNTHETIC}
     if with_replies:
@@ -108,11 +112,14 @@ class BackupPlan:
 
     @cached_property
     def urgent(self) -> list[CheckpointModel]:
-        """Those of `to_resume` that have no copy yet."""
+        """The checkpoints that must be resumable from the backup, and have no copy there yet."""
         return [model for model in self.to_resume if not self.receipt(resume_part(model.checkpoint))]
 
     def parts_of(self, model: Model) -> list[Part]:
-        """Returns the parts that give this model back, other than a copy to resume from, and its stages' files."""
+        """Returns what the backup needs to restore this model's weights, and the files that stages wrote for the model.
+
+        The full copy of a checkpoint that training can resume from is not among them: see `to_resume`.
+        """
         files = [str(path.relative_to(self.root)) for stage in self._stages for path in stage.files(self.root, model)]
         outputs = [Part("outputs", model.name, self.root, sorted(files))] if files and model.save_key else []
         return [*self._parts_for_weights(model), *outputs]
@@ -138,8 +145,9 @@ class BackupPlan:
         return parts
 
     def superseded(self, name: str) -> list[Area]:
-        """Returns the areas whose copies of this checkpoint are needless, once the parts of `parts_of` have
-        been sent.
+        """Returns the backup's areas, such as `resume`, whose copy of this checkpoint is no longer needed.
+
+        Those copies may be removed only after all that `parts_of` returns has been sent.
         """
         model = self.models.get(name)
         if isinstance(model, CheckpointModel) and model.has_source:
@@ -158,9 +166,9 @@ class BackupPlan:
         return is_gone and bool(marks.keys(name, "cleaned")) and bool(marks.keys(name, "pruned") or had_no_graft)
 
     def due(self) -> Iterator[str]:
-        """Yields the names for which a part is to be sent or a copy removed, newest first.
+        """Yields the names of the models that have files to back up or a needless copy to remove, newest first.
 
-        Yields none while any is `urgent`.
+        It yields none while a checkpoint to resume from still lacks its copy, because that is sent first.
         """
         gone = self.marks.names("cleaned") - self.models.keys()  # Their copies may be needless now.
         for name in () if self.urgent else [*reversed(self.models), *sorted(gone)]:
@@ -181,10 +189,10 @@ class BackupPlan:
 
     @cached_property
     def _staying_resumable(self) -> set[str]:
-        """The names of the checkpoints whose whole copies stay: `to_resume`, and those that may yet be the last good
-        one.
+        """The names of the checkpoints whose full, resumable copies must stay in the backup.
 
-        While no checkpoint is known to be good, as after a change of settings, the oldest copy is the one that was.
+        They are those of `to_resume`, and those that may yet become the last good checkpoint. While none is known to be
+        good, as after a change of settings, the oldest copy stays too, because it was the last good one before.
         """
         copied = [
             model for model in self._checkpoints if model.has_source and self.receipts.last_sent(model.name, "resume")
@@ -205,15 +213,15 @@ class BackupPlan:
         return copies_in(self.root)
 
     def _is_undo_enough(self, model: CheckpointModel) -> bool:
-        """True if the graft and its record give back all of the weights that the user has asked to keep."""
+        """True if the graft and its undo record can rebuild the checkpoint as exactly as `retention.undo` asks."""
         if (record := model.graft_facts.undo_record) is None:
             return self._undo == "none" and model.graft_facts.made_from in model.facts.cleaned
         return not without_a_copy(record.inputs, self._input_copies) and not (record.rounded and self._undo == "exact")
 
     def _graft_part(self, model: Model) -> Part:
-        """Returns the part for a graft.
+        """Returns the files of a graft that go to the backup.
 
-        For a published graft, that leaves out the weights, which its published copy has.
+        The weights are left out if the graft is published in a place that lasts as long as the backup.
         """
         assert model.manifest
         names, edited = _files_under(model.graft), model.graft_facts.edited
@@ -225,7 +233,7 @@ class BackupPlan:
         return Part("grafts", model.name, model.graft, names, expected, published)
 
     def _outlives_the_disk(self, published: Receipt) -> bool:
-        """True if a published graft can be counted on wherever the backup can."""
+        """True if a graft's published copy will last as long as the backup, which then need not hold its weights."""
         url, backup = published.url, str(self.settings.backup)
         if not published.folder:  # At the top of a hub repository, the next winner replaces it.
             return False
@@ -238,5 +246,5 @@ class BackupPlan:
 
 
 def _files_under(folder: Path) -> list[str]:
-    """Lists a folder's files, without hidden ones: those are drafts, an editor's or regraft's own."""
+    """Lists the files under a folder, except hidden ones, which are an editor's or regraft's temporary files."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file())

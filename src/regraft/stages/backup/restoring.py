@@ -49,7 +49,10 @@ log = logging.getLogger(__name__)
 
 
 def copy_to_restore(store: Store, root: Path) -> Copy | None:
-    """Returns the backup's newest checkpoint if it is ahead of the disk. Raises if the two have different histories."""
+    """Returns the backup's newest checkpoint if the local run is behind it, and else None.
+
+    Raises if the backup was written by another copy of the run, which has trained on separately.
+    """
     history = History(store, read_index(store), root)
     if history.is_behind:
         return read_copy(store, history.index.head)
@@ -58,7 +61,10 @@ def copy_to_restore(store: Store, root: Path) -> Copy | None:
 
 
 def restore(sender: Sender, *, only_texts: bool = False) -> str | None:
-    """Fetches what training needs. Returns the name of the checkpoint that it fetched, if any."""
+    """Fetches the generated texts and the checkpoint to resume from out of the backup.
+
+    Returns the name of the checkpoint, or None if none was fetched.
+    """
     folder, url = trainers_folder(sender.root), sender.settings.backup
     with explaining_os_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,7 +110,7 @@ def restore_everything(root: Path, settings: PublishSettings) -> list[Path]:
 
 @dataclass
 class _Restoring:
-    """One restore from a backup that is open."""
+    """Fetches a run's files from an open backup into the run's folder, and lists what it has fetched."""
 
     store: Store
     history: History
@@ -121,9 +127,10 @@ class _Restoring:
         return self.history.root
 
     def fetch_texts(self) -> None:
-        """Fetches the generated texts.
+        """Fetches the generated texts and the generator's replies from the backup.
 
-        Texts on the disk stay, unless they are as this run sent them and the backup has newer.
+        Local texts are replaced only if they are unchanged since this run backed them up, and the backup has newer
+        ones.
         """
         receipts, on_disk = Receipts(self.root), {part.area: part for part in text_parts(self.root)}
         for area, folder in self.history.index.texts.items():
@@ -156,7 +163,10 @@ class _Restoring:
         return copy.name
 
     def fetch_older(self, *, with_those_aside: bool = False) -> None:
-        """Fetches every other model. One that cannot be fetched stops no other."""
+        """Fetches every model in the backup that the disk lacks.
+
+        If one cannot be fetched, the rest still are, and the errors are raised at the end.
+        """
         history, errors = History(self.store, self.history.index, self.root), list[BaseException]()
         for number, save in reversed(list(enumerate(history.index.saves, 1))):
             model = history.on_disk.get(save.name)
@@ -230,7 +240,10 @@ class _Restoring:
             replace_file(self.root / MERGE_FILE, copy.notes[MERGE_FILE].encode())
 
     def _with_todays_folders(self, run_file: str) -> bytes:
-        """Returns the run file with today's `merge.out`. The stored one was a folder of the lost machine."""
+        """Returns the backed-up regraft-run.json with `merge.out` set for this machine.
+
+        The stored value was a folder on the machine that made the backup.
+        """
         content = json.loads(run_file)
         is_apart = self.root != trainers_folder(self.root)
         content["settings"].setdefault("merge", {})["out"] = str(self.root) if is_apart else None
@@ -258,7 +271,10 @@ class _Restoring:
             self.fetched.append(graft if save.name == TUNED else checkpoint)
 
     def _fetch_drafts(self, save: Save, graft: Path, drafts: Path) -> dict[Area, Path]:
-        """Fetches a missing graft and a missing undo record into `drafts`. Returns where each is to go, by area."""
+        """Fetches a checkpoint's graft and undo record into the temporary folder `drafts`, if the disk lacks them.
+
+        Returns the final path of each, by its area in the backup.
+        """
         moves, wanted = dict[Area, Path](), None
         if "undo" in save.copies:
             files = read_copy(self.store, save.copies["undo"]).files
@@ -283,7 +299,10 @@ class _Restoring:
         return moves
 
     def _note_with_scores(self, save: Save, area: Area, place: Path) -> None:
-        """Stores the receipt for a fetched graft or undo record, and the scores that came with it."""
+        """Records that a graft or undo record which was just fetched has a copy in the backup, so it is not sent again.
+
+        It also writes the score files that were backed up with it, unless ROOT has them already.
+        """
         copy = read_copy(self.store, save.copies[area])
         published = Receipt(url=copy.published[0], folder=copy.published[1]) if copy.published else None
         self._note(Part(area, save.name, place, list(copy.files), published=published), save.copies[area])
@@ -304,7 +323,7 @@ class _Restoring:
     def _fetch_graft(self, save: Save, wanted: str | None, draft: Path) -> None:
         """Fetches a graft, from the backup or from where it was published.
 
-        `wanted` is the hash that the undo record needs.
+        `wanted` is the hash of the graft that the checkpoint's undo record belongs to.
         """
         if "grafts" in save.copies:
             copy = fetch_copy(self.store, save.copies["grafts"], draft)
@@ -322,8 +341,9 @@ class _Restoring:
                 fetch_files(published, folder, missing, dict.fromkeys(missing, time), draft)
 
     def _graft_of_release_1(self, save: Save, wanted: str | None) -> tuple[tuple[str, str], Manifest]:
-        """Finds a graft that release 0.1 did not back up: it may be published, or among the last copies of a released
-        machine.
+        """Returns the location and manifest of a graft whose undo record release 0.1 backed up without the graft.
+
+        It looks among the published grafts, and among the files that were copied just before a machine was released.
         """
         for url, folder in self._places_of_release_1(save.name):
             with reaching(url) as store:
@@ -345,8 +365,9 @@ class _Restoring:
                 yield self.store.url, f"{folder}/files" + (f"/{GRAFT_FOLDER}" if MANIFEST not in copy.files else "")
 
     def _fetch_replies_of_release_1(self) -> None:
-        """Fetches the generator's replies, which release 0.1 copied with the rest of `.regraft` when it released the
-        machine.
+        """Fetches the generator's replies from a backup that release 0.1 wrote.
+
+        That release copied them only before it released the machine, with the rest of `.regraft`.
         """
         prefix, place = f"{Path(JOURNAL).name}/", trainers_folder(self.root) / JOURNAL
         for folder, copy in copies_in_area(self.store, REST)[::-1]:
@@ -388,7 +409,10 @@ def _unpack(draft: Path) -> None:
 
 
 def _merge_into(place: Path, draft: Path, *, appending: bool, last: str = "") -> None:
-    """Moves the draft's files into `place`. With `appending`, the lines of a file that is there already stay."""
+    """Moves the files of the temporary folder `draft` into `place`.
+
+    With `appending`, a file that is in both keeps the lines of both. The file named `last` is moved last.
+    """
     if not place.exists():
         place.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(draft, place)

@@ -1,4 +1,4 @@
-"""Sends a run's parts to its backup, and removes there only the copies that others have made needless."""
+"""Sends a run's files to its backup, and removes from the backup the copies that newer ones have made needless."""
 
 import logging
 import tarfile
@@ -47,7 +47,10 @@ log = logging.getLogger(__name__)
 
 
 def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
-    """Sends a checkpoint to resume from, and returns where it is. None if it turns out to hold NaN or infinity."""
+    """Copies a whole checkpoint to the backup, so that training can resume from it, and returns the copy's URL.
+
+    Returns None, and sends nothing, if the checkpoint holds NaN or infinity.
+    """
     with _writing(sender) as backup:
         if problem := checkpoint.why_not_resumable:
             raise TransientError(f"{checkpoint.path}: is not backed up, since {problem}. Was it deleted meanwhile?")
@@ -59,7 +62,10 @@ def back_up(sender: Sender, checkpoint: Checkpoint) -> str | None:
 
 
 def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, stages: Stages, undo: str) -> None:
-    """Sends what gives one model's weights back, and then removes its larger copies."""
+    """Backs up the files from which one model's weights can be restored.
+
+    It then removes that model's larger copies from the backup, such as the one with optimizer state.
+    """
     root = sender.root
     check_copies_of(root, stages, name)  # A copy that is to stand in for another must still be there.
     with _writing(sender) as backup:
@@ -113,7 +119,10 @@ def backing_up_texts(sender: Sender, write: Callable[[], Result]) -> Result:
 
 
 def _try_to_back_up_texts(sender: Sender) -> None:
-    """A failure does not stop the run here: the stage `back up` tries again, and fails the run if it cannot either."""
+    """Backs up the generated texts, and only warns if that fails.
+
+    The stage `back up` tries again later, and fails the run if it cannot send them either.
+    """
     try:
         back_up_texts(sender)
     except RegraftError as error:
@@ -121,7 +130,7 @@ def _try_to_back_up_texts(sender: Sender) -> None:
 
 
 def back_up_newest(sender: Sender) -> None:
-    """Backs up for a machine that is about to go: the newest checkpoint first, and then the generated texts."""
+    """Backs up the newest checkpoint and then the generated texts, when the machine may be about to shut down."""
     root, receipts = sender.root, Receipts(sender.root)
     while (newest := resume_in(Marks(root), find_checkpoints(root))) and not receipts.resumable_copy(newest):
         if back_up(sender, newest):
@@ -156,7 +165,10 @@ class _Backup:
         return self.history.index
 
     def save_named(self, name: str, step: int, fingerprint: str) -> Save:
-        """Returns the list's entry for a model on the disk. Entries of another history are first set aside."""
+        """Returns the entry for a local model in the backup's index, and adds one if there is none.
+
+        Entries that another run or an earlier start wrote are first marked as set aside.
+        """
         earlier, history = self.index.history, self.history
         if earlier and not any(map(history.holds, reversed(earlier))):  # Another run now saves in this folder.
             self._set_aside(earlier)
@@ -209,9 +221,9 @@ class _Backup:
         self._note(part, key, seal(store, f"{part.folder}/files", copy.files))
 
     def send_texts(self, part: Part) -> None:
-        """Sends generated texts.
+        """Sends the generated texts, or the generator's replies, to the backup.
 
-        An earlier copy goes only if this run has sent or fetched it, and so has all that it held.
+        The backup's earlier copy is removed only if this run sent or fetched it, and so has all that it held.
         """
         key, earlier = part.key, self.index.texts.get(part.area)
         with tempfile.TemporaryDirectory(dir=self.sender.root / ".regraft") as scratch:
@@ -226,14 +238,17 @@ class _Backup:
         self._note(part, key, seal(self.store, f"{part.folder}/files", copy.files))
 
     def remove(self, save: Save, areas: list[Area]) -> None:
-        """Removes a save's copies in these areas. The copy to resume from stays in any case."""
+        """Removes one model's copies from these areas of the backup.
+
+        The copy that training would resume from always stays.
+        """
         needless = [area for area in areas if area in save.copies and save.copies[area] != self.index.head]
         self.index.to_remove += [save.copies.pop(area) for area in needless]
         if self.index.to_remove:
             self.index.store_in(self.store)
 
     def _is_newest(self, checkpoint: Checkpoint) -> bool:
-        """True if the checkpoint takes the place of the copy to resume from."""
+        """True if this checkpoint should become the one that a restored run resumes from."""
         if (head := self.index.head_save) is None or (checkpoint.step or 0) >= head.step:
             return True
         if not self.history.holds(head):  # The user has removed it, or set it aside.
@@ -243,8 +258,10 @@ class _Backup:
         return not on_disk.why_incomplete and not prove_finite(on_disk, self.history.marks)
 
     def _expected(self, part: Part, save: Save) -> Mapping[str, FileRecord]:
-        """Returns the hashes that a part must have, so that weights which a failing disk has changed replace no sound
-        copy.
+        """Returns the hashes that a part's files must have to be backed up.
+
+        For weights, they are those of the backup's earlier copy, so that weights damaged by a failing disk never
+        replace a sound copy.
         """
         earlier = save.copies[save.weights_area] if save.weights_area else None
         if part.area not in OWN_WEIGHTS or earlier is None or not self.store.size(f"{earlier}/{COPY}"):
@@ -262,7 +279,10 @@ class _Backup:
                 )
 
     def _remove_unfinished(self, area: Area) -> None:
-        """Removes what an interrupted upload has left: a folder without a record, which the list does not name."""
+        """Removes the folders that an interrupted upload has left in one area of the backup.
+
+        Those have no regraft-copy.json, and are not in the backup's index.
+        """
         names = self.store.listing(area)
         named = {save.copies.get(area) for save in self.index.saves}
         for folder in {name.partition("/")[0] for name in names}:
@@ -282,7 +302,10 @@ def _packed(part: Part, scratch: Path) -> Path:
 
 
 def _notes_about(root: Path, name: str) -> dict[str, str]:
-    """Returns the text of the files with a model's scores and its references', and of a tuned model's search."""
+    """Returns the small files that are backed up with a graft, as text by path.
+
+    They hold its scores, the reference models' scores and, for the tuned model, the result of the tuning search.
+    """
     paths = [*score_files(root, name), *([result_file(root)] if name == TUNED else [])]
     return _texts_of(root, *(str(path.relative_to(root)) for path in paths))
 

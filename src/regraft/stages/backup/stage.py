@@ -36,7 +36,10 @@ def _undo(context: RunContext) -> str:
 
 
 class BackUp(Stage):
-    """Sends the newest checkpoint and the last good one, so that a slow link never falls further behind."""
+    """The stage that backs up the newest checkpoint and the last good one.
+
+    It skips those in between, so that a slow link never falls further behind.
+    """
 
     name = "back up"
     slot = "network"
@@ -57,16 +60,20 @@ class BackUp(Stage):
                 yield Finding("ok", "restore", f"{copy.name}, {size_text(copy.size)}, will be fetched from {url}.")
 
     def begin(self, context: RunContext) -> None:
-        """Stores the destination.
+        """Stores in the run's record which backup this run uses, so that later commands wait for it too.
 
-        A merge that names none leaves the stored one in force, and a run that trains does not.
+        If `publish.backup` is unset, `regraft merge` leaves the stored backup in force, and a run that trains clears
+        it.
         """
         url = publish_settings(context.stages).backup
         if url or context.mode == "training":
             expect(context.root, backup=literal_key(url) if url else "")
 
     def look(self, snapshot: Snapshot) -> dict[str, bool]:
-        """Returns whether each checkpoint to resume from has its copy, the newest first; then the same of the texts."""
+        """Returns, by name, whether each checkpoint to resume from is in the backup, newest first.
+
+        A last entry, which is False, is added if the generated texts are not backed up.
+        """
         if not publish_settings(snapshot.context.stages).backup:
             return {}
         plan = _plan(snapshot)
@@ -98,7 +105,10 @@ class BackUp(Stage):
             yield "no checkpoint can be resumed, so the backup has none to resume from"
 
     def holds(self, run: Run) -> dict[str, str]:
-        """Holds every checkpoint after the last one that was backed up, up to and including the one to resume from."""
+        """Returns the checkpoints that clean-up must keep because they are newer than the backup, with that reason.
+
+        They run up to and including the one to resume from.
+        """
         receipts = Receipts.of(run)
         if not receipts.expected.backup or run.resume is None:
             return {}
@@ -129,7 +139,7 @@ class BackUp(Stage):
 
 
 def _is_overtaken(root: Path, model: CheckpointModel) -> bool:
-    """True if a newer checkpoint has been saved, and has no copy yet either."""
+    """True if a newer checkpoint than this one now awaits its backup, so that this one can be skipped."""
     resume = resume_in(Marks(root), find_checkpoints(root))
     if resume is None or (resume.step or 0) <= (model.step or 0):
         return False
@@ -137,14 +147,21 @@ def _is_overtaken(root: Path, model: CheckpointModel) -> bool:
 
 
 class BackUpWeights(Stage):
-    """Sends what gives each other model back: its own weights or, after clean-up, its graft and its undo record."""
+    """The stage that backs up the weights of the models that training will not resume from.
+
+    It sends a checkpoint's own weights or, after clean-up, its graft and its undo record.
+    """
 
     name = "back up the weights of"
     slot = "network"
     subject = "the backup of the weights of {}"
 
     def look(self, snapshot: Snapshot) -> dict[str, tuple[bool, object]]:
-        """Returns, for each model that is due, whether it can wait until the end of the run, and what would be sent."""
+        """Returns a pair for each model that needs a backup.
+
+        The first value says whether the backup can wait until the run ends. The second changes whenever the files to
+        send do.
+        """
         context = snapshot.context
         if not publish_settings(context.stages).backup:
             return {}

@@ -1,1 +1,1 @@
-"""The stages that free disk space, and keep what undoing that needs."""
+"""The stages that delete checkpoints' files, and that keep the inputs which are needed to rebuild them."""

@@ -1,4 +1,7 @@
-"""The stage that copies into ROOT the local inputs which an existing undo record needs, as those of release 0.1 do."""
+"""The stage that copies a local base, instruct model or residual into ROOT, if an undo record needs it.
+
+Release 0.1 wrote undo records without making such copies.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -45,7 +48,7 @@ class KeepInputs(Stage):
         if lacking := self.found(snapshot):
             log.warning(
                 "%s cannot be ungrafted: the undo needs %s, which has changed or gone. Put it back, or name a copy of "
-                "it as this merge's input, and merge again. regraft then keeps a copy of its own",
+                "it as an input, and run `regraft merge` again. regraft then keeps a copy of its own",
                 few(lacking),
                 few(dict.fromkeys(location for locations in lacking.values() for location in locations)),
             )

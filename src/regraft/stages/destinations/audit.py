@@ -10,7 +10,7 @@ from regraft.stages.destinations.settings import publish_settings
 
 
 class Audit(Stage):
-    """Asks every stage to check its copies. A copy that turns out to be missing is then sent like any other."""
+    """The stage that has every other stage check that its uploads are still there. Missing ones are then sent again."""
 
     name = "check"
     slot = "network"

@@ -1,4 +1,7 @@
-"""One folder's copy in the backup: its files under `files/`, and then a record of them, which is written last."""
+"""Writes and reads the copy of one folder in the backup.
+
+A copy has the files under `files/`, and regraft-copy.json, which lists them and is written last.
+"""
 
 import os
 from collections.abc import Collection, Mapping
@@ -30,7 +33,7 @@ RelativeName = Annotated[str, AfterValidator(_relative)]
 
 
 class Copy(JsonFile):
-    """The record of one copy in the backup."""
+    """The content of regraft-copy.json, which lists the files of one folder's copy in the backup."""
 
     name: RelativeName
     files: dict[RelativeName, FileRecord]
@@ -56,7 +59,7 @@ def read_copy(store: Store, folder: str) -> Copy:
     if (copy := read_json_file(store, f"{folder}/{COPY}", Copy)) is None:
         raise InputError(
             f"{store.url}/{folder}/{COPY}: is missing or damaged. Restore it from the store's own versions, "
-            "or fetch the files beside it by hand."
+            "or download the folder `files` beside it by hand."
         )
     return copy
 
@@ -64,14 +67,18 @@ def read_copy(store: Store, folder: str) -> Copy:
 def send_copy(
     store: Store, folder: str, source: Path, names: Collection[str], expected: Mapping[str, FileRecord], **about: object
 ) -> Copy:
-    """Sends the files that are not there yet. Refuses a file whose hash is not the `expected` one."""
+    """Copies the named files of `source` to `folder` in the backup, and then writes their regraft-copy.json.
+
+    Files that are there already are skipped. Raises if a local file's hash is not the `expected` one.
+    """
     with explaining_os_errors(source):
         key = files_key(source, names)
         files = {name: record_of_file(source / name) for name in sorted(names)}
         times = {name: (source / name).stat().st_mtime_ns for name in files}
     if damaged := [name for name in files if expected.get(name, files[name]) != files[name]]:
         raise DamagedOutputError(
-            f"{source}: {few(damaged)} is no longer as it was written, so it is not backed up. Restore it from a copy."
+            f"{source}: {few(damaged)} is no longer as it was written, so it is not backed up. "
+            "Replace it with an undamaged copy, such as an earlier one in the backup."
         )
     send(store, f"{folder}/files", source, files)
     if files_key(source, names) != key:
@@ -88,7 +95,10 @@ def send_copy(
 
 
 def remove_copy(store: Store, folder: str) -> None:
-    """Removes a copy. Its record goes first, so that the record never outlives the files."""
+    """Removes one copied folder from the backup.
+
+    Its regraft-copy.json is removed first, so that a half-removed copy never looks complete.
+    """
     names = sorted(store.listing(folder), key=lambda name: name != COPY)
     store.change({}, [f"{folder}/{name}" for name in names])
 
@@ -102,7 +112,10 @@ def fetch_copy(store: Store, folder: str, draft: Path) -> Copy:
 def fetch_files(
     store: Store, folder: str, files: Mapping[str, FileRecord], times: Mapping[str, int], draft: Path
 ) -> None:
-    """Fetches files into `draft`, and checks each. Those that an interrupted restore has fetched already stay."""
+    """Fetches files from a destination into the temporary folder `draft`, and checks their hashes.
+
+    Files that an interrupted restore has already fetched are not fetched again.
+    """
     missing = {name: file for name, file in files.items() if not _holds(draft / name, file)}
     if (needed := sum(file.size for file in missing.values())) > (free := free_bytes(draft)):
         place = inside(store.url, folder)

@@ -25,7 +25,10 @@ from regraft.stages.destinations.store import Store
 
 @dataclass
 class History:
-    """Compares the backup's list with the checkpoints under `root`. The list learns each new fingerprint of a save."""
+    """Compares the checkpoints in the backup's index with those under `root`.
+
+    If a local checkpoint matches under a new fingerprint, as after a restore, that fingerprint is added to the index.
+    """
 
     store: Store
     index: Index
@@ -40,7 +43,7 @@ class History:
         return Marks(self.root)
 
     def holds(self, save: Save) -> bool:
-        """True if this very save is on the disk, whole or cleaned up."""
+        """True if the local disk has this very checkpoint of the backup, whole or cleaned up, and not just its name."""
         model = self.on_disk.get(save.name)
         if model is None or (key := model.save_key) is None:
             return False
@@ -64,7 +67,7 @@ class History:
 
     @property
     def is_behind(self) -> bool:
-        """True if the backup's newest checkpoint is ahead of the disk, and all on the disk leads up to it."""
+        """True if the backup's newest checkpoint is later than any local one to resume from, and is of the same run."""
         if (head := self.index.head_save) is None:
             return False
         checkpoints = [model.checkpoint for model in checkpoints_among(self.on_disk.values())]
@@ -74,7 +77,11 @@ class History:
         return newest is None or ((save := self.index.named(newest.name)) is not None and self.holds(save))
 
     def is_ruined(self, save: Save) -> bool:
-        """True if the save was found to hold NaN, or if the user has removed it after its graft or its gate failed."""
+        """True if a backed-up checkpoint must not be resumed from.
+
+        That is so if it holds NaN or infinity, or if the user removed it after its graft failed or missed the quality
+        gate.
+        """
         if not self.marks.keys(save.name, "diverged").isdisjoint(save.fingerprints):
             return True
         if save.name in self.on_disk:
@@ -107,9 +114,9 @@ class History:
         expect(self.root, head=self.index.head.rpartition(".")[2])
 
     def _has_same_weights(self, save: Save, model: Model) -> bool:
-        """Compares the content of the weights.
+        """True if a local checkpoint's weight files have the same hashes as those of `save` in the backup.
 
-        A copy that kept no file times has another fingerprint, and the same content.
+        Fingerprints cannot show that, because copying a checkpoint without its file times changes its fingerprint.
         """
         if save.weights_area is None or not (isinstance(model, CheckpointModel) and model.has_source):
             return False
@@ -121,5 +128,5 @@ class History:
 
 
 def restored_key(on_disk: str, in_backup: str) -> str:
-    """Returns the key that says that these two fingerprints are of one save."""
+    """Returns a key which records that a restored checkpoint and one in the backup are the same checkpoint."""
     return key_of([on_disk, in_backup])

@@ -37,7 +37,7 @@ class HubStore(Store):
         disable_progress_bars()
 
     def create(self, private: bool) -> None:
-        """Creates the repository. That leaves an existing one as it is, so its visibility is then looked up."""
+        """Creates the hub repository if it does not exist. Raises if it must be private, and exists as a public one."""
         self._api.create_repo(self._repository, private=private, exist_ok=True)
         if private and not self._api.model_info(self._repository).private:
             raise InputError(f"{self.url}: is public. Make it private on the hub, or set publish.private: false.")
@@ -69,7 +69,10 @@ class HubStore(Store):
         return next((entry.size for entry in found if isinstance(entry, RepoFile)), None)
 
     def change(self, put: Mapping[str, Path | bytes], remove: Collection[str] = ()) -> None:
-        """The hub keeps large files that arrived before an interruption, and does not ask for them again."""
+        """Uploads and removes files in one commit.
+
+        The hub keeps large files that arrived before an interruption, and does not ask for them again.
+        """
         operations: list[Any] = [
             *map(CommitOperationDelete, remove),
             *(CommitOperationAdd(*content) for content in put.items()),

@@ -1,6 +1,6 @@
-"""BACKUP/regraft-backup.json: which copies make up the run, and which are only kept beside it.
+"""The backup's index, regraft-backup.json: which copies belong to the run, and which are only set aside.
 
-A restore fetches what this list names, and a copy is removed only through it.
+A restore fetches what the index names, and a copy is removed only after the index has dropped it.
 """
 
 import re
@@ -23,7 +23,10 @@ _OF_CHECKPOINTS: tuple[Area, ...] = ("resume", "weights", "grafts", "undo", "oth
 
 
 class Save(BaseModel):
-    """One checkpoint, or the tuned model. A trainer that starts again writes another save of the same name."""
+    """The entry for one checkpoint, or for the tuned model, in the backup's index.
+
+    Two entries can have the same name, if a trainer that was started again saved the same step.
+    """
 
     name: RelativeName
     step: int = 0
@@ -33,7 +36,10 @@ class Save(BaseModel):
 
     @property
     def weights_area(self) -> Area | None:
-        """The area of a copy that gives the weights with no graft, if there is one."""
+        """The area of the backup that holds this checkpoint's own weights, `resume` or `weights`.
+
+        None if neither does.
+        """
         return next((area for area in OWN_WEIGHTS if area in self.copies), None)
 
 
@@ -55,7 +61,7 @@ class Index(JsonFile):
         return next((save for save in self.history if save.name == name), None)
 
     def store_in(self, store: Store) -> None:
-        """Writes the list, and only then removes the copies that it no longer names."""
+        """Writes this index to the backup, and only then removes the copies that it no longer names."""
         in_use = {*self.texts.values(), *(folder for save in self.saves for folder in save.copies.values())}
         self.saves = [save for save in self.saves if save.copies]
         self.to_remove = [folder for folder in dict.fromkeys(self.to_remove) if folder not in in_use]
@@ -68,7 +74,7 @@ class Index(JsonFile):
 
 
 def read_index(store: Store) -> Index:
-    """Reads the backup's list. Where there is none, as in a backup of release 0.1, it is worked out from the copies."""
+    """Reads the backup's index. If there is none, as in a backup of release 0.1, it is worked out from the copies."""
     if index := read_json_file(store, INDEX, Index):
         return index
     index = Index()
@@ -97,7 +103,7 @@ def read_index(store: Store) -> Index:
 
 
 def copies_in_area(store: Store, area: str) -> list[tuple[str, Copy]]:
-    """Returns each whole copy in an area with its folder, in the order in which their files were written."""
+    """Returns the folder and the file list of each complete copy in one area of the backup, oldest first."""
     copies = list(_whole_copies(store, area))
     return sorted(copies, key=lambda found: max(found[1].times.values(), default=0))
 
@@ -112,7 +118,10 @@ def _whole_copies(store: Store, area: str) -> Iterator[tuple[str, Copy]]:
 
 
 def _save_of(store: Store, area: Area, folder: str, copy: Copy) -> str:
-    """The fingerprint of the checkpoint that a copy belongs to. Release 0.1 did not write it into the copy's record."""
+    """Returns the fingerprint of the checkpoint that a copy in the backup belongs to.
+
+    Release 0.1 did not store it in regraft-copy.json, so it is then worked out from the copied files.
+    """
     if copy.save:
         return copy.save
     if area in OWN_WEIGHTS:

@@ -63,7 +63,7 @@ def refuse_if_in_use(store: Store, root: Path) -> None:
 
 @contextmanager
 def holding(root: Path, urls: list[str]) -> Iterator[None]:
-    """Holds a lease on each destination.
+    """Keeps other runs from writing to these destinations, by renewing a lease file in each until the block ends.
 
     A hub repository gets none, since every rewrite of the lease would be a commit.
     """
@@ -92,9 +92,9 @@ def _hold(url: str, root: Path, lease: Lease, stop: threading.Event) -> None:
 
 
 def _beat(url: str, root: Path, lease: Lease, stop: threading.Event | None = None) -> None:
-    """Rewrites the lease until `stop` is set.
+    """Rewrites this run's lease file at the destination until `stop` is set, and then removes it.
 
-    A write that fails is skipped: an upload will meet and report the same fault.
+    A failed write is ignored, because the next upload will meet and report the same fault.
     """
     stop = stop or threading.Event()
     try:
@@ -127,5 +127,5 @@ def _is_alive(store: Store, lease: Lease) -> bool:
 
 
 def _this_machine() -> str:
-    """Returns a key that is the same wherever a process id means the same process."""
+    """Returns a key of this boot and PID namespace. Two processes with the same key can look up each other's ids."""
     return key_of([Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")])

@@ -1,4 +1,7 @@
-"""Decides which run a destination belongs to. Two runs in one would replace each other's files, or resume from them."""
+"""Decides which run a destination belongs to.
+
+Two runs that shared a destination would replace each other's files, or resume from them.
+"""
 
 import os
 import uuid
@@ -42,7 +45,10 @@ class Owner(JsonFile):
 
 @dataclass(frozen=True)
 class Sender:
-    """A run as its destinations know it: by the id in its record or, on an empty disk, by its fingerprint."""
+    """A run in its role as uploader: it checks and claims the destinations that it publishes and backs up to.
+
+    A destination recognises the run by its id or, if the local disk is empty, by the fingerprint of its training.
+    """
 
     root: Path
     settings: PublishSettings
@@ -53,7 +59,7 @@ class Sender:
         return cls(context.root, publish_settings(context.stages), context.run_fingerprint)
 
     def check(self, url: str, restart: bool = False) -> None:
-        """Proves that the destination can be written, and is this run's or nobody's."""
+        """Raises unless the upload destination `url` can be written, and is either unused or belongs to this run."""
         if url.startswith("/") and Path(url).resolve().is_relative_to(self.root.resolve()):
             raise UsageError(f"{url}: lies in the run's own folder. Name a destination outside it.")
         with self._reaching(url) as store:
@@ -61,7 +67,10 @@ class Sender:
             store.prove_writable()
 
     def adopt(self) -> None:
-        """Claims every destination before training starts. On an empty disk, this becomes the run that they hold."""
+        """Marks every destination as this run's before training starts.
+
+        If the local disk is empty, the run takes the id of the run in the backup, and so continues it.
+        """
         for url in reversed(self.settings.destinations):  # The backup is first, since only it can vouch for a run.
             with self._reaching(url) as store:
                 self._claim(store, is_about_to_write=False)
@@ -94,14 +103,18 @@ class Sender:
                 put_small(store, {OWNER: ours.to_bytes()})
 
     def forget_settings(self, store: Store) -> None:
-        """Removes the training settings from a backup that another trainer now saves into, so that no config resumes
-        from it.
+        """Removes the training settings from the backup's regraft-owner.json, when another trainer's run takes it over.
+
+        No config then matches the backup, so none resumes from it by mistake.
         """
         if not self.fingerprint and (owner := read_json_file(store, OWNER, Owner)):
             put_small(store, {OWNER: owner.model_copy(update={"traits": {}}).to_bytes()})
 
     def _owner(self, store: Store, restart: bool = False) -> Owner | None:
-        """Returns the destination's owner, or None if it has none. Raises if the owner is another run."""
+        """Returns the run that a destination belongs to, or None if the destination is unused.
+
+        Raises if it belongs to another run, or holds unknown files.
+        """
         refuse_if_in_use(store, self.root)
         owner = read_json_file(store, OWNER, Owner)
         if owner is None:
@@ -126,9 +139,9 @@ class Sender:
         return owner
 
     def _check_empty_disk(self, store: Store, owner: Owner, is_known: bool) -> None:
-        """Raises unless these settings are the owner's.
+        """Raises unless a run with no local checkpoint has the training settings of the run in the destination.
 
-        The run's record outlives `rm -r ROOT/*`, so with no checkpoint on the disk only the settings can tell the run.
+        The run's id outlives `rm -r ROOT/*`, so the id alone does not show that this is still the same run.
         """
         assert self.fingerprint
         has_trained = not {*self._contents(store)} <= {"synthetic", "replies", OWNER, INDEX}
@@ -157,7 +170,11 @@ class Sender:
             return owner.run if owner and continues else None
 
     def _contents(self, store: Store) -> list[str]:
-        """The files and folders at the top of a destination, but for the run's other destination."""
+        """Returns the names at the top of a destination that show that it is in use.
+
+        Hidden files, README.md and lost+found do not count. Nor does the folder of this run's other destination, as
+        when `publish.backup` lies inside `publish.to`.
+        """
         others = (url.removeprefix(f"{store.url}/") for url in self.settings.destinations)
         allowed = {*_NOBODYS, *(url.partition("/")[0] for url in others)}
         return sorted(entry for entry in store.entries() if entry not in allowed and entry[0] != ".")
@@ -184,6 +201,6 @@ def _earlier_places(root: Path) -> list[str]:
 
 
 def _changed(ours: RunFingerprint, owner: Owner) -> list[str]:
-    """Returns the keys of the fingerprint in which this run differs from the owner."""
+    """Returns the keys of the training fingerprint in which this run differs from the run that owns a destination."""
     keys = {*ours, *owner.traits} - {*(_NOT_IN_VERSION_1 if owner.format_version == 1 else ())}
     return sorted(key for key in keys if key not in ours or not fits(ours[key], owner.traits.get(key)))

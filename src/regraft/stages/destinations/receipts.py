@@ -1,6 +1,7 @@
-"""The receipts for a run's uploads, and the destinations that it expects. Both are entries in the run's records.
+"""Stores where a run must upload to, and a receipt for each upload that was verified.
 
-They are stored so that every command holds the same files back, whatever settings it was given.
+Both are kept in ROOT/.regraft/records, so that every command, whatever its settings, keeps the files that are not
+uploaded yet.
 """
 
 import logging
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Receipt(BaseModel):
-    """Says where a verified copy is."""
+    """The stored proof of one upload: the destination and folder where its verified copy is."""
 
     url: str
     folder: str
@@ -50,7 +51,7 @@ class Receipt(BaseModel):
 
 
 class Destinations(Entry):
-    """In the run's record: where its files are to go, and how those places know the run."""
+    """The entry in the run's record that says where the run publishes and backs up, and under which id."""
 
     key_in_record = "destinations"
 
@@ -64,7 +65,7 @@ class Destinations(Entry):
 
 
 class Published(Entry):
-    """In a model's record: its published copy."""
+    """The entry in a model's record that says where its graft was published."""
 
     key_in_record = "publish"
 
@@ -72,7 +73,10 @@ class Published(Entry):
 
 
 class BackedUp(Entry):
-    """In a model's record: its copies in the backup. The run's record has those that belong to no single model."""
+    """The entry in a model's record that says where its copies in the backup are.
+
+    The run's record has such an entry too, for files that belong to no single model.
+    """
 
     key_in_record = "backup"
 
@@ -85,7 +89,10 @@ def destinations_of(root: Path) -> Destinations:
 
 
 def expect(root: Path, **values: str | bool) -> None:
-    """Sets fields of the run's Destinations. Touches no file if they have these values already."""
+    """Stores these values in the `Destinations` entry of the run's record.
+
+    Touches no file if they are stored already.
+    """
     if (known := destinations_of(root)) != known.model_copy(update=values):
         with changing(root, RUN, Destinations) as destinations:
             for field, value in values.items():
@@ -101,7 +108,10 @@ def published_files(model: Model, receipt: Receipt) -> dict[str, FileRecord]:
 
 
 class Receipts:
-    """Looks up and stores a run's receipts. It reads each record once, or takes it from one of the given `models`."""
+    """Looks up and stores the receipts that say which of a run's files are published or backed up.
+
+    It reads each model's record once, or takes it from the given `models`.
+    """
 
     def __init__(self, root: Path, models: Iterable[Model] = (), of_the_run: Record | None = None) -> None:
         self._root, self._records = root, {model.name: model.record for model in models}
@@ -117,12 +127,15 @@ class Receipts:
         return self._record(RUN).get(Destinations)
 
     def published(self, model: Model) -> Receipt | None:
-        """Returns the receipt for this very graft, with today's scores and variants, at today's destination."""
+        """Returns the receipt for a model's published graft, or None if it is not published.
+
+        A receipt counts only if the graft, its scores, its variants and the destination are all unchanged.
+        """
         receipt = model.record.get(Published).receipt
         return receipt if receipt and model.manifest and receipt.key == self._graft_key(model) else None
 
     def unpublished(self, models: Sequence[Model]) -> list[Model]:
-        """Returns the models that are still to be published, including those that may yet pass the gate."""
+        """Returns the models that are still to be published, including those that still await the quality gate."""
         if not self.expected.to:
             return []
         best = best_of(scores_by_name(models))
@@ -140,18 +153,24 @@ class Receipts:
             entry.receipt = None
 
     def last_sent(self, name: str, area: Area) -> Receipt | None:
-        """Returns the receipt for the last such copy in today's backup, even if its files have changed or gone."""
+        """Returns the receipt for a model's latest upload to this area of today's backup, or None.
+
+        The local files may have changed or gone since.
+        """
         record, place = _place_of_receipt(name, area)
         receipt = self._record(record).get(BackedUp).receipts.get(place)
         return receipt if receipt and receipt.key.startswith(f"{self.expected.backup}-") else None
 
     def in_backup(self, name: str, area: Area, key: str) -> Receipt | None:
-        """Returns the receipt for a copy of the files that have this key."""
+        """Returns the receipt for a model's copy in an area of the backup, if the copied files had this `key`."""
         receipt = self.last_sent(name, area)
         return receipt if receipt and receipt.key == f"{self.expected.backup}-{key}" else None
 
     def resumable_copy(self, checkpoint: Checkpoint) -> Receipt | None:
-        """Returns the receipt for a copy of the whole checkpoint, as it is now."""
+        """Returns the receipt which shows that the whole checkpoint, as it is now, is in the backup.
+
+        None if it is not.
+        """
         with suppress(FileNotFoundError):
             if self.last_sent(checkpoint.name, "resume"):
                 return self.in_backup(checkpoint.name, "resume", files_key(checkpoint.folder, checkpoint.files))
@@ -173,7 +192,11 @@ class Receipts:
         return self._records[name]
 
     def _graft_key(self, model: Model) -> str:
-        """Covers the scores too, since the model card gives them."""
+        """Returns a key that changes whenever a graft must be published again.
+
+        It covers the destination, the graft's files and its variants, and also its tests, since the model card gives
+        the scores.
+        """
         assert model.manifest
         parts = [self.expected.to, self.expected.grafts, content_key(model.manifest)]
         parts.append(model.scores.measured_with if model.scores else "")
@@ -188,7 +211,7 @@ def _place_of_receipt(name: str, area: Area) -> tuple[str, str]:
 
 
 class Claim(NamedTuple):
-    """The files that a receipt says are at its destination."""
+    """The files that should be at a destination, according to the receipt for one upload."""
 
     name: str
     area: Area | None  # None for a published graft.
@@ -205,7 +228,7 @@ def claims_of_published(root: Path, models: Iterable[Model]) -> Iterator[Claim]:
 
 
 def forget_false_claims(root: Path, claims: Iterable[Claim], *, are_few: bool = False) -> None:
-    """Forgets each receipt whose files are missing at the destination, or have another size.
+    """Checks that uploaded files are still there with the right sizes, and forgets the receipts of those that are not.
 
     It lists each destination once or, if the claims `are_few`, only their own folders.
     """

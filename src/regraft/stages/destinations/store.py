@@ -1,4 +1,4 @@
-"""The interface that every kind of destination has."""
+"""The interface to a place that files are uploaded to: a folder, a bucket or a hub repository."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,18 +15,21 @@ class Stored(NamedTuple):
 
 
 class Store(ABC):
-    """A destination. File names are relative to `url`, and the folder with the empty name is its top."""
+    """A place that files are uploaded to.
+
+    File names are relative to `url`, and the empty folder name stands for `url` itself.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
 
     @abstractmethod
     def entries(self) -> list[str]:
-        """The files and folders at the top."""
+        """Returns the names of the files and folders at the top level of the destination."""
 
     @abstractmethod
     def listing(self, folder: str) -> dict[str, Stored]:
-        """Every file under `folder`, by its name there."""
+        """Returns the size and version of every file under `folder`, by its path relative to that folder."""
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> bytes: ...
@@ -52,9 +55,9 @@ def inside(folder: str, name: str) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """Returns a client's error as one line with no secrets.
+    """Returns the error of a storage client as one line with no secrets.
 
-    A client's own words can quote a signed address, or a key.
+    The client's own message can quote a signed URL, or a key.
     """
     text = " ".join(word.partition("?")[0] if "://" in word else word for word in str(error).split())
     return f"{type(error).__name__}: {masked(text)[:400]}"

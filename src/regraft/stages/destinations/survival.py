@@ -9,7 +9,10 @@ POD_VOLUME = Path("/workspace")
 
 
 def survives(location: str | Path, settings: PublishSettings) -> bool:
-    """True if a path, a URL or a hub id outlives the release. In doubt, it does not."""
+    """True if a path, a URL or a hub id is still there after the rented machine is stopped or deleted.
+
+    If that is not certain, the answer is False.
+    """
     if not str(location).startswith("/"):
         return True
     path, lasting = Path(location).resolve(), [Path(folder).resolve() for folder in settings.lasting_folders]

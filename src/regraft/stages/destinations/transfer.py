@@ -23,7 +23,7 @@ Records = Mapping[str, FileRecord]
 
 
 class MismatchError(TransientError):
-    """A copy is not what its record says."""
+    """An uploaded file, when read back, differs from what was meant to be sent."""
 
 
 @contextmanager
@@ -66,10 +66,10 @@ def read_small(store: Store, name: str) -> bytes | None:
 
 
 def put_small(store: Store, files: Mapping[str, bytes]) -> None:
-    """Writes small files to a destination, and reads them back."""
+    """Writes small files to an upload destination, and reads them back. Raises if one comes back changed."""
     store.change(files)
     if changed := [name for name, content in files.items() if read_small(store, name) != content]:
-        raise MismatchError(f"{store.url}: {few(changed)} came back changed. Check the destination.")
+        raise MismatchError(f"{store.url}: {few(changed)} came back changed after the upload. Check the destination.")
 
 
 def stream(
@@ -90,7 +90,7 @@ def stream(
 
 
 def differing(store: Store, folder: str, records: Records) -> list[str]:
-    """The files that are missing there, or are not what their records say."""
+    """Returns the files of `records` that are missing from a destination's `folder`, or have another size or hash."""
     sizes = {name: stored.size for name, stored in store.listing(folder).items()}
     return [
         name
@@ -120,7 +120,7 @@ def send(
         put = {inside(folder, name): (contents or {}).get(name, source / name) for name in missing}
         store.change(put, [inside(folder, name) for name in stale])
         if changed := differing(store, folder, missing):
-            raise MismatchError(f"{place}: {few(changed)} came back changed. Check the destination.")
+            raise MismatchError(f"{place}: {few(changed)} came back changed after the upload. Check the destination.")
 
 
 def fetch(store: Store, name: str, record: FileRecord, path: Path) -> None:
@@ -137,7 +137,10 @@ def fetch(store: Store, name: str, record: FileRecord, path: Path) -> None:
 
 
 def seal(store: Store, folder: str, names: Collection[str]) -> str:
-    """Returns a key that stays the same while these files are untouched. It is empty if the store cannot tell."""
+    """Returns a key of the sizes and versions that a destination reports for these files.
+
+    It stays the same while the files are untouched, and is empty if the destination reports no versions.
+    """
     listing = store.listing(folder)
     stored = [listing.get(name) for name in sorted(names)]
     return (
@@ -146,9 +149,9 @@ def seal(store: Store, folder: str, names: Collection[str]) -> str:
 
 
 def is_intact(store: Store, folder: str, records: Records, earlier_seal: str) -> bool:
-    """True if a copy is still whole.
+    """True if the files in a destination's `folder` still have the sizes and hashes in `records`.
 
-    If its seal is still `earlier_seal`, it is not read again, since reading is billed.
+    If the destination reports the same versions as at `earlier_seal`, nothing is downloaded, since that is billed.
     """
     return (bool(earlier_seal) and seal(store, folder, records) == earlier_seal) or not differing(
         store, folder, records

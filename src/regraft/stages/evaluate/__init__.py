@@ -1,1 +1,1 @@
-"""Scores models, applies the gate, and writes the report."""
+"""Scores models, applies the quality gate, and writes the report."""

@@ -1,4 +1,7 @@
-"""Scores a run's grafts and its reference models, stores the scores, and applies the gate. Runs in a child process."""
+"""Scores a run's grafts and reference models, stores the scores, and applies the quality gate.
+
+It runs in a child process.
+"""
 
 import logging
 from collections.abc import Callable
@@ -53,7 +56,7 @@ class Evaluator:
     reserved_gpus: frozenset[str] = frozenset()
 
     def evaluate(self, name: str) -> Scores:
-        """Scores the graft `name`, and stores the scores with the gate's verdict.
+        """Scores the graft `name`, and stores the scores with any failures of the quality gate.
 
         A graft that is already measured is only checked against the gate again.
         """
@@ -76,10 +79,10 @@ class Evaluator:
         return scores
 
     def evaluate_gguf(self, file: Path, programs: LlamaCpp, graft: Path, stored_as: str, content: str) -> Scores:
-        """Returns the scores of a GGUF file that was made from `graft`, with the gate's verdict, and does not store
-        them.
+        """Returns the scores of a GGUF file made from `graft`, with any failures of the quality gate.
 
-        The scores that are stored under the name `stored_as` are used again if they are of the same `content`.
+        Scores that are stored under the name `stored_as` are reused if they are of the same `content`. The new scores
+        are not stored.
         """
         key, instruct = self.suite.measuring_key(), self._score_references(graft)
         scores = read_scores(self.root, stored_as)

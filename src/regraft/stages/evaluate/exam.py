@@ -22,7 +22,7 @@ _NAME = re.compile(r"(?<=\s)[A-ZÀ-Þ][\w-]+(?: [A-ZÀ-Þ][\w-]+)*")
 
 
 class Asked(BaseModel):
-    """A question's text, with its passage and the passages that a search finds for it."""
+    """A question's text, with the passage that answers it and the passages that BM25 retrieval finds for it."""
 
     text: str
     passage: Passage  # A decoy has the passage of the question that it was made from.
@@ -30,7 +30,7 @@ class Asked(BaseModel):
 
 
 class Item(BaseModel):
-    """A question, with its right answers and its decoy."""
+    """A question of the exam, with its right answers and its decoy: the same question about an invented subject."""
 
     question: Asked
     answers: list[str]
@@ -54,7 +54,10 @@ class Exam(BaseModel):
 
 
 def set_exam(questions: Sequence[Question], passages: Iterable[Passage], retrieved: int) -> Exam:
-    """Returns the exam, without the questions that give their answer away or whose answer no passage holds."""
+    """Builds the exam for the `knowledge` metric.
+
+    It drops each question that gives its answer away, or whose answer is in no passage.
+    """
     exam = Exam(authors=list(dict.fromkeys(question.written_by for question in questions)))
     with closing(Index(passages)) as index:
 

@@ -34,7 +34,9 @@ def run_tasks(candidate: Candidate, settings: EvaluateSettings) -> dict[str, Mea
             )["results"]
     # The harness raises many kinds of error, as for a wrong name or an unreachable data set.
     except Exception as error:
-        raise InputError(f"evaluate.tasks: the harness failed ({error!r}). Check the names and the network.") from None
+        raise InputError(
+            f"evaluate.tasks: lm-evaluation-harness failed ({error!r}). Check the tasks' names and the network."
+        ) from None
     metrics = {}
     for task, values in results.items():
         for key, value in values.items():

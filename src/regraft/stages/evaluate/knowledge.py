@@ -35,7 +35,10 @@ class Quiz:
 
     @cached_property
     def decoys(self) -> list[Item]:
-        """The items whose decoys are asked too, spread evenly over the quiz."""
+        """The items whose decoy question, about an invented subject, is asked too.
+
+        They are spread evenly over the quiz.
+        """
         having = [item for item in self.items if item.decoy]
         return having[:: -(-len(having) // _MOST_DECOYS) or 1]
 
@@ -95,7 +98,10 @@ class Quiz:
         return not (lists_many or len(alike) > 1 or any(states(other, answering) for other in alike))
 
     def _is_made_up(self, item: Item, decoy: Asked, reply: str) -> bool:
-        """True if the reply to a decoy gives one of the documents' answers, of the kind that was asked for."""
+        """True if the reply to a question about an invented subject gives a real answer from the documents.
+
+        Only answers of the kind that was asked for count, such as a number or a name.
+        """
         alike = (other for other in self._answers if _kind(other) == _kind(item.answers[0]))
         return any(states(other, reply) and not states(other, decoy.text) for other in alike)
 

@@ -39,7 +39,10 @@ def loss_on(candidate: Candidate, suite: EvalSuite, half: Half | None, sources: 
 
 
 def _half_of_sequence(row: Row, half: Half) -> Row:
-    """Returns the sequence with a loss on only every other stretch of its tokens."""
+    """Returns a token sequence in which only every other stretch is scored.
+
+    That lets a single sequence serve both halves of the tests.
+    """
     has_loss = row["scored"] or [1] * len(row["input_ids"])
     places = [place for place, is_scored in enumerate(has_loss) if is_scored and place]
     if len(places) < 2:

@@ -57,13 +57,13 @@ class Subject:
 
     @cached_property
     def quiz_marks(self) -> Measurements:
-        """The marks for the quiz, which `knowledge` and `made_up` share."""
+        """The model's results on the questions about the documents, which give `knowledge` and `made_up`."""
         assert self.quiz
         return self.quiz.marks([self.replies[prompt].text for prompt in self.quiz.prompts])
 
 
 class Metric(ABC):
-    """One figure that models are scored by. Its name can be used in the gate, and as `evaluate.best_by`."""
+    """One figure that models are scored by. Its name can be used in `evaluate.gate`, and as `evaluate.best_by`."""
 
     name: ClassVar[str]
     higher_is_better: ClassVar[bool]
@@ -80,7 +80,7 @@ class Metric(ABC):
 
     @abstractmethod
     def measure(self, subject: Subject) -> Measure | None:
-        """Returns the subject's score, or None if there was nothing to measure."""
+        """Returns this metric's value for the model that is being scored, or None if there was nothing to measure."""
 
     def add_examples(self, subject: Subject, scores: Measurements) -> None:  # noqa: B027  Most metrics have none.
         """Adds to `scores` the replies that the report shows."""

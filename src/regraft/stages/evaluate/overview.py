@@ -28,7 +28,7 @@ class Overview:
 
     @property
     def shown_plain(self) -> Model | None:
-        """The model that would be shown if the run had no tuned model."""
+        """The graft that would get the report's detailed plots if the run had no tuned model."""
         plain = {name: scores for name, scores in self.all_scores.items() if name != TUNED}
         return replace(self, all_scores=plain, best=best_of(plain)).shown
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Scorer:
-    """Scores models on one suite. All of its models run on one device, which is chosen when the first is loaded.
+    """Scores models on one set of tests. All models run on one device, which is chosen when the first is loaded.
 
     torch is imported only after that choice, because the choice decides which GPUs the process may see.
     """
@@ -42,7 +42,7 @@ class Scorer:
     _loader: "Loader | None" = None
 
     def loader(self, parameters: int) -> "Loader":
-        """Returns the loader. The first call chooses a device that has room for that many parameters."""
+        """Returns the object that loads models. The first call chooses a device with room for that many parameters."""
         if self._loader is None:
             dtype = self.required_dtype()
             device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
@@ -52,7 +52,10 @@ class Scorer:
         return self._loader
 
     def measure(self, candidate: "Candidate", *, harness: bool = True, half: Half | None = None) -> Measurements:
-        """Returns a loaded model's scores. A model with no chat template, its own or borrowed, is asked nothing."""
+        """Returns a loaded model's scores.
+
+        If the model has no chat template, the metrics that need replies are left out.
+        """
         chat = self._chat_model(candidate)
         scores = self._from_weights(candidate, half)
         if chat:
@@ -74,7 +77,8 @@ class Scorer:
     def measure_gguf(self, file: Path, programs: LlamaCpp, parameters: int, graft: Path | None = None) -> Measurements:
         """Returns the scores of a GGUF file, which was made from `graft` if that is given.
 
-        llama-server writes the replies. For the losses and the harness, transformers loads the file's rounded weights.
+        llama-server writes the replies. For the losses and for lm-evaluation-harness, transformers loads the file's
+        rounded weights.
         """
         loader = self.loader(parameters)
         with gguf_client(programs, file, _GGUF_SLOTS, on_cpu=loader.device == "cpu") as client:
@@ -82,7 +86,7 @@ class Scorer:
         try:
             candidate = loader.from_gguf(file, graft)
         except InputError as error:
-            log.warning("%s So only its replies are scored", error)
+            log.warning("%s So the GGUF file is scored only on its replies, with no losses or evaluate.tasks", error)
             return from_replies
         return _joined(_joined(self._from_weights(candidate, None), from_replies), self._from_harness(candidate))
 
@@ -132,7 +136,10 @@ class Scorer:
         return Quiz(exam, self._part_of(exam.items, half))
 
     def _part_of(self, tests: Sequence[Test], half: Half | None, run: int = 1) -> list[Test]:
-        """Returns the tests that are in the half, and with `evaluate.quick` only the first few of those."""
+        """Returns the given half of the tests, or all if `half` is None.
+
+        With `evaluate.quick`, it returns only the first few.
+        """
         return half_of(tests, half, run)[: QUICK_EXAMPLES if self.suite.settings.quick else None]
 
 

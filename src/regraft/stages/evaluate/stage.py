@@ -1,4 +1,4 @@
-"""The stage that scores each graft, and judges it by the gate."""
+"""The stage that scores each graft, and checks the scores against the quality gate."""
 
 import logging
 from collections.abc import Iterator
@@ -57,7 +57,9 @@ class Evaluate(Stage):
         assert evaluator
         scores = context.pool.call(action.name, partial(_score, evaluator, action.name, context.read_spec()))
         if scores.judged_with != context.gate_key:
-            raise InputError(f"{action.name}: the evaluation's data changed during the run. Run it again.")
+            raise InputError(
+                f"{action.name}: the evaluation's data changed during the run. Run the same command again."
+            )
         if scores.gate_failures:
             log.warning("%s failed the gate: %s", action.name, "; ".join(scores.gate_failures))
         payload = {"scores": values_of(scores.metrics), "gate_failures": scores.gate_failures}
@@ -70,7 +72,7 @@ class Evaluate(Stage):
             with suppress(OSError):  # No command relies on the link.
                 link_best(root, best)
             if linked:
-                log.warning("%s is no longer the best%s", linked, f": {best} is" if best else "")
+                log.warning("%s is no longer the best model of the run%s", linked, f": {best} is" if best else "")
 
     def holds(self, run: Run) -> dict[str, str]:
         return {

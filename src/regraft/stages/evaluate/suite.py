@@ -115,7 +115,7 @@ class EvalSuite:
         return False
 
     def verdict_key(self) -> Key:
-        """Returns a key that changes whenever the scores, the gate or `best_by` would."""
+        """Returns a key that changes whenever the scores, the quality gate or `best_by` would."""
         current, *older = self.measuring_key().spellings
         gate, best_by = self.settings.gate, self.settings.best_by
         # In stored keys, an unset `best_by` is spelled as the metric that was then the default. So a user's explicit
@@ -126,7 +126,7 @@ class EvalSuite:
         return Key(key_of((current, *rule)), *(literal_key((spelling, *rule)) for spelling in older))
 
     def searched_metric(self, criteria: Criteria) -> str:
-        """Returns the metric that a search ranks by.
+        """Returns the metric by which a search for the best blend or scale ranks its trials.
 
         If no measured metric shows learning, this is `domain_loss`, which the checks then ask the user to set up.
         """

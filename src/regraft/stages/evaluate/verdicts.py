@@ -1,4 +1,4 @@
-"""Decides whether a model's scores pass the gate."""
+"""Decides whether a model's scores pass the quality gate."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _DEFAULT_GATE = Gate(min_of_instruct=CHAT_FLOORS, max_of_instruct={"general_loss
 
 
 def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
-    """Returns a sentence for each limit of the gate that the scores miss.
+    """Returns a sentence for each limit of the quality gate that a model's scores miss.
 
     A limit on a metric that was not measured is a failure in the user's own gate, and is ignored in the default gate.
     """
@@ -30,5 +30,8 @@ def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: M
 
 
 def trial_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
-    """Returns a search trial's failures of the gate, except in the harness's tasks, which a trial may not run."""
+    """Returns the limits of the quality gate that one trial of a search misses.
+
+    Limits on lm-evaluation-harness's tasks are ignored, because a trial usually skips those tasks.
+    """
     return [failure for failure in gate_failures(gate, metrics, instruct) if "/" not in failure]

@@ -47,7 +47,7 @@ class _Joints(NamedTuple):
 
 
 def modelfile_settings(folder: Path) -> str:
-    """Returns the Modelfile without its first line, which names the GGUF file."""
+    """Returns the text of a model's Ollama Modelfile, without the FROM line that names the GGUF file."""
     tokenizer, lines = load_tokenizer(folder, None), []
     if joints := _joints(tokenizer):
         lines.append(f'TEMPLATE """{joints.in_go()}"""')
@@ -64,7 +64,10 @@ def modelfile_settings(folder: Path) -> str:
 
 
 def _joints(tokenizer: Any) -> _Joints | None:
-    """Finds the joints by rendering sample chats. Returns None if the template does more than join the turns."""
+    """Finds the texts that the tokenizer's chat template puts around the turns, by rendering sample chats.
+
+    Returns None if the template does more than join the turns.
+    """
 
     def rendered(turns: list[str]) -> str:
         messages = [{"role": _ROLES[turn], "content": turn} for turn in turns]

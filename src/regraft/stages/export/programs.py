@@ -37,18 +37,22 @@ class Converter:
         return source / CONVERTER
 
     def check(self, *, serves: bool) -> None:
-        """Raises unless the programs are installed, and the quantiser knows every type that is asked for."""
+        """Raises unless llama.cpp's programs are installed, and llama-quantize knows every type that is asked for."""
         _ = self.script, serves and self.settings.installation.program("llama-server")
         if self.settings.quantised:
             quantiser = self.settings.installation.program("llama-quantize")
             status, lines = _run([quantiser, "--help"])  # Its status is 1 even so.
             if not (known := re.findall(r"\d+ +or +(\w+)", "\n".join(lines))):
-                raise failure(quantiser, status, lines, "Is it llama.cpp's?")
+                raise failure(quantiser, status, lines, "Is this program llama.cpp's llama-quantize?")
             if unknown := [kind for kind in self.settings.quantised if kind not in known]:
                 raise UsageError(f"{quantiser}: has no type {few(unknown)}. It has {', '.join(known)}.")
 
     def check_model(self, folder: Path) -> None:
-        """Runs the converter without weights, which tests its imports, the architecture and the tokenizer."""
+        """Raises unless llama.cpp's GGUF converter can handle the model in `folder`.
+
+        It converts only the vocabulary, which tests the converter's imports, the architecture and the tokenizer without
+        reading weights.
+        """
         with tempfile.TemporaryDirectory() as work:
             self.convert(folder, Path(work, "vocabulary.gguf"), "auto", ["--vocab-only"])
 
@@ -61,7 +65,7 @@ class Converter:
             lacks_a_package = status == 127 or any(re.match("(ModuleNotFound|Import)Error", line) for line in lines)
             fix = "A newer llama.cpp may know this model."
             if lacks_a_package:
-                fix = "Install its requirements, or name an interpreter that has them as export.python."
+                fix = "Install the converter's requirements, or name an interpreter that has them as export.python."
             raise failure(f"{folder}: {CONVERTER}", status, lines, fix)
 
     def quantise(self, whole: Path, out: Path, kind: str) -> None:
@@ -71,7 +75,7 @@ class Converter:
 
 
 def _as_converters_read_it(folder: Path, view: Path) -> Path:
-    """Makes a folder of links to the model's files, in the form that every version of the converter reads rightly.
+    """Makes a folder of links to a model's files, which every version of llama.cpp's GGUF converter reads rightly.
 
     Older versions look for the chat template only in the tokenizer's settings, and go on without it in silence. They
     also copy a short `_name_or_path` into the file's metadata, so they get the config as it is published.

@@ -49,5 +49,5 @@ class ExportSettings(Settings):
         return values * sum(bits) // 8
 
     def peak_size(self, values: int) -> int:
-        """Estimates the same with the 16-bit file that the quantiser reads."""
+        """Estimates the most disk space that an export needs: the GGUF files, and llama-quantize's 16-bit input."""
         return self.size(values) + (2 * values if self.quantised else 0)

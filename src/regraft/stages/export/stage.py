@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class ExpectedExport(Entry):
-    """In the run's record: what is to be exported. It is stored so that every command holds the same files back."""
+    """The entry in the run's record that says which GGUF files are to be written.
+
+    It is stored so that every command, whatever its settings, keeps the models that are not exported yet.
+    """
 
     key_in_record = "export"
 
@@ -53,7 +56,7 @@ class ExpectedExport(Entry):
         return model.variants is not None and {*model.variants.manifest.types} == {*self.types}
 
     def is_done(self, model: Model) -> bool:
-        """True if the model's files are written and, where grafts are scored, have been judged by today's gate."""
+        """True if the model's GGUF files are written and, if grafts are scored, checked by today's quality gate."""
         if not (model.variants and self.is_written(model)):
             return False
         verdicts = (model.variants.scores.get(kind) for kind in self.types)
@@ -142,9 +145,10 @@ class Export(Stage):
 
 
 def _unexported(run: Run) -> list[Model]:
-    """Returns the models that are still to be exported.
+    """Returns the models whose GGUF files are still to be written or scored.
 
-    That includes those that may yet pass the gate, and those whose files have failed another gate than today's.
+    They include models that still await the quality gate, and those whose GGUF files failed a gate with other settings
+    than today's.
     """
     if not (expected := run.record.get(ExpectedExport)).types:
         return []
@@ -160,7 +164,7 @@ def _unexported(run: Run) -> list[Model]:
 
 
 def _has_failed_by_itself(model: Model) -> bool:
-    """True if the gate, or a tuned model's search, has refused the graft itself and not only its exported files."""
+    """True if the graft itself was judged not good enough, and not only one of its GGUF files."""
     of_its_files = len(model.variants.gate_failures) if model.variants else 0
     return model.scores is not None and len(model.scores.gate_failures) > of_its_files
 

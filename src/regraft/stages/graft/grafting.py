@@ -99,8 +99,9 @@ def _cleaned(model: CheckpointModel, residual_source: ResidualSource) -> Source:
 def _remembering_permanent_errors(
     marks: Marks, model: CheckpointModel, spec: GraftSpec, residual_source: ResidualSource
 ) -> Iterator[None]:
-    """Stores an InputError in the checkpoint's record, unless it may be due to files that changed while they
-    were read.
+    """Stores an InputError from grafting in the checkpoint's record, so that the graft is not tried again in vain.
+
+    The error is not stored if the checkpoint or an input changed while it was read.
     """
     checkpoint = model.checkpoint
     try:
@@ -123,7 +124,7 @@ def _remembering_permanent_errors(
 def _record_and_make_way(plan: Plan, model: CheckpointModel, new: Path, manifest: Manifest) -> None:
     """Writes the undo record for a new graft of a cleaned-up checkpoint, and only then lets the old graft go.
 
-    The old graft and its record are all there is of the checkpoint, until the new pair has rebuilt its weights.
+    The old graft and its undo record are the checkpoint's only copy, until the new pair is shown to rebuild it.
     """
     from regraft.graft.recompute import check_against_source
     from regraft.graft.undo.recording import Recording
@@ -140,8 +141,10 @@ def _record_and_make_way(plan: Plan, model: CheckpointModel, new: Path, manifest
 
 
 def _make_way(model: CheckpointModel, new: Path, manifest: Manifest) -> None:
-    """Renames aside whatever is in the graft's place, unless it is wholly regraft's and stands for no other
-    checkpoint.
+    """Renames aside whatever is in a new graft's place and must not be lost.
+
+    An older graft is left there to be replaced only if it was made from the same checkpoint, and holds no file of the
+    user's.
     """
     out, graft = model.graft, model.graft_facts
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):

@@ -103,7 +103,11 @@ class Graft(Stage):
 
 
 def _same_size_as(model: CheckpointModel, context: RunContext) -> Path | None:
-    """Returns a model with as many values as the graft will have, where the checkpoint itself cannot tell."""
+    """Returns the folder of a model with as many parameters as the graft will have.
+
+    That is needed for an adapter or a cleaned-up checkpoint. Returns None if the checkpoint's own weights can be
+    counted.
+    """
     source = context.residual_source
     if source and ADAPTER_CONFIG in model.checkpoint.contents and (whole := source.residual or source.base):
         return whole.folder

@@ -30,7 +30,10 @@ def model_card(
     subfolder: str,
     attempts: Sequence[AttemptRecord] = (),
 ) -> bytes:
-    """Returns the card as Markdown. `scores` has a column for the graft, and one for each reference."""
+    """Returns a graft's model card as Markdown.
+
+    `scores` has a table column for the graft, and one for each reference model.
+    """
     manifest = public_manifest(manifest)
     models = (record for role, record in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
     parents = [record.location.partition("@")[0] for record in models]

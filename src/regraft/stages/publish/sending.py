@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class Best(JsonFile):
-    """What a destination calls its best model."""
+    """The content of regraft-best.json, which names the best model that has been published to a destination."""
 
     name: str
     folder: str
@@ -171,7 +171,10 @@ def _is_our_card(store: Store, name: str) -> bool:
 
 
 def _beats_earlier_winner(store: Store, root: Path, model: Model) -> bool:
-    """True if the model should replace the destination's best. After a restore, that model may be on no other disk."""
+    """True if the model should replace the one that the destination names as its best.
+
+    After a restore, that earlier model may exist only at the destination, so its stored scores are compared.
+    """
     earlier = read_json_file(store, BEST, Best)
     if not (earlier and (ours := model.scores)):
         return True

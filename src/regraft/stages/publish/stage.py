@@ -1,4 +1,4 @@
-"""The stage that uploads each graft that has passed the gate, or only the best one."""
+"""The stage that uploads each graft that has passed the quality gate, or only the best graft."""
 
 import json
 import math
@@ -53,16 +53,17 @@ class Publish(Stage):
         return f"publish: {json.dumps(given)}" if given else None
 
     def begin(self, context: RunContext) -> None:
-        """Stores the destination.
+        """Stores in the run's record where grafts are published, so that later commands wait for the uploads too.
 
-        A merge that names none leaves the stored one in force, and a run that trains does not.
+        If `publish.to` is unset, `regraft merge` leaves the stored destination in force, and a run that trains clears
+        it.
         """
         settings = publish_settings(context.stages)
         if settings.to or context.mode == "training":
             expect(context.root, to=literal_key(settings.to) if settings.to else "", grafts=settings.grafts)
 
     def look(self, snapshot: Snapshot) -> dict[str, bool]:
-        """Returns the models to publish, each with whether a verdict on it is still to come."""
+        """Returns the names of the models to publish, each with whether it still awaits the quality gate."""
         context = snapshot.context
         if not (settings := publish_settings(context.stages)).to:
             return {}
@@ -122,7 +123,9 @@ class Publish(Stage):
                 continue
             if not sending.has_intact_copy(model, receipt):
                 receipts.forget_published(model.name)
-                raise HeldBackError(f"the copy of {model.name}'s graft at {receipt.url} has changed. Run it again")
+                raise HeldBackError(
+                    f"the copy of {model.name}'s graft at {receipt.url} has changed. Run the same command again"
+                )
             only_here = {*model.graft_facts.edited, *files_published_differently(model.graft, model.manifest)}
             copied |= {model.graft / name for name in model.manifest.files.keys() - only_here}
             if model.variants:
@@ -131,7 +134,10 @@ class Publish(Stage):
 
 
 def _superseded_best(run: Run) -> list[Model]:
-    """Returns the best model if another was published after it. The destination then names that other as the best."""
+    """Returns the run's best model, in a list, if it must be published again.
+
+    That is so if another model was published after it, because the destination then names that one as the best.
+    """
     best, on_disk = best_of(scores_by_name(run.models)), {model.name for model in run.models}
     latest = next((name for name in reversed(destinations_of(run.root).published) if name in on_disk), best)
     return [model for model in run.models if model.name == best != latest]

@@ -33,9 +33,9 @@ log = logging.getLogger(__name__)
 
 
 def release_commands(settings: PublishSettings) -> list[list[str]]:
-    """Returns the commands to try in turn.
+    """Returns the commands that stop or delete the rented machine, to be tried in turn.
 
-    RunPod has a second, for runpodctl before version 2. Raises if none can be run.
+    For RunPod there is a second command, for runpodctl before version 2. Raises if none can be run.
     """
     if isinstance(settings.release, list):
         commands = [settings.release]
@@ -43,7 +43,10 @@ def release_commands(settings: PublishSettings) -> list[list[str]]:
         verb, older = ("stop", "stop") if settings.release == "stop" else ("delete", "remove")
         commands = [["runpodctl", "pod", verb, pod], ["runpodctl", older, "pod", pod]]
     else:
-        raise UsageError("publish.release: RUNPOD_POD_ID is not set, so this is no pod. Give a command, as a list.")
+        raise UsageError(
+            "publish.release: RUNPOD_POD_ID is not set, so this machine is not a RunPod pod. "
+            "Set publish.release to the command that shuts this machine down, as a list, such as [sudo, poweroff]."
+        )
     if not shutil.which(commands[0][0]):
         raise UsageError(f"publish.release: there is no program {commands[0][0]}. Install it, or give its whole path.")
     return commands
@@ -87,18 +90,21 @@ def _require_quiet(root: Path, may_be_training: bool) -> None:
 
 
 def _run(commands: list[list[str]], settings: PublishSettings) -> None:
-    """Tries each command. runpodctl's two spellings use two APIs, and a pod's own key may be good for only one."""
+    """Runs the commands that release the machine, in turn, until one works.
+
+    Raises if none does. runpodctl's two spellings use two APIs, and a pod's own key may be good for only one.
+    """
     seconds, refusals = 0 if isinstance(settings.release, list) else settings.release_seconds, []
     for argv in commands:
         log.info("%s", shown := shlex.join(masked_words(argv)))
         if not (refusal := _refusal_of(argv)):
             if not seconds:
                 return
-            log.info("it was accepted. This process now ends with the pod")
+            log.info("the command was accepted. This process now ends with the pod")
             time.sleep(seconds)
             refusal = f"was accepted, but the pod is still running {seconds:g} s later"
         refusals.append(f"`{shown}` {refusal}")
-    raise RegraftError("; ".join(refusals) + ". Nothing is lost. Release it by hand")
+    raise RegraftError("; ".join(refusals) + ". Nothing is lost. Stop or delete the machine by hand")
 
 
 def _refusal_of(argv: list[str]) -> str | None:

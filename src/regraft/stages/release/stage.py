@@ -1,4 +1,7 @@
-"""The release of the machine as a stage. It has only checks: the release itself comes after all other stages."""
+"""The stage for stopping or deleting the rented machine.
+
+It has only preflight's checks, because the machine is released after all stages have ended.
+"""
 
 from collections.abc import Iterator
 
@@ -21,11 +24,14 @@ class Release(Stage):
         yield Finding("ok", "release", f"the run ends with `{' '.join(masked_words(release_commands(settings)[0]))}`.")
         if not survives(folder := outlook.trainers_folder, settings):
             if not settings.backup or not survives(settings.backup, settings):
-                message = f"it would wipe {folder}, and there is no backup that outlives it, so it will be held back."
+                message = (
+                    f"releasing the machine would wipe {folder}, and no backup outlives the release, "
+                    "so it will be held back."
+                )
                 yield Finding("warning", "release", message, "set publish.backup, or publish.lasting_folders.")
             elif context.retention is None:
-                message = f"every checkpoint will first be copied to {settings.backup}."
+                message = f"every checkpoint will be copied to {settings.backup} before the machine is released."
                 yield Finding("warning", "release", message, "add `retention: {}` to keep fewer.")
         if wiped := [path for path in outlook.inputs if not survives(path, settings)]:
-            message = f"it may wipe {few(wiped)}, which regraft does not copy."
+            message = f"releasing the machine might wipe {few(wiped)}, which regraft does not copy."
             yield Finding("warning", "release", message, "keep a copy elsewhere.")

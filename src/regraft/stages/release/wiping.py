@@ -21,7 +21,10 @@ _NOT_WORTH_A_COPY = ("locks", "marks-v1", "records", "merge.json", "source.json"
 
 
 def secure(sender: Sender, stages: Stages, top: Path, left_out: Collection[Path]) -> None:
-    """Returns once every file under `top` that would be wiped has a verified copy. Makes those that are missing."""
+    """Makes sure that every file under `top` that releasing the machine would wipe has a verified copy elsewhere.
+
+    It sends the missing ones to the backup, and raises HeldBackError if it cannot.
+    """
     settings = sender.settings
     with explaining_os_errors(top):
         _require_copies_of_inputs(sender)
@@ -52,11 +55,14 @@ def _require_copies_of_inputs(sender: Sender) -> None:
         for needed in without_a_copy(record.inputs, copies).values() if record and model.undo else ():
             is_as_it_was = fingerprint(Path(needed.location)) == needed.fingerprint
             if is_as_it_was and not survives(needed.location, sender.settings):
-                raise HeldBackError(f"the undo of {model.name} needs {needed.location}, which has no copy. Merge again")
+                raise HeldBackError(
+                    f"the undo of {model.name} needs {needed.location}, which has no copy. "
+                    "Run `regraft merge` again, which copies it into the run's folder"
+                )
 
 
 def _at_stake(top: Path, settings: PublishSettings, left_out: Collection[Path]) -> set[Path]:
-    """Returns the files under `top` that the release would wipe."""
+    """Returns the files under `top` that stopping or deleting the machine would wipe."""
     real_top, seen = top.resolve(), set()
 
     def walk(path: Path) -> Iterator[Path]:
@@ -81,9 +87,9 @@ def _copied(root: Path, stages: Stages, at_stake: set[Path]) -> set[Path]:
 
 
 def _by_folder(top: Path, paths: list[Path]) -> dict[Path, list[str]]:
-    """Groups files by the subfolder of `top`.
+    """Groups files by the subfolder of `top` that they are in.
 
-    Each becomes a copy of its own, so that an unchanged one is not sent twice.
+    Each group is backed up separately, so that an unchanged subfolder is not sent twice.
     """
     groups: dict[Path, list[str]] = {}
     for path in paths:

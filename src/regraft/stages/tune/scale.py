@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def search_scale(
     evaluator: Evaluator, settings: SearchSettings, source: Source, options: GraftOptions
 ) -> tuple[float, list[dict[str, float]]]:
-    """Returns the winning scale, and each scale that was tried with its scores."""
+    """Finds the best residual scale for one checkpoint. Returns it, and each scale that was tried with its scores."""
     metric, instruct = evaluator.suite.searched_metric(Criteria(metric=settings.metric)), evaluator.instruct_scores()
     scorer = Trials(evaluator, harness=any("/" in name for name in (metric, *settings.keeping)))
     name = Path(source.location).name
@@ -39,7 +39,9 @@ def search_scale(
 
 
 def winning_scale(curve: Mapping[float, Contender], instruct: Values, search: SearchSettings) -> float:
-    """Returns the best scale. What must be kept is measured against its best value at any scale.
+    """Returns the best of the residual scales that were tried.
+
+    Each metric in `search.keeping` is compared with its best value at any scale, and not with the instruct model's.
 
     A tie goes to the scale nearest 1.
     """

@@ -1,4 +1,7 @@
-"""The one search: it scores blends in turn, each chosen from the trials before it. `tune` and `scale: auto` use it."""
+"""The search loop of `regraft tune` and of `graft.scale: auto`.
+
+It scores blends in turn, and chooses each from the scores of those before it.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -35,7 +38,10 @@ class Search:
         return [self.sources[name] for name in mix.checkpoints], options
 
     def run(self, first: Mix, propose: Propose) -> list[Trial]:
-        """Returns the trials. A blend that cannot be built or scored is left out, but the first one must succeed."""
+        """Scores the blend `first`, and then each that `propose` suggests, and returns those trials.
+
+        A blend that cannot be built or scored is left out, unless it is the first, whose error is raised.
+        """
         trials: list[Trial] = []
         mix: Mix | None = first
         while mix:

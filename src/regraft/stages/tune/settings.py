@@ -40,17 +40,24 @@ class TuneSettings(Settings):
         return Criteria(metric=metric, keeping=tuple(self.keeping), keep=self.keep, keep_gain=keep_gain)
 
     def check(self, suite: EvalSuite, model: ModelSettings) -> None:
-        """Raises now for settings that would otherwise fail only when training has ended."""
+        """Raises for `tune` settings that would otherwise fail only when training has ended."""
         if not (model.instruct or (model.base and model.residual)):
-            raise UsageError("tune compares with the instruct model. Name the pair, or a model beside the residual.")
+            raise UsageError(
+                "tune compares with the instruct model. "
+                "Set model.instruct, or set model.base as well as model.residual."
+            )
         known = suite.metrics
         for name in (suite.searched_metric(self.criteria(suite)), *self.keeping):
             if "/" in name:
-                raise UsageError(f"tune cannot split the harness's {name} in two halves. Set tune.metric to another.")
+                raise UsageError(
+                    f"tune chooses a blend on one half of each test, and cannot split lm-evaluation-harness's {name}. "
+                    "Name other metrics in tune.metric and tune.keeping."
+                )
             if name not in known:
                 raise UsageError(f"tune: {unknown_metric(name, known)}")
             is_set = name in KNOWLEDGE and not suite.awaits_questions
             if (is_set or name == "questions") and len(suite.exam().items if is_set else suite.questions()) < 2:
                 raise UsageError(
-                    f"{suite.exam_file}: tune needs a question for each half. Add more, or set tune.metric."
+                    f"{suite.exam_file}: tune splits the questions in two, and needs a question for each half. "
+                    "Add more questions, or set tune.metric to another metric."
                 )

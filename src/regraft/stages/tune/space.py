@@ -24,10 +24,10 @@ class Space:
         return next((mix for mix in self._proposals(tried, best or self.plain) if mix not in tried), None)
 
     def between(self, has_learned: Mapping[Mix, bool]) -> Mix | None:
-        """Returns the domain scale halfway between the lowest that has learned and the next one below, which has not.
+        """Returns a blend with a domain scale halfway between the lowest that learned and the next lower one tried.
 
-        What was learned fades abruptly, so a blend that both knows and chats may lie only there. None once the two are
-        as close as the smallest step.
+        What was learned fades abruptly, so a blend that both knows the documents and chats may lie only there. Returns
+        None once those two domain scales are as close as the smallest step.
         """
         line = {
             mix.domain_scale: learned
@@ -66,8 +66,9 @@ def _is_among(group: tuple[str, ...], tried: Collection[Mix]) -> bool:
 
 
 def _beside(best: Mix, axis: str, step: float, tried: Collection[Mix]) -> Iterator[Mix]:
-    """Yields a step either way along one axis, unless that leads past, or nearly onto, a trial that has
-    lost already.
+    """Yields the blends that are one step above and below `best` in the scale named by `axis`.
+
+    A step is left out if it would lead past, or nearly onto, a blend that was already tried and was worse.
     """
 
     def at(value: float) -> Mix:

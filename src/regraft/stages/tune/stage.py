@@ -52,7 +52,10 @@ class Tune(Stage):
             context.remember_inputs()
 
     def look(self, snapshot: Snapshot) -> dict[str, object]:
-        """Returns what a search would start from, if one is due."""
+        """Returns one entry if a tuning search is due, and else none.
+
+        Its value changes when the inputs, the graft's settings or the newest checkpoint do.
+        """
         context, tuned = snapshot.context, snapshot.tuned
         if not (context.writes_tuned and snapshot.spec and snapshot.checkpoints):
             return {}
@@ -94,7 +97,11 @@ class Tune(Stage):
             for warning in tuned.tuning.warnings:
                 log.warning("%s", warning)
             if (best := best_of(scores_by_name(snapshot.models))) not in (TUNED, None):
-                log.info("on the whole of the tests, the graft of %s ranks above %s", best, TUNED)
+                log.info(
+                    "the search chose its blend on half of the tests. On all of them, the graft of %s ranks above %s",
+                    best,
+                    TUNED,
+                )
 
 
 def _scale_search(context: RunContext) -> ScaleSearch:
@@ -104,9 +111,9 @@ def _scale_search(context: RunContext) -> ScaleSearch:
 
 
 def _settings_key(context: RunContext) -> str:
-    """Returns a key of what was asked for.
+    """Returns a key of the settings that a tuning search depends on.
 
-    It covers the criteria in force, so that writing a default out changes nothing.
+    It covers the criteria in force, so that writing a default value into the config does not change the key.
     """
     settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
     assert settings
@@ -121,9 +128,9 @@ def _key_with(context: RunContext, settings: object) -> str:
 
 
 def _is_done(tuning: Tuning, context: RunContext) -> bool:
-    """True if this search was made with today's settings.
+    """True if the stored tuning search was made with today's settings, and so need not be repeated.
 
-    One of release 0.1 counts if its winner is still the right one.
+    A search by release 0.1 counts only if today's ranking would choose the same blend.
     """
     settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
     assert settings

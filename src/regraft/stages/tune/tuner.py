@@ -1,4 +1,7 @@
-"""Runs `regraft tune` in a child: searches on one half of each test, reports on the other, and writes the winner."""
+"""Runs the tuning search, and writes the best blend to ROOT/tuned.
+
+It chooses on one half of each test, and reports scores on the other half. It runs in a child process.
+"""
 
 import logging
 import math
@@ -54,7 +57,10 @@ def tune(
         if inputs.base:
             inputs.base.with_weights()  # Beside a stored residual, a hub model has so far supplied only its config.
         else:
-            log.warning("with no base model, the domain scale stays 1. Add --base B to search over it too")
+            log.warning(
+                "with no base model, the domain scale stays 1, so every blend keeps all that training changed. "
+                "To let the search try other domain scales, name the base model with --base"
+            )
         log.info("tuning over %s", few(sound, 10))
         sources = {
             model.name: locate_checkpoint(model.graft, inputs, model.graft) for model in held if model.name in sound
@@ -67,7 +73,7 @@ def tune(
         trials = search.run(plain, partial(_next_mix, search, space, settings, progress))
         places = rank_trials(trials, search.instruct, criteria)
         winner = next(trial for trial in trials if trial.mix == places[0].name)
-        log.info("the winner is %s. It is now scored on the other half", winner.mix)
+        log.info("the winner is %s. It is now scored on the half of the tests that the search did not use", winner.mix)
         reported = _on_reporting_half(search, {WINNER: winner.mix, PLAIN: plain})
         plan = selection.plan(*search.recipe(winner.mix))
         manifest = write_winner(root, plan, choose_kernel(graft.device), {model.weights_key for model in models})
@@ -120,7 +126,7 @@ def _next_mix(
     trials: Sequence[Trial],
     tried: Collection[Mix],
 ) -> Mix | None:
-    """Returns the next blend to try, or None once the budget is spent."""
+    """Returns the next blend to try, or None if the search has used up its trials, its time or its blends."""
     if len(trials) >= (most := _most_trials(settings, trials)):
         return None
     if progress:
@@ -131,9 +137,9 @@ def _next_mix(
 
 
 def _most_trials(settings: TuneSettings, trials: Sequence[Trial]) -> int:
-    """Returns how many trials the budget allows.
+    """Returns how many trials `tune.trials` and `tune.minutes` allow.
 
-    Stored trials count with the time that they took, so a kill neither adds to the budget nor uses it up.
+    Stored trials count with the time that they took, so a search that is killed and restarted gets the same number.
     """
     mean_seconds = sum(trial.seconds for trial in trials) / len(trials)
     in_time = 60 * settings.minutes / mean_seconds if settings.minutes else math.inf
@@ -141,7 +147,7 @@ def _most_trials(settings: TuneSettings, trials: Sequence[Trial]) -> int:
 
 
 def _on_reporting_half(search: Search, mixes: Mapping[str, Mix]) -> dict[str, Metrics]:
-    """Scores these blends and the instruct model on the half of the tests that chose nothing."""
+    """Scores these blends and the instruct model on the half of the tests that was not used to choose a blend."""
     scorer = replace(search.scorer, half="reporting")
     reported = {name: scorer.of_blend(*search.recipe(mix)).metrics for name, mix in mixes.items()}
     return reported | {"instruct": scorer.of_instruct().metrics}

@@ -1,4 +1,4 @@
-"""Says whether the winner is better than the plain graft, on the half of the tests that chose nothing."""
+"""Says whether the best blend of the tuning search beats the plain graft, on tests that the search did not use."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,7 @@
-"""Writes ROOT/tuned. An earlier winner goes only if it can be made again."""
+"""Writes the best blend of the tuning search to ROOT/tuned.
+
+An earlier tuned model is deleted only if it can be made again.
+"""
 
 import logging
 from collections.abc import Collection
@@ -27,15 +30,15 @@ def check_destination(root: Path) -> None:
     with owning(out):  # Puts back an older one, if a writer was killed in mid-swap.
         is_empty = out.is_dir() and not any(out.iterdir())
         if out.is_symlink() or (out.exists() and not is_empty and not (out / MANIFEST).is_file()):
-            raise InputError(f"{out}: is where the winner goes, and regraft did not write it. Move it.")
+            raise InputError(f"{out}: is where the tuned model goes, and regraft did not write it. Move it elsewhere.")
         if refusal := read_graft(out, TUNED, Marks(root, TUNED)).refusal:
             raise InputError(refusal)
 
 
 def write_winner(root: Path, plan: Plan, kernel: Kernel, readable: Collection[str | None]) -> Manifest:
-    """Writes ROOT/tuned, unless it is there already.
+    """Writes the search's best blend to ROOT/tuned, unless that very blend is there already.
 
-    `readable` has the fingerprints of the checkpoints that can be read.
+    `readable` has the fingerprints of the checkpoints whose weights can still be read.
     """
     marks = Marks(root, TUNED)
     older = read_graft(root / TUNED, TUNED, marks)
@@ -49,7 +52,7 @@ def write_winner(root: Path, plan: Plan, kernel: Kernel, readable: Collection[st
 
 
 def _make_way(root: Path, older: GraftFacts, readable: Collection[str | None], new: Path, _: Manifest) -> None:
-    """Renames an earlier winner aside, unless it can be made again and holds no file of the user's."""
+    """Renames an earlier ROOT/tuned aside, unless it can be made again and holds no file of the user's."""
     out, tuning = root / TUNED, read_tuning(root)
     if not out.exists() or not any(out.iterdir()):
         return
