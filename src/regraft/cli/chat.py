@@ -41,7 +41,7 @@ def chat(arguments: Namespace) -> None:
     served = list(filter(is_served, arguments.models))
     local = [name for name in arguments.models if name not in served]
     if served and (arguments.average or (flags and not local)):
-        raise UsageError("a GGUF file or a server cannot be grafted. Name a checkpoint, or drop the flags.")
+        raise UsageError("a GGUF file or a server cannot be grafted. Name a checkpoint, or drop the graft's flags.")
     clients = clients_at(list(filter(is_url, served)), arguments.key_variables)
     thinks = bool(given(arguments, "think").get("think"))
     models = _load(speakers_for(local, flags, average=bool(arguments.average)), arguments, thinks) if local else []

@@ -85,7 +85,10 @@ def _scorings(
 
 
 def _settings(arguments: Namespace) -> tuple[MergeConfig, EvalSuite]:
-    """Returns the command's settings and suite. A run's config also gives its data and its generated questions."""
+    """Returns the settings and the tests for `regraft evaluate`.
+
+    If --config is a run's config, its validation data and generated questions are used too.
+    """
     path = Path(arguments.config).expanduser().absolute() if arguments.config else None
     run = read_document(path) if path else {}
     flags = {"evaluate": given(arguments, "domain", "general", "questions", "quick", "device")}

@@ -32,7 +32,11 @@ def merge(arguments: Namespace) -> None:
     if not watch:
         require_folder(root)
     if watch and not config.publish.release and (pod := os.environ.get("RUNPOD_POD_ID")):
-        log.info("RUNPOD_POD_ID=%s: the pod goes on running when the watch ends. --release stops it", pod)
+        log.info(
+            "RUNPOD_POD_ID=%s: the pod goes on running after `regraft merge --watch` ends. "
+            "Add --release to stop the pod then",
+            pod,
+        )
     redo_final = bool(arguments.redo_final)
     run_flow(
         "merge", root, arguments, root=str(root), watch=watch, cleanup=cleanup, config=config, redo_final=redo_final

@@ -59,7 +59,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
-    """Returns the program's parser, and each command's parser by the command's name."""
+    """Builds the argparse parser of `regraft`. Returns it, and each subcommand's parser by the subcommand's name."""
     style: dict[str, Any] = {"allow_abbrev": False, "formatter_class": RawDescriptionHelpFormatter}
     parser = ArgumentParser(prog="regraft", description=description(), epilog=epilog(), **style)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")

@@ -31,7 +31,7 @@ def plan(arguments: Namespace) -> None:
 
 
 def _facts(config: RunConfig, machine: Machine) -> Facts:
-    """Returns everything that the command reports, as `--json` prints it."""
+    """Returns everything that `regraft plan` reports, in the form that `--json` prints."""
     planner, price = Planner.of(request := config.preflight_request()), config.train.price_per_hour
     ways = planner.ways(machine)
     fitting = [option for option in ways if option.fits]

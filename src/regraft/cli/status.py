@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 def _suite_key(config: MergeConfig, root: Path) -> str | None:
-    """Returns the key of today's gate. None if the evaluation's data is not at hand: the stored verdicts then count."""
+    """Returns the key of today's evaluation and quality gate, or None if there is none or its data cannot be read.
+
+    With None, the stored results of the gate count as they are.
+    """
     with suppress(RegraftError, OSError):
         return suite.verdict_key() if config.evaluate and (suite := config.suite(root)) else None
     return None

@@ -39,7 +39,10 @@ def synthesize(arguments: Namespace) -> None:
 
 
 def _with_texts_restored(config: RunConfig, root: Path) -> Sender:
-    """Fetches what the backup holds of the texts, so that no request is paid for twice."""
+    """Fetches the generated texts from the backup, so that no request to the generator is paid for twice.
+
+    Returns the Sender with which new texts are backed up.
+    """
     if config.merge.out:
         keep_apart(Path(config.merge.out), root)
     settings = config.publish.model_copy(update={"to": None})

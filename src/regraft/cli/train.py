@@ -41,5 +41,8 @@ def _trainer_arguments(words: list[str]) -> Layer:
         elif name:
             settings[name], name = parse_value(word), None
         else:
-            raise UsageError(f"{word}: belongs to no option. The trainer's arguments look like --learning_rate 2e-5")
+            raise UsageError(
+                f"{word}: belongs to no option. "
+                "Give each argument for the trainer as an option with one value, such as --learning_rate 2e-5"
+            )
     return settings

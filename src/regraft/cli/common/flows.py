@@ -1,4 +1,4 @@
-"""Runs a flow for a command, and ends with where the model is."""
+"""Runs a Prefect flow for a command, and then prints its summary and where the resulting model is."""
 
 import os
 import signal

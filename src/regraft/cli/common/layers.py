@@ -37,13 +37,13 @@ def absolute_root(name: str) -> Path:
 
 
 def named_run(name: str, layers: list[Layer]) -> Path:
-    """Returns the folder that stands for the run that the user has named."""
+    """Returns the folder that serves as ROOT for the run that the user has named: `merge.out`, if that is set."""
     require_folder(root := absolute_root(name))
     return entered(root, layers)
 
 
 def checked_config(root: Path, layers: list[Layer]) -> MergeConfig:
-    """Returns the settings, after the checks that can show wrong usage before a server is started."""
+    """Loads the settings for a run's folder, and checks them, so that mistakes show before a Prefect server starts."""
     config = load_merge_config(root, layers)
     if config.model.grafts or not can_export(root):
         ResidualSource.check_names(

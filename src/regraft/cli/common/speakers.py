@@ -46,15 +46,18 @@ class Speaker:
 
 
 def speakers_for(names: Sequence[str], flags: Layer, *, average: bool) -> list[Speaker]:
-    """Returns a model for each name.
+    """Returns a model to chat with for each name on the command line.
 
-    With a graft's `flags`, checkpoints are grafted; a model that chats already is not.
+    If `flags` has graft settings, checkpoints are grafted in memory. A graft or an input model is used as it is.
     """
     if average:
         return [Speaker(f"the mean of {len(names)}", _plan(names, _root_around(names[0]), [flags]))]
     speakers = [_speaker(name, flags) for name in names]
     if flags and not any(isinstance(speaker.model, Plan) for speaker in speakers):
-        raise UsageError(f"{names[0]}: is no checkpoint, so there is nothing to graft. Name one, or drop the flags.")
+        raise UsageError(
+            f"{names[0]}: is no checkpoint, so there is nothing to graft. "
+            "Name a checkpoint, or drop the graft's flags, such as --base."
+        )
     return speakers
 
 
@@ -86,7 +89,10 @@ def _best_of_run(name: str, root: Path, models: Sequence[Model]) -> Speaker:
 
 
 def _blend_of_run(name: str, root: Path, models: Sequence[Model], flags: Layer) -> Speaker:
-    """Grafts in memory from the best model's checkpoints and scales, with the flags laid over those."""
+    """Returns a graft in memory of the checkpoints behind a run's best model.
+
+    It has that model's scales, unless the command's flags give others.
+    """
     chosen, readable = chosen_model(models), [model.name for model in with_weights(models)]
     names = list(chosen.sources) if isinstance(chosen, TunedModel) else [chosen.name] if chosen else readable[:1]
     if not names:
@@ -105,7 +111,7 @@ def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
     if config.graft.scale == "auto":
         raise UsageError("chat does not search for a scale. Give a number, such as --scale 0.9, or run `regraft tune`.")
     if len(names) > MOST_BLENDED:
-        raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED}")
+        raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED} that can be averaged")
     inputs, options = config.model.locate(config.graft), config.graft.options()
     apart = root if root and is_apart(root) else None
     grafts = [apart / Path(name).name.removesuffix(FILE_SUFFIX) if apart else None for name in names]

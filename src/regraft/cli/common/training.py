@@ -20,9 +20,9 @@ def run_config(arguments: Namespace, variables: Sequence[Layer] = (), flags: Seq
 
 
 def megatron_layers(arguments: Namespace, flags: Sequence[Layer] = ()) -> list[Layer]:
-    """Returns the settings from Megatron's variables, but only if the config's launcher is Megatron.
+    """Returns the settings that Megatron's environment variables give, if the config's launcher is Megatron.
 
-    Other launchers give other meanings to the same names.
+    Other launchers give other meanings to the same variable names.
     """
     given: Layer = reduce(overlay, [*map(assignment, arguments.assignments), *flags], {})
     train = overlay(read_document(Path(arguments.config).expanduser()) if arguments.config else {}, given).get("train")

@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 def variable(name: str) -> str | None:
-    """Returns a variable's value and logs its use. Returns None if the variable is unset or empty."""
+    """Returns an environment variable's value, and logs its use. Returns None if it is unset or empty."""
     value = os.environ.get(name, "").strip()
     if value:
         log.info("using %s=%s", name, " ".join(masked_words(value.split(" "))))
@@ -57,7 +57,7 @@ def variable(name: str) -> str | None:
 
 
 def switch(name: str) -> bool | None:
-    """Returns a variable's value as a boolean, or None if the variable is unset or empty."""
+    """Returns an environment variable's value as a boolean, or None if it is unset or empty."""
     value = variable(name)
     try:
         return None if value is None else TypeAdapter(bool).validate_python(value)
@@ -66,33 +66,36 @@ def switch(name: str) -> bool | None:
 
 
 def root_variable() -> str | None:
-    """Returns the run's folder for a `regraft merge` that was given none."""
+    """Returns the environment variable ROOT, which names the run's folder if `regraft merge` is given none."""
     return variable("ROOT")
 
 
 def watch_variable() -> bool | None:
-    """Returns whether to watch, for a `regraft merge` that has neither `--watch` nor `--no-watch`."""
+    """Returns the environment variable WATCH, for a `regraft merge` with neither `--watch` nor `--no-watch`."""
     return switch("WATCH")
 
 
 def cleanup_variable() -> bool | None:
-    """Returns whether to clean up, for a `regraft merge` that has neither `--cleanup` nor `--no-cleanup`."""
+    """Returns the environment variable CLEANUP, for a `regraft merge` with neither `--cleanup` nor `--no-cleanup`."""
     return switch("CLEANUP")
 
 
 def config_variable() -> str | None:
-    """Returns the config's path for a `regraft train` that was given none."""
+    """Returns the environment variable DAIMON_CONFIG, which names the config if `regraft train` is given none."""
     return variable("DAIMON_CONFIG")
 
 
 def script_config_variable() -> list[Layer]:
-    """Returns the setting for a script's own config. Use it only if the command line names regraft's config."""
+    """Returns `train.script_config` as the environment variable DAIMON_CONFIG gives it.
+
+    Call it only if the command line names regraft's config, because otherwise the variable names that config.
+    """
     path = config_variable()
     return [nested("train.script_config", os.path.abspath(path))] if path else []
 
 
 def venv_variable() -> list[Layer]:
-    """Returns the setting for the trainer's virtual environment, if a variable names one."""
+    """Returns `train.venv` as the environment variable VENV_DIR gives it, if that is set."""
     path = variable("VENV_DIR")
     return [nested("train.venv", os.path.abspath(path))] if path else []
 
@@ -116,7 +119,7 @@ def train_flags(arguments: Namespace) -> list[Layer]:
 
 
 def merge_variables(flags: Layer) -> Layer:
-    """Returns the settings that the merge script's variables give, except those that `flags` also sets."""
+    """Returns the settings that the variables in MERGE_VARIABLES give, except those that `flags` also sets."""
     layer: Layer = {}
     for name, key in MERGE_VARIABLES.items():
         names_a_pair = _sets(flags, "model.base") and _sets(flags, "model.instruct")
