@@ -90,9 +90,9 @@ class MergeConfig(_StageSections):
 
     @property
     def clash(self) -> str | None:
-        """Says which sections contradict each other.
+        """A message about sections of the config that contradict each other, or None if none do.
 
-        It is not a validator, because this class also holds single layers.
+        It is not a validator, because this class also holds partial settings, which a later layer may complete.
         """
         is_unranked = self.publish.grafts == "best" and not self.scores_grafts
         return "publish.grafts is best, but nothing ranks the grafts. Add `evaluate: {}`" if is_unranked else None
@@ -155,7 +155,10 @@ class RunConfig(MergeConfig):
         return Job(root, self.model, self.data, self.train, evaluated, self.synthesize)
 
     def synthesis(self) -> Synthesis | None:
-        """Returns what models must write before training: texts, the questions of `knowledge`, or replay."""
+        """Returns the plan of what must be generated before training, or None if nothing must.
+
+        That is texts about the documents, questions for `knowledge`, or replay data.
+        """
         if self.data is None or not backend_for(self.train).reads_data:
             return None
         job, evaluation, train = self.job(), self.evaluation(), self.train
@@ -189,7 +192,11 @@ class RunConfig(MergeConfig):
     def preflight_request(
         self, restart: bool = False, *, graft: bool = True, has_synthesized: bool = False
     ) -> PreflightRequest:
-        """Describes the run to preflight. With `graft` off, checkpoints that a later merge will want are not pruned."""
+        """Returns what preflight needs to know about this run.
+
+        If `graft` is False and the config names a residual, clean-up is off, because a later `regraft merge` will need
+        the checkpoints.
+        """
         job, retention = self.job(), self.retention_in_force() if graft or not self.model.grafts else None
         converts = graft and (self.model.grafts or backend_for(self.train).needs_export)
         synthesis, suite = None if has_synthesized else self.synthesis(), self.suite(job.root) if converts else None
@@ -205,7 +212,7 @@ class RunConfig(MergeConfig):
         return replace(request.context, root=request.job.root, graft=self.graft, merge=self.merge, trainers_gpus=gpus)
 
     def for_run_file(self) -> Layer:
-        """Returns the settings to store in ROOT, with those that follow from others written out."""
+        """Returns the settings to store in ROOT/regraft-run.json, with implied `retention` and `evaluate` values."""
         evaluate = self.evaluation() if self.scores_grafts and self.evaluation().knowledge else self.evaluate
         in_force = {"retention": self.retention_in_force(), "evaluate": evaluate}
         return self.model_copy(update=in_force).model_dump(mode="json")
@@ -239,9 +246,7 @@ def with_cleanup(config: MergeConfig, cleanup: bool | None) -> MergeConfig:
 
 
 def entered(named: Path, layers: Iterable[Layer]) -> Path:
-    """Returns the folder that stands for the run: `merge.out` if that is set, and else the folder with the
-    checkpoints.
-    """
+    """Returns the folder that serves as ROOT: `merge.out` if it is set, and else the folder with the checkpoints."""
     merges = (layer.get("merge") for layer in (read_run_settings(named) if not is_apart(named) else {}, *layers))
     given = [merge["out"] for merge in merges if isinstance(merge, dict) and "out" in merge]
     out = validated(MergeSettings, {"out": given[-1]}, Path.cwd(), "merge").out if given else None
@@ -249,9 +254,10 @@ def entered(named: Path, layers: Iterable[Layer]) -> Path:
 
 
 def load_merge_config(root: Path | None, layers: Iterable[Layer] = ()) -> MergeConfig:
-    """Returns the settings that ROOT remembers, with `layers` laid over them.
+    """Returns the settings that are stored in ROOT, with `layers` laid over them.
 
-    ROOT remembers its run's settings, and the last merge's inputs. The latter count only if no layer names inputs.
+    ROOT stores the training run's settings, and the inputs of the last `regraft merge`. Those inputs count only if no
+    layer names a model.
     """
     layers = list(layers)
     settings = (_stored(root / RUN_FILE, read_run_settings(root)) if root else MergeConfig()).model_dump()
@@ -288,7 +294,7 @@ def _stored(path: Path, settings: Layer) -> MergeConfig:
 
 
 def merge_layer(path: Path) -> Layer:
-    """Returns the sections of a config file that concern merging. The file may be a whole run's."""
+    """Returns the sections of a config file that `regraft merge` reads. Sections about training are ignored."""
     settings = read_document(path)
     others = RunConfig.model_fields.keys() - MergeConfig.model_fields.keys()
     ours = {key: value for key, value in settings.items() if key not in others}
@@ -309,13 +315,13 @@ def nested(dotted_key: str, value: Any) -> Layer:
 
 
 def section(name: str, **values: Any) -> Layer:
-    """Returns a layer with those of the `values` that are not None."""
+    """Returns settings with the one config section `name`, which holds those of the `values` that are not None."""
     given = {key: value for key, value in values.items() if value is not None}
     return {name: given} if given else {}
 
 
 def assignment(text: str) -> Layer:
-    """Returns the layer for one `--set key=value`."""
+    """Parses one `--set key=value` into nested settings."""
     key, equals, value = text.partition("=")
     if not equals or not all(key.strip().split(".")):
         raise UsageError(f"--set {text}: write key=value, such as graft.scale=0.8")
@@ -360,7 +366,7 @@ def _suggestion(model: type[BaseModel], location: tuple[Any, ...]) -> str:
 
 
 def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each dotted key, with its pydantic field."""
+    """Yields the dotted name of every config key in a settings class, with its pydantic field."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
         for kind in (field.annotation, *get_args(field.annotation)):
