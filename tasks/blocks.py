@@ -34,7 +34,10 @@ def load_blocks(slugs: list[str]) -> list[Any]:
 
 @contextmanager
 def secrets_in_environment(blocks: Mapping[str, str]) -> Iterator[None]:
-    """Sets variables from Secret blocks. Every client reads its credentials from there, here and in child processes."""
+    """Sets environment variables from Prefect Secret blocks until the `with` block ends.
+
+    Storage and hub clients read their credentials from the environment, here and in child processes.
+    """
     values = {variable: _secret(name.removeprefix("secret/")) for variable, name in blocks.items()}
     values |= {SECRET_VARIABLES: " ".join(blocks)} if blocks else {}
     before = {variable: os.environ[variable] for variable in values.keys() & os.environ.keys()}

@@ -37,7 +37,10 @@ Lines = list[tuple[int, str]]  # Log records: each one's level and text.
 
 
 class Cluster:
-    """The pool's `Nodes`. Each call goes to the node that has the fewest, or to any other if that one is gone."""
+    """Runs calls on the nodes of a Ray cluster.
+
+    Each call goes to the node with the fewest running calls, or to another if that node is gone.
+    """
 
     def __init__(self, address: str, root: Path, residual_source: ResidualSource, stop: threading.Event) -> None:
         if not find_spec("prefect_ray"):
@@ -119,16 +122,19 @@ def _on_node(address: str, context: bytes, node: str, subject: str, call: Callab
 
 
 def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> list[str]:
-    """Returns the nodes that have CPUs, after checking each.
+    """Runs `check` on each live Ray node that has CPUs, and returns the ids of those nodes.
 
-    A head node that was started with none is not meant to work.
+    A head node that was started with no CPUs is not meant to do any work.
     """
     import ray
 
     with _task_runner(address, context) as runner:
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
-            raise TransientError(f"{address}: has no node with a CPU. Start a worker with `ray start --address`.")
+            raise TransientError(
+                f"{address}: this Ray cluster has no node with a CPU to graft on. "
+                "On a worker machine, run `ray start --address HOST:PORT` with the address of the head node."
+            )
         for future in [_submit(runner, node, "check", check, or_another=False) for node in nodes]:
             if error := _outcome(future):
                 raise error
@@ -137,7 +143,10 @@ def _checked_nodes(address: str, context: bytes, check: Callable[[], None]) -> l
 
 @task(task_run_name="{subject} on a node", cache_policy=NO_CACHE, persist_result=False)
 def on_a_node(subject: str, call: Callable[[], object]) -> tuple[object, Lines]:
-    """Makes a call on a node. Its log is returned with its outcome, since a node may not reach Prefect's server."""
+    """Runs `call` on a Ray node, and returns its result or error with its log lines.
+
+    The log is returned because a node might not be able to reach Prefect's server.
+    """
     ours, kept = logging.getLogger("regraft"), BufferingHandler(10_000)
     ours.handlers = [kept]
     ours.setLevel(logging.INFO)

@@ -74,7 +74,10 @@ def for_each_checkpoint(run: FlowReporter, inputs: Ended[RunContext], is_trainin
 
 
 def _scan(scanner: Scanner, context: RunContext, changed: list[str], whole: bool) -> Snapshot:
-    """Scans ROOT. Only a scan that has failed is retried as a Prefect task, since a watch makes thousands of scans."""
+    """Scans ROOT, and returns its snapshot.
+
+    Only a failed scan is retried as a Prefect task, because `regraft merge --watch` makes thousands of scans.
+    """
     with suppress(TransientError):
         return scanner.look(changed, whole=whole)
     while True:
@@ -83,12 +86,17 @@ def _scan(scanner: Scanner, context: RunContext, changed: list[str], whole: bool
         except TransientError as error:
             if not scanner.is_watching or scanner.end_watch_if_idle():
                 raise
-            scanner.say_once(f"scanning goes on being tried: {error}", level=logging.WARNING)
+            scanner.say_once(
+                f"the run's folder could not be scanned, and regraft keeps trying: {error}", level=logging.WARNING
+            )
             time.sleep(min(context.merge.poll_seconds, 2))
 
 
 def _followed(graph: Graph, stage: Stage, name: str, task_runs: dict[ActionId, Ended[Any]]) -> list[Ended[Any]]:
-    """Returns the task runs that an action follows. A stage that had no work for this model is skipped over."""
+    """Returns the task runs of the stages just before `stage` for one model, for the edges of Prefect's graph.
+
+    If such a stage had no work for the model, the stages before it are taken.
+    """
     found: list[Ended[Any]] = []
     for earlier in graph.follows[stage]:
         ended = task_runs.get((earlier.name, name))

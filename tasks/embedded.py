@@ -92,13 +92,19 @@ def _one_console(verbose: bool) -> Iterator[None]:
 
 
 def _is_an_event(record: logging.LogRecord) -> bool:
-    """False for the details of what a graft reads and writes. Those are in its merge.log, and in the UI."""
+    """True if a log line is shown on the console.
+
+    The details of what a graft reads and writes are not: they are in the graft's merge.log, and in Prefect's UI.
+    """
     return record.levelno > logging.INFO or record.name != "regraft.graft.execute"
 
 
 @contextmanager
 def some_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[bool]:
-    """Provides the configured server, or else an embedded one. Yields whether it is embedded."""
+    """Provides the configured Prefect server, or else starts a temporary one.
+
+    Yields True if it is the temporary one.
+    """
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -131,9 +137,9 @@ def require_server() -> None:
 
 
 def _flush(flow_run_id: Any, wait_for_task_runs: bool) -> None:
-    """Waits until the server has recorded the task runs.
+    """Waits until Prefect's server has recorded the flow run's task runs and logs.
 
-    It records them late, and drops them if it is stopped at once.
+    The server records them with a delay, and loses them if it is stopped at once.
     """
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter

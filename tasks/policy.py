@@ -39,7 +39,10 @@ OUTAGE = Retries((1, 2, 4, 8, 16, 32))  # For reading the inputs and ROOT, on wh
 
 @dataclass(frozen=True)
 class Ended(Generic[Result]):
-    """A task run that is over. Given as another's `after`, it makes an edge in the graph."""
+    """The result or error of a Prefect task run.
+
+    Passing it as another task's `after` draws an edge in Prefect's graph.
+    """
 
     state: State[Any] | None
     value: Result | None = None

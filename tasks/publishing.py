@@ -1,4 +1,4 @@
-"""What a flow does with its destinations: check them, restore from one, hold them, and release the machine."""
+"""A flow's tasks around its upload destinations: checking, restoring, reserving, and releasing the machine."""
 
 import logging
 from collections.abc import Iterator
@@ -37,9 +37,9 @@ def check_destinations(context: RunContext) -> Ended[None]:
 
 
 def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
-    """Runs the task that restores.
+    """Runs the Prefect task that fetches the run from its backup.
 
-    Its result names the checkpoint that was fetched, if the backup was ahead of the disk.
+    The task's result is the name of the checkpoint that was fetched, or None if the disk was up to date.
     """
     fetch = partial(context.pool.call, "restore", partial(restoring.restore, Sender.of(context)), in_our_python=True)
     return call("restore", fetch, [after], usual_retries(context))
@@ -47,7 +47,10 @@ def restore(context: RunContext, after: Ended[Any]) -> Ended[str | None]:
 
 @contextmanager
 def holding_destinations(run: FlowReporter) -> Iterator[None]:
-    """Keeps other runs from the destinations. If the flow is told to stop, it first backs up the newest checkpoint."""
+    """Keeps other runs from writing to this run's upload destinations until the block ends.
+
+    If training or `regraft merge --watch` is told to stop, it first backs up the newest checkpoint.
+    """
     context = run.context
     if not publish_settings(context.stages).destinations or context.mode == "scheduled":
         yield
@@ -62,12 +65,12 @@ def holding_destinations(run: FlowReporter) -> Iterator[None]:
 
 
 def _back_up_before_stopping(context: RunContext) -> None:
-    """Backs up after a signal, which may be a spot machine's notice.
+    """Backs up the newest checkpoint after a signal to stop, which may mean that a spot machine is being taken away.
 
-    All other children are ended first, to free the link.
+    All other child processes are ended first, to free the network link.
     """
     context.pool.close()
-    log.info("backing up the newest checkpoint before stopping. A second Ctrl-C or SIGTERM gives that up")
+    log.info("backing up the newest checkpoint before stopping. A second Ctrl-C or SIGTERM stops without the backup")
     pool: Pool = type(context.pool)()
     try:
         pool.call("the backup", partial(backup.back_up_newest, Sender.of(context)))
@@ -81,9 +84,10 @@ def _back_up_before_stopping(context: RunContext) -> None:
 
 @contextmanager
 def releasing(run: FlowReporter, top: Path, *, allowed: bool = True) -> Iterator[None]:
-    """Releases the machine after the body, even if that failed.
+    """Stops or deletes the rented machine after the `with` block, if `publish.release` asks for that.
 
-    If it was stopped, someone is there, and the machine stays.
+    It does so even if the block failed. The machine stays if preflight failed, or if the run was stopped, since a
+    person is then present.
     """
     run.release_pending &= allowed
     if not run.release_pending:

@@ -41,13 +41,13 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Makes calls in order, on a thread of its own.
+    """Sends reports, such as Prefect artifacts and notifications, in order and on a thread of its own.
 
     Of several calls that wait under one name, only the newest is made.
     """
 
     def __init__(self, patience: float = 10) -> None:
-        """`patience` is how long one call may take before nobody waits for the rest."""
+        """Starts the sending thread. `flush` stops waiting once a single call has taken `patience` seconds."""
         self._patience, self._busy_since = patience, math.inf
         self._names: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._calls: dict[object, tuple[contextvars.Context, Callable[[], object]]] = {}
@@ -82,7 +82,7 @@ class Outbox:
         self.later("logs", APILogHandler().flush)
 
     def flush(self) -> None:
-        """Waits, within reason, until all that has been said has left this machine."""
+        """Waits until all queued reports have been sent, but for no longer than `_CLOSING_SECONDS`."""
         sent = threading.Event()
         self.later(object(), sent.set)
         deadline = time.monotonic() + _CLOSING_SECONDS
@@ -131,7 +131,10 @@ def _without_our_tracebacks(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def recorded_in_prefect(root: Path) -> Iterator[Callable[[str], None]]:
-    """Names the flow run after ROOT, and sends it our logs, the children's too. Yields a way to log there alone."""
+    """Names the Prefect flow run after ROOT, and sends it regraft's log, including that of child processes.
+
+    Yields a function that logs a line to Prefect only, and not to the console.
+    """
     for name in ("prefect.task_runs", "prefect.flow_runs"):
         logging.getLogger(name).addFilter(_without_our_tracebacks)
     ours, theirs = logging.getLogger("regraft"), get_run_logger()

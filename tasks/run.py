@@ -1,4 +1,4 @@
-"""What every flow run is wrapped in: reporting, and an end that leaves no child behind."""
+"""Wraps every flow run: it sets up reporting, and ends all child processes when the run ends."""
 
 import logging
 import threading
@@ -58,9 +58,9 @@ class FlowReporter:
             self.notifications.later(object(), partial(block.notify, body, subject))
 
     def show_checkpoints(self, snapshot: Snapshot, outcomes: Outcomes, *, final: bool = False) -> None:
-        """Sends the table of checkpoints.
+        """Sends the table of checkpoints to Prefect's UI.
 
-        Each sending is a new artifact, so it is sent rarely, and only if it has changed.
+        Each table becomes a new artifact, so one is sent rarely, and only if it has changed.
         """
         if final or time.monotonic() - self._table_made > _TABLE_SECONDS:
             rows, self._table_made = table(snapshot, outcomes), time.monotonic()
@@ -95,9 +95,9 @@ def running(flow_name: str, context: RunContext, notify: list[str]) -> Iterator[
 
 @contextmanager
 def only_scheduled_merge(root: Path) -> Iterator[bool]:
-    """Yields False if another scheduled merge is at work on ROOT.
+    """Holds ROOT's lock for scheduled runs of the merge flow. Yields False if another such run has it.
 
-    It uses a lock, as Prefect's limits outlive a killed run.
+    A file lock is used because Prefect's concurrency limits stay taken after a run is killed.
     """
     with ExitStack() as stack:
         try:

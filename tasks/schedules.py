@@ -74,9 +74,9 @@ def listed() -> list[Schedule]:
 
 
 def read() -> list[Schedule]:
-    """Returns the schedules.
+    """Returns the schedules of the deployment `merge/scheduled`, one for each ROOT.
 
-    The deployment's own parameters fill in what a schedule leaves out, as the first release needs.
+    The deployment's own parameters fill in what a schedule leaves out, which schedules made by release 0.1 need.
     """
     if (deployment := _deployment()) is None:
         return []
@@ -91,9 +91,9 @@ def read() -> list[Schedule]:
 
 
 def write(schedules: list[Schedule]) -> None:
-    """Stores the schedules.
+    """Replaces the schedules of the deployment `merge/scheduled` on Prefect's server.
 
-    The last one's parameters also become the deployment's, for a run that is started by hand.
+    The last schedule's parameters also become the deployment's, for a run that is started by hand.
     """
     names = {name for schedule in schedules for name in schedule.parameters}
     # Each names every parameter, so that none takes another's inputs, or its consent to delete.

@@ -44,7 +44,7 @@ def full_command(port: int) -> Command:
 
 @contextmanager
 def serving(command: Command, port: int, home: Path, meanwhile: Callable[[], object] = lambda: None) -> Iterator[Child]:
-    """Yields once the server answers. `meanwhile` is called while it starts."""
+    """Starts a Prefect server, and yields its process once it answers. `meanwhile` is called while it starts."""
     home.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         # Two servers that migrate one new database at the same time trip over each other.

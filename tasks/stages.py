@@ -1,6 +1,4 @@
-"""The Prefect tasks for the stages' actions, and for finding the inputs before them and writing the report
-after them.
-"""
+"""The Prefect tasks that locate the input models, run the stages' actions, and write the report."""
 
 import logging
 import subprocess

@@ -1,4 +1,4 @@
-"""Runs every check. A check that raises becomes a finding, and stops no other."""
+"""Runs every check of preflight. An error in one check becomes a finding, and the other checks still run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

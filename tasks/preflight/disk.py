@@ -94,7 +94,10 @@ class DiskForecast:
 
     @property
     def least(self) -> int:
-        """The least that the run can hold. Over its budget, retention gives up what its policies would keep."""
+        """The smallest peak disk use that clean-up can achieve.
+
+        It applies when `retention.disk_budget` makes clean-up delete what the policy would keep.
+        """
         prunes_grafts = self.request.retention and self.request.retention.prune_final_grafts
         return self._size(
             most_held(self.saves, 1 if self._prunes else None, 1 if prunes_grafts else None, bool(self.graft))
@@ -169,7 +172,7 @@ def check_disk(forecast: DiskForecast) -> Iterator[Finding]:
         yield Finding("ok", "disk", f"{needs}; {limited_by} {size_text(room)}.")
     if 0 < (threshold := request.settings.min_free_disk_gb) * 1e9 < forecast.peak:
         message = f"{threshold:g} GB of disk (preflight.min_free_disk_gb) is too little for {size_text(forecast.peak)}."
-        yield Finding("warning", "disk", message, "raise it, and rent by the prediction.")
+        yield Finding("warning", "disk", message, "raise that setting, and rent a disk of the predicted size.")
 
 
 def check_upload(forecast: DiskForecast) -> Iterator[Finding]:

@@ -28,7 +28,7 @@ _MOST_TOKENISED, _BYTES_A_TOKEN = 100_000_000, 4
 
 @dataclass(frozen=True)
 class Way:
-    """One strategy on one machine, with the batch that suits it."""
+    """One way to train: a strategy, such as ZeRO-3, on one machine, with the batch settings that suit it."""
 
     machine: Machine
     strategy: str
@@ -77,7 +77,8 @@ class Planner:
         job, assumptions = request.job, list[str]()
         if not backend_of(job).trains_base:
             raise UsageError(
-                f"plan knows no {job.train.launcher} run. `regraft run --dry-run` gives its steps and disk."
+                f"`regraft plan` cannot predict a {job.train.launcher} run. "
+                "`regraft run --dry-run` gives its steps and disk."
             )
         try:
             model = measure_model(job.base, job.train.freeze)
@@ -122,7 +123,7 @@ class Planner:
         return DiskForecast.of(request or self.request, way.workload, saves)
 
     def hours(self, way: Way) -> float | None:
-        """Returns the predicted hours of training, or None if the budget is not known."""
+        """Returns the predicted hours of training, or None if the number of steps is not known."""
         if not (steps := self.steps(way)):
             return None
         disk = self.disk(way)

@@ -1,4 +1,4 @@
-"""What preflight is asked about."""
+"""The description of a run that preflight is to check."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -39,7 +39,7 @@ def check_resume(backend: Backend, placement: Placement | None, start: Start) ->
 
 
 def check_rotation(backend: Backend, request: PreflightRequest) -> Iterator[Finding]:
-    """Refuses to put grafts into the folders of a script that is known to delete them."""
+    """Yields an error if the user's training script would delete checkpoint folders with the grafts inside them."""
     job = backend.job
     limit = str(job.script_option("save_total_limit") or job.argument("save_total_limit"))
     rotates = backend.obeys_save_total_limit and limit.isdecimal() and int(limit) > 0
@@ -72,7 +72,10 @@ def check_token(job: Job) -> Iterator[Finding]:
 
 
 def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator[Finding]:
-    """Plans a graft onto the first weights, which have the shapes and the ancestry that every checkpoint will have."""
+    """Checks that the residual fits the model, by planning a graft onto the weights that training starts from.
+
+    Every checkpoint will have the same shapes and the same ancestry as those weights.
+    """
     residual_source = job.model.locate(settings)
     if (swapped := why_swapped(residual_source.by_role())) and not settings.allow_unrelated:
         yield Finding(
@@ -83,6 +86,6 @@ def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator
     plan = plan_graft(
         locate_start(job) if is_later_start else Source.locate(job.base), residual_source, settings.options()
     )
-    yield Finding("ok", "residual", f"it fits the model; each graft takes {size_text(plan.size)}.")
+    yield Finding("ok", "residual", f"the residual fits the model; each graft takes {size_text(plan.size)}.")
     for warning in plan.report.warnings:
         yield Finding("warning", "residual", warning)

@@ -7,7 +7,7 @@ from regraft.run.stage import Stage
 
 
 class Graph:
-    """`follows` has the stages that directly precede each stage, and `upstream` all that precede it."""
+    """The order of the stages. For each stage, `follows` has those directly before it, and `upstream` all before it."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.follows = {

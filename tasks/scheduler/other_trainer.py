@@ -10,7 +10,11 @@ from regraft.run.locks import held_locks, trainer_lock
 
 
 def may_be_running(newest: Checkpoint, quiet_limit: float) -> bool:
-    """True unless this is the trainer's last checkpoint, or is older than `quiet_limit` seconds. 0 means no limit."""
+    """True if the trainer that saved the checkpoint `newest` may still be running.
+
+    It is not if that was its last step, or if the checkpoint is older than `quiet_limit` seconds. A limit of 0 means
+    none.
+    """
     return not newest.is_end_of_run and (not quiet_limit or time.time() - newest.last_change < quiet_limit)
 
 
@@ -31,7 +35,10 @@ def rotation_warning(newest: Checkpoint) -> str | None:
 
 
 def why_grafts_would_be_lost(newest: Checkpoint) -> str | None:
-    """Returns a refusal if the trainer has steps left, and is known to delete older checkpoint folders as it saves."""
+    """Returns an error message if the trainer would delete checkpoint folders with their grafts, and else None.
+
+    That is so if it has steps left, and has `save_total_limit` set.
+    """
     limit, folder = newest.trainer_setting("save_total_limit"), newest.path.parent
     if not (isinstance(limit, int) and limit > 0) or newest.is_end_of_run:
         return None

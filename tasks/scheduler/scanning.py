@@ -39,9 +39,9 @@ log = logging.getLogger(__name__)
 
 
 def uploads_left(context: RunContext) -> list[str]:
-    """Returns the uploads that are not done.
+    """Returns a description of each upload of a model, to publish or to back up, that is not done.
 
-    It works however the run has ended, even if the inputs were never found.
+    It works however the run has ended, even if the input models were never found.
     """
     spec = context.read_spec()
     statuses = scan(context.root, spec)
@@ -102,9 +102,9 @@ class Scanner(ExitStack):
         self._last_news = time.monotonic()
 
     def end_watch_if_idle(self) -> bool:
-        """Ends a watch that has seen nothing new for too long, and returns whether it did.
+        """Ends `--watch` if nothing new has appeared for `merge.idle_limit_seconds`, and returns whether it did.
 
-        Call it only while nothing runs.
+        Call it only while no action is running.
         """
         if not self._watches or time.monotonic() < self._idle_at:
             return False
@@ -190,9 +190,9 @@ class Scanner(ExitStack):
             self.say_once(f"waiting for {what}" + (f", for up to {limit:g} s" if limit else ""))
 
     def _guard_against_rotation(self, newest: Checkpoint, has_grafts_to_make: bool) -> None:
-        """Refuses to graft into folders that their trainer will delete.
+        """Raises if grafts would be written into checkpoint folders that the trainer is going to delete.
 
-        Beside a trainer that regraft started, grafts wait.
+        If regraft started that trainer, it does not raise: grafting waits until training has finished.
         """
         context, why = self._context, why_grafts_would_be_lost(newest)
         if context.mode == "training":
@@ -219,9 +219,9 @@ class Scanner(ExitStack):
         self._has_begun = True
 
     def _trainer_needs(self, is_training: bool) -> int:
-        """Returns the size of the trainer's next checkpoint, or 0.
+        """Returns the bytes to leave free for the trainer's next checkpoint, or 0 if no trainer is running.
 
-        A user's own trainer counts as running during a watch.
+        With `--watch`, a trainer that regraft did not start counts as running until it has saved its last step.
         """
         if is_training:
             return max(newest.size if (newest := _newest(self._snapshot)) else 0, 1)

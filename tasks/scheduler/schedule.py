@@ -151,9 +151,9 @@ class _Turn:
         return due <= self.now
 
     def _offered_again(self, action: Action) -> float:
-        """Returns when an action may be tried next.
+        """Returns the time at which an action may next be tried, or infinity for never.
 
-        Once its retries are used up, that needs a watch or changed inputs.
+        An action that has used up its retries is tried again only with `--watch`, or after its inputs have changed.
         """
         if action.name in self.snapshot.vanished and self._is_known_to_be_gone(action.name):
             return math.inf

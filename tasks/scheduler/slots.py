@@ -1,4 +1,4 @@
-"""Limits how many actions run at once."""
+"""Limits how many of the stages' actions run at once."""
 
 import threading
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from regraft.run.stage import Action, ActionId, Stage
 
 
 def places(stage: Stage, context: RunContext) -> dict[str, int]:
-    """Returns each kind of place that one of this stage's actions needs, with the number of such places.
+    """Returns the slots that one action of this stage needs, each with how many actions may hold it at once.
 
-    All stages share the one place for a whole model. On the disk and on the network each stage has places of its own,
-    so that stages overlap.
+    All stages share a single slot for loading a model. Each stage has its own disk and network slots, so that different
+    stages can work at the same time.
     """
     nodes = context.nodes.size if context.nodes and stage.runs_on_nodes else 1
     counts = {"disk": context.merge.parallel * nodes, "network": 1, "model": 1}
@@ -20,9 +20,9 @@ def places(stage: Stage, context: RunContext) -> dict[str, int]:
 
 
 class Slots:
-    """Hands out the places.
+    """Makes each action wait for a free slot for the disk, the network or a loaded model.
 
-    An action holds its place for one attempt only, so that waiting to retry delays no other.
+    An action holds its slot for one attempt only, so that waiting to retry delays no other action.
     """
 
     def __init__(self, context: RunContext, freed: threading.Event) -> None:

@@ -127,9 +127,10 @@ def _has_failed(error: BaseException | None) -> bool:
 
 
 def _counts(model: Model, snapshot: Snapshot) -> bool:
-    """True if a problem with this model fails the run.
+    """True if a problem with this model makes the flow run fail, and is not just a warning.
 
-    A run that tunes is judged by its winner, and not by plain grafts.
+    A run that tunes is judged by the best blend that the tuning search found. A plain graft that misses the quality
+    gate does not fail such a run.
     """
     context = snapshot.context
     if model is snapshot.tuned:
@@ -138,9 +139,9 @@ def _counts(model: Model, snapshot: Snapshot) -> bool:
 
 
 def _why_no_best(snapshot: Snapshot) -> str | None:
-    """Returns the failure of a run that has scores and no model to show for them, with what to do about it.
+    """Returns the error message, with advice, for a run in which no scored model is good enough. Else None.
 
-    The verdicts of an earlier command count too.
+    Scores that an earlier command stored count too.
     """
     context, models, all_scores = snapshot.context, list(snapshot.models), scores_by_name(snapshot.models)
     awaits_search = context.writes_tuned and TUNED not in all_scores
