@@ -43,6 +43,7 @@ def test_a_damaged_residual_is_stopped_by_the_gate_and_its_checkpoints_survive(f
     assert api.artifacts(server, run, "image")
 
 
+@pytest.mark.full
 def test_scores_pick_the_best_link_and_retentions_best(merge, root, family, domain, states):
     rewrite(root / "checkpoint-10", lambda t: t["lm_head.weight"].mul_(20))
     rewrite(root / "checkpoint-100", lambda t: t["lm_head.weight"].mul_(10))
@@ -53,6 +54,7 @@ def test_scores_pick_the_best_link_and_retentions_best(merge, root, family, doma
     assert (moved["training"]["0"], moved["residual"]["1"]) == pytest.approx((0.05, 0.1), rel=0.1)
 
 
+@pytest.mark.full
 def test_a_changed_gate_is_applied_without_scoring_again(merge, root, states, caplog):
     with pytest.raises(RegraftError, match="3 failed"):
         merge(evaluate=QUICK | {"gate": {"max": {"general_loss": 0.1}}}, retention={})
@@ -72,6 +74,7 @@ def test_a_gate_that_is_still_to_come_holds_the_source(merge, root, cli):
     assert len(list(root.glob("*/optimizer.pt"))) == 1
 
 
+@pytest.mark.full
 def test_auto_writes_only_the_winner_records_the_curve_and_is_done(merge, root, family, domain, cli):
     settings = {
         "evaluate": QUICK | {"domain": domain},
@@ -118,6 +121,7 @@ def report(merge, root, domain, cli):
     return root / "report.html"
 
 
+@pytest.mark.full
 def test_the_report_has_every_plot_and_keeps_replies_and_names_as_text(report):
     page = report.read_text()
     assert page.count("<img ") == page.count('src="data:image/png') == 4
@@ -144,6 +148,7 @@ def test_by_default_a_graft_whose_replies_never_stop_is_gated():
     assert "stops is 0.000" in gate_failures(None, scores(0), scores(0.6))[0]
 
 
+@pytest.mark.full
 def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(merge, root, domain):
     merge(retention={})
     search = {"scale": "auto", "search": {"scales": [0.5, 2], "keep": 0}}
@@ -152,6 +157,7 @@ def test_auto_searches_again_for_a_checkpoint_that_is_cleaned_up(merge, root, do
     assert read_scores(root, "checkpoint-9").movement
 
 
+@pytest.mark.full
 def test_status_knows_the_verdict_of_a_run_that_holds_no_data_out(config, merge, root, cli):
     run = load_run_config(config("output_dir=run", evaluate=QUICK | {"gate": {}}))
     write_run_settings(root, run.for_run_file())

@@ -65,6 +65,7 @@ def test_only_an_open_book_shows_the_passage(exam, book):
     assert Quiz(exam, exam.items, OPEN_BOOKS[book]).prompts[2] == f"{PASSAGES[1].titled()}\n\nWho founded Vexley?"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("least", "status"), [(0.5, 0), (0.6, 1)])
 def test_the_gate_uses_it_and_the_report_keeps_text_as_text(flow_here, tmp_path, least, status):
     family, root = make_talking_family(tmp_path / "family"), tmp_path / "run"

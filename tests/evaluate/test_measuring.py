@@ -57,6 +57,7 @@ def saying_w7(folder, then_stop):
     return save(model, folder, tokenizer(chat=True))
 
 
+@pytest.mark.full
 def test_the_loss_is_transformers_own_and_a_model_without_a_template_borrows_one(evaluate, family, tmp_path):
     text = " ".join(f"w{number % 26}" for number in range(40))
     (tmp_path / "domain.txt").write_text(text)
@@ -82,6 +83,7 @@ def test_questions_and_stops_are_counted(evaluate, tmp_path):
     assert stopping["samples"][0] == {"prompt": "w2", "reply": "w7", "passed": True}
 
 
+@pytest.mark.full
 def test_batching_changes_no_reply_and_a_second_run_no_figure(evaluate, family):
     alone, together = (evaluate(family.instruct, "--quick", "--set", f"evaluate.batch_size={size}") for size in (1, 40))
     assert alone == together

@@ -66,6 +66,7 @@ def up(tmp_path_factory):
         command.kill_all()
 
 
+@pytest.mark.full
 def test_prefect_deploy_registers_the_deployments_with_the_cron_off(start, server):
     env = {"PREFECT_API_URL": server}
     start("prefect", "work-pool", "create", "regraft", "--type", "process", env=env).finish()
@@ -103,6 +104,7 @@ def test_a_relative_path_is_refused(up, family):
     assert "absolute path" in state["message"]
 
 
+@pytest.mark.full
 def test_each_root_has_its_own_schedule_which_never_overlaps_itself(up, cli, root, family, tmp_path):
     def completed():
         wanted = {
@@ -156,6 +158,7 @@ def test_the_first_releases_schedule_stays_beside_a_new_one_which_takes_none_of_
         assert (earlier.active, new.parameters["cleanup"], new.parameters["residual"]) == (False, None, None)
 
 
+@pytest.mark.full
 def test_a_cancel_lets_the_trainer_save_and_ends_every_child(up, config, tmp_path):
     run = up.start(
         "pipeline/default", f"config={config('train.args.max_steps=1000000', 'train.args.save_steps=1000000')}"
@@ -201,6 +204,7 @@ def test_the_ui_draws_the_edges_from_preflight_to_clean_up(up, config):
     assert {*pairwise(chain), ("preflight", "train")} <= edges
 
 
+@pytest.mark.full
 def test_the_documented_automation_pauses_the_schedule(up, root, family):
     page = (REPOSITORY / "docs/prefect.md").read_text()
     up.run("python", "-c", textwrap.dedent(re.search(r"^    from prefect import.*?\.create\(\)", page, re.M | re.S)[0]))

@@ -11,6 +11,7 @@ from tests.support.oracle import Save
 from tests.support.user import Backup
 
 
+@pytest.mark.full
 def test_a_slice_of_the_fault_campaign_loses_nothing(tmp_path, family, server):
     struck, lost = play(Round(tmp_path, family, server, 0), FAULTS)
     assert not lost

@@ -29,6 +29,7 @@ def interpreter(tmp_path):
     return make
 
 
+@pytest.mark.full
 def test_the_old_scripts_command_line_works_on_the_embedded_server(start, root, family, tmp_path):
     variables = {"LR_DIR": "residual", "ROOT": "run", "WATCH": 1, "SAVE_DTYPE": " FP16 ", "POLL_SECONDS": 0.2}
     variables |= {"IDLE_LIMIT_SECONDS": 1, "DROP_CACHES": 1, "RUNPOD_POD_ID": "pod", "PREFECT_HOME": tmp_path / "home"}
@@ -101,6 +102,7 @@ def test_a_rerun_only_resolves_its_inputs_and_reads_no_weights(flow_here, server
     assert run["name"].startswith("run: ")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_however_the_command_ends(start, root, family, interpreter, tmp_path, number):
     command = start(
@@ -127,6 +129,7 @@ def test_gpu_reset_spares_a_gpu_that_is_in_use(merge, gpus, tmp_path, monkeypatc
     assert set((tmp_path / "calls").read_text().splitlines()) == {"--gpu-reset -i GPU-11aabbcc"}
 
 
+@pytest.mark.full
 def test_with_no_server_a_notification_block_is_told_of_a_failure(start, root, family, webhook):
     save(build(hidden_size=64), root / "checkpoint-9")
     setting, received = webhook(PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS=180)
@@ -137,6 +140,7 @@ def test_with_no_server_a_notification_block_is_told_of_a_failure(start, root, f
     verify_output(root / "checkpoint-10/residued")
 
 
+@pytest.mark.full
 def test_when_the_server_dies_the_merge_finishes_and_the_command_ends(start, root, family, interpreter, tmp_path):
     waiting = interpreter(f'until [ -e "{tmp_path}/go" ]; do sleep 0.1; done')
     command = start("regraft", "merge", root, "--residual", family.residual, env={"PYTHON_BIN": waiting})

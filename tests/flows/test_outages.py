@@ -151,6 +151,7 @@ def script(config, family, tmp_path):
     return lambda *settings: config("train.script=train.py", *settings)
 
 
+@pytest.mark.full
 def test_training_outlives_the_reader_of_its_output_and_its_terminal(script, server, tmp_path):
     class Piped(Started):
         def _launch(self, argv, env, cwd):

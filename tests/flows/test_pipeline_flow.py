@@ -53,7 +53,11 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(
 
 @pytest.mark.parametrize(
     ("strategy", "settings"),
-    [("ddp", ()), ("zero2", ("train.launcher=accelerate",)), ("zero3", ("train.offload=true",))],
+    [
+        pytest.param("ddp", (), marks=pytest.mark.full),
+        ("zero2", ("train.launcher=accelerate",)),
+        pytest.param("zero3", ("train.offload=true",), marks=pytest.mark.full),
+    ],
 )
 def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
     train, cli, config, family, tmp_path, caplog, strategy, settings
@@ -79,6 +83,7 @@ def test_each_strategy_trains_in_two_processes_and_its_checkpoints_are_grafted(
     assert ("saved by 2 and would be resumed by 1" in cli("preflight", alone, status=int(is_sharded))) == is_sharded
 
 
+@pytest.mark.full
 def test_ungathered_zero3_with_adafactor_and_the_users_own_config_is_grafted_from_its_shards(
     train, cli, config, family, tmp_path
 ):
@@ -93,7 +98,9 @@ def test_ungathered_zero3_with_adafactor_and_the_users_own_config_is_grafted_fro
 
 
 @pytest.mark.parametrize(
-    "architecture", [{}, {"model_type": "mixtral", "num_local_experts": 4}], ids=["dense", "experts"]
+    "architecture",
+    [pytest.param({}, marks=pytest.mark.full), {"model_type": "mixtral", "num_local_experts": 4}],
+    ids=["dense", "experts"],
 )
 def test_killed_mid_run_and_mid_save_a_run_ends_with_the_same_weights(
     flow_here, train, config, family, tmp_path, states, architecture, monkeypatch
@@ -110,6 +117,7 @@ def test_killed_mid_run_and_mid_save_a_run_ends_with_the_same_weights(
     assert list((tmp_path / "out/set-aside").glob("*/checkpoint-6/model.safetensors"))
 
 
+@pytest.mark.full
 def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(train, config, tmp_path, monkeypatch):
     for name, value in sabotage(tmp_path, largest_batch=1).items():
         monkeypatch.setenv(name, str(value))
@@ -118,6 +126,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(train, 
     assert (setting("per_device_train_batch_size"), setting("gradient_accumulation_steps")) == (1, 2)
 
 
+@pytest.mark.full
 def test_sigterm_saves_on_all_ranks_at_a_step_boundary(flow, config, tmp_path):
     command = flow("run", config(*ENDLESS, "train.processes=2"))
     command.wait_for("/1000000 loss")
@@ -127,6 +136,7 @@ def test_sigterm_saves_on_all_ranks_at_a_step_boundary(flow, config, tmp_path):
     assert (saved.process_count, saved.why_not_resumable) == (2, None)
 
 
+@pytest.mark.full
 def test_when_the_flow_is_killed_the_trainer_saves_and_ends(flow, config, tmp_path):
     command = flow("train", config(*ENDLESS))
     command.wait_for("/1000000 loss")
@@ -136,6 +146,7 @@ def test_when_the_flow_is_killed_the_trainer_saves_and_ends(flow, config, tmp_pa
     assert saved.why_not_resumable is None
 
 
+@pytest.mark.full
 def test_a_nan_loss_fails_the_flow_at_once_and_is_not_saved(flow_here, config, tmp_path):
     output = flow_here("run", config("train.args.learning_rate=1e30", "train.args.save_steps=4"), status=1)
     assert "NaN" in output.splitlines()[-1]
@@ -143,6 +154,7 @@ def test_a_nan_loss_fails_the_flow_at_once_and_is_not_saved(flow_here, config, t
     assert not find_checkpoints(tmp_path / "out")
 
 
+@pytest.mark.full
 def test_two_nodes_train_together_and_only_the_first_grafts(flow, config, tmp_path, states):
     path = config("train.nodes=2", f"train.master_port={free_port()}")
     nodes = [flow("run", path, "--set", f"train.node_rank={rank}") for rank in (1, 0)]

@@ -17,6 +17,7 @@ def logits(model):
     return model.eval()(input_ids=TOKENS, use_cache=False, **decoder).logits
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", [*CAUSAL, *OTHERS])
 def test_a_graft_has_the_weights_and_logits_of_one_made_in_memory(tmp_path, out, architecture):
     model = tiny(architecture)

@@ -11,6 +11,7 @@ from tests.support.commands import at_every_change
 from tests.support.models import edit_json, flip_byte, snapshot
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("over_an_older_graft", [False, True])
 def test_after_kill_9_the_output_is_complete_or_absent_and_the_next_run_tidies_up(
     family, graft, out, tmp_path, over_an_older_graft

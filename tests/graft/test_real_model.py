@@ -17,6 +17,7 @@ def reply(folder):
     return words.decode(tokens[0, prompt["input_ids"].shape[1] :])
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_the_untouched_base_becomes_the_published_instruct_model(cli, out):
     try:

@@ -111,6 +111,7 @@ def test_preflight_finds_missing_files_and_a_changed_schedule_at_once(cli, recip
         assert expected in output
 
 
+@pytest.mark.full
 def test_two_nodes_fail_together_then_resume_and_export(flow, recipe, family, tmp_path, states):
     path = recipe(
         "train.nodes=2", f"train.master_port={free_port()}", "retention={}", "train.retries=0", "model.base=base"
@@ -139,6 +140,7 @@ def test_two_nodes_fail_together_then_resume_and_export(flow, recipe, family, tm
     assert not [each for each in logs.iterdir() if each.is_file() and "hush" in each.read_text()]
 
 
+@pytest.mark.full
 def test_a_run_that_is_wiped_resumes_from_its_backup(flow_here, recipe, tmp_path, states, monkeypatch):
     path = recipe("publish.backup=./backup", "train.retries=0", "model.base=base")
     monkeypatch.setenv("FATE", "fail:0:3")

@@ -58,6 +58,7 @@ def truth(family, trainer, step):
     return family.base.parent / f"{trainer}-{step}"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("trainer", TRAINERS)
 @pytest.mark.parametrize("apart", [False, True])
 def test_a_run_is_grafted_cleaned_up_and_had_back(family, merge, root, states, cli, trainer, tmp_path, apart):

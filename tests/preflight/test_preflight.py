@@ -32,6 +32,7 @@ def test_all_findings_come_at_once(preflight, config, family, gpus, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.full
 def test_a_failed_preflight_launches_nothing(flow, config, tmp_path):
     path = config()
     (tmp_path / "corpus.jsonl").write_text('{"text": "w1"}\n{"body": "w2"}\n')

@@ -33,6 +33,7 @@ def copies(folder):
     return sorted(path.parent.name.partition(".")[0] for path in folder.glob("backup/resume/*/regraft-copy.json"))
 
 
+@pytest.mark.full
 def test_a_run_that_is_killed_and_wiped_ends_with_the_same_weights(
     flow, flow_here, train, config, family, tmp_path, cli
 ):
@@ -133,6 +134,7 @@ def test_preflight_lets_a_disk_with_nothing_resumable_be_restored(cli, config, r
     assert f"will be fetched from {tmp_path}/backup" in cli("preflight", path)
 
 
+@pytest.mark.full
 def test_a_deepspeed_loop_that_is_wiped_finds_its_latest_file_and_ends_the_same(
     flow_here, train, config, family, tmp_path, monkeypatch
 ):

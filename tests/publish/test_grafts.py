@@ -133,6 +133,7 @@ def test_the_best_goes_to_the_top_of_a_private_repository_and_an_interrupted_upl
     assert "checkpoint-9/regraft.json" in hub.files
 
 
+@pytest.mark.full
 def test_a_rate_limit_is_waited_out_and_a_full_quota_is_not_tried_again(merging, hub, finished, family, states):
     hub.limited_commits, hub.quota = 2, 1.5 * (family.base / "model.safetensors").stat().st_size / 2
     output = merging("--cleanup", "--set=merge.retries=2", to=REPOSITORY).finish(1)
@@ -168,6 +169,7 @@ def test_a_new_bucket_is_private_and_a_public_one_is_refused(tmp_path, monkeypat
         Sender(tmp_path, PublishSettings()).check("hf://buckets/me/open/run")
 
 
+@pytest.mark.full
 def test_a_public_repository_or_a_token_that_cannot_write_is_refused(merging, hub, start):
     hub.private = False
     assert "is public" in merging(to=REPOSITORY).finish(1)
@@ -177,6 +179,7 @@ def test_a_public_repository_or_a_token_that_cannot_write_is_refused(merging, hu
     assert not hub.commits
 
 
+@pytest.mark.full
 def test_a_token_comes_from_a_secret_block_and_is_never_shown(merging, hub, start, server, monkeypatch):
     save = f"from prefect.blocks.system import Secret; Secret(value={TOKEN!r}).save('hub-token', overwrite=True)"
     start("python", "-c", save, env={"PREFECT_API_URL": server}).finish()

@@ -50,6 +50,7 @@ def test_another_run_in_an_emptied_folder_is_kept_beside_the_first(merge, root, 
         assert {path.name for path in new.glob("checkpoint-*")} == {each.name for each in second}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("step", [150, 200, 300])
 def test_a_fork_on_another_machine_is_refused_and_neither_loses_its_copy(merge, root, family, publish, tmp_path, step):
     merge(publish=publish, retention={})
@@ -92,6 +93,7 @@ def test_checkpoints_that_retention_prunes_leave_the_backup_too(merge, root, fam
     assert held == {"checkpoint-300"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("wipe", [empty, shutil.rmtree])
 @pytest.mark.parametrize(
     "change", ["train.args.learning_rate=0.001", "data.deduplicate=true", "data.train=edited.jsonl"]
@@ -108,6 +110,7 @@ def test_a_wiped_folder_with_other_settings_or_data_restores_nothing(cli, config
     assert "holds another run" in cli("preflight", path, "--set", change, status=1)
 
 
+@pytest.mark.full
 def test_documents_that_are_edited_after_the_end_are_refused_even_at_the_same_size_and_time(
     config, train, cli, tmp_path
 ):

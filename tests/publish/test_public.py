@@ -83,6 +83,7 @@ def test_a_published_graft_names_no_folder_and_still_verifies_loads_and_ungrafts
     cli(*approximate, "--base", family.base, "--instruct", family.instruct, *["--plus-model", further] * is_blend)
 
 
+@pytest.mark.full
 def test_the_tuned_model_and_the_exports_name_no_folder(merge, family, home, to, tmp_path):
     (home / "template").rename(family.instruct / "chat_template.jinja")
     (text := home / "held-out.txt").write_text("w1 w2 w3 w4 " * 20)

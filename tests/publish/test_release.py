@@ -65,6 +65,7 @@ def test_an_idle_watch_releases_the_pod_once_every_file_has_a_copy(merging, fini
     assert len(list(volume.rglob("model.safetensors"))) == 6, "three grafts, a checkpoint and two inputs, each once"
 
 
+@pytest.mark.full
 def test_with_an_upload_that_fails_the_pod_stays_nothing_is_deleted_and_the_user_is_told(
     merging, finished, runpodctl, safe, webhook, server
 ):
@@ -153,6 +154,7 @@ def test_where_one_spelling_is_refused_the_other_is_tried(let_go, runpodctl, mon
     assert runpodctl() == ["pod delete pod123", "remove pod pod123"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("new", "old", "said"),
     [

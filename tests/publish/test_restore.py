@@ -45,6 +45,7 @@ WAYS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_every_checkpoint_comes_back(merge, saves, backup, lose_the_machine, cli, tmp_path, way):
     publish = {"backup": backup, "to": way.get("to") and tmp_path / way["to"], "grafts": way.get("grafts", "all")}
@@ -109,6 +110,7 @@ def test_what_the_disk_has_damaged_never_replaces_a_sound_copy(merge, root, save
         assert saves[-1].is_whole(new)
 
 
+@pytest.mark.full
 def test_a_restore_that_is_killed_anywhere_is_finished_by_the_next(merge, root, saves, backup, lose_the_machine, cli):
     shutil.rmtree(root / "checkpoint-10")
     merge(publish={"backup": backup}, retention={})
@@ -172,6 +174,7 @@ def test_the_same_command_on_a_new_machine_brings_back_every_checkpoint(flow_her
         assert_same(weights(tmp_path / name), weights(tmp_path / "calm" / name))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_reachable", [True, False])
 def test_the_save_made_on_sigterm_is_backed_up_or_the_run_says_that_it_is_not(flow, config, tmp_path, is_reachable):
     path = config("train.args.max_steps=100000", "train.args.save_steps=100000", "publish.backup=./backup")

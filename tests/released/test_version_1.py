@@ -49,6 +49,7 @@ def test_nothing_done_is_done_again(stored, flow, times):
     assert times(*done, stored / "backup/resume") == before
 
 
+@pytest.mark.full
 def test_its_backup_is_restored_onto_an_empty_disk_and_training_carries_on(stored, flow, states):
     shutil.rmtree(stored / "run")
     settings = ("train.args.max_steps=8", "evaluate=null", "retention.checkpoints.latest=1")

@@ -123,6 +123,7 @@ def test_a_pruned_graft_is_not_made_again(merge, root):
     assert merge(retention=retention) == []
 
 
+@pytest.mark.full
 def test_a_deletion_that_is_killed_anywhere_is_finished_by_the_next(grafted, family, cli, tmp_path, states):
     shutil.rmtree(grafted / "checkpoint-10")
     spare = shutil.copytree(grafted, tmp_path / "spare")
@@ -140,6 +141,7 @@ def test_a_deletion_that_is_killed_anywhere_is_finished_by_the_next(grafted, fam
         shutil.copytree(spare, grafted)
 
 
+@pytest.mark.full
 def test_a_pruning_that_is_killed_anywhere_is_finished_by_the_next(grafted, cli, tmp_path):
     shutil.rmtree(grafted / "checkpoint-10")
     cli("clean", grafted)

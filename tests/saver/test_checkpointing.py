@@ -261,6 +261,7 @@ def test_its_folders_are_merged_and_cleaned_up_and_the_best_stays(merge, root, f
     assert str(resume_point(find_checkpoints(root)).path) == saver.load_model_states()
 
 
+@pytest.mark.full
 def test_two_processes_killed_in_a_save_resume_to_the_same_weights(tmp_path):
     two_ranks(LOOP, tmp_path / "calm").finish()
     two_ranks(LOOP, tmp_path / "killed", "kill").finish(1)
@@ -292,6 +293,7 @@ def test_a_loop_that_ends_before_gloo_has_freed_its_tensors_exits_with_0(tmp_pat
     Started("python", "-c", ENDS_BEFORE_GLOO, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)
 
 
+@pytest.mark.full
 def test_the_other_ranks_wait_for_a_save_that_outlasts_their_groups_timeout(tmp_path):
     assert "raised" not in two_ranks(REPOSITORY / "tests/support/loop.py", tmp_path, "slow").finish()
     assert find_checkpoints(tmp_path)[-1].step == 5

@@ -101,6 +101,7 @@ def test_a_folder_that_would_mix_two_runs_or_cover_checkpoints_is_refused(merge,
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.full
 def test_a_run_with_merge_out_backs_up_and_a_restart_sets_its_grafts_aside(flow_here, config, out, tmp_path, states):
     path = config(f"merge.out={out}", "retention={}", f"publish.backup={tmp_path / 'backup'}")
     assert f"The model is in {out / 'checkpoint-4'}" in flow_here("run", path)

@@ -75,6 +75,7 @@ def test_a_new_machine_pays_for_no_request_again_also_after_a_failure(cli, argum
     assert len(list(tmp_path.glob("backup/synthetic/*"))) == 1
 
 
+@pytest.mark.full
 def test_edits_are_trained_on_and_restored_and_after_the_end_they_are_refused(
     cli, flow_here, arguments, texts, generator, tmp_path
 ):

@@ -176,6 +176,7 @@ def test_a_later_format_asks_for_an_upgrade(synthesize, tmp_path):
     assert "pgrade" in synthesize(status=1)
 
 
+@pytest.mark.full
 def test_the_pipeline_writes_trains_examines_and_tunes(flow, cli, server, arguments, generator, monkeypatch, tmp_path):
     more = ["--set=data.replay=0.3", "--set=tune={trials: 2, keep: 0}", "--set=evaluate={quick: true, gate: {}}"]
     more.append("--set=synthesize.endpoint.key_variable=OPENAI_API_KEY")

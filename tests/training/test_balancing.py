@@ -12,6 +12,7 @@ from tests.support.models import build, weights
 BIAS = "model.layers.0.mlp.gate.e_score_correction_bias"
 
 
+@pytest.mark.full
 def test_the_bias_update_lowers_the_busiest_experts_share(train, tmp_path):
     busiest = {}
     for rate in (0, 1e-2):

@@ -11,6 +11,7 @@ from tests.support.models import EMBEDDING, MATRIX, add_checkpoint, build, expec
 NORM = "model.norm.weight"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["single", "ddp", "zero2", "zero3"])
 def test_frozen_tensors_keep_the_values_that_the_run_started_from(train, cli, config, family, tmp_path, strategy):
     settings = [f"train.strategy={strategy}", f"train.processes={1 if strategy == 'single' else 2}", "train.retries=0"]

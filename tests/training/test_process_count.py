@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 
 from tests.support.models import weights
@@ -9,6 +10,7 @@ from tests.support.models import weights
 FOUR_A_STEP = ("train.args.gradient_accumulation_steps=2", "train.args.learning_rate=0.01", "train.retries=0")
 
 
+@pytest.mark.full
 def test_the_global_batch_is_kept_or_the_run_is_refused(train, flow_here, config, tmp_path):
     def preflight(processes, *settings, status=0):
         path = config(*FOUR_A_STEP, f"train.processes={processes}", *settings)

@@ -14,6 +14,7 @@ from tests.support.models import weights
 CONSTANT = ("train.args.lr_scheduler_type=constant", "train.args.logging_steps=1", "train.retries=0")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["single", "zero2"])
 def test_a_new_rate_and_interval_are_used_on_resume_and_recorded(train, cli, merge, config, tmp_path, strategy):
     common, root = (*CONSTANT, f"train.strategy={strategy}"), tmp_path / "out"
@@ -44,6 +45,7 @@ def test_a_new_rate_and_interval_are_used_on_resume_and_recorded(train, cli, mer
     assert str(tmp_path) not in late
 
 
+@pytest.mark.full
 def test_what_a_run_would_not_use_is_refused_by_name(train, cli, config, tmp_path):
     train(config())
     record, longer = (tmp_path / "out/regraft-run.json").read_bytes(), "train.args.max_steps=8"

@@ -41,6 +41,7 @@ def test_a_packed_document_sees_no_other_in_each_model_that_is_said_to_keep_them
         torch.testing.assert_close(logits[0, 3:], logits[1, :3], atol=1e-5, rtol=0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("isolated", [True, False])
 def test_the_trainers_loss_is_that_of_each_document_by_itself(train, config, family, tmp_path, isolated):
     documents = [[7, 8, 9, 10, 2], [20, 21, 2]]

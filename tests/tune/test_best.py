@@ -113,6 +113,7 @@ def test_a_graft_that_chats_because_it_has_learned_nothing_is_not_the_best(merge
     assert "regraft tune" in cli("chat", root, "-p", "w1", status=1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("gate", [None, {}])
 def test_tune_fails_if_every_blend_that_chats_has_forgotten(tune, add, root, asked, to, cli, llama, gate):
     add(1, knows_from=0.8, rambles_from=0.6)
@@ -123,6 +124,7 @@ def test_tune_fails_if_every_blend_that_chats_has_forgotten(tune, add, root, ask
     cli("chat", root, "-p", "w1", status=1)
 
 
+@pytest.mark.full
 def test_tune_fails_if_nothing_was_learned_unless_the_user_asks_for_no_gain(merge, tune, add, root, asked):
     add(1)
     merge(evaluate=asked)
@@ -132,6 +134,7 @@ def test_tune_fails_if_nothing_was_learned_unless_the_user_asks_for_no_gain(merg
     assert linked_best(root) == "tuned"
 
 
+@pytest.mark.full
 def test_tune_finds_a_narrow_range_in_which_the_model_knows_and_chats(tune, add, root, asked):
     add(1, knows_from=0.73, rambles_from=0.8)
     tune(evaluate=asked, tune={"trials": 6})
@@ -147,6 +150,7 @@ def test_the_tuned_model_loses_to_a_graft_that_the_search_did_not_reach(merge, a
     assert [linked_best(root)] == published(to) == ["checkpoint-1"]
 
 
+@pytest.mark.full
 def test_the_tuned_model_beats_a_graft_that_learned_more_and_only_passes_the_gate(merge, add, root, tests):
     add(1, rambles_from=0.8)
     merge(evaluate=tests | {"gate": {}, "best_by": "domain_loss"}, tune={"trials": 2})
@@ -172,6 +176,7 @@ def test_scale_auto_goes_by_the_questions_unless_a_metric_is_named(merge, add, r
     assert manifest.options.scale == min(manifest.report.scale_curve, key=lambda point: point["domain_loss"])["scale"]
 
 
+@pytest.mark.full
 def test_a_plain_merge_fails_while_every_model_has_failed_an_earlier_gate(merge, tune, add, root, tests):
     add(1, rambles_from=0.8), add(2, rambles_from=0.8)
     for settings in ({"evaluate": tests}, {}):
@@ -185,6 +190,7 @@ def test_a_plain_merge_fails_while_every_model_has_failed_an_earlier_gate(merge,
     assert linked_best(root) == "tuned"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("grafts", ["all", "best"])
 def test_tune_exports_publishes_and_backs_up(merge, tune, add, root, tests, to, tmp_path, llama, grafts):
     add(1, domain=0.7), add(2, rambles_from=0.9)
@@ -265,6 +271,7 @@ def test_an_earlier_releases_auto_grafts_and_scores_stand_and_are_ranked_anew(me
     assert (times(root), linked_best(root)) == (before, "checkpoint-2")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("written", [{}, {"keep_gain": 0.5}])
 def test_an_earlier_releases_winner_that_is_still_right_stands(merge, add, root, asked, written):
     add(1, knows_from=0.5, rambles_from=0.8)
@@ -275,6 +282,7 @@ def test_an_earlier_releases_winner_that_is_still_right_stands(merge, add, root,
     assert (times(root), linked_best(root)) == (before, "tuned")
 
 
+@pytest.mark.full
 def test_an_earlier_releases_winner_that_has_forgotten_is_no_longer_best_and_is_replaced(merge, add, root, asked, cli):
     add(1, knows_from=0.75, rambles_from=0.9)
     merge(evaluate=asked, tune={"trials": 3, "metric": "domain_loss"})

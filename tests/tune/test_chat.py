@@ -61,6 +61,7 @@ def test_several_answer_side_by_side_and_the_instruct_model_is_not_grafted(chat,
     assert output == f"{family.checkpoint}, grafted:\nw9 w9 w9\n\n{family.instruct}:\nw9\n"
 
 
+@pytest.mark.full
 def test_a_root_stands_for_its_best_model_and_flags_change_its_recipe(chat, cli, merge, root, tests):
     assert "regraft merge" in cli("chat", root, "-p", "w1", status=1)
     merge(retention={})
@@ -105,6 +106,7 @@ def test_a_reply_and_a_name_stay_text(capsys, monkeypatch, is_terminal):
     assert ("[bold]a" in output, "[red]x" in output, "\x1b]0" in output) == (True, True, False)
 
 
+@pytest.mark.full
 def test_on_a_terminal_the_replies_are_in_columns(family, pair):
     ours, theirs = pty.openpty()
     argv = [

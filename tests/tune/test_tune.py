@@ -33,6 +33,7 @@ def flags(family, tests):
     return ["--base", family.base, "--instruct", family.instruct, f"--set=evaluate={json.dumps(tests)}"]
 
 
+@pytest.mark.full
 def test_a_run_whose_grafts_fail_the_gate_is_rescued(merge, root, family, tests, states, tmp_path, cli, caplog):
     with pytest.raises(RegraftError, match="2 failed"):
         merge(evaluate=tests, retention={})
@@ -53,6 +54,7 @@ def test_a_run_whose_grafts_fail_the_gate_is_rescued(merge, root, family, tests,
     assert all(text in page for text in ("Ship <strong>tuned", "Every trial of the search", ", the winner</td>"))
 
 
+@pytest.mark.full
 def test_it_says_so_when_the_plain_graft_wins(merge, root, tests, caplog):
     caplog.set_level("INFO")
     merge(evaluate=tests | {"gate": {}}, tune=FEW | {"keep": 0})
@@ -60,6 +62,7 @@ def test_it_says_so_when_the_plain_graft_wins(merge, root, tests, caplog):
     assert_same(weights(root / "tuned"), weights(root / "checkpoint-10/residued"))
 
 
+@pytest.mark.full
 def test_the_halves_are_different_text_and_different_questions(merge, root, tests, tmp_path):
     lines = (json.dumps({"question": "w1", "answer": answer}) for answer in ("w9", "w5", "w9", "w5"))
     (tmp_path / "questions.jsonl").write_text("\n".join(lines))
@@ -91,6 +94,7 @@ def test_minutes_limit_the_trials(merge, root, tests, caplog):
     assert not (root / "best").exists()
 
 
+@pytest.mark.full
 def test_a_killed_search_carries_on_and_is_a_flow_with_edges_and_tables(flow, server, root, flags):
     killed = flow("tune", root, *flags, "--minutes", 10)
     killed.wait_for("trial 2:")
@@ -105,6 +109,7 @@ def test_a_killed_search_carries_on_and_is_a_flow_with_edges_and_tables(flow, se
     assert {"trials", "winner"} <= {each["key"] for each in api.artifacts(server, run, "table")}
 
 
+@pytest.mark.full
 def test_cleaned_up_checkpoints_are_searched_and_a_diverged_one_is_left_out(flow_here, merge, root, family, flags):
     add_checkpoint(root, family, 11)
     merge(retention={})
@@ -115,6 +120,7 @@ def test_cleaned_up_checkpoints_are_searched_and_a_diverged_one_is_left_out(flow
     assert ("checkpoint-11", "checkpoint-10", "checkpoint-9") in groups
 
 
+@pytest.mark.full
 def test_a_checkpoint_that_cannot_be_rebuilt_is_named_and_stops_no_other_trial(merge, root, tests):
     tests |= {"gate": {}}
     merge(retention={})
@@ -125,6 +131,7 @@ def test_a_checkpoint_that_cannot_be_rebuilt_is_named_and_stops_no_other_trial(m
     assert "corrections is missing or damaged" in tuning.warnings[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("change", ["a checkpoint comes", "its checkpoint changes", "the instruct model changes"])
 def test_it_is_the_best_until_its_inputs_change(merge, root, family, tests, cli, change):
     tests |= {"gate": {}}
@@ -146,6 +153,7 @@ def test_it_is_the_best_until_its_inputs_change(merge, root, family, tests, cli,
     assert (root / "tuned.old-1").exists() == (change == "its checkpoint changes")
 
 
+@pytest.mark.full
 def test_only_the_winner_is_published_as_the_best(merge, root, tests, tmp_path, cli):
     to = tmp_path / "published"
     merge(evaluate=tests | {"gate": {}}, tune=FEW, publish={"to": str(to), "grafts": "best"}, retention={})
@@ -159,6 +167,7 @@ def test_only_the_winner_is_published_as_the_best(merge, root, tests, tmp_path, 
     verify_output(to / "tuned")
 
 
+@pytest.mark.full
 def test_a_winner_that_fails_the_gate_fails_the_run_is_not_published_and_holds_its_source(
     merge, root, family, tests, tmp_path, cli
 ):
@@ -173,11 +182,12 @@ def test_a_winner_that_fails_the_gate_fails_the_run_is_not_published_and_holds_i
     shutil.rmtree(root / ".regraft/records", ignore_errors=True)
     for path in root.glob(".regraft/scores-v1/checkpoint-*"):
         path.unlink()
-    assert "ROOT/tuned is made from it, and failed the gate" in cli("status", root)
+    assert "ROOT/tuned is made from it, and is held" in cli("status", root)
     cli("clean", root)
     assert 10 in with_source(root)
 
 
+@pytest.mark.full
 def test_a_winner_that_is_damaged_is_made_again(merge, root, tests):
     merge(evaluate=tests, tune=FEW)
     before = weights(root / "tuned")["lm_head.weight"].clone()
@@ -196,6 +206,7 @@ def test_a_folder_of_the_users_is_not_written_over_and_stops_no_graft(merge, roo
     assert (root / "best").resolve().name == "residued"
 
 
+@pytest.mark.full
 def test_a_schedule_tunes_only_once_the_trainer_has_ended(merge, root, family, tests):
     merge("scheduled", evaluate=tests, tune=FEW)
     assert not (root / "tuned").exists()
@@ -219,6 +230,7 @@ def test_what_cannot_be_tuned_is_refused_before_anything_runs(cli, root, family,
     assert not (root / ".regraft").exists()
 
 
+@pytest.mark.full
 def test_a_pipeline_tunes_after_training_and_a_restart_sets_the_winner_aside(
     flow_here, server, config, tests, tmp_path
 ):

@@ -33,6 +33,7 @@ def blend(family, tmp_path):
     return make
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("domain_scale", [0.7, 1, 0])
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_blends_record_gives_every_bit_back_and_is_small(merge, family, blend, cli, tmp_path, domain_scale, stored):

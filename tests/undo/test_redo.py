@@ -47,6 +47,7 @@ def test_the_users_edits_and_files_are_kept_aside(merge, root):
     assert mine == {path.read_bytes() for path in graft.parent.glob("residued.edited-*/*")}
 
 
+@pytest.mark.full
 def test_killed_at_any_change_it_loses_nothing_and_the_next_run_finishes(root, family, tmp_path):
     shutil.rmtree(root / "checkpoint-10")
     folder, saved = root / "checkpoint-9", Save.of(root / "checkpoint-9")

@@ -150,6 +150,7 @@ def test_a_lora_adapter_is_kept_whole_and_is_an_input_again(cleaned, cli, family
     assert_same(weights(tmp_path / "again"), weights(folder / "residued"))
 
 
+@pytest.mark.full
 def test_a_cleaned_up_checkpoint_is_grafted_and_scored_like_any_other(cleaned, cli, family, tmp_path):
     (family.checkpoint / "model-ema-0.999.safetensors").write_bytes((family.base / "model.safetensors").read_bytes())
     folder = cleaned("undo=exact")

@@ -55,6 +55,7 @@ def test_a_stored_residual_gives_torchs_bits_in_every_dtype(compute, ours, their
     assert torch.equal(bits(compute(Formula.ADD, [checkpoint, residual], out)), bits(expected))
 
 
+@pytest.mark.full
 @given(
     st.integers(1, 100), st.lists(st.sampled_from(DTYPES), min_size=4, max_size=4), st.floats(-2, 2), st.integers(0, 99)
 )
