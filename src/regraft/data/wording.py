@@ -52,7 +52,7 @@ NOT_IN_PASSAGE, GIVEN_AWAY = "the answer is not in the passage", "the answer is 
 def states(answer: str, text: str) -> bool:
     """True if the text contains the answer.
 
-    A plain answer is compared word by word, so 1,200 matches 1200, and 14 does not match 14.5. An answer with signs,
-    such as C++, is compared character by character.
+    An answer of words and numbers is compared word by word, so 1,200 matches 1200, and 14 does not match 14.5. An
+    answer with other symbols, such as C++, -5 or 50%, is compared character by character.
     """
     return holds(words(text), words(answer)) if re.fullmatch(r"\w[\w\s.,'-]*", answer) else says(answer, text)

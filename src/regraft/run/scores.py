@@ -144,7 +144,8 @@ def reference_name(role: str) -> str:
 def references_of(root: Path) -> dict[str, Scores]:
     """Returns the stored scores of the reference models, such as the base and the instruct model, by role.
 
-    The references that were shown passages are left out if they were scored on other tests than those two.
+    Two more references are the instruct model with passages of the documents in its prompt. Their scores are left out
+    if they are from other tests than the base and instruct models' scores.
     """
     roles = ("base", "instruct", WITH_PASSAGE, WITH_RETRIEVAL)
     found = {role: scores for role in roles if (scores := read_scores(root, reference_name(role)))}

@@ -105,7 +105,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Done:
-    """What an action achieved."""
+    """What a stage reports when it has finished one piece of work, such as a graft: for the log, Prefect and tables."""
 
     line: str | None = None  # A line for the log.
     event: str | None = None  # An event for Prefect, which carries `payload`.

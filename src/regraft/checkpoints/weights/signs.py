@@ -61,7 +61,10 @@ class SignCollector:
             self._take(member.name, member.spans[0], *within, start - first, inputs)
 
     def collected(self) -> dict[tuple[str, int], Signs]:
-        """Returns the sampled signs, by the written tensor's name and the input's index in its `watched` entry."""
+        """Returns which of the sampled input values were negative.
+
+        The key is the name of the tensor that was written, and the place of the input among those watched for it.
+        """
         found: dict[tuple[str, int], Signs] = {}
         while self._pieces:
             name, slot, number, count, bits = self._pieces.pop()

@@ -88,7 +88,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     """
     if len({part.dtype for part in parts}) != 1:
         raise ValueError(
-            "the parts of one tensor have different dtypes, so they cannot be joined into the whole tensor"
+            "its shards store one tensor in different dtypes, so they cannot be joined. Save the checkpoint again"
         )
     return Concatenation(parts, 0, (sum(part.count for part in parts),))
 

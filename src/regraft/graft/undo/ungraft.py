@@ -86,7 +86,11 @@ def _cleaned(graft: Path, record: Path | None) -> Cleaned:
         if record and (graft / MANIFEST).is_file() and cleaned.undo.graft != graft_hash(read_manifest(graft)):
             raise InputError(f"{record}: is the record of another graft than {graft}. Name that graft, or its record.")
         if not record and is_intact(checkpoint, graft) and fingerprint(checkpoint) != cleaned.undo.checkpoint:
-            log.warning("%s has been saved again. This writes the older weights, which were cleaned up", checkpoint)
+            log.warning(
+                "%s has been saved again since it was cleaned up. ungraft writes the older weights to --out, and "
+                "leaves the new save as it is",
+                checkpoint,
+            )
         return cleaned
     manifest = read_manifest(graft) if (graft / MANIFEST).is_file() else None
     if (graft == graft_in(checkpoint) or is_apart(graft.parent)) and is_intact(checkpoint, graft):

@@ -44,7 +44,7 @@ def secure(sender: Sender, stages: Stages, top: Path, left_out: Collection[Path]
                     there = f"{REST}/{folder.name}.{files_key(folder, names_there)}"
                     send_copy(store, there, folder, names_there, {}, name=folder.name)
         if files_key(top, map(str, _at_stake(top, settings, left_out))) != before:
-            raise HeldBackError(f"{top} changed while it was copied, so something is still writing there")
+            raise HeldBackError(f"{top} changed while it was copied. Stop the program that writes there, and run again")
 
 
 def _require_copies_of_inputs(sender: Sender) -> None:
