@@ -7,7 +7,7 @@ INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST_OPTIONS := -n 3 --dist loadgroup
 BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions quality tune data knowledge
 
-.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
@@ -92,6 +92,13 @@ reference: setup
 
 bench-graft bench-blend: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* --peers .venv-peers
+
+# The libraries that release 0.1 converted documents with.
+.venv/released-converters:
+	$(BIN)/pip install -q --target $@ mammoth markdownify
+
+bench-documents: setup .venv/released-converters
+	$(BIN)/python -m benchmarks.documents --released .venv/released-converters
 
 $(BENCHMARKS:%=bench-%): bench-%: setup
 	$(BIN)/python -m benchmarks.$*

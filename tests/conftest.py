@@ -15,6 +15,7 @@ from dataclasses import replace
 import httpx
 import pytest
 import yaml
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -48,6 +49,8 @@ def clean_environment(tmp_path_factory):
         for name in [name for name in os.environ if name in theirs or name.startswith("PREFECT_")]:
             patch.delenv(name)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
+        patch.setenv("HF_HOME", HF_HOME)  # The hub's cache stays where it is, and converted documents go elsewhere.
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", str(REPOSITORY / "tests/support/site"), prepend=os.pathsep)
         # A shell's background job ignores Ctrl-C, and every command that a test starts would inherit that.

@@ -3,6 +3,11 @@ from itertools import groupby
 
 import pytest
 
+from regraft.data.documents import cache
+from regraft.data.files import Ledger
+from regraft.data.passages import documents_in, passages_in
+from regraft.data.records import read_records
+from regraft.data.settings import DataSettings, DataSource
 from tests.support.models import SIZES
 from tests.support.templates import OWN, byte_tokenizer
 
@@ -27,6 +32,16 @@ class Seen(dict):
     @property
     def warnings(self):
         return "\n".join(self["warnings"])
+
+
+class Passages(list):
+    @property
+    def text(self):
+        return "\n\n".join(passage.text for passage in self)
+
+    @property
+    def contents(self):
+        return [passage.content for passage in self]
 
 
 @pytest.fixture
@@ -74,3 +89,35 @@ def jsonl(tmp_path):
         return name
 
     return write
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_converted_yet(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def write(files, name="corpus"):
+        for file, content in files.items():
+            (path := tmp_path / name / file).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return f"./{name}"
+
+    return write
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Returns the passages of one file. It is converted in this process, so the libraries are imported once."""
+    monkeypatch.setattr(cache, "call_in_child", lambda name, work, stop, progress: work(progress))
+
+    def passages(name, content, characters=800):
+        (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else bytes(content))
+        source, found = DataSource(path=str(path)), Passages()
+        found.ledger = Ledger()
+        for document in documents_in(read_records(source, DataSettings(train=[source]), found.ledger)):
+            found += passages_in(document, source, characters)
+        return found
+
+    return passages

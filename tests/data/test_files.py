@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from regraft.core.errors import InputError
-from regraft.data import documents
+from regraft.data.documents import cache as documents
 from regraft.data.streams import MAX_RECORD_CHARACTERS, json_rows
 
 TEXTS = ["Café Müller, at dawn.", 'The "wheel"; it\nturns.']
@@ -63,17 +63,6 @@ def word_file():
         cell.text = text
     made.save(saved)
     return saved.getvalue()
-
-
-@pytest.fixture
-def folder(tmp_path):
-    def write(files):
-        for name, content in files.items():
-            (path := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return "./corpus"
-
-    return write
 
 
 def names(paths):
@@ -134,8 +123,10 @@ def test_a_folder_of_documents_is_read_and_every_other_file_is_named_with_its_ca
         "cut.docx": (word_file()[:2000], "is broken"),
         "menu.html": ("<nav>Homepage</nav>", "holds no text"),
         "empty.txt": ("", "holds no text"),
-        "old.doc": ("x", "Save it as docx"),
-        "logo.png": ("x", "does not read .png"),
+        "old.doc": ("x", "Save it as .docx"),
+        "logo.png": ("x", "ocrmypdf"),
+        "all.zip": ("x", "Unpack it"),
+        "access.log.1": ("x", "is no man page"),
         "LICENSE": ("x", "end its name with .txt"),
         "package.json": ('{\n "name": "x"\n}', "holds no records"),
         "README.md": ("x", "name it as a source"),
@@ -155,7 +146,7 @@ def test_a_folder_of_documents_is_read_and_every_other_file_is_named_with_its_ca
     assert (names(seen["sources"][0]["files"]), names(seen["skipped"])) == (read.keys(), unread.keys())
     for path, cause in seen["skipped"].items():
         assert unread[os.path.basename(path)][1] in cause
-    assert "Manual.PDF: has 1 page with only a picture, perhaps scanned: 2" in seen.warnings
+    assert "Manual.PDF: has no text layer on 1 page, perhaps scanned: 2" in seen.warnings
     assert all(name in cli("data", data_config(corpus)) for name in unread)
     assert "scan.pdf: has no text layer" in see("corpus/scan.pdf", status=1)
 
@@ -168,10 +159,11 @@ def test_only_a_document_that_changed_is_converted_again_and_without_the_extra_n
         "call_in_child",
         lambda *words, **options: converted.extend(words[1].args[0]) or call(*words, **options),
     )
-    folder({"b.html": "<p>Three</p>"})
-    assert (see(corpus).documents, [each.name for each in converted]) == (["One", "Three"], ["b.html"])
+    folder({"b.html": "<p>Three</p>", "copy.html": "<p>One</p>"})
+    assert see(corpus, "--set=output_dir=another").documents == ["One", "Three", "One"]
+    assert [path.name for path in converted] == ["b.html"]
     monkeypatch.setattr(documents, "find_spec", lambda name: None)
-    assert "pip install 'regraft[documents]'" in see(folder({"c.html": "<p>Four</p>"}), status=1)
+    assert "pip install 'regraft[documents]'" in see(folder({"c.pdf": pdf("Four")}), status=1)
 
 
 def test_a_document_that_crashes_its_converter_is_named_and_stops_no_other(see, folder, tmp_path, monkeypatch):

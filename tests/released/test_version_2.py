@@ -106,3 +106,12 @@ def test_the_backup_of_a_released_pod_is_restored(stored, cli, ungrafts_as_it_di
     cli("restore", stored / "pod-backup", stored / "pod")
     assert states(stored / "pod") == {"checkpoint-1": "final", "checkpoint-2": "pending"}
     ungrafts_as_it_did(stored / "pod", "checkpoint-1", run="pod")
+
+
+@pytest.mark.parametrize("change", ["--set=synthesize.seed=7", "--set=synthesize.times=9"])
+def test_its_texts_stand_however_passages_are_cut_today_until_a_setting_changes(stored, cli, monkeypatch, change):
+    monkeypatch.setattr("regraft.data.passages.title_from", lambda names: "Another title")
+    before = (stored / "run/synthetic/texts.jsonl").read_bytes()
+    cli("synthesize", stored / "run.yaml")  # Its generator's address answers nothing.
+    assert "will go to" in cli("synthesize", stored / "run.yaml", change, "--dry-run")
+    assert (stored / "run/synthetic/texts.jsonl").read_bytes() == before

@@ -93,3 +93,14 @@ def test_edits_are_trained_on_and_restored_and_after_the_end_they_are_refused(
     edit(texts)
     assert "synthetic/texts.jsonl has changed" in flow_here(*run, status=1)
     assert rows(texts) == [MINE]
+
+
+def test_a_run_keeps_its_passages_until_its_documents_change(cli, arguments, texts, documents, generator, monkeypatch):
+    cli("synthesize", *arguments)
+    before, generator.asked = texts.read_bytes(), []
+    monkeypatch.setattr("regraft.data.passages.title_from", lambda names: "As a later release titles it")
+    cli("synthesize", *arguments)
+    assert (texts.read_bytes(), generator.asked) == (before, [])
+    (documents / "pump.txt").write_text("The pump has a handle of oak.")
+    cli("synthesize", *arguments)
+    assert {row["title"] for row in rows(texts)} == {"As a later release titles it"}

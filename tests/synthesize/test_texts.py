@@ -1,4 +1,4 @@
-"""Passages, the filters, and the local generator."""
+"""The filters, and the local generator."""
 
 import json
 from itertools import pairwise
@@ -7,8 +7,7 @@ from statistics import mean
 import pytest
 import torch
 
-from regraft.data.passages import Passage, passages_in
-from regraft.data.records import Record
+from regraft.data.passages import Passage
 from regraft.inference.chat import Reply
 from regraft.inference.sampling import Draw, can_sample, generate, sample
 from regraft.stages.synthesize import filters
@@ -18,32 +17,6 @@ from tests.support.models import build
 FERRY = Passage(
     "ferry.md", "The Quillmoor ferry", "Odalys Brandt is its captain. It carries 1,200 people on two decks."
 )
-
-
-def passages(text, name="/notes/tide_mill.txt", characters=800):
-    return [each[1:] for each in passages_in(iter([Record(name, text)]), characters)]
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("# Mill\n\nIt turns.\n\n## Gates\nThey shut.", [("Mill", "It turns."), ("Mill: Gates", "They shut.")]),
-        ("Mill\n====\n\nIt turns.", [("Mill", "It turns.")]),
-        ("Mill\n\nIt turns.", [("Mill", "It turns.")]),
-        ("---\ntitle: 'Mill'\ntags: a\n---\nIt turns.", [("Mill", "It turns.")]),
-        ("It turns.\n\nIt grinds.", [("tide mill", "It turns.\n\nIt grinds.")]),
-        ("# Mill\n\n```\n# a comment\n\nrun\n```", [("Mill", "```\n# a comment\n\nrun\n```")]),
-    ],
-)
-def test_a_passage_carries_its_title(text, expected):
-    assert passages(text) == expected
-
-
-def test_a_long_text_is_cut_between_sentences_and_loses_no_word():
-    text = " ".join(f"Gate {number + 10} shuts at dusk." for number in range(50))
-    parts = [part for _, part in passages(text, characters=100)]
-    assert " ".join(parts) == text
-    assert all(len(part) <= 100 and part.endswith("dusk.") for part in parts)
 
 
 @pytest.mark.parametrize(

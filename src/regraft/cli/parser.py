@@ -154,6 +154,9 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     data.add_argument(
         "--show", type=int, nargs="?", const=3, default=0, metavar="N", help="show N samples, with their loss mask"
     )
+    data.add_argument(
+        "--passages", type=int, nargs="?", const=10, metavar="N", help="show N passages, with their titles and sources"
+    )
     _switch(data, "--json", "print JSON")
     _switch(data, "--restart", "show the data of a new run, whatever the run's folder holds")
     _assignments(data, "data.deduplicate=true")

@@ -20,7 +20,8 @@ from regraft.core.masking import is_surely_a_secret_option, masked_words, secret
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
-DOCUMENT_SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml")
+OFFICE_SUFFIXES = (".docx", ".pptx", ".xlsx", ".odt", ".odp", ".ods")
+DOCUMENT_SUFFIXES = (".pdf", *OFFICE_SUFFIXES, ".html", ".htm", ".xhtml", ".epub", ".mdx", ".ipynb", ".man")
 DATA_SUFFIXES = (*RECORD_SUFFIXES, *TEXT_SUFFIXES, *DOCUMENT_SUFFIXES, *COMPRESSIONS)
 
 

@@ -3,6 +3,7 @@
 A long document is encoded in pieces, so memory does not grow with its length.
 """
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,7 @@ class Piece(NamedTuple):
     is_first: bool = True
     is_last: bool = True
     chat: Chat | None = None
+    has_markup: bool = False  # True if the special tokens that the text spells are meant as those tokens.
 
 
 @dataclass
@@ -68,6 +70,10 @@ class Encoder:
         self._closing = closing if mark_ends else []
         self._lead_in = len(encode(tokenizer, [_LEAD_IN])[0])
         self._problems: list[str] = []
+        self._special = {
+            number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._spellings = tuple(self._special.values())
 
     def batches(self, records: Iterable[Record]) -> Iterator[list[tuple[Piece, Any]]]:
         """Yields batches of pieces with their token ids, and raises at the end if any record was bad.
@@ -107,21 +113,39 @@ class Encoder:
                 yield Piece(record.place, said, chat=record.content)
             else:
                 text, place, start = held + record.content, place if held else record.place, 0
+                # A row that opens or closes with a special token was made for a trainer. Other text only spells one.
+                has_markup = record.is_row and (
+                    text.startswith(self._spellings) or text.rstrip().endswith(self._spellings)
+                )
                 for end in _seams(text):
-                    yield Piece(place, text[start:end], is_first, is_last=False)
+                    yield Piece(place, text[start:end], is_first, is_last=False, has_markup=has_markup)
                     start, is_first = end, False
                 held = text[start:]
                 if not record.continues:
-                    yield Piece(place, held, is_first)
+                    yield Piece(place, held, is_first, has_markup=has_markup)
                     held, is_first = "", True
 
     def _encoded(self, batch: list[Piece]) -> list[tuple[Piece, Any]]:
         texts = [piece for piece in batch if not piece.chat]
-        encoded, found = iter(self._of_texts(self._tokenizer, texts)), []
+        encoded, found = map(self._as_spelled, texts, self._of_texts(self._tokenizer, texts)), []
         for piece in batch:
             if (ids := self._of_chat(piece) if piece.chat else self._marked(piece, next(encoded))) is not None:
                 found.append((piece, ids))
         return found
+
+    def _as_spelled(self, piece: Piece, ids: list[int]) -> list[int]:
+        """Returns a piece's ids. If its text only spells a special token, that is encoded again as ordinary text."""
+        if piece.has_markup or self._special.keys().isdisjoint(ids):
+            return ids
+        return next(self._of_texts(self._literal_tokenizer, [piece]))
+
+    @cached_property
+    def _literal_tokenizer(self) -> Any:
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.split_special_tokens = True
+        if tokenizer.is_fast:
+            tokenizer.backend_tokenizer.encode_special_tokens = True
+        return tokenizer
 
     def _of_texts(self, tokenizer: Any, pieces: list[Piece]) -> Iterator[list[int]]:
         follows = [not piece.is_first and piece.text.startswith(" ") for piece in pieces]

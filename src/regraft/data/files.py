@@ -1,14 +1,19 @@
 """Finds the files that a data source stands for, and records why any other file there is not read."""
 
 import glob
+import mimetypes
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from regraft.core.errors import InputError
-from regraft.core.formatting import few
+import xxhash
+
+from regraft.core.errors import InputError, explaining_os_errors
+from regraft.core.formatting import counted, few
 from regraft.core.settings import COMPRESSIONS, DATA_SUFFIXES, RECORD_SUFFIXES
 from regraft.core.storage import read_json
 from regraft.data.settings import DataSource
@@ -21,7 +26,34 @@ _SPLITS = {
     "test": ("test", "eval"),
 }
 _SAVED_DATA_SETS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
-_CONVERT = dict.fromkeys((".doc", ".odt", ".rtf"), "docx") | dict.fromkeys((".xls", ".xlsx", ".ods"), "CSV")
+# What to do with a file of a kind that regraft does not read: by its suffix, or else by its media type.
+_ADVICE = {
+    ".doc .docm .rtf .pages .wpd": "Save it as .docx",
+    ".xls .xlsm .xlsb .numbers": "Save it as .xlsx",
+    ".ppt .pps .ppsx .pptm .key": "Save it as .pptx",
+    ".mobi .azw .azw3 .fb2": "Convert it to .epub",
+    ".ps .xps .djvu .dvi .eml .msg .mht .mhtml": "Print or convert it to .pdf",
+    ".tex .adoc .asciidoc .org .xml": "Convert it to .html, or end its name with .txt to train on its source",
+    ".zip .tar .tgz .7z .rar": "Unpack it",
+    ".svg .ico .gif .woff .woff2 .ttf .otf .eot .exe .dll .so .bin .pyc .inv": "It holds no text to train on",
+    "image": "If it is a picture of text, make a PDF of it with `ocrmypdf --image-dpi 300 PICTURE OUT.pdf`",
+    "audio video": "To train on what is said in it, save a transcript as .txt",
+}
+
+
+class Share(NamedTuple):
+    """How many words of a converted file were kept, and how many of each kind of furniture were dropped."""
+
+    kept: int
+    dropped: dict[str, int]
+
+    def __str__(self) -> str:
+        if not (total := sum(self.dropped.values())):
+            return f"kept all {counted(self.kept, 'word')}"
+        kinds = ", ".join(f"{kind} ({count:,})" for kind, count in self.dropped.items())
+        return (
+            f"kept {self.kept:,} of {self.kept + total:,} words, {self.kept / (self.kept + total):.0%}; dropped {kinds}"
+        )
 
 
 @dataclass
@@ -33,6 +65,7 @@ class Ledger:
     skipped: dict[str, str] = field(default_factory=dict)
     passed_over: dict[str, str] = field(default_factory=dict)  # Files that surely are not data, each with the cause.
     notes: list[str] = field(default_factory=list)
+    shares: dict[str, Share] = field(default_factory=dict)  # For each file that was converted.
 
 
 def files_of(source: DataSource, ledger: Ledger | None = None) -> list[Path]:
@@ -64,6 +97,15 @@ def paths_matching(pattern: Path) -> Iterator[Path]:
     """
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
     return (folder / name for name in glob.iglob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True))
+
+
+def content_of_file(path: Path) -> str:
+    """Returns a hash of all of a file's bytes."""
+    hashed = xxhash.xxh3_128()
+    with explaining_os_errors(path), path.open("rb") as file:
+        for piece in iter(partial(file.read, 1 << 20), b""):
+            hashed.update(piece)
+    return hashed.hexdigest()
 
 
 def nothing_to_read(path: object, ledger: Ledger) -> InputError:
@@ -117,10 +159,10 @@ def _known(paths: Iterator[Path], ledger: Ledger, *, or_nameless: bool = False) 
 def _why_unknown(path: Path) -> str | None:
     if (kind := kind_of(path)) in DATA_SUFFIXES and kind not in COMPRESSIONS:
         return None
-    if kind in _CONVERT:
-        return f"regraft does not read {kind} files. Save it as {_CONVERT[kind]}"
+    media = (mimetypes.guess_type(f"file{kind}")[0] or "").partition("/")[0]
+    advice = next((text for kinds, text in _ADVICE.items() if {kind, media} & {*kinds.split()}), None)
     what = f"regraft does not read {kind} files" if kind else "its name does not say what kind of file it is"
-    return f"{what}. If it is text, end its name with .txt"
+    return f"{what}. {advice or 'If it is text, end its name with .txt'}"
 
 
 def _in_split(files: list[Path], folder: Path, wanted: str, ledger: Ledger) -> list[Path]:

@@ -1,24 +1,21 @@
-"""Cuts documents into passages, each of which carries its document's title."""
+"""Cuts documents into passages, each of which can be understood alone."""
 
-import re
-import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from regraft.core.errors import InputError
+from regraft.data.cutting import Cutter
+from regraft.data.documents.blocks import Block, Document
+from regraft.data.documents.limits import MOST_MARKUP_BYTES
 from regraft.data.records import Record
-from regraft.data.wording import sentences
+from regraft.data.settings import DataSource
+from regraft.data.streams import kind_of
+from regraft.data.titles import collection_of, name_of, title_from
 
 PASSAGE_CHARACTERS = 800
-_LONGEST_TITLE = 100
-# A heading starts with `#`, or is underlined. The group that matches holds the heading's text.
-_HEADING = re.compile(r"#{1,6} +(.+?)[ #]*(?:\n|$)|(?:[=~*-]{3,}\n)?(\w.*)\n[=~*^-]{3,} *(?:\n|$)")
-_FRONT_MATTER = re.compile(r"---\n(?:\w.*:.*\n|[ -] .*\n)+---\n")
-_OF_A_RECORD = re.compile(r", (line|row|item) \d+$")
-_PARAGRAPH = re.compile(r"```.*?```|\S.*?(?=\n\s*\n|\n#{1,6} |\Z)", re.DOTALL)
+_LONGEST_TITLE_LINE = 100
 
 
 class Passage(NamedTuple):
@@ -27,6 +24,12 @@ class Passage(NamedTuple):
     source: str
     title: str
     text: str
+    page: int | None = None  # The page or slide on which the passage starts, counted from 1.
+
+    @property
+    def content(self) -> tuple[str, str]:
+        """The title and the text, which stay the same if the file is moved."""
+        return self.title, self.text
 
     def titled(self, text: str | None = None) -> str:
         """Returns the passage's text, or else `text`, with the title on a line before it."""
@@ -52,67 +55,64 @@ def documents_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
             pass
 
 
-def passages_in(document: Iterator[Record], characters: int = PASSAGE_CHARACTERS) -> Iterator[Passage]:
-    """Yields a document's passages. A conversation has none.
+def passages_in(
+    document: Iterator[Record], source: DataSource, characters: int = PASSAGE_CHARACTERS
+) -> Iterator[Passage]:
+    """Yields the passages of one of a source's documents. A conversation has none.
 
     Each heading starts a new passage, so an edit changes no passage outside its own section.
     """
     first = next(document)
     if not isinstance(first.content, str):
         return
-    title, text = _title_and_text(first, first.content)
-    cutter = _Cutter(first.place, title, characters)
-    for piece in chain([text], (str(record.content) for record in document)):
-        for paragraph in _PARAGRAPH.finditer(piece):
-            yield from cutter.add(paragraph[0].strip())
-    yield from cutter.flush()
+    parts = _parts_of(first, chain([first], document))
+    start, file = next(parts), None if first.is_row else Path(first.place)
+    title, blocks = _title_and_blocks(start, first)
+    collection = collection_of(file, Path(source.path)) if file and source.collection is None else source.collection
+    headings: list[Block] = []
+    cutter = Cutter(characters)
+    # The last heading is only there to end the last passage.
+    for block in chain(blocks, (block for part in parts for block in part.blocks), [Block("heading", "")]):
+        for text, page in cutter.finish() if block.kind == "heading" else cutter.add(block):
+            names = [collection or "", title, *(heading.text for heading in headings)]
+            yield Passage(first.place, title_from(names), text, page)
+        if block.kind == "heading":
+            headings = [*(heading for heading in headings if heading.level < block.level), block]
 
 
-def _title_and_text(record: Record, text: str) -> tuple[str, str]:
-    """Returns a document's title, and its text without the title.
+def _parts_of(first: Record, records: Iterator[Record]) -> Iterator[Document]:
+    """Yields the blocks of a document whose first record is `first`, a part at a time."""
+    from regraft.data.documents.markdown import read_markdown  # The parsers are imported late, to keep start-up quick.
 
-    The title comes from the front matter or the record. Else it is the first line, if that looks like a title, or the
-    file's name.
+    kind, pieces = "" if first.is_row else kind_of(Path(first.place)), (str(record.content) for record in records)
+    if first.converted:
+        yield from filter(None, (record.converted for record in records))
+    elif kind == ".rst":
+        from regraft.data.documents.rst import read_rst
+
+        text = ""
+        for piece in pieces:
+            if len(text := text + piece) > MOST_MARKUP_BYTES:
+                raise InputError(f"{first.place}: is over the limit of {MOST_MARKUP_BYTES:,} characters. Split it.")
+        yield read_rst(text)
+    else:
+        yield from read_markdown(pieces, "markdown" if kind in (".md", ".markdown") else "text")
+
+
+def _title_and_blocks(document: Document, record: Record) -> tuple[str, list[Block]]:
+    """Returns a document's title, and its blocks without the one that only shows that title.
+
+    The title is the one that the file or the record declares. Else it is the first heading, if no other is as high, or
+    a first line that looks like a title, or the file's name.
     """
-    text, title = text.lstrip("\ufeff \n"), record.title
-    if matter := _FRONT_MATTER.match(text):
-        named = re.search(r"^title: *['\"]?(.+?)['\"]?$", matter[0], re.MULTILINE)
-        text, title = text[matter.end() :].lstrip(), named[1] if named else title
-    if title:
-        return title, text
-    if heading := _HEADING.match(text):
-        return heading[1] or heading[2], text[heading.end() :]
-    line, _, rest = text.partition("\n")
-    if rest[:1] == "\n" and len(line) <= _LONGEST_TITLE and line[:1].isalnum() and line.rstrip()[-1] not in ".!?:,":
-        return line.strip(), rest
-    name = "" if _OF_A_RECORD.search(record.place) else Path(record.place).name.partition(".")[0]
-    return re.sub(r"[_-]+", " ", name), text
-
-
-@dataclass
-class _Cutter:
-    """Collects a document's paragraphs into passages of at most `characters` characters."""
-
-    source: str
-    title: str
-    characters: int
-    section: str = ""
-    text: str = ""
-
-    def add(self, paragraph: str) -> Iterator[Passage]:
-        while heading := _HEADING.match(paragraph):
-            yield from self.flush()
-            self.section, paragraph = heading[1] or heading[2], paragraph[heading.end() :].strip()
-        parts = [paragraph]
-        if len(paragraph) > self.characters:
-            parts = [part for sentence in sentences(paragraph) for part in textwrap.wrap(sentence, self.characters)]
-        for number, part in enumerate(filter(None, parts)):
-            if len(self.text) + len(part) > self.characters:
-                yield from self.flush()
-            self.text += ("\n\n" if not number else "\n" if part[0] in "|-*" else " ") + part
-
-    def flush(self) -> Iterator[Passage]:
-        names = dict.fromkeys(" ".join(name.split())[:_LONGEST_TITLE] for name in (self.title, self.section) if name)
-        text, self.text = self.text.strip(), ""
-        if text:
-            yield Passage(self.source, ": ".join(names), text)
+    blocks, title = document.blocks, document.title or record.title
+    first, rest = blocks[0] if blocks else Block("code", ""), blocks[1:]
+    if first.kind == "heading":
+        is_highest = all(block.level > first.level for block in rest if block.kind == "heading")
+        if first.text == title or (not title and (is_highest or record.is_row)):
+            return first.text, rest
+    elif not title and first.kind == "paragraph" and rest and len(first.text) <= _LONGEST_TITLE_LINE:
+        is_plain = not record.converted and not any(block.kind == "heading" for block in rest)
+        if is_plain and first.text[0].isalnum() and first.text[-1] not in ".!?:," and "\n" not in first.text:
+            return first.text, rest
+    return title or ("" if record.is_row else name_of(Path(record.place))), blocks

@@ -6,7 +6,7 @@ and does not prepare its data again, so a later release can change how data is p
 
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,14 @@ from regraft.core.storage import read_json, refuse_later_format, replace_file
 from regraft.data.encoding import Losses
 from regraft.data.files import Ledger, files_of
 from regraft.data.isolation import isolates_documents
+from regraft.data.passages import Passage
 from regraft.data.rows import Packed, Rows
 from regraft.data.selection import Selection, select
 from regraft.data.settings import DataSettings, DataSource, Written
 from regraft.data.store import Store
 from regraft.data.summary import Summary, summarise
 from regraft.data.tokenizer import chat_tokenizer
+from regraft.data.trained_passages import trained_passages
 from regraft.graft.model_config import setting
 
 RECORD = "prepared.npz"  # In the token cache.
@@ -94,6 +96,10 @@ class Prepared:
         content = io.BytesIO()
         np.savez(content, about=json.dumps(about), **arrays)
         replace_file(self._cache / RECORD, content.getvalue())
+
+    def passages(self, characters: int) -> Iterator[Passage]:
+        """Returns the passages of the documents that are trained on."""
+        return trained_passages(self._settings, self._selection, characters)
 
     def summary(self) -> Summary:
         """Returns the figures and warnings about the data, which `regraft data` and preflight show."""

@@ -2,11 +2,10 @@
 
 import json
 import lzma
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, pairwise
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +13,14 @@ from regraft.core.errors import InputError
 from regraft.core.formatting import few
 from regraft.core.settings import DOCUMENT_SUFFIXES, TEXT_SUFFIXES
 from regraft.data import tables
-from regraft.data.documents import Documents
-from regraft.data.files import Ledger, files_of, nothing_to_read
+from regraft.data.documents.blocks import Block, Document, UnreadableError, as_markdown, count_words, table_row
+from regraft.data.documents.cache import Converted
+from regraft.data.files import Ledger, Share, files_of, nothing_to_read
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.shapes import Chat, Fields, ShapeError, content_of
-from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows, kind_of, text_pieces
+from regraft.data.streams import OTHER_ENCODING, first_bad_character, json_rows, kind_of, text_pieces
 
-_OTHER_ENCODING = f"{NOT_UNICODE}, or give the source its `encoding`, such as cp1252 for what Windows calls ANSI"
+_TABLE_ROWS_AT_ONCE = 1000
 
 
 class Record(NamedTuple):
@@ -34,16 +34,13 @@ class Record(NamedTuple):
     problem: str | None = None
     continues: bool = False  # True if the next record is more of the same document.
     title: str = ""  # The value of the record's `title` field, if it has one.
-
-
-class _SkippedError(Exception):
-    """A file gives no records. The message gives the cause and the fix."""
+    is_row: bool = False  # True for a row of a data set, and False for the text of a whole file.
+    converted: Document | None = None  # The blocks that the text was made from, if the file is not plain text.
 
 
 def read_records(
     source: DataSource,
     settings: DataSettings,
-    cache: Path | None,
     ledger: Ledger,
     *,
     streaming: bool = False,
@@ -51,27 +48,26 @@ def read_records(
 ) -> Iterator[Record]:
     """Yields a source's records, and notes in `ledger` what became of each file. Raises if no file can be read.
 
-    Converted documents are kept in `cache`. `streaming` and `sample_seed` apply only to a hub data set: see `hub_rows`.
+    `streaming` and `sample_seed` apply only to a hub data set: see `hub_rows`.
     """
     fields = Fields(source.text_field or settings.text_field, settings.messages_field)
     if not (files := files_of(source, ledger)):
         rows = tables.hub_rows(source, streaming, sample_seed)
         yield from (_record(place, tables.without_nulls(row), fields) for place, row in rows)
         return
-    with tempfile.TemporaryDirectory() as temporary:
-        reader = _Reader(source, fields, Documents((cache or Path(temporary)) / "documents"), ledger)
-        reader.documents.convert([path for path in files if kind_of(path) in DOCUMENT_SUFFIXES])
-        for path in files:
-            try:
-                with read_to_its_end(path):
-                    if (first := next(records := reader.records_in(path), None)) is None:
-                        raise _SkippedError("holds no text")
-                    ledger.read.append(str(path))
-                    yield from chain([first], records)
-            except _SkippedError as error:
-                if str(path) == source.path:
-                    raise InputError(f"{path}: {error}.") from None
-                ledger.skipped[str(path)] = str(error)
+    converted = Converted([path for path in files if kind_of(path) in DOCUMENT_SUFFIXES], source.encoding)
+    reader = _Reader(source, fields, converted, ledger)
+    for path in files:
+        try:
+            with read_to_its_end(path):
+                if (first := next(records := reader.records_in(path), None)) is None:
+                    raise UnreadableError("holds no text")
+                ledger.read.append(str(path))
+                yield from chain([first], records)
+        except UnreadableError as error:
+            if str(path) == source.path:
+                raise InputError(f"{path}: {error}.") from None
+            ledger.skipped[str(path)] = str(error)
     if not ledger.read:
         raise nothing_to_read(source.path, ledger)
 
@@ -88,26 +84,25 @@ def read_to_its_end(path: Path) -> Iterator[None]:
 class _Reader(NamedTuple):
     source: DataSource
     fields: Fields
-    documents: Documents
+    converted: Converted
     ledger: Ledger
 
     def records_in(self, path: Path) -> Iterator[Record]:
         if (kind := kind_of(path)) in DOCUMENT_SUFFIXES:
             return self._document(path)
         if kind in TEXT_SUFFIXES:
-            return text_records(path, path, self.source.encoding)
+            return _text_records(path, self.source.encoding)
         if kind in (".parquet", ".arrow"):
             rows = tables.arrow_rows(path, self.fields)
             return (_record(place, tables.without_nulls(row), self.fields) for place, row in rows)
         return self._csv(path) if kind in (".csv", ".tsv") else self._json(path)
 
     def _document(self, path: Path) -> Iterator[Record]:
-        text, remark = self.documents.text_file(path), self.documents.remark(path)
-        if not text.exists():
-            raise _SkippedError(remark or "changed while it was read")
-        if remark:
-            self.ledger.notes.append(f"{path}: {remark}.")
-        return text_records(text, path, "utf-8")
+        document = self.converted.document(path)
+        text = as_markdown(document.blocks)
+        self.ledger.notes += [f"{path}: {note}." for note in document.notes]
+        self.ledger.shares[str(path)] = Share(count_words(text), dict(document.furniture.most_common()))
+        yield Record(str(path), text, converted=document)
 
     def _json(self, path: Path) -> Iterator[Record]:
         """Yields the records of a JSON or JSONL file, and skips a file that was only found and holds something else.
@@ -118,7 +113,7 @@ class _Reader(NamedTuple):
         for number, (place, row) in enumerate(json_rows(path, self.source.encoding)):
             record = _record(place, row, self.fields)
             if may_be_other and not number and not (isinstance(row, dict) and self.fields.are_among(row)):
-                raise _SkippedError(f"holds no records: its first {record.problem}")
+                raise UnreadableError(f"holds no records: its first {record.problem}")
             yield record
 
     def _csv(self, path: Path) -> Iterator[Record]:
@@ -133,30 +128,41 @@ class _Reader(NamedTuple):
             return
         lack = f"has no column `{text_field}`, only {few(header.columns, 6)}"
         if text_field != "text" and str(path) == self.source.path:
-            raise _SkippedError(f"{lack}. Correct data.text_field")
+            raise UnreadableError(f"{lack}. Correct data.text_field")
         self.ledger.notes.append(
             f"{path}: {lack}, so the whole table is read as one document. To read one column, set data.text_field."
         )
-        head = tables.markdown_row(header.columns) + tables.markdown_row(["---"] * len(header.columns))
-        rows = ((place, tables.markdown_row(cells)) for place, cells in tables.csv_cells(path, encoding, header))
-        for (place, line), (following, _) in pairwise(chain([(str(path), head)], rows, [("", "")])):
-            yield _checked(place, line)._replace(continues=bool(following))
+        yield from _table_records(path, header.columns, tables.csv_cells(path, encoding, header))
 
 
-def text_records(file: Path, name: Path, encoding: str | None) -> Iterator[Record]:
+def _table_records(path: Path, columns: list[str], rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
+    """Yields a table as one document, in a record for each batch of rows."""
+    header = f"{table_row(columns)}\n{table_row(['---'] * len(columns))}\n"
+    batch, opening = list(islice(rows, _TABLE_ROWS_AT_ONCE)), header
+    while opening or batch:
+        following = list(islice(rows, _TABLE_ROWS_AT_ONCE))
+        lines = [(place, table_row([*cells, *[""] * (len(columns) - len(cells))]) + "\n") for place, cells in batch]
+        checked = (_checked(place, text) for place, text in [(str(path), opening), *lines])
+        body = "".join(text for _, text in lines)
+        whole = Record(str(path), opening + body, converted=Document(blocks=[Block("table", (header + body)[:-1])]))
+        yield next((record for record in checked if record.problem), whole)._replace(continues=bool(following))
+        batch, opening = following, ""
+
+
+def _text_records(path: Path, encoding: str | None) -> Iterator[Record]:
     """Yields a text file as one document, in several records if it is long."""
-    for line, piece, continues in text_pieces(file, encoding):
+    for line, piece, continues in text_pieces(path, encoding):
         if (bad := first_bad_character(piece)) is not None:
-            yield Record(f"{name}, line {line + piece.count(chr(10), 0, bad)}", None, _OTHER_ENCODING)
+            yield Record(f"{path}, line {line + piece.count(chr(10), 0, bad)}", None, OTHER_ENCODING)
         else:
-            yield Record(str(name), piece, continues=continues)
+            yield Record(str(path), piece, continues=continues)
 
 
 def _record(place: str, row: Any, fields: Fields) -> Record:
     if isinstance(row, ValueError):
         return Record(place, None, str(row))
     try:
-        record = _checked(place, content_of(row, fields))
+        record = _checked(place, content_of(row, fields))._replace(is_row=True)
     except ShapeError as error:
         return Record(place, None, str(error))
     title = row.get("title") if isinstance(row, dict) else None
@@ -165,4 +171,4 @@ def _record(place: str, row: Any, fields: Fields) -> Record:
 
 def _checked(place: str, content: str | Chat) -> Record:
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-    return Record(place, content) if first_bad_character(text) is None else Record(place, None, _OTHER_ENCODING)
+    return Record(place, content) if first_bad_character(text) is None else Record(place, None, OTHER_ENCODING)

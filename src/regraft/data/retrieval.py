@@ -8,9 +8,9 @@ from regraft.data.wording import words
 
 _TABLE = (
     "CREATE VIRTUAL TABLE passages USING "
-    "fts5(source UNINDEXED, title UNINDEXED, text UNINDEXED, words, tokenize=porter)"
+    "fts5(source UNINDEXED, title UNINDEXED, text UNINDEXED, page UNINDEXED, words, tokenize=porter)"
 )
-_SEARCH = "SELECT source, title, text FROM passages WHERE passages MATCH ? ORDER BY bm25(passages), rowid"
+_SEARCH = "SELECT source, title, text, page FROM passages WHERE passages MATCH ? ORDER BY bm25(passages), rowid"
 
 
 class Index:
@@ -19,8 +19,8 @@ class Index:
     def __init__(self, passages: Iterable[Passage]) -> None:
         self._database = sqlite3.connect("")
         self._database.execute(_TABLE)
-        rows = ((*map(_storable, passage), " ".join(words(passage.titled()))) for passage in passages)
-        self._database.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", rows)
+        rows = ((*map(_storable, passage[:3]), passage.page, " ".join(words(passage.titled()))) for passage in passages)
+        self._database.executemany("INSERT INTO passages VALUES (?, ?, ?, ?, ?)", rows)
 
     def search(self, question: str, holding: str = "") -> Iterator[Passage]:
         """Yields the passages that match a question, the best first.

@@ -9,7 +9,9 @@ from regraft.core.settings import DataPath, Settings
 # These paths are relative to ROOT.
 TOKEN_CACHE = ".regraft/tokens"
 SYNTHETIC = "synthetic"
-TEXTS, QUESTIONS, REPLAY = (f"{SYNTHETIC}/{name}.jsonl" for name in ("texts", "questions", "replay"))
+TEXTS, QUESTIONS, REPLAY, PASSAGES = (
+    f"{SYNTHETIC}/{name}.jsonl" for name in ("texts", "questions", "replay", "passages")
+)
 
 
 class DataSource(Settings):
@@ -27,6 +29,8 @@ class DataSource(Settings):
     """Overrides `data.text_field` for this source."""
     encoding: str | None = None
     """The encoding of the source's text, CSV and JSON files, such as `cp1252`. Left out: UTF-8, UTF-16 or UTF-32."""
+    collection: str | None = None
+    """What the documents are about, such as a product's name. It starts each [passage's title](data.md#passages)."""
 
     @field_validator("encoding")
     @classmethod

@@ -17,14 +17,15 @@ import xxhash
 from regraft.core.keys import key_of
 from regraft.core.storage import json_bytes, read_json, sync, write_synced
 from regraft.data import minhash
+from regraft.data.documents.cache import readers_key
 from regraft.data.encoding import NO_LOSS, Encoder, Losses, Piece
-from regraft.data.files import Ledger, files_of
+from regraft.data.files import Ledger, Share, files_of
 from regraft.data.progress import Meter
 from regraft.data.records import read_records
 from regraft.data.settings import DataSettings, DataSource
 from regraft.data.tokenizer import chat_tokenizer
 
-_FORMAT = 2
+_FORMAT = 3
 _DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u8"), ("is_chat", "?")])
 SIGNATURE = np.dtype(("<u2", minhash.PERMUTATIONS))
 
@@ -97,35 +98,37 @@ def open_store(source: DataSource, settings: DataSettings, tokenizer: Any, key: 
     listed = Ledger()
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(source, listed)]
     options = settings.model_dump(include={"max_length", "text_field", "messages_field"})
-    name = key_of([minhash.VERSION, stamps, source.model_dump(exclude={"weight"}), options, key])
+    name = key_of(
+        [minhash.VERSION, readers_key(), stamps, source.model_dump(exclude={"weight", "collection"}), options, key]
+    )
     if not (folder := cache / f"v{_FORMAT}-{name}").is_dir():
         draft = cache / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         try:
             draft.mkdir()
-            _write(draft, source, settings, tokenizer, cache, listed)
+            _write(draft, source, settings, tokenizer, listed)
             draft.rename(folder)
             sync(cache)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     about = read_json(folder / "about.json")
     ledger = Ledger(about["read"], listed.skipped | about["skipped"], listed.passed_over, listed.notes + about["notes"])
+    ledger.shares = {path: Share(*share) for path, share in about["shares"].items()}
     return Store(source, folder, ledger, Losses(**about["losses"]), about["highest_id"])
 
 
-def _write(
-    folder: Path, source: DataSource, settings: DataSettings, tokenizer: Any, cache: Path, listed: Ledger
-) -> None:
+def _write(folder: Path, source: DataSource, settings: DataSettings, tokenizer: Any, listed: Ledger) -> None:
     """Tokenises a source into `folder`.
 
     What `listed` says about skipped files is not stored, because the files are listed again each time.
     """
     ledger, encoder = Ledger(), Encoder(tokenizer, settings.max_length)
-    highest_id = _write_documents(folder, source, encoder.batches(read_records(source, settings, cache, ledger)))
+    highest_id = _write_documents(folder, source, encoder.batches(read_records(source, settings, ledger)))
     about = {
         "read": ledger.read,
         "skipped": {path: cause for path, cause in ledger.skipped.items() if path not in listed.skipped},
         "notes": [note for note in ledger.notes if note not in listed.notes],
+        "shares": ledger.shares,
         "losses": asdict(encoder.losses),
         "highest_id": highest_id,
     }

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +16,15 @@ from regraft.core.settings import COMPRESSIONS
 
 MAX_RECORD_CHARACTERS = 50_000_000
 NOT_UNICODE = "is not valid UTF-8. Save the file as UTF-8"
+OTHER_ENCODING = f"{NOT_UNICODE}, or give the source its `encoding`, such as cp1252 for what Windows calls ANSI"
 _TEXT_PIECE = 1 << 20
+_MANUAL_SECTION = re.compile(r"\.[1-9](p|pm|perl|posix|ssl|tcl|tk|x|const|type|head)?")
 
 
 def kind_of(path: Path) -> str:
-    """Returns a file's suffix in lower case, without the suffix of any compression."""
-    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
+    """Returns a file's suffix in lower case, without the suffix of any compression. For a man page it is `.man`."""
+    suffix = Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
+    return ".man" if _MANUAL_SECTION.fullmatch(suffix) else suffix
 
 
 def open_bytes(path: Path) -> IO[bytes]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from regraft.core.formatting import counted
 from regraft.core.keys import key_of
+from regraft.data.files import Share
 from regraft.data.overlap import PASSAGE_TOKENS, shared_passages
 from regraft.data.rows import Packed
 from regraft.data.selection import Selection
@@ -52,6 +53,7 @@ class Summary:
     passed_over: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     epochs: float | None = None
+    converted: dict[str, Share] = field(default_factory=dict)  # How much of each converted file was kept.
 
     @property
     def tokens(self) -> int:
@@ -66,6 +68,7 @@ def summarise(selection: Selection, settings: DataSettings, cache: Path) -> Summ
     stores = [part.store for parts in (train.parts, *held.values()) for part in parts]
     for store in {id(store): store for store in stores}.values():
         summary.skipped |= store.ledger.skipped
+        summary.converted |= store.ledger.shares
         summary.passed_over |= store.ledger.passed_over
         summary.warnings += [*store.ledger.notes, *_losses(store, settings.max_length)]
     # A file that one source skips may be read by another.

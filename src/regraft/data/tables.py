@@ -2,6 +2,8 @@
 
 import csv
 import random
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -15,6 +17,9 @@ from regraft.data.streams import MAX_RECORD_CHARACTERS, kind_of, open_text
 _SEPARATORS = ",;\t|"
 # For a file with one column. A spreadsheet that separates by semicolons leaves the commas in it unquoted.
 _NO_SEPARATOR = "\x1f"
+_DECLARED_SEPARATOR = re.compile(
+    r'(?i)"?sep=(.)'
+)  # Excel reads such a first line, and some programs write it for Excel.
 _HEADER_WITHIN = 12  # The header is looked for in this many lines, because a title and notes may come first.
 _ROWS_AT_ONCE = 256
 _SAMPLED_SHARDS = 4  # A hub data set can have thousands of files, and take days to read.
@@ -32,26 +37,49 @@ class Header(NamedTuple):
 
 
 def csv_header(path: Path, encoding: str | None, fields: Fields) -> Header:
-    """Returns the first line that names the columns of a text or a conversation, or else the file's first line."""
+    """Returns the first line that names the columns of a text or a conversation, or else the table's first line."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with open_text(path, encoding) as file:
         lines = list(islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), _HEADER_WITHIN))
+    marks = "\t" if kind_of(path) == ".tsv" and "\t" in "".join(lines) else _SEPARATORS
+    if lines and (declared := _DECLARED_SEPARATOR.match(lines[0])):
+        marks, lines[0] = declared[1], ""
     spellings = {name.lower(): name for name in fields.columns}
-    split = [{mark: _cells(line, mark) for mark in _SEPARATORS} for line in lines]
+    split = [{mark: _cells(line, mark) for mark in marks} for line in lines]
     for number, ways in enumerate(split):
         separator = max(ways, key=lambda mark: len(ways[mark]))
         columns = [spellings.get(cell.lower(), cell) for cell in ways[separator]]
         above = [sum(map(bool, earlier[separator])) for earlier in split[:number]]
         # A line that does not stand apart from those above is a row of a table, in which `text` is only a value.
-        stands_apart = not above or not above[-1] or max(above) < len(columns) or lines[0].startswith("sep=")
+        stands_apart = not above or not above[-1] or max(above) < len(columns)
         if fields.are_among(columns) and stands_apart:
-            has_text = any(above) and not (number == 1 and lines[0].startswith("sep="))
-            return Header(number, separator if len(columns) > 1 else _NO_SEPARATOR, columns, has_text)
-    widths = {mark: sum(len(ways[mark]) > 1 for ways in split) for mark in _SEPARATORS}
-    separator = (
-        "\t" if kind_of(path) == ".tsv" else max(widths, key=lambda mark: (widths[mark], len(split and split[0][mark])))
-    )
-    return Header(0, separator, split[0][separator] if split else [])
+            return Header(number, separator if len(columns) > 1 else _NO_SEPARATOR, columns, any(above))
+    return _header_of_table(split, marks)
+
+
+def _header_of_table(split: list[dict[str, list[str]]], marks: str) -> Header:
+    """Returns the first line that is about as full as the lines after it. A title or a note above that is emptier.
+
+    `split` has the cells of the file's first lines, for each of the separators `marks`.
+    """
+
+    def regularity(mark: str) -> tuple[int, bool]:
+        # A decimal comma splits the rows evenly too, but the other separators hardly occur in text.
+        widths = Counter(len(ways[mark]) for ways in split if len(ways[mark]) > 1)
+        return max(widths.values(), default=0), mark != ","
+
+    separator = max(marks, key=regularity)
+    filled = [sum(map(bool, ways[separator])) for ways in split]
+    if not any(filled):
+        return Header(0, separator, [])
+    for number, count in enumerate(filled):
+        is_set_apart = filled[number + 1 : number + 2] == [0] and count < max(filled)
+        # A header may leave the cell over the rows' names empty.
+        if count >= max(0.6 * max(filled), min(max(filled), 2)) and not is_set_apart:
+            break
+        if count == max(filled) - 1 and count and not split[number][separator][0] and not is_set_apart:
+            break
+    return Header(number, separator, split[number][separator], any(filled[:number]))
 
 
 def csv_cells(path: Path, encoding: str | None, header: Header) -> Iterator[tuple[str, list[str]]]:
@@ -81,10 +109,6 @@ def csv_rows(path: Path, encoding: str | None, header: Header) -> Rows:
             yield place, ValueError(f"has {len(cells)} cells for {width} columns. Quote a cell that holds a separator")
         else:
             yield place, dict.fromkeys(header.columns, "") | dict(zip(header.columns, cells, strict=False))
-
-
-def markdown_row(cells: Iterable[str]) -> str:
-    return "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |\n"
 
 
 def arrow_rows(path: Path, fields: Fields) -> Rows:

@@ -3,13 +3,14 @@
 import re
 import unicodedata
 
+import sentencex
+
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: each character counts as a word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"  # `\w` leaves out combining marks, and the Indic vowel signs.
 _WORD = re.compile(rf"\d+(?:[.,]\d+)*|[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[{_MARKS}])+")
-# A sentence does not end after an initial, a list's number or a short title such as `Dr.`.
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?\u061f\u0964])(?<!\b[A-Z\d]\.)(?<!\b[A-Z][a-z]\.)\s+(?![a-z])|(?<=[\u3002\uff01\uff1f])"
-)
+# sentencex ends a sentence after these abbreviations if a capital or a digit follows, but they never end one.
+_NO_END = re.compile(r"(?i)(?<!\w)(e\.g|i\.e|approx|ca|cf|vs|viz|incl|excl|resp|esp|figs?|eqs?|sect|bzw|vgl)\.\s*$")
+_LIST_NUMBER = re.compile(r"\w{1,2}\. ")
 _BLOCK_END = re.compile(r"\n\s*\n|\n(?=\s*(?:[-*•|#]|\d+[.)] |\w+: ))")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
@@ -26,8 +27,16 @@ def words(text: str) -> list[str]:
 
 def sentences(text: str) -> list[str]:
     """Returns a text's sentences. An item of a list, or a row of a table, counts as a sentence."""
-    parts = (part for block in _BLOCK_END.split(text) for part in _SENTENCE_END.split(block))
-    return [" ".join(part.split()) for part in parts if part.strip()]
+    found: list[str] = []
+    for block in _BLOCK_END.split(text):
+        # sentencex's rules for English also know the other scripts' full stops.
+        parts = sentencex.segment("en", " ".join(block.encode(errors="replace").decode().split()))
+        for before, part in zip(["", *parts], parts, strict=False):
+            if _NO_END.search(before) or _LIST_NUMBER.fullmatch(before):
+                found[-1] += part
+            else:
+                found.append(part)
+    return [sentence.strip() for sentence in found if sentence.strip()]
 
 
 def is_question(sentence: str) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.core.keys import literal_key
+from regraft.core.storage import read_json
 from regraft.graft.manifest import InputRecord
 from regraft.graft.options import GraftOptions
 from regraft.run.marks import Marks
@@ -197,3 +198,12 @@ def _inputs_as_version_1(inputs: Mapping[str, InputRecord]) -> list[tuple[str, o
 def _as_version_1(name: str, value: object) -> Any:
     kind = _CLASSES_OF_VERSION_1[name]
     return kind(*(getattr(value, field) for field in kind._fields))
+
+
+# Generated texts
+
+
+def earlier_synthesis_report(path: Path) -> dict[str, Any] | None:
+    """Returns the report in `path` if release 0.1 wrote it at the end of a synthesis, and else None."""
+    stored = read_json(path)
+    return stored if stored.get("format_version") == 1 and "files" in stored else None

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
@@ -133,7 +133,7 @@ class EvalSuite:
         return criteria.metric_among(self.metrics) or "domain_loss"
 
     def records(self, source: DataSource, ledger: Ledger) -> Iterator[Record]:
-        return read_records(source, self.fields, self._cache, ledger, streaming=True)
+        return read_records(source, self.fields, ledger, streaming=True)
 
     def questions(self) -> list[Question]:
         """Returns the user's own questions, from `evaluate.questions`."""
@@ -163,8 +163,13 @@ class EvalSuite:
         stored = self._cache / f"exam-v1-{self.measuring_key()}.json" if self._cache else None
         if stored and stored.exists():
             return Exam.model_validate_json(stored.read_bytes())
-        documents = (document for source in self.documents for document in documents_in(self.records(source, Ledger())))
-        exam = set_exam(read_questions(path), chain.from_iterable(map(passages_in, documents)), knowledge.retrieved)
+        passages = (
+            passage
+            for source in self.documents
+            for document in documents_in(self.records(source, Ledger()))
+            for passage in passages_in(document, source)
+        )
+        exam = set_exam(read_questions(path), passages, knowledge.retrieved)
         if not exam.items:
             raise InputError(
                 f"{path}: has no question for knowledge: {'; '.join(exam.drops)}. Are they about these documents?"

@@ -60,7 +60,7 @@ def sample_of(sources: list[DataSource], suite: EvalSuite, tokenizer: Any, posit
         return list(read_json(stored)["rows"])
     if key not in _drawn:
         records = chain.from_iterable(
-            read_records(source, suite.fields, cache, Ledger(), streaming=True, sample_seed=settings.seed)
+            read_records(source, suite.fields, Ledger(), streaming=True, sample_seed=settings.seed)
             for source in sources
         )
         pool, total = _pool_of(_sequences(records, tokenizer, length), _POOL_SIZE * count, settings.seed)

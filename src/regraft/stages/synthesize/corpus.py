@@ -1,36 +1,45 @@
-"""Collects the passages to write about: those of the documents that are trained on, each once."""
+"""Collects the passages to write about, and keeps them under ROOT.
+
+Replies are stored by their passage, and have been paid for. So a run keeps its passages for as long as its documents
+stay the same, even if another version of regraft or of a converter would cut them differently.
+"""
 
 import json
+import os
 from collections.abc import Iterator
-from itertools import chain
-from typing import IO, Any
+from typing import Any
 
 from regraft.core.errors import InputError
 from regraft.core.keys import key_of
-from regraft.data.files import Ledger
-from regraft.data.passages import Passage, documents_in, passages_in
-from regraft.data.records import read_records
+from regraft.core.storage import refuse_later_format
+from regraft.data.files import content_of_file, files_of
+from regraft.data.passages import Passage
 from regraft.data.selection import select
-from regraft.data.settings import TOKEN_CACHE
+from regraft.data.settings import PASSAGES, TOKEN_CACHE
+from regraft.data.trained_passages import trained_passages
 from regraft.data.wording import words
 from regraft.stages.synthesize.filters import TokenCount
 from regraft.stages.synthesize.plan import Synthesis
 
+FORMAT_VERSION = 1
 _FEWEST_WORDS = 4
 
 
 class Corpus:
-    """The passages to write about. They are kept in the file `spool`, and can be iterated over many times."""
+    """The passages to write about: those of the documents that are trained on, each once.
 
-    def __init__(self, plan: Synthesis, tokenizer: Any, count: TokenCount, spool: IO[str]) -> None:
-        self._spool, self.passages, self.tokens, self.too_short = spool, 0, 0, 0
-        seen = set()
-        for passage in _passages(plan, tokenizer):
-            if len(words(passage.text)) < _FEWEST_WORDS:
+    `key` is the result of `documents_key`. The passages can be iterated over many times.
+    """
+
+    def __init__(self, plan: Synthesis, tokenizer: Any, count: TokenCount, key: str) -> None:
+        self._path = plan.root / PASSAGES
+        if self._header().get("documents") != key:
+            self._write(plan, tokenizer, key)
+        self.passages = self.tokens = self.too_short = 0
+        for passage in self._stored():
+            if _is_too_short(passage):
                 self.too_short += 1
-            elif (key := key_of(passage[1:])) not in seen:
-                seen.add(key)
-                print(json.dumps(passage), file=spool)
+            else:
                 self.passages, self.tokens = self.passages + 1, self.tokens + count(passage.titled())
         if not self.passages:
             raise InputError(
@@ -39,25 +48,59 @@ class Corpus:
             )
 
     def __iter__(self) -> Iterator[Passage]:
-        self._spool.seek(0)
-        return (Passage(*json.loads(line)) for line in self._spool)
+        return (passage for passage in self._stored() if not _is_too_short(passage))
+
+    def _header(self) -> dict[str, Any]:
+        header: dict[str, Any] = next(self._rows(), {}) if self._path.exists() else {}
+        refuse_later_format(self._path, header.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+        return header
+
+    def _stored(self) -> Iterator[Passage]:
+        return (Passage(**row) for row in self._rows() if "text" in row)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        with self._path.open("rb") as file:
+            try:
+                yield from map(json.loads, file)
+            except ValueError:
+                raise InputError(f"{self._path}: is damaged. Delete it, and the documents are cut again.") from None
+
+    def _write(self, plan: Synthesis, tokenizer: Any, key: str) -> None:
+        selection = select(plan.data, tokenizer, plan.root / TOKEN_CACHE, plan.evaluated)
+        if selection.held_out.cuts is not None:
+            raise InputError(
+                f"{plan.data.train[0].path}: is one document, and texts about it would give its held-out end away. "
+                "Name data.validation, in place of data.validation_fraction."
+            )
+        draft, seen = self._path.with_name(f".{self._path.name}.draft"), set()
+        try:
+            with draft.open("w", encoding="ascii") as file:
+                print(json.dumps({"format_version": FORMAT_VERSION, "documents": key}), file=file)
+                for passage in trained_passages(plan.data, selection, plan.settings.passage_characters):
+                    if (content := key_of(passage.content)) not in seen:
+                        seen.add(content)
+                        print(json.dumps(passage._asdict()), file=file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def _passages(plan: Synthesis, tokenizer: Any) -> Iterator[Passage]:
-    """Yields the passages of the training documents that are neither held out nor removed as copies."""
-    cache, settings = plan.root / TOKEN_CACHE, plan.data
-    selection = select(settings, tokenizer, cache, plan.evaluated)
-    if selection.held_out.cuts is not None:
-        raise InputError(
-            f"{settings.train[0].path}: is one document, and texts about it would give its held-out end away. "
-            "Name data.validation, in place of data.validation_fraction."
-        )
-    for source, part in zip(settings.train, selection.train.parts, strict=False):
-        stored = zip(part.store.places(), part.chosen, strict=True)
-        place, is_trained = next(stored)
-        for document in documents_in(read_records(source, settings, cache, Ledger())):
-            first = next(document)
-            if first.place == place:  # A record with no text has no document in the store.
-                if is_trained:
-                    yield from passages_in(chain([first], document), plan.settings.passage_characters)
-                place, is_trained = next(stored, ("", False))
+def _is_too_short(passage: Passage) -> bool:
+    return len(words(passage.text)) < _FEWEST_WORDS
+
+
+def documents_key(plan: Synthesis, tokenizer: Any) -> str:
+    """Returns a key of all that the user decides about the passages. It stays the same if the run is moved."""
+    sources = [
+        [
+            [(path.name, content_of_file(path)) for path in files_of(source)] or source.path,
+            source.model_dump(exclude={"path", "weight"}, exclude_defaults=True),
+        ]
+        for source in (*plan.data.train, *plan.data.validation, *(plan.evaluated if plan.data.deduplicate else ()))
+    ]
+    choice = plan.data.model_dump(include={"validation_fraction", "deduplicate", "text_field", "messages_field"})
+    # Which documents are held out depends on their tokens.
+    vocabulary = sorted(tokenizer.get_vocab()) if plan.data.validation_fraction else None
+    return key_of([sources, len(plan.data.train), choice, vocabulary, plan.settings.passage_characters])

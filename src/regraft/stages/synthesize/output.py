@@ -12,7 +12,7 @@ from regraft.data.edits import put_in_place
 from regraft.stages.synthesize.plan import Synthesis
 from regraft.stages.synthesize.tasks import Output
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass

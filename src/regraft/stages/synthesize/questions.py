@@ -32,7 +32,7 @@ class Questions:
 
     @property
     def subject(self) -> object:
-        return self.grounding.passage[1:]
+        return self.grounding.passage.content
 
     def attempts(self) -> Iterator[Request]:
         return (request for attempts in self._by_sentence() for request in attempts)

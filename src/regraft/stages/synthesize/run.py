@@ -6,7 +6,6 @@ It writes the test questions, then texts that do not ask those questions, and th
 import heapq
 import logging
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
@@ -26,13 +25,14 @@ from regraft.data.settings import QUESTIONS, REPLAY, SYNTHETIC, TEXTS, TOKEN_CAC
 from regraft.data.tokenizer import encode, load_tokenizer, template_source
 from regraft.data.wording import is_question, sentences
 from regraft.run.locks import lock_in
-from regraft.stages.synthesize.corpus import Corpus
+from regraft.stages.synthesize.corpus import Corpus, documents_key
 from regraft.stages.synthesize.filters import Grounding, asks_one_of
 from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator
 from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
 from regraft.stages.synthesize.plan import Synthesis
 from regraft.stages.synthesize.questions import Questions
 from regraft.stages.synthesize.replay import samples
+from regraft.stages.synthesize.standing import standing_report
 from regraft.stages.synthesize.tasks import Asker, Output, Task, seed_of
 from regraft.stages.synthesize.texts import Texts
 
@@ -58,7 +58,9 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
             report = writer.report
             stored = plan.root / REPORT
             # A report that would say nothing new is left alone, so that the backup does not send the folder again.
-            if report.asked or any(tally.is_new for tally in report.files.values()) or "files" not in read_json(stored):
+            is_news = report.asked or any(tally.is_new for tally in report.files.values())
+            is_current = (before := read_json(stored)).get("format_version") == FORMAT_VERSION and "files" in before
+            if (is_news or not is_current) and not writer.is_standing:
                 replace_file(stored, json_bytes({"format_version": FORMAT_VERSION} | asdict(report)))
     for warning in report.warnings:
         log.warning("%s", warning)
@@ -83,40 +85,46 @@ class _Writer:
         assert plan.model.base
         self.plan, self.settings, self.base = plan, plan.settings, plan.model.base
         self.report = Report(plan.generator_name if plan.reads_documents else None)
+        self.is_standing = False  # True if the texts are release 0.1's, which only that release's report shows.
         self.tokenizer = load_tokenizer(hub.locate(self.base, weights=False), template_source(plan.model.chat_source))
         self.count = lru_cache(1 << 14)(lambda text: len(encode(self.tokenizer, [text])[0]))
 
     def write_about_documents(self, dry_run: bool) -> None:
         plan, report, endpoint = self.plan, self.report, self.settings.endpoint
+        if standing := standing_report(plan, key := documents_key(plan, self.tokenizer)):
+            log.info(
+                "the texts that regraft 0.1 wrote are kept. To have new ones written, delete %s", plan.root / TEXTS
+            )
+            self.report, self.is_standing = standing, True
+            return
         name = str(plan.generator_name)
         asker = Asker(ServedGenerator(endpoint) if endpoint else self._local(name), plan.root, plan.earlier_runs)
-        with tempfile.TemporaryFile("w+", dir=plan.root) as spool:
-            corpus = Corpus(plan, self.tokenizer, self.count, spool)
-            report.passages, report.source_tokens = corpus.passages, corpus.tokens
-            report.budget = round(self.settings.times_of(corpus.tokens) * corpus.tokens)
-            examined = heapq.nsmallest(
-                plan.questions, corpus, key=lambda passage: seed_of(self.settings.seed, passage[1:])
+        corpus = Corpus(plan, self.tokenizer, self.count, key)
+        report.passages, report.source_tokens = corpus.passages, corpus.tokens
+        report.budget = round(self.settings.times_of(corpus.tokens) * corpus.tokens)
+        examined = heapq.nsmallest(
+            plan.questions, corpus, key=lambda passage: seed_of(self.settings.seed, passage.content)
+        )
+        most = math.ceil(plan.questions / corpus.passages)
+        tests = [Questions(self._grounding(passage), self.settings, most, name) for passage in examined]
+        if endpoint or dry_run:
+            self._announce(asker, chain(tests, self._texts(corpus, [])))
+        if dry_run:
+            return
+        exam = list(asker.outputs(tests, "writing questions"))
+        trained: Iterable[str] = (passage.text for passage in corpus)
+        if self.settings.writes_texts:
+            outputs = asker.outputs(self._texts(corpus, exam), "writing texts")
+            report.files["texts"] = write_rows(
+                plan, TEXTS, outputs, f"Raise synthesize.times. {_TRY_ANOTHER_GENERATOR}"
             )
-            most = math.ceil(plan.questions / corpus.passages)
-            tests = [Questions(self._grounding(passage), self.settings, most, name) for passage in examined]
-            if endpoint or dry_run:
-                self._announce(asker, chain(tests, self._texts(corpus, [])))
-            if dry_run:
-                return
-            exam = list(asker.outputs(tests, "writing questions"))
-            trained: Iterable[str] = (passage.text for passage in corpus)
-            if self.settings.writes_texts:
-                outputs = asker.outputs(self._texts(corpus, exam), "writing texts")
-                report.files["texts"] = write_rows(
-                    plan, TEXTS, outputs, f"Raise synthesize.times. {_TRY_ANOTHER_GENERATOR}"
-                )
-                report.warnings += self._shortfalls(report.files["texts"], corpus)
-                trained = chain(trained, self._trained_texts())
-            if tests:
-                fix = f"Give your own as evaluate.questions. {_TRY_ANOTHER_GENERATOR}"
-                report.files["questions"] = write_rows(
-                    plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), fix
-                )
+            report.warnings += self._shortfalls(report.files["texts"], corpus)
+            trained = chain(trained, self._trained_texts())
+        if tests:
+            fix = f"Give your own as evaluate.questions. {_TRY_ANOTHER_GENERATOR}"
+            report.files["questions"] = write_rows(
+                plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), fix
+            )
         report.asked += asker.asked
 
     def write_replay(self) -> None:
@@ -134,7 +142,7 @@ class _Writer:
     def _trained_texts(self) -> Iterator[str]:
         """Returns the generated texts as the trainer will read them, with the user's edits."""
         source = DataSource(path=str(self.plan.root / TEXTS))
-        records = read_records(source, self.plan.data, self.plan.root / TOKEN_CACHE, Ledger())
+        records = read_records(source, self.plan.data, Ledger())
         return (record.content for record in records if isinstance(record.content, str))
 
     def _local(self, name: str) -> LocalGenerator:
@@ -147,7 +155,7 @@ class _Writer:
         times = self.settings.times_of(corpus.tokens)
         asked = {(output.rows[0]["title"], output.rows[0]["passage"]): output.rows for output in exam if output.rows}
         for passage in corpus if times else ():
-            questions = [row["question"] for row in asked.get(passage[1:], ())]
+            questions = [row["question"] for row in asked.get(passage.content, ())]
             yield Texts(self._grounding(passage), self.settings, times, questions)
 
     def _announce(self, asker: Asker, tasks: Iterable[Task]) -> None:

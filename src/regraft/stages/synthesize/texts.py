@@ -29,7 +29,7 @@ def request_about(
     passage = grounding.passage
     turns, about = prompt.turns(passage.title, passage.text, sentence), _about(passage, prompt, sentence)
     most = settings.max_new_tokens or 2 * grounding.count(about) + _SPARE_TOKENS
-    return Request(turns, seed_of(settings.seed, passage[1:], turns, number), most, settings.temperature)
+    return Request(turns, seed_of(settings.seed, passage.content, turns, number), most, settings.temperature)
 
 
 def _about(passage: Passage, prompt: Prompt, sentence: str) -> str:
@@ -47,7 +47,7 @@ class Texts:
 
     @property
     def subject(self) -> object:
-        return self.grounding.passage[1:]
+        return self.grounding.passage.content
 
     @property
     def quota(self) -> int:

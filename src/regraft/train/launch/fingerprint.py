@@ -19,6 +19,7 @@ from regraft.core.settings import COMPRESSIONS
 from regraft.core.storage import replace_file
 from regraft.data.files import files_of, paths_matching
 from regraft.data.settings import TOKEN_CACHE, DataSettings, DataSource
+from regraft.data.streams import kind_of
 from regraft.run.attempts import read_attempts
 from regraft.train.launch.job import Job
 
@@ -31,6 +32,7 @@ _INCIDENTAL = re.compile(
 _SAMPLE_BYTES = 1 << 16
 _FILES_SAMPLED = 100
 _SUFFIXES_IN_0_1 = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".text", ".md", *COMPRESSIONS)
+_NEW_IN_0_2 = (".pptx", ".xlsx", ".odt", ".odp", ".ods", ".epub", ".mdx", ".ipynb", ".man")
 
 Content = Callable[[list[Path]], str]
 
@@ -43,7 +45,10 @@ def job_fingerprint(job: Job, *, reads_data: bool) -> dict[str, str]:
     train, content = job.train, partial(_content, job.root)
     fingerprint = {"model.base": _base_key(job)}
     if job.data and reads_data:
-        keys = [_sources_key(job.data.train, files_of, content), _sources_key(job.data.train, files_of, _ends)]
+        keys = [
+            _sources_key(job.data.train, files_of, content),
+            _sources_key(job.data.train, _files_without_new_kinds, _ends),
+        ]
         keys.append(_sources_key(job.data.train, _files_in_0_1, _ends))
         spellings = (spelling for key in keys for spelling in key.spellings)
         fingerprint |= {"data.train": Key(*spellings), "data.max_length": str(job.data.max_length)}
@@ -63,6 +68,11 @@ def job_fingerprint(job: Job, *, reads_data: bool) -> dict[str, str]:
     for section, settings in (("args", train.args), ("megatron", train.megatron.model_dump(exclude_defaults=True))):
         fingerprint |= {f"train.{section}.{key}": _shown(value) for key, value in essentials(settings)}
     return fingerprint
+
+
+def _files_without_new_kinds(source: DataSource) -> list[Path]:
+    """Returns a source's files without those of the kinds that regraft reads only since release 0.2."""
+    return [path for path in files_of(source) if kind_of(path) not in _NEW_IN_0_2]
 
 
 def _files_in_0_1(source: DataSource) -> list[Path]:

@@ -1,0 +1,1 @@
+"""Reads documents of any format into blocks: headings, paragraphs, list items, tables and code."""

@@ -1,0 +1,1 @@
+"""Reads a PDF into blocks, with no model. Needs the `documents` extra."""
