@@ -127,6 +127,13 @@ def test_a_table_over_two_pages_keeps_its_rows_and_its_header(read, rules):
     assert [row for piece in pieces for row in piece[2:]] == [f"| {gate} | {time} |" for gate, time in rows[1:]]
 
 
+def test_an_underscore_that_is_drawn_as_a_rule_is_read(read):
+    pdf = Drawn().lines("It takes a size")
+    right = 72 + pdf.get_string_width("It takes a size")
+    pdf.line(right + 0.6, 100, right + 3.6, 100)
+    assert read("a.pdf", pdf.lines("t argument.", left=right + 4).output()).text == "It takes a size_t argument."
+
+
 def test_a_price_list_is_no_table_of_contents(read):
     pdf = Drawn().lines("Barley . . . . . . 12", "Oats . . . . . . 7", "Rye . . . . . . 30")
     assert all(word in read("a.pdf", pdf.output()).text for word in ("Barley", "12", "Rye", "30"))

@@ -61,7 +61,8 @@ def test_a_stage_with_settings_an_output_and_a_hold_takes_one_package_and_one_li
     settings = "--set=stamp={text: fine, but: [checkpoint-9]}", f"--set=publish.backup={tmp_path / 'backup'}"
     with_stamp("merge", root, *inputs, "--cleanup", *settings)
     with_stamp("clean", root)
-    held, cleaned, newest = json.loads(with_stamp("status", root, "--json"))["checkpoints"]
+    status = with_stamp("status", root, "--json")  # The log comes first.
+    held, cleaned, newest = json.loads(status[status.index("{") :])["checkpoints"]
     assert (held["state"], held["stamp"], held["kept_because"]) == ("grafted", None, "it has no stamp")
     assert (cleaned["state"], cleaned["stamp"], newest["stamp"]) == ("final", "fine", "fine")
     with_stamp("restore", tmp_path / "backup", restored := tmp_path / "restored")

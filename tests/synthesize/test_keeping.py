@@ -44,7 +44,7 @@ def test_the_texts_of_a_document_that_is_removed_go_from_an_edited_file_too(cli,
     (documents / "pump.txt").unlink()
     cli("synthesize", *arguments)
     assert MINE in rows(texts)
-    assert {row.get("title") for row in rows(texts)} == {"Quillmoor", "Pellin", None}
+    assert {row.get("title") for row in rows(texts)} == {"Quillmoor", "more: Pellin", None}
 
 
 def test_a_run_that_starts_from_another_takes_its_edits(cli, arguments, texts, tmp_path):

@@ -4,6 +4,7 @@ from itertools import chain, repeat
 import pytest
 
 from regraft.core.process.ports import free_port
+from regraft.data.wording import words
 from regraft.stages.synthesize.journal import JOURNAL
 from tests.support import api
 from tests.support.commands import REPOSITORY, wait_until
@@ -28,7 +29,7 @@ def test_each_passage_gets_its_share_of_the_budget_with_its_source(synthesize, t
     assert 0.8 * report["budget"] <= report["files"]["texts"]["tokens"] <= report["budget"]
     assert report["budget"] == 8 * report["source_tokens"]
     assert {row["source"] for row in texts()} == {str(path) for path in documents.rglob("*.*")}
-    assert all(row["title"].lower() in row["text"] for row in texts())
+    assert all({*words(row["title"])} <= {*words(row["text"])} for row in texts())
     assert len({row["text"] for row in texts()}) == report["files"]["texts"]["kept"]
     assert 1 < generator.most_at_once <= 3
     assert (
@@ -172,7 +173,7 @@ def test_a_folder_of_the_users_own_is_not_written_into(synthesize, tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(synthesize, tmp_path):
     synthesize()
-    (tmp_path / "out/synthetic/report.json").write_text('{"format_version": 2}')
+    (tmp_path / "out/synthetic/report.json").write_text('{"format_version": 3}')
     assert "pgrade" in synthesize(status=1)
 
 

@@ -13,6 +13,8 @@ _NEAR = 3.0  # Rules that are this many points apart, or less, touch or are one 
 _MOST_PATHS = 5000  # A page with more is a drawing.
 _MOST_SEGMENTS = 1000
 
+Stroke = tuple[tuple[float, float], tuple[float, float]]  # The two ends of a straight line.
+
 
 class _Rule(NamedTuple):
     """A horizontal or vertical line: where it lies, and where it starts and ends."""
@@ -52,9 +54,10 @@ def _is_drawn(rules: list[_Rule], at: float, along: float) -> bool:
     return any(abs(rule.at - at) <= _NEAR and rule.start - _NEAR <= along <= rule.end + _NEAR for rule in rules)
 
 
-def grids_on(page: Any) -> list[Grid]:
+def grids_in(strokes: Iterable[Stroke]) -> list[Grid]:
+    """Returns the ruled tables that a page's straight lines make."""
     horizontals, verticals = [], []
-    for (x, y), (next_x, next_y) in _strokes(page):
+    for (x, y), (next_x, next_y) in strokes:
         if abs(y - next_y) < 1 and abs(x - next_x) > _NEAR:
             horizontals.append(_Rule(y, min(x, next_x), max(x, next_x)))
         elif abs(x - next_x) < 1 and abs(y - next_y) > _NEAR:
@@ -75,7 +78,7 @@ def _meets_one_of(upright: list[_Rule], rule: _Rule) -> bool:
     return any(_is_drawn([other], other.at, rule.at) and _is_drawn([rule], rule.at, other.at) for other in upright)
 
 
-def _strokes(page: Any) -> Iterator[tuple[tuple[float, float], tuple[float, float]]]:
+def strokes_on(page: Any) -> Iterator[Stroke]:
     """Yields the ends of each straight line on a page. A filled shape counts only if it is as thin as a line."""
     left, _, _, top = page.get_bbox()
     paths = list(islice(page.get_objects(filter=[raw.FPDF_PAGEOBJ_PATH], max_depth=1), _MOST_PATHS))

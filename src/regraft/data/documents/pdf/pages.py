@@ -11,7 +11,7 @@ from pdftext.pdf.pages import get_pages
 from pdftext.postprocessing import postprocess_text
 
 from regraft.data.documents.blocks import raised
-from regraft.data.documents.pdf.grids import Grid, grids_on
+from regraft.data.documents.pdf.grids import Grid, Stroke, grids_in, strokes_on
 
 _MONOSPACED = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|code(?<!unicode)|typewriter|nimbusmon|(cm|sf|tx)s?tt")
 _BOLD = re.compile(r"(?i)bold|black|heavy|demi|-medi$|cmbx|sfbx")
@@ -69,12 +69,13 @@ def read_pages(pdf: Any) -> Iterator[Page]:
         has_fields = is_form and _has_fields(pdf[index])
         (found,) = get_pages(pdf, range(index, index + 1), flatten_pdf=has_fields)
         source, page = pdf[index], Page(index + 1, found["width" if found["rotation"] % 180 else "height"])
-        letters, grids = source.get_textpage(), [] if found["rotation"] else grids_on(source)
+        letters, strokes = source.get_textpage(), [] if found["rotation"] else list(strokes_on(source))
+        grids, short = grids_in(strokes), [ends for ends in strokes if 2 < abs(ends[0][0] - ends[1][0]) < 8]
         for characters in _characters_by_line(found):
             if _is_garbled(characters, letters):
                 page.is_garbled = True
             else:
-                page.lines += _lines_of(characters, page.number, grids)
+                page.lines += _lines_of(_with_underscores(characters, short), page.number, grids)
         if has_fields:
             page.lines = _by_place(page.lines)
         page.is_picture = _is_picture(source, page)
@@ -99,6 +100,19 @@ def _characters_by_line(found: dict[str, Any]) -> list[list[Any]]:
             lines.append(characters)
         last = inked[-1]
     return lines
+
+
+def _with_underscores(characters: list[Any], short_strokes: list[Stroke]) -> list[Any]:
+    """Turns each space that has a short rule at its foot into an underscore, because TeX draws them that way."""
+    for before, space, after in zip(characters, characters[1:], characters[2:], strict=False) if short_strokes else ():
+        left, right, foot = before["bbox"].x_end, after["bbox"].x_start, before["bbox"].y_end
+        is_below = (
+            left - 0.5 < min(x, end) and max(x, end) < right + 0.5 and -1 < foot - y < 0.4 * before["bbox"].height
+            for (x, y), (end, _) in short_strokes
+        )
+        if space["char"] == " " and right - left < before["bbox"].height and any(is_below):
+            space["char"], space["bbox"], space["font"] = "_", before["bbox"], before["font"]
+    return characters
 
 
 def _has_fields(source: Any) -> bool:
