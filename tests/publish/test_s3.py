@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from regraft import verify_output
+from regraft.run.scores import content_key
 from tests.support.commands import sabotage
 from tests.support.models import assert_same, build, snapshot, use_architecture, weights
 from tests.support.s3 import KEY, SECRET, Relay, serving_s3
@@ -47,7 +48,8 @@ def test_an_upload_that_is_killed_carries_on_without_sending_finished_files_agai
     assert [path for path in s3.puts if "checkpoint-9/" in path][-1].endswith("regraft.json")
     assert "verified" in start("regraft", "verify", f"{s3.url}/checkpoint-9").finish()
     s3.client.get(f"{s3.url}/checkpoint-9", str(tmp_path / "fetched"), recursive=True)
-    assert verify_output(tmp_path / "fetched") == verify_output(finished / "checkpoint-9/residued")
+    fetched, local = map(verify_output, (tmp_path / "fetched", finished / "checkpoint-9/residued"))
+    assert content_key(fetched) == content_key(local)
 
 
 def test_a_lost_pod_is_replaced_and_the_new_one_is_deleted_at_the_end(
