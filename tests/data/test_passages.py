@@ -92,6 +92,11 @@ def test_an_option_stays_with_its_description(read, form):
     assert all("--retries N" in text for text in about)
 
 
+def test_no_passage_starts_with_a_sentence_that_needs_the_one_before(read):
+    text = " ".join(f"Gate {number + 10} shuts at dusk. This keeps the tide out." for number in range(20))
+    assert {passage.text[:4] for passage in read("a.txt", text, 130)} == {"Gate"}
+
+
 def test_long_code_keeps_its_lines_and_its_introduction(read):
     lines = [f"    gate[{number}].shut()  # Now. Really" for number in range(40)]
     found = read("a.md", "To shut them all:\n\n```\n" + "\n".join(lines) + "\n```", 300)

@@ -13,6 +13,7 @@ _LONGEST_LEAD = 200
 _LONGEST_LABEL = 80
 # The start of a paragraph or item that names what the rest of it describes, such as `--retries N:`.
 _NAME = re.compile(r"(?:- |\d+\. )?(?:(?:`[^`]+`|--?\w[\w=-]*)(?:,? (?:`[^`]+`|--?\w[\w=-]*))*:?|[^.:\n]{1,60}:)(?= )")
+_POINTS_BACK = re.compile(r"(This|These|That|Those|Such|They|Otherwise|The (former|latter)|In (this|that) case)\b")
 _POINTS_AHEAD = re.compile(r"(?i)\b(table|follow\w*|below|here|these)\b")
 
 
@@ -23,7 +24,7 @@ class _Harm(IntEnum):
     IN_A_LIST = 1
     FROM_ITS_CONTEXT = 2  # Before code, a footnote, or a later paragraph of an item or a description.
     IN_A_BLOCK = 3
-    AFTER_A_LEAD = 4  # After a term, a label, or a sentence that ends with a colon.
+    AFTER_A_LEAD = 4  # After a term, a label or a colon, or before a sentence that starts with "This".
 
 
 class _Piece(NamedTuple):
@@ -35,6 +36,7 @@ class _Piece(NamedTuple):
     lead: str  # What a passage repeats first, if it starts with this piece.
     page: int | None
     closing: str = ""  # What a passage adds, if it ends with this piece.
+    opens_block: bool = False
 
 
 class Cutter:
@@ -94,13 +96,15 @@ class Cutter:
         room = max(room - len(repeated) - len(closing), self._characters // 2)
         # Rows and lines may take a whole passage each, besides what it repeats.
         width = room if separator == " " and len(block.text) + len(lead) > self._characters else self._characters
-        for part in parts:
-            for text in [part] if len(part) <= width else textwrap.wrap(part, room):
-                yield _Piece(opening + text, gap, harm, lead, block.page, closing)
-                if harm != _Harm.IN_A_BLOCK:
-                    lead += repeated
-                opening, gap, harm = "", " ", _Harm.IN_A_BLOCK
-            gap = separator
+        cut = [
+            (separator if not place else " ", text)
+            for part in parts
+            for place, text in enumerate([part] if len(part) <= width else textwrap.wrap(part, room) or [""])
+        ]
+        yield _Piece(opening + cut[0][1], gap, harm, lead, block.page, closing, opens_block=True)
+        for gap, text in cut[1:]:
+            harm = _Harm.AFTER_A_LEAD if separator == " " and _POINTS_BACK.match(text) else _Harm.IN_A_BLOCK
+            yield _Piece(text, gap, harm, lead + repeated, block.page, closing)
 
     def _lead_of(self, block: Block) -> str:
         """Returns the text that introduces a block, and notes what the block introduces itself."""
@@ -130,7 +134,7 @@ def _text_of(pieces: Sequence[_Piece]) -> str:
     first, *rest = pieces
     text = first.lead + first.text
     for before, piece in zip(pieces, rest, strict=False):
-        text += ("" if piece.harm == _Harm.IN_A_BLOCK else before.closing) + piece.gap + piece.text
+        text += (before.closing if piece.opens_block else "") + piece.gap + piece.text
     return (text + pieces[-1].closing).strip()
 
 
@@ -142,9 +146,10 @@ def _sentences_of(text: str) -> list[str]:
 
 
 def _ending_of(text: str) -> str:
-    """Returns a paragraph's last sentence, with the one before if it is short. Returns nothing if that is too long."""
+    """Returns a paragraph's last sentence, with the one before if it needs that. Returns nothing if it is too long."""
     last_two = sentences(text[-3 * _LONGEST_LEAD :])[-2:]
-    choices = [" ".join(last_two)] if last_two and len(last_two[-1]) < _LONGEST_LABEL // 2 else []
+    needs_more = last_two and (len(last_two[-1]) < _LONGEST_LABEL // 2 or _POINTS_BACK.match(last_two[-1]))
+    choices = [" ".join(last_two)] if needs_more else []
     return next((choice for choice in (*choices, *last_two[-1:]) if len(choice) <= _LONGEST_LEAD), "")
 
 
@@ -166,7 +171,8 @@ def _introduces(paragraph: Block, block: Block) -> bool:
     if block.kind == "term":
         return paragraph.text.endswith(":")
     points_ahead = block.kind != "paragraph" and _POINTS_AHEAD.search(paragraph.text[-_LONGEST_LEAD:])
-    return bool(points_ahead) or _is_label(paragraph) or block.kind in ("code", "footnote")
+    is_linked = points_ahead or _POINTS_BACK.match(block.text)
+    return bool(is_linked) or _is_label(paragraph) or block.kind in ("code", "footnote")
 
 
 def _harm_between(before: Block | None, block: Block) -> _Harm:
@@ -174,6 +180,9 @@ def _harm_between(before: Block | None, block: Block) -> _Harm:
         return _Harm.BETWEEN_BLOCKS
     if block.level >= before.level and (before.kind == "term" or _is_label(before)):
         return _Harm.AFTER_A_LEAD
-    if block.kind in ("code", "footnote") or (block.level and block.kind not in ("item", "term")):
+    if block.level > before.level and len(before.text) < _LONGEST_LABEL:  # The item only names what follows.
+        return _Harm.AFTER_A_LEAD
+    is_inside = block.level and block.kind not in ("item", "term")
+    if block.kind in ("code", "footnote") or is_inside or _POINTS_BACK.match(block.text):
         return _Harm.FROM_ITS_CONTEXT
     return _Harm.IN_A_LIST if block.kind == "item" or block.level else _Harm.BETWEEN_BLOCKS

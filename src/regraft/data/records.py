@@ -137,16 +137,23 @@ class _Reader(NamedTuple):
 
 def _table_records(path: Path, columns: list[str], rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
     """Yields a table as one document, in a record for each batch of rows."""
+    columns = _without_empty_end(columns)
     header = f"{table_row(columns)}\n{table_row(['---'] * len(columns))}\n"
     batch, opening = list(islice(rows, _TABLE_ROWS_AT_ONCE)), header
     while opening or batch:
         following = list(islice(rows, _TABLE_ROWS_AT_ONCE))
-        lines = [(place, table_row([*cells, *[""] * (len(columns) - len(cells))]) + "\n") for place, cells in batch]
+        trimmed = [(place, _without_empty_end(cells)) for place, cells in batch]
+        lines = [(place, table_row([*cells, *[""] * (len(columns) - len(cells))]) + "\n") for place, cells in trimmed]
         checked = (_checked(place, text) for place, text in [(str(path), opening), *lines])
         body = "".join(text for _, text in lines)
         whole = Record(str(path), opening + body, converted=Document(blocks=[Block("table", (header + body)[:-1])]))
         yield next((record for record in checked if record.problem), whole)._replace(continues=bool(following))
         batch, opening = following, ""
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    """Returns a row without the empty cells that a spreadsheet may save after it."""
+    return cells[: max((number for number, cell in enumerate(cells, 1) if cell), default=0)]
 
 
 def _text_records(path: Path, encoding: str | None) -> Iterator[Record]:

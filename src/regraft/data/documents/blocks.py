@@ -15,7 +15,7 @@ CONTENTS, HEADS, NAVIGATION = "tables of contents and indexes", "running heads a
 # Unicode reserves these four for a program's own use. They enclose raised text and footnotes until `Document.add`.
 _RAISED = re.compile("\ufdd0([^\ufdd0\ufdd1]*)\ufdd1")
 _FOOTNOTE = re.compile(" ?\ufdd2([^\ufdd2\ufdd3]*)\ufdd3")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u200b\ufeff\ufdd0-\ufdd3\ud800-\udfff]")
+_UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u200b\ufeff\ufdd0-\ufdd3\ud800-\udfff]")
 # A raised number after any of these is a reference to a note, and not an exponent: punctuation, a word, a long number.
 _BEFORE_A_REFERENCE = re.compile(r"([.,;:!?”\"%]|[^\W\d]{4}|\d{4}|\d,\d{3})$")
 
@@ -50,7 +50,7 @@ class Document:
     def add(self, kind: Kind, text: str, level: int = 0, page: int | None = None) -> None:
         """Adds a block unless it is empty, and after it the footnotes that `footnote` has put into its text."""
         text = _RAISED.sub(_in_line, text.replace("\ufdd1\ufdd0", ""))
-        footnotes, text = _FOOTNOTE.findall(text), _UNPRINTABLE.sub("", _FOOTNOTE.sub("", text))
+        footnotes, text = _FOOTNOTE.findall(text), without_controls(_FOOTNOTE.sub("", text))
         if kind == "code":
             text = "\n".join(line.rstrip() for line in text.split("\n")).strip("\n")
         else:
@@ -64,6 +64,11 @@ class Document:
     def drop(self, furniture: str, text: str) -> None:
         """Counts the words of a piece of furniture that is left out."""
         self.furniture += {furniture: count_words(text)}
+
+
+def without_controls(text: str) -> str:
+    """Returns a text without control characters, soft hyphens and a terminal's colour codes."""
+    return _UNPRINTABLE.sub("", text)
 
 
 def count_words(text: str) -> int:

@@ -16,7 +16,7 @@ from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
-from regraft.data.documents.blocks import Document
+from regraft.data.documents.blocks import Document, without_controls
 from regraft.data.documents.html import add_html
 
 # YAML between `---` lines, or TOML between `+++` lines. It must start with a key, or the `---` is only a ruler.
@@ -68,7 +68,7 @@ def read_markdown(pieces: Iterable[str], flavour: str = "markdown") -> Iterator[
 
 
 def _add(document: Document, text: str, flavour: str) -> None:
-    parser, references = _parser(flavour), dict[str, Any]()
+    parser, references, text = _parser(flavour), dict[str, Any](), without_controls(text)
     tokens = parser.parse(_without_jsx(text) if flavour == "mdx" else text, references)
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.type == "inline" and flavour == "text":
@@ -111,7 +111,7 @@ def read_notebook(raw: bytes) -> Document:
         document.add("code", source)
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
-            text = re.sub(r"\x1b\[[\d;]*\w", "", "".join(output.get("text") or data.get("text/plain", "")))
+            text = "".join(output.get("text") or data.get("text/plain", ""))
             if len(text) > _MOST_OUTPUT or any(kind.startswith("image/") for kind in data):
                 document.drop("long outputs and pictures", text)
             elif text.strip():

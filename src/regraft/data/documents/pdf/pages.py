@@ -166,14 +166,15 @@ def _by_place(lines: list[Line]) -> list[Line]:
 def _lines_of(characters: list[Any], page: int, grids: list[Grid]) -> Iterator[Line]:
     """Yields the line that the characters make, or its part in each cell of a ruled table that it crosses."""
     parts: dict[tuple[Grid, int, int] | None, list[Any]] = {}
-    place, starts_word, right = None, True, 0.0
+    place, starts_word, right, font = None, True, 0.0, None
     for character in characters:
         is_space = character["char"].isspace()
-        # A word that runs over its cell's border stays in that cell. The next cell's text then starts further back.
-        if grids and not is_space and (starts_word or character["bbox"].x_start < right - 2):
+        # A word that runs over its cell's border stays in that cell, until the text jumps back or changes its font.
+        starts_word = starts_word or character["bbox"].x_start < right - 2 or character["font"] is not font
+        if grids and starts_word and not is_space:
             place = next(filter(None, (grid.cell_at(*character["bbox"].center) for grid in grids)), None)
         parts.setdefault(place, []).append(character)
-        starts_word, right = is_space, character["bbox"].x_end
+        starts_word, right, font = is_space, character["bbox"].x_end, character["font"]
     for place, part in parts.items():
         if line := _line(part, page):
             line.place = place
