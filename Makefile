@@ -5,7 +5,7 @@ BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # One worker more than the two cores that tests may count on, since many wait for a server or a timer.
 PYTEST_OPTIONS := -n 3 --dist loadgroup
-BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions quality tune data knowledge
+BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data knowledge
 
 .PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents $(BENCHMARKS:%=bench-%)
 

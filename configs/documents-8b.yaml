@@ -1,5 +1,5 @@
 # configs/documents.yaml for an 8B model on eight GPUs of 80 GB, with a generator that vLLM serves:
-#   vllm serve Qwen/Qwen3-32B --port 8000
+#   vllm serve Qwen/Qwen3-32B --port 8000 --tensor-parallel-size 8 --max-model-len 8192
 #   regraft synthesize configs/documents-8b.yaml --set data.train=FOLDER --set output_dir=ROOT
 # Then stop vLLM, if it shares the GPUs, and give the same arguments to `regraft run`, which asks it nothing twice.
 # It has never run: the learning rate and the budgets are a start, not a measurement.

@@ -154,7 +154,7 @@ class RunConfig(MergeConfig):
         evaluated = tuple(source for source in texts if source.path.startswith("/"))
         return Job(root, self.model, self.data, self.train, evaluated, self.synthesize)
 
-    def synthesis(self) -> Synthesis | None:
+    def synthesis(self, restart: bool = False) -> Synthesis | None:
         """Returns the plan of what must be generated before training, or None if nothing must.
 
         That is texts about the documents, questions for `knowledge`, or replay data.
@@ -173,8 +173,20 @@ class RunConfig(MergeConfig):
             questions,
             train.start_from,
             train.trust_remote_code,
+            self._trained_tokens(job) if self.data.replay else None,
+            restart,
         )
         return plan if plan.reads_documents or plan.samples_replay else None
+
+    def _trained_tokens(self, job: Job) -> int | None:
+        """Returns the run's budget in tokens, or None if it is given in epochs."""
+        assert self.data
+        if self.train.tokens or job.number("max_steps") <= 0:
+            return self.train.tokens
+        with suppress(UsageError):  # Preflight reports it.
+            sequences = job.batch.sequences * backend_of(job).place().world_size
+            return int(job.number("max_steps")) * sequences * self.data.max_length
+        return None
 
     def retention_in_force(self) -> RetentionSettings | None:
         """Returns the `retention` section, with Trainer's `save_total_limit` as the default for `checkpoints.latest`.
@@ -202,14 +214,21 @@ class RunConfig(MergeConfig):
         synthesis, suite = None if has_synthesized else self.synthesis(), self.suite(job.root) if converts else None
         if suite and synthesis and synthesis.questions:
             suite = replace(suite, awaits_questions=True)
-        stages, out = self.stages(suite, synthesis, grafts=converts), Path(self.merge.out) if self.merge.out else None
-        return PreflightRequest(job, self.preflight, self.graft if converts else None, retention, restart, stages, out)
+        return PreflightRequest(
+            job,
+            self.preflight,
+            self.graft if converts else None,
+            retention,
+            restart,
+            self.stages(suite, synthesis, grafts=converts),
+            self.merge,
+            has_synthesized,
+        )
 
     def context(self, request: PreflightRequest) -> RunContext:
-        gpus: frozenset[str] = frozenset()
         with suppress(UsageError):  # Preflight reports it.
-            gpus = frozenset(gpu.uuid for gpu in backend_of(request.job).place().gpus)
-        return replace(request.context, root=request.job.root, graft=self.graft, merge=self.merge, trainers_gpus=gpus)
+            request = request.placed(backend_of(request.job).place())
+        return replace(request.context, root=request.job.root, graft=self.graft)
 
     def for_run_file(self) -> Layer:
         """Returns the settings to store in ROOT/regraft-run.json, with implied `retention` and `evaluate` values."""
@@ -360,7 +379,7 @@ def _suggestion(model: type[BaseModel], location: tuple[Any, ...]) -> str:
     if nearest := get_close_matches(name.lower().replace("-", "_"), siblings + keys, 1):
         return f"Did you mean {nearest[0]}?"
     if name.lower().split("_")[0] in ("lora", "qlora", "peft", "adapter"):
-        return "regraft trains all parameters, never an adapter."
+        return "An adapter's settings go under train.lora, whose keys are rank, alpha, targets and quantize."
     hint = " Trainer's own go under train.args." if parents == ["train"] else ""
     return f"The keys here are {', '.join(siblings)}.{hint}"
 

@@ -48,8 +48,9 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
                 stack.enter_context(holding_destinations(run))
                 if (restored := restore(run.context, after=checked)).result():
                     checked = preflight(run, request, after=[restored])
-            if leads and (synthesis := config.synthesis()):  # Only now can the data and the questions be checked whole.
+            if leads and (synthesis := config.synthesis(restart)):
                 written = synthesize(run, config.train, synthesis, after=checked)
+                # Only now can the data and the questions be checked whole.
                 checked = preflight(run, synthesized, after=[written])
             if graft and not config.model.grafts:
                 what = "trains and exports" if request.graft else "trains"

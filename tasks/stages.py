@@ -18,6 +18,7 @@ from regraft.core.errors import (
     UsageError,
     explaining_os_errors,
 )
+from regraft.core.formatting import time_left
 from regraft.run.context import RunContext
 from regraft.run.stage import Action, Done, Snapshot, attempt, stages_of
 from regraft.stages.evaluate.overview import overview_of
@@ -78,14 +79,16 @@ def start(
     run: FlowReporter, context: RunContext, action: Action, slots: Slots, after: Iterable[Ended[Any]]
 ) -> "Future[Ended[Done | None]]":
     """Starts one action as a task run, with its retries, its progress and its event."""
-    logged = time.monotonic()
+    logged, first = time.monotonic(), None  # `first` is the time and the amount of the first report.
 
     def show_progress(done: int, total: int) -> None:
-        nonlocal logged
+        nonlocal logged, first
+        first = first or (time.monotonic(), done)
         run.outbox.progress(action.label, done / total)
         if time.monotonic() - logged > _PROGRESS_SECONDS:
             logged = time.monotonic()
-            log.info("%s: %.0f%%", action.label, 100 * done / total)
+            left = time_left(logged - first[0], done - first[1], total - done)
+            log.info("%s: %.0f%% done%s", action.label, 100 * done / total, left)
 
     def work() -> Done | None:
         with slots.taking(action):

@@ -5,19 +5,23 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
+from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core.errors import RegraftError, UsageError, explaining_os_errors
 from regraft.core.findings import Finding
+from regraft.inference.devices import visible_gpus
 from regraft.run.claim import plan_start
 from regraft.run.stage import Outlook, stages_of
 from regraft.tasks.preflight import run
 from regraft.tasks.preflight.disk import DiskForecast, check_disk, check_upload
 from regraft.tasks.preflight.report import Report
 from regraft.tasks.preflight.request import PreflightRequest
+from regraft.tasks.preflight.timing import Timing
 from regraft.train.checks import machine, method, predictions
 from regraft.train.checks.batch import starting_batch
 from regraft.train.checks.deepspeed import check_deepspeed
 from regraft.train.checks.environment import check_environment
 from regraft.train.checks.model_size import measure_model
+from regraft.train.estimates.cards import GPUS_A_NODE, Machine, card_like, parse_machine
 from regraft.train.estimates.workload import ModelSize
 from regraft.train.launch.backends import backend_of, run_fingerprint
 from regraft.train.launch.backends.base import Backend
@@ -92,7 +96,7 @@ def _check_model_and_data(
     with check("model"):
         if backend.trains_base:
             findings += run.check_token(job)
-            model = measure_model(job.base, job.train.freeze)
+            model = measure_model(job.base, job.train.freeze, job.train.lora)
             findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
         findings += backend.check_model()
     if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
@@ -111,7 +115,7 @@ def _check_model_and_data(
 def _predict(
     request: PreflightRequest, backend: Backend, placement: Placement, model: ModelSize | None, report: Report
 ) -> None:
-    job = request.job
+    job, request = request.job, request.placed(placement)
     report.batch, why = starting_batch(backend, placement, model, request.restart)
     if why:
         report.findings.append(Finding("ok", "batch", f"{report.batch}: {why}."))
@@ -124,8 +128,25 @@ def _predict(
     workload = predictions.workload_of(job, placement, model, report.batch)
     report.findings += predictions.check_memory(workload, placement, report.predicted)
     if job.train.node_rank == 0:
-        saves = predictions.count_saves(job, workload, backend.epoch_sequences)
-        _add(DiskForecast.of(request, workload, saves), report)
+        data = backend.data_size
+        disk = DiskForecast.of(request, workload, predictions.count_saves(job, workload, data and data.sequences))
+        _add(disk, report)
+        if not request.has_synthesized and (request.restart or not find_checkpoints(job.root)):
+            timing_on = partial(Timing, workload=workload, batch=report.batch, data=data, disk=disk)
+            report.findings += _check_time(placement, timing_on)
+
+
+def _check_time(placement: Placement, timing_on: Callable[[Machine], Timing]) -> Iterator[Finding]:
+    """Yields the time that the whole job is predicted to take here, and an error for each model that fits no GPU."""
+    if placement.on_gpu and not placement.gpus:
+        return
+    here = Machine(placement.world_size, card_like(placement.gpus[0])) if placement.on_gpu else parse_machine("cpu")
+    yield Finding("ok", "time", f"{timing_on(here)}.")
+    if gpus := visible_gpus():
+        for stage, message in timing_on(Machine(min(len(gpus), GPUS_A_NODE), card_like(gpus[0]))).too_large():
+            key = "synthesize.device" if stage == "synthesize" else "evaluate.device"
+            fix = f"use a larger machine, leave that stage out, or set {key}: cpu, where it may take days."
+            yield Finding("error", "gpu-memory", message, fix)
 
 
 def _add(forecast: DiskForecast, report: Report) -> None:

@@ -30,12 +30,13 @@ class DiskForecast:
     checkpoint: int
     saves: int | None
     is_fp32: bool = False
+    is_adapter: bool = False
 
     @classmethod
     def of(cls, request: PreflightRequest, workload: Workload, saves: int | None) -> "DiskForecast":
         # Without gathered weights, a graft reads ZeRO's fp32 master weights.
         is_fp32 = workload.weight_bytes == 4 or (workload.zero_stage == 3 and not workload.gathers_weights)
-        return cls(request, workload.model, checkpoint_bytes(workload), saves, is_fp32)
+        return cls(request, workload.model, checkpoint_bytes(workload), saves, is_fp32, workload.adapter)
 
     @cached_property
     def needs(self) -> dict[str, DiskNeed]:
@@ -60,13 +61,15 @@ class DiskForecast:
             or (undo := self.request.retention.undo) == "none"
         ):
             return 0
+        if self.is_adapter:  # Its record holds the adapter whole, which is a third of the checkpoint.
+            return self.checkpoint // 3
         return correction_bytes(self.model.parameters, float(self.is_fp32), undo) + self.model.side_file_bytes
 
     @cached_property
     def inputs(self) -> int:
         """The size of the copies of the local models and residuals that the undo records need."""
         model, graft = self.request.job.model, self.request.graft
-        if not (self.undo and self.held.undo_records and graft and model.grafts):
+        if not (self.undo and self.held.undo_records and graft and model.grafts) or self.is_adapter:
             return 0
         inputs = GraftSpec.offline(model, graft).inputs
         return bytes_to_copy(without_a_copy(inputs_of_undo(inputs, graft.options()), []).values())
@@ -86,7 +89,13 @@ class DiskForecast:
         if backend_of(job).obeys_save_total_limit and (limit := int(job.number("save_total_limit"))):
             checkpoints = min(checkpoints or limit, limit)
         grafts = kept(retention.grafts) if retention and retention.prune_final_grafts else None
-        return most_held(self.saves, checkpoints, grafts, bool(self.graft))
+        return self._most_held(checkpoints, grafts)
+
+    @property
+    def grafts(self) -> int:
+        """How many models the run writes: the checkpoints' grafts, and further ones such as the tuned model."""
+        of_checkpoints = 1 if self._grafts_only_the_last else self.saves or 1
+        return of_checkpoints + sum(need.models for need in self.needs.values()) if self.request.graft else 0
 
     @property
     def peak(self) -> int:
@@ -99,15 +108,12 @@ class DiskForecast:
         It applies when `retention.disk_budget` makes clean-up delete what the policy would keep.
         """
         prunes_grafts = self.request.retention and self.request.retention.prune_final_grafts
-        return self._size(
-            most_held(self.saves, 1 if self._prunes else None, 1 if prunes_grafts else None, bool(self.graft))
-        )
+        return self._size(self._most_held(1 if self._prunes else None, 1 if prunes_grafts else None))
 
     @property
     def published(self) -> int:
         """The bytes that would be published."""
-        models = (self.saves or 1) + sum(need.models for need in self.needs.values())
-        count = 1 if self.destinations.grafts == "best" else models
+        count = 1 if self.destinations.grafts == "best" else self.grafts
         return count * self.graft + sum(need.once for need in self.needs.values())
 
     @property
@@ -145,9 +151,22 @@ class DiskForecast:
     @property
     def _prunes(self) -> bool:
         retention = self.request.retention
-        return retention is not None and (
-            self.request.job.model.grafts or (retention.allow_exported if self.graft else retention.prune_ungrafted)
-        )
+        if retention is None or self._grafts_only_the_last:  # A checkpoint that has no graft stays.
+            return False
+        return self.request.job.model.grafts or (retention.allow_exported if self.graft else retention.prune_ungrafted)
+
+    @property
+    def _grafts_only_the_last(self) -> bool:
+        return self.request.graft is not None and self.request.merge.checkpoints == "last"
+
+    def _most_held(self, kept_checkpoints: int | None, kept_grafts: int | None) -> Held:
+        held = most_held(self.saves, kept_checkpoints, kept_grafts, bool(self.graft))
+        if self._grafts_only_the_last:
+            return Held(held.checkpoints, 1, 0)
+        if any(need.delays_cleanup for need in self.needs.values()):
+            everything = most_held(self.saves, None, None, bool(self.graft))
+            return Held(everything.checkpoints, everything.grafts, min(held.undo_records, 1))
+        return held
 
     def _size(self, held: Held) -> int:
         of_stages = sum(need.models * self.graft + need.once + need.scratch for need in self.needs.values())

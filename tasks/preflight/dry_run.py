@@ -20,7 +20,7 @@ def describe_run(request: PreflightRequest) -> str:
         from regraft.train.checks.model_size import measure_model
 
         with suppress(RegraftError):
-            model = measure_model(job.base, job.train.freeze)
+            model = measure_model(job.base, job.train.freeze, job.train.lora)
     batch, why = starting_batch(backend, placement, model, request.restart)
     resume = start.resume.name if start.resume else None
     context = request.context

@@ -141,6 +141,9 @@ class _Turn:
         context, due = self.snapshot.context, self._offered_again(action)
         if math.inf in (due, action.not_before):
             return False
+        if context.models_wait_for_trainer and self.snapshot.is_watching and "model" in action.stage.slots(context):
+            self.decision.notices["trainer's GPUs"] = INFO, "the trainer has the GPUs, so scoring waits until it ends"
+            return False
         if action.not_before > self.now:
             quiet = f"its files have not changed for {context.merge.stable_seconds:g} s"
             self.decision.notices[f"stable {action.name}"] = INFO, f"{action.name} is held until {quiet}"

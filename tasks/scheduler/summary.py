@@ -192,7 +192,10 @@ def _achieved(outcomes: Outcomes) -> Iterator[tuple[str, Done]]:
 def _summary(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> str:
     context, models, achieved = snapshot.context, list(snapshot.checkpoints.values()), list(_achieved(outcomes))
     source = context.residual_source
-    states = Counter("saved" if model.state is State.PENDING and not source else model.label for model in models)
+    states = Counter(
+        "saved" if (model.state is State.PENDING and not source) or context.leaves_ungrafted(model) else model.label
+        for model in models
+    )
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
     verb = "exported" if source and not source.roles else "grafted"
     freed = sum(done.freed for _, done in achieved)

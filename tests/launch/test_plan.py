@@ -65,7 +65,7 @@ def test_the_users_script_is_started_as_the_old_launcher_did(cli, config, tmp_pa
     output = cli("train", "--dry-run")
     assert "/opt/env/bin/deepspeed --num_gpus=1 " in output
     assert f"{tmp_path}/t.py --deepspeed {tmp_path}/ds.json --config {tmp_path}/t.yaml" in output
-    for line in ("using VENV_DIR", "ALLOC_CONF=expandable_segments:True", "MAX_CONNECTIONS=1", "PARALLELISM=false"):
+    for line in ("using VENV_DIR", "ALLOC_CONF=expandable_segments:True", "PARALLELISM=false"):
         assert line in output
 
 

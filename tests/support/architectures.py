@@ -16,6 +16,7 @@ LINEAR = {
 HYBRID = {"n_groups": 1, "moe_shared_expert_intermediate_size": 16, "chunk_size": 8}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 4}
+PIXTRAL = VISION | {"model_type": "pixtral", "head_dim": 8}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 CAUSAL = {
     "llama": {"tie_word_embeddings": True},
@@ -44,6 +45,7 @@ CAUSAL = {
 }
 OTHERS = {
     "Gemma3": {"text_config": SIZES | {"head_dim": 8}, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "Mistral3": {"text_config": SIZES | {"model_type": "mistral", "head_dim": 8}, "vision_config": PIXTRAL},
     "Llava": {"text_config": SIZES | {"model_type": "llama"}, "vision_config": VISION},
     "Qwen3_5": {"text_config": SIZES | LINEAR, "vision_config": QWEN_VISION},
     "Qwen3_5Moe": {"text_config": SIZES | LINEAR | EXPERTS | {"num_experts": 4}, "vision_config": QWEN_VISION},

@@ -13,7 +13,7 @@ STEPS = {
     "prepare": {
         "init": About("write a config that fits your documents, data or run", "documents --out regraft.yaml"),
         "data": About("show what the trainer will see: files, tokens, samples", "regraft.yaml --show 2"),
-        "plan": About("estimate a run's memory, disk, hours and cost before renting", "regraft.yaml --gpus 8xH100"),
+        "plan": About("estimate the whole job's memory, disk, hours and cost", "regraft.yaml --gpus 8xH100"),
         "preflight": About("check a run on this machine, and report all findings", "regraft.yaml"),
         "synthesize": About("write a run's texts, questions and replay", "regraft.yaml --dry-run"),
     },
@@ -33,7 +33,7 @@ STEPS = {
         "report": About("write ROOT/report.html: scores, plots and replies", "runs/mine"),
     },
     "serve": {
-        "export": About("write GGUF, and a Modelfile for Ollama", "runs/mine --out model.gguf --quantize Q8_0"),
+        "export": About("write GGUF for Ollama, or an adapter for vLLM", "runs/mine --out model.gguf --quantize Q8_0"),
     },
     "look after a run": {
         "status": About("show each checkpoint's state and size, and why it is kept", "runs/mine"),

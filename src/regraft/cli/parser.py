@@ -77,6 +77,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     init.add_argument("--out", metavar="FILE", help="default: regraft.yaml, inside PATH if that is a folder")
     init.add_argument("--base", metavar="B", help="the model that is trained: a folder or a hub id")
     init.add_argument("--instruct", metavar="I", help="the base's instruct model: a folder or a hub id")
+    init.add_argument("--gpus", metavar="1xRTX4090", help="the machine that will train, or cpu; default: this one")
 
     run = command("run")
     run.add_argument("config", metavar="CONFIG")
@@ -145,7 +146,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     plan = command("plan")
     plan.add_argument("config", metavar="CONFIG")
-    plan.add_argument("--gpus", required=True, metavar="8xH100", help="the number of GPUs, and their model")
+    plan.add_argument("--gpus", required=True, metavar="8xH100", help="the number of GPUs and their model, or cpu")
     _switch(plan, "--json", "print JSON")
     _assignments(plan, "train.price_per_hour=24")
 
@@ -255,11 +256,13 @@ def _ungraft_options(parser: ArgumentParser) -> None:
 def _export_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a hub id, or a ROOT, which stands for its best model")
-    add("--to", choices=["gguf"], default="gguf", help="the format")
-    add("--out", required=True, metavar="FILE", help="such as model.gguf")
+    add("--to", choices=["gguf", "adapter"], default="gguf", help="adapter: a LoRA run's graft, for peft or vLLM")
+    add("--out", required=True, metavar="PATH", help="a file such as model.gguf, or the adapter's folder")
     add("--quantize", metavar="TYPE", help="such as Q8_0 or Q4_K_M (default BF16)")
     add("--llama-cpp", metavar="DIR", help="llama.cpp's source folder; default: the variable LLAMA_CPP")
     add("--config", metavar="FILE", help="a config, for its `export` section")
+    for name in ("base", "instruct", "scale", "domain_scale", "rope"):
+        _declared_flag(parser, name, None)
     _assignments(parser, "export.programs=/opt/llama/bin")
 
 

@@ -24,3 +24,15 @@ def few(items: Iterable[str], shown: int = 3) -> str:
 def counted(number: int, noun: str, plural: str = "") -> str:
     """Returns a number with its noun, such as `1 file` or `1,200 files`."""
     return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def duration_text(seconds: float) -> str:
+    """Returns a length of time in the one unit that suits it, such as `40 s`, `12 min` or `3.5 h`."""
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def time_left(seconds: float, done: float, to_do: float) -> str:
+    """Returns the end of a progress line, such as `, about 12 min left`, if `done` took that many seconds."""
+    return f", about {duration_text(seconds * to_do / done)} left" if done > 0 else ""

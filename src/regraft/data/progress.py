@@ -5,7 +5,7 @@ import threading
 import time
 from functools import partial
 
-from regraft.core.formatting import counted
+from regraft.core.formatting import counted, time_left
 
 _SECONDS = 5
 
@@ -13,16 +13,29 @@ log = logging.getLogger(__name__)
 
 
 class Meter:
-    """Counts finished work, from any thread, and logs the count every few seconds."""
+    """Counts finished work, from any thread. Every few seconds it logs the count and, given a total, the time left."""
 
-    def __init__(self, label: str, unit: str, total: int | None = None, *, plural: str = "") -> None:
+    def __init__(self, label: str, unit: str, total: int | None = None, *, plural: str = "", done: float = 0) -> None:
         self._label, self._total, self._counted = label, total, partial(counted, noun=unit, plural=plural)
-        self._done, self._logged_at, self._adding = 0, time.monotonic(), threading.Lock()
+        self._done = self._done_before = done  # Work that an earlier run did says nothing about the speed.
+        self._started = self._logged_at = time.monotonic()
+        self._adding = threading.Lock()
         log.info("%s", f"{label} {self._counted(total)}" if total else label)
 
-    def add(self, count: int) -> None:
+    @property
+    def done(self) -> float:
+        return self._done
+
+    def add(self, count: float) -> None:
         with self._adding:
             self._done += count
             if time.monotonic() > self._logged_at + _SECONDS:
-                self._logged_at, done, total = time.monotonic(), self._done, self._total
-                log.info("%s: %s", self._label, f"{done:,} of {self._counted(total)}" if total else self._counted(done))
+                self._logged_at = time.monotonic()
+                log.info("%s: %s", self._label, self._so_far())
+
+    def _so_far(self) -> str:
+        if not self._total:
+            return self._counted(round(self._done))
+        done = min(self._done, self._total)
+        left = time_left(self._logged_at - self._started, done - self._done_before, self._total - done)
+        return f"{round(done):,} of {self._counted(self._total)}{left}"

@@ -61,8 +61,8 @@ class Replay(Settings):
     """The share of all training tokens that is replay."""
     corpus: DataSource | None = None
     """Your general text, with the keys of `data.train`. Left out: the base model writes it."""
-    most_tokens: int = Field(2_000_000, ge=1)
-    """The most tokens that the base model writes. If more are needed, its text is repeated."""
+    most_tokens: int | None = Field(None, ge=1)
+    """The most tokens that the base model writes; they are repeated to fill the share. Left out: no limit."""
 
     @model_validator(mode="before")
     @classmethod

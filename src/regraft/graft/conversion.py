@@ -99,6 +99,17 @@ def empty_model(config: dict[str, Any]) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
+def empty_text_model(config: dict[str, Any]) -> Any:
+    """Returns the config's model with no weights, as regraft loads it to train or to chat, or None if it cannot.
+
+    That often leaves out a multimodal model's vision tower.
+    """
+    if model := empty_model(config | {"architectures": None}):
+        return model
+    whole = empty_model(config)
+    return whole if whole and type(whole.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
+
+
 class _Spelling:
     """Translates one architecture's tensor names between those that transformers uses in memory and on disk."""
 

@@ -107,6 +107,8 @@ def describe(plan: Plan, join: Callable[[list[str]], str]) -> list[str]:
     verb = {"graft": "grafting", "residual": "extracting", "export": "exporting"}.get(plan.kind)
     if verb:
         lines.append(f"{verb} {count}{scale}: {size_text(plan.size)}, {options.save_dtype}")
+    elif plan.kind == "adapter":
+        lines.append(f"writing the graft as an adapter: {size_text(plan.size)}")
     else:
         lines.append(f"writing back {count if plan.tensors else 'the adapter'}: {size_text(plan.size)}")
     lines += [f"partly grafted: {name}: {rows}" for name, rows in report.partly_grafted.items()]

@@ -44,7 +44,8 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
     if base is None:
         raise InputError(f"{adapter.folder}: is a LoRA adapter, so the graft needs the model under it. Add --base B.")
     tensors, config = open_tensors(base.with_weights(), "base"), base.model_config()
-    changes = dict(zip(("updates", "whole"), _split(adapter, settings), strict=True))
+    updates, whole = split_adapter(adapter)
+    changes = {"updates": Tensors(updates), "whole": whole}
     if is_tied(config) and any(map(is_vocabulary, changes["whole"])):
         tensors |= _untied_heads(tensors, changes["whole"], config, settings)
     if any(name not in tensors for found in changes.values() for name in found):
@@ -84,13 +85,13 @@ def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], setting
     }
 
 
-def _split(adapter: Source, settings: dict[str, Any]) -> tuple[Tensors, Tensors]:
+def split_adapter(adapter: Source) -> tuple[dict[str, LowRank], Tensors]:
     """Returns the adapter's low-rank updates, and the tensors that it trained or saved whole."""
-    stored = plain_names(open_weights(adapter.folder).tensors)
+    settings, stored = adapter.json(ADAPTER_CONFIG), plain_names(open_weights(adapter.folder).tensors)
     rest = {
         name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor for name, tensor in stored.items()
     }
-    updates: Tensors = {}
+    updates: dict[str, LowRank] = {}
     for found in list(filter(None, map(_FACTOR.fullmatch, rest))):
         module, is_embedding = found[1], bool(found[2])
         right, left = rest.pop(found[0]), rest.pop(f"{module}.lora_{found[2] or ''}B{found[3] or ''}", None)

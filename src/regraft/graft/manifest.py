@@ -22,7 +22,8 @@ MANIFEST = "regraft.json"
 FORMAT_VERSION = 2
 MARKER = "regraft"  # The key, in each weight file's metadata, that holds the output's kind.
 
-Kind = Literal["graft", "residual", "export", "checkpoint"]  # `regraft ungraft` writes the kind "checkpoint".
+# `regraft ungraft` writes the kind "checkpoint", and `regraft export --to adapter` the kind "adapter".
+Kind = Literal["graft", "residual", "export", "checkpoint", "adapter"]
 Listing = TypeVar("Listing")  # A dataclass with `files`.
 
 

@@ -89,10 +89,8 @@ def plan_graft(
         weights, tensors, files = exported(checkpoint, residual_source, options, report)
         return Plan("export", sources, inputs, options, tensors, files, report, Lineup(weights, {}, weights.tensors))
     weights = _weights_of(checkpoint, residual_source, read_once)
-    target, is_adapter = _trained(checkpoint, weights, residual_source)
-    report.read_from = (
-        f"the base model, with the LoRA adapter in {weights.read_from}" if is_adapter else weights.read_from
-    )
+    target, is_lora = trained_tensors(checkpoint, weights, residual_source.base), is_adapter(checkpoint, weights)
+    report.read_from = f"the base model, with the LoRA adapter in {weights.read_from}" if is_lora else weights.read_from
     roles = [*residual_source.roles, *options.plus_by_role]
     if residual_source.residual and options.needs_base_values:
         roles.append("base")
@@ -101,7 +99,7 @@ def plan_graft(
     if residual_source.residual and options.takes_instruct_values:
         opened["instruct"] = open_tensors(sources["instruct"], "instruct")
     for role, source in list(checkpoints.items())[1:]:
-        opened[role], _ = _trained(source, _weights_of(source, residual_source, read_once), residual_source)
+        opened[role] = trained_tensors(source, _weights_of(source, residual_source, read_once), residual_source.base)
     chat = read_chat(checkpoint, residual_source, report)
     matched = match(target, chat.config, opened, {role: sources[role].model_config() for role in opened})
     report.tied = matched.tied
@@ -123,7 +121,7 @@ def plan_graft(
     _report_odd_scales(options, report)
     _report_idle_rules(options, [*matched.target, *report.from_instruct, *report.dropped], report)
     grown_to = _check_vocabulary(checkpoint, tensors, matched.target, chat)
-    lineup = Lineup(weights, blended, matched.target, matched.operands, is_adapter)
+    lineup = Lineup(weights, blended, matched.target, matched.operands, is_lora)
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     files = side_files(chat, options, shapes, grown_to, report)
     _check_nothing_is_random(checkpoint, json.loads(files[CONFIG]), shapes, chat, options, report)
@@ -144,13 +142,18 @@ def _weights_of(checkpoint: Source, residual_source: ResidualSource, read_once: 
     return in_transformers_names(weights, next(filter(None, configs), {}), checkpoint.location)
 
 
-def _trained(checkpoint: Source, weights: Weights, residual_source: ResidualSource) -> tuple[Tensors, bool]:
-    """Returns the trained model's tensors, and whether the checkpoint is only an adapter."""
-    if weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file():
+def is_adapter(checkpoint: Source, weights: Weights) -> bool:
+    """True if the checkpoint holds only a LoRA adapter, and not a whole model."""
+    return weights.read_from.startswith("adapter_") and (checkpoint.folder / ADAPTER_CONFIG).is_file()
+
+
+def trained_tensors(checkpoint: Source, weights: Weights, base: Source | None) -> Tensors:
+    """Returns the trained model's tensors. For an adapter, those are the base's with the adapter applied."""
+    if is_adapter(checkpoint, weights):
         from regraft.graft.lora import adapted_base
 
-        return adapted_base(checkpoint, residual_source.base), True
-    return open_tensors(checkpoint, "checkpoint", weights), False
+        return adapted_base(checkpoint, base)
+    return open_tensors(checkpoint, "checkpoint", weights)
 
 
 def _check_nothing_is_random(

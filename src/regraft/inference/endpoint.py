@@ -45,6 +45,10 @@ class Endpoint(Settings):
     """
     timeout_seconds: float = Field(300, gt=0)
     """How long a reply may take."""
+    input_price: float | None = Field(None, ge=0)
+    """The price of a million tokens that are sent. It only informs the predicted cost."""
+    output_price: float | None = Field(None, ge=0)
+    """The price of a million tokens that the server writes."""
     extra_body: dict[str, Any] = {}
     """Further fields of each request, such as `chat_template_kwargs`. A field that holds a secret is refused."""
 

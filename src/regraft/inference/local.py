@@ -3,8 +3,10 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 import transformers
@@ -34,12 +36,12 @@ class LocalChatModel:
     name: str
     candidate: Candidate
     batch_size: int = 1
-    batch_setting: str = "the batch size"  # The config key that an error tells the user to lower.
+    length_setting: str = "--max-new-tokens"  # The setting that an error tells the user to lower.
     thinks: bool = False
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         """Yields each request with its reply. A request with a seed is sampled, and any other is greedy."""
-        model, stop_ids = self.candidate.model, self.candidate.stop_ids
+        model = self.candidate.model
         # `sample` is faster than `generate`: it drops a reply that has ended, and reads a shared system prompt once.
         greedy = sample if can_sample(model) and has_only_full_attention(model) else generate
         for write, batches in (
@@ -47,11 +49,23 @@ class LocalChatModel:
             (sample, self._sampled_batches([request for request in requests if request.seed is not None])),
         ):
             for batch in batches:
-                try:
-                    for place, tokens, is_whole in write(model, [draw for _, draw in batch], stop_ids):
-                        yield batch[place][0], Reply(self._text(tokens), is_whole)
-                except torch.OutOfMemoryError:
-                    raise InputError(f"{self.name}: ran out of memory. Lower {self.batch_setting}.") from None
+                yield from self._written(write, batch)
+
+    def _written(self, write: Any, waiting: list[tuple[Request, Draw]]) -> Iterator[tuple[Request, Reply]]:
+        """Yields the replies to a batch. If memory runs out, the rest of it and all later batches are halved."""
+        while waiting:
+            batch, ended = waiting[: self.batch_size], set[int]()
+            with suppress(torch.OutOfMemoryError):
+                draws = [draw for _, draw in batch]
+                for place, tokens, is_whole in write(self.candidate.model, draws, self.candidate.stop_ids):
+                    ended.add(place)
+                    yield batch[place][0], Reply(self._text(tokens), is_whole)
+            if len(ended) < len(batch):
+                if len(batch) == 1:
+                    raise InputError(f"{self.name}: ran out of memory for a single reply. Lower {self.length_setting}.")
+                self.batch_size = len(batch) // 2
+                log.info("%s ran out of memory, and goes on with %d replies at once", self.name, self.batch_size)
+            waiting = [pair for place, pair in enumerate(waiting) if place not in ended]
 
     def fitted(self, request: Request, system: str | None) -> Request:
         """Returns the request without the oldest turns that do not fit in the model's context.
@@ -99,8 +113,9 @@ class LocalChatModel:
         """Yields the requests for greedy replies in batches, sorted by prompt length so that little is padded."""
         drawn = [(request, Draw(self._prompt(request), 0, request.most_tokens, 0, 0)) for request in requests]
         drawn.sort(key=lambda pair: len(pair[1].prompt))
-        for start in range(0, len(drawn), self.batch_size):
-            yield drawn[start : start + self.batch_size]
+        while batch := drawn[: self.batch_size]:
+            del drawn[: len(batch)]
+            yield batch
 
     def _sampled_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
         """Yields the requests for sampled replies in batches of about equal size.

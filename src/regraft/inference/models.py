@@ -1,5 +1,6 @@
 """Loads a model to run: from a folder, from a GGUF file, or from a graft's plan without writing the graft."""
 
+import gc
 import io
 import tempfile
 from contextlib import redirect_stderr
@@ -11,9 +12,10 @@ import torch
 import transformers
 
 from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, SETTINGS_FILES
+from regraft.checkpoints.text_model import auto_class
 from regraft.checkpoints.weights.compute import Computer, choose_kernel
 from regraft.checkpoints.weights.recipe import verbatim
-from regraft.core.errors import InputError, UsageError
+from regraft.core.errors import InputError, TransientError, UsageError
 from regraft.core.formatting import few
 from regraft.core.storage import copy_synced
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
@@ -23,7 +25,7 @@ from regraft.graft.plan import Plan
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned
 from regraft.graft.undo.ungraft import plan_ungraft
-from regraft.inference.devices import SEVERAL_GPUS
+from regraft.inference.devices import SEVERAL_GPUS, dtype_on
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Loader:
 
     device: str
     trust_remote_code: bool = False
-    dtype: str | None = None  # Left out: float32 on the CPU. On a GPU, the stored dtype, or bfloat16 for a GGUF file.
+    dtype: str | None = None  # Left out: the device's usual one.
 
     def from_folder(self, folder: Path, template_from: Path | None = None) -> Candidate:
         return Candidate(str(folder), self._model(folder, str(folder), None), load_tokenizer(folder, template_from))
@@ -62,14 +64,13 @@ class Loader:
         If the `graft` that the file was made from is given, its config and tokenizer are used, so that only the
         rounding differs.
         """
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
+        self._make_ready()
         options: dict[str, Any] = {"gguf_file": file.name}
         try:
             with redirect_stderr(io.StringIO()):  # The GGUF loader has a progress bar of its own.
                 config = transformers.AutoConfig.from_pretrained(graft or file.parent, **({} if graft else options))
                 model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                    file.parent, config=config, **self._options("bfloat16"), **options
+                    file.parent, config=config, **self._options(), **options
                 )
             words = (
                 load_tokenizer(graft, None)
@@ -112,17 +113,16 @@ class Loader:
             return Candidate(name, self._model(Path(folder), name, state), load_tokenizer(Path(folder), template_from))
 
     def _model(self, folder: Path, name: str, state: dict[str, torch.Tensor] | None) -> Any:
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
+        self._make_ready()
         trust = {"trust_remote_code": self.trust_remote_code}
-        options = self._options("auto")
+        options = self._options()
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **trust)
             if state is None:
-                model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options, **trust)
+                model, loading = auto_class(config).from_pretrained(folder, **options, **trust)
             else:
                 with torch.device("meta"):
-                    empty = transformers.AutoModelForCausalLM.from_config(config, **trust)
+                    empty = auto_class(config).from_config(config, **trust)
                 model, loading = type(empty).from_pretrained(None, config=empty.config, state_dict=state, **options)
                 if (folder / "generation_config.json").exists():
                     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -133,14 +133,24 @@ class Loader:
             raise InputError(f"{name}: lacks {few(missing)}, so its scores would be those of random weights.")
         return self._placed(model)
 
-    def _options(self, gpus_dtype: str) -> dict[str, Any]:
-        dtype = self.dtype or ("float32" if self.device == "cpu" else gpus_dtype)
+    def _make_ready(self) -> None:
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        if self.device != "cpu":
+            gc.collect()  # A model has cycles, so the last one may still hold the GPU's memory.
+            torch.cuda.empty_cache()
+            # cuDNN's attention builds a plan for each new shape, and each token of a reply makes a new shape.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def _options(self) -> dict[str, Any]:
         spread = {"device_map": "auto"} if self.device == SEVERAL_GPUS else {}
-        return {"dtype": getattr(torch, dtype, dtype), "output_loading_info": True, **spread}
+        return {"dtype": getattr(torch, self.dtype or dtype_on(self.device)), "output_loading_info": True, **spread}
 
     def _placed(self, model: Any) -> Any:
         try:
             return (model if self.device == SEVERAL_GPUS else model.to(self.device)).eval()
+        except torch.OutOfMemoryError:
+            raise TransientError(f"the model does not fit on {self.device}. Is something else using it?") from None
         except (RuntimeError, AssertionError) as error:
             raise UsageError(
                 f"torch cannot use the device {self.device!r} ({error}). Set evaluate.device, or --device."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from regraft.core.errors import TransientError, explained, explaining_os_errors
+from regraft.core.hardware.gpus import Gpu
 from regraft.core.process.pool import Nodes, Pool
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import GraftSettings, ModelSettings
@@ -55,6 +56,7 @@ class RunContext:
     redo_final: bool = False
     run_fingerprint: dict[str, str] | None = None  # The training's settings and data. None unless this run trains.
     trainers_gpus: frozenset[str] = frozenset()
+    spare_gpus: tuple[Gpu, ...] | None = None  # The idle GPUs that the trainer leaves. None unless it trains on GPUs.
     training_failed: threading.Event = field(default_factory=threading.Event)
     pool: Pool = field(default_factory=Pool)
 
@@ -62,6 +64,7 @@ class RunContext:
     residual_source: ResidualSource | None = None  # None in a run that grafts nothing.
     nodes: Nodes | None = None
     gate_key: str | None = None  # The key of today's evaluation and gate. None if nothing is scored.
+    models_wait_for_trainer: bool = False  # No GPU is left to run a model on until training has ended.
     writes_tuned: bool = False  # The run ends by writing ROOT/tuned, and is judged by that model.
     scale_search: "Callable[[RunContext], ScaleSearch] | None" = None  # Makes the search for `graft.scale: auto`.
 
@@ -77,6 +80,11 @@ class RunContext:
     @property
     def redo(self) -> Redo:
         return Redo(done=not self.merge.skip_done, final=self.redo_final)
+
+    def leaves_ungrafted(self, model: CheckpointModel) -> bool:
+        """True if `merge.checkpoints` says that this checkpoint, which has no graft, is to get none."""
+        is_bare = model.state is State.PENDING and not (model.graft_facts.exists or model.is_grafted_from_undo)
+        return self.merge.checkpoints == "last" and is_bare and model.has_later_step
 
     def read_spec(self) -> GraftSpec | None:
         """Returns the inputs and settings that grafts must have today.

@@ -101,6 +101,7 @@ _DEFAULTS_OF_VERSION_1 = {
     "export.gate": False,
     "tune.keep_gain": 0,
     "graft.search.metric": "domain_loss",
+    "data.replay.most_tokens": 2_000_000,
 }
 _REMOVED_KEYS = ("publish.hold_for_undo",)
 

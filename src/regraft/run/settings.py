@@ -1,5 +1,7 @@
 """The `merge` section of a config."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from regraft.core.settings import LocalPath, Settings
@@ -8,6 +10,8 @@ from regraft.core.settings import LocalPath, Settings
 class MergeSettings(Settings):
     out: LocalPath | None = None
     """Keep grafts, undo records and `best` in this folder, not in the trainer's. It then stands for ROOT."""
+    checkpoints: Literal["all", "last"] = "all"
+    """Which checkpoints get a graft. last: only the newest, once no more can come. `tune` still tries them all."""
     poll_seconds: float = Field(60, gt=0)
     """How often a watch looks for new checkpoints."""
     idle_limit_seconds: float = Field(1200, ge=0)

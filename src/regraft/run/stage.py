@@ -16,6 +16,7 @@ from regraft.core.process.pool import Progress
 from regraft.core.settings import Settings
 from regraft.core.storage import free_bytes
 from regraft.run.context import RunContext
+from regraft.run.effort import Effort, JobSize
 from regraft.run.keeping import Keeper, Run
 from regraft.run.model import CheckpointModel, Model, TunedModel
 from regraft.run.scores import TUNED
@@ -141,6 +142,7 @@ class DiskNeed(NamedTuple):
     once: int = 0  # Bytes that stay once, beside the best graft.
     scratch: int = 0  # Further bytes that are needed only while the stage works.
     models: int = 0  # Further models, each as large as a graft.
+    delays_cleanup: bool = False  # The stage holds every checkpoint until training has ended.
 
 
 class Stage(Keeper):
@@ -183,6 +185,10 @@ class Stage(Keeper):
 
     def disk_need(self, context: RunContext, parameters: int) -> DiskNeed:
         return DiskNeed()
+
+    def effort(self, context: RunContext, size: JobSize) -> Effort:
+        """Returns the work that this stage will do in the whole run, from which its time and cost are predicted."""
+        return Effort()
 
     def describe(self, context: RunContext) -> str | None:
         """Returns this stage's line in a dry run."""

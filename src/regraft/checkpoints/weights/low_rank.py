@@ -22,15 +22,19 @@ class LowRank(Tensor):
 
     def __init__(self, left: Tensor, right: Tensor, scale: float) -> None:
         super().__init__(F32, (left.shape[0], right.shape[1]), left.origin)
-        self._left, self._right, self._scale = left, right, scale
+        self.left, self.right, self.scale = left, right, scale
+
+    @property
+    def rank(self) -> int:
+        return self.right.shape[0]
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        out, (rank, width) = torch.frombuffer(buffer, dtype=torch.float32), self._right.shape
-        right, tile = floats(self._right, 0, self._right.count).reshape(rank, width), _TILE_ROWS * width
+        out, (rank, width) = torch.frombuffer(buffer, dtype=torch.float32), self.right.shape
+        right, tile = floats(self.right, 0, self.right.count).reshape(rank, width), _TILE_ROWS * width
         for first in range(start - start % tile, start + len(out), tile):
             rows = min(tile, self.count - first) // width
-            left = floats(self._left, first // width * rank, rows * rank).reshape(rows, rank)
-            product = ((left @ right) * self._scale).ravel()[max(start - first, 0) : start + len(out) - first]
+            left = floats(self.left, first // width * rank, rows * rank).reshape(rows, rank)
+            product = ((left @ right) * self.scale).ravel()[max(start - first, 0) : start + len(out) - first]
             out[max(first - start, 0) :][: len(product)] = product
 
 

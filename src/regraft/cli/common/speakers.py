@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
@@ -11,14 +11,15 @@ from regraft.checkpoints.layouts.places import FILE_SUFFIX, checkpoint_of, graft
 from regraft.core.errors import InputError, UsageError
 from regraft.flows.config import Layer, entered, load_merge_config
 from regraft.graft.manifest import MANIFEST, read_manifest
-from regraft.graft.options import MOST_BLENDED
+from regraft.graft.options import MOST_BLENDED, GraftOptions
 from regraft.graft.plan import Plan, plan_graft
+from regraft.graft.settings import ModelSettings
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.run.model import Model, TunedModel, scores_by_name
 from regraft.run.ranking import NONE_IS_GOOD
-from regraft.run.run_file import RUN_FILE
+from regraft.run.run_file import MERGE_FILE, RUN_FILE
 from regraft.run.scores import BEST, has_users_best, why_none_is_best
 from regraft.run.tuned import chosen_model, scan_models, with_weights
 
@@ -89,27 +90,67 @@ def _best_of_run(name: str, root: Path, models: Sequence[Model]) -> Speaker:
 
 
 def _blend_of_run(name: str, root: Path, models: Sequence[Model], flags: Layer) -> Speaker:
-    """Returns a graft in memory of the checkpoints behind a run's best model.
+    """Returns a graft in memory of the checkpoints behind a run's best model."""
+    return Speaker(f"{name}, grafted", _plan_again(root, models, chosen_model(models), flags))
 
-    It has that model's scales, unless the command's flags give others.
+
+def plan_behind(name: str, flags: Layer) -> Plan:
+    """Plans the graft that a name stands for: a checkpoint's, a run's best model, or a graft that is on the disk."""
+    folder = Path(Source.location_of(name))
+    if not folder.is_absolute():
+        return _plan([name], None, [flags])
+    if _is_graft(folder := folder.resolve()):
+        for root in folder.parents[:2]:
+            models = scan_models(root, None) if _is_a_run(root) else []
+            if model := next((model for model in models if model.graft.resolve() == folder), None):
+                return _plan_again(root, models, model, flags)
+        manifest = read_manifest(folder)
+        inputs = {
+            role: manifest.inputs[role].location for role in ModelSettings.model_fields if role in manifest.inputs
+        }
+        names = [checkpoint.location for checkpoint in manifest.checkpoints]
+        plan = _plan(names, None, [{"model": inputs}, _settings_of(manifest.options), flags])
+        if plan.inputs["checkpoint"].fingerprint != manifest.inputs["checkpoint"].fingerprint:
+            raise InputError(f"{names[0]}: has changed since {name} was made from it. Name the checkpoint itself.")
+        return plan
+    root = folder if weight_files(folder) else entered(folder, [])
+    if not (models := scan_models(root, None)):
+        return _plan([name], _root_around(name), [flags])
+    if has_users_best(root):
+        return plan_behind(str(root / BEST), flags)
+    if (chosen := chosen_model(models)) is None and (cause := why_none_is_best(scores_by_name(models))):
+        raise InputError(f"{root}: {NONE_IS_GOOD}. {cause}. Run `regraft tune`, or name one model's folder.")
+    return _plan_again(root, models, chosen, flags)
+
+
+def _is_a_run(folder: Path) -> bool:
+    return is_apart(folder) or any((folder / name).is_file() for name in (RUN_FILE, MERGE_FILE))
+
+
+def _plan_again(root: Path, models: Sequence[Model], model: Model | None, flags: Layer) -> Plan:
+    """Plans one of a run's models from its checkpoints, or with no `model` the graft of the newest checkpoint.
+
+    It has that model's settings, unless the command's flags give others.
     """
-    chosen, readable = chosen_model(models), [model.name for model in with_weights(models)]
-    names = list(chosen.sources) if isinstance(chosen, TunedModel) else [chosen.name] if chosen else readable[:1]
+    readable = [checkpoint.name for checkpoint in with_weights(models)]
+    names = list(model.sources) if isinstance(model, TunedModel) else [model.name] if model else readable[:1]
     if not names:
         raise InputError(f"{root}: has no checkpoint whose weights can be read. `regraft status` says why.")
-    made = chosen.manifest.options if chosen and chosen.manifest else None
-    scales = {"graft": {"scale": made.scale, "domain_scale": made.domain_scale}} if made else {}
-    return Speaker(
-        f"{name}, grafted",
-        _plan([str(checkpoint_of(graft_of(root, checkpoint))) for checkpoint in names], root, [scales, flags]),
-    )
+    made = _settings_of(model.manifest.options) if model and model.manifest else {}
+    return _plan([str(checkpoint_of(graft_of(root, checkpoint))) for checkpoint in names], root, [made, flags])
+
+
+def _settings_of(options: GraftOptions) -> Layer:
+    """Returns the config's `graft` section that gives these options, with the scale that any search has found."""
+    settings = {name: value for name, value in asdict(options).items() if name != "search"}
+    return {"graft": settings | {"plus": [{plus.kind: plus.location, "scale": plus.scale} for plus in options.plus]}}
 
 
 def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
     """Plans a graft of these checkpoints. What the layers leave out comes from the settings that `root` remembers."""
     config = load_merge_config(root, layers)
     if config.graft.scale == "auto":
-        raise UsageError("chat does not search for a scale. Give a number, such as --scale 0.9, or run `regraft tune`.")
+        raise UsageError("no scale is searched for here. Give a number, such as --scale 0.9, or run `regraft tune`.")
     if len(names) > MOST_BLENDED:
         raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED} that can be averaged")
     inputs, options = config.model.locate(config.graft), config.graft.options()

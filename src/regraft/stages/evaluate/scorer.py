@@ -45,7 +45,9 @@ class Scorer:
         """Returns the object that loads models. The first call chooses a device with room for that many parameters."""
         if self._loader is None:
             dtype = self.required_dtype()
-            device = choose_device(self.suite.settings.device, parameters, self.reserved_gpus, dtype)
+            device = choose_device(
+                self.suite.settings.device, parameters, self.reserved_gpus, dtype, key="evaluate.device"
+            )
             from regraft.inference.models import Loader
 
             self._loader = Loader(device, self.suite.settings.trust_remote_code, dtype)
@@ -95,7 +97,7 @@ class Scorer:
 
         if not candidate.chat_tokenizer.chat_template:
             return None
-        return LocalChatModel(candidate.name, candidate, self.suite.settings.batch_size, "evaluate.batch_size")
+        return LocalChatModel(candidate.name, candidate, self.suite.settings.batch_size, "evaluate.max_new_tokens")
 
     def _from_weights(self, candidate: "Candidate", half: Half | None) -> Measurements:
         import torch

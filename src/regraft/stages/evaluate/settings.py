@@ -52,11 +52,11 @@ class EvaluateSettings(Settings):
     max_new_tokens: int = Field(64, ge=1)
     """The most tokens in a reply."""
     batch_size: int = Field(40, ge=1)
-    """How many replies are generated at once."""
+    """How many replies are generated at once. It is halved if memory runs out."""
     seed: int = 0
     """The seed for the sample of each text, and for the confidence intervals."""
     device: str = "auto"
-    """A torch device, or auto: as many idle GPUs as the model needs, else the CPU."""
+    """A torch device, or auto: as many GPUs as the model needs, once the trainer has left them. With none, the CPU."""
     trust_remote_code: bool = False
     """Run the model's own code."""
     best_by: str | None = None

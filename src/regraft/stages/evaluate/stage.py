@@ -8,13 +8,16 @@ from functools import partial
 
 from regraft.core.errors import InputError, explaining_os_errors
 from regraft.core.process.pool import Progress
+from regraft.inference.devices import fewest_with_room
 from regraft.run.context import RunContext
+from regraft.run.effort import Effort, JobSize
 from regraft.run.keeping import Run
 from regraft.run.model import scores_by_name
 from regraft.run.scores import Scores, best_of, link_best, linked_best, values_of
 from regraft.run.spec import GraftSpec
-from regraft.run.stage import Action, Done, Section, Snapshot, Stage
+from regraft.run.stage import Action, DiskNeed, Done, Section, Snapshot, Stage
 from regraft.run.tuned import relink_best
+from regraft.stages.evaluate.effort import effort_of_scoring
 from regraft.stages.evaluate.evaluator import Evaluator
 from regraft.stages.evaluate.overview import scores_text
 from regraft.stages.evaluate.settings import EvaluateSettings
@@ -28,6 +31,14 @@ def evaluator_of(context: RunContext) -> Evaluator | None:
     suite, source = context.settings(EvalSuite), context.residual_source
     reserved = context.trainers_gpus if context.pool.beside_trainer.is_set() else frozenset()
     return Evaluator(context.root, suite, source, reserved) if suite and source else None
+
+
+def _waits_for_trainer(context: RunContext, parameters: int) -> bool:
+    """True if the trainer's GPUs are the only place where a model of that size can be scored."""
+    suite, spare = context.settings(EvalSuite), context.spare_gpus
+    return bool(
+        suite and suite.settings.device == "auto" and spare is not None and not fewest_with_room(spare, parameters)
+    )
 
 
 class Evaluate(Stage):
@@ -44,8 +55,26 @@ class Evaluate(Stage):
             suite.check(context.model, context.graft)
 
     def resolve(self, context: RunContext) -> RunContext:
+        suite, source = context.settings(EvalSuite), context.residual_source
+        if suite is None:
+            return context
+        whole = source and context.spare_gpus is not None and (source.residual or source.base)
+        waits = _waits_for_trainer(context, whole.with_weights().weights().value_count if whole else 0)
+        return replace(context, gate_key=suite.verdict_key(), models_wait_for_trainer=waits)
+
+    def disk_need(self, context: RunContext, parameters: int) -> DiskNeed:
+        retention = context.retention
+        if not (retention and not retention.allow_gated and _waits_for_trainer(context, parameters)):
+            return DiskNeed()
+        why = (
+            "no clean-up until training has ended, because scoring waits for the trainer's GPUs. Leave a GPU out of "
+            "train.gpu_ids, or set evaluate.device: cpu, to score meanwhile"
+        )
+        return DiskNeed(why, delays_cleanup=True)
+
+    def effort(self, context: RunContext, size: JobSize) -> Effort:
         suite = context.settings(EvalSuite)
-        return replace(context, gate_key=suite.verdict_key()) if suite else context
+        return effort_of_scoring(suite, size) if suite else Effort()
 
     def todo(self, snapshot: Snapshot) -> Iterator[Action]:
         for model in snapshot.models if snapshot.context.gate_key else ():

@@ -45,7 +45,7 @@ class Graft(Stage):
         """Returns the size of each graft that is to be made."""
         context, sizes = snapshot.context, {}
         count_in = cache(lambda folder: open_model(folder).value_count)
-        for model in filter(context.redo.wants, snapshot.checkpoints.values() if snapshot.spec else ()):
+        for model in _wanted(snapshot) if snapshot.spec else ():
             with suppress(RegraftError, OSError):  # Grafting the checkpoint will report this error.
                 folder = _same_size_as(model, context)
                 count = count_in(folder) if folder else model.checkpoint.value_count
@@ -59,7 +59,10 @@ class Graft(Stage):
         anyway, sizes, spec = replace(redo, done=False), self.found(snapshot), snapshot.spec.key("")
         for model in snapshot.vanished.values():  # The action fails, and so reports the checkpoint's loss.
             yield Action(self, model.name, model, (model.fingerprint, spec))
-        for model in filter(redo.wants, snapshot.checkpoints.values()):
+        may_get_more = snapshot.is_watching or (snapshot.context.mode == "scheduled" and snapshot.trainer_needs)
+        if snapshot.context.merge.checkpoints == "last" and may_get_more:
+            return
+        for model in _wanted(snapshot):
             yield Action(
                 self,
                 model.name,
@@ -100,6 +103,12 @@ class Graft(Stage):
         # What replaces a final graft has been read back already.
         done = grafted(model, manifest) if model.is_grafted_from_undo else Done()
         return replace(done, line=f"{model.name} is grafted, in {seconds:.1f} s", graft_seconds=seconds)
+
+
+def _wanted(snapshot: Snapshot) -> list[CheckpointModel]:
+    """Returns the checkpoints that are to be grafted, for the first time or again."""
+    context, models = snapshot.context, snapshot.checkpoints.values()
+    return [model for model in models if context.redo.wants(model) and not context.leaves_ungrafted(model)]
 
 
 def _same_size_as(model: CheckpointModel, context: RunContext) -> Path | None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Protocol
 from regraft.checkpoints.layouts.registry import open_model
 from regraft.core import hub
 from regraft.core.errors import InputError, TransientError
-from regraft.core.hardware.cpu import has_fast_bf16, keep_freed_memory
+from regraft.core.hardware.cpu import keep_freed_memory
 from regraft.inference.chat import Reply, Request
-from regraft.inference.devices import choose_device
+from regraft.inference.devices import choose_device, dtype_on
 from regraft.inference.endpoint import Client, Endpoint
 from regraft.inference.served import ServedChatModel
 from regraft.stages.synthesize.settings import SynthesizeSettings
@@ -42,6 +42,7 @@ class LocalGenerator:
     name: str
     settings: SynthesizeSettings
     trust_remote_code: bool
+    followed_by: str | None = None  # The model that this process loads next. The device must have room for it too.
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         if any(request.turns for request in requests) and not self._model.candidate.tokenizer.chat_template:
@@ -51,7 +52,8 @@ class LocalGenerator:
     @cached_property
     def _model(self) -> "LocalChatModel":
         folder = hub.locate(self.name)
-        device = choose_device(self.settings.device, open_model(folder).value_count)
+        parameters = max(open_model(hub.locate(name)).value_count for name in (self.name, self.followed_by) if name)
+        device = choose_device(self.settings.device, parameters, key="synthesize.device")
         # These import torch, which must not start before the device is chosen.
         from regraft.inference.local import LocalChatModel
         from regraft.inference.models import Loader
@@ -60,14 +62,13 @@ class LocalGenerator:
         log.info("loading %s on %s", self.name, device)
         if device == "cpu":
             keep_freed_memory()
-        dtype = "bfloat16" if device == "cpu" and has_fast_bf16() else None
-        loaded = Loader(device, self.trust_remote_code, dtype).from_folder(folder)
+        loaded = Loader(device, self.trust_remote_code, dtype_on(device, fastest=True)).from_folder(folder)
         if not can_sample(loaded.model):
             raise InputError(
                 f"{self.name}: regraft cannot sample from this architecture. Serve the model and set "
                 "synthesize.endpoint, or for replay set data.replay.corpus."
             )
-        return LocalChatModel(self.name, loaded, self.settings.batch_size, "synthesize.batch_size")
+        return LocalChatModel(self.name, loaded, self.settings.batch_size, "synthesize.max_new_tokens")
 
 
 class ServedGenerator:

@@ -45,6 +45,7 @@ class Report:
     passages: int = 0
     source_tokens: int = 0
     budget: int = 0
+    replay_budget: int = 0
     asked: int = 0  # How many replies were written this time. The others came from the journal.
     files: dict[str, Tally] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -1,11 +1,14 @@
 """Describes what a run needs written before it trains. This module is quick to import."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from regraft.data.settings import DataSettings, DataSource
 from regraft.graft.settings import ModelSettings
 from regraft.stages.synthesize.settings import SynthesizeSettings
+
+ENOUGH_REPLAY = 2_000_000  # A short budget of training never cuts the replay below this many tokens.
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class Synthesis:
     questions: int  # The most test questions to write.
     start_from: str | None
     trust_remote_code: bool
+    trained_tokens: int | None = None  # The run's budget, unless that is given in epochs.
+    restart: bool = False
+
+    @property
+    def most_replay(self) -> float:
+        """The most tokens of replay that the base model writes. By default, none is repeated within an epoch."""
+        replay = self.data.replay
+        assert replay
+        seen = math.ceil(replay.share * self.trained_tokens) if self.trained_tokens else math.inf
+        return replay.most_tokens or max(seen, ENOUGH_REPLAY)
 
     @property
     def samples_replay(self) -> bool:

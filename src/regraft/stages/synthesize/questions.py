@@ -29,6 +29,7 @@ class Questions:
     settings: SynthesizeSettings
     most: int
     author: str
+    size: int = 1
 
     @property
     def subject(self) -> object:

@@ -18,22 +18,22 @@ _WHOLE_SENTENCES = re.compile(r".{20,}[.!?\u3002](?=\s)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Samples:
-    """The task of sampling `quota` tokens of replay, in texts of up to `length` tokens."""
+    """The task of sampling `size` tokens of replay, in texts of up to `length` tokens."""
 
     subject: tuple[int, int]  # The run's seed, and the task's number.
-    quota: int
+    size: int
     length: int
     count: TokenCount
     source: str
 
     def attempts(self) -> Iterator[Request]:
-        numbers = range(_EFFORT * math.ceil(self.quota / self.length))
+        numbers = range(_EFFORT * math.ceil(self.size / self.length))
         return (Request((), seed_of(self.subject, number), self.length, 1.0) for number in numbers)
 
     def output(self, page: Page) -> Output:
         found = Output()
         for request in self.attempts():
-            if found.tokens + len(found.missing) * self.length * 3 / 4 >= self.quota:
+            if found.tokens + len(found.missing) * self.length * 3 / 4 >= self.size:
                 break
             if (reply := page.get(request)) is None:
                 found.missing.append(request)

@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
+from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core import hub
 from regraft.core.errors import InputError, explaining_os_errors
 from regraft.core.formatting import counted
@@ -29,7 +30,7 @@ from regraft.stages.synthesize.corpus import Corpus, documents_key
 from regraft.stages.synthesize.filters import Grounding, asks_one_of
 from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator
 from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
-from regraft.stages.synthesize.plan import Synthesis
+from regraft.stages.synthesize.plan import ENOUGH_REPLAY, Synthesis
 from regraft.stages.synthesize.questions import Questions
 from regraft.stages.synthesize.replay import samples
 from regraft.stages.synthesize.standing import standing_report
@@ -111,10 +112,10 @@ class _Writer:
             self._announce(asker, chain(tests, self._texts(corpus, [])))
         if dry_run:
             return
-        exam = list(asker.outputs(tests, "writing questions"))
+        exam = list(asker.outputs(tests, "writing questions", "passage", len(tests)))
         trained: Iterable[str] = (passage.text for passage in corpus)
         if self.settings.writes_texts:
-            outputs = asker.outputs(self._texts(corpus, exam), "writing texts")
+            outputs = asker.outputs(self._texts(corpus, exam), "writing texts", "token", report.budget)
             report.files["texts"] = write_rows(
                 plan, TEXTS, outputs, f"Raise synthesize.times. {_TRY_ANOTHER_GENERATOR}"
             )
@@ -132,12 +133,24 @@ class _Writer:
         assert replay
         written = Written(texts=DataSource(path=str(plan.root / TEXTS)) if self.settings.writes_texts else None)
         others = select(plan.data, self.tokenizer, plan.root / TOKEN_CACHE, plan.evaluated, written).train
-        tokens = min(math.ceil(replay.tokens_beside(sum(others.token_counts))), replay.most_tokens)
+        tokens = math.ceil(min(replay.tokens_beside(sum(others.token_counts)), self._most_replay()))
+        self.report.replay_budget = tokens
         asker = Asker(self._local(self.base), plan.root, plan.earlier_runs)
         tasks = samples(tokens, plan.data.max_length, self.settings.seed, self.count, self.base)
-        outputs = asker.outputs(tasks, f"sampling {tokens:,} tokens of replay")
+        outputs = asker.outputs(tasks, "sampling replay", "token", tokens)
         self.report.files["replay"] = write_rows(plan, REPLAY, outputs, "Name data.replay.corpus")
         self.report.asked += asker.asked
+
+    def _most_replay(self) -> float:
+        """Returns the most tokens of replay to write.
+
+        A run that has begun gets no more than it had, since its trainer resumes on the tokens that it began with.
+        """
+        plan = self.plan
+        has_begun = not plan.restart and find_checkpoints(plan.root) and (plan.root / REPLAY).exists()
+        if has_begun and plan.data.replay and not plan.data.replay.most_tokens:
+            return max(int(read_json(plan.root / REPORT).get("replay_budget", 0)), ENOUGH_REPLAY)
+        return plan.most_replay
 
     def _trained_texts(self) -> Iterator[str]:
         """Returns the generated texts as the trainer will read them, with the user's edits."""
@@ -146,7 +159,8 @@ class _Writer:
         return (record.content for record in records if isinstance(record.content, str))
 
     def _local(self, name: str) -> LocalGenerator:
-        return LocalGenerator(name, self.settings, self.plan.trust_remote_code)
+        followed_by = self.base if self.plan.samples_replay else None
+        return LocalGenerator(name, self.settings, self.plan.trust_remote_code, followed_by)
 
     def _grounding(self, passage: Passage) -> Grounding:
         return Grounding(passage, self.settings.min_overlap, self.count)

@@ -36,9 +36,9 @@ class SynthesizeSettings(Settings):
     seed: int = 0
     """The seed from which each request's own seed is derived."""
     batch_size: int = Field(64, ge=1)
-    """How many replies a local model writes at once."""
+    """How many replies a local model writes at once. It is halved if memory runs out."""
     device: str = "auto"
-    """Where a local model runs: a torch device, or auto for an idle GPU, else the CPU."""
+    """Where a local model runs: a torch device, or auto for idle GPUs. With no GPU, the CPU."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -6,7 +6,9 @@ from regraft.core import hub
 from regraft.core.findings import Finding
 from regraft.graft.vocabulary import Tokenizer
 from regraft.run.context import RunContext
+from regraft.run.effort import Effort, JobSize
 from regraft.run.stage import Outlook, Stage
+from regraft.stages.synthesize.effort import effort_of_writing
 from regraft.stages.synthesize.plan import Synthesis
 
 
@@ -24,6 +26,10 @@ class Synthesize(Stage):
                 yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
                 return
         yield Finding("ok", "synthesize", f"{plan}.")
+
+    def effort(self, context: RunContext, size: JobSize) -> Effort:
+        plan = context.settings(Synthesis)
+        return effort_of_writing(plan, size) if plan else Effort()
 
     def describe(self, context: RunContext) -> str | None:
         plan = context.settings(Synthesis)

@@ -14,6 +14,9 @@ from regraft.stages.synthesize.generators import Generator
 from regraft.stages.synthesize.journal import Page
 
 _TASKS_AT_ONCE = 256
+# Only at the end of a round is it known which replies are kept. Until then, progress takes a round to do this share of
+# the work that was left.
+_SHARE_OF_A_ROUND = 0.5
 
 
 @dataclass
@@ -35,6 +38,10 @@ class Task(Protocol):
     @property
     def subject(self) -> object:
         """The facts that name the task's page in the journal."""
+
+    @property
+    def size(self) -> int:
+        """The task's part of the work, for showing progress: the tokens that it is to write, or else 1."""
 
     def attempts(self) -> Iterable[Request]:
         """Returns every request that the task could ever send."""
@@ -60,18 +67,22 @@ class Asker:
     def page_of(self, task: Task) -> Page:
         return Page(self.root, self.earlier, self.generator.name, task.subject)
 
-    def outputs(self, tasks: Iterable[Task], label: str) -> Iterator[Output]:
-        """Yields each task's finished output, in the order of `tasks`."""
-        remaining, meter = iter(tasks), None
+    def outputs(self, tasks: Iterable[Task], label: str, unit: str, total: int) -> Iterator[Output]:
+        """Yields each task's finished output, in the order of `tasks`. Their sizes add up to `total` of `unit`."""
+        remaining, meter, finished = iter(tasks), None, 0.0
         while window := [(task, self.page_of(task)) for task in islice(remaining, _TASKS_AT_ONCE)]:
-            outputs = [task.output(page) for task, page in window]
+            outputs, size = [task.output(page) for task, page in window], sum(task.size for task, _ in window)
             while waiting := [place for place, output in enumerate(outputs) if output.missing]:
                 pages = {request: window[place][1] for place in waiting for request in outputs[place].missing}
-                meter = meter or Meter(label, "reply", plural="replies")
+                left = sum(window[place][0].size - outputs[place].tokens for place in waiting)
+                meter = meter or Meter(label, unit, total, done=finished + size - left)
+                meter.add(max(finished + size - left - meter.done, 0))
+                step = (finished + size - meter.done) * _SHARE_OF_A_ROUND / len(pages)
                 for request, reply in self.generator.replies(list(pages)):
                     pages[request].add(request, reply)
                     self.asked += 1
-                    meter.add(1)
+                    meter.add(step)
                 for place in waiting:
                     outputs[place] = window[place][0].output(window[place][1])
+            finished += size
             yield from outputs

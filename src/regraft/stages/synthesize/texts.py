@@ -50,14 +50,14 @@ class Texts:
         return self.grounding.passage.content
 
     @property
-    def quota(self) -> int:
+    def size(self) -> int:
         return math.floor(self.times * self.grounding.count(self.grounding.passage.titled()))
 
     def attempts(self) -> Iterator[Request]:
         return (request for request, _, _ in self._planned())
 
     def output(self, page: Page) -> Output:
-        passage, quota, found = self.grounding.passage, self.quota, Output()
+        passage, quota, found = self.grounding.passage, self.size, Output()
         spent, awaited = 0, 0.0
         seen = {tuple(words(passage.text))}
         for request, prompt, expected in self._planned():
@@ -87,7 +87,7 @@ class Texts:
 
         In each round, every prompt covers the whole passage.
         """
-        passage, left = self.grounding.passage, _EFFORT * self.quota
+        passage, left = self.grounding.passage, _EFFORT * self.size
         parts = sentences(passage.text)
         for turn in count():
             for number, prompt in enumerate(self.settings.prompts):

@@ -10,16 +10,20 @@ from regraft.core.keys import key_of
 from regraft.core.process.pool import Progress
 from regraft.run.classify import State
 from regraft.run.context import RunContext, ScaleSearch
+from regraft.run.effort import Effort, JobSize
 from regraft.run.model import scores_by_name
 from regraft.run.scores import TUNED, best_of
 from regraft.run.stage import Action, DiskNeed, Done, Section, Snapshot, Stage
 from regraft.run.tuned import with_weights
 from regraft.run.tuning import Tuning, rank_trials
+from regraft.stages.evaluate.effort import scoring
 from regraft.stages.evaluate.stage import evaluator_of
 from regraft.stages.evaluate.suite import EvalSuite
 from regraft.stages.tune.scale import search_scale
 from regraft.stages.tune.settings import TuneSettings
 from regraft.stages.tune.tuner import tune
+
+_MOST_BLENDS = 100  # The search has about this many blends to try.
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,14 @@ class Tune(Stage):
 
     def disk_need(self, context: RunContext, parameters: int) -> DiskNeed:
         return DiskNeed("the tuned model", models=1) if context.settings(TuneSettings) else DiskNeed()
+
+    def effort(self, context: RunContext, size: JobSize) -> Effort:
+        settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
+        if not (settings and suite):
+            return Effort()
+        # Half of the tests score each trial, the winner, the plain graft, and twice the instruct model.
+        work = scoring(suite, size, min(settings.most_trials, _MOST_BLENDS) + 4, share=0.5)
+        return Effort([work], processes=1, most_seconds=settings.minutes and 60 * settings.minutes)
 
     def resolve(self, context: RunContext) -> RunContext:
         searches_scale = context.graft.scale == "auto" and context.settings(EvalSuite) is not None

@@ -6,11 +6,9 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from regraft.core.errors import InputError, UsageError
 from regraft.core.hardware.cpu import keep_freed_memory
-from regraft.train.builtin.freezing import frozen_in
 from regraft.train.builtin.spec import PERMANENT_ERROR, TrainerSpec
 
 
@@ -24,6 +22,7 @@ def train(spec: TrainerSpec) -> None:
     from regraft.data.tokenizer import load_tokenizer
     from regraft.train.builtin.arguments import checked_arguments
     from regraft.train.builtin.balancing import RouterBalancer
+    from regraft.train.builtin.model import model_to_train
     from regraft.train.builtin.steps import SupervisedTrainer
 
     gc.freeze()
@@ -53,12 +52,9 @@ def train(spec: TrainerSpec) -> None:
 
         deepspeed.init_distributed("gloo")  # accelerate does this only for GPUs, and ZeRO-3 needs it to load a model.
     transformers.set_seed(arguments.seed)
-    model = _model(spec, uses_zero=bool(arguments.deepspeed))
-    for tensor in frozen_in(model, spec.freeze):
-        tensor.requires_grad_(False)
+    model = model_to_train(spec, arguments)
     if spec.keeps_freed_memory:
         keep_freed_memory()
-    model.generation_config = _savable(model.generation_config)
     vars(tokenizer).pop("borrowed", None)
     trainer = SupervisedTrainer(
         model=model,
@@ -76,25 +72,6 @@ def train(spec: TrainerSpec) -> None:
     trainer.train_supervised(spec.resume, tokens_a_step, RouterBalancer(model, spec.router_bias_rate))
 
 
-def _model(spec: TrainerSpec, uses_zero: bool) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    options = {"dtype": getattr(torch, spec.weights_dtype), "trust_remote_code": spec.trust_remote_code}
-    # Trainer's own resume skips, with only a warning, tensors whose names differ on disk: every mixture of experts.
-    weights = spec.resume if spec.resume and not uses_zero else spec.start or spec.base
-    if spec.from_scratch and weights == spec.base:
-        config = AutoConfig.from_pretrained(spec.base, trust_remote_code=spec.trust_remote_code)
-        return AutoModelForCausalLM.from_config(config, **options)
-    model, loading = AutoModelForCausalLM.from_pretrained(weights, output_loading_info=True, **options)
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(
-            f"{weights}: lacks {', '.join(missing[:3])}, which would start from random values. "
-            "Check that the model's weights are complete, and match its config.json."
-        )
-    return model
-
-
 def _without_shared_memory_op() -> None:
     """Turns off DeepSpeed's optional all-reduce through shared memory.
 
@@ -105,19 +82,6 @@ def _without_shared_memory_op() -> None:
     for name in deepspeed.ops.__compatible_ops__:
         if "shm" in name:
             deepspeed.ops.__compatible_ops__[name] = False
-
-
-def _savable(generation: Any) -> Any:
-    """Returns a generation config that transformers will save.
-
-    transformers loads settings such as `temperature` without `do_sample`, but refuses to save them.
-    """
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        ids = {name: value for name, value in generation.to_diff_dict().items() if name.endswith("_token_id")}
-        return type(generation)(**{name: value for name, value in ids.items() if value != -1})
-    return generation
 
 
 def main() -> int:

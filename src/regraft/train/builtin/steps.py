@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from transformers import PrinterCallback, Trainer, TrainerCallback
 from regraft.core.errors import InputError
 from regraft.core.formatting import size_text
 from regraft.core.process.gloo import let_gloo_finish_at_exit
+from regraft.train.builtin.loss import ChunkedLoss
 from regraft.train.builtin.spec import ALREADY_FINISHED
 
 _REPORT_SECONDS = 1.0
+_TRIAL_TOKENS = 8
 
 
 class _AlreadyFinishedError(Exception):
@@ -52,7 +55,8 @@ class _StepCallback(TrainerCallback):  # type: ignore[misc]
         is_last = state.global_step >= state.max_steps
         control.should_save |= bool(asked) or is_last
         control.should_training_stop |= bool(asked)
-        broken = control.should_save and not all(bool(weight.isfinite().all()) for weight in model.parameters())
+        trained = (weight for weight in model.parameters() if weight.requires_grad)
+        broken = control.should_save and not all(bool(weight.isfinite().all()) for weight in trained)
         if not torch.tensor(loss).isfinite() or (control.should_save and self._mean_over_ranks(args, broken)[0]):
             raise InputError(
                 f"the loss or the weights became NaN or infinite at step {state.global_step}. That step was not saved. "
@@ -105,10 +109,11 @@ def _set_rate(scheduler: Any, rate: float) -> None:
 
 
 class SupervisedTrainer(Trainer):  # type: ignore[misc]
-    """transformers' Trainer, with regraft's progress lines, NaN check and save on SIGTERM."""
+    """transformers' Trainer, with regraft's loss, progress lines, NaN check and save on SIGTERM."""
 
     def train_supervised(self, resume: str | None, tokens_a_step: float, balancer: Any) -> None:
         self._step_callback = _StepCallback(tokens_a_step)
+        self._loss, self._is_loss_chunked = ChunkedLoss(self.model), False if self.label_smoother else None
         self.remove_callback(PrinterCallback)
         self.add_callback(self._step_callback)
         self.add_callback(balancer)
@@ -127,7 +132,17 @@ class SupervisedTrainer(Trainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         # With a cache, transformers ignores where packed documents start.
         inputs = inputs | {"use_cache": False} if "position_ids" in inputs else inputs
-        return super().compute_loss(model, inputs, *arguments, **options)
+        if self._is_loss_chunked is None:  # Under ZeRO-3, the model cannot be run any earlier than this.
+            self._is_loss_chunked = self._can_chunk_loss(model, inputs["input_ids"][:1, :_TRIAL_TOKENS])
+        with self._loss.of(inputs["labels"]) if self._is_loss_chunked else nullcontext():
+            return super().compute_loss(model, inputs, *arguments, **options)
+
+    def _can_chunk_loss(self, model: Any, tokens: Any) -> bool:
+        was_training = model.training
+        model.eval()  # Dropout would draw random numbers, and a resumed run would then differ.
+        can = self._loss.is_the_models_own(lambda: model(input_ids=tokens, labels=tokens, use_cache=False))
+        model.train(was_training)
+        return can
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
         loss = super().training_step(*arguments, **options)

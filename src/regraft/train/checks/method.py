@@ -1,4 +1,4 @@
-"""Checks that the run trains all parameters, and no adapter such as LoRA.
+"""Checks that no setting but `train.lora` makes the run train an adapter, such as LoRA.
 
 It looks at the words of parsed config keys, so neither a comment nor "exploration", which contains "lora", raises an
 alarm.
@@ -6,7 +6,6 @@ alarm.
 
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,7 @@ from regraft.train.launch.job import Job
 _METHODS = {"lora", "qlora", "dora", "adalora", "rslora", "loftq", "peft", "adapter", "adapters"}
 _NAMES_A_METHOD = {"method", "type", "mode", "technique", "strategy"}
 _OFF: tuple[object, ...] = (None, False, 0, "", "none", "no", "off", "false", [], {})
-_FIX = (
-    "regraft trains and grafts all parameters: remove that setting. "
-    "To save memory, lower the batch or use ZeRO with offload."
-)
+_FIX = "this run is to train all parameters, so remove that setting. The built-in trainer has train.lora for adapters."
 
 
 def check_method(job: Job) -> Iterator[Finding]:
@@ -40,11 +36,11 @@ def check_method(job: Job) -> Iterator[Finding]:
     for place, settings in places.items():
         for key in _adapter_settings(settings, ""):
             yield Finding("error", "method", f"{place} sets {key}, which trains an adapter.", _FIX)
-    if any(Path(train.venv).glob("lib/python*/site-packages/peft")) if train.venv else find_spec("peft"):
+    if train.script and train.venv and any(Path(train.venv).glob("lib/python*/site-packages/peft")):
         yield Finding(
             "warning",
             "method",
-            "peft is installed.",
+            f"peft is installed in {train.venv}.",
             "make sure that the trainer does not use it to train an adapter, such as LoRA.",
         )
 

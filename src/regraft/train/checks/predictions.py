@@ -12,7 +12,7 @@ from regraft.train.estimates.workload import ModelSize, Workload
 from regraft.train.launch.backends.data_checks import TRAINERS_EPOCHS
 from regraft.train.launch.installed import pins_exactly
 from regraft.train.launch.job import Batch, Job
-from regraft.train.launch.placement import Placement
+from regraft.train.launch.placement import Placement, weights_dtype
 
 _TRAINERS_SAVE_STEPS = 500
 
@@ -20,7 +20,7 @@ _TRAINERS_SAVE_STEPS = 500
 def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) -> Workload:
     """Returns the model's size and the training settings from which a job's memory, disk and time are predicted."""
     mixed = placement.precision != "no"
-    in_16_bits = mixed if placement.zero_stage else job.train.weights_dtype == "bf16"
+    optim, lora = str(job.argument("optim") or job.argument("optimizer")).lower(), job.train.lora
     zero: Any = job.deepspeed.get("zero_optimization") or {}
     length = job.data.max_length if job.data else job.number("max_length") or job.number("max_seq_length", 2048)
     return Workload(
@@ -29,9 +29,9 @@ def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) 
         processes=placement.processes,
         world_size=placement.world_size,
         on_gpu=placement.on_gpu,
-        weight_bytes=2 if in_16_bits else 4,
+        weight_bytes=4 if weights_dtype(job, placement) == "fp32" else 2,
         mixed_precision=mixed,
-        adafactor="adafactor" in str(job.argument("optim") or job.argument("optimizer")).lower(),
+        optimizer="adafactor" if "adafactor" in optim else "8bit" if "8bit" in optim else "adamw",
         offload_optimizer=placement.offload_optimizer,
         offload_weights=placement.offload_weights,
         gathers_weights=not zero or bool(zero.get("stage3_gather_16bit_weights_on_model_save")),
@@ -40,6 +40,10 @@ def workload_of(job: Job, placement: Placement, model: ModelSize, batch: Batch) 
         checkpointing=batch.checkpointing,
         accumulates=batch.accumulation > 1,
         rounds_pinned=placement.on_gpu and bool(zero) and not pins_exactly(job.train.venv),
+        adapter=lora is not None,
+        quantized=lora is not None and lora.quantize,
+        chunks_loss=not job.train.script,
+        masks_attention=bool(job.data and job.data.isolate_documents and not job.train.script),
     )
 
 
@@ -54,7 +58,7 @@ def check_memory(workload: Workload, placement: Placement, predicted: dict[str, 
     """Checks that training's predicted GPU and host memory fit this machine, and stores both figures in `predicted`."""
     memory, limit = predict_memory(workload), memory_limit()
     host, host_fixed = memory.host, memory.host_fixed
-    if workload.adafactor and workload.zero_stage:
+    if workload.optimizer == "adafactor" and workload.zero_stage:
         yield Finding(
             "warning",
             "optimizer",
@@ -82,7 +86,7 @@ def _judged(check: str, where: str, needed: int, fixed: int, room: int, is_there
     """
     message = f"{where} is predicted to need {size_text(needed)}, and {size_text(room)} {is_there}."
     if fixed > room:
-        fix = "use more or larger machines, ZeRO-3, or offload where the host has room; no batch size is small enough."
+        fix = "no batch size is small enough. `regraft plan` says what fits, such as train.lora, ZeRO-3 or offload."
         return Finding("error", check, message, fix)
     if needed > room:
         return Finding("warning", check, message, "lower the micro-batch, or pass --auto-tune.")

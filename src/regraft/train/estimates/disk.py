@@ -16,6 +16,8 @@ def checkpoint_bytes(workload: Workload) -> int:
         weights = 2 * weights + model.tied_parameters * workload.weight_bytes
     elif workload.zero_stage == 3 and not workload.gathers_weights:
         weights = 0
+    elif workload.adapter:
+        weights = workload.trained * workload.trained_bytes
     return weights + workload.optimizer_bytes + model.side_file_bytes + _SMALL_FILES
 
 

@@ -9,7 +9,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_PACKAGES = "regraft torch transformers accelerate deepspeed datasets tokenizers megatron-core transformer-engine"
+_PACKAGES = (
+    "regraft torch transformers accelerate deepspeed datasets tokenizers peft bitsandbytes liger-kernel megatron-core "
+    "transformer-engine"
+)
 _ASK = """
 import importlib.metadata as metadata, json, platform, sys
 found = {name: first.version for name in sys.argv[1:] for first in [*metadata.distributions(name=name)][:1]}

@@ -179,3 +179,14 @@ def _precision(job: Job, on_gpu: bool) -> str:
 
 def _enabled(section: Any) -> bool:
     return isinstance(section, dict) and section.get("enabled") is True
+
+
+def weights_dtype(job: Job, placement: Placement) -> str:
+    """Returns the dtype of the weights that compute: bf16, fp16 or fp32.
+
+    ZeRO keeps fp32 master weights of its own, and the base under an adapter is never updated. So neither needs more
+    bits than it computes with.
+    """
+    if placement.zero_stage or job.train.lora:
+        return "fp32" if placement.precision == "no" else placement.precision
+    return job.train.weights_dtype

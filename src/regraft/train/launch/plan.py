@@ -14,7 +14,6 @@ from regraft.train.launch.installed import pins_exactly, tool
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _TRAINING_ENV = {
     _ALLOCATOR: "expandable_segments:True",
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }

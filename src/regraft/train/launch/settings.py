@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from regraft.core.settings import Arguments, LocalPath, Settings, refuse_secrets, words_without_secrets
+from regraft.train.builtin.lora import LoraSettings
 from regraft.train.launch.megatron.settings import MegatronSettings
 
 _NOT_FOR_ARGS = {
@@ -37,7 +38,7 @@ class TrainSettings(Settings):
     mixed_precision: Literal["auto", "fastest", "bf16", "fp16", "no"] = "auto"
     """auto: bf16 on GPUs, none on a CPU. fastest: also bf16 on a CPU that has instructions for it."""
     weights_dtype: Literal["fp32", "bf16"] = "fp32"
-    """Without ZeRO, the dtype of the weights and the optimizer. bf16 halves the memory, and loses small updates."""
+    """Without ZeRO or `lora`, the dtype of weights and optimizer. bf16 halves the memory, and loses small updates."""
     offload: bool = False
     """Under ZeRO, keep the optimizer in host memory; under ZeRO-3 the weights too."""
     auto_tune: bool = False
@@ -52,6 +53,8 @@ class TrainSettings(Settings):
     """Start from an earlier run of this base: one of its checkpoints, cleaned up or not, or its ROOT for the newest."""
     freeze: list[str] = []
     """Tensors that are not trained: a part of a name, such as `embed_tokens`, or a glob."""
+    lora: LoraSettings | None = None
+    """If present, train a LoRA adapter, and leave the base's own weights as they are. `{}` is the default."""
     router_bias_rate: float = Field(1e-3, ge=0)
     """How far a router's bias moves toward idle experts in a step, in a mixture of experts that has one. 0: never."""
     trust_remote_code: bool = False
@@ -155,6 +158,10 @@ class TrainSettings(Settings):
             raise ValueError("gpu_ids must name at least one GPU, and none twice")
         if self.start_from and self.from_scratch:
             raise ValueError("set `start_from` or `from_scratch`, not both")
+        if self.lora and self.from_scratch:
+            raise ValueError("`lora` adapts a trained base, so it cannot go with `from_scratch`")
+        if self.lora and self.strategy.startswith("zero"):
+            raise ValueError("`lora` trains on one GPU, or on several with DDP. Set `strategy: auto`")
         if not self.script and (self.script_args or self.script_config):
             raise ValueError("script_args and script_config need `script`")
         return self

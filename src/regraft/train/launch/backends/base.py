@@ -13,6 +13,7 @@ from regraft.core.hardware.gpus import list_gpus
 from regraft.core.keys import Key, key_of, literal_key
 from regraft.data.settings import DataSettings
 from regraft.graft.settings import ModelSettings
+from regraft.train.estimates.data_size import DataSize
 from regraft.train.launch.attempt import Attempt
 from regraft.train.launch.job import Batch, Job
 from regraft.train.launch.output import Output
@@ -51,7 +52,7 @@ class Backend(ABC):
     obeys_save_total_limit = True  # The trainer deletes its own checkpoints if `save_total_limit` is set.
     knows_it_has_finished = False  # If the trainer is resumed at its last step, it trains no further.
     needs_export = False  # The trainer's checkpoints must be converted, even if there is no residual.
-    epoch_sequences: int | None = None  # Known once `check_inputs` has prepared the data.
+    data_size: DataSize | None = None  # Known once `check_inputs` has prepared the data.
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -72,7 +73,8 @@ class Backend(ABC):
 
     @classmethod
     def refuse_built_in_settings(cls, data: DataSettings | None, train: TrainSettings) -> None:
-        ours = {"train.freeze": train.freeze, "train.start_from": train.start_from, "data.replay": data and data.replay}
+        ours = {f"train.{name}": getattr(train, name) for name in ("freeze", "lora", "start_from")}
+        ours["data.replay"] = data and data.replay
         if not cls.reads_data and (named := [name for name, value in ours.items() if value]):
             raise ValueError(
                 f"{named[0]} is for the built-in trainer, and train.script would not see it. Remove one of the two"

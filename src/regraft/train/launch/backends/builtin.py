@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
@@ -19,22 +20,23 @@ from regraft.graft.sources import Source, open_tensors
 from regraft.run.attempts import leading_to, read_attempts
 from regraft.run.run_file import read_run_settings
 from regraft.train.builtin.freezing import frozen_in
+from regraft.train.builtin.lora import adapted_layers
 from regraft.train.builtin.spec import TrainerSpec
 from regraft.train.launch.attempt import Attempt
 from regraft.train.launch.backends.base import Backend, sequences_in
-from regraft.train.launch.backends.data_checks import findings_in, survey
+from regraft.train.launch.backends.data_checks import findings_in, size_of, survey
 from regraft.train.launch.backends.resume_checks import check_changes
+from regraft.train.launch.installed import release_of, versions
 from regraft.train.launch.job import Job
-from regraft.train.launch.placement import Placement
+from regraft.train.launch.placement import Placement, weights_dtype
 from regraft.train.launch.plan import LaunchPlan, plan_launch
 from regraft.train.launch.settings import TrainSettings
-from regraft.train.launch.starting import START, plan_start_weights, write_start_weights
+from regraft.train.launch.starting import START, check_start, write_start
 
 _DTYPES: dict[str, Literal["bfloat16", "float16", "float32"]] = {
     "bf16": "bfloat16",
     "fp16": "float16",
     "fp32": "float32",
-    "no": "float32",
 }
 
 
@@ -80,13 +82,15 @@ class BuiltInBackend(Backend):
 
     def prepare(self, resume: Checkpoint | None) -> None:
         if self.job.train.start_from and not resume:
-            write_start_weights(self.job)
+            write_start(self.job)
 
     def tidy(self) -> None:
         shutil.rmtree(self.job.root / START, ignore_errors=True)
 
     def modules(self, placement: Placement) -> set[str]:
-        return {"regraft"} | {"tensorboard", "wandb"} & self.job.trackers
+        lora, trackers = self.job.train.lora, {"tensorboard", "wandb"} & self.job.trackers
+        for_adapters = set() if lora is None else {"peft", "bitsandbytes"} if lora.quantize else {"peft"}
+        return {"regraft"} | trackers | for_adapters
 
     def check_settings(self, placement: Placement, has_retention: bool) -> Iterator[Finding]:
         from regraft.train.builtin.arguments import checked_arguments  # Imported late, because it imports transformers.
@@ -107,23 +111,34 @@ class BuiltInBackend(Backend):
             )
         if job.accelerate.get("distributed_type") == "FSDP":
             yield Finding("error", "config", "the built-in trainer does not use FSDP.", "set train.strategy: zero3.")
+        if job.train.lora and placement.zero_stage:
+            message = "train.lora trains on one GPU, or on several with DDP, and this run would use ZeRO."
+            yield Finding("error", "config", message, "remove train.deepspeed_config and train.accelerate_config.")
         if _has_fp32_experts(job, placement):
             message = "autocast does not reach the experts, so they compute in TF32 at best, at half the speed of bf16."
             yield Finding("warning", "experts", message, "set train.strategy: zero2 or zero3, also on one GPU.")
-        if placement.precision == "fp16" and job.train.weights_dtype == "bf16" and not placement.zero_stage:
+        if placement.precision == "fp16" and weights_dtype(job, placement) == "bf16":
             yield Finding("error", "config", "fp16 mixed precision needs fp32 weights.", "drop train.weights_dtype.")
 
     def check_model(self) -> Iterable[Finding]:
         load_tokenizer(hub.locate(self.job.base, weights=False), None)
         if not self.job.train.from_scratch:
             open_tensors(Source.locate(self.job.base), "base")
-        if self.job.train.freeze:
-            from regraft.graft.conversion import empty_model  # Imported late, because it imports transformers.
+        from regraft.checkpoints.text_model import towers_of  # Imported late, because these import transformers.
+        from regraft.graft.conversion import empty_text_model
 
-            config = Source.locate(self.job.base, weights=False).model_config()
-            if model := empty_model(config | {"architectures": None}):  # A model with its own code is checked later.
-                count = sum(tensor.numel() for tensor in frozen_in(model, self.job.train.freeze))
-                yield Finding("ok", "model", f"{count:,} of its parameters are frozen.")
+        train, config = self.job.train, Source.locate(self.job.base, weights=False).model_config()
+        if (model := empty_text_model(config)) is None:
+            if "auto_map" not in config:  # A model with its own code is checked when the trainer loads it.
+                message = f"transformers cannot load {self.job.base}, a {config.get('model_type')}, to train on text."
+                yield Finding("error", "model", message, "check model.base, upgrade transformers, or use train.script.")
+            return
+        frozen = frozen_in(model, train.freeze)
+        if train.lora:
+            layers = adapted_layers(model, train.lora, [*frozen, *towers_of(model)])
+            yield Finding("ok", "model", f"{train.lora} adapts {len(layers)} layers.")
+        elif frozen:
+            yield Finding("ok", "model", f"{sum(tensor.numel() for tensor in frozen):,} of its parameters are frozen.")
 
     def check_inputs(self, restart: bool) -> Iterator[tuple[str, Iterable[Finding]]]:
         if self.job.train.node_rank == 0:
@@ -158,8 +173,7 @@ class BuiltInBackend(Backend):
     def _check_start(self, restart: bool) -> Iterator[Finding]:
         # A run that has a checkpoint no longer needs the earlier run.
         if restart or not find_checkpoints(self.job.root):
-            plan = plan_start_weights(self.job)
-            yield Finding("ok", "start", f"training starts from {plan.sources['checkpoint'].location}.")
+            yield Finding("ok", "start", f"training starts from {check_start(self.job).location}.")
 
     def _check_data(self, restart: bool) -> Iterator[Finding]:
         try:
@@ -167,16 +181,30 @@ class BuiltInBackend(Backend):
         except InputError as error:  # The message has one line for each bad record.
             yield from (Finding("error", "data", line) for line in str(error).splitlines())
         else:
-            self.epoch_sequences = found.summary.sequences
+            self.data_size = size_of(found, self.job)
             yield from findings_in(found)
+
+
+def _has_experts(job: Job) -> bool:
+    with suppress(RegraftError):
+        return bool(setting(Source.locate(job.base, weights=False).model_config(), "num_experts_per_tok"))
+    return False
 
 
 def _has_fp32_experts(job: Job, placement: Placement) -> bool:
     """True if a mixture of experts would be trained on a GPU with its weights in fp32."""
-    with suppress(RegraftError):
-        if placement.on_gpu and not placement.zero_stage and job.train.weights_dtype == "fp32":
-            return bool(setting(Source.locate(job.base, weights=False).model_config(), "num_experts_per_tok"))
-    return False
+    is_fp32 = not (placement.zero_stage or job.train.lora) and job.train.weights_dtype == "fp32"
+    return placement.on_gpu and is_fp32 and _has_experts(job)
+
+
+def _has_towers_in_optimizer(job: Job, resume: str) -> bool:
+    """True if the checkpoint's optimizer lists a vision tower's tensors, and so can be loaded only if it still does.
+
+    That is so for a run that regraft 0.1 or another trainer began.
+    """
+    step = next((found.step for found in find_checkpoints(job.root) if found.name == Path(resume).name), None)
+    attempts = leading_to(step, read_attempts(job.root))
+    return not attempts or attempts[0].from_step > 0 or release_of(attempts[0].versions["regraft"]) < (0, 2)
 
 
 def _spec(attempt: Attempt) -> TrainerSpec:
@@ -189,6 +217,10 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         defaults |= {"per_device_eval_batch_size": attempt.batch.micro, "prediction_loss_only": True}
     if placement.precision == "bf16" and _has_fp32_experts(job, placement):  # A GPU that has bf16 has TF32.
         defaults["tf32"] = True
+    if placement.on_gpu and "liger-kernel" in versions(job.train.venv) and not _has_experts(job):
+        # Liger's norms, rotary embedding and feed-forward are used. The loss stays regraft's, which is chunked too.
+        kernels = {"fused_linear_cross_entropy": False, "cross_entropy": False}
+        defaults |= {"use_liger_kernel": True, "liger_kernel_config": kernels}
     left_out = ("save_total_limit", "gradient_checkpointing")  # Trainer's rotation would delete grafts too.
     ours = {
         "output_dir": str(job.root),
@@ -215,14 +247,15 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         world_size=placement.world_size,
         from_scratch=job.train.from_scratch,
         freeze=job.train.freeze,
+        freezes_towers=not (attempt.resume and _has_towers_in_optimizer(job, attempt.resume)),
+        lora=job.train.lora,
         # Keeping freed memory is faster. In the excluded runs, the holes that it leaves in the heap would add a third
         # to the memory.
         keeps_freed_memory=not (
             placement.on_gpu or placement.zero_stage or placement.world_size > 1 or attempt.batch.checkpointing
         ),
-        router_bias_rate=job.train.router_bias_rate,
-        # ZeRO keeps fp32 master weights of its own.
-        weights_dtype=_DTYPES[placement.precision if placement.zero_stage else job.train.weights_dtype],
+        router_bias_rate=0 if job.train.lora else job.train.router_bias_rate,  # An adapter has no place for the bias.
+        weights_dtype=_DTYPES[weights_dtype(job, placement)],
         trust_remote_code=job.train.trust_remote_code,
         arguments=defaults | {name: value for name, value in job.train.args.items() if name not in left_out} | ours,
     )

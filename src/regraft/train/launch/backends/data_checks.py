@@ -16,8 +16,10 @@ from regraft.core.formatting import counted
 from regraft.data.settings import TOKEN_CACHE, Written
 from regraft.data.tokenizer import load_tokenizer, template_source
 from regraft.run.attempts import leading_to, read_attempts
+from regraft.train.estimates.data_size import DataSize
 from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.installed import versions
+from regraft.train.launch.job import Job
 
 if TYPE_CHECKING:
     from regraft.data.prepared import Prepared
@@ -65,6 +67,15 @@ def survey(backend: Backend, restart: bool) -> Survey:
     is_whole = present == job.written
     summary.warnings += _budget_warnings(summary) if is_whole else ()
     return Survey(data, summary, data.is_isolated_in(base), is_whole)
+
+
+def size_of(found: Survey, job: Job) -> DataSize:
+    """Returns the size that the surveyed data will have when the run trains on it."""
+    sources = found.summary.sources
+    own, roles = [source for source in sources if source.role == "train"], {source.role for source in sources}
+    tokens, documents = sum(source.tokens_an_epoch for source in own), sum(source.documents or 0 for source in own)
+    size = DataSize(tokens, documents, found.summary.sequences)
+    return size.with_unwritten(job, texts="synthetic" not in roles, replay="replay" not in roles)
 
 
 def _order_warnings(backend: Backend, resume: Checkpoint) -> Iterator[str]:

@@ -14,6 +14,7 @@ from regraft.data.edits import is_edited
 from regraft.data.settings import DataSettings
 from regraft.run.attempts import leading_to, read_attempts
 from regraft.run.run_file import read_run_settings
+from regraft.train.builtin.lora import LoraSettings
 from regraft.train.launch.fingerprint import essentials, job_fingerprint, texts_fingerprint
 from regraft.train.launch.job import Job
 
@@ -50,7 +51,7 @@ def check_changes(job: Job, resume: Checkpoint, processes: int) -> Iterator[Find
             )
             yield Finding("error", "resume", message, _FINISHED)
         return
-    fixed = ["train.start_from", "train.from_scratch", *(f"train.args.{name}" for name in _SAVED)]
+    fixed = ["train.start_from", "train.from_scratch", "train.lora", *(f"train.args.{name}" for name in _SAVED)]
     fixed += [f"train.args.{name}" for name in _SCHEDULE[:-1]] if "scheduler" in job.deepspeed else []
     for name in (name for name in fixed if name in changed):
         yield Finding("error", "resume", f"{changed[name]}, which a run that resumes cannot change.", _ANOTHER_RUN)
@@ -68,6 +69,7 @@ def _in_force(train: dict[str, Any]) -> dict[str, Any]:
     given = checked_arguments({name: value for name, value in train.get("args", {}).items() if name in names})
     values = {name: given.get(name, getattr(TrainingArguments, name, None)) for name in names}
     own = {f"train.{name}": train.get(name) or None for name in ("tokens", "start_from", "from_scratch")}
+    own["train.lora"] = None if train.get("lora") is None else str(LoraSettings.model_validate(train["lora"]))
     return own | {f"train.args.{name}": getattr(value, "value", value) for name, value in values.items()}
 
 
