@@ -1,4 +1,4 @@
-"""Preflight's predictions for SmolLM2-135M on the CPU, against real runs."""
+"""Preflight's predictions for SmolLM2 on the CPU, against real runs."""
 
 import json
 import shutil
@@ -29,6 +29,8 @@ CASES = {
     "zero2, offload": (128, {"gradient_accumulation_steps": 2}, {"strategy": "zero2", **OFFLOAD}),
     "zero2, offload, Adafactor": (128, {"optim": "adafactor"}, {"strategy": "zero2", **OFFLOAD}),
     "zero3, offload": (128, {}, {"strategy": "zero3", **OFFLOAD}),
+    "360M": (128, {}, {}),
+    "360M, LoRA": (128, {}, {"lora": {}}),
 }
 
 
@@ -49,13 +51,14 @@ def peak_memory(argv, env):
 
 
 def main(work):
-    targets = []
+    targets, peaks = [], {}
     for name in sys.argv[1:] or CASES:
         length, arguments, train = CASES[name]
         arguments = {"max_steps": 3, "per_device_train_batch_size": 1, **arguments}
-        config = write_config(work / "case", MODEL, length, arguments, **train)
+        model = MODEL.replace("135M", "360M") if "360M" in name else MODEL
+        config = write_config(work / "case", model, length, arguments, **train)
         predicted = json.loads(subprocess.check_output([REGRAFT, "preflight", config, "--json"]))["predicted"]
-        memory = peak_memory([REGRAFT, "train", config], without_a_server(work / "prefect"))
+        memory = peaks[name] = peak_memory([REGRAFT, "train", config], without_a_server(work / "prefect"))
         size = sum(path.stat().st_size for path in (work / "case/run/checkpoint-3").rglob("*") if path.is_file())
         for what, guess, real, limit in (
             ("checkpoint", predicted["checkpoint_bytes"], size, 0.02),
@@ -65,6 +68,9 @@ def main(work):
             print(f"{name}: {what}: {figure}", flush=True)
             targets.append((f"{name}: {what} within {limit:.0%}", figure, abs(guess / real - 1) <= limit))
         shutil.rmtree(work / "case")
+    if {"360M", "360M, LoRA"} <= peaks.keys():
+        share = peaks["360M, LoRA"] / peaks["360M"]
+        targets.append(("LoRA needs at most half of full training's memory", f"{share:.2f}", share <= 0.5))
     report_targets(targets)
 
 

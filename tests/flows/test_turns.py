@@ -46,6 +46,7 @@ def turns(gpus, monkeypatch):
         gpus(*cards)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards)))))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr("regraft.tasks.preflight.checks.check_environment", lambda *_: ())  # It computes on CUDA.
         monkeypatch.setattr(Loader, "_placed", placed)
         monkeypatch.setattr(InProcessPool, "call", as_a_child)
         monkeypatch.setattr("regraft.tasks.training.Session", on_the_cpu)
@@ -73,7 +74,7 @@ def test_no_stage_of_a_shipped_config_runs_a_model_on_the_cpu(flow_here, turns, 
     settings |= {"data.train": tmp_path / "corpus.jsonl", "data.max_length": 16, "train.args.max_steps": 8}
     settings |= {"synthesize.times": 1, "synthesize.min_overlap": 0, "synthesize.max_new_tokens": 8}
     settings |= {"evaluate": "{quick: true, gate: {}}", "evaluate.questions": tmp_path / "questions.jsonl"}
-    settings |= {"tune": "{trials: 2, keep: 0, keep_gain: 0}", "preflight.only_warn": "[gpu, environment]"}
+    settings |= {"tune": "{trials: 2, keep: 0, keep_gain: 0}", "preflight.only_warn": "[host-memory]"}
     loaded = turns(*cards)
     with generator.serving() as server:
         settings |= {"synthesize.endpoint.url": server.url} if len(cards) > 1 else {}
