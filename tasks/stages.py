@@ -79,15 +79,14 @@ def start(
     run: FlowReporter, context: RunContext, action: Action, slots: Slots, after: Iterable[Ended[Any]]
 ) -> "Future[Ended[Done | None]]":
     """Starts one action as a task run, with its retries, its progress and its event."""
-    logged, first = time.monotonic(), None  # `first` is the time and the amount of the first report.
+    started = logged = time.monotonic()
 
     def show_progress(done: int, total: int) -> None:
-        nonlocal logged, first
-        first = first or (time.monotonic(), done)
+        nonlocal logged
         run.outbox.progress(action.label, done / total)
         if time.monotonic() - logged > _PROGRESS_SECONDS:
             logged = time.monotonic()
-            left = time_left(logged - first[0], done - first[1], total - done)
+            left = time_left(logged - started, done, total - done)
             log.info("%s: %.0f%% done%s", action.label, 100 * done / total, left)
 
     def work() -> Done | None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from regraft.core.formatting import counted, time_left
 
-_SECONDS = 5
+_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -15,12 +15,22 @@ log = logging.getLogger(__name__)
 class Meter:
     """Counts finished work, from any thread. Every few seconds it logs the count and, given a total, the time left."""
 
-    def __init__(self, label: str, unit: str, total: int | None = None, *, plural: str = "", done: float = 0) -> None:
+    def __init__(
+        self,
+        label: str,
+        unit: str,
+        total: int | None = None,
+        *,
+        plural: str = "",
+        done: float = 0,
+        is_announced: bool = True,
+    ) -> None:
         self._label, self._total, self._counted = label, total, partial(counted, noun=unit, plural=plural)
         self._done = self._done_before = done  # Work that an earlier run did says nothing about the speed.
         self._started = self._logged_at = time.monotonic()
         self._adding = threading.Lock()
-        log.info("%s", f"{label} {self._counted(total)}" if total else label)
+        if is_announced:
+            log.info("%s", f"{label}: {self._counted(total)}" if total else label)
 
     @property
     def done(self) -> float:

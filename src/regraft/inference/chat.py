@@ -7,6 +7,8 @@ off unless the user asks for it, so that a model answers alike wherever it runs.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from regraft.data.progress import Meter
+
 Messages = list[dict[str, str]]
 
 
@@ -58,5 +60,8 @@ def thinking_options(thinks: bool) -> dict[str, bool]:
 def greedy_replies(model: ChatModel, prompts: Sequence[str], most_tokens: int) -> list[Reply]:
     """Returns the model's likeliest reply to each prompt, in the order of the prompts."""
     requests = [Request((prompt,), None, most_tokens, 0) for prompt in prompts]
-    replies = dict(model.replies(requests))
+    meter, replies = Meter("scoring", "reply", len(requests), plural="replies", is_announced=False), {}
+    for request, reply in model.replies(requests):
+        replies[request] = reply
+        meter.add(1)
     return [replies[request] for request in requests]

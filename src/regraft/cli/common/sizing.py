@@ -28,7 +28,7 @@ _GPUS_GENERATOR = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _STRONG = 3e9  # A generator of this size rewrites freely, and so is held less closely to its passage's words.
 _RANK = 32  # Twice the default, since the adapter is to hold facts.
 _STEPS, _FEWEST_TOKENS_A_STEP, _MOST_TOKENS_A_STEP = 2000, 384, 131_072
-_SHORTEST = 96
+_SHORTEST, _STEPS_A_SAVE = 96, 200
 _MANY_TOKENS = 10_000_000  # A data file with more is trained on once.
 
 Settings = dict[str, Any]  # By dotted key. None removes a key.
@@ -68,7 +68,8 @@ def sized(template: Layer, home: Path, machine: Machine) -> Sized:
     tokens = planner.data.sequences * planner.request.job.data.max_length
     settings |= _batch(tokens * planner.request.job.number("num_train_epochs"), settings, machine)
     source = source._replace(sequences=math.ceil(source.source_tokens / settings["data.max_length"]))
-    settings |= _method(_best_way(planner_with(settings), machine), model)
+    way = _best_way(planner := planner_with(settings), machine)
+    settings |= _method(way, model) | _saves(way, planner.timing(way).steps)
     planner = planner_with(settings)
     way = planner.ways(machine)[0]
     return Sized(settings, f"It trains with {way.name}, and {planner.timing(way)}.")
@@ -156,7 +157,6 @@ def _method(way: Way, model: ModelSize) -> Settings:
         "train.args.learning_rate": float(f"{min(10 * rate, 1e-3) if way.workload.adapter else rate:.2g}"),
         "train.args.per_device_train_batch_size": batch.micro,
         "train.args.gradient_accumulation_steps": batch.accumulation,
-        "train.args.save_steps": 0.125 if way.workload.adapter else 0.25,
     }
     settings |= {"train.args.gradient_checkpointing": True} if batch.checkpointing else {}
     settings |= {"train.device": "gpu"} if machine.gpus else {}
@@ -166,6 +166,12 @@ def _method(way: Way, model: ModelSize) -> Settings:
         lora = {"rank": _RANK} | ({"quantize": True} if way.workload.quantized else {})
         settings |= {"train.lora": lora, "train.freeze": None, "merge.checkpoints": "last"}
     return settings
+
+
+def _saves(way: Way, steps: float) -> Settings:
+    """Returns how often to save: at most four times, or eight for an adapter, and in a short run only at the end."""
+    saves = min(_power_of_two(steps / _STEPS_A_SAVE), 8 if way.workload.adapter else 4)
+    return {"train.args.save_steps": 1 / saves if saves > 1 else None}
 
 
 def _power_of_two(number: float) -> int:

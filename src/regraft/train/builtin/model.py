@@ -51,6 +51,8 @@ def with_adapter(model: Any, settings: LoraSettings, frozen: list[Any], *, under
         fan_in_fan_out=not all(isinstance(layer, torch.nn.Linear) for layer in layers.values()),
     )
     adapted: Any = peft.get_peft_model(model, config)
+    # peft would put an empty model card, with the base's local path in it, into every checkpoint.
+    adapted.create_or_update_model_card = lambda folder: None
     for module in adapted.modules():
         # peft would copy each layer's input to fp32, only for autocast to copy it back.
         if under_autocast and hasattr(module, "cast_input_dtype_enabled"):

@@ -13,6 +13,8 @@ from pdftext.postprocessing import postprocess_text
 from regraft.data.documents.blocks import raised
 from regraft.data.documents.pdf.grids import Grid, Stroke, grids_in, strokes_on
 
+# The invisible fonts in which Tesseract and ocrmypdf lay text over a scan. They claim a fixed pitch for all of it.
+_OF_RECOGNISED_TEXT = re.compile("GlyphLessFont|Occulta")
 _MONOSPACED = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|code(?<!unicode)|typewriter|nimbusmon|(cm|sf|tx)s?tt")
 _BOLD = re.compile(r"(?i)bold|black|heavy|demi|-medi$|cmbx|sfbx")
 _FIXED_PITCH = 1  # A bit of a font's flags.
@@ -188,7 +190,8 @@ def _size(character: Any) -> float:
 
 
 def _is_monospaced(font: dict[str, Any]) -> bool:
-    return bool(font["flags"] & _FIXED_PITCH or _MONOSPACED.search(font["name"] or ""))
+    name = font["name"] or ""
+    return bool(font["flags"] & _FIXED_PITCH or _MONOSPACED.search(name)) and not _OF_RECOGNISED_TEXT.search(name)
 
 
 def _line(characters: list[Any], page: int) -> Line | None:

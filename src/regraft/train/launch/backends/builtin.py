@@ -252,7 +252,11 @@ def _spec(attempt: Attempt) -> TrainerSpec:
         # Keeping freed memory is faster. In the excluded runs, the holes that it leaves in the heap would add a third
         # to the memory.
         keeps_freed_memory=not (
-            placement.on_gpu or placement.zero_stage or placement.world_size > 1 or attempt.batch.checkpointing
+            placement.on_gpu
+            or placement.zero_stage
+            or placement.world_size > 1
+            or attempt.batch.checkpointing
+            or (job.train.lora and job.train.lora.quantize)
         ),
         router_bias_rate=0 if job.train.lora else job.train.router_bias_rate,  # An adapter has no place for the bias.
         weights_dtype=_DTYPES[weights_dtype(job, placement)],
