@@ -21,7 +21,8 @@ from regraft.train.checks.batch import starting_batch
 from regraft.train.checks.deepspeed import check_deepspeed
 from regraft.train.checks.environment import check_environment
 from regraft.train.checks.model_size import measure_model
-from regraft.train.estimates.cards import GPUS_A_NODE, Machine, card_like, parse_machine
+from regraft.train.estimates.cards import GPUS_A_NODE, Machine, card_like
+from regraft.train.estimates.cpu import this_cpu
 from regraft.train.estimates.workload import ModelSize
 from regraft.train.launch.backends import backend_of, run_fingerprint
 from regraft.train.launch.backends.base import Backend
@@ -133,14 +134,14 @@ def _predict(
         _add(disk, report)
         if not request.has_synthesized and (request.restart or not find_checkpoints(job.root)):
             timing_on = partial(Timing, workload=workload, batch=report.batch, data=data, disk=disk)
-            report.findings += _check_time(placement, timing_on)
+            report.findings += _check_time(placement, model.parameters, timing_on)
 
 
-def _check_time(placement: Placement, timing_on: Callable[[Machine], Timing]) -> Iterator[Finding]:
+def _check_time(placement: Placement, parameters: int, timing_on: Callable[[Machine], Timing]) -> Iterator[Finding]:
     """Yields the time that the whole job is predicted to take here, and an error for each model that fits no GPU."""
     if placement.on_gpu and not placement.gpus:
         return
-    here = Machine(placement.world_size, card_like(placement.gpus[0])) if placement.on_gpu else parse_machine("cpu")
+    here = Machine(placement.world_size, card_like(placement.gpus[0])) if placement.on_gpu else this_cpu(parameters)
     yield Finding("ok", "time", f"{timing_on(here)}.")
     if gpus := visible_gpus():
         for stage, message in timing_on(Machine(min(len(gpus), GPUS_A_NODE), card_like(gpus[0]))).too_large():

@@ -14,7 +14,8 @@ from regraft.tasks.preflight.disk import DiskForecast
 from regraft.train.checks.model_size import measure_model
 from regraft.train.checks.predictions import count_steps
 from regraft.train.estimates import speed
-from regraft.train.estimates.cards import Machine, parse_machine
+from regraft.train.estimates.cards import Machine
+from regraft.train.estimates.cpu import this_cpu
 from regraft.train.estimates.data_size import DataSize
 from regraft.train.estimates.workload import ModelSize, Workload
 from regraft.train.launch.job import Batch
@@ -111,7 +112,7 @@ class Timing:
         return seconds + (served.tokens_out / (served.concurrency * SERVED_TOKENS_A_SECOND) if served else 0)
 
     def _running_seconds(self, work: ModelWork) -> float:
-        machine = parse_machine("cpu") if work.device == "cpu" else self.machine
+        machine = this_cpu(self.workload.model.parameters) if work.device == "cpu" else self.machine
         dtype = dtype_on("cuda" if machine.gpus else "cpu", fastest=work.is_in_fastest_dtype)
         return speed.running_seconds(work, self._model_of(work), machine, 4 if dtype == "float32" else 2)
 

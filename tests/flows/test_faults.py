@@ -32,6 +32,18 @@ def test_a_slice_of_what_users_do_between_runs_loses_nothing(tmp_path):
     assert counts["backups"] >= 5
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(45, id="the folder of --out has lost its .regraft"),
+        pytest.param(62, id="a ruined checkpoint replaces a backed-up one"),
+    ],
+)
+def test_a_rare_sequence_of_acts_loses_nothing(tmp_path, seed):
+    assert not users.play([seed], users.make_models(tmp_path))[1]
+
+
 def test_the_oracle_fails_when_weights_cannot_be_had_back(merge, root, family, tmp_path):
     saved, other = Save.of(root / "checkpoint-9"), Save.of(root / "checkpoint-10")
     merge(retention={"undo": "rounded", "checkpoints": {"latest": 2}})

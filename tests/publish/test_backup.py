@@ -17,6 +17,7 @@ from regraft.stages.destinations.settings import PublishSettings
 from regraft.train.launch.backends import run_fingerprint
 from tests.support.commands import REPOSITORY, sabotage
 from tests.support.models import add_checkpoint, assert_same, flip_byte, snapshot, weights
+from tests.support.oracle import Save, restored
 
 
 @pytest.fixture
@@ -68,6 +69,22 @@ def test_the_older_copy_goes_only_once_the_newer_is_verified(sender, root, famil
     assert copies(tmp_path) == ["checkpoint-100", "checkpoint-200"]  # The older one holds the only copy of its weights.
     backup.back_up_weights(sender, "checkpoint-100", None, Stages(STAGES, [sender.settings]), "exact")
     assert [path.name.partition(".")[0] for path in (tmp_path / "backup/resume").iterdir()] == ["checkpoint-200"]
+
+
+def test_a_new_graft_replaces_the_backups_only_together_with_its_undo_record(merge, root, tmp_path, monkeypatch):
+    def only_grafts(store, folder, *rest, **about):
+        if folder.startswith("undo/"):
+            raise RegraftError("the link is down")
+        return send_copy(store, folder, *rest, **about)
+
+    saved, send_copy = Save.of(root / "checkpoint-9"), backup.send_copy
+    settings = {"retention": {}, "publish": {"backup": tmp_path / "backup"}}
+    merge(**settings)
+    monkeypatch.setattr(backup, "send_copy", only_grafts)
+    with pytest.raises(RegraftError, match="the link is down"):
+        merge(**settings, graft={"scale": 0.5}, redo_final=True)
+    with restored(tmp_path / "backup") as elsewhere:
+        assert saved.can_be_had_back(elsewhere)
 
 
 def test_a_failing_backup_holds_every_checkpoint_since_the_last_copy(merge, root, tmp_path):

@@ -59,6 +59,10 @@ def make_models(folder):
     return family
 
 
+def step_of(save):
+    return int(re.findall("[0-9]+", save.name)[-1])
+
+
 @dataclass
 class Backup:
     """A pair of destinations, and what they must give back: all that was on the disk when a merge ran to its end."""
@@ -95,7 +99,7 @@ class User:
         self.root.mkdir(parents=True)
         self.dtype = self.random.choice([torch.bfloat16, torch.float32])
         self.settings = {"inputs": "instruct", "undo": None, "flags": []}
-        self.step, self.backups = 0, []
+        self.step, self.backups, self.no_longer_rambling = 0, [], []
         self.forget_the_disk()
         self.name_new_destinations()
         self.history.append(f"{self.layout}, {self.dtype}, {sorted(self.features)}")
@@ -109,7 +113,7 @@ class User:
         return self.home / "grafts" if "out" in self.features else self.root
 
     def forget_the_disk(self):
-        self.saves, self.complete, self.good, self.resume = [], [], [], None
+        self.saves, self.complete, self.good, self.resume, self.rambling = [], [], [], None, []
         self.copies, self.linked, self.own_files = {}, {}, []
 
     def name_new_destinations(self):
@@ -143,6 +147,7 @@ class User:
             for file in saved.files:
                 shutil.copy2(saved.folder_in(self.root) / file, saved.folder_in(self.copies[saved]))
         else:
+            self.rambling += [saved] if share == 1 else []
             self.forget_times()
 
     def write(self, tensors, is_cut_off):
@@ -248,7 +253,7 @@ class User:
     def forget_times(self):
         """The disk no longer says which good checkpoint was written last, so it is the highest step that must stay."""
         whole = [each for each in self.good if each.is_whole(self.root)]
-        self.resume = max(whole, key=lambda each: int(re.findall("[0-9]+", each.name)[-1]), default=None)
+        self.resume = max(whole, key=step_of, default=None)
 
     def lose_marks(self):
         shutil.rmtree(self.out / ".regraft", ignore_errors=True)
@@ -370,6 +375,9 @@ class User:
     def run_regraft(self):
         for each in self.saves:
             each.may_be_rounded |= self.settings["undo"] == "rounded" and each.has_weights(self.root)
+        if 80 in self.settings["flags"] and self.rambling:  # With so much of the residual, even these grafts stop.
+            self.good.extend(each for each in self.rambling if each not in self.good)
+            self.no_longer_rambling += self.rambling
         kind = self.random.choices(["merge", "redo", "clean"], [12, 3, 2])[0]
         merge = ["merge", self.root, "--cleanup", *self.inputs(), *self.sections(), *self.settings["flags"]]
         command = {"merge": merge, "redo": [*merge, "--redo-final"], "clean": ["clean", self.root, *self.sections()]}
@@ -377,7 +385,7 @@ class User:
         if "name a new" in output.lower():  # The destination is refused, and the user takes the advice.
             self.counts["refused"] += 1
             self.name_new_destinations()
-        elif "backup" in self.features and kind != "clean" and status not in (-9, 2):
+        elif "backup" in self.features and kind != "clean" and status != -9:
             backup = self.backups[-1]
             backup.saves += [each for each in self.complete if each in self.saves and each not in backup.saves]
             if any(each.is_whole(self.root) for each in self.good):
@@ -388,7 +396,8 @@ class User:
         root = self.root
         lost = {f"weights: {each.name}" for each in self.saves if not each.can_be_had_back(root, self.out)}
         lost |= {f"a linked checkpoint: {each.name}" for each in self.linked.values() if not each.is_whole(root)}
-        if self.resume and not self.resume.is_whole(root):
+        later = [each for each in self.no_longer_rambling if self.resume and step_of(each) > step_of(self.resume)]
+        if self.resume and not any(each.is_whole(root) for each in (self.resume, *later)):
             lost.add(f"the good checkpoint: {self.resume.name}")
         if self.own_files and not {*self.own_files} <= {*snapshot(self.home).values()}:
             lost.add("a user's file")

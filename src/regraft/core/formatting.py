@@ -34,5 +34,9 @@ def duration_text(seconds: float) -> str:
 
 
 def time_left(seconds: float, done: float, to_do: float) -> str:
-    """Returns the end of a progress line, such as `, about 12 min left`, if `done` took that many seconds."""
-    return f", about {duration_text(seconds * to_do / done)} left" if done > 0 else ""
+    """Returns the end of a progress line, such as `, about 12 min left`, if `done` took that many seconds.
+
+    It is empty while too little is done to tell.
+    """
+    can_tell = done > 0.05 * (done + to_do) or (done > 0 and seconds > 120)
+    return f", about {duration_text(seconds * to_do / done)} left" if can_tell else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.checkpoints.layouts.model_files import weight_files
-from regraft.checkpoints.layouts.places import is_apart, note_trainers_folder, trainers_folder
+from regraft.checkpoints.layouts.places import BESIDE_A_GRAFT, is_apart, note_trainers_folder, trainers_folder
 from regraft.core.errors import InputError, UsageError, explaining_os_errors
 from regraft.core.formatting import few
 from regraft.graft.manifest import MANIFEST
@@ -53,13 +53,16 @@ def keep_apart(out: Path, folder: Path) -> None:
     places = [checkpoint.path.resolve() for checkpoint in find_checkpoints(folder)]
     if real_out == real or any(map(real_out.is_relative_to, places)):
         raise UsageError(f"{out}: is the trainer's folder, or in a checkpoint. Choose an --out outside them.")
-    if not earlier and (
-        others := [checkpoint.name for checkpoint in find_checkpoints(out) if not (checkpoint.path / MANIFEST).exists()]
-    ):
+    if not earlier and (others := [found.name for found in find_checkpoints(out) if not _is_regrafts(found.path)]):
         raise UsageError(f"{out}: holds checkpoints of its own ({few(others)}). Choose another --out.")
     if earlier:
         log.info("%s has no checkpoints, so %s now takes them from %s", earlier, out, folder)
     note_trainers_folder(out, folder)
+
+
+def _is_regrafts(folder: Path) -> bool:
+    """True if a folder is a graft, or one of those that regraft keeps beside a graft, such as an undo record."""
+    return (folder / MANIFEST).exists() or bool(BESIDE_A_GRAFT.fullmatch(folder.name))
 
 
 def only_run_below(folder: Path) -> Path | None:

@@ -129,7 +129,10 @@ class BackupPlan:
         if not isinstance(model, CheckpointModel):
             return [self._graft_part(model)] if model.state is State.GRAFTED else []
         if model.has_source:
-            return [] if model.name in self._staying_resumable else [weights_part(model.checkpoint)]
+            # The copy that stays may be of an earlier checkpoint of this name.
+            has_copy = model.name in self._staying_resumable and self.receipt(resume_part(model.checkpoint))
+            is_to_resume = any(kept.name == model.name for kept in self.to_resume)
+            return [] if has_copy or is_to_resume else [weights_part(model.checkpoint)]
         if model.state is not State.FINAL or graft.undo_flaw or model.remnants:
             return []
         parts = [self._graft_part(model)]

@@ -4,11 +4,11 @@ import logging
 import tarfile
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from regraft.checkpoints.layouts.checkpoint import Checkpoint
 from regraft.checkpoints.layouts.discovery import find_checkpoints
@@ -75,9 +75,8 @@ def back_up_weights(sender: Sender, name: str, spec: GraftSpec | None, stages: S
         model = plan.models.get(name)
         if model and (parts := plan.parts_of(model)):
             save = backup.save_named(name, model.step or 0, str(model.save_key))
-            for part in parts:
-                if not plan.receipt(part) or backup.lacks(part, save):
-                    backup.send(part, save, notes=_notes_about(root, name) if part.area == "grafts" else {})
+            due = [part for part in parts if not plan.receipt(part) or backup.lacks(part, save)]
+            backup.send(due, save, grafts={"notes": _notes_about(root, name)})
             backup.remove(save, plan.superseded(name))
             what = " and ".join(_CONTENTS[part.area] for part in parts if part.area in _CONTENTS)
             log.info("backed up and verified %s of %s", what, name)
@@ -200,25 +199,36 @@ class _Backup:
             self._set_aside([listed for listed in later if not self.history.holds(listed)])
             self.index.head = part.folder
         about = {"pointers": checkpoint.pointers, "launches": launches, "attempts": read_attempts(root)}
-        self.send(part, save, notes=_texts_of(trainers, RUN_FILE) | _texts_of(root, MERGE_FILE), **about)
+        notes = _texts_of(trainers, RUN_FILE) | _texts_of(root, MERGE_FILE)
+        self.send([part], save, resume={"notes": notes, **about})
         if self.index.head == part.folder:
             self.history.note_head()
         self._remove_unfinished("resume")
         return part.folder
 
-    def send(self, part: Part, save: Save, **about: object) -> None:
-        store, key, earlier = self.store, part.key, save.copies.get(part.area)
-        about |= {"name": part.name, "step": save.step, "save": save.fingerprints[0]}
-        about["published"] = part.published and (part.published.url, part.published.folder)
-        copy = send_copy(store, part.folder, part.source, part.files, self._expected(part, save), **about)
-        if part.area != "undo-inputs":
-            save.copies[part.area] = part.folder
-            if earlier and earlier == self.index.head:
-                self.index.head = part.folder
-            # An undo record stays, since an earlier graft that it belongs to may be published.
-            self.index.to_remove += [earlier] if earlier and part.area != "undo" else []
+    def send(self, parts: Sequence[Part], save: Save, **by_area: dict[str, Any]) -> None:
+        """Copies parts of one model to the backup. `by_area` has further facts to store with the copy of an area.
+
+        The index takes all the copies in one write, since a graft and its undo record are of use only together. The
+        receipts come last, since a copy that the index lacks is not restored.
+        """
+        store, seals = self.store, []
+        for part in parts:
+            earlier = save.copies.get(part.area)
+            about = by_area.get(part.area, {}) | {"name": part.name, "step": save.step, "save": save.fingerprints[0]}
+            about["published"] = part.published and (part.published.url, part.published.folder)
+            copy = send_copy(store, part.folder, part.source, part.files, self._expected(part, save), **about)
+            seals.append(seal(store, f"{part.folder}/files", copy.files))
+            if part.area != "undo-inputs":
+                save.copies[part.area] = part.folder
+                if earlier and earlier == self.index.head:
+                    self.index.head = part.folder
+                # An undo record stays, since an earlier graft that it belongs to may be published.
+                self.index.to_remove += [earlier] if earlier and part.area != "undo" else []
+        if parts:
             self.index.store_in(store)
-        self._note(part, key, seal(store, f"{part.folder}/files", copy.files))
+        for part, sealed_as in zip(parts, seals, strict=True):
+            self._note(part, part.key, sealed_as)
 
     def send_texts(self, part: Part) -> None:
         """Sends the generated texts, or the generator's replies, to the backup.
