@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 import transformers
 
+from regraft.graft.sources import Source
+from regraft.inference.models import Loader
 from tests.support.architectures import tiny
 from tests.support.commands import sabotage
 from tests.support.lora import train_adapter
@@ -134,6 +136,13 @@ def test_the_mean_of_adapters_of_different_ranks_and_layers_is_one_adapter(cli, 
     cli("graft", family.checkpoint, other, "--out", tmp_path / "graft", *pair, *blend)
     cli("export", tmp_path / "graft", "--to", "adapter", "--out", tmp_path / "adapter")
     assert_is_the_graft(tmp_path / "adapter", family.instruct, tmp_path / "graft")
+
+
+def test_an_adapter_is_loaded_on_its_base_to_be_scored_or_chatted_with(family):
+    merged = train_adapter(family, target_modules=["q_proj"])
+    adapter = Source.locate(family.checkpoint)
+    assert adapter.parameter_count() == Source.locate(family.base).parameter_count()
+    assert_same(Loader("cpu").from_source(adapter).model.state_dict(), load_whole(merged).state_dict())
 
 
 def test_a_graft_that_is_no_adapter_says_why_and_the_advice_works(cli, family, tmp_path):

@@ -64,7 +64,7 @@ def _scorings(
     chat_sources = [hub.locate(named, weights=False)] if named else [source.settings for source in sources.values()]
     chat_source = next((folder for folder in chat_sources if Tokenizer(folder).template_text), None)
     instruct = Source.locate(named) if suite.settings.knowledge and named else None
-    sizes = [source.weights().value_count for source in filter(None, (*sources.values(), instruct))]
+    sizes = [source.parameter_count() for source in filter(None, (*sources.values(), instruct))]
     sizes += [gguf_values(file) for file in files.values() if programs.program("llama-server")]
     scorer, largest = Scorer(suite), max(sizes, default=0)
 

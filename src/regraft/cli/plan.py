@@ -176,8 +176,9 @@ def _show(facts: Facts) -> None:
         ["download", f"about {size['download']} of models, on top of that"],
         ["upload", f"{at_least}{size['upload']} to publish, and up to {size['backup']} to back up"],
         ["smallest machine", machine(facts["smallest_machine"])],
-        ["with this card", machine(facts["fewest_gpus"])],
     ]
+    if facts["gpus"] != "cpu":
+        lines.append(["with this card", machine(facts["fewest_gpus"])])
     print()
     print_table(lines)
     if facts["fits"]:

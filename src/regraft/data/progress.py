@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 from regraft.core.formatting import counted, time_left
@@ -10,6 +11,12 @@ from regraft.core.formatting import counted, time_left
 _SECONDS = 10
 
 log = logging.getLogger(__name__)
+
+
+def megabytes_of(label: str, size: int) -> Callable[[int], None]:
+    """Returns a function that takes each count of bytes done, and logs the progress if the work takes long."""
+    meter = Meter(label, "MB", max(round(size / 1e6), 1), plural="MB", is_announced=False)
+    return lambda count: meter.add(count / 1e6)
 
 
 class Meter:

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from regraft.core.keys import key_of
+from regraft.core.settings import TEXT_SUFFIXES
 from regraft.core.storage import json_bytes, read_json, sync, write_synced
 from regraft.data import minhash
 from regraft.data.documents.cache import readers_key
@@ -138,7 +139,11 @@ def _write(folder: Path, source: DataSource, settings: DataSettings, tokenizer: 
 
 def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tuple[Piece, Any]]]) -> int:
     """Writes the files of a store, and returns the highest id of any token."""
-    meter, end, highest = Meter(f"tokenising {source.path}", "token"), 0, 0
+    paths, end, highest = files_of(source), 0, 0
+    # Only of a plain file does the size tell how much text it holds.
+    is_plain = all(path.suffix in (*TEXT_SUFFIXES, ".jsonl") for path in paths)
+    megabytes = round(sum(path.stat().st_size for path in paths) / 1e6) if is_plain else 0
+    meter = Meter(f"tokenising {source.path}", "MB", megabytes or None, plural="MB")
     hashed, signature = xxhash.xxh3_64(), None
     with ExitStack() as stack:
         names = ("tokens", "documents", "signatures", "places")
@@ -161,7 +166,7 @@ def _write_documents(folder: Path, source: DataSource, batches: Iterable[list[tu
             highest = max(highest, int((joined & np.uint32(NO_LOSS - 1)).max(initial=0)))
             tokens.write(joined.data)
             documents.write(np.array(finished, _DOCUMENT).tobytes())
-            meter.add(len(joined))
+            meter.add(sum(len(piece.text.encode(errors="replace")) for piece, _ in batch) / 1e6)
         for file in files:
             file.flush()
             os.fsync(file.fileno())

@@ -51,6 +51,15 @@ class Source:
     def weights(self, *, read_once: bool = False) -> Weights:
         return open_model(self.folder, read_once=read_once)
 
+    def parameter_count(self) -> int:
+        """Returns the size of the model when it is loaded. For an adapter, that is its base's."""
+        weights = self.weights()
+        if weights.read_from.startswith("adapter_"):
+            from regraft.graft.lora import base_of  # Imported late, because it imports torch.
+
+            return (base_of(self) or self).weights().value_count
+        return weights.value_count
+
     def with_weights(self) -> Self:
         """Returns this input at the same commit, with its weights downloaded.
 

@@ -19,6 +19,7 @@ from regraft.core.errors import InputError, TransientError, UsageError
 from regraft.core.formatting import few
 from regraft.core.storage import copy_synced
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
+from regraft.graft.lora import adapted_base, base_of
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan
@@ -85,15 +86,17 @@ class Loader:
         return Candidate(str(file), self._placed(model), words)
 
     def from_source(self, source: Source, template_from: Path | None = None) -> Candidate:
-        """Loads a model or a checkpoint of any layout. A checkpoint that was cleaned up is rebuilt in memory."""
+        """Loads a model, an adapter or a checkpoint of any layout. One that was cleaned up is rebuilt in memory."""
         if isinstance(source, Cleaned) and not source.is_kept_whole:
             return self.from_plan(plan_ungraft(source), template_from)
-        weights, folder = source.weights(), source.settings
-        is_merged = (folder / ADAPTER_CONFIG).is_file() and not weights.read_from.startswith("adapter_")
+        weights, folder, base = source.weights(), source.settings, base_of(source)
+        is_merged = (folder / ADAPTER_CONFIG).is_file() and not base
         # transformers cannot read these folders as they are, so their tensors are passed to it.
-        if (is_merged or folder != source.folder) and source.model_config():
-            tensors = [verbatim(name, tensor) for name, tensor in weights.tensors.items()]
-            files = {name: folder / name for name in SETTINGS_FILES - {ADAPTER_CONFIG} if (folder / name).is_file()}
+        if base or ((is_merged or folder != source.folder) and source.model_config()):
+            whole = adapted_base(source, base) if base else weights.tensors
+            tensors = [verbatim(name, tensor) for name, tensor in whole.items()]
+            paths = (top / name for top in (base.settings if base else folder, folder) for name in SETTINGS_FILES)
+            files = {path.name: path for path in paths if path.is_file() and path.name != ADAPTER_CONFIG}
             inputs = {"checkpoint": source.record()}
             plan = Plan("checkpoint", {}, inputs, GraftOptions(), tensors, {}, Report(), copied=files)
             return self.from_plan(plan, template_from)

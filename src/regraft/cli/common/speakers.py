@@ -36,7 +36,7 @@ class Speaker:
     @property
     def parameters(self) -> int:
         if isinstance(self.model, Source):
-            return self.model.weights().value_count
+            return self.model.parameter_count()
         return sum(tensor.size // tensor.dtype.size for tensor in self.model.tensors)
 
     @property

@@ -9,6 +9,7 @@ from fsspec.core import url_to_fs
 
 from regraft.core.errors import UsageError
 from regraft.core.storage import drop_from_cache, replace_file, sync
+from regraft.data.progress import megabytes_of
 from regraft.stages.destinations.store import Store, Stored
 
 
@@ -58,7 +59,11 @@ class FsspecStore(Store):
         if isinstance(content, bytes):
             self._files.pipe_file(path, content)
         else:
-            self._files.put_file(str(content), path)
+            from fsspec import Callback
+
+            count, callback = megabytes_of(f"sending {content}", content.stat().st_size), Callback()
+            callback.relative_update = count
+            self._files.put_file(str(content), path, callback=callback)
 
     def _remove(self, path: str) -> None:
         self._files.rm_file(path)

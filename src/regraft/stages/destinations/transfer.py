@@ -12,6 +12,7 @@ from regraft.core.errors import InputError, RegraftError, TransientError
 from regraft.core.formatting import counted, few, size_text
 from regraft.core.keys import literal_key
 from regraft.core.storage import MAX_JSON_BYTES
+from regraft.data.progress import megabytes_of
 from regraft.stages.destinations.settings import hub_repository
 from regraft.stages.destinations.store import Store, cause_of, inside
 
@@ -77,9 +78,12 @@ def stream(
 ) -> FileRecord:
     """Reads a file from a destination, hands each piece to `keep`, and returns the file's size and hash."""
 
+    count = megabytes_of(f"reading {inside(store.url, name)}", size)
+
     def digests(offset: int) -> bytes:
         piece = store.read(name, offset, min(offset + _PIECE_BYTES, size))
         keep(offset, piece)
+        count(len(piece))
         return block_digests(piece)
 
     readers = ThreadPoolExecutor(_READERS)

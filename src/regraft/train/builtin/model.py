@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -31,6 +32,8 @@ def model_to_train(spec: TrainerSpec, arguments: Any) -> Any:
     if spec.lora is None:
         return model
     adapted = with_adapter(model, spec.lora, frozen, under_autocast=arguments.bf16 or arguments.fp16)
+    name, _, revision = (spec.base_name, "", "") if spec.base_name.startswith("/") else spec.base_name.partition("@")
+    adapted.active_peft_config.base_model_name_or_path, adapted.active_peft_config.revision = name, revision or None
     if spec.start:
         adapted.load_adapter(spec.start, adapted.active_adapter, is_trainable=True)
     return adapted
@@ -51,6 +54,8 @@ def with_adapter(model: Any, settings: LoraSettings, frozen: list[Any], *, under
         fan_in_fan_out=not all(isinstance(layer, torch.nn.Linear) for layer in layers.values()),
     )
     adapted: Any = peft.get_peft_model(model, config)
+    # Before each save, peft would ask the hub whether the base's vocabulary has grown.
+    adapted.save_pretrained = partial(adapted.save_pretrained, save_embedding_layers=False)
     # peft would put an empty model card, with the base's local path in it, into every checkpoint.
     adapted.create_or_update_model_card = lambda folder: None
     for module in adapted.modules():

@@ -15,6 +15,7 @@ class TrainerSpec(BaseModel):
     """Everything that the built-in trainer needs to know. It is passed as a JSON file."""
 
     base: str
+    base_name: str  # As the config has it. `base` is its folder on this machine.
     template_from: str | None
     data: DataSettings
     evaluated: list[DataSource]

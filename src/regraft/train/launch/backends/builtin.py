@@ -236,6 +236,7 @@ def _spec(attempt: Attempt) -> TrainerSpec:
     }
     return TrainerSpec(
         base=attempt.base,
+        base_name=job.base,
         template_from=attempt.template_from,
         data=job.data,
         evaluated=list(job.evaluated),
