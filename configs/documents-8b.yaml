@@ -1,7 +1,5 @@
-# configs/documents.yaml for an 8B model on eight GPUs of 80 GB, with a generator that vLLM serves:
-#   vllm serve Qwen/Qwen3-32B --port 8000 --tensor-parallel-size 8 --max-model-len 8192
-#   regraft synthesize configs/documents-8b.yaml --set data.train=FOLDER --set output_dir=ROOT
-# Then stop vLLM, if it shares the GPUs, and give the same arguments to `regraft run`, which asks it nothing twice.
+# configs/documents.yaml for an 8B model on eight GPUs of 80 GB. regraft starts vLLM for the texts, and stops it to train:
+#   regraft run configs/documents-8b.yaml --set data.train=FOLDER --set output_dir=ROOT
 # It has never run: the learning rate and the budgets are a start, not a measurement.
 model:
   base: Qwen/Qwen3-8B-Base
@@ -13,6 +11,7 @@ data:
 output_dir: ../runs/documents-8b
 synthesize:
   endpoint:
+    start: vllm serve Qwen/Qwen3-32B --port 8000 --tensor-parallel-size 8 --max-model-len 8192
     url: http://localhost:8000/v1
     model: Qwen/Qwen3-32B
     concurrency: 128

@@ -245,6 +245,9 @@ def load_run_config(path: Path | None, overrides: Iterable[Layer] = ()) -> RunCo
         settings = overlay(settings, layer)
     if isinstance(train := settings.get("train"), dict) and train.get("script"):
         train.setdefault("working_dir", ".")
+    endpoint = synthesize.get("endpoint") if isinstance(synthesize := settings.get("synthesize"), dict) else None
+    if isinstance(endpoint, dict) and endpoint.get("start"):
+        endpoint.setdefault("start_in", ".")
     return validated(RunConfig, settings, anchor, path or "the command line")
 
 

@@ -77,7 +77,9 @@ def test_no_stage_of_a_shipped_config_runs_a_model_on_the_cpu(flow_here, turns, 
     settings |= {"tune": "{trials: 2, keep: 0, keep_gain: 0}", "preflight.only_warn": "[host-memory]"}
     loaded = turns(*cards)
     with generator.serving() as server:
-        settings |= {"synthesize.endpoint.url": server.url} if len(cards) > 1 else {}
+        settings |= (
+            {"synthesize.endpoint.url": server.url, "synthesize.endpoint.start": "null"} if len(cards) > 1 else {}
+        )
         flags = [f"--set={key}={value}" for key, value in settings.items()]
         flow_here("run", REPOSITORY / f"configs/{name}.yaml", *flags, *generator.PROMPTS)
     start = loaded.index("training starts")

@@ -15,6 +15,7 @@ class Generator:
         self.url, self.keys = None, set()
         self.asked, self.answered = [], []  # Each request's prompt and seed.
         self.faults = iter(())  # For the next requests: a status, "hang", a reply's text, or None for no fault.
+        self.special = None  # Given a request, it may return a status and a body in place of the usual ones.
         self.at_once = self.most_at_once = 0
         self.lock = threading.Lock()
 
@@ -27,6 +28,8 @@ class Generator:
         time.sleep(3 if fault == "hang" else 0.005)
         with self.lock:
             self.at_once -= 1
+        if self.special and (answer := self.special(request)):
+            return answer
         if isinstance(fault, int) or fault == "hang":
             return 500 if fault == "hang" else fault, {"error": {"message": f"no, {' '.join(self.keys)}"}}
         kind, *words = prompt.rstrip(".").split()
@@ -40,7 +43,7 @@ class Generator:
 
 
 @contextmanager
-def serving():
+def serving(port=0):
     generator = Generator()
 
     class Handler(BaseHTTPRequestHandler):
@@ -54,10 +57,14 @@ def serving():
                 self.end_headers()
                 self.wfile.write(json.dumps(body).encode())
 
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         generator.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield generator

@@ -208,6 +208,20 @@ def test_the_pipeline_writes_trains_examines_and_tunes(flow, cli, server, argume
 
 @pytest.mark.full
 @pytest.mark.hub
+def test_the_flow_starts_a_real_server_and_stops_it_before_training(flow, tmp_path):
+    model, port = "HuggingFaceTB/SmolLM2-135M-Instruct", free_port()
+    start = f"transformers serve {model} --host 127.0.0.1 --port {port} --device cpu"
+    endpoint = {"url": f"http://127.0.0.1:{port}/v1", "model": model, "concurrency": 2, "start": start}
+    settings = {"synthesize": {"model": None, "endpoint": endpoint, "times": 3}, "output_dir": str(tmp_path / "out")}
+    settings |= {"tune": None, "evaluate": None, "data.replay": 0, "train.args.max_steps": 1}
+    flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+    output = flow("train", REPOSITORY / "configs/documents.yaml", *flags).finish()
+    assert output.index("the server is stopped") < output.index("saved checkpoint-1")
+    assert '/v1/chat/completions HTTP/1.1" 200' in (tmp_path / "out/logs/server.log").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.hub
 def test_a_real_server_is_killed_half_way_and_started_again(start, tmp_path):
     model, port, root = "HuggingFaceTB/SmolLM2-135M-Instruct", free_port(), tmp_path / "out"
 

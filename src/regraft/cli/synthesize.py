@@ -15,7 +15,7 @@ from regraft.run.entering import keep_apart
 from regraft.stages.backup.restoring import restore
 from regraft.stages.backup.sending import back_up_texts, backing_up_texts
 from regraft.stages.destinations.owner import Sender
-from regraft.stages.synthesize.run import synthesize as write
+from regraft.stages.synthesize.entry import write_texts
 from regraft.train.launch.backends import run_fingerprint
 
 
@@ -32,7 +32,12 @@ def synthesize(arguments: Namespace) -> None:
         if config.publish.backup:
             stack.enter_context(secrets_from_blocks(config.publish.secrets))
             sender = _with_texts_restored(config, plan.root)
-        report = write(plan, dry_run=True) if arguments.dry_run else backing_up_texts(sender, partial(write, plan))
+        if arguments.dry_run:
+            from regraft.stages.synthesize import run  # Imported late, since a stage that is done does not need it.
+
+            report = run.synthesize(plan, dry_run=True)
+        else:
+            report = backing_up_texts(sender, partial(write_texts, plan))
         if config.publish.backup and not arguments.dry_run:
             back_up_texts(sender)  # No later stage would try again, so a failure ends the command.
     print(json.dumps(asdict(report)) if arguments.json else "\n".join(report.lines()))

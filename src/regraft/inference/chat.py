@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from regraft.data.progress import Meter
 
 Messages = list[dict[str, str]]
+THINK, END_OF_THINKING = "<think>", "</think>"
 
 
 class Request(NamedTuple):
@@ -35,6 +36,12 @@ class Reply(NamedTuple):
 
     text: str
     is_whole: bool  # True if the model ended the reply itself, and False if the reply was cut off.
+    refusal: str = ""  # What a server said, if it refused the request.
+
+    @property
+    def is_still_thinking(self) -> bool:
+        """True if the model was cut off before it had finished its reasoning."""
+        return not self.is_whole and THINK in self.text.rpartition(END_OF_THINKING)[2]
 
 
 class ChatModel(Protocol):

@@ -5,6 +5,7 @@ The openai library retries a request after status 429, a server's error or a tim
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -14,8 +15,9 @@ from pydantic import Field, ValidationError, field_validator
 
 from regraft.core.errors import InputError, RegraftError, TransientError, UsageError
 from regraft.core.formatting import few
-from regraft.core.settings import Settings, refuse_secrets
-from regraft.inference.chat import Messages, Reply
+from regraft.core.masking import masked_words
+from regraft.core.settings import LocalPath, Settings, refuse_secrets
+from regraft.inference.chat import END_OF_THINKING, THINK, Messages, Reply
 
 _QUOTED_CHARACTERS = 300
 _OPENAI = ("https", "api.openai.com", 443)
@@ -34,6 +36,12 @@ class Endpoint(Settings):
     """The address of an OpenAI-compatible API, such as `http://localhost:8000/v1`. Your documents are sent there."""
     model: str
     """The model's name on that server."""
+    start: str | None = None
+    """A command line that starts the server, such as `vllm serve …`. The server is stopped when the texts are done."""
+    start_in: LocalPath | None = None
+    """The folder in which that command runs. Left out: the config's folder."""
+    start_seconds: float = Field(1800, gt=0)
+    """How long the server may take to answer once it is started."""
     key_variable: str | None = None
     """The environment variable that holds the key. Left out: none is sent, except OPENAI_API_KEY to api.openai.com."""
     concurrency: int = Field(8, ge=1, le=1024)
@@ -67,6 +75,18 @@ class Endpoint(Settings):
             raise ValueError("must be an address such as http://localhost:8000/v1")
         return url.rstrip("/").removesuffix("/chat/completions")
 
+    @field_validator("start", mode="before")
+    @classmethod
+    def _command_without_secrets(cls, given: Any) -> Any:
+        if not isinstance(given, str | list):
+            return given
+        words = shlex.split(given) if isinstance(given, str) else list(map(str, given))
+        if not words or {"&&", "||", "|", ";", "&", ">", "2>&1"} & {*words}:
+            raise ValueError("must be one command. No shell runs it, so put several into a script")
+        if masked_words(words) != words:
+            raise ValueError("holds a secret, and is stored and shown in clear. Give the server that in a variable")
+        return shlex.join(words)
+
     @field_validator("key_variable")
     @classmethod
     def _not_the_key(cls, name: str | None) -> str | None:
@@ -85,7 +105,9 @@ class NoReplyError(InputError):
 
 
 class BadRequestError(InputError):
-    """The server has refused a request as invalid, with HTTP status 400 or 422."""
+    """The server has refused a request as invalid, with HTTP status 400 or 422. `cause` is what it said."""
+
+    cause = ""
 
 
 def is_url(name: str) -> bool:
@@ -190,7 +212,9 @@ class Client:
         """Returns the server's reply, without any reasoning that comes before it."""
         with self._explaining():
             choice = self._create(messages, options).choices[0]
-            text = (choice.message.content or "").rpartition("</think>")[2].encode(errors="replace").decode()
+            text = (choice.message.content or "").rpartition(END_OF_THINKING)[2].encode(errors="replace").decode()
+            if choice.finish_reason == "length" and not text.strip():  # The reasoning, which is not shown, took it all.
+                return Reply(THINK, False)
             return Reply(text, choice.finish_reason not in _CUT_OFF)
 
     def stream(self, messages: Messages, show: Callable[[str], None], **options: Any) -> Reply:
@@ -227,8 +251,12 @@ class Client:
                 return InputError(f"{settings.url}: refuses the key ({status}). Set the variable {variable}.")
             return InputError(f"{settings.url}: wants a key ({status}), and was sent none. {_NAME_THE_KEY}.")
         if status and status < 500 and status not in (408, 409, 429):
-            kind = BadRequestError if status in (400, 422) else InputError
-            return kind(f"{settings.url}: {cause}. Check the url and the model.")
+            message = f"{settings.url}: {cause}. Check the url and the model."
+            if status not in (400, 422):
+                return InputError(message)
+            refusal = BadRequestError(message)
+            refusal.cause = cause
+            return refusal
         return TransientError(
             f"{settings.url}: failed {settings.retries + 1} times ({cause}). "
             "Run the command again when the server is up."

@@ -30,6 +30,7 @@ from regraft.run.scores import (
     read_scores,
     reference_name,
     scored_in,
+    scores_of_content,
     values_of,
     write_scores,
 )
@@ -64,7 +65,12 @@ class Evaluator:
         with explaining_os_errors(graft):
             expect_scores(self.root, name)
             manifest = read_manifest(graft)
-            scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
+            # The search's winner is often the plain graft, which has its scores.
+            same = name == TUNED and scores_of_content(self.root, content_key(manifest), self.suite.measuring_key())
+            if same:
+                scores = same.model_copy(update={"movement": Scores().movement})
+            else:
+                scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
             if name != TUNED and not scores.movement:
                 with suppress(RegraftError):  # The graft's checkpoint may be gone.
                     source = locate_checkpoint(graft, self.residual_source, graft)

@@ -8,8 +8,11 @@ from functools import cached_property
 from regraft.data.passages import Passage
 from regraft.data.wording import holds, is_question, sentences, spelled, words
 from regraft.inference.chat import Reply
+from regraft.stages.synthesize.cleaning import is_refusal
 
 EMPTY, CUT_OFF, REPEATED = "empty", "cut off", "repeated"
+THINKING, REFUSED = "cut off while thinking", "refused by the server"
+DECLINED, ECHO = "the model declined", "repeats the prompt"
 NEW_NUMBER, NEW_NAME, OFF_TOPIC = (
     "a number that is not in its passage",
     "a name that is not in its passage",
@@ -46,13 +49,23 @@ class Grounding:
         added = self.vocabulary - set(words(self.passage.title))
         return {word[:_STEM] for word in added if len(word) >= _LONGER_WORD or not (word.isascii() and word.isalpha())}
 
-    def flaw_in(self, reply: Reply) -> str | None:
-        """Returns why a reply must be dropped, or None if it is fit to keep."""
-        own, parts = words(reply.text), sentences(reply.text)
-        if not own:
+    def why_no_text(self, reply: Reply) -> str | None:
+        """Returns why a reply is no finished text at all, whatever it says about the passage. Else None."""
+        if reply.refusal:
+            return REFUSED
+        if reply.is_still_thinking:
+            return THINKING
+        if not words(reply.text):
             return EMPTY
         if not reply.is_whole:
             return CUT_OFF
+        return DECLINED if is_refusal(reply.text, self.passage.text) else None
+
+    def flaw_in(self, reply: Reply) -> str | None:
+        """Returns why a reply must be dropped, or None if it is fit to keep."""
+        if flaw := self.why_no_text(reply):
+            return flaw
+        own, parts = words(reply.text), sentences(reply.text)
         runs = Counter(zip(*(own[start:] for start in range(_LOOP_WORDS)), strict=False))
         if len(set(parts)) < len(parts) or max(runs.values(), default=0) >= _LOOP_TIMES:
             return REPEATED

@@ -3,8 +3,10 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from regraft.checkpoints.layouts.registry import open_model
@@ -15,6 +17,7 @@ from regraft.inference.chat import Reply, Request
 from regraft.inference.devices import choose_device, dtype_on
 from regraft.inference.endpoint import Client, Endpoint
 from regraft.inference.served import ServedChatModel
+from regraft.inference.starting import running_server
 from regraft.stages.synthesize.settings import SynthesizeSettings
 
 if TYPE_CHECKING:
@@ -72,12 +75,22 @@ class LocalGenerator:
 
 
 class ServedGenerator:
-    """A served chat model that fails if the server gives only empty replies."""
+    """A served chat model that fails if the server gives only empty replies.
 
-    def __init__(self, settings: Endpoint) -> None:
+    A server that the config starts is started when something is left to write, and stopped when `servers` is closed.
+    """
+
+    def __init__(self, settings: Endpoint, root: Path, servers: ExitStack) -> None:
         self.name, self._url = settings.model, settings.url
-        self._model = ServedChatModel(settings.url, Client(settings), forgives_malformed=True)
+        self._settings, self._root, self._servers = settings, root, servers
         self._has_written = False
+
+    @cached_property
+    def _model(self) -> ServedChatModel:
+        settings = self._settings
+        if settings.start:
+            self._servers.enter_context(running_server(settings, self._root / "logs" / "server.log"))
+        return ServedChatModel(settings.url, Client(settings, is_ours=bool(settings.start)), forgives=True)
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
         """Yields each request with its reply.
@@ -88,7 +101,7 @@ class ServedGenerator:
         stop, empty = threading.Event(), list[tuple[Request, Reply]]()
         try:
             for request, reply in self._model.replies(requests, stop):
-                if reply.text.strip():
+                if reply.text.strip() or reply.refusal:
                     yield from (*empty, (request, reply))
                     empty, self._has_written = [], True
                 else:

@@ -1,7 +1,7 @@
 """Stores every reply that a generator has given, kept or dropped, so that no request is sent twice."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,27 +19,40 @@ class Page:
     def __init__(self, root: Path, earlier: Sequence[Path], generator: str, subject: object) -> None:
         self.name = key_of([generator, subject])
         relative = Path(JOURNAL, self.name[:2], f"{self.name}.jsonl")
-        self._path, self._replies = root / relative, _read(root / relative)
+        self._path, self._replies = root / relative, _read(root / relative)  # None stands for a forgotten reply.
         self._earlier = {key: reply for run in earlier for key, reply in _read(run / relative).items()}
 
     def get(self, request: Request) -> Reply | None:
         """Returns the stored reply to a request, or None if the request has not been answered yet."""
-        if (key := key_of(request)) not in self._replies and key in self._earlier:
-            self.add(request, self._earlier[key])
+        if (key := key_of(request)) not in self._replies and (earlier := self._earlier.get(key)):
+            self.add(request, earlier)
         return self._replies.get(key)
 
     def add(self, request: Request, reply: Reply) -> None:
+        """Stores a reply. A server's refusal cost nothing and may pass, so it is remembered only by this object."""
         self._replies[key := key_of(request)] = reply
+        if not reply.refusal:
+            self._append([key, reply.text, reply.is_whole])
+
+    def forget(self, requests: Iterable[Request]) -> int:
+        """Makes the stored replies to these requests count as not given, and returns how many there were."""
+        answered = [key for key in map(key_of, requests) if self._replies.get(key, self._earlier.get(key))]
+        for key in answered:
+            self._replies[key] = None
+            self._append([key])
+        return len(answered)
+
+    def _append(self, line: list[object]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="ascii") as file:
             # The line break comes first, in order to end a line that a kill has left unfinished.
-            file.write("\n" + json.dumps([key, *reply]))
+            file.write("\n" + json.dumps(line))
 
 
-def _read(path: Path) -> dict[str, Reply]:
-    replies = {}
+def _read(path: Path) -> dict[str, Reply | None]:
+    replies: dict[str, Reply | None] = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError, TypeError):
             key, *reply = json.loads(line)
-            replies[key] = Reply(*reply)
+            replies[key] = Reply(*reply) if reply else None
     return replies

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from regraft.core.errors import InputError
 from regraft.core.formatting import counted
 from regraft.data.edits import put_in_place
 from regraft.stages.synthesize.plan import Synthesis
-from regraft.stages.synthesize.tasks import Output
+from regraft.stages.synthesize.tasks import Output, UselessRepliesError, advice_for
 
 FORMAT_VERSION = 2
+_REFUSALS_NAMED = 10
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Tally:
     dropped: dict[str, int] = field(default_factory=dict)
     barren: int = 0  # How many passages gave nothing to keep.
     is_new: bool = False  # True if the file's content has changed.
+    refusals: list[str] = field(default_factory=list)  # The first passages about which the server refused a request.
 
     def __str__(self) -> str:
         size = f", of {self.tokens:,} tokens" if self.tokens else ""
@@ -56,12 +57,13 @@ class Report:
         return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
-def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str) -> Tally:
+def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str, fewest: int = 1) -> Tally:
     """Writes the rows to the file `name` under ROOT, and keeps the user's edits to that file.
 
-    If no row is fit to keep, it raises an error that ends with the advice `fix`.
+    If fewer than `fewest` of the outputs have a row, it raises an error. `fix` is its usual advice.
     """
     path = plan.root / name
+    fruitful = 0
     tally, dropped, draft = Tally(str(path)), Counter[str](), path.with_name(f".{path.name}.draft")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -69,12 +71,18 @@ def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str) 
                 file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in output.rows)
                 tally.kept, tally.tokens = tally.kept + len(output.rows), tally.tokens + output.tokens
                 tally.barren += not output.rows
+                fruitful += bool(output.rows)
                 dropped += output.dropped
+                if output.refusal and len(tally.refusals) < _REFUSALS_NAMED:
+                    tally.refusals.append(output.refusal)
             file.flush()
             os.fsync(file.fileno())
         tally.dropped = dict(dropped.most_common())
-        if not tally.kept:
-            raise InputError(f"{path}: nothing is fit to keep: {tally.drops}. {fix}.")
+        if fruitful < fewest:
+            most = f"{tally.barren:,} of {tally.barren + fruitful:,} passages got no text"
+            said = f" The server refused {tally.refusals[0]}." if tally.refusals else ""
+            outcome = most if fruitful else "nothing is fit to keep"
+            raise UselessRepliesError(f"{path}: {outcome}: {tally.drops}.{said} {advice_for(dropped, fix)}.")
         tally.is_new = put_in_place(draft, plan.root, name, plan.earlier_runs)
     finally:
         draft.unlink(missing_ok=True)

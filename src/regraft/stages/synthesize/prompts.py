@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from regraft.core.settings import Settings
 
+_WORDS_OF_AN_INSTRUCTION = 5
 _PLACEHOLDER = re.compile(r"\{(title|passage|sentence)\}")
 
 
@@ -49,6 +50,12 @@ class Prompt(Settings):
     @property
     def is_of_a_sentence(self) -> bool:
         return "{sentence}" in self.text
+
+    @property
+    def instructions(self) -> list[str]:
+        """The prompt's own sentences of several words, without what is filled in."""
+        parts = re.split(r"[.!?:\n]|\{\w+\}", self.text)
+        return [part.strip() for part in parts if len(part.split()) >= _WORDS_OF_AN_INSTRUCTION]
 
     def turns(self, title: str, passage: str, sentence: str) -> tuple[str, ...]:
         """Returns the chat's turns: each example's prompt and reply, and then the prompt itself."""

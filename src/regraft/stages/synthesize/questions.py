@@ -7,6 +7,7 @@ from itertools import filterfalse, groupby
 
 from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, holds, is_question, sentences, spelled, states, words
 from regraft.inference.chat import Reply, Request
+from regraft.stages.synthesize.cleaning import cleaned
 from regraft.stages.synthesize.filters import REPEATED, Grounding
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.settings import SynthesizeSettings
@@ -46,7 +47,8 @@ class Questions:
                 if (reply := page.get(request)) is None:
                     found.missing += [request] if request == attempts[0] else list(filterfalse(page.get, attempts))
                     break
-                question, answer, flaw = self._parsed(reply)
+                found.note_refusal(passage, reply)
+                question, answer, flaw = self._parsed(cleaned(reply, request.turns[-1], passage.text))
                 if flaw or any(states(answer, row["answer"]) or states(row["answer"], answer) for row in found.rows):
                     found.dropped[flaw or REPEATED] += 1
                     continue
@@ -54,6 +56,10 @@ class Questions:
                 found.rows.append({"question": question, "answer": answer, **origin, "written_by": self.author})
                 break
         return found
+
+    def flaw_in(self, request: Request, reply: Reply) -> str | None:
+        """A small model writes few usable questions, so here only a reply that is no text counts against it."""
+        return self.grounding.why_no_text(reply)
 
     def _by_sentence(self) -> Iterator[list[Request]]:
         settings = self.settings
@@ -71,6 +77,8 @@ class Questions:
     def _parsed(self, reply: Reply) -> tuple[str, str, str | None]:
         """Returns a reply's question and short answer, and the reason for dropping it, if there is one."""
         passage = self.grounding.passage
+        if flaw := self.grounding.why_no_text(reply):
+            return "", "", flaw
         if not (parts := _ASKED.match(reply.text.strip())):
             return "", "", NO_QUESTION
         question, said = (_LABEL.sub("", " ".join(part.split())) for part in parts.groups())

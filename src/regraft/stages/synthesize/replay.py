@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from regraft.inference.chat import Request
+from regraft.inference.chat import Reply, Request
 from regraft.stages.synthesize.filters import EMPTY, TokenCount
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.tasks import Output, seed_of
@@ -29,6 +29,9 @@ class Samples:
     def attempts(self) -> Iterator[Request]:
         numbers = range(_EFFORT * math.ceil(self.size / self.length))
         return (Request((), seed_of(self.subject, number), self.length, 1.0) for number in numbers)
+
+    def flaw_in(self, request: Request, reply: Reply) -> str | None:
+        return None if reply.text.strip() else EMPTY
 
     def output(self, page: Page) -> Output:
         found = Output()

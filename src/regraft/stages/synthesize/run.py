@@ -6,11 +6,13 @@ It writes the test questions, then texts that do not ask those questions, and th
 import heapq
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
-from functools import lru_cache
-from itertools import chain
-from typing import Any
+from functools import lru_cache, partial
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core import hub
@@ -34,12 +36,23 @@ from regraft.stages.synthesize.plan import ENOUGH_REPLAY, Synthesis
 from regraft.stages.synthesize.questions import Questions
 from regraft.stages.synthesize.replay import samples
 from regraft.stages.synthesize.standing import standing_report
-from regraft.stages.synthesize.tasks import Asker, Output, Task, seed_of
+from regraft.stages.synthesize.tasks import (
+    TRY_ANOTHER_GENERATOR,
+    Asker,
+    Output,
+    Task,
+    UselessRepliesError,
+    advice_for,
+    seed_of,
+)
 from regraft.stages.synthesize.texts import Texts
 
 TRAINED_ON = "is asked in the training data"
-_TRY_ANOTHER_GENERATOR = "Choose a stronger generator, or other prompts"
+_OWN_QUESTIONS = f"Give your own as evaluate.questions. {TRY_ANOTHER_GENERATOR}"
 _SHORTFALL = 0.5
+_PASSAGES_COUNTED = 40  # The requests of more passages than this are counted in a sample.
+
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +64,8 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
         with lock_in(plan.root, SYNTHETIC, plan.root / SYNTHETIC):
             writer = _Writer(plan)
             if plan.reads_documents:
-                writer.write_about_documents(dry_run)
+                with ExitStack() as servers:  # A server that was started for the texts ends before the replay.
+                    writer.write_about_documents(dry_run, servers)
             if dry_run:
                 return writer.report
             if plan.samples_replay:
@@ -63,8 +77,6 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
             is_current = (before := read_json(stored)).get("format_version") == FORMAT_VERSION and "files" in before
             if (is_news or not is_current) and not writer.is_standing:
                 replace_file(stored, json_bytes({"format_version": FORMAT_VERSION} | asdict(report)))
-    for warning in report.warnings:
-        log.warning("%s", warning)
     return report
 
 
@@ -90,7 +102,7 @@ class _Writer:
         self.tokenizer = load_tokenizer(hub.locate(self.base, weights=False), template_source(plan.model.chat_source))
         self.count = lru_cache(1 << 14)(lambda text: len(encode(self.tokenizer, [text])[0]))
 
-    def write_about_documents(self, dry_run: bool) -> None:
+    def write_about_documents(self, dry_run: bool, servers: ExitStack) -> None:
         plan, report, endpoint = self.plan, self.report, self.settings.endpoint
         if standing := standing_report(plan, key := documents_key(plan, self.tokenizer)):
             log.info(
@@ -99,7 +111,8 @@ class _Writer:
             self.report, self.is_standing = standing, True
             return
         name = str(plan.generator_name)
-        asker = Asker(ServedGenerator(endpoint) if endpoint else self._local(name), plan.root, plan.earlier_runs)
+        generator = ServedGenerator(endpoint, plan.root, servers) if endpoint else self._local(name)
+        asker = Asker(generator, plan.root, plan.earlier_runs)
         corpus = Corpus(plan, self.tokenizer, self.count, key)
         report.passages, report.source_tokens = corpus.passages, corpus.tokens
         report.budget = round(self.settings.times_of(corpus.tokens) * corpus.tokens)
@@ -109,22 +122,19 @@ class _Writer:
         most = math.ceil(plan.questions / corpus.passages)
         tests = [Questions(self._grounding(passage), self.settings, most, name) for passage in examined]
         if endpoint or dry_run:
-            self._announce(asker, chain(tests, self._texts(corpus, [])))
+            self._announce(asker, tests, corpus)
         if dry_run:
             return
-        exam = list(asker.outputs(tests, "writing questions", "passage", len(tests)))
+        exam = _asking_anew(asker, lambda: tests, partial(self._exam, asker, tests))
         trained: Iterable[str] = (passage.text for passage in corpus)
         if self.settings.writes_texts:
-            outputs = asker.outputs(self._texts(corpus, exam), "writing texts", "token", report.budget)
-            report.files["texts"] = write_rows(
-                plan, TEXTS, outputs, f"Raise synthesize.times. {_TRY_ANOTHER_GENERATOR}"
-            )
+            tasks, write = partial(self._texts, corpus, exam), partial(self._write_texts, asker, corpus, exam)
+            report.files["texts"] = _asking_anew(asker, tasks, write)
             report.warnings += self._shortfalls(report.files["texts"], corpus)
             trained = chain(trained, self._trained_texts())
         if tests:
-            fix = f"Give your own as evaluate.questions. {_TRY_ANOTHER_GENERATOR}"
             report.files["questions"] = write_rows(
-                plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), fix
+                plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), _OWN_QUESTIONS
             )
         report.asked += asker.asked
 
@@ -141,14 +151,35 @@ class _Writer:
         self.report.files["replay"] = write_rows(plan, REPLAY, outputs, "Name data.replay.corpus")
         self.report.asked += asker.asked
 
+    def _exam(self, asker: Asker, tests: Sequence[Questions]) -> list[Output]:
+        """Returns the test questions. Raises if there is none, before any text is paid for."""
+        exam = list(asker.outputs(tests, "writing questions", "passage", len(tests)))
+        if exam and not any(output.rows for output in exam):
+            dropped = sum((output.dropped for output in exam), Counter[str]())
+            drops = Tally(QUESTIONS, dropped=dict(dropped.most_common())).drops
+            said = next((f" The server refused {output.refusal}." for output in exam if output.refusal), "")
+            raise UselessRepliesError(
+                f"{self.plan.root / QUESTIONS}: no question is fit to keep: {drops}.{said} "
+                f"{advice_for(dropped, _OWN_QUESTIONS)}."
+            )
+        return exam
+
+    def _write_texts(self, asker: Asker, corpus: Corpus, exam: Sequence[Output]) -> Tally:
+        """Writes the texts. Raises if most passages get none, unless the run has already trained on what there is."""
+        outputs = asker.outputs(self._texts(corpus, exam), "writing texts", "token", self.report.budget)
+        fewest = 1 if self._has_trained_on(TEXTS) else math.ceil(corpus.passages / 2)
+        return write_rows(self.plan, TEXTS, outputs, f"Raise synthesize.times. {TRY_ANOTHER_GENERATOR}", fewest)
+
+    def _has_trained_on(self, name: str) -> bool:
+        return not self.plan.restart and bool(find_checkpoints(self.plan.root)) and (self.plan.root / name).exists()
+
     def _most_replay(self) -> float:
         """Returns the most tokens of replay to write.
 
         A run that has begun gets no more than it had, since its trainer resumes on the tokens that it began with.
         """
         plan = self.plan
-        has_begun = not plan.restart and find_checkpoints(plan.root) and (plan.root / REPLAY).exists()
-        if has_begun and plan.data.replay and not plan.data.replay.most_tokens:
+        if self._has_trained_on(REPLAY) and plan.data.replay and not plan.data.replay.most_tokens:
             return max(int(read_json(plan.root / REPORT).get("replay_budget", 0)), ENOUGH_REPLAY)
         return plan.most_replay
 
@@ -172,37 +203,55 @@ class _Writer:
             questions = [row["question"] for row in asked.get(passage.content, ())]
             yield Texts(self._grounding(passage), self.settings, times, questions)
 
-    def _announce(self, asker: Asker, tasks: Iterable[Task]) -> None:
+    def _announce(self, asker: Asker, tests: Sequence[Task], corpus: Corpus) -> None:
         """Logs how many requests and tokens are about to be sent to the generator."""
         requests = least = most = 0
-        for task in tasks:
-            if missing := task.output(page := asker.page_of(task)).missing:
-                requests += len(missing)
-                least += sum(self.count(turn) for request in missing for turn in request.turns)
-                most += sum(
-                    self.count(turn) for request in task.attempts() if not page.get(request) for turn in request.turns
-                )
+        for tasks, count in ((tests, len(tests)), (self._texts(corpus, []), corpus.passages)):
+            stride = math.ceil(count / _PASSAGES_COUNTED) or 1
+            for task in islice(tasks, 0, None, stride):
+                if missing := task.output(page := asker.page_of(task)).missing:
+                    unanswered = (request for request in task.attempts() if not page.get(request))
+                    requests += stride * len(missing)
+                    least += stride * sum(self.count(turn) for request in missing for turn in request.turns)
+                    most += stride * sum(self.count(turn) for request in unanswered for turn in request.turns)
         where = self.settings.endpoint.url if self.settings.endpoint else asker.generator.name
         size = (
             f"about {least:,} tokens in {requests:,} requests will go to {where}; up to {most:,}, if many are dropped"
         )
-        log.info("%s", size if requests else f"nothing is left to ask of {where}")
+        rest = "little or nothing" if corpus.passages > _PASSAGES_COUNTED else "nothing"
+        log.info("%s", size if requests else f"{rest} is left to ask of {where}")
 
     def _shortfalls(self, texts: Tally, corpus: Corpus) -> Iterator[str]:
+        for refusal in texts.refusals:
+            yield f"the server refused a request about {refusal}."
         if texts.barren:
             yield (
                 f"{texts.barren:,} of {corpus.passages:,} passages got no text. "
-                f"Raise synthesize.times or synthesize.tokens. {_TRY_ANOTHER_GENERATOR}."
+                f"Raise synthesize.times or synthesize.tokens. {TRY_ANOTHER_GENERATOR}."
             )
         elif texts.tokens < _SHORTFALL * self.report.budget:
             yield (
-                f"the texts fill only {texts.tokens / self.report.budget:.0%} of the budget. {_TRY_ANOTHER_GENERATOR}."
+                f"the texts fill only {texts.tokens / self.report.budget:.0%} of the budget. {TRY_ANOTHER_GENERATOR}."
             )
         if corpus.too_short:
             yield (
                 f"{counted(corpus.too_short, 'passage')} of a few words got no text, but are still trained on as they "
                 "are."
             )
+
+
+def _asking_anew(asker: Asker, tasks: Callable[[], Iterable[Task]], write: Callable[[], Result]) -> Result:
+    """Calls `write`. If the replies are of no use, they are forgotten, so that a mended generator is asked again.
+
+    If they all came from an earlier run, the generator is asked again at once.
+    """
+    asked = asker.asked
+    try:
+        return write()
+    except UselessRepliesError:
+        if not asker.forget_barren(tasks()) or asker.asked > asked:
+            raise
+    return _asking_anew(asker, tasks, write)
 
 
 def _without_trained_questions(exam: Sequence[Output], trained: Iterable[str], most: int) -> Sequence[Output]:

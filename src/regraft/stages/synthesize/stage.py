@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from regraft.core import hub
 from regraft.core.findings import Finding
 from regraft.graft.vocabulary import Tokenizer
+from regraft.inference.starting import missing_program
 from regraft.run.context import RunContext
 from regraft.run.effort import Effort, JobSize
 from regraft.run.stage import Outlook, Stage
@@ -25,6 +26,10 @@ class Synthesize(Stage):
                 message = f"{plan.generator_name} has no chat template."
                 yield Finding("error", "synthesize", message, "name an instruct model as synthesize.model.")
                 return
+        if plan.settings.endpoint and (program := missing_program(plan.settings.endpoint)):
+            message = f"synthesize.endpoint.start runs {program}, and there is no such program."
+            yield Finding("error", "synthesize", message, "install it, or give its whole path.")
+            return
         yield Finding("ok", "synthesize", f"{plan}.")
 
     def effort(self, context: RunContext, size: JobSize) -> Effort:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 from regraft.data.passages import Passage
 from regraft.data.wording import sentences, words
-from regraft.inference.chat import Request
-from regraft.stages.synthesize.filters import REPEATED, Grounding, asks_one_of
+from regraft.inference.chat import Reply, Request
+from regraft.stages.synthesize.cleaning import cleaned, echoes
+from regraft.stages.synthesize.filters import ECHO, REPEATED, Grounding, asks_one_of
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.prompts import Prompt
 from regraft.stages.synthesize.settings import SynthesizeSettings
@@ -68,8 +70,9 @@ class Texts:
                 awaited += expected * (found.tokens / spent / _MARGIN if found.tokens else 1)
                 continue
             spent += expected
-            text = reply.text.strip()
-            flaw = self.grounding.flaw_in(reply) or (REPEATED if (key := tuple(words(text))) in seen else None)
+            found.note_refusal(passage, reply)
+            text, flaw = self._judged(request, reply)
+            flaw = flaw or (REPEATED if (key := tuple(words(text))) in seen else None)
             if flaw or any(asks_one_of(self.questions, sentence) for sentence in sentences(text)):
                 found.dropped[flaw or ASKS_A_TEST_QUESTION] += 1
                 continue
@@ -81,6 +84,21 @@ class Texts:
             found.tokens += size
             found.rows.append({"text": text, "source": passage.source, "title": passage.title, "prompt": prompt})
         return found
+
+    def flaw_in(self, request: Request, reply: Reply) -> str | None:
+        return self._judged(request, reply)[1]
+
+    def _judged(self, request: Request, reply: Reply) -> tuple[str, str | None]:
+        """Returns the text that a reply holds, and the reason for dropping it, if there is one."""
+        reply = cleaned(reply, request.turns[-1], self.grounding.passage.text)
+        return reply.text, self.grounding.flaw_in(reply) or (ECHO if echoes(reply.text, self._instructions) else None)
+
+    @cached_property
+    def _instructions(self) -> list[str]:
+        passage = self.grounding.passage.text.casefold()
+        return [
+            part for prompt in self.settings.prompts for part in prompt.instructions if part.casefold() not in passage
+        ]
 
     def _planned(self) -> Iterator[tuple[Request, int, int]]:
         """Yields each request, with its prompt's number and the tokens that it is expected to give.
