@@ -22,7 +22,7 @@ def installed(request, tmp_path):
         REPOSITORY,
         source,
         symlinks=True,
-        ignore=shutil.ignore_patterns(".venv*", "runs", ".git", "*cache*", "*.egg-info", "build"),
+        ignore=shutil.ignore_patterns(".venv*", "runs", ".git", ".*_cache", "__pycache__", "*.egg-info", "build"),
     )
     if request.param == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True)  # From the sdist.

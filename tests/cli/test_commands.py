@@ -112,11 +112,12 @@ def test_init_fits_a_folder_of_documents(cli, family, tmp_path, monkeypatch, fla
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "my: #é/docs").mkdir(parents=True)
     (folder / "a.md").write_text("w1 w2 w3")
-    cli("init", folder, *flags, "--base", "base", "--instruct", "instruct")
+    cli("init", folder, *flags, "--base", "base", "--instruct", "instruct", "--gpus", "cpu")
     path = tmp_path / flags[1] if flags else folder / "regraft.yaml"
     config, recipe = load_run_config(path), load_run_config(REPOSITORY / "configs/documents.yaml")
     assert (config.data.train[0].path, config.model.base) == (str(folder), str(family.base))
-    assert (config.synthesize, config.train, config.tune) == (recipe.synthesize, recipe.train, recipe.tune)
+    assert (config.synthesize, config.tune) == (recipe.synthesize, recipe.tune)
+    assert config.train.args.items() >= recipe.train.args.items()  # So little text on so small a model is the recipe's.
     assert not config.output_dir.startswith(str(folder))
     assert json.loads(cli("data", path, "--json"))["tokens"] == 4
 

@@ -169,7 +169,7 @@ def test_scoring_takes_no_gpu_of_the_trainers_and_no_memory_that_is_not_there(gp
     assert choose_device("auto", 1000, {"GPU-11aabbcc"}) == "cuda"
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-22aabbcc"
     with pytest.raises(TransientError):
-        choose_device("auto", 10**13)
+        choose_device("cpu", 10**13)
 
 
 def test_a_model_spans_the_idle_gpus_that_it_needs_in_its_dtype(gpus, monkeypatch):

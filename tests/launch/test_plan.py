@@ -71,6 +71,7 @@ def test_the_users_script_is_started_as_the_old_launcher_did(cli, config, tmp_pa
 
 def test_auto_tune_keeps_the_global_batch_and_says_why(plan, gpus):
     flags = ["--auto-tune", "--set", "data.max_length=1000000", "--gradient_accumulation_steps", 8]
+    flags += ["--set", "data.isolate_documents=false"]  # The mask would grow with the square of that length.
     gpus(BIG)
     assert "micro-batch 16, accumulation 1, gradient checkpointing off: this is the largest" in plan(*flags)
     gpus({"total": 80, "free": 12})
@@ -85,6 +86,7 @@ def test_auto_tune_keeps_the_global_batch_and_says_why(plan, gpus):
         ("demo", "single in 1"),
         ("documents", "synthesize: "),
         ("documents-8b", "zero3 in 8"),
+        ("documents-24gb", '"rank": 32'),
         ("ddp", "ddp in 1"),
         ("zero3", "zero3 in 8"),
         ("h200", '"offload_optimizer"'),

@@ -66,7 +66,8 @@ def test_pinned_memory_is_not_rounded_up_or_else_is_predicted_so(preflight, cli,
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
     settings = ("model.base=absent", "preflight.parameters=35e9", "train.args.gradient_accumulation_steps=8")
     path = image("train.deepspeed_config=ds.json", "train.args.optim=adafactor", *settings, version=version)
-    assert preflight(path, status=1)["predicted"]["host_bytes"] == pytest.approx(840e9 if is_new else 1245e9, rel=0.01)
+    without_margin = preflight(path, status=1)["predicted"]["host_bytes"] * 6 / 7
+    assert without_margin == pytest.approx(840e9 if is_new else 1245e9, rel=0.01)
 
 
 def test_torch_knows_the_setting_from_the_release_that_we_take_it_to(start):

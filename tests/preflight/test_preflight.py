@@ -91,7 +91,9 @@ def test_200_gb_of_disk_is_too_little_for_the_h200_run(preflight, gpus, tmp_path
     assert report["predicted"]["checkpoint_bytes"] == pytest.approx(420e9, rel=0.01)
     assert "disk: the run is predicted to hold 1.7 TB (4 checkpoints" in report["error"]
     assert "Adafactor runs unfactored" in report["warning"]
-    assert report["predicted"]["host_bytes"] == pytest.approx(35e9 * (12 + 4 + 8), rel=0.01)
+    assert report["predicted"]["host_bytes"] == pytest.approx(35e9 * (12 + 4 + 8) * 7 / 6, rel=0.01), (
+        "with a sixth more"
+    )
     assert report["predicted"]["gpu_bytes"] == pytest.approx(2 * 70e9, rel=0.01), "ZeRO-2 clones its partition"
 
 

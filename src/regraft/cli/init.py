@@ -1,10 +1,10 @@
 """`regraft init`: writes a config that fits the user's documents, data or run."""
 
 import io
-import math
 import os
 import re
 import shlex
+import sys
 from argparse import Namespace
 from contextlib import suppress
 from functools import reduce
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
+from regraft.cli.common.machines import machine_named
 from regraft.cli.parser import given
 from regraft.core import hub
 from regraft.core.errors import InputError, UsageError
@@ -23,7 +24,6 @@ from regraft.data.files import CONFIG_NAME, files_of
 from regraft.data.settings import DataSource
 from regraft.data.streams import kind_of
 from regraft.run.entering import only_run_below
-from regraft.train.estimates.cards import parse_machine
 
 _DOCUMENTS_HEADING = """\
 # Teaches a model these documents, and ends with it at OUTPUT_DIR/best. Start it with `regraft run FILE`.
@@ -56,9 +56,9 @@ def init(arguments: Namespace) -> None:
     values |= {f"model.{role}": hub.anchored(name) for role, name in given(arguments, "base", "instruct").items()}
     text, summary = _filled_in(values, start.text), ""
     if "data.train" in start.paths:
-        from regraft.cli.common.sizing import sized, this_machine  # Imported late, because it imports torch.
+        from regraft.cli.common.sizing import sized  # Imported late, because it imports torch.
 
-        machine = parse_machine(arguments.gpus) if arguments.gpus else this_machine()
+        machine = machine_named(arguments.gpus)
         fitted = sized(YAML(typ="safe", pure=True).load(text), path.parent.absolute(), machine)
         text, summary = _filled_in(fitted.settings, text), f"{fitted.summary}\n"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def _filled_in(values: dict[str, Any], text: str) -> str:
     """Returns the YAML `text`, with its comments, and with `values` set by dotted key. None removes a key."""
     settings, closing = re.split(r"(?m)^(?=(?:#.*\n|\n)*\Z)", text, maxsplit=1)  # New keys go before the last comments.
     yaml, written = YAML(), io.StringIO()
-    yaml.width = math.inf
+    yaml.width = sys.maxsize  # No path is folded.
     document = yaml.load(settings)
     for key, value in values.items():
         *parents, name = key.split(".")

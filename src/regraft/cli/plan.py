@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from regraft.cli.common.machines import machine_named
 from regraft.cli.common.terminal import print_table
 from regraft.core.formatting import duration_text, size_text
 from regraft.flows.config import RunConfig, assignment, load_run_config
@@ -15,13 +16,13 @@ from regraft.run.retention.settings import RetentionSettings
 from regraft.tasks.preflight.planning import Planner, Way, fastest
 from regraft.tasks.preflight.timing import SERVED_TOKENS_A_SECOND, UPLOAD_BYTES_A_SECOND, StageTime, Timing
 from regraft.train.estimates import speed
-from regraft.train.estimates.cards import Machine, parse_machine
+from regraft.train.estimates.cards import Machine
 
 Facts = dict[str, Any]
 
 
 def plan(arguments: Namespace) -> None:
-    machine = parse_machine(arguments.gpus)
+    machine = machine_named(arguments.gpus)
     config = load_run_config(Path(arguments.config).expanduser(), map(assignment, arguments.assignments))
     with redirect_stdout(sys.stderr):  # Libraries print as they load, and the JSON must stand alone.
         facts = _facts(config, machine)

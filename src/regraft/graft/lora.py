@@ -69,17 +69,6 @@ def adapted_base(adapter: Source, base: Source | None) -> Tensors:
     return tensors
 
 
-def base_of(source: Source) -> Source | None:
-    """Returns the model that an adapter says it was trained on, or None if `source` is not just an adapter."""
-    if not (source.settings / ADAPTER_CONFIG).is_file() or not source.weights().read_from.startswith("adapter_"):
-        return None
-    settings = source.json(ADAPTER_CONFIG)
-    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
-    if not isinstance(name, str) or not name:
-        raise InputError(f"{source.location}: is an adapter that names no base. Graft it with --base and --instruct.")
-    return Source.locate(f"{name}@{revision}" if revision else name)
-
-
 def _untied_heads(base: Tensors, whole: Tensors, config: dict[str, Any], settings: dict[str, Any]) -> Tensors:
     """Returns, by name, the output heads that a LoRA adapter has untied from the embedding, with the base's values.
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from regraft.checkpoints.layouts.model_files import CONFIG, GRAFT_FOLDER, LOG_FILE
+from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG, GRAFT_FOLDER, LOG_FILE
 from regraft.checkpoints.layouts.registry import fingerprint, layout_of, open_model
 from regraft.checkpoints.weights.index import Weights
 from regraft.checkpoints.weights.quantised import widened
@@ -51,14 +51,19 @@ class Source:
     def weights(self, *, read_once: bool = False) -> Weights:
         return open_model(self.folder, read_once=read_once)
 
+    def adapters_base(self) -> "Source | None":
+        """Returns the model that this adapter says it was trained on, or None if this is not just an adapter."""
+        if not (self.settings / ADAPTER_CONFIG).is_file() or not self.weights().read_from.startswith("adapter_"):
+            return None
+        settings = self.json(ADAPTER_CONFIG)
+        name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        if not isinstance(name, str) or not name:
+            raise InputError(f"{self.location}: is an adapter that names no base. Graft it with --base and --instruct.")
+        return Source.locate(f"{name}@{revision}" if revision else name)
+
     def parameter_count(self) -> int:
         """Returns the size of the model when it is loaded. For an adapter, that is its base's."""
-        weights = self.weights()
-        if weights.read_from.startswith("adapter_"):
-            from regraft.graft.lora import base_of  # Imported late, because it imports torch.
-
-            return (base_of(self) or self).weights().value_count
-        return weights.value_count
+        return (self.adapters_base() or self).weights().value_count
 
     def with_weights(self) -> Self:
         """Returns this input at the same commit, with its weights downloaded.

@@ -19,7 +19,7 @@ from regraft.core.errors import InputError, TransientError, UsageError
 from regraft.core.formatting import few
 from regraft.core.storage import copy_synced
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
-from regraft.graft.lora import adapted_base, base_of
+from regraft.graft.lora import adapted_base
 from regraft.graft.manifest import Report
 from regraft.graft.options import GraftOptions
 from regraft.graft.plan import Plan
@@ -89,7 +89,7 @@ class Loader:
         """Loads a model, an adapter or a checkpoint of any layout. One that was cleaned up is rebuilt in memory."""
         if isinstance(source, Cleaned) and not source.is_kept_whole:
             return self.from_plan(plan_ungraft(source), template_from)
-        weights, folder, base = source.weights(), source.settings, base_of(source)
+        weights, folder, base = source.weights(), source.settings, source.adapters_base()
         is_merged = (folder / ADAPTER_CONFIG).is_file() and not base
         # transformers cannot read these folders as they are, so their tensors are passed to it.
         if base or ((is_merged or folder != source.folder) and source.model_config()):

@@ -12,11 +12,11 @@ from typing import Any
 from regraft.core.errors import InputError, RegraftError, UsageError
 from regraft.data.files import files_of
 from regraft.flows.config import Layer, RunConfig, nested, overlay, validated
-from regraft.inference.devices import LARGE, bytes_to_run, visible_gpus
+from regraft.inference.devices import LARGE, bytes_to_run
 from regraft.tasks.preflight.planning import BYTES_A_TOKEN, Planner, Way, data_size, fastest
 from regraft.train.builtin.lora import LoraSettings
 from regraft.train.checks.model_size import measure_model
-from regraft.train.estimates.cards import GPUS_A_NODE, Machine, card_like, parse_machine
+from regraft.train.estimates.cards import Machine
 from regraft.train.estimates.data_size import DataSize
 from regraft.train.estimates.workload import ModelSize
 
@@ -38,14 +38,6 @@ Settings = dict[str, Any]  # By dotted key. None removes a key.
 class Sized:
     settings: Settings
     summary: str
-
-
-def this_machine() -> Machine:
-    gpus = [gpu for gpu in visible_gpus() if gpu.index >= 0]
-    if not gpus:
-        return parse_machine("cpu")
-    count = 1 if gpus[0].is_slice else min(len(gpus), GPUS_A_NODE)
-    return Machine(count, card_like(min(gpus, key=lambda gpu: gpu.total or 0)))
 
 
 def sized(template: Layer, home: Path, machine: Machine) -> Sized:

@@ -79,12 +79,8 @@ def card_like(gpu: Gpu) -> Card:
     return nearest._replace(mib=memory >> 20, name=nearest.name if named else gpu.name)
 
 
-def parse_machine(text: str) -> Machine:
-    """Parses a value of --gpus, such as `8xH100`, `8 × a100-80gb` or `H200`. For `cpu`, it measures this machine."""
-    if text.strip().lower() == "cpu":
-        from regraft.train.estimates.cpu import this_cpu  # Imported late, because it imports torch.
-
-        return this_cpu()
+def parse_gpus(text: str) -> Machine:
+    """Parses a value of --gpus, such as `8xH100`, `8 × a100-80gb` or `H200`."""
     found = re.fullmatch(r"\s*(?:([0-9]{1,5})\s*[x×*]\s*)?(.*)", text.lower(), re.DOTALL)
     assert found
     count, cards = int(found[1] or 1), {_plain(card.name): card for card in CARDS}
