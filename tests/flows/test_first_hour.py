@@ -14,7 +14,7 @@ from regraft.data.rows import collate
 from regraft.run.scores import read_scores
 from regraft.train.estimates.memory import CUDA_CONTEXT
 from tests.support.commands import sabotage
-from tests.support.generator import PROMPTS
+from tests.support.generator import PROMPTS, write_corpus_for_any_generator
 from tests.support.models import MATRIX, build, load_whole, use_architecture, weights
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -80,7 +80,8 @@ def test_packed_documents_stay_apart_in_a_fused_kernel(device):
 
 def test_the_generator_the_adapters_trainer_and_the_scorer_take_turns_on_one_card(run, flow, cli, device, tmp_path):
     (tmp_path / "questions.jsonl").write_text(json.dumps({"question": "w1 w2?", "answer": "w3"}))
-    settings = ["train.lora={}", "data.replay=0.3", "synthesize={times: 1, min_overlap: 0, max_new_tokens: 8}"]
+    write_corpus_for_any_generator(tmp_path / "corpus.jsonl")
+    settings = ["train.lora={}", "data.replay=0.3", "synthesize={times: 3, min_overlap: 0, max_new_tokens: 30}"]
     settings += ["evaluate={quick: true, gate: {}, questions: questions.jsonl}"]
     one_card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     output = flow("run", run(*settings), *PROMPTS, env=one_card if device == "gpu" else {}).finish()

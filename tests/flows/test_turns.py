@@ -66,13 +66,13 @@ def turns(gpus, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "cards"), [("documents-24gb", [{"total": 24}]), ("documents-8b", [{"total": 80}] * 8)], ids=["1", "8"]
 )
-def test_no_stage_of_a_shipped_config_runs_a_model_on_the_cpu(flow_here, turns, config, family, tmp_path, name, cards):
-    config()
+def test_no_stage_of_a_shipped_config_runs_a_model_on_the_cpu(flow_here, turns, family, tmp_path, name, cards):
+    generator.write_corpus_for_any_generator(tmp_path / "corpus.jsonl")
     questions = [{"question": f"w{number} w2?", "answer": "w3"} for number in range(4)]
     (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
     settings = {"model.base": family.base, "model.instruct": family.instruct, "output_dir": tmp_path / "out"}
     settings |= {"data.train": tmp_path / "corpus.jsonl", "data.max_length": 16, "train.args.max_steps": 8}
-    settings |= {"synthesize.times": 1, "synthesize.min_overlap": 0, "synthesize.max_new_tokens": 8}
+    settings |= {"synthesize.times": 3, "synthesize.min_overlap": 0, "synthesize.max_new_tokens": 30}
     settings |= {"evaluate": "{quick: true, gate: {}}", "evaluate.questions": tmp_path / "questions.jsonl"}
     settings |= {"tune": "{trials: 2, keep: 0, keep_gain: 0}", "preflight.only_warn": "[host-memory]"}
     loaded = turns(*cards)

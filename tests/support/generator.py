@@ -73,3 +73,11 @@ def serving(port=0):
 
 def read_rows(path):
     return (json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip())
+
+
+def write_corpus_for_any_generator(path):
+    """Each document has every word of the tiny models, so that whatever one of them writes keeps to its passage."""
+    from tests.support.models import WORDS
+
+    orders = (random.Random(seed).sample(WORDS, len(WORDS)) for seed in range(8))
+    path.write_text("".join(json.dumps({"text": " ".join(words)}) + "\n" for words in orders))
