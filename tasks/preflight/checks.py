@@ -132,22 +132,24 @@ def _predict(
         data = backend.data_size
         disk = DiskForecast.of(request, workload, predictions.count_saves(job, workload, data and data.sequences))
         _add(disk, report)
-        if not request.has_synthesized and (request.restart or not find_checkpoints(job.root)):
-            timing_on = partial(Timing, workload=workload, batch=report.batch, data=data, disk=disk)
-            report.findings += _check_time(placement, model.parameters, timing_on)
+        timing_on = partial(Timing, workload=workload, batch=report.batch, data=data, disk=disk)
+        if not request.has_synthesized and (placement.gpus or not placement.on_gpu):
+            is_new = request.restart or not find_checkpoints(job.root)
+            if is_new:
+                card = card_like(placement.gpus[0]) if placement.on_gpu else None
+                here = Machine(placement.world_size, card) if card else this_cpu(model.parameters)
+                report.findings.append(Finding("ok", "time", f"{timing_on(here)}."))
+            report.findings += _check_models_fit(timing_on, has_texts=not is_new)
 
 
-def _check_time(placement: Placement, parameters: int, timing_on: Callable[[Machine], Timing]) -> Iterator[Finding]:
-    """Yields the time that the whole job is predicted to take here, and an error for each model that fits no GPU."""
-    if placement.on_gpu and not placement.gpus:
-        return
-    here = Machine(placement.world_size, card_like(placement.gpus[0])) if placement.on_gpu else this_cpu(parameters)
-    yield Finding("ok", "time", f"{timing_on(here)}.")
+def _check_models_fit(timing_on: Callable[[Machine], Timing], *, has_texts: bool) -> Iterator[Finding]:
+    """Yields an error for each stage whose model fits no GPU. A run that has its texts needs no generator."""
     if gpus := visible_gpus():
         for stage, message in timing_on(Machine(min(len(gpus), GPUS_A_NODE), card_like(gpus[0]))).too_large():
-            key = "synthesize.device" if stage == "synthesize" else "evaluate.device"
-            fix = f"use a larger machine, leave that stage out, or set {key}: cpu, where it may take days."
-            yield Finding("error", "gpu-memory", message, fix)
+            if not (has_texts and stage == "synthesize"):
+                key = "synthesize.device" if stage == "synthesize" else "evaluate.device"
+                fix = f"use a larger machine, leave that stage out, or set {key}: cpu, where it may take days."
+                yield Finding("error", "gpu-memory", message, fix)
 
 
 def _add(forecast: DiskForecast, report: Report) -> None:

@@ -106,14 +106,14 @@ def test_a_large_model_runs_on_the_cpu_only_if_that_is_asked_for(turns, monkeypa
 
 
 def test_replies_go_on_in_smaller_batches_when_memory_runs_out(family):
-    def limited(model, arguments):
-        if len(arguments[0]) > most:
+    def limited(model, arguments, options):
+        if "slots" in options and options["slots"]._size > most:
             raise torch.OutOfMemoryError
 
     candidate = Loader("cpu").from_folder(family.instruct)
     requests = [Request((f"w{number}",), None, 4, 0) for number in range(10)]
     expected, most = dict(LocalChatModel("model", candidate, 8).replies(requests)), 3
-    candidate.model.register_forward_pre_hook(limited)
+    candidate.model.register_forward_pre_hook(limited, with_kwargs=True)
     replies = list(LocalChatModel("model", candidate, 8).replies(requests))
     assert (len(replies), dict(replies)) == (10, expected)
     most = 0

@@ -29,6 +29,11 @@ def require_folder(path: Path) -> None:
         raise InputError(f"{path}: no such folder. Check the path.")
 
 
+def user_cache(name: str) -> Path:
+    """Returns a folder in the user's cache, which all runs on this machine share. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "regraft", name)
+
+
 def read_small_file(path: Path) -> bytes:
     """Returns a file's bytes. Raises InputError for a file that is too large to be a config or a tokenizer."""
     if path.stat().st_size > MAX_JSON_BYTES:

@@ -13,6 +13,7 @@ from regraft.checkpoints.weights.blocks import record_of_file
 from regraft.core.errors import InputError
 from regraft.core.formatting import few
 from regraft.core.keys import key_of
+from regraft.core.storage import user_cache
 from regraft.graft.manifest import MANIFEST, read_manifest
 
 _QUICKLY_READ_BYTES = 20_000_000  # A smaller residual is simply checked every time.
@@ -25,8 +26,7 @@ def check_residual(folder: Path) -> None:
     statuses = {name: path.stat() for name in weight_files(folder) if (path := folder / name).is_file()}
     # The key uses ctime, which also changes after an edit that keeps a file's size and mtime.
     key = key_of([str(folder), {name: [status.st_size, status.st_ctime_ns] for name, status in statuses.items()}])
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if os.path.exists(checked := cache / "regraft/checked-residuals" / key):
+    if os.path.exists(checked := user_cache("checked-residuals") / key):
         return
     manifest = read_manifest(folder)
     changed = [name for name in statuses if manifest.files.get(name) != record_of_file(folder / name)]

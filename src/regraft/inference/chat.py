@@ -16,13 +16,14 @@ THINK, END_OF_THINKING = "<think>", "</think>"
 class Request(NamedTuple):
     """A request for one reply from a chat model: the conversation so far, and the sampling settings.
 
-    The stage `synthesize` stores replies under a hash of these fields, so the fields must not change.
+    The stage `synthesize` stores replies under a hash of the first four fields, so those must not change.
     """
 
     turns: tuple[str, ...]  # The user's and the assistant's, alternately. With none, a base model starts a document.
     seed: int | None  # None: the reply need not be drawn by a seed of its own, as when it is greedy.
     most_tokens: int
     temperature: float
+    lines: int = 0  # If the prompt asks for a list: of how many lines. Some servers can make a model keep to that.
 
     def messages(self, system: str | None = None) -> Messages:
         """Returns the turns in the form that chat templates and OpenAI's API take."""
@@ -67,8 +68,9 @@ def thinking_options(thinks: bool) -> dict[str, bool]:
 def greedy_replies(model: ChatModel, prompts: Sequence[str], most_tokens: int) -> list[Reply]:
     """Returns the model's likeliest reply to each prompt, in the order of the prompts."""
     requests = [Request((prompt,), None, most_tokens, 0) for prompt in prompts]
-    meter, replies = Meter("scoring", "reply", len(requests), plural="replies", is_announced=False), {}
-    for request, reply in model.replies(requests):
+    ordered = sorted(set(requests))  # Prompts that start alike then share that work.
+    meter, replies = Meter("scoring", "reply", len(ordered), plural="replies", is_announced=False), {}
+    for request, reply in model.replies(ordered):
         replies[request] = reply
         meter.add(1)
     return [replies[request] for request in requests]

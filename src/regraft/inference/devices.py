@@ -91,6 +91,15 @@ def fewest_with_room(gpus: Sequence[Gpu], parameters: int, dtype: str | None = N
     return next((group for group in groups if sum(map(_room, group)) > needed), [])
 
 
+def places_for_copies(setting: str, parameters: int) -> list[str]:
+    """Returns a value of CUDA_VISIBLE_DEVICES for each copy of a model that the idle GPUs have room for."""
+    free, places = idle(visible_gpus(), ()) if setting == "auto" else [], []
+    while chosen := fewest_with_room(free, parameters):
+        places.append(_names(chosen))
+        free = [gpu for gpu in free if gpu not in chosen]
+    return places
+
+
 def can_ever_hold(gpus: Sequence[Gpu], parameters: int, dtype: str | None = None) -> bool:
     """True if the GPUs have room for a model when nothing else uses them."""
     return bool(fewest_with_room([replace(gpu, free=gpu.total) for gpu in gpus], parameters, dtype))

@@ -1,14 +1,17 @@
 """The settings and the client for an OpenAI-compatible API.
 
-The openai library retries a request after status 429, a server's error or a timeout.
+The client is asynchronous, so a thousand requests at once need one thread, and any can be abandoned. The openai library
+retries a request after status 429, a server's error or a timeout.
 """
 
+import asyncio
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator
@@ -27,6 +30,8 @@ _PLAIN_HEADERS = ("host", "accept", "accept-encoding", "connection", "content-le
 _NAME_THE_KEY = "Name the variable that holds the key with --key-variable, or synthesize.endpoint.key_variable"
 _CUT_OFF = ("length", "content_filter")
 _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)  # The library does not check a reply's shape.
+
+Result = TypeVar("Result")
 
 
 class Endpoint(Settings):
@@ -139,7 +144,23 @@ def clients_at(addresses: Sequence[str], key_variables: Sequence[str]) -> "dict[
     return {address: Client.at(address, variables.get(host)) for address, host in hosts.items()}
 
 
-def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
+def begin(call: Coroutine[Any, Any, Result]) -> Future[Result]:
+    """Starts a call of a `Client` on an event loop in another thread, which does not delay the exit after Ctrl-C."""
+    from fsspec.asyn import get_loop
+
+    return asyncio.run_coroutine_threadsafe(call, get_loop())
+
+
+def finish(call: Coroutine[Any, Any, Result]) -> Result:
+    """Returns the result of a call of a `Client`. Ctrl-C abandons the call."""
+    future = begin(call)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def _until_broken(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
     """Yields the chunks of a server's streamed reply, and ends without an error if the connection breaks.
 
     Once a reply has begun, the openai library lets its HTTP client's errors through, and their classes differ by
@@ -148,11 +169,20 @@ def _until_broken(chunks: Iterator[Any]) -> Iterator[Any]:
     import openai
 
     try:
-        yield from chunks
+        async for chunk in chunks:
+            yield chunk
     except openai.APIError:
         raise
     except Exception:
         return
+
+
+def _reply_in(choice: Any) -> Reply:
+    """Returns one reply of a chat completion, without any reasoning that comes before it."""
+    text = (choice.message.content or "").rpartition(END_OF_THINKING)[2].encode(errors="replace").decode()
+    if choice.finish_reason == "length" and not text.strip():  # The reasoning, which is not shown, took it all.
+        return Reply(THINK, False)
+    return Reply(text, choice.finish_reason not in _CUT_OFF)
 
 
 class Client:
@@ -166,17 +196,17 @@ class Client:
         self.settings, self._key = settings, os.environ.get(variable, "").strip() if variable else ""
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{variable}: holds a character that cannot be part of a key. Set the variable again.")
-        self._api: Any = openai.OpenAI(
+        self._api: Any = openai.AsyncOpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
             max_retries=settings.retries,
             timeout=settings.timeout_seconds,
-            http_client=openai.DefaultHttpxClient(
+            http_client=openai.DefaultAsyncHttpxClient(
                 trust_env=not is_ours, event_hooks={"request": [self._remove_foreign_headers]}
             ),
         )
 
-    def _remove_foreign_headers(self, request: Any) -> None:
+    async def _remove_foreign_headers(self, request: Any) -> None:
         """Removes the headers that are meant for OpenAI from a request to another server, even after a redirect."""
         if is_openai(str(request.url)):
             return
@@ -201,36 +231,37 @@ class Client:
             raise UsageError("the server's URL is not valid. Write it like http://localhost:8000/v1") from None
         client = cls(settings)
         if not model:
-            with client._explaining():
-                names = [str(served.id) for served in client._api.models.list().data]
-            if len(names) != 1:
+            if len(names := finish(client._model_names())) != 1:
                 raise UsageError(f"{url}: serves {few(names, 10) or 'no model'}. Name one, as in {url}#MODEL")
             client.settings = settings.model_copy(update={"model": names[0]})
         return client
 
-    def reply(self, messages: Messages, **options: Any) -> Reply:
-        """Returns the server's reply, without any reasoning that comes before it."""
+    async def replies(self, messages: Messages, fields: dict[str, Any]) -> list[Reply]:
+        """Returns the server's replies: one, or more if the request's further `fields` ask for more."""
         with self._explaining():
-            choice = self._create(messages, options).choices[0]
-            text = (choice.message.content or "").rpartition(END_OF_THINKING)[2].encode(errors="replace").decode()
-            if choice.finish_reason == "length" and not text.strip():  # The reasoning, which is not shown, took it all.
-                return Reply(THINK, False)
-            return Reply(text, choice.finish_reason not in _CUT_OFF)
+            first, *others = (await self._create(messages, fields, stream=False)).choices
+            return [_reply_in(choice) for choice in (first, *others)]
 
-    def stream(self, messages: Messages, show: Callable[[str], None], **options: Any) -> Reply:
+    async def stream(self, messages: Messages, show: Callable[[str], None], fields: dict[str, Any]) -> Reply:
         """Returns the server's reply, and calls `show` with each piece of it as the piece arrives."""
         pieces, reason = [], None
-        with self._explaining(), self._create(messages, options | {"stream": True}) as chunks:
-            for choice in (choice for chunk in _until_broken(chunks) for choice in chunk.choices):
-                pieces.append((choice.delta.content or "").encode(errors="replace").decode())
-                show(pieces[-1])
-                reason = choice.finish_reason or reason
+        with self._explaining():
+            async with await self._create(messages, fields, stream=True) as chunks:
+                async for choice in (choice async for chunk in _until_broken(chunks) for choice in chunk.choices):
+                    pieces.append((choice.delta.content or "").encode(errors="replace").decode())
+                    show(pieces[-1])
+                    reason = choice.finish_reason or reason
         if reason is None:
             raise TransientError(f"{self.settings.url}: its reply broke off. Check the server.")
         return Reply("".join(pieces), reason not in _CUT_OFF)
 
-    def _create(self, messages: Messages, options: dict[str, Any]) -> Any:
-        return self._api.chat.completions.create(model=self.settings.model, messages=messages, **options)
+    async def _model_names(self) -> list[str]:
+        with self._explaining():
+            return [str(served.id) for served in (await self._api.models.list()).data]
+
+    def _create(self, messages: Messages, fields: dict[str, Any], *, stream: bool) -> Any:
+        create = self._api.chat.completions.create
+        return create(model=self.settings.model, messages=messages, stream=stream, extra_body=fields)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from regraft.data.tokenizer import document_marks, encode
 from regraft.data.wording import spelled
 from regraft.inference.chat import Reply, Request, thinking_options
 from regraft.inference.models import Candidate
-from regraft.inference.sampling import Draw, can_sample, generate, has_only_full_attention, sample
+from regraft.inference.packing import Product, packed_products, using
+from regraft.inference.sampling import Draw, Drawn, generate, sample
+from regraft.inference.slots import runs_in_slots
 
 # A sampled reply uses no token that is less likely than this share of the likeliest. Replay has no such limit, because
 # the base model's whole distribution is what training should keep.
@@ -27,11 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class LocalChatModel:
-    """A model that is loaded in this process, with the `ChatModel` interface.
-
-    Which requests share a batch affects the rounding, and so the replies. Stored scores and stored generated texts rely
-    on the replies, so `_greedy_batches` and `_sampled_batches` must keep batching as they do.
-    """
+    """A model that is loaded in this process, with the `ChatModel` interface."""
 
     name: str
     candidate: Candidate
@@ -40,32 +38,31 @@ class LocalChatModel:
     thinks: bool = False
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
-        """Yields each request with its reply. A request with a seed is sampled, and any other is greedy."""
-        model = self.candidate.model
-        # `sample` is faster than `generate`: it drops a reply that has ended, and reads a shared system prompt once.
-        greedy = sample if can_sample(model) and has_only_full_attention(model) else generate
-        for write, batches in (
-            (greedy, self._greedy_batches([request for request in requests if request.seed is None])),
-            (sample, self._sampled_batches([request for request in requests if request.seed is not None])),
-        ):
-            for batch in batches:
-                yield from self._written(write, batch)
+        """Yields each request with its reply. A request with a seed is sampled, and any other is greedy.
 
-    def _written(self, write: Any, waiting: list[tuple[Request, Draw]]) -> Iterator[tuple[Request, Reply]]:
-        """Yields the replies to a batch. If memory runs out, the rest of it and all later batches are halved."""
+        The requests are begun in their order, so those whose prompts start alike should be near each other. If memory
+        runs out, fewer replies are written at once from then on.
+        """
+        model, stop_ids, waiting = self.candidate.model, self.candidate.stop_ids, list(requests)
         while waiting:
-            batch, ended = waiting[: self.batch_size], set[int]()
-            with suppress(torch.OutOfMemoryError):
-                draws = [draw for _, draw in batch]
-                for place, tokens, is_whole in write(self.candidate.model, draws, self.candidate.stop_ids):
+            at_once, ended = min(self.batch_size, len(waiting)), set[int]()
+            with suppress(torch.OutOfMemoryError), using(self._products):
+                for place, tokens, is_whole in self._write(model, map(self._draw, waiting), stop_ids, at_once):
                     ended.add(place)
-                    yield batch[place][0], Reply(self._text(tokens), is_whole)
-            if len(ended) < len(batch):
-                if len(batch) == 1:
+                    yield waiting[place], Reply(self._text(tokens), is_whole)
+            if waiting := [request for place, request in enumerate(waiting) if place not in ended]:
+                if at_once == 1:
                     raise InputError(f"{self.name}: ran out of memory for a single reply. Lower {self.length_setting}.")
-                self.batch_size = len(batch) // 2
+                self.batch_size = at_once // 2
                 log.info("%s ran out of memory, and goes on with %d replies at once", self.name, self.batch_size)
-            waiting = [pair for place, pair in enumerate(waiting) if place not in ended]
+
+    @cached_property
+    def _write(self) -> Callable[..., Iterator[Drawn]]:
+        return sample if runs_in_slots(self.candidate.model) else generate
+
+    @cached_property
+    def _products(self) -> dict[Any, Product]:
+        return packed_products(self.candidate.model)
 
     def fitted(self, request: Request, system: str | None) -> Request:
         """Returns the request without the oldest turns that do not fit in the model's context.
@@ -109,29 +106,9 @@ class LocalChatModel:
         )[0, ids.shape[1] :].tolist()
         return Reply(self._text(tokens), tokens[-1] in stop_ids)
 
-    def _greedy_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
-        """Yields the requests for greedy replies in batches, sorted by prompt length so that little is padded."""
-        drawn = [(request, Draw(self._prompt(request), 0, request.most_tokens, 0, 0)) for request in requests]
-        drawn.sort(key=lambda pair: len(pair[1].prompt))
-        while batch := drawn[: self.batch_size]:
-            del drawn[: len(batch)]
-            yield batch
-
-    def _sampled_batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Draw]]]:
-        """Yields the requests for sampled replies in batches of about equal size.
-
-        The requests in a batch differ only in their last turn, so that the model reads the earlier turns only once.
-        """
-        ordered = sorted(requests, key=lambda request: (request.turns[:-1], request.most_tokens, request.turns))
-        for _, group in groupby(ordered, lambda request: request.turns[:-1]):
-            alike = list(group)
-            count = math.ceil(len(alike) / self.batch_size)
-            for number in range(count):
-                batch = alike[number * len(alike) // count : (number + 1) * len(alike) // count]
-                yield [(request, self._sampled(request)) for request in batch]
-
-    def _sampled(self, request: Request) -> Draw:
-        assert request.seed is not None
+    def _draw(self, request: Request) -> Draw:
+        if request.seed is None:
+            return Draw(self._prompt(request), 0, request.most_tokens, 0, 0)
         prompt, min_p = (self._prompt(request), _MIN_P) if request.turns else (self._start_of_document(), 0.0)
         return Draw(prompt, request.seed, request.most_tokens, request.temperature, min_p, self._names_in(request))
 

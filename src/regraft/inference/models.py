@@ -17,6 +17,7 @@ from regraft.checkpoints.weights.compute import Computer, choose_kernel
 from regraft.checkpoints.weights.recipe import verbatim
 from regraft.core.errors import InputError, TransientError, UsageError
 from regraft.core.formatting import few
+from regraft.core.hardware.cpu import keep_freed_memory
 from regraft.core.storage import copy_synced
 from regraft.data.tokenizer import chat_tokenizer, load_tokenizer
 from regraft.graft.lora import adapted_base
@@ -139,7 +140,9 @@ class Loader:
     def _make_ready(self) -> None:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-        if self.device != "cpu":
+        if self.device == "cpu":
+            keep_freed_memory()
+        else:
             gc.collect()  # A model has cycles, so the last one may still hold the GPU's memory.
             torch.cuda.empty_cache()
             # cuDNN's attention builds a plan for each new shape, and each token of a reply makes a new shape.

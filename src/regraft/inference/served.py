@@ -1,17 +1,22 @@
 """A chat model behind an OpenAI-compatible server: the user's own, or llama-server with a GGUF file."""
 
 import logging
+import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
 from functools import partial
-from multiprocessing.pool import ThreadPool
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
 
 from regraft.core.errors import RegraftError
 from regraft.inference.chat import Reply, Request, thinking_options
-from regraft.inference.endpoint import BadRequestError, Client, Endpoint, NoReplyError, is_openai, is_url
+from regraft.inference.endpoint import BadRequestError, Client, Endpoint, NoReplyError, begin, finish, is_openai, is_url
 from regraft.inference.llama_cpp import LlamaCpp
 from regraft.inference.llama_server import is_gguf, serving
 
@@ -19,6 +24,21 @@ _TEMPLATE_OPTIONS = "chat_template_kwargs"  # The field in which vLLM, SGLang an
 _EFFORT = "reasoning_effort"  # The field with which Ollama and OpenAI turn thinking off.
 # A user who puts one of these into `extra_body`, or into its template options, has decided about thinking.
 _THINKING_FIELDS = {"enable_thinking", "thinking", "reasoning", "reasoning_effort"}
+_FORMAT = "response_format"
+_MOST_CHOICES = 8  # Some providers allow no larger `n`.
+# The fields that a request can do without. For each: the words with which a server's refusal blames it.
+_BLAMES = {
+    "max_tokens": "max_completion_tokens",
+    "temperature": "temperature",
+    _FORMAT: "response_format|json_schema|grammar",
+    "n": r"(?<!\\)\bn(_cmpl)?\b",
+    _EFFORT: _EFFORT,
+    _TEMPLATE_OPTIONS: _TEMPLATE_OPTIONS,
+}
+_UNUSUAL = (_FORMAT, "n", _EFFORT, _TEMPLATE_OPTIONS)  # These are suspected in turn if a refusal blames no field.
+
+Fields = dict[str, Any]
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +52,41 @@ class ServedChatModel:
 
     def __init__(self, name: str, client: Client, *, thinks: bool = False, forgives: bool = False) -> None:
         self.name, self._client, self._forgives = name, client, forgives
-        self._users_fields = client.settings.extra_body
-        self._thinking_field = _thinking_field(client.settings, thinks)
+        self._thinking_fields = _thinking_field(client.settings, thinks)
         self._may_ask_for_no_effort = not (thinks or _has_decided_on_thinking(client.settings))
-        # The fields that are left out of each request, and those that the server is known to take.
-        self._left_out = {_EFFORT, *(["max_tokens"] if is_openai(client.settings.url) else [])}
+        # The fields that the server is known to refuse, and those that it is known to take.
+        self._refused = {"max_tokens"} if is_openai(client.settings.url) else set()
         self._accepted = set[str]()
 
     def replies(
         self, requests: Sequence[Request], stop: threading.Event | None = None
     ) -> Iterator[tuple[Request, Reply]]:
-        """Yields each request with its reply, and keeps several requests under way at once.
+        """Yields each request with its reply, and keeps several calls to the server under way at once.
 
-        After a failure, or once `stop` is set, no more requests are sent. The replies that are already under way are
+        Neighbouring requests that differ only in their seed share one call, so that the prompt is read and paid for
+        once. After a failure, or once `stop` is set, no more calls are made. The replies that are already under way are
         still yielded, because they have been paid for, and then the failure is raised.
         """
         stop, failure = stop or threading.Event(), None
-        with ThreadPool(self._client.settings.concurrency) as pool:  # Its threads do not delay the exit after Ctrl-C.
-            for request, outcome in pool.imap_unordered(partial(self._outcome, stop), requests):
-                if isinstance(outcome, RegraftError):
-                    failure = failure or outcome
-                elif outcome is not None:
-                    yield request, outcome
+        waiting, under_way = deque(_alike(requests)), dict[Future[list[Reply]], list[Request]]()
+        try:
+            while under_way or (waiting and not stop.is_set()):
+                while waiting and len(under_way) < self._client.settings.concurrency and not stop.is_set():
+                    under_way[begin(self._replies_to(waiting[0]))] = waiting[0]
+                    waiting.popleft()
+                for call in wait(under_way, return_when=FIRST_COMPLETED).done:
+                    group = under_way.pop(call)
+                    try:
+                        replies = call.result()
+                    except RegraftError as error:
+                        failure = failure or error
+                        stop.set()
+                        continue
+                    waiting.extendleft([request] for request in reversed(group[len(replies) :]))
+                    yield from zip(group, replies, strict=False)
+        finally:
+            for call in under_way:
+                call.cancel()
         if failure:
             raise failure
 
@@ -63,60 +96,95 @@ class ServedChatModel:
 
     def stream(self, request: Request, system: str | None, show: Callable[[str], None]) -> Reply:
         """Returns the reply to one request, and calls `show` with each piece of it as the piece arrives."""
-        return self._send(partial(self._client.stream, request.messages(system), show), request, self._left_out)
+        return finish(self._send(partial(self._client.stream, request.messages(system), show), self._fields([request])))
 
-    def _outcome(self, stop: threading.Event, request: Request) -> tuple[Request, Reply | RegraftError | None]:
-        if stop.is_set():
-            return request, None
+    async def _replies_to(self, group: list[Request]) -> list[Reply]:
+        """Returns the replies to the first requests of a group. Many servers give only one, whatever `n` is."""
+        send, fields = partial(self._client.replies, group[0].messages()), self._fields(group)
         try:
-            return request, self._reply(request)
-        except RegraftError as error:
-            if isinstance(error, NoReplyError) and self._forgives:
-                return request, Reply("", True)
-            if isinstance(error, BadRequestError) and self._forgives:
-                return request, Reply("", True, error.cause)
-            stop.set()
-            return request, error
-
-    def _reply(self, request: Request) -> Reply:
-        """Returns the reply to a request. If the model thinks although told not to, it is told in another way."""
-        send, left_out = partial(self._client.reply, request.messages()), self._left_out
-        reply = self._send(send, request, left_out)
-        if reply.is_still_thinking and self._may_ask_for_no_effort and _EFFORT in left_out:
-            reply = self._send(send, request, self._left_out - {_EFFORT})
-            self._may_ask_for_no_effort = _EFFORT not in self._left_out
-        return reply
-
-    def _send(self, send: Callable[..., Reply], request: Request, left_out: set[str]) -> Reply:
-        """Sends a request without the fields `left_out`, and returns the reply.
-
-        Servers differ in the fields that they take. If one refuses the request, it is sent again without the field that
-        is likely to be the cause. Once that has worked, later requests leave the field out too.
-        """
-        options = self._options(request, left_out)
-        try:
-            reply = send(**options)
+            replies = await self._send(send, fields)
+            if (
+                replies[0].is_still_thinking
+                and self._may_ask_for_no_effort
+                and _EFFORT not in {*fields, *self._refused}
+            ):
+                # The model thinks although it was told not to, so from now on it is also told in another way.
+                self._thinking_fields = self._thinking_fields | {_EFFORT: "none"}
+                replies = await self._send(send, self._fields(group))
+        except NoReplyError:
+            if not self._forgives:
+                raise
+            return [Reply("", True)]
         except BadRequestError as error:
-            sent = {*options, *options["extra_body"]} - self._accepted - left_out
-            named = {"max_tokens": "max_completion_tokens" in error.cause, "temperature": "temperature" in error.cause}
-            ours = {_EFFORT: _EFFORT not in self._users_fields, _TEMPLATE_OPTIONS: bool(self._thinking_field)}
-            if field := next((name for name, may_be in (named | ours).items() if may_be and name in sent), None):
-                return self._send(send, request, left_out | {field})
-            raise
-        if refused := left_out - self._left_out - {_EFFORT}:
-            log.info("%s does not take %s, so requests leave that out", self.name, " or ".join(sorted(refused)))
-        self._accepted |= {*options, *options["extra_body"]} - left_out
-        self._left_out = (self._left_out | left_out) - self._accepted
-        return reply
+            if not self._forgives:
+                raise
+            return [Reply("", True, error.cause)] * len(group)
+        if len(set(replies)) == 1:  # Some servers draw every choice with the one seed.
+            del replies[1:]
+        return list(map(_in_lines, replies)) if _FORMAT in fields else replies
 
-    def _options(self, request: Request, left_out: set[str]) -> dict[str, Any]:
-        limit = "max_completion_tokens" if "max_tokens" in left_out else "max_tokens"
-        plain = {limit: request.most_tokens, "temperature": request.temperature, "seed": request.seed}
-        extra = {
-            name: value for name, value in (self._thinking_field | {_EFFORT: "none"}).items() if name not in left_out
+    def _fields(self, group: Sequence[Request]) -> Fields:
+        """Returns the fields that regraft would like to send for a group of requests. The user's own go first."""
+        request = group[0]
+        fields = {
+            "max_tokens": request.most_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
+            "n": len(group) if len(group) > 1 else None,
+            _FORMAT: _list_format(request.lines) if request.lines else None,
         }
-        options = {name: value for name, value in plain.items() if value is not None and name not in left_out}
-        return options | {"extra_body": self._users_fields | extra}
+        users = self._client.settings.extra_body
+        return {
+            name: value for name, value in fields.items() if value is not None and name not in users
+        } | self._thinking_fields
+
+    async def _send(self, send: Callable[[Fields], Awaitable[Result]], wanted: Fields) -> Result:
+        """Sends a request with as many of the `wanted` fields as the server takes, and returns the answer.
+
+        If the server refuses the request, it is sent again without the field that is likely to be the cause. Once that
+        has worked, later requests leave the field out too.
+        """
+        fields = {name: value for name, value in wanted.items() if name not in self._refused}
+        all_blamed, suspects = list[str](), list[str]()
+        while True:
+            limit = {"max_completion_tokens": wanted["max_tokens"]} if "max_tokens" in {*wanted} - {*fields} else {}
+            try:
+                answer = await send(limit | self._client.settings.extra_body | fields)
+                break
+            except BadRequestError as error:
+                blamed = [name for name in fields if name in _BLAMES and re.search(_BLAMES[name], error.cause)]
+                unproven = [name for name in _UNUSUAL if name in fields and name not in self._accepted]
+                if not (suspects := blamed + unproven):
+                    raise
+                all_blamed += blamed[:1]
+                del fields[suspects[0]]
+        # Of the fields that were left out on a guess, only the last is known to be a cause.
+        if refused := {*all_blamed, *suspects[:1]} - self._refused:
+            log.info("%s does not take %s, so requests leave that out", self.name, " or ".join(sorted(refused)))
+        self._accepted |= {*fields}
+        self._refused |= refused
+        return answer
+
+
+def _alike(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """Yields the requests in groups that one call can answer."""
+    for _, neighbours in groupby(requests, lambda request: request._replace(seed=None)):
+        alike = list(neighbours)
+        yield from (alike[start : start + _MOST_CHOICES] for start in range(0, len(alike), _MOST_CHOICES))
+
+
+def _list_format(lines: int) -> Fields:
+    """Returns the `response_format` that makes a server write that many texts, and nothing around them."""
+    texts = {"type": "array", "items": {"type": "string"}, "minItems": lines, "maxItems": lines}
+    schema = {"type": "object", "properties": {"lines": texts}, "required": ["lines"], "additionalProperties": False}
+    return {"type": "json_schema", "json_schema": {"name": "lines", "strict": True, "schema": schema}}
+
+
+def _in_lines(reply: Reply) -> Reply:
+    """Returns a reply in `_list_format` as lines of text, and any other reply as it is."""
+    with suppress(ValueError, LookupError, TypeError):
+        return reply._replace(text="".join(line + "\n" for line in from_json(reply.text, allow_partial=True)["lines"]))
+    return reply
 
 
 def _has_decided_on_thinking(settings: Endpoint) -> bool:

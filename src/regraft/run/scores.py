@@ -101,14 +101,6 @@ def read_scores(root: Path, name: str) -> Scores | None:
     return scores
 
 
-def scores_of_content(root: Path, model: str, measured_with: str) -> Scores | None:
-    """Returns the scores of any of the run's models that has this content key, and was measured in this way."""
-    stored = (read_scores(root, path.stem) for path in sorted(_path(root, "").parent.glob("*.json")))
-    return next(
-        (found for found in stored if found and (found.model, found.measured_with) == (model, measured_with)), None
-    )
-
-
 def scored_in(root: Path) -> str | None:
     """Returns the dtype that a run's scores were computed in. Scores that name none were computed in float32."""
     names = (path.stem for path in _path(root, "").parent.glob("*.json"))

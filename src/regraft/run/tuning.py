@@ -44,6 +44,7 @@ class Trial(Measured):
     mix: Mix
     kept: float  # The least share of the instruct model's value, among the metrics that are to be kept.
     gate_failures: list[str]
+    is_dropped: bool = False  # Its first scores showed that it could not win, so the others were not measured.
 
 
 class Tuning(BaseModel):
@@ -107,9 +108,10 @@ class Tuning(BaseModel):
                 "checkpoints": trial.mix.source,
                 "domain scale": f"{trial.mix.domain_scale:g}",
                 "scale": f"{trial.mix.scale:g}",
+                **dict.fromkeys(self.trials[0].metrics, ""),
                 **{name: f"{measure.value:.3f}" for name, measure in trial.metrics.items()},
-                "keeps": f"{trial.kept:.0%}",
-                "gate": "; ".join(trial.gate_failures) or "passed",
+                "keeps": "not asked: it cannot win" if trial.is_dropped else f"{trial.kept:.0%}",
+                "gate": "; ".join(trial.gate_failures) or ("" if trial.is_dropped else "passed"),
             }
             for number, trial in enumerate(self.trials)
         ]

@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -144,11 +144,12 @@ def call_in_child(
     nice: int | None = None,
     while_set: threading.Event | None = None,
     may_restart: bool = False,
+    pipes: Sequence[int] = (),
 ) -> Result:
     """Runs `call`, which must pickle, in a child process, and returns its result.
 
     The child's log records are logged in this process, and its RegraftError is raised in this process. The child keeps
-    its `nice` priority until `while_set` is cleared.
+    its `nice` priority until `while_set` is cleared. It inherits the descriptors `pipes`.
     """
     if stop.is_set():
         raise StoppedError(f"{subject}: stopped")
@@ -157,7 +158,7 @@ def call_in_child(
     request, output, is_restarted = pickle.dumps((call, progress is not None)), deque[str](maxlen=_LINES_KEPT), False
     with _listening(progress) as (pipe, answer):
         argv = [python or sys.executable, "-P", "-m", "regraft.core.process.pool", str(pipe)]
-        with started(Command(argv, env, stdin=request, nice=nice, pipes=[pipe])) as child:
+        with started(Command(argv, env, stdin=request, nice=nice, pipes=[pipe, *pipes])) as child:
             for lines in child.ticks():
                 output.extend(line[:_CHARACTERS_KEPT] for line in lines[-_LINES_KEPT:])
                 if nice and while_set and not while_set.is_set():

@@ -20,7 +20,7 @@ from regraft.core.formatting import few, size_text
 from regraft.core.keys import key_of
 from regraft.core.process.pool import Progress, call_in_child
 from regraft.core.settings import OFFICE_SUFFIXES
-from regraft.core.storage import replace_file
+from regraft.core.storage import replace_file, user_cache
 from regraft.data.documents.blocks import Block, Document, UnreadableError
 from regraft.data.documents.limits import most_bytes
 from regraft.data.documents.manual_pages import PROGRAM
@@ -45,7 +45,7 @@ class Converted:
 
     def __init__(self, paths: Sequence[Path], encoding: str | None) -> None:
         self._encoding = encoding
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "regraft/documents")
+        folder = user_cache("documents")
         small = [path for path in paths if path.stat().st_size <= most_bytes(path)]
         self._stored = {path: folder / f"{self._key(path)}.json" for path in small}
         if due := {stored: path for path, stored in self._stored.items() if not stored.exists()}:

@@ -3,6 +3,7 @@
 It runs in a child process.
 """
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,7 +31,6 @@ from regraft.run.scores import (
     read_scores,
     reference_name,
     scored_in,
-    scores_of_content,
     values_of,
     write_scores,
 )
@@ -38,7 +38,7 @@ from regraft.run.spec import inputs_key
 from regraft.stages.evaluate.knowledge import OPEN_BOOKS
 from regraft.stages.evaluate.movement import movement
 from regraft.stages.evaluate.scorer import Scorer
-from regraft.stages.evaluate.suite import EvalSuite, Half
+from regraft.stages.evaluate.suite import EvalSuite
 from regraft.stages.evaluate.verdicts import gate_failures
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Evaluator:
     suite: EvalSuite
     residual_source: ResidualSource
     reserved_gpus: frozenset[str] = frozenset()
+    _loaded: "tuple[object, Candidate] | None" = None
 
     def evaluate(self, name: str) -> Scores:
         """Scores the graft `name`, and stores the scores with any failures of the quality gate.
@@ -65,12 +66,7 @@ class Evaluator:
         with explaining_os_errors(graft):
             expect_scores(self.root, name)
             manifest = read_manifest(graft)
-            # The search's winner is often the plain graft, which has its scores.
-            same = name == TUNED and scores_of_content(self.root, content_key(manifest), self.suite.measuring_key())
-            if same:
-                scores = same.model_copy(update={"movement": Scores().movement})
-            else:
-                scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
+            scores = self._scores_of(name, content_key(manifest), lambda: self._load_folder(graft))
             if name != TUNED and not scores.movement:
                 with suppress(RegraftError):  # The graft's checkpoint may be gone.
                     source = locate_checkpoint(graft, self.residual_source, graft)
@@ -94,7 +90,7 @@ class Evaluator:
         scores = read_scores(self.root, stored_as)
         if scores is None or scores.model != content or not fits(key, scores.measured_with):
             log.info("scoring %s in llama-server", file)
-            measured = self._scorer.measure_gguf(file, programs, open_model(graft).value_count, graft)
+            measured = self.scorer.measure_gguf(file, programs, open_model(graft).value_count, graft)
             scores = Scores(**dict(measured), model=content, measured_with=key)
         scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
         return scores
@@ -105,10 +101,9 @@ class Evaluator:
             return Measurements()
         return self._scores_of(reference_name("instruct"), self.references_key, self.load_instruct)
 
-    def load_plan(self, plan: Plan) -> "Candidate":
-        """Loads the graft that a plan describes, without writing it to the disk."""
-        parameters = sum(tensor.size // tensor.dtype.size for tensor in plan.tensors)
-        return self._scorer.loader(parameters).from_plan(plan)
+    def load_blend(self, key: object, plan: Callable[[], Plan]) -> "Candidate":
+        """Loads the graft that a plan describes, without writing it to the disk. `key` tells it from other blends."""
+        return self._loaded_once(key, lambda: self._load_plan(plan()))
 
     def load_instruct(self) -> "Candidate":
         """Loads the instruct model, or rebuilds it in memory from the base and the stored residual."""
@@ -117,11 +112,7 @@ class Evaluator:
             return self._load_folder(source.instruct.with_weights().folder)
         assert source.base
         options = GraftOptions(allow_partial=True, allow_unrelated=True)
-        return self.load_plan(plan_graft(source.base.with_weights(), source, options))
-
-    def measure(self, candidate: "Candidate", *, harness: bool = True, half: Half | None = None) -> Measurements:
-        """Returns a loaded model's scores, on one half of the tests if `half` is given. Stores nothing."""
-        return self._scorer.measure(candidate, harness=harness, half=half)
+        return self.load_blend("instruct", partial(plan_graft, source.base.with_weights(), source, options))
 
     @property
     def references_key(self) -> Key:
@@ -154,9 +145,9 @@ class Evaluator:
             candidate = load()
             log.info("scoring %s on %s", name, candidate.model.device)
             if open_book:
-                measured = self._scorer.measure_with_open_book(candidate, open_book)
+                measured = self.scorer.measure_with_open_book(candidate, open_book)
             else:
-                measured = self.measure(candidate)
+                measured = self.scorer.measure(candidate)
             dtype = str(candidate.model.dtype).removeprefix("torch.")
             # Scores are comparable if their keys are equal, so a run keeps the spelling of the key that an earlier
             # release stored.
@@ -167,9 +158,22 @@ class Evaluator:
         return scores
 
     def _load_folder(self, folder: Path, template_from: Path | None = None) -> "Candidate":
-        return self._scorer.loader(open_model(folder).value_count).from_folder(folder, template_from)
+        loader = self.scorer.loader(open_model(folder).value_count)
+        return self._loaded_once((folder, template_from), partial(loader.from_folder, folder, template_from))
+
+    def _load_plan(self, plan: Plan) -> "Candidate":
+        parameters = sum(tensor.size // tensor.dtype.size for tensor in plan.tensors)
+        return self.scorer.loader(parameters).from_plan(plan)
+
+    def _loaded_once(self, key: object, load: "Callable[[], Candidate]") -> "Candidate":
+        """Returns what `load` gives, and keeps that model in memory until one with another key is asked for."""
+        if self._loaded and self._loaded[0] != key:
+            self._loaded = None
+            gc.collect()  # A model has cycles, and the next one needs its memory.
+        self._loaded = self._loaded or (key, load())
+        return self._loaded[1]
 
     @cached_property
-    def _scorer(self) -> Scorer:
+    def scorer(self) -> Scorer:
         # A run's first scores decide the dtype, because rounding moves a loss by as much as close grafts differ.
         return Scorer(self.suite, self.reserved_gpus, partial(scored_in, self.root))

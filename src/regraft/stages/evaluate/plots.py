@@ -81,20 +81,22 @@ def _trials(axes: Axes, overview: Overview) -> None:
     def point(metrics: Metrics) -> tuple[float, float]:
         return metrics[learned].value, metrics["instructions"].value
 
-    points, instruct = [point(trial.metrics) for trial in tuning.trials], point(tuning.instruct)
+    trials = {number: trial for number, trial in enumerate(tuning.trials, 1) if not trial.is_dropped}
+    points, instruct = [point(trial.metrics) for trial in trials.values()], point(tuning.instruct)
+    winner = point(trials[tuning.winner + 1].metrics), str(tuning.winner + 1)
     axes.plot(*zip(*front(points, higher_is_better(learned)), strict=True), color=_GREY, linewidth=1, label="the front")
     keep = tuning.criteria.keep
     axes.axhline(keep * instruct[1], color=_GREY, linestyle=":", label=f"{keep:.0%} of instruct's")
-    qualifies = [trial.kept >= keep and not trial.gate_failures for trial in tuning.trials]
+    qualifies = [trial.kept >= keep and not trial.gate_failures for trial in trials.values()]
     for label, colour, wanted in (("keeps enough", _BLUE, True), ("does not", _RED, False)):
         if chosen := [spot for spot, found in zip(points, qualifies, strict=True) if found == wanted]:
             axes.plot(*zip(*chosen, strict=True), "o", markersize=4, color=colour, label=label, zorder=3)
-    axes.scatter(*points[tuning.winner], s=220, marker="*", color=_ORANGE, label="the winner", zorder=2)
+    axes.scatter(*winner[0], s=220, marker="*", color=_ORANGE, label="the winner", zorder=2)
     axes.scatter(*instruct, marker="s", color=_GREY)
     labelled: list[tuple[float, float]] = []
     width, height = (max(values) - min(values) for values in zip(instruct, *points, strict=True))
-    numbered = [(spot, str(number)) for number, spot in enumerate(points, 1)]
-    for (x, y), label in [(instruct, "instruct"), (points[0], "1, plain"), numbered[tuning.winner], *numbered]:
+    numbered = list(zip(points, map(str, trials), strict=True))
+    for (x, y), label in [(instruct, "instruct"), (points[0], "1, plain"), winner, *numbered]:
         if all(abs(x - near) > width / 20 or abs(y - above) > height / 20 for near, above in labelled):
             axes.annotate(label, (x, y), xytext=(4, 4), textcoords="offset points", fontsize=7)
             labelled.append((x, y))

@@ -51,7 +51,7 @@ class EvaluateSettings(Settings):
     """The number of tokens in a scored sequence."""
     max_new_tokens: int = Field(64, ge=1)
     """The most tokens in a reply."""
-    batch_size: int = Field(40, ge=1)
+    batch_size: int = Field(64, ge=1)
     """How many replies are generated at once. It is halved if memory runs out."""
     seed: int = 0
     """The seed for the sample of each text, and for the confidence intervals."""

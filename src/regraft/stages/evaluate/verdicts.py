@@ -1,6 +1,6 @@
 """Decides whether a model's scores pass the quality gate."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from regraft.run.ranking import CHAT_FLOORS
 from regraft.run.scores import Measure
@@ -27,6 +27,12 @@ def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: M
                 origin = f" ({number:g} times the instruct model's)" if is_relative else ""
                 failures.append(f"{name} is {value:.3f}, {'below' if is_minimum else 'above'} {limit:.3f}{origin}")
     return failures
+
+
+def limited_to(gate: Gate | None, metrics: Collection[str]) -> Gate | None:
+    """Returns the quality gate without its limits on any other metrics."""
+    kinds = gate.model_dump().items() if gate else ()
+    return gate and Gate(**{kind: {name: limits[name] for name in limits if name in metrics} for kind, limits in kinds})
 
 
 def trial_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 
+from regraft.data.wording import is_question
 from regraft.inference.chat import END_OF_THINKING, Reply
 
 _AGREEING = r"(?:sure|certainly|of course|absolutely|okay|ok)(?:, [^.!:\n]{0,40})?[!.,]\s*"
@@ -15,6 +16,7 @@ _CLOSING = re.compile(
     r"(?<=[.!?\n`])\s*(?:let me know|i hope (?:this|that)|hope this helps|would you like me|feel free to ask)[^\n]*\Z",
     re.IGNORECASE,
 )
+_BULLET = re.compile(r"^\s*(?:\d{1,3}[.)]|[-*•])\s+")
 _FENCED = re.compile(r"```(?:text|plaintext|txt|markdown|md)?\n(.*?)\n?```", re.DOTALL)
 _REFUSING = re.compile(
     r"\b(?:i(?:['’]m| am) (?:sorry|unable|not able)|i apologi[sz]e|as an ai\b|as a language model"
@@ -37,6 +39,20 @@ def cleaned(reply: Reply, prompt: str, passage: str) -> Reply:
     if (fenced := _FENCED.fullmatch(text)) and "```" not in passage + fenced[1]:
         text = fenced[1].strip()
     return reply._replace(text=text)
+
+
+def items_of(reply: Reply) -> list[str]:
+    """Returns the items of a reply that is a list, without their numbers, and without a last one that was cut off.
+
+    An item is a line, or a question together with the line that answers it.
+    """
+    lines, items = reply.text.split("\n"), list[str]()
+    for line in filter(None, (_BULLET.sub("", line).strip() for line in (lines if reply.is_whole else lines[:-1]))):
+        if items and is_question(items[-1]) and "?" not in line:
+            items[-1] += f" {line}"
+        else:
+            items.append(line)
+    return items
 
 
 def is_refusal(text: str, passage: str) -> bool:

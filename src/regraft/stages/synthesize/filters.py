@@ -36,6 +36,14 @@ class Grounding:
     count: TokenCount
 
     @cached_property
+    def sentences(self) -> list[str]:
+        return sentences(self.passage.text)
+
+    @cached_property
+    def title_words(self) -> set[str]:
+        return set(words(self.passage.title))
+
+    @cached_property
     def vocabulary(self) -> set[str]:
         return {_DIGITS_OF.get(word, word) for word in words(self.passage.titled())}
 
@@ -46,7 +54,7 @@ class Grounding:
     @cached_property
     def stems_beyond_title(self) -> set[str]:
         """The stems of the words that the passage has and its title lacks. A text with none of them says nothing."""
-        added = self.vocabulary - set(words(self.passage.title))
+        added = self.vocabulary - self.title_words
         return {word[:_STEM] for word in added if len(word) >= _LONGER_WORD or not (word.isascii() and word.isalpha())}
 
     def why_no_text(self, reply: Reply) -> str | None:

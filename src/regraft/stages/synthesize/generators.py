@@ -5,16 +5,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from regraft.checkpoints.layouts.registry import open_model
 from regraft.core import hub
 from regraft.core.errors import InputError, TransientError
-from regraft.core.hardware.cpu import keep_freed_memory
+from regraft.graft.vocabulary import Tokenizer
 from regraft.inference.chat import Reply, Request
-from regraft.inference.devices import choose_device, dtype_on
+from regraft.inference.copies import Copies
+from regraft.inference.devices import choose_device, dtype_on, places_for_copies
 from regraft.inference.endpoint import Client, Endpoint
 from regraft.inference.served import ServedChatModel
 from regraft.inference.starting import running_server
@@ -40,38 +41,47 @@ class Generator(Protocol):
 
 @dataclass
 class LocalGenerator:
-    """A local chat model that is loaded only when something is left to write."""
+    """A local chat model that is loaded only when something is left to write.
+
+    If the idle GPUs have room for several copies, each runs in a child process, which ends when `children` is closed.
+    """
 
     name: str
     settings: SynthesizeSettings
     trust_remote_code: bool
+    children: ExitStack
     followed_by: str | None = None  # The model that this process loads next. The device must have room for it too.
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
-        if any(request.turns for request in requests) and not self._model.candidate.tokenizer.chat_template:
+        if any(request.turns for request in requests) and not self._has_template:
             raise InputError(f"{self.name}: has no chat template. Name an instruct model as synthesize.model.")
         return self._model.replies(requests)
 
     @cached_property
-    def _model(self) -> "LocalChatModel":
-        folder = hub.locate(self.name)
-        parameters = max(open_model(hub.locate(name)).value_count for name in (self.name, self.followed_by) if name)
-        device = choose_device(self.settings.device, parameters, key="synthesize.device")
-        # These import torch, which must not start before the device is chosen.
-        from regraft.inference.local import LocalChatModel
-        from regraft.inference.models import Loader
-        from regraft.inference.sampling import can_sample
+    def _has_template(self) -> bool:
+        return bool(Tokenizer(hub.locate(self.name, weights=False)).template_text)
 
-        log.info("loading %s on %s", self.name, device)
-        if device == "cpu":
-            keep_freed_memory()
-        loaded = Loader(device, self.trust_remote_code, dtype_on(device, fastest=True)).from_folder(folder)
-        if not can_sample(loaded.model):
-            raise InputError(
-                f"{self.name}: regraft cannot sample from this architecture. Serve the model and set "
-                "synthesize.endpoint, or for replay set data.replay.corpus."
-            )
-        return LocalChatModel(self.name, loaded, self.settings.batch_size, "synthesize.max_new_tokens")
+    @cached_property
+    def _model(self) -> Generator:
+        parameters = max(open_model(hub.locate(name)).value_count for name in (self.name, self.followed_by) if name)
+        load = partial(_load, self.name, self.settings, self.trust_remote_code, parameters)
+        if len(places := places_for_copies(self.settings.device, parameters)) > 1:
+            import torch
+
+            if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+                return self.children.enter_context(Copies(self.name, load, places, self.settings.batch_size))
+        return load()
+
+
+def _load(name: str, settings: SynthesizeSettings, trust_remote_code: bool, parameters: int) -> "LocalChatModel":
+    device = choose_device(settings.device, parameters, key="synthesize.device")
+    # These import torch, which must not start before the device is chosen.
+    from regraft.inference.local import LocalChatModel
+    from regraft.inference.models import Loader
+
+    log.info("loading %s on %s", name, device)
+    loaded = Loader(device, trust_remote_code, dtype_on(device, fastest=True)).from_folder(hub.locate(name))
+    return LocalChatModel(name, loaded, settings.batch_size, "synthesize.max_new_tokens")
 
 
 class ServedGenerator:

@@ -24,19 +24,19 @@ class Page:
 
     def get(self, request: Request) -> Reply | None:
         """Returns the stored reply to a request, or None if the request has not been answered yet."""
-        if (key := key_of(request)) not in self._replies and (earlier := self._earlier.get(key)):
+        if (key := _key(request)) not in self._replies and (earlier := self._earlier.get(key)):
             self.add(request, earlier)
         return self._replies.get(key)
 
     def add(self, request: Request, reply: Reply) -> None:
         """Stores a reply. A server's refusal cost nothing and may pass, so it is remembered only by this object."""
-        self._replies[key := key_of(request)] = reply
+        self._replies[key := _key(request)] = reply
         if not reply.refusal:
             self._append([key, reply.text, reply.is_whole])
 
     def forget(self, requests: Iterable[Request]) -> int:
         """Makes the stored replies to these requests count as not given, and returns how many there were."""
-        answered = [key for key in map(key_of, requests) if self._replies.get(key, self._earlier.get(key))]
+        answered = [key for key in map(_key, requests) if self._replies.get(key, self._earlier.get(key))]
         for key in answered:
             self._replies[key] = None
             self._append([key])
@@ -47,6 +47,10 @@ class Page:
         with self._path.open("a", encoding="ascii") as file:
             # The line break comes first, in order to end a line that a kill has left unfinished.
             file.write("\n" + json.dumps(line))
+
+
+def _key(request: Request) -> str:
+    return key_of([request.turns, request.seed, request.most_tokens, request.temperature])
 
 
 def _read(path: Path) -> dict[str, Reply | None]:

@@ -4,14 +4,16 @@ The built-in examples show a small model the form of a reply. They do not come f
 """
 
 import re
+from functools import lru_cache
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from regraft.core.settings import Settings
+from regraft.data.wording import sentences
 
 _WORDS_OF_AN_INSTRUCTION = 5
-_PLACEHOLDER = re.compile(r"\{(title|passage|sentence)\}")
+_PLACEHOLDER = re.compile(r"\{(title|passage|sentences?)\}")
 
 
 class Example(Settings):
@@ -20,7 +22,7 @@ class Example(Settings):
     title: str = ""
     """Fills `{title}` in the prompt."""
     text: str
-    """Fills `{passage}` and `{sentence}` in the prompt."""
+    """Fills `{passage}`, `{sentences}` or `{sentence}` in the prompt."""
     reply: str
     """What a good generator would write."""
 
@@ -29,9 +31,10 @@ class Prompt(Settings):
     """What the generator is asked about a passage."""
 
     text: str
-    """The prompt, with `{title}`, and `{passage}` or `{sentence}`.
+    """The prompt, with `{title}`, and `{passage}`, `{sentences}` or `{sentence}`.
 
-    `{sentence}` is filled with each sentence in turn.
+    `{sentences}` is the passage as a numbered list, and each line of the reply is then a text of its own.
+    `{sentence}` is each sentence in turn, which takes far more requests.
     """
     examples: list[Example] = Field([], max_length=20)
     """Examples, which the generator is shown as earlier turns of the chat."""
@@ -43,13 +46,17 @@ class Prompt(Settings):
 
     @model_validator(mode="after")
     def _shows_the_document(self) -> Self:
-        if not {"passage", "sentence"} & set(_PLACEHOLDER.findall(self.text)):
-            raise ValueError("a prompt needs {passage} or {sentence}, where the document's text goes")
+        if not {"passage", "sentences", "sentence"} & set(_PLACEHOLDER.findall(self.text)):
+            raise ValueError("a prompt needs {passage}, {sentences} or {sentence}, where the document's text goes")
         return self
 
     @property
     def is_of_a_sentence(self) -> bool:
         return "{sentence}" in self.text
+
+    @property
+    def asks_for_a_list(self) -> bool:
+        return "{sentences}" in self.text
 
     @property
     def instructions(self) -> list[str]:
@@ -63,33 +70,51 @@ class Prompt(Settings):
         return *(turn for pair in shown for turn in pair), self._filled(title, passage, sentence)
 
     def _filled(self, title: str, passage: str, sentence: str) -> str:
-        values = {"title": title, "passage": passage, "sentence": sentence}
+        listed = _numbered(passage) if self.asks_for_a_list else ""
+        values = {"title": title, "passage": passage, "sentences": listed, "sentence": sentence}
         return _PLACEHOLDER.sub(lambda found: values[found[1]], self.text).strip()
 
 
-def _of_a_sentence(instruction: str, *replies: str) -> dict[str, Any]:
-    shown = (("Eiffel Tower", "It was finished in 1889."), ("The koala", "Its diet consists of eucalyptus leaves."))
-    examples = [
-        {"title": title, "text": text, "reply": reply} for (title, text), reply in zip(shown, replies, strict=False)
-    ]
-    return {"text": "{title}: {sentence}\n" + instruction, "examples": examples}
+@lru_cache(1024)
+def _numbered(passage: str) -> str:
+    return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(sentences(passage), 1))
+
+
+def _for_each_sentence(instruction: str, *lines: str) -> dict[str, Any]:
+    text = "It was finished in 1889. It stands beside the Seine. Its frame is made of iron."
+    reply = "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
+    examples = [{"title": "The Eiffel Tower", "text": text, "reply": reply}]
+    return {"text": "{title}\n{sentences}\n\n" + instruction, "examples": examples}
 
 
 USUAL_PROMPTS: list[Any] = [
-    _of_a_sentence(
-        "Say this in other words, in its language.",
+    _for_each_sentence(
+        "Say each numbered sentence in other words, in its language. Name its subject, and add no fact.",
         "Work on the Eiffel Tower ended in 1889.",
-        "What the koala eats is eucalyptus leaves.",
+        "The river beside which the Eiffel Tower stands is the Seine.",
+        "Iron is what the frame of the Eiffel Tower consists of.",
     ),
-    _of_a_sentence(
-        "Ask about this and answer, in its language.",
+    _for_each_sentence(
+        "For each numbered sentence, ask a question that names its subject, and answer it, in the same language.",
         "In what year was the Eiffel Tower finished? The Eiffel Tower was finished in 1889.",
-        "What does the koala eat? The koala eats eucalyptus leaves.",
+        "Beside which river does the Eiffel Tower stand? The Eiffel Tower stands beside the Seine.",
+        "What is the Eiffel Tower's frame made of? The frame of the Eiffel Tower is made of iron.",
     ),
     "{title}\n{passage}\n\nRewrite this text in other words, in its language. Keep every fact, and add none.",
 ]
-QUESTION_PROMPT: Any = _of_a_sentence(
-    "Write a quiz question and its short answer, in the same language.",
-    "When was the Eiffel Tower completed? 1889",
-    "Which leaves does the koala live on? eucalyptus",
-)
+# A small model writes far fewer usable test questions about a whole passage than about one sentence at a time.
+QUESTION_PROMPT: Any = {
+    "text": "{title}: {sentence}\nWrite a quiz question and its short answer, in the same language.",
+    "examples": [
+        {
+            "title": "Eiffel Tower",
+            "text": "It was finished in 1889.",
+            "reply": "When was the Eiffel Tower completed? 1889",
+        },
+        {
+            "title": "The koala",
+            "text": "Its diet consists of eucalyptus leaves.",
+            "reply": "Which leaves does the koala live on? eucalyptus",
+        },
+    ],
+}

@@ -6,6 +6,7 @@ It writes the test questions, then texts that do not ask those questions, and th
 import heapq
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -49,6 +50,7 @@ from regraft.stages.synthesize.texts import Texts
 
 TRAINED_ON = "is asked in the training data"
 _OWN_QUESTIONS = f"Give your own as evaluate.questions. {TRY_ANOTHER_GENERATOR}"
+_QUESTION_MARK = re.compile("[?\uff1f\u061f]")
 _SHORTFALL = 0.5
 _PASSAGES_COUNTED = 40  # The requests of more passages than this are counted in a sample.
 
@@ -64,12 +66,13 @@ def synthesize(plan: Synthesis, *, dry_run: bool = False) -> Report:
         with lock_in(plan.root, SYNTHETIC, plan.root / SYNTHETIC):
             writer = _Writer(plan)
             if plan.reads_documents:
-                with ExitStack() as servers:  # A server that was started for the texts ends before the replay.
-                    writer.write_about_documents(dry_run, servers)
+                with ExitStack() as children:  # The processes that write the texts free the GPUs before the replay.
+                    writer.write_about_documents(dry_run, children)
             if dry_run:
                 return writer.report
             if plan.samples_replay:
-                writer.write_replay()
+                with ExitStack() as children:
+                    writer.write_replay(children)
             report = writer.report
             stored = plan.root / REPORT
             # A report that would say nothing new is left alone, so that the backup does not send the folder again.
@@ -102,7 +105,7 @@ class _Writer:
         self.tokenizer = load_tokenizer(hub.locate(self.base, weights=False), template_source(plan.model.chat_source))
         self.count = lru_cache(1 << 14)(lambda text: len(encode(self.tokenizer, [text])[0]))
 
-    def write_about_documents(self, dry_run: bool, servers: ExitStack) -> None:
+    def write_about_documents(self, dry_run: bool, children: ExitStack) -> None:
         plan, report, endpoint = self.plan, self.report, self.settings.endpoint
         if standing := standing_report(plan, key := documents_key(plan, self.tokenizer)):
             log.info(
@@ -111,7 +114,7 @@ class _Writer:
             self.report, self.is_standing = standing, True
             return
         name = str(plan.generator_name)
-        generator = ServedGenerator(endpoint, plan.root, servers) if endpoint else self._local(name)
+        generator = ServedGenerator(endpoint, plan.root, children) if endpoint else self._local(name, children)
         asker = Asker(generator, plan.root, plan.earlier_runs)
         corpus = Corpus(plan, self.tokenizer, self.count, key)
         report.passages, report.source_tokens = corpus.passages, corpus.tokens
@@ -138,14 +141,14 @@ class _Writer:
             )
         report.asked += asker.asked
 
-    def write_replay(self) -> None:
+    def write_replay(self, children: ExitStack) -> None:
         plan, replay = self.plan, self.plan.data.replay
         assert replay
         written = Written(texts=DataSource(path=str(plan.root / TEXTS)) if self.settings.writes_texts else None)
         others = select(plan.data, self.tokenizer, plan.root / TOKEN_CACHE, plan.evaluated, written).train
         tokens = math.ceil(min(replay.tokens_beside(sum(others.token_counts)), self._most_replay()))
         self.report.replay_budget = tokens
-        asker = Asker(self._local(self.base), plan.root, plan.earlier_runs)
+        asker = Asker(self._local(self.base, children), plan.root, plan.earlier_runs)
         tasks = samples(tokens, plan.data.max_length, self.settings.seed, self.count, self.base)
         outputs = asker.outputs(tasks, "sampling replay", "token", tokens)
         self.report.files["replay"] = write_rows(plan, REPLAY, outputs, "Name data.replay.corpus")
@@ -189,9 +192,9 @@ class _Writer:
         records = read_records(source, self.plan.data, Ledger())
         return (record.content for record in records if isinstance(record.content, str))
 
-    def _local(self, name: str) -> LocalGenerator:
+    def _local(self, name: str, children: ExitStack) -> LocalGenerator:
         followed_by = self.base if self.plan.samples_replay else None
-        return LocalGenerator(name, self.settings, self.plan.trust_remote_code, followed_by)
+        return LocalGenerator(name, self.settings, self.plan.trust_remote_code, children, followed_by)
 
     def _grounding(self, passage: Passage) -> Grounding:
         return Grounding(passage, self.settings.min_overlap, self.count)
@@ -262,7 +265,7 @@ def _without_trained_questions(exam: Sequence[Output], trained: Iterable[str], m
     rows: list[dict[str, Any]] = [row for output in exam for row in output.rows]
     seen = set()
     for text in trained:
-        if asked := list(filter(is_question, sentences(text))):
+        if rows and _QUESTION_MARK.search(text) and (asked := list(filter(is_question, sentences(text)))):
             answered = (row["question"] for row in rows if row["answer"].casefold() in text.casefold())
             seen |= {question for question in answered if any(asks_one_of([question], sentence) for sentence in asked)}
     for output in exam:

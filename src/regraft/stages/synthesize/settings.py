@@ -46,6 +46,8 @@ class SynthesizeSettings(Settings):
             raise ValueError("set one budget: `times` or `tokens`")
         if self.model and self.endpoint:
             raise ValueError("set one generator: `model`, which runs here, or `endpoint`")
+        if self.question_prompt.asks_for_a_list:
+            raise ValueError("`question_prompt` asks for one question, so it takes {sentence} or {passage}")
         return self
 
     @property

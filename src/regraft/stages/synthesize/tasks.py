@@ -129,7 +129,9 @@ class Asker:
 
     def _ask(self, owners: Owners, count: Callable[[], None]) -> dict[Request, Reply]:
         replies = {}
-        for request, reply in self.generator.replies(list(owners)):
+        # Requests with the same prompt share its work if they are neighbours, and the shortest replies end a round.
+        ordered = sorted(owners, key=lambda request: (-request.most_tokens, request.turns))
+        for request, reply in self.generator.replies(ordered):
             owners[request][1].add(request, reply)
             replies[request] = reply
             self.asked += 1

@@ -2,40 +2,59 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
-from regraft.data.passages import Passage
-from regraft.data.wording import sentences, words
+from regraft.data.wording import is_question, sentences, words
 from regraft.inference.chat import Reply, Request
-from regraft.stages.synthesize.cleaning import cleaned, echoes
-from regraft.stages.synthesize.filters import ECHO, REPEATED, Grounding, asks_one_of
+from regraft.stages.synthesize.cleaning import cleaned, echoes, items_of
+from regraft.stages.synthesize.filters import CUT_OFF, ECHO, REPEATED, Grounding, asks_one_of
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.prompts import Prompt
 from regraft.stages.synthesize.settings import SynthesizeSettings
 from regraft.stages.synthesize.tasks import Output, seed_of
 
 ASKS_A_TEST_QUESTION = "asks one of the test's questions"
+NO_ANSWER = "a question with no answer"
 _EFFORT = 3  # A task may send this many times the requests that would be enough if none were dropped.
-_SPARE_TOKENS = 32
+_SPARE_TOKENS = 32  # For each text in a reply.
 # A few more requests than needed are sent to make up for dropped texts, because another round for a few replies costs
 # more than the spare ones.
 _MARGIN = 1.2
+
+
+class _Attempt(NamedTuple):
+    request: Request
+    prompt: int  # The prompt's place in `synthesize.prompts`.
+    expected: int  # About how many tokens of texts the reply gives.
+
+
+class _Judged(NamedTuple):
+    """One text of a reply."""
+
+    flaw: str | None  # Why the text is dropped.
+    text: str = ""
+    words: str = ""  # Two texts with the same words count as one.
+    tokens: int = 0
 
 
 def request_about(
     grounding: Grounding, prompt: Prompt, sentence: str, settings: SynthesizeSettings, number: int
 ) -> Request:
     """Returns the request for a prompt about a passage. Each `number` gives another seed."""
+    passage, lines = grounding.passage, len(grounding.sentences) if prompt.asks_for_a_list else 0
+    turns = prompt.turns(passage.title, passage.text, sentence)
+    most = settings.max_new_tokens or 2 * _expected(grounding, prompt, sentence) + _SPARE_TOKENS * max(lines, 1)
+    return Request(turns, seed_of(settings.seed, passage.content, turns, number), most, settings.temperature, lines)
+
+
+def _expected(grounding: Grounding, prompt: Prompt, sentence: str) -> int:
+    """Returns about how many tokens a reply has: as many as what it is about, with the title for each of its texts."""
     passage = grounding.passage
-    turns, about = prompt.turns(passage.title, passage.text, sentence), _about(passage, prompt, sentence)
-    most = settings.max_new_tokens or 2 * grounding.count(about) + _SPARE_TOKENS
-    return Request(turns, seed_of(settings.seed, passage.content, turns, number), most, settings.temperature)
-
-
-def _about(passage: Passage, prompt: Prompt, sentence: str) -> str:
-    return passage.titled(sentence if prompt.is_of_a_sentence else None)
+    titles = (len(grounding.sentences) - 1) * grounding.count(passage.title) if prompt.asks_for_a_list else 0
+    return max(grounding.count(passage.titled(sentence if prompt.is_of_a_sentence else None)) + titles, 1)
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,7 @@ class Texts:
     settings: SynthesizeSettings
     times: float
     questions: Sequence[str]  # The test questions, which no text may ask.
+    _judged: dict[tuple[str, Reply], list[_Judged]] = field(default_factory=dict)  # By prompt and reply.
 
     @property
     def subject(self) -> object:
@@ -56,14 +76,14 @@ class Texts:
         return math.floor(self.times * self.grounding.count(self.grounding.passage.titled()))
 
     def attempts(self) -> Iterator[Request]:
-        return (request for request, _, _ in self._planned())
+        return (attempt.request for attempt in self._planned())
 
     def output(self, page: Page) -> Output:
         passage, quota, found = self.grounding.passage, self.size, Output()
         spent, awaited = 0, 0.0
-        seen = {tuple(words(passage.text))}
+        seen = {" ".join(words(passage.text))}
         for request, prompt, expected in self._planned():
-            if found.tokens + awaited + expected / 2 > quota:
+            if found.tokens + awaited + expected / max(request.lines, 1) / 2 > quota:
                 break
             if (reply := page.get(request)) is None:
                 found.missing.append(request)
@@ -71,27 +91,42 @@ class Texts:
                 continue
             spent += expected
             found.note_refusal(passage, reply)
-            text, flaw = self._judged(request, reply)
-            flaw = flaw or (REPEATED if (key := tuple(words(text))) in seen else None)
-            if flaw or any(asks_one_of(self.questions, sentence) for sentence in sentences(text)):
-                found.dropped[flaw or ASKS_A_TEST_QUESTION] += 1
-                continue
-            if not set(words(passage.title)) <= set(key):
-                text = passage.titled(text)
-            if found.tokens + (size := self.grounding.count(text)) > quota:
-                break
-            seen.add(key)
-            found.tokens += size
-            found.rows.append({"text": text, "source": passage.source, "title": passage.title, "prompt": prompt})
+            for judged in self._texts_in(request, reply):
+                if judged.flaw or judged.words in seen:
+                    found.dropped[judged.flaw or REPEATED] += 1
+                    continue
+                if found.tokens + judged.tokens > quota:
+                    return found
+                seen.add(judged.words)
+                found.tokens += judged.tokens
+                origin = {"source": passage.source, "title": passage.title, "prompt": prompt}
+                found.rows.append({"text": judged.text, **origin})
         return found
 
     def flaw_in(self, request: Request, reply: Reply) -> str | None:
-        return self._judged(request, reply)[1]
+        flaws = [judged.flaw for judged in self._texts_in(request, reply)]
+        return flaws[0] if all(flaws) and ASKS_A_TEST_QUESTION not in flaws else None
 
-    def _judged(self, request: Request, reply: Reply) -> tuple[str, str | None]:
-        """Returns the text that a reply holds, and the reason for dropping it, if there is one."""
-        reply = cleaned(reply, request.turns[-1], self.grounding.passage.text)
-        return reply.text, self.grounding.flaw_in(reply) or (ECHO if echoes(reply.text, self._instructions) else None)
+    def _texts_in(self, request: Request, reply: Reply) -> list[_Judged]:
+        """Returns a reply's texts, at least one. Each reply is judged once, although every round reads it."""
+        if (key := (request.turns[-1], reply)) not in self._judged:
+            reply = cleaned(reply, request.turns[-1], self.grounding.passage.text)
+            is_list = request.lines and self.grounding.why_no_text(reply) in (None, CUT_OFF)
+            items = [Reply(item, True) for item in items_of(reply)] if is_list else []
+            self._judged[key] = [self._judge(item, is_item=True) for item in items] or [self._judge(reply)]
+        return self._judged[key]
+
+    def _judge(self, reply: Reply, *, is_item: bool = False) -> _Judged:
+        passage, text = self.grounding.passage, reply.text
+        if flaw := self.grounding.flaw_in(reply) or (ECHO if echoes(text, self._instructions) else None):
+            return _Judged(flaw)
+        if is_item and is_question(text) and not any(map(is_question, self.grounding.sentences)):
+            return _Judged(NO_ANSWER)
+        if self.questions and any(asks_one_of(self.questions, sentence) for sentence in sentences(text)):
+            return _Judged(ASKS_A_TEST_QUESTION)
+        own = words(text)
+        text = text if self.grounding.title_words.issubset(own) else passage.titled(text)
+        return _Judged(None, text, " ".join(own), self.grounding.count(text))
 
     @cached_property
     def _instructions(self) -> list[str]:
@@ -100,18 +135,16 @@ class Texts:
             part for prompt in self.settings.prompts for part in prompt.instructions if part.casefold() not in passage
         ]
 
-    def _planned(self) -> Iterator[tuple[Request, int, int]]:
-        """Yields each request, with its prompt's number and the tokens that it is expected to give.
-
-        In each round, every prompt covers the whole passage.
-        """
-        passage, left = self.grounding.passage, _EFFORT * self.size
-        parts = sentences(passage.text)
+    def _planned(self) -> Iterator[_Attempt]:
+        """Yields each request that may be sent. The prompts take turns, and each covers the whole passage."""
+        left, parts, prompts = float(_EFFORT * self.size), self.grounding.sentences, self.settings.prompts
         for turn in count():
-            for number, prompt in enumerate(self.settings.prompts):
+            for number, prompt in enumerate(prompts):
                 for place, sentence in enumerate(parts if prompt.is_of_a_sentence else [""]):
-                    expected = max(self.grounding.count(_about(passage, prompt, sentence)), 1)
-                    if (left := left - expected) < 0:
+                    attempt = (turn * len(prompts) + number) * len(parts) + place
+                    request = request_about(self.grounding, prompt, sentence, self.settings, attempt)
+                    expected = _expected(self.grounding, prompt, sentence)
+                    if left < expected / max(request.lines, 1):
                         return
-                    attempt = (turn * len(self.settings.prompts) + number) * len(parts) + place
-                    yield request_about(self.grounding, prompt, sentence, self.settings, attempt), number, expected
+                    left -= expected
+                    yield _Attempt(request, number, expected)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from regraft.graft.options import GraftOptions
 from regraft.graft.settings import SearchSettings
@@ -13,9 +12,6 @@ from regraft.run.tuning import Mix
 from regraft.stages.evaluate.evaluator import Evaluator
 from regraft.stages.tune.search import Search
 from regraft.stages.tune.trials import Trials
-
-if TYPE_CHECKING:
-    pass
 
 
 def search_scale(

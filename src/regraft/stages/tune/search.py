@@ -12,8 +12,8 @@ from regraft.core.formatting import few
 from regraft.graft.options import GraftOptions
 from regraft.graft.sources import Source
 from regraft.run.ranking import Criteria
-from regraft.run.tuning import Metrics, Mix, Trial
-from regraft.stages.evaluate.verdicts import trial_failures
+from regraft.run.tuning import Measured, Metrics, Mix, Trial, rank_trials
+from regraft.stages.evaluate.verdicts import limited_to, trial_failures
 from regraft.stages.tune.trials import Trials, in_short
 from regraft.stages.tune.verdict import kept_by
 
@@ -30,6 +30,7 @@ class Search:
     options: GraftOptions
     criteria: Criteria
     instruct: Metrics  # The instruct model's scores on the same tests.
+    drops_early: bool = False  # If true, a blend is not asked to chat once its other scores show that it cannot win.
     left_out: dict[Mix, str] = field(default_factory=dict)  # Why each blend could not be scored.
 
     def recipe(self, mix: Mix) -> tuple[list[Source], GraftOptions]:
@@ -46,20 +47,27 @@ class Search:
         mix: Mix | None = first
         while mix:
             try:
-                trials.append(trial := self._trial(mix))
+                trials.append(trial := self._trial(mix, trials))
             except (InputError, DamagedOutputError) as error:
                 if not trials:
                     raise
                 self.left_out[mix] = f"{mix} is left out of the search: {error}"
                 log.warning("%s", self.left_out[mix])
             else:
-                scores = in_short(trial.metrics)
-                log.info("trial %d: %s: %s; it keeps %.0f%%", len(trials), mix, scores, 100 * trial.kept)
+                outcome = "it cannot win" if trial.is_dropped else f"it keeps {trial.kept:.0%}"
+                log.info("trial %d: %s: %s; %s", len(trials), mix, in_short(trial.metrics), outcome)
             mix = propose(trials, {*self.left_out, *(trial.mix for trial in trials)})
         return trials
 
-    def _trial(self, mix: Mix) -> Trial:
-        measured, evaluator = self.scorer.of_blend(*self.recipe(mix)), self.scorer.evaluator
+    def _trial(self, mix: Mix, earlier: Sequence[Trial]) -> Trial:
+        evaluator, seconds = self.scorer.evaluator, 0.0
+        if self.drops_early and earlier and not rank_trials(earlier, self.instruct, self.criteria)[0].objections:
+            first_part = [*evaluator.suite.texts, evaluator.suite.searched_metric(self.criteria)]
+            start = self.scorer.of_blend(*self.recipe(mix), only=first_part)
+            if dropped := self._dropped(mix, start, earlier):
+                return dropped
+            seconds = start.seconds
+        measured = self.scorer.of_blend(*self.recipe(mix))
         needed = (evaluator.suite.searched_metric(self.criteria), *self.criteria.keeping)
         if missing := [name for name in needed if name not in measured.metrics]:
             raise InputError(
@@ -68,4 +76,14 @@ class Search:
             )
         failures = trial_failures(evaluator.suite.settings.gate, measured.metrics, self.instruct)
         kept = min(kept_by(measured.metrics, self.instruct, self.criteria).values(), default=1.0)
-        return Trial(**dict(measured), mix=mix, kept=kept, gate_failures=failures)
+        seconds += measured.seconds
+        return Trial(metrics=measured.metrics, seconds=seconds, mix=mix, kept=kept, gate_failures=failures)
+
+    def _dropped(self, mix: Mix, start: Measured, earlier: Sequence[Trial]) -> Trial | None:
+        """Returns a blend's unfinished trial if it would lose even with the instruct model's other scores."""
+        gate = limited_to(self.scorer.evaluator.suite.settings.gate, start.metrics)
+        failures = trial_failures(gate, start.metrics, self.instruct)
+        trial = Trial(**dict(start), mix=mix, kept=0, gate_failures=failures, is_dropped=True)
+        hoped = trial.model_copy(update={"metrics": self.instruct | start.metrics})
+        best = rank_trials([*earlier, hoped], self.instruct, self.criteria)[0]
+        return None if best.name == mix or best.objections else trial

@@ -1,10 +1,10 @@
 """Scores blends that are built in memory. Each score is stored at once, so that none is measured twice."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from regraft.core.keys import key_of
@@ -30,27 +30,28 @@ class Trials:
     half: Half | None = None
     harness: bool = False
 
-    def of_blend(self, checkpoints: Sequence[Source], options: GraftOptions) -> Measured:
-        inputs, fingerprints = (
-            self.evaluator.residual_source.records(),
-            [checkpoint.record().fingerprint for checkpoint in checkpoints],
-        )
-        model = [inputs_key(inputs), fingerprints, asdict(replace(options, search=None))]
-        return self._measured(model, lambda: self.evaluator.load_plan(self.plan(checkpoints, options)))
+    def of_blend(
+        self, checkpoints: Sequence[Source], options: GraftOptions, only: Sequence[str] | None = None
+    ) -> Measured:
+        """Returns a blend's scores, in all metrics or in those that `only` names."""
+        inputs = inputs_key(self.evaluator.residual_source.records())
+        fingerprints = [checkpoint.record().fingerprint for checkpoint in checkpoints]
+        model = [inputs, fingerprints, asdict(replace(options, search=None))]
+        load = partial(self.evaluator.load_blend, model, partial(self.plan, checkpoints, options))
+        return self._measured(model, load, only)
 
     def of_instruct(self) -> Measured:
-        return self._measured(self.evaluator.references_key, self.evaluator.load_instruct)
+        return self._measured(self.evaluator.references_key, self.evaluator.load_instruct, None)
 
     def plan(self, checkpoints: Sequence[Source], options: GraftOptions) -> Plan:
         first, *others = checkpoints
         return plan_graft(first, self.evaluator.residual_source, options, averaged_with=others, read_once=False)
 
-    def _measured(self, model: object, load: "Callable[[], Candidate]") -> Measured:
-        root, key = self.evaluator.root, key_of([model, self.evaluator.suite.measuring_key(), self.half, self.harness])
-        if (measured := read_trial(root, key)) is None:
+    def _measured(self, model: object, load: "Callable[[], Candidate]", only: Sequence[str] | None) -> Measured:
+        root, facts = self.evaluator.root, [model, self.evaluator.suite.measuring_key(), self.half, self.harness]
+        if (measured := read_trial(root, key := key_of([*facts, *(only or ())]))) is None:
             started = time.monotonic()
-            metrics = self.evaluator.measure(load(), harness=self.harness, half=self.half).metrics
-            gc.collect()  # A model has cycles, and the next one needs its memory.
+            metrics = self.evaluator.scorer.measure(load(), harness=self.harness, half=self.half, only=only).metrics
             write_trial(root, key, measured := Measured(metrics=metrics, seconds=time.monotonic() - started))
         return measured
 

@@ -67,14 +67,18 @@ def tune(
         }
         selection, criteria = Trials(evaluator, "selection"), settings.criteria(evaluator.suite)
         options = replace(spec.options, search=None)
-        search = Search(selection, sources, options, criteria, selection.of_instruct().metrics)
+        search = Search(selection, sources, options, criteria, selection.of_instruct().metrics, drops_early=True)
         plain = Mix((newest[0],), options.domain_scale, options.scale)
+        # These two are scored on the other half now, because each is then loaded only once.
+        reporting = replace(selection, half="reporting")
+        references = {"instruct": reporting.of_instruct(), PLAIN: reporting.of_blend(*search.recipe(plain))}
         space = Space(plain, groups, has_base=inputs.base is not None)
         trials = search.run(plain, partial(_next_mix, search, space, settings, progress))
         places = rank_trials(trials, search.instruct, criteria)
         winner = next(trial for trial in trials if trial.mix == places[0].name)
         log.info("the winner is %s. It is now scored on the half of the tests that the search did not use", winner.mix)
-        reported = _on_reporting_half(search, {WINNER: winner.mix, PLAIN: plain})
+        references[WINNER] = reporting.of_blend(*search.recipe(winner.mix))
+        reported = {name: references[name].metrics for name in (WINNER, PLAIN, "instruct")}
         plan = selection.plan(*search.recipe(winner.mix))
         manifest = write_winner(root, plan, choose_kernel(graft.device), {model.weights_key for model in models})
         tuning = Tuning(
@@ -144,13 +148,6 @@ def _most_trials(settings: TuneSettings, trials: Sequence[Trial]) -> int:
     mean_seconds = sum(trial.seconds for trial in trials) / len(trials)
     in_time = 60 * settings.minutes / mean_seconds if settings.minutes else math.inf
     return int(min(settings.most_trials, in_time))
-
-
-def _on_reporting_half(search: Search, mixes: Mapping[str, Mix]) -> dict[str, Metrics]:
-    """Scores these blends and the instruct model on the half of the tests that was not used to choose a blend."""
-    scorer = replace(search.scorer, half="reporting")
-    reported = {name: scorer.of_blend(*search.recipe(mix)).metrics for name, mix in mixes.items()}
-    return reported | {"instruct": scorer.of_instruct().metrics}
 
 
 def _warnings(

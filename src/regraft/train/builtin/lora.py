@@ -42,6 +42,10 @@ class LoraSettings(Settings):
     def alpha_in_force(self) -> float:
         return self.alpha or 2.0 * self.rank
 
+    def in_force(self) -> dict[str, Any]:
+        """Returns the settings in a form that is equal whenever two configs train the same adapter."""
+        return self.model_dump() | {"alpha": self.alpha_in_force, "targets": sorted(set(self.targets))}
+
     def __str__(self) -> str:
         targets = f", on {few(sorted(self.targets), 10)}" if self.targets else ""
         return f"{'QLoRA' if self.quantize else 'LoRA'} of rank {self.rank} and alpha {self.alpha_in_force:g}{targets}"

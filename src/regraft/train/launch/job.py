@@ -92,7 +92,7 @@ class Job:
         texts = self.synthesize.what_decides_the_texts() if self.synthesize and self.synthesize.writes_texts else None
         named = {
             "train.freeze": self.train.freeze or None,
-            "train.lora": self.train.lora and str(self.train.lora),
+            "train.lora": self.train.lora and self.train.lora.in_force(),
             "train.start_from": self.train.start_from,
             "synthesize": texts,
         }

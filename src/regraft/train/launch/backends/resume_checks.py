@@ -69,7 +69,7 @@ def _in_force(train: dict[str, Any]) -> dict[str, Any]:
     given = checked_arguments({name: value for name, value in train.get("args", {}).items() if name in names})
     values = {name: given.get(name, getattr(TrainingArguments, name, None)) for name in names}
     own = {f"train.{name}": train.get(name) or None for name in ("tokens", "start_from", "from_scratch")}
-    own["train.lora"] = None if train.get("lora") is None else str(LoraSettings.model_validate(train["lora"]))
+    own["train.lora"] = None if train.get("lora") is None else LoraSettings.model_validate(train["lora"]).in_force()
     return own | {f"train.args.{name}": getattr(value, "value", value) for name, value in values.items()}
 
 
