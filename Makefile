@@ -5,9 +5,9 @@ BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # One worker more than the two cores that tests may count on, since many wait for a server or a timer.
 PYTEST_OPTIONS := -n 3 --dist loadgroup
-BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data knowledge
+BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data knowledge synthesis demo
 
-.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents bench-trainer $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
@@ -43,7 +43,7 @@ test-floors: .venv-floors/installed
 	$(BIN)/pip install -q --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
 		--target $@ megatron-core==0.17.0
 
-# Only for its copies of the published chat templates.
+# For its copies of the published chat templates, and to compare the trainer with.
 .venv/trl:
 	$(BIN)/pip install -q --no-deps --target $@ trl==1.20.0
 
@@ -99,6 +99,9 @@ bench-graft bench-blend: bench-%: setup .venv-peers/installed
 
 bench-documents: setup .venv/released-converters
 	$(BIN)/python -m benchmarks.documents --released .venv/released-converters
+
+bench-trainer: setup .venv/trl
+	$(BIN)/python -m benchmarks.trainer --trl .venv/trl
 
 $(BENCHMARKS:%=bench-%): bench-%: setup
 	$(BIN)/python -m benchmarks.$*

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import bs4
 
+from benchmarks.released import released_source
 from benchmarks.timing import report_targets
-from benchmarks.users import released_source
 
 # Each manual's package, its PDF, its web pages, and its running heads as they stand in the PDF's text.
 MANUALS = {

@@ -1,4 +1,4 @@
-"""One graft, against the floor and three peers, for four models: `make bench-graft`."""
+"""One graft, against the floor, release 0.1 and three peers, for four models: `make bench-graft`."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.families import FLOORS, evict, family, floor, parser_for, timed_with_cache
+from benchmarks.released import as_released
 from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed
 
 ROLES = {"stored": ["residual"], "pair": ["base", "instruct"]}
@@ -26,6 +27,15 @@ def against_the_floor(folder, inputs, arguments, cache, rounds, plain=None):
     way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, plain), cache, plain, out).seconds)
     contenders = [(floor(way, out, plain), plain), ([REGRAFT, "graft", *arguments, "--out", out], inputs)]
     timings = [[timed_with_cache(argv, cache, read, out) for argv, read in contenders] for _ in range(rounds)]
+    return [summary(each) for each in zip(*timings, strict=True)]
+
+
+def against_the_release(folder, inputs, arguments, release, rounds):
+    """Today's warm time and release 0.1's. The two take turns."""
+    argv = [REGRAFT, "graft", *arguments, "--out", out := folder / "out"]
+    timings = [
+        [timed_with_cache([*version, *argv], "warm", inputs, out) for version in ([], release)] for _ in range(rounds)
+    ]
     return [summary(each) for each in zip(*timings, strict=True)]
 
 
@@ -78,6 +88,11 @@ def main():
                     targets.append(
                         (f"{name}, {', '.join(case)}: at most {most}× the floor", f"{ratio:.2f}×", ratio <= most)
                     )
+            release = as_released(arguments.work.resolve() / "release")
+            today, before = against_the_release(folder, *plain_graft(folder, "pair"), release, arguments.rounds)
+            print(name, f"pair warm regraft {today}; release 0.1 {before}", flush=True)
+            ratio = today.seconds / before.seconds
+            targets.append((f"{name}: within 10% of release 0.1, or faster", f"{ratio:.2f}×", ratio <= 1.1))
             peak = max(each.peak_mb for each in ours.values())
             targets.append((f"{name}: under 300 MB", f"{peak:.0f} MB", peak < 300))
             for peer, form, wanted, argv in peers_of(name, folder, arguments.peers) if arguments.peers else ():

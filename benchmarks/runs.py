@@ -19,3 +19,9 @@ def without_a_server(home):
     return {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
         "PREFECT_HOME": str(home)
     }
+
+
+def with_own_cache(env, folder):
+    """An environment in which regraft remembers no score from earlier runs. The hub's cache stays where it is."""
+    usual = os.path.join(env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
+    return {"HF_HOME": usual} | env | {"XDG_CACHE_HOME": str(folder)}

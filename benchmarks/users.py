@@ -5,18 +5,17 @@ resume: on the disk, and in the backup alone."""
 import argparse
 import json
 import multiprocessing
-import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 import torch
 
+from benchmarks.released import released_source
 from benchmarks.timing import report_targets
-from tests.support.direct import REPOSITORY, Direct
+from tests.support.direct import Direct
 from tests.support.user import User, make_models
 
-RELEASED = "c06c23439677835168e324f141d2979197d917a4"
 STEPS_A_RUN = 16
 
 
@@ -35,12 +34,6 @@ def play(seeds, family, source=None, steps=STEPS_A_RUN):
                 print(f"seed {seed} lost {sorted(lost) or 'nothing'}", flush=True)
     del counts["names"]
     return counts, losses
-
-
-def released_source(folder):
-    archive = subprocess.check_output(["git", "archive", RELEASED, "src", "flows", "tasks"], cwd=REPOSITORY)
-    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-    return folder / "src"
 
 
 def kinds_of(losses):

@@ -10,6 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 PROMPTS = ["--set=synthesize.prompts=['write {passage}']", "--set=synthesize.question_prompt='ask {sentence}'"]
 
 
+def completion(reason, **message):
+    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}]}
+
+
 class Generator:
     def __init__(self):
         self.url, self.keys = None, set()

@@ -14,15 +14,12 @@ from regraft.inference.chat import Reply
 from regraft.stages.synthesize.cleaning import cleaned
 from regraft.stages.synthesize.journal import Page
 from tests.support.commands import REPOSITORY
+from tests.support.generator import completion
 
 FACT = "The ferry of Quillmoor has the captain Brandt."
 SERVER = (
     "import sys, time; from tests.support.generator import serving\nwith serving(int(sys.argv[1])): time.sleep(600)"
 )
-
-
-def completion(reason, **message):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}]}
 
 
 def refusal(message):

@@ -56,7 +56,7 @@ def test_a_run_that_starts_from_another_takes_its_edits(cli, arguments, texts, t
 
 def test_a_new_machine_pays_for_no_request_again_also_after_a_failure(cli, arguments, texts, generator, tmp_path):
     command = ["synthesize", *arguments, "--set=publish.backup=./backup"]
-    generator.faults = iter([None] * 6 + [400] * 99)
+    generator.faults = iter([None] * 6 + [404] * 99)
     cli(*command, status=1)
     paid = set(generator.answered)
     shutil.rmtree(tmp_path / "out")

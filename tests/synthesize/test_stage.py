@@ -8,7 +8,7 @@ from regraft.data.wording import words
 from regraft.stages.synthesize.journal import JOURNAL
 from tests.support import api
 from tests.support.commands import REPOSITORY, wait_until
-from tests.support.generator import read_rows
+from tests.support.generator import completion, read_rows
 from tests.support.models import load_whole
 
 KEY = "sk-only-for-the-stand-in"
@@ -137,8 +137,9 @@ def test_held_out_documents_get_no_text(synthesize, texts):
 
 def test_questions_are_labelled_and_no_text_asks_them(synthesize, texts, generator):
     asks = "The ferry of Quillmoor has the captain? Brandt"
-    generator.faults = chain(repeat(None, 6), [asks])
-    output = synthesize("--set=evaluate={}", "--set=synthesize.endpoint.concurrency=1")
+    once = iter([completion("stop", content=asks)])
+    generator.special = lambda request: "write The ferry" in request["messages"][-1]["content"] and next(once, None)
+    output = synthesize("--set=evaluate={}")
     questions = texts(name="questions")
     assert {row["answer"] for row in questions} == {"Brandt", "64", "Salcedo", "diesel", "Portugal", "23"}
     assert {row["written_by"] for row in questions} == {"stand-in"}

@@ -125,6 +125,7 @@ def test_every_free_card_gets_a_copy_of_the_generator_and_the_texts_are_the_same
     write_corpus_for_any_generator(tmp_path / "corpus.jsonl")
     writing = {"times": 3, "min_overlap": 0, "max_new_tokens": 30, "batch_size": 2, "prompts": ["w1 {passage}"]}
     path = config("data.train=corpus.jsonl", synthesize=writing)
+    gpus()
     cli("synthesize", path, "--set=output_dir=alone")
     gpus({"total": 24}, {"total": 24, "busy": True}, {"total": 24})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")

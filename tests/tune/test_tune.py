@@ -5,9 +5,11 @@ import pytest
 
 from regraft import RegraftError, graft_checkpoint, verify_output
 from regraft.graft.undo.record import graft_hash
+from regraft.inference.local import LocalChatModel
 from regraft.run.scores import read_scores
 from regraft.run.tuning import PLAIN, WINNER, read_tuning
-from regraft.stages.evaluate.evaluator import Evaluator
+from regraft.stages.evaluate.scorer import Scorer
+from regraft.stages.tune.search import Search
 from tests.support import api
 from tests.support.commands import wait_until
 from tests.support.models import MATRIX, add_checkpoint, assert_same, flip_byte, rewrite, snapshot, weights, with_source
@@ -18,13 +20,13 @@ FEW = {"trials": 3}
 @pytest.fixture
 def measured(monkeypatch):
     """The half of each measuring, as it happens."""
-    halves, measure = [], Evaluator.measure
+    halves, measure = [], Scorer.measure
 
-    def noting(evaluator, candidate, **options):
-        halves.append(options.get("half"))
-        return measure(evaluator, candidate, **options)
+    def noting(scorer, candidate, **options):
+        halves.append("a part" if options.get("only") else options.get("half"))
+        return measure(scorer, candidate, **options)
 
-    monkeypatch.setattr(Evaluator, "measure", noting)
+    monkeypatch.setattr(Scorer, "measure", noting)
     return halves
 
 
@@ -83,7 +85,43 @@ def test_nothing_is_scored_or_written_twice_and_a_larger_budget_carries_on(merge
     merge(evaluate=tests, tune={"trials": 2})
     assert measured == []
     merge(evaluate=tests, tune=FEW)
-    assert (measured, (root / "tuned/regraft.json").stat().st_mtime_ns) == (["selection"], written)
+    assert (measured, (root / "tuned/regraft.json").stat().st_mtime_ns) == (["a part"], written)
+
+
+def test_a_blend_that_cannot_win_is_dropped_and_the_search_ends_as_if_it_were_not(merge, root, tests, monkeypatch):
+    merge(evaluate=tests, tune={"trials": 7})
+    quick = read_tuning(root)
+    shutil.rmtree(root / ".regraft/tune-v1")
+    monkeypatch.setattr(Search, "_dropped", lambda *_: None)
+    merge(evaluate=tests, tune={"trials": 7})
+    thorough = read_tuning(root)
+    assert ([trial.mix for trial in quick.trials], quick.winner) == (
+        [trial.mix for trial in thorough.trials],
+        thorough.winner,
+    )
+    assert {trial.is_dropped for trial in quick.trials} == {True, False}
+    assert all(("stops" in trial.metrics) != trial.is_dropped for trial in quick.trials)
+    assert len({tuple(row) for row in quick.trial_rows()}) == 1
+
+
+def test_a_machine_asks_no_model_the_same_twice_and_knows_a_model_by_its_weights(
+    merge, root, family, tests, tmp_path, monkeypatch
+):
+    asked, replies = [], LocalChatModel.replies
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(LocalChatModel, "replies", lambda *given: asked.append(given[0].name) or replies(*given))
+    tests |= {"gate": {}, "quick": False}
+    merge(evaluate=tests, tune={"trials": 1, "keep": 0})
+    assert len(asked) == 4  # Two grafts, the base and the instruct model. The search and its winner need no more.
+    first = read_scores(root, "reference-instruct").metrics
+    for path in root.glob(".regraft/scores-v1/*"):
+        path.unlink()
+    asked.clear()
+    rewrite(family.base, lambda tensors: tensors[MATRIX].view(-1)[0].add_(1e-3))
+    merge(evaluate=tests)
+    assert str(family.base) in asked
+    assert str(family.instruct) not in asked
+    assert read_scores(root, "reference-instruct").metrics == first
 
 
 def test_minutes_limit_the_trials(merge, root, tests, caplog):

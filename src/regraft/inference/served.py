@@ -181,9 +181,10 @@ def _list_format(lines: int) -> Fields:
 
 
 def _in_lines(reply: Reply) -> Reply:
-    """Returns a reply in `_list_format` as lines of text, and any other reply as it is."""
+    """Returns the finished texts of a reply in `_list_format`, a line each, and any other reply as it is."""
     with suppress(ValueError, LookupError, TypeError):
-        return reply._replace(text="".join(line + "\n" for line in from_json(reply.text, allow_partial=True)["lines"]))
+        if (lines := from_json(reply.text, allow_partial=True)["lines"]) and isinstance(lines, list):
+            return Reply("\n".join(lines), True)
     return reply
 
 
