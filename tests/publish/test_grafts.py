@@ -9,7 +9,7 @@ from regraft import RegraftError, verify_output
 from regraft.core.errors import InputError, UsageError
 from regraft.graft.manifest import read_manifest
 from regraft.graft.public import public_files
-from regraft.run.scores import Measure, Scores, content_key, write_scores
+from regraft.run.scores import MARKING, Measure, Scores, content_key, write_scores
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.destinations.settings import PublishSettings
 from regraft.stages.destinations.transfer import reaching
@@ -43,7 +43,9 @@ def score(root, **losses):
             metrics={"domain_loss": Measure(value=loss or 0, low=0, high=9)},
             model=content_key(read_manifest(root / name / "residued")),
             gate_failures=[] if loss else ["it is broken"],
-            **dict.fromkeys(("judged_with", "measured_with"), EvalSuite.of(EvaluateSettings()).verdict_key()),
+            judged_with=EvalSuite.of(EvaluateSettings()).verdict_key(),
+            measured_with=EvalSuite.of(EvaluateSettings()).measuring_key(),
+            marking=MARKING,
         )
         write_scores(root, name, card)
 
@@ -190,6 +192,17 @@ def test_a_token_comes_from_a_secret_block_and_is_never_shown(merging, hub, star
     assert b"subfolder='checkpoint-" in hub.files["README.md"]
     verify = start("regraft", "verify", f"hf://{REPOSITORY}/checkpoint-9", env={"HF_TOKEN": TOKEN})
     assert "verified" in verify.finish()
+
+
+def test_the_card_warns_of_invented_answers_and_compares_only_scores_that_were_measured_alike(merge, root):
+    merge()
+    columns = {
+        name: Scores(metrics={"made_up": Measure(value=value, low=0, high=1)}, measured_with=key)
+        for name, value, key in (("ours", 0.111, "new"), ("instruct", 0.222, "new"), ("base", 0.333, "old"))
+    }
+    card = model_card("run", read_manifest(root / "checkpoint-9/residued"), columns, None, "").decode()
+    assert [value in card for value in ("0.111", "0.222", "0.333")] == [True, True, False]
+    assert "invents answers" in card
 
 
 def test_a_users_text_stays_text_in_the_card(merge, root):

@@ -8,6 +8,7 @@ from tempfile import mkdtemp
 import pytest
 
 from regraft import verify_output
+from regraft.run.scores import read_scores
 from tests.released.write_version_2 import ARCHIVE as ARCHIVE
 from tests.released.write_version_2 import HERE as HERE
 from tests.support.llama_cpp import stand_in
@@ -83,6 +84,20 @@ def test_it_carries_on_with_exact_records_although_it_stored_the_old_default(sto
     assert not saved.has_weights(stored / "run")
     assert saved.can_be_had_back(stored / "run")
     assert [path.name.partition(".")[0] for path in stored.glob("backup/resume/*")] == ["checkpoint-8"]
+
+
+def test_its_scores_are_measured_again_before_a_new_graft_is_ranked_against_them(stored, cli, flow_here):
+    root = stored / "run"
+    earlier = read_scores(root, "checkpoint-6").measured_with
+    newer = shutil.copytree(root / "checkpoint-6", root / "checkpoint-8", copy_function=shutil.copyfile)
+    for ours in newer.glob("residued*"):
+        shutil.rmtree(ours)
+    (newer / "trainer_state.json").write_text('{"global_step": 8}')
+    flow_here("merge", root, "--set=tune=null", "--set=export=null", "--set=retention.allow_lossy=true")
+    scores = [read_scores(root, name) for name in (*CLEANED, "checkpoint-6", "checkpoint-8", "reference-instruct")]
+    assert len({found.measured_with for found in scores} | {earlier}) == 2
+    assert all(found.measured_with != earlier and "declined" in found.metrics for found in scores)
+    assert json.loads(cli("status", root, "--json"))["checkpoints"][2]["state"] == "final"
 
 
 def test_the_copy_is_taken_from_models_that_have_moved_since(stored, flow_here, ungrafts_as_it_did):

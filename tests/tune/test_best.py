@@ -239,6 +239,20 @@ def test_a_winner_that_is_only_at_the_destination_is_ranked_like_any_other(
     assert published_best(to) == best
 
 
+def test_a_winner_at_the_destination_that_was_marked_otherwise_is_compared_by_its_losses(merge, add, root, tests, to):
+    settings = {"evaluate": tests | {"gate": {}}, "publish": {"to": str(to), "grafts": "best"}}
+    lost = add(1, domain=1)
+    merge(**settings)
+    shutil.rmtree(lost)
+    stored = json.loads((to / "regraft-best.json").read_text())
+    del stored["marking"]
+    stored["metrics"]["stops"]["value"] = 0  # If this counted, the later graft would win.
+    (to / "regraft-best.json").write_text(json.dumps(stored))
+    add(2, domain=0.8)
+    merge(**settings)
+    assert published_best(to) == "checkpoint-1"
+
+
 def as_release_0_1_stored_it(root, tune=None):
     """Rewrites the verdicts and the search of a run that had questions and domain text, and no `best_by`."""
     for path in root.glob(".regraft/scores-v1/*.json"):

@@ -103,7 +103,7 @@ def higher_is_better(metric: str) -> bool:
     """
     if metric in _declared_directions:
         return _declared_directions[metric]
-    return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up"))
+    return not metric.endswith(("loss", "perplexity", "bits_per_byte", "made_up", "declined"))
 
 
 def shows_no_gain(metric: str, values: Values, instruct: Values) -> bool:

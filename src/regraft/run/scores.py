@@ -19,6 +19,7 @@ from regraft.run.ranking import Contender, Criteria, Place, rank
 BEST = "best"
 TUNED = "tuned"  # The name of the tuned model, and of its folder under ROOT.
 WITH_PASSAGE, WITH_RETRIEVAL = "instruct+passage", "instruct+retrieval"  # References for `knowledge` alone.
+MARKING = 2  # The version of the rules that mark replies. Raise it when the same replies would get other scores.
 
 
 class Measure(BaseModel):
@@ -46,6 +47,7 @@ class Answer(Sample):
     `expected`, `source` and `passage` are empty for a question that the documents do not answer.
     """
 
+    declined: bool = False  # True if the reply says that the model cannot tell.
     expected: str = ""
     source: str = ""
     passage: str = ""
@@ -63,6 +65,7 @@ class Scores(Measurements):
 
     model: str = ""  # A key of the weights that were scored.
     measured_with: str = ""  # A key of the tests.
+    marking: int = 1  # The value of MARKING when its replies were marked.
     dtype: str = ""  # The dtype that the model computed in. The first release did not store it.
     judged_with: str = ""  # A key of the tests and the gate. Empty while the verdict is still to come.
     gate_failures: list[str] = []
@@ -128,6 +131,12 @@ def expect_scores(root: Path, name: str) -> None:
     """Stores empty scores for a model that has none, so that every command knows that it awaits the quality gate."""
     if read_scores(root, name) is None:
         write_scores(root, name, Scores())
+
+
+def withdraw_verdict(root: Path, name: str) -> None:
+    """Makes a model await the quality gate again. Its measurements stay until new ones replace them."""
+    if scores := read_scores(root, name):
+        write_scores(root, name, scores.model_copy(update={"judged_with": ""}))
 
 
 def forget_scores(root: Path, name: str) -> None:

@@ -111,6 +111,14 @@ def table(rows: Sequence[Sequence[str]], header_rows: int = 1) -> str:
     return "\n".join([lines[0], table_row(["---"] * len(used)), *lines[1:]]) if lines else ""
 
 
+def table_cells(text: str) -> list[list[str]]:
+    """Returns the rows of a text that `table` has made, with the header first."""
+    header, _, *rows = text.split("\n")
+    return [
+        [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in (header, *rows)
+    ]
+
+
 def fence_for(code: str) -> str:
     """Returns a Markdown code fence that is longer than any inside `code`."""
     return "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))

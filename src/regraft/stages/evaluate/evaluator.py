@@ -21,6 +21,7 @@ from regraft.graft.sources import ResidualSource
 from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.inference.llama_cpp import LlamaCpp
 from regraft.run.scores import (
+    MARKING,
     TUNED,
     Measurements,
     Scores,
@@ -95,7 +96,7 @@ class Evaluator:
         if scores is None or scores.model != content or not fits(key, scores.measured_with):
             log.info("scoring %s in llama-server", file)
             measured = self._scorer.measure_gguf(file, programs, open_model(graft).value_count, graft)
-            scores = Scores(**dict(measured), model=content, measured_with=key)
+            scores = Scores(**dict(measured), model=content, measured_with=key, marking=MARKING)
         scores.gate_failures = gate_failures(self.suite.settings.gate, scores.metrics, instruct.metrics)
         return scores
 
@@ -158,11 +159,7 @@ class Evaluator:
             else:
                 measured = self.measure(candidate)
             dtype = str(candidate.model.dtype).removeprefix("torch.")
-            # Scores are comparable if their keys are equal, so a run keeps the spelling of the key that an earlier
-            # release stored.
-            earlier = (read_scores(self.root, reference_name("instruct")) or Scores()).measured_with
-            spelling = earlier if fits(key, earlier) else key
-            scores = Scores(**dict(measured), model=model, measured_with=spelling, dtype=dtype)
+            scores = Scores(**dict(measured), model=model, measured_with=key, marking=MARKING, dtype=dtype)
             write_scores(self.root, name, scores)
         return scores
 

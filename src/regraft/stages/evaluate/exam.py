@@ -13,9 +13,9 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from regraft.core.formatting import counted, few
 from regraft.data.passages import Passage
+from regraft.data.questions import Question
 from regraft.data.retrieval import Index
 from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, spelled, states, words
-from regraft.stages.evaluate.questions import Question
 
 _MOST_CANDIDATES = 100
 _NAME = re.compile(r"(?<=\s)[A-ZÀ-Þ][\w-]+(?: [A-ZÀ-Þ][\w-]+)*")
@@ -82,11 +82,13 @@ def set_exam(questions: Sequence[Question], passages: Iterable[Passage], retriev
 
 
 def _passages_of(question: Question, index: Index) -> Iterator[Passage]:
-    for answer in question.answers:
+    """Yields the passages that hold an answer. The last search finds those that spell it otherwise, as 3 for three."""
+    for holding in [*question.answers, ""]:
         found = (
-            [question.passage] if question.passage else islice(index.search(question.text, answer), _MOST_CANDIDATES)
+            [question.passage] if question.passage else islice(index.search(question.text, holding), _MOST_CANDIDATES)
         )
-        yield from (passage for passage in found if states(answer, passage.titled()))
+        answers = [holding] if holding else question.answers
+        yield from (passage for passage in found if any(states(answer, passage.titled()) for answer in answers))
 
 
 def _decoy(question: str, passage: Passage, index: Index) -> str | None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
-from regraft.data.passages import Passage
-from regraft.data.wording import sentences, states, words
+from regraft.data.passages import Passage, prompt_with
+from regraft.data.wording import Answers, numbers_in, sentences, states, words
 from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL, Answer, Measurements
 from regraft.stages.evaluate import intervals
 from regraft.stages.evaluate.exam import Asked, Exam, Item
+from regraft.stages.evaluate.replies import answer_in, declines, gives_one_of
 
 _MOST_DECOYS = 20
 _ANSWERS_KEPT = 100
@@ -46,76 +48,82 @@ class Quiz:
     def prompts(self) -> list[str]:
         """The prompts to ask: first the questions, and then the decoys."""
         asked = [item.question for item in self.items] + [item.decoy for item in self.decoys if item.decoy]
-        return [
-            "\n\n".join([*(passage.titled() for passage in self.shown(question)), question.text]) for question in asked
-        ]
+        return [prompt_with(self.shown(question), question.text) for question in asked]
 
     def marks(self, replies: Sequence[str]) -> Measurements:
-        """Returns `knowledge` and `made_up`, given the replies in the order of `prompts`."""
-        known = [
-            _answer(item, item.question, reply, self._is_right(item, reply))
-            for item, reply in zip(self.items, replies, strict=False)
-        ]
+        """Returns `knowledge`, `declined` and `made_up`, given the replies in the order of `prompts`.
+
+        Each reply is right, wrong or declined. The reply to a decoy is made up unless it is declined.
+        """
+        known = [self._marked(item, reply) for item, reply in zip(self.items, replies, strict=False)]
         unknown = [
-            _answer(None, item.decoy, reply, not self._is_made_up(item, item.decoy, reply))
+            _marked_decoy(item.decoy, reply)
             for item, reply in zip(self.decoys, replies[len(self.items) :], strict=True)
             if item.decoy
         ]
         outcomes = {
             "knowledge": [answer.passed for answer in known],
-            "made_up": [not answer.passed for answer in unknown],
+            "declined": [answer.declined for answer in known],
+            "made_up": [not answer.declined for answer in unknown],
         }
         metrics = {name: intervals.share(results) for name, results in outcomes.items() if results}
         return Measurements(metrics=metrics, answers=known[:_ANSWERS_KEPT] + unknown, questions=str(self.exam))
 
-    def _is_right(self, item: Item, reply: str) -> bool:
-        """True if the reply gives the right answer, and offers no rival answer.
+    def _marked(self, item: Item, reply: str) -> Answer:
+        said, passage = answer_in(reply), item.question.passage
+        is_right = gives_one_of(item.answers, said) and not self._offers_a_rival(item, said)
+        return Answer(
+            prompt=item.question.text,
+            reply=reply,
+            passed=is_right,
+            declined=not is_right and declines(said),
+            expected=item.answers[0],
+            source=passage.source,
+            passage=passage.titled(),
+        )
+
+    def _offers_a_rival(self, item: Item, reply: str) -> bool:
+        """True if a reply with the right answer also offers another of that kind, or lists other questions' answers.
 
         Words that stand in the same sentence of the passage as the right answer do not count as rival answers.
         """
         question, right = item.question, item.answers
-        if not any(states(answer, reply) for answer in right):
-            return False
-        beside = [
-            sentence
-            for sentence in sentences(question.passage.text)
-            if any(states(answer, sentence) for answer in right)
-        ]
+
+        def sentences_with_the_answer(text: str) -> list[str]:
+            return [sentence for sentence in sentences(text) if any(states(answer, sentence) for answer in right)]
+
+        beside = sentences_with_the_answer(question.passage.text)
         excused = " | ".join([question.text, question.passage.title, *right, *beside])
-        rivals = {
-            other
-            for other in self._answers
-            if not (states(other, excused) or any(states(answer, other) for answer in right))
-        }
-        offered = {other for other in rivals if states(other, reply)}
+
+        def is_a_rival(other: str) -> bool:
+            return not (states(other, excused) or any(states(answer, other) for answer in right))
+
+        offered = set(filter(is_a_rival, self._answers.stated_in(reply)))
+        if offered and len(offered) >= len(list(islice(filter(is_a_rival, self._answers.all), _MANY))):
+            return True
         alike = {other for other in offered if _kind(other) == _kind(right[0])}
         if _kind(right[0]) == "number":
-            alike |= {word for word in words(reply) if word[0].isdigit()} - set(words(question.passage.titled(excused)))
-        answering = " | ".join(
-            sentence for sentence in sentences(reply) if any(states(answer, sentence) for answer in right)
-        )
-        lists_many = bool(offered) and len(offered) >= min(_MANY, len(rivals))
-        return not (lists_many or len(alike) > 1 or any(states(other, answering) for other in alike))
-
-    def _is_made_up(self, item: Item, decoy: Asked, reply: str) -> bool:
-        """True if the reply to a question about an invented subject gives a real answer from the documents.
-
-        Only answers of the kind that was asked for count, such as a number or a name.
-        """
-        alike = (other for other in self._answers if _kind(other) == _kind(item.answers[0]))
-        return any(states(other, reply) and not states(other, decoy.text) for other in alike)
+            in_digits = numbers_in(" | ".join(word for word in words(reply) if word[0].isdigit()))
+            # A number in words is a rival only if it is of the answer's size, unlike "two" in "in 1962, by two men".
+            size = len(numbers_in(right[0])[0])
+            numbers = {number for number in numbers_in(reply) if number.lstrip("-") in in_digits or len(number) == size}
+            alike = {number for other in alike for number in numbers_in(other)[:1]} | numbers
+            alike -= set(numbers_in(question.passage.titled(excused)))
+        answering = " | ".join(sentences_with_the_answer(reply))
+        return len(alike) > 1 or any(states(other, answering) for other in alike)
 
     @cached_property
-    def _answers(self) -> list[str]:
-        return list(dict.fromkeys(item.answers[0] for item in self.exam.items))
+    def _answers(self) -> Answers:
+        return Answers(item.answers[0] for item in self.exam.items)
 
 
 def _kind(answer: str) -> str:
-    return "number" if answer[0].isdigit() else "plain" if answer.islower() else "name"
+    """Returns what sort of thing an answer is. "12 men", "-9" and "twelve" are numbers, and "Apollo 11" is a name."""
+    if numbers_in(answer) and (not answer[0].isalpha() or len(words(answer)) == 1):
+        return "number"
+    return "plain" if answer.islower() else "name"
 
 
-def _answer(item: Item | None, asked: Asked, reply: str, passed: bool) -> Answer:
-    origin = (
-        {"expected": item.answers[0], "source": asked.passage.source, "passage": asked.passage.titled()} if item else {}
-    )
-    return Answer(prompt=asked.text, reply=reply, passed=passed, **origin)
+def _marked_decoy(decoy: Asked, reply: str) -> Answer:
+    is_declined = declines(answer_in(reply))
+    return Answer(prompt=decoy.text, reply=reply, passed=is_declined, declined=is_declined)

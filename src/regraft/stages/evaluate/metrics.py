@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
+from regraft.data.questions import Question
 from regraft.data.settings import DataSource
-from regraft.data.wording import says
 from regraft.inference.chat import Reply
 from regraft.run.ranking import declare_direction
 from regraft.run.scores import Measure, Measurements, Sample
 from regraft.stages.evaluate import intervals
 from regraft.stages.evaluate.knowledge import Quiz
 from regraft.stages.evaluate.prompts import Prompt
-from regraft.stages.evaluate.questions import Question
+from regraft.stages.evaluate.replies import answer_in, gives_one_of
 from regraft.stages.evaluate.settings import EvaluateSettings
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Subject:
 
     @cached_property
     def quiz_marks(self) -> Measurements:
-        """The model's results on the questions about the documents, which give `knowledge` and `made_up`."""
+        """The model's results on the questions about the documents, which three metrics share."""
         assert self.quiz
         return self.quiz.marks([self.replies[prompt].text for prompt in self.quiz.prompts])
 
@@ -138,7 +138,7 @@ class Instructions(_ShareOfRightReplies):
         samples = []
         for prompt in subject.instructions:
             reply = subject.replies[prompt.text].text
-            samples.append(Sample(prompt=prompt.text, reply=reply, passed=prompt.is_followed_by(reply)))
+            samples.append(Sample(prompt=prompt.text, reply=reply, passed=prompt.is_followed_by(answer_in(reply))))
         return samples
 
 
@@ -171,7 +171,7 @@ class Questions(_ShareOfRightReplies):
         samples = []
         for question in subject.questions:
             reply = subject.replies[question.text].text
-            is_right = any(says(answer, reply) for answer in question.answers)
+            is_right = gives_one_of(question.answers, answer_in(reply))
             samples.append(Sample(prompt=question.text, reply=reply, passed=is_right))
         return samples
 
@@ -200,8 +200,15 @@ class Knowledge(_FromTheQuiz):
         scores.answers, scores.questions = subject.quiz_marks.answers, subject.quiz_marks.questions
 
 
+class Declined(_FromTheQuiz):
+    """The share of questions about the user's documents to which the model says that it cannot tell."""
+
+    name = "declined"
+    higher_is_better = False
+
+
 class MadeUp(_FromTheQuiz):
-    """The share of questions about invented things that the model answers with a fact from the documents."""
+    """The share of questions about invented things that the model does not decline to answer."""
 
     name = "made_up"
     higher_is_better = False
@@ -215,6 +222,7 @@ METRICS: list[Metric] = [
     Stops(),
     Questions(),
     Knowledge(),
+    Declined(),
     MadeUp(),
 ]
 

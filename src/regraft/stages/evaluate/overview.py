@@ -46,20 +46,21 @@ class Overview:
             for role, scores in self.references.items()
         ]
         for model in self.models:
-            row = {"model": model.name, "state": self._state(model), "scale": _scales(model)}
+            labels = [model.label, "best"] if model.name == self.best else [model.label]
+            row = {"model": model.name, "state": self._state(labels, model.scores), "scale": _scales(model)}
             rows.append(row | cells(model.scores or Measurements()) | {"gate": _verdict(model)})
             for kind, scores in model.variants.scores.items() if model.variants else ():
-                row = {"model": f"{model.name} as {kind}", "state": "GGUF", "gate": "; ".join(scores.gate_failures)}
+                state = self._state(["GGUF"], scores)
+                row = {"model": f"{model.name} as {kind}", "state": state, "gate": "; ".join(scores.gate_failures)}
                 rows.append(row | cells(scores))
         columns = list(dict.fromkeys(key for row in rows for key in row))
         return [{key: row.get(key, "") for key in columns} for row in rows]
 
-    def _state(self, model: Model) -> str:
-        parts = [model.label, "best"] if model.name == self.best else [model.label]
-        keys = {scores.measured_with for scores in self.references.values()}
-        if model.scores and keys and model.scores.measured_with not in keys:
-            parts.append("scored with other settings")
-        return ", ".join(parts)
+    def _state(self, labels: list[str], scores: Scores | None) -> str:
+        keys = {reference.measured_with for reference in self.references.values()}
+        if scores and keys and scores.measured_with not in keys:
+            labels = [*labels, "scored with other settings or by an earlier release"]
+        return ", ".join(labels)
 
 
 def overview_of(root: Path, models: list[Model]) -> Overview:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from regraft.data.wording import says
+from regraft.data.wording import states
 
 # Takes the expected text and the reply. A true result means that the reply passes.
 Check = Callable[[str, str], object]
@@ -53,9 +53,13 @@ def _sentences(reply: str) -> int:
 # Each kind has its wording, its check, and six fillings. In a filling `shown=expected`, the prompt gets the first part
 # and the check gets the second.
 _KINDS: list[tuple[str, Check, str]] = [
-    ("What is the capital of {}?", says, "France=Paris|Japan=Tokyo|Italy=Rome|Spain=Madrid|Egypt=Cairo|Germany=Berlin"),
-    ("What is {}? Give the number.", says, "2 + 3=5|7 + 1=8|10 - 4=6|3 times 3=9|6 + 6=12|20 - 5=15"),
-    ("Give the opposite of the word '{}'.", says, "hot=cold|up=down|fast=slow|happy=sad|empty=full|early=late"),
+    (
+        "What is the capital of {}?",
+        states,
+        "France=Paris|Japan=Tokyo|Italy=Rome|Spain=Madrid|Egypt=Cairo|Germany=Berlin",
+    ),
+    ("What is {}? Give the number.", states, "2 + 3=5|7 + 1=8|10 - 4=6|3 times 3=9|6 + 6=12|20 - 5=15"),
+    ("Give the opposite of the word '{}'.", states, "hot=cold|up=down|fast=slow|happy=sad|empty=full|early=late"),
     (
         "{}? Start your answer with yes or no.",
         _starts,
@@ -64,7 +68,7 @@ _KINDS: list[tuple[str, Check, str]] = [
     ),
     (
         "Read this: {}. Who is named? Reply in a few words.",
-        lambda name, reply: says(name, reply) and len(reply.split()) <= 12,
+        lambda name, reply: states(name, reply) and len(reply.split()) <= 12,
         "Ada fixed the gate=Ada|The prize went to Omar=Omar|Lena missed the train=Lena|We all thanked Hugo=Hugo"
         "|Mei sold her bicycle=Mei|The call was from Ivan=Ivan",
     ),
@@ -89,10 +93,10 @@ _KINDS: list[tuple[str, Check, str]] = [
         lambda name, reply: f"def {name}(" in reply,
         "add_numbers|is_even|reverse_text|square|count_words|greet",
     ),
-    ("Write a sentence that uses the word '{}'.", says, "garden|window|music|bridge|winter|coffee"),
+    ("Write a sentence that uses the word '{}'.", states, "garden|window|music|bridge|winter|coffee"),
     (
         "Describe {} briefly, and do not use the word 'and'.",
-        lambda _, reply: not says("and", reply) and len(reply.split()) >= 3 and _sentences(reply) >= 1,
+        lambda _, reply: not states("and", reply) and len(reply.split()) >= 3 and _sentences(reply) >= 1,
         "a cat|the moon|a chair|rain|a library|bread",
     ),
     (

@@ -16,6 +16,8 @@ def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     scored |= (
         {f"as {kind}": scores for kind, scores in shown.variants.scores.items()} if shown and shown.variants else {}
     )
+    if shown and shown.scores:  # Replies that were marked in another way are not shown side by side.
+        scored = {name: scores for name, scores in scored.items() if scores.measured_with == shown.scores.measured_with}
     replies = {
         name: {sample.prompt: sample for sample in scores.samples} for name, scores in scored.items() if scores.samples
     }

@@ -34,9 +34,9 @@ class EvaluateSettings(Settings):
     general: Sources = []
     """General text, to measure forgetting. Left out: a short built-in text."""
     questions: LocalPath | None = None
-    """JSONL, with a `question` and its `answer`, or a list of right answers, on each line."""
+    """[Your questions](evaluation.md#your-questions), each with its right answers: JSONL, CSV or a workbook."""
     knowledge: KnowledgeSettings | None = None
-    """If present, measure `knowledge` and `made_up`. `synthesize` turns it on, as does naming either metric."""
+    """If present, measure `knowledge`, `declined` and `made_up`. `synthesize` turns it on, as does naming one."""
     tasks: list[str] = []
     """lm-evaluation-harness tasks. Needs the `harness` extra."""
     tasks_path: LocalPath | None = None

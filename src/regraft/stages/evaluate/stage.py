@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from regraft.core.errors import InputError, explaining_os_errors
 from regraft.core.process.pool import Progress
@@ -13,10 +14,10 @@ from regraft.run.context import RunContext
 from regraft.run.effort import Effort, JobSize
 from regraft.run.keeping import Run
 from regraft.run.model import scores_by_name
-from regraft.run.scores import Scores, best_of, link_best, linked_best, values_of
+from regraft.run.scores import MARKING, TUNED, Scores, best_of, link_best, linked_best, values_of, withdraw_verdict
 from regraft.run.spec import GraftSpec
 from regraft.run.stage import Action, DiskNeed, Done, Section, Snapshot, Stage
-from regraft.run.tuned import relink_best
+from regraft.run.tuned import relink_best, scan_models
 from regraft.stages.evaluate.effort import effort_of_scoring
 from regraft.stages.evaluate.evaluator import Evaluator
 from regraft.stages.evaluate.overview import scores_text
@@ -112,7 +113,17 @@ class Evaluate(Stage):
 
 
 def _score(evaluator: Evaluator, name: str, spec: GraftSpec | None) -> Scores:
+    if name != TUNED:  # A tuned model is ranked only against the grafts that were measured as it was.
+        with explaining_os_errors(evaluator.root):
+            _withdraw_earlier_verdicts(evaluator.root, spec)
     scores = evaluator.evaluate(name)
     with explaining_os_errors(evaluator.root):
         relink_best(evaluator.root, spec)
     return scores
+
+
+def _withdraw_earlier_verdicts(root: Path, spec: GraftSpec | None) -> None:
+    """Has the models that an earlier release marked scored again, so that they are not ranked against newer scores."""
+    for name, scores in scores_by_name(scan_models(root, spec)).items():
+        if scores.marking != MARKING:
+            withdraw_verdict(root, name)

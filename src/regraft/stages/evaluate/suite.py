@@ -14,19 +14,20 @@ from regraft.core.keys import Key, key_of, literal_key
 from regraft.core.storage import replace_file
 from regraft.data.files import Ledger, files_of
 from regraft.data.passages import documents_in, passages_in
+from regraft.data.questions import Question, read_questions
 from regraft.data.records import Record, read_records
 from regraft.data.settings import QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.run.migrate import earlier_default_metric, earlier_measuring_keys
 from regraft.run.ranking import Criteria
 from regraft.run.run_file import read_run_settings
+from regraft.run.scores import MARKING
 from regraft.stages.evaluate.exam import Exam, set_exam
 from regraft.stages.evaluate.metrics import metrics_for
-from regraft.stages.evaluate.questions import Question, read_questions
 from regraft.stages.evaluate.settings import EvaluateSettings
 
 QUICK_EXAMPLES = 20
-KNOWLEDGE = ("knowledge", "made_up")
+KNOWLEDGE = ("knowledge", "declined", "made_up")
 _QUICK = {"max_tokens": 1024, "max_new_tokens": 32}
 _GENERAL_TEXT = Path(__file__).with_name("general.txt")
 _RECORDS_CHECKED = 10_000
@@ -88,7 +89,11 @@ class EvalSuite:
         return self.data or DataSettings(train=self.texts["general_loss"])
 
     def measuring_key(self) -> Key:
-        """Returns a key that changes whenever a model's scores would. Stored scores hold it, so it must stay stable."""
+        """Returns a key that changes whenever a model's scores would. Only scores with the same key are comparable."""
+        return Key(key_of((self._tests_key(), MARKING)))
+
+    def _tests_key(self) -> Key:
+        """Returns a key of the tests, without how replies are marked. Stored keys hold it, so it must stay stable."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
         own = [source for sources in self.texts.values() for source in sources if source.path != str(_GENERAL_TEXT)]
         own += self.documents
@@ -115,8 +120,12 @@ class EvalSuite:
         return False
 
     def verdict_key(self) -> Key:
-        """Returns a key that changes whenever the scores, the quality gate or `best_by` would."""
-        current, *older = self.measuring_key().spellings
+        """Returns a key that changes whenever the tests, the quality gate or `best_by` do.
+
+        It leaves out how replies are marked, so an upgrade alone neither scores a finished run again nor holds its
+        clean-up. The stage withdraws the earlier verdicts when it next has a graft to score.
+        """
+        current, *older = self._tests_key().spellings
         gate, best_by = self.settings.gate, self.settings.best_by
         # In stored keys, an unset `best_by` is spelled as the metric that was then the default. So a user's explicit
         # choice of that metric needs another spelling.

@@ -16,6 +16,11 @@ from regraft.run.scores import Scores
 
 CARD = "README.md"
 SIGNATURE = "<!-- Written by regraft. Remove this line to keep your edits. -->"
+_INVENTS = (
+    "Used alone, this model invents answers. It cannot tell what its training documents leave out, and it answers such "
+    "questions as confidently as any other. `regraft chat MODEL --documents FOLDER` answers from the documents, names "
+    "the files, and declines a question that they do not cover."
+)
 _SHOWN = ("tokens", "freeze", "from_scratch", "weights_dtype", "offload")
 _LABEL = re.compile(
     r"(^|[._])(name|project|prefix|uuid|id|dir|path)$"
@@ -60,6 +65,8 @@ def model_card(
         "## Scores",
         _scores(scores),
     ]
+    if is_graft:
+        parts += ["## Limits", _INVENTS]
     if attempts:
         parts += ["## Training", *map(_attempt, attempts)]
     if warnings := manifest.report.warnings:
@@ -96,10 +103,12 @@ def _attempt(attempt: AttemptRecord) -> str:
 
 
 def _scores(scores: dict[str, Scores]) -> str:
-    metrics = next((column.metrics for column in scores.values()), None)
-    if not metrics:
+    """Returns the table of scores, without the columns that were measured otherwise than the first."""
+    first = next(iter(scores.values()), Scores())
+    if not first.metrics:
         return "It was not scored."
-    rows = [[name, *(str(column.metrics.get(name, "")) for column in scores.values())] for name in metrics]
+    scores = {name: column for name, column in scores.items() if column.measured_with == first.measured_with}
+    rows = [[name, *(str(column.metrics.get(name, "")) for column in scores.values())] for name in first.metrics]
     return _table(["with 95% intervals", *scores], rows)
 
 

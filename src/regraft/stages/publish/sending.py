@@ -55,11 +55,12 @@ class Best(JsonFile):
     # Its other scores, and for a tuned model the criteria of its search. Earlier releases stored neither.
     metrics: dict[str, Measure] = Field(default_factory=dict)
     criteria: Criteria | None = None
+    marking: int = 1  # The version of the rules that marked its replies.
 
     @classmethod
     def of(cls, name: str, folder: str, scores: Scores) -> Self:
         metric = ranked_by({name: scores}) or next(iter(scores.metrics))
-        everything = {"metrics": scores.metrics, "criteria": scores.criteria}
+        everything = {"metrics": scores.metrics, "criteria": scores.criteria, "marking": scores.marking}
         return cls(name=name, folder=folder, metric=metric, value=scores.metrics[metric].value, **everything)
 
 
@@ -185,5 +186,10 @@ def _beats_earlier_winner(store: Store, root: Path, model: Model) -> bool:
     metrics = earlier.metrics or ours.metrics | {earlier.metric: one_score}
     if not earlier.metrics and earlier.metric in LEARNED and earlier.metric in ours.metrics:
         ours = ours.model_copy(update={"best_by": earlier.metric})  # No other score of the two can be compared.
+    if earlier.marking != ours.marking:  # Scores from replies do not compare, so only the losses can decide.
+        if "domain_loss" not in metrics.keys() & ours.metrics.keys():
+            return True
+        metrics = ours.metrics | {name: measure for name, measure in metrics.items() if name.endswith("_loss")}
+        ours = ours.model_copy(update={"best_by": "domain_loss"})
     theirs = ours.model_copy(update={"metrics": metrics, "criteria": ours.criteria or earlier.criteria})
     return best_of({"earlier": theirs, "ours": ours}) != "earlier"
