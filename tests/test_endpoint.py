@@ -179,3 +179,12 @@ def test_the_users_own_fields_decide_about_thinking(recording_server, fields, se
     url, seen = recording_server()
     greedy_replies(ServedChatModel(url, Client(Endpoint(url=url, model="ours", extra_body=fields))), ["w1"], 3)
     assert seen == [sent]
+
+
+def test_a_server_is_asked_only_what_the_documents_cover(cli, serve, tmp_path):
+    url, seen = serve()
+    (tmp_path / "ferry.md").write_text("Brandt captains the ferry.")
+    chat = ("chat", f"{url}#ours", "--documents", tmp_path / "ferry.md", "--json", "-p")
+    assert (json.loads(cli(*chat, "Who painted Guernica?"))["declined"], seen) == (True, [])
+    [reply] = json.loads(cli(*chat, "Who captains the ferry?"))["replies"]
+    assert ([passage["text"] for passage in reply["passages"]], len(seen)) == (["Brandt captains the ferry."], 1)

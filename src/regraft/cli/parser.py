@@ -289,7 +289,7 @@ def _test_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--domain", metavar="FILE", help="held-out domain text")
     add("--general", metavar="FILE", help="general text, in place of the built-in text")
-    add("--questions", metavar="FILE", help="JSONL, with a question and its answer on each line")
+    add("--questions", metavar="FILE", help="JSONL, CSV or .xlsx, with the fields question and answer")
     _switch(parser, "--quick", "score each model in a few seconds, with wide confidence intervals")
 
 
@@ -319,6 +319,12 @@ def _chat_options(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest reply (default 512)")
     add("--temperature", type=float, default=0.0, metavar="T", help="default 0: always the likeliest token")
     add("--template-from", metavar="MODEL", help="use this model's chat template; default: the first MODEL with one")
+    documents = parser.add_mutually_exclusive_group()
+    documents.add_argument(
+        "--documents", metavar="FOLDER", help="answer from these documents; default: the passages that a run keeps"
+    )
+    documents.add_argument("--from-memory", action="store_true", help="show the model no passage, and decline nothing")
+    _switch(parser, "--json", "print one line of JSON for each prompt")
     _switch(parser, "--think", "let the model think before it answers")
     _switch(parser, "--trust-remote-code", "run the model's own code")
     _switch(parser, "--average", "graft the mean of the checkpoints, as `regraft graft` does, not each by itself")

@@ -18,9 +18,9 @@ Show = Callable[[int, str], None]  # Takes a model's position in the list, and t
 @contextmanager
 def showing(names: Sequence[str]) -> Iterator[Show]:
     """Yields the function that shows the named models' replies."""
-    console, names = Console(), [_as_text(name) for name in names]
+    console, names = Console(), [as_text(name) for name in names]
     with _in_columns(names, console) if len(names) > 1 and console.is_terminal else _in_turn(names) as show:
-        yield lambda place, text: show(place, _as_text(text))
+        yield lambda place, text: show(place, as_text(text))
 
 
 @contextmanager
@@ -57,5 +57,6 @@ def _in_turn(names: Sequence[str]) -> Iterator[Show]:
             print(flush=True)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
+    """Returns a text without the characters that a terminal would obey."""
     return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))

@@ -1,14 +1,16 @@
 """Finds what each name on the command line stands for: a model as it is, a run's best, or a graft made in memory."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.checkpoints.layouts.model_files import weight_files
-from regraft.checkpoints.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart
+from regraft.checkpoints.layouts.places import FILE_SUFFIX, checkpoint_of, graft_of, is_apart, trainers_folder
 from regraft.core.errors import InputError, UsageError
+from regraft.data.settings import PASSAGES
 from regraft.flows.config import Layer, entered, load_merge_config
 from regraft.graft.manifest import MANIFEST, read_manifest
 from regraft.graft.options import MOST_BLENDED, GraftOptions
@@ -121,6 +123,18 @@ def plan_behind(name: str, flags: Layer) -> Plan:
     if (chosen := chosen_model(models)) is None and (cause := why_none_is_best(scores_by_name(models))):
         raise InputError(f"{root}: {NONE_IS_GOOD}. {cause}. Run `regraft tune`, or name one model's folder.")
     return _plan_again(root, models, chosen, flags)
+
+
+def run_with_passages(name: str) -> Path | None:
+    """Returns the run that a name stands for, or whose model it is, if that run keeps passages of its documents."""
+    if not os.path.exists(path := Path(name).expanduser().absolute()):
+        return None
+    named = entered(path, []) if path.is_dir() and not weight_files(path) else path
+    # The deepest of a run's models is a GGUF file, such as ROOT/checkpoint-9/residued.export/Q8_0.gguf.
+    for folder in (named, *path.resolve().parents[:3]):
+        if folder.is_dir() and ((root := trainers_folder(folder)) / PASSAGES).is_file():
+            return root
+    return None
 
 
 def _is_a_run(folder: Path) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 
 from regraft.core.errors import InputError
 from regraft.core.keys import key_of
-from regraft.core.storage import refuse_later_format
 from regraft.data.files import content_of_file, files_of
+from regraft.data.kept_passages import FORMAT_VERSION, documents_behind, kept_passages
 from regraft.data.passages import Passage
 from regraft.data.selection import select
 from regraft.data.settings import PASSAGES, TOKEN_CACHE
@@ -21,7 +21,6 @@ from regraft.data.wording import words
 from regraft.stages.synthesize.filters import TokenCount
 from regraft.stages.synthesize.plan import Synthesis
 
-FORMAT_VERSION = 1
 _FEWEST_WORDS = 4
 
 
@@ -33,10 +32,10 @@ class Corpus:
 
     def __init__(self, plan: Synthesis, tokenizer: Any, count: TokenCount, key: str) -> None:
         self._path = plan.root / PASSAGES
-        if self._header().get("documents") != key:
+        if documents_behind(self._path) != key:
             self._write(plan, tokenizer, key)
         self.passages = self.tokens = self.too_short = 0
-        for passage in self._stored():
+        for passage in kept_passages(self._path):
             if _is_too_short(passage):
                 self.too_short += 1
             else:
@@ -48,22 +47,7 @@ class Corpus:
             )
 
     def __iter__(self) -> Iterator[Passage]:
-        return (passage for passage in self._stored() if not _is_too_short(passage))
-
-    def _header(self) -> dict[str, Any]:
-        header: dict[str, Any] = next(self._rows(), {}) if self._path.exists() else {}
-        refuse_later_format(self._path, header.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-        return header
-
-    def _stored(self) -> Iterator[Passage]:
-        return (Passage(**row) for row in self._rows() if "text" in row)
-
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        with self._path.open("rb") as file:
-            try:
-                yield from map(json.loads, file)
-            except ValueError:
-                raise InputError(f"{self._path}: is damaged. Delete it, and the documents are cut again.") from None
+        return (passage for passage in kept_passages(self._path) if not _is_too_short(passage))
 
     def _write(self, plan: Synthesis, tokenizer: Any, key: str) -> None:
         selection = select(plan.data, tokenizer, plan.root / TOKEN_CACHE, plan.evaluated)
