@@ -91,9 +91,10 @@ class Evaluator:
         Scores that are stored under the name `stored_as` are reused if they are of the same `content`. The new scores
         are not stored.
         """
-        key, instruct = self.suite.measuring_key(), self._score_references(graft)
-        scores = read_scores(self.root, stored_as)
-        if scores is None or scores.model != content or not fits(key, scores.measured_with):
+        key, scores = self.suite.measuring_key(), read_scores(self.root, stored_as)
+        earlier = self._earlier_reference(scores) if scores and scores.model == content else None
+        instruct = earlier or self._score_references(graft)
+        if scores is None or scores.model != content or not (earlier or fits(key, scores.measured_with)):
             log.info("scoring %s in llama-server", file)
             measured = self._scorer.measure_gguf(file, programs, open_model(graft).value_count, graft)
             scores = Scores(**dict(measured), model=content, measured_with=key, marking=MARKING)
@@ -137,6 +138,12 @@ class Evaluator:
     def _has_instruct(self) -> bool:
         source = self.residual_source
         return bool(source.instruct or (source.base and source.residual))
+
+    def _earlier_reference(self, scores: Scores) -> Scores | None:
+        """Returns the instruct model's scores, if an earlier release marked them and `scores` on today's tests."""
+        instruct = read_scores(self.root, reference_name("instruct"))
+        is_alike = instruct and instruct.measured_with == scores.measured_with
+        return instruct if is_alike and fits(self.suite.tests_key(), scores.measured_with) else None
 
     def _score_references(self, graft: Path) -> Measurements:
         """Scores each reference model that has no scores yet, and returns the instruct model's scores."""

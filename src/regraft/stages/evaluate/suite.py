@@ -90,9 +90,9 @@ class EvalSuite:
 
     def measuring_key(self) -> Key:
         """Returns a key that changes whenever a model's scores would. Only scores with the same key are comparable."""
-        return Key(key_of((self._tests_key(), MARKING)))
+        return Key(key_of((self.tests_key(), MARKING)))
 
-    def _tests_key(self) -> Key:
+    def tests_key(self) -> Key:
         """Returns a key of the tests, without how replies are marked. Stored keys hold it, so it must stay stable."""
         settings = self.settings.model_dump(exclude={"gate", "best_by", "device", "batch_size"}, exclude_defaults=True)
         own = [source for sources in self.texts.values() for source in sources if source.path != str(_GENERAL_TEXT)]
@@ -125,7 +125,7 @@ class EvalSuite:
         It leaves out how replies are marked, so an upgrade alone neither scores a finished run again nor holds its
         clean-up. The stage withdraws the earlier verdicts when it next has a graft to score.
         """
-        current, *older = self._tests_key().spellings
+        current, *older = self.tests_key().spellings
         gate, best_by = self.settings.gate, self.settings.best_by
         # In stored keys, an unset `best_by` is spelled as the metric that was then the default. So a user's explicit
         # choice of that metric needs another spelling.
