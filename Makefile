@@ -7,7 +7,7 @@ INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST_OPTIONS := -n 3 --dist loadgroup
 BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data knowledge synthesis demo
 
-.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents bench-trainer $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents bench-trainer bench-declining $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
@@ -99,6 +99,10 @@ bench-graft bench-blend: bench-%: setup .venv-peers/installed
 
 bench-documents: setup .venv/released-converters
 	$(BIN)/python -m benchmarks.documents --released .venv/released-converters
+
+# SET is a JSON list of paragraphs, each with its `context` and its `questions`.
+bench-declining: setup
+	$(BIN)/python -m benchmarks.declining $(SET)
 
 bench-trainer: setup .venv/trl
 	$(BIN)/python -m benchmarks.trainer --trl .venv/trl

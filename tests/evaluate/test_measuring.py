@@ -11,8 +11,10 @@ from regraft.graft.options import GraftOptions
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import SearchSettings
 from regraft.graft.sources import ResidualSource, Source
+from regraft.inference.chat import greedy_replies
 from regraft.inference.devices import SEVERAL_GPUS, choose_device
-from regraft.inference.models import Loader
+from regraft.inference.local import LocalChatModel
+from regraft.inference.models import Candidate, Loader
 from regraft.run import ranking
 from regraft.run.ranking import Contender
 from regraft.run.scores import Measure, read_scores
@@ -232,3 +234,12 @@ def test_a_metric_that_is_one_class_in_the_list_is_measured_gated_and_ranked(mer
     drift = {path.name: read_scores(root, path.name).metrics["drift"].value for path in root.glob("checkpoint-*")}
     assert min(drift.values()) < max(drift.values())
     assert (root / "best").resolve().parent.name == min(drift, key=drift.get)
+
+
+def test_a_reply_that_is_cut_off_in_reasoning_that_the_template_opened_is_still_thinking(tmp_path):
+    words = tokenizer(chat=True)
+    words.add_tokens(["<think>"])
+    words.chat_template += "<think>"
+    candidate = Candidate("thinker", build(vocab_size=33).eval(), words)
+    candidate.model.lm_head.weight.data.zero_()  # It then never ends a reply.
+    assert greedy_replies(LocalChatModel("thinker", candidate), ["w1"], 3)[0].is_still_thinking

@@ -14,7 +14,7 @@ import transformers
 from regraft.core.errors import InputError
 from regraft.data.tokenizer import document_marks, encode
 from regraft.data.wording import spelled
-from regraft.inference.chat import Reply, Request, thinking_options
+from regraft.inference.chat import THINK, Reply, Request, thinking_options
 from regraft.inference.models import Candidate
 from regraft.inference.packing import Product, packed_products, using
 from regraft.inference.sampling import Draw, Drawn, generate, sample
@@ -49,16 +49,29 @@ class LocalChatModel:
             with suppress(torch.OutOfMemoryError), using(self._products):
                 for place, tokens, is_whole in self._write(model, map(self._draw, waiting), stop_ids, at_once):
                     ended.add(place)
-                    yield waiting[place], Reply(self._text(tokens), is_whole)
+                    yield waiting[place], self._reply(waiting[place], tokens, is_whole)
             if waiting := [request for place, request in enumerate(waiting) if place not in ended]:
                 if at_once == 1:
                     raise InputError(f"{self.name}: ran out of memory for a single reply. Lower {self.length_setting}.")
                 self.batch_size = at_once // 2
                 log.info("%s ran out of memory, and goes on with %d replies at once", self.name, self.batch_size)
 
+    def _reply(self, request: Request, tokens: list[int], is_whole: bool) -> Reply:
+        """Returns a reply as text. If it was cut off in reasoning that the chat template opened, the text shows that."""
+        opening = THINK if not is_whole and request.turns and self._template_opens_thinking else ""
+        return Reply(opening + self._text(tokens), is_whole)
+
+    @cached_property
+    def _template_opens_thinking(self) -> bool:
+        prompt = self.candidate.chat_tokenizer.decode(self._prompt(Request(("Hello",), None, 1, 0)))
+        return str(prompt).rstrip().endswith(THINK)
+
     @cached_property
     def _write(self) -> Callable[..., Iterator[Drawn]]:
-        return sample if runs_in_slots(self.candidate.model) else generate
+        if runs_in_slots(self.candidate.model):
+            return sample
+        log.info("%s has an architecture whose replies only transformers' slower `generate` can write", self.name)
+        return generate
 
     @cached_property
     def _products(self) -> dict[Any, Product]:
