@@ -57,7 +57,7 @@ class LocalChatModel:
                 log.info("%s ran out of memory, and goes on with %d replies at once", self.name, self.batch_size)
 
     def _reply(self, request: Request, tokens: list[int], is_whole: bool) -> Reply:
-        """Returns a reply as text. If it was cut off in reasoning that the chat template opened, the text shows that."""
+        """Returns a reply as text, which shows if it was cut off in reasoning that the chat template opened."""
         opening = THINK if not is_whole and request.turns and self._template_opens_thinking else ""
         return Reply(opening + self._text(tokens), is_whole)
 
