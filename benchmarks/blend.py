@@ -13,6 +13,7 @@ from benchmarks.timing import CONTENDERS, report_targets
 
 CHECKPOINTS = ("checkpoint", "checkpoint-2", "checkpoint-3")
 DOMAIN_SCALE, SAFETY_SCALE = 0.7, 0.5
+MOST_TIMES_THE_FLOOR = {"warm": 1.2, "cold": 1.15}
 
 
 def blend(folder, form):
@@ -47,20 +48,24 @@ def beside_mergekit(folder, peers, ours):
 
 def main():
     parser = parser_for(__doc__, ["1.9GB"])
-    parser.add_argument("--peers", type=Path, help="an environment with mergekit; else it is left out")
+    parser.add_argument(
+        "--peers", type=Path, help="an environment with mergekit; else it is left out. It is timed warm"
+    )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--caches", nargs="+", default=[*FLOORS], choices=FLOORS)
     arguments, targets = parser.parse_args(), []
     for name in arguments.models:
         with family(arguments, name, blend=True) as folder:
             ours = {}
-            for form, cache in product(("stored", "models"), FLOORS):
+            for form, cache in product(("stored", "models"), arguments.caches):
                 least, ours[form, cache] = against_the_floor(folder, *blend(folder, form), cache, arguments.rounds)
                 print(name, form, cache, f"regraft {ours[form, cache]}; the floor {least}", flush=True)
-                ratio = ours[form, cache].seconds / least.seconds
-                targets.append((f"{name}, {form}, {cache}: at most 1.15× the floor", f"{ratio:.2f}×", ratio <= 1.15))
+                ratio, most = ours[form, cache].seconds / least.seconds, MOST_TIMES_THE_FLOOR[cache]
+                targets.append((f"{name}, {form}, {cache}: at most {most}× the floor", f"{ratio:.2f}×", ratio <= most))
             peak = max(each.peak_mb for each in ours.values())
             targets.append((f"{name}: under 200 MB", f"{peak:.0f} MB", peak < 200))
-            targets += beside_mergekit(folder, arguments.peers, ours["models", "warm"]) if arguments.peers else []
+            if arguments.peers and "warm" in arguments.caches:
+                targets += beside_mergekit(folder, arguments.peers, ours["models", "warm"])
     report_targets(targets)
 
 

@@ -1,8 +1,12 @@
-"""Writes a family of bf16 models with random weights: `python -m benchmarks.models NAME FOLDER [blend]`."""
+"""Writes a family of bf16 models with random weights: `python -m benchmarks.models NAME FOLDER [blend]`.
+
+With `fp32` in place of `blend`, it adds an fp32 checkpoint to a family that is already in FOLDER.
+"""
 
 import json
 import math
 import random
+import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from regraft.checkpoints.weights.dtypes import BF16, F32
 from regraft.checkpoints.weights.header import encode_header
+from regraft.checkpoints.weights.index import open_weights
 
 COMMON = {"vocab_size": 32000, "tie_word_embeddings": False, "dtype": "bfloat16"}
 ROLES = ("base", "checkpoint", "instruct", "residual")
@@ -71,6 +76,23 @@ def write_weights(folder, config, roles):
     return len(shapes)
 
 
+def write_fp32_checkpoint(folder):
+    """Writes the master weights of the bf16 checkpoint: each value is within half a rounding step of the bf16 one."""
+    source, draft = folder / "checkpoint", folder / "draft"
+    shutil.copytree(source, draft, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    tensors = open_weights(source).tensors
+    torch.manual_seed(0)
+    with (draft / "model.safetensors").open("wb") as file:
+        file.write(encode_header([(name, F32, tensor.shape) for name, tensor in tensors.items()], {"format": "pt"}))
+        for tensor in tensors.values():
+            values = torch.frombuffer(tensor.read(0, tensor.count), dtype=torch.bfloat16).float()
+            low_bits = torch.randint(-0x7FFF, 0x8000, values.shape, dtype=torch.int32) * (values != 0)
+            file.write((values.view(torch.int32) + low_bits).numpy())
+    draft.rename(folder / "checkpoint-fp32")
+
+
 def main(name, folder, roles):
     config = CONFIGS[name]
     vocabulary = {f"token{number}": number for number in range(config.vocab_size)}
@@ -90,4 +112,7 @@ def main(name, folder, roles):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), ROLES + BLEND_ROLES if sys.argv[3:] else ROLES)
+    if sys.argv[3:] == ["fp32"]:
+        write_fp32_checkpoint(Path(sys.argv[2]))
+    else:
+        main(sys.argv[1], Path(sys.argv[2]), ROLES + BLEND_ROLES if sys.argv[3:] else ROLES)

@@ -12,6 +12,8 @@ from benchmarks.training import MODEL, write_config
 
 SPARE_MB = 50
 STEPS = 20
+MOST_TIMES_NO_RECORD = 1.5
+CHECKPOINT_IN = {"bf16": "checkpoint", "fp32": "checkpoint-fp32"}
 TO_BF16 = """import sys; from safetensors.torch import load_file, save_file
 save_file({name: each.bfloat16() for name, each in load_file(sys.argv[1]).items()}, sys.argv[1], {"format": "pt"})"""
 # As PYTHON_BIN: each child of a merge notes its peak memory.
@@ -45,25 +47,39 @@ def record_shares(work):
         shutil.rmtree(root)
 
 
-def new_run(folder, count):
+def new_run(folder, count, dtype="bf16"):
     root = folder / "undo"
     shutil.rmtree(root, ignore_errors=True)
     for step in range(1, count + 1):
-        add_training_state(shutil.copytree(folder / "checkpoint", root / f"checkpoint-{step}"), step)
+        add_training_state(shutil.copytree(folder / CHECKPOINT_IN[dtype], root / f"checkpoint-{step}"), step)
     evict(*root.iterdir())
     warm(folder / "base", folder / "instruct")
     return root
 
 
-def merges(folder, pair, rounds):
-    """With a record and without, in turns."""
+def merges(folder, pair, dtype, count, rounds):
+    """Times the merge of `count` checkpoints with exact records and with none, in turns."""
 
     def one(undo):
-        argv = [REGRAFT, "merge", new_run(folder, CHECKPOINTS), *pair, "--cleanup", f"--set=retention.undo={undo}"]
+        argv = [REGRAFT, "merge", new_run(folder, count, dtype), *pair, "--cleanup", f"--set=retention.undo={undo}"]
         return timed(argv, env=without_a_server(folder / "prefect"))
 
-    timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))  # Its first start.
+    if not (folder / "prefect").exists():  # Prefect's very first start is slower than the later ones.
+        timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))
     return [summary(each) for each in zip(*([one("exact"), one("none")] for _ in range(rounds)), strict=True)]
+
+
+def merge_targets(name, folder, pair, arguments):
+    count = arguments.checkpoints
+    for dtype in arguments.dtypes:
+        if not (folder / CHECKPOINT_IN[dtype]).exists():
+            subprocess.run([sys.executable, "-m", "benchmarks.models", name, folder, dtype], check=True)
+        recording, plain = merges(folder, pair, dtype, count, arguments.rounds)
+        shutil.rmtree(folder / "undo")
+        print(name, f"{count} {dtype} checkpoints: merge with records {recording}; without {plain}", flush=True)
+        ratio = recording.seconds / plain.seconds
+        target = f"{name}, {dtype}: merge --cleanup within {MOST_TIMES_NO_RECORD}× `undo: none`"
+        yield target, f"{ratio:.2f}×", ratio <= MOST_TIMES_NO_RECORD
 
 
 def peak_of_children(folder, *arguments):
@@ -97,12 +113,19 @@ def main():
     parser = parser_for(__doc__, ["0.7GB", "1.9GB", "7GB", "30000-tensors"])
     parser.add_argument("--parts", nargs="+", default=(parts := ["size", "ungraft", "merge"]), choices=parts)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtypes", nargs="+", default=[*CHECKPOINT_IN], choices=CHECKPOINT_IN, help="to merge")
+    parser.add_argument("--checkpoints", type=int, default=CHECKPOINTS, help="how many to merge")
     arguments, targets = parser.parse_args(), []
     for dtype, undo, share in record_shares(arguments.work) if "size" in arguments.parts else ():
         print(f"{dtype}, undo {undo}: the record is {share:.1%} of the weights", flush=True)
         if dtype == "bf16":
             targets.append(("the record is at most 10% of a bf16 checkpoint", f"{share:.1%}", share <= 0.1))
-    for name in arguments.models if {"ungraft", "merge"} & {*arguments.parts} else ():
+    # A merge takes long, so only one model is merged: the 1.9 GB one if it is named, and else the first.
+    merged = "1.9GB" if "1.9GB" in arguments.models else arguments.models[0]
+    for name in arguments.models:
+        is_merged = "merge" in arguments.parts and name == merged
+        if not (is_merged or "ungraft" in arguments.parts):
+            continue
         with family(arguments, name) as folder:
             pair = ["--base", folder / "base", "--instruct", folder / "instruct"]
             if "ungraft" in arguments.parts:
@@ -114,12 +137,8 @@ def main():
                 for what, (ours, grafts) in peaks.items():
                     figure, is_met = f"{ours:.0f} against {grafts:.0f}", ours <= grafts + SPARE_MB
                     targets.append((f"{name}: {what} within {SPARE_MB} MB of a graft's", figure, is_met))
-            if "merge" in arguments.parts and name == "1.9GB":
-                recording, plain = merges(folder, pair, arguments.rounds)
-                shutil.rmtree(folder / "undo")
-                print(name, f"merge with records {recording}; without {plain}", flush=True)
-                ratio = recording.seconds / plain.seconds
-                targets.append(("merge --cleanup within 1.6× `undo: none`", f"{ratio:.2f}×", ratio <= 1.6))
+            if is_merged:
+                targets += merge_targets(name, folder, pair, arguments)
     report_targets(targets)
 
 
