@@ -11,6 +11,7 @@ from regraft.checkpoints.weights.compute import CHUNK_VALUES, Computer, choose_k
 from regraft.checkpoints.weights.dtypes import BY_TORCH_NAME
 from regraft.checkpoints.weights.index import open_weights
 from regraft.checkpoints.weights.numpy_kernel import NumpyKernel
+from regraft.checkpoints.weights.prediction_kernel import PredictionKernel
 from regraft.checkpoints.weights.recipe import Formula, OutputTensor, Span, Term
 from regraft.checkpoints.weights.writer import write_weights
 from regraft.core.errors import InputError
@@ -69,7 +70,8 @@ def test_every_formula_agrees_with_torch_at_any_size_and_scale(compute, count, d
         (Formula.PAIR, 3, (a - b) + c),
         (Formula.SCALED_PAIR, 3, (a - b) + (scale * c + (1 - scale) * b)),
     ):
-        for kernel in (FUSED, NumpyKernel(), choose_kernel("cpu")) if expected.to(dtypes[3]).isfinite().all() else ():
+        kernels = FUSED, NumpyKernel(), PredictionKernel(), choose_kernel("cpu")
+        for kernel in kernels if expected.to(dtypes[3]).isfinite().all() else ():
             actual = compute(formula, inputs[:used], dtypes[3], scale, kernel)
             assert torch.equal(bits(actual), bits(expected.to(dtypes[3]))), formula
 
@@ -84,6 +86,23 @@ def test_every_tie_rounds_to_even_subnormals_too(compute, dtype, kernel):
     actual = compute(Formula.ADD, [lower, half_step], dtype, kernel=kernel)
     assert torch.equal(bits(actual), bits((lower.float() + half_step).to(dtype)))
     assert not (bits(actual) & 1).any()
+
+
+def test_the_prediction_rounds_every_bf16_as_torch_does_at_and_beside_each_tie(compute):
+    uppers = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)[:, None] << 16
+    values = (uppers | torch.tensor([0, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    values = values[~values.isnan()]
+    actual = compute(Formula.COPY, [values], torch.bfloat16, kernel=PredictionKernel())
+    assert torch.equal(bits(actual), bits(values.bfloat16()))
+
+
+@pytest.mark.parametrize("count", [15, 16, 5_003])
+@pytest.mark.parametrize(("ours", "theirs", "out"), list(itertools.product(DTYPES, repeat=3)))
+def test_the_prediction_of_a_blend_gives_torchs_bits_in_every_dtype(compute, ours, theirs, out, count):
+    inputs = [awkward(count, dtype, seed) for seed, dtype in enumerate((ours, theirs, ours))]
+    a, b, c = (values.float() for values in inputs)
+    expected = (a + ((-0.7 * (b - c) + 0.3 * b) + -1.5 * (c - a))).to(out)
+    assert torch.equal(bits(compute(Formula.BLEND, inputs, out, -0.7, PredictionKernel())), bits(expected))
 
 
 @pytest.mark.parametrize("count", [CHUNK_VALUES - 1, CHUNK_VALUES, CHUNK_VALUES + 1, 3 * BLOCK_BYTES + 17])

@@ -10,6 +10,7 @@ import xxhash
 
 from regraft.checkpoints.weights.compute import scratch
 from regraft.checkpoints.weights.direct import open_blocks
+from regraft.checkpoints.weights.tensors import SourceFile
 from regraft.core.storage import drop_from_cache
 
 BLOCK_BYTES = 1 << 20  # Part of the manifest's format: a file's hash depends on it.
@@ -56,20 +57,41 @@ def record_of_file(path: Path, advance: Advance = lambda size: None) -> FileReco
     """Returns the size and hash of a file. It reads the disk itself, and not the page cache."""
     drop_from_cache(path)
     with open_blocks(path) as file:
-        return process_blocks(path.stat().st_size, lambda: file.read, advance)
+        return hash_blocks(path.stat().st_size, lambda: file.read, advance)
 
 
-def process_blocks(
-    size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int = THREADS
-) -> FileRecord:
-    """Fills and hashes every 1 MiB block of a file of `size` bytes, in threads, and returns the size and hash.
+def record_of_cached_file(path: Path) -> FileRecord:
+    """Returns the size and hash of a file. It reads through the page cache, so it says nothing about the disk."""
+    file = SourceFile(path)
+    return hash_blocks(file.size, lambda: file.read_into, lambda size: None)
+
+
+def hash_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Advance) -> FileRecord:
+    """Fills every block of a file of `size` bytes as `process_blocks` does, and returns the file's size and hash."""
+    digests = bytearray(16 * -(-size // BLOCK_BYTES))
+
+    def new_hashing_worker() -> BlockWork:
+        fill = new_worker()
+
+        def fill_and_hash(offset: int, block: memoryview) -> None:
+            fill(offset, block)
+            place = 16 * (offset // BLOCK_BYTES)
+            digests[place : place + 16] = xxhash.xxh3_128_digest(block)
+
+        return fill_and_hash
+
+    process_blocks(size, new_hashing_worker, advance, THREADS)
+    return record_of_digests(size, [digests])
+
+
+def process_blocks(size: int, new_worker: Callable[[], BlockWork], advance: Advance, most_threads: int) -> None:
+    """Fills every 1 MiB block of a stream of `size` bytes, in threads.
 
     Each thread calls `new_worker` once. That returns a function which fills a buffer with the block at an offset, for
     example by reading the block, or by computing and writing it.
     """
     offsets = range(0, size, BLOCK_BYTES)
-    digests = bytearray(16 * len(offsets))
-    waiting, taking, halt = iter(enumerate(offsets)), threading.Lock(), threading.Event()
+    waiting, taking, halt = iter(offsets), threading.Lock(), threading.Event()
     failures: list[BaseException] = []
     reached = 0
 
@@ -79,13 +101,10 @@ def process_blocks(
             worker, buffer = new_worker(), scratch(BLOCK_BYTES)
             while not halt.is_set():
                 with taking:
-                    index, reached = next(waiting, (-1, size))
-                    offset = reached
-                if index < 0:
+                    offset = reached = next(waiting, size)
+                if offset == size:
                     return
-                block = buffer[: size - offset]
-                worker(offset, block)
-                digests[16 * index : 16 * index + 16] = xxhash.xxh3_128_digest(block)
+                worker(offset, buffer[: size - offset])
         except BaseException as error:
             failures.append(error)
             halt.set()
@@ -111,7 +130,6 @@ def process_blocks(
     if failures:
         raise failures[0]
     advance(size - reported)
-    return record_of_digests(size, [digests])
 
 
 def record_of_digests(size: int, digests: Iterable[bytes | bytearray]) -> FileRecord:

@@ -11,6 +11,10 @@ CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, but lose mo
 # The buffer's bytes for each value of a chunk. Wider inputs are read in shorter chunks, so memory does not grow.
 _INPUT_BYTES = 24
 _ALIGNMENT = 64  # Inputs are padded to a multiple of this many values, so that each starts on a cache line.
+# Inputs are read to the middle of a page. A graft's header is a few bytes longer than its inputs', so a block's inputs
+# start just before a page of their files. Linux's copy is up to five times slower on AMD CPUs if its destination lies 1
+# to 31 bytes further into a page than its source, as the start of a page would.
+_MID_PAGE = 2048
 
 
 class NotFiniteError(InputError):
@@ -54,7 +58,7 @@ class Computer:
     ) -> None:
         self._kernel, self._refuse_non_finite = kernel, refuse_non_finite
         self._chunk_values, self._observer = chunk_values, observer
-        self._buffer = scratch(_INPUT_BYTES * chunk_values)
+        self._buffer = scratch(_MID_PAGE + _INPUT_BYTES * chunk_values)[_MID_PAGE:]
 
     def fill(self, tensor: OutputTensor, start: int, out: memoryview) -> None:
         """Fills `out` with the tensor's values from flat index `start` on."""

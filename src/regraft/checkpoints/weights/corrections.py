@@ -13,18 +13,24 @@ import ctypes
 import os
 import struct
 import threading
+from collections.abc import Callable
 
 import xxhash
 import zstandard
 
 from regraft.checkpoints.weights.blocks import BLOCK_BYTES
 from regraft.checkpoints.weights.compute import scratch
+from regraft.checkpoints.weights.direct import start_writing
 from regraft.checkpoints.weights.jit import address, shared_jit
 from regraft.checkpoints.weights.tensors import SourceFile
 
 _ENTRY = struct.Struct("<QQ16s")
 _GROUP = 64  # The number of values whose bits make one word of the bitmap.
 _MOST_BYTES = 2 * BLOCK_BYTES  # The limit on a frame, both compressed and not.
+_STRETCH_BYTES = 16 << 20  # The disk is started on the file in stretches of this size.
+# The differences are noise with a skewed distribution, so nearly all of the gain is from zstd's entropy code. Looking
+# for few and long repeats is therefore faster than level 1's own search, and the frames are no larger.
+_COMPRESSION = zstandard.ZstdCompressionParameters(compression_level=1, hash_log=6, min_match=7, window_log=21)
 # The compiled functions take the number of groups, a plane's length, and pointers to the values, their prediction, the
 # bitmap and the planes. They return how many values differ.
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 4)
@@ -44,7 +50,7 @@ class CorrectionWriter:
     def add(self, number: int, word_size: int, true: memoryview, predicted: memoryview) -> None:
         local = self._local
         if not hasattr(local, "compressor"):
-            local.compressor = zstandard.ZstdCompressor(level=1)
+            local.compressor = zstandard.ZstdCompressor(compression_params=_COMPRESSION)
             local.bitmap, local.planes = scratch(BLOCK_BYTES // 8), scratch(BLOCK_BYTES)
         buffers = (_padded(true, word_size), _padded(predicted, word_size), local.bitmap, local.planes)
         count = len(buffers[0]) // word_size
@@ -58,6 +64,10 @@ class CorrectionWriter:
             offset, self.size = self.size, self.size + len(frame)
         self._write(offset, frame)
         self._write(number * _ENTRY.size, _ENTRY.pack(offset, len(frame), xxhash.xxh3_128_digest(true)))
+        # The stretch that this frame completes may still have gaps for other threads' frames, so the one before goes.
+        stretch, within = divmod(offset, _STRETCH_BYTES)
+        if self._descriptor is not None and stretch and within + len(frame) >= _STRETCH_BYTES:
+            start_writing(self._descriptor, (stretch - 1) * _STRETCH_BYTES, _STRETCH_BYTES)
 
     def _write(self, offset: int, content: bytes) -> None:
         while content and self._descriptor is not None:
@@ -75,15 +85,16 @@ class CorrectionReader:
         Returns False if the result does not have the hash that was stored for the checkpoint's values.
         """
         if not hasattr(self._local, "decompressor"):
-            self._local.decompressor = zstandard.ZstdDecompressor()
+            self._local.decompressor, self._local.frame = zstandard.ZstdDecompressor(), scratch(_MOST_BYTES)
         offset, size, digest = _ENTRY.unpack(self._file.read(number * _ENTRY.size, _ENTRY.size))
         if offset + size > self._file.size or size > _MOST_BYTES:
             return False
-        frame, values = self._file.read(offset, size), _padded(block, word_size)
+        frame, values = self._local.frame[:size], _padded(block, word_size)
+        self._file.read_into(offset, frame)
         try:
             if zstandard.frame_content_size(frame) > _MOST_BYTES:
                 return False
-            content = bytearray(self._local.decompressor.decompress(frame))
+            content = self._local.decompressor.decompress(frame)
         except zstandard.ZstdError:
             return False
         count = len(values) // word_size
@@ -117,53 +128,64 @@ def _gathering(name: str, word_size: int) -> str:
   %differs = icmp ne {group} %trues, %guesses
   %mask = bitcast <{_GROUP} x i1> %differs to i64
   store i64 %mask, ptr %mask.at, align 1"""
-    take = f"""
-  %guess.at = getelementptr {word}, ptr %predicted, i64 %index
-  %guess = load {word}, ptr %guess.at, align 1
-  %difference = sub {word} %value, %guess
-  %long = {"bitcast" if word_size == 8 else "sext"} {word} %difference to i64
-  %doubled = shl i64 %long, 1
-  %sign = ashr i64 %long, 63
-  %zigzag = xor i64 %doubled, %sign"""
-    for plane in range(word_size):
-        take += f"""{_place_in(plane)}
-  %shifted{plane} = lshr i64 %zigzag, {8 * plane}
-  %byte{plane} = trunc i64 %shifted{plane} to i8
-  store i8 %byte{plane}, ptr %byte{plane}.at"""
+
+    def take(tag: str, lanes: int) -> str:
+        words, octets = f"<{lanes} x {word}>", f"<{lanes} x i8>"
+        code = f"""
+  %{tag}.guess.at = getelementptr {word}, ptr %predicted, i64 %{tag}.index
+  %{tag}.guess = load {words}, ptr %{tag}.guess.at, align 1
+  %{tag}.difference = sub {words} %{tag}.value, %{tag}.guess
+  %{tag}.doubled = shl {words} %{tag}.difference, splat ({word} 1)
+  %{tag}.sign = ashr {words} %{tag}.difference, splat ({word} {8 * word_size - 1})
+  %{tag}.zigzag = xor {words} %{tag}.doubled, %{tag}.sign"""
+        for plane in range(word_size):
+            code += f"""{_place_in(tag, plane)}
+  %{tag}.shifted{plane} = lshr {words} %{tag}.zigzag, splat ({word} {8 * plane})
+  %{tag}.byte{plane} = {"bitcast" if word_size == 1 else "trunc"} {words} %{tag}.shifted{plane} to {octets}
+  store {octets} %{tag}.byte{plane}, ptr %{tag}.byte{plane}.at, align 1"""
+        return code
+
     return _over_set_bits(name, word, find, take)
 
 
 def _scattering(name: str, word_size: int) -> str:
     """Returns the LLVM IR of a function that adds the stored differences to the values that were predicted wrongly."""
-    word, take = f"i{8 * word_size}", "\n  %sum0 = add i64 0, 0"
-    for plane in range(word_size):
-        take += f"""{_place_in(plane)}
-  %byte{plane} = load i8, ptr %byte{plane}.at
-  %long{plane} = zext i8 %byte{plane} to i64
-  %shifted{plane} = shl i64 %long{plane}, {8 * plane}
-  %sum{plane + 1} = or i64 %sum{plane}, %shifted{plane}"""
-    take += f"""
-  %halved = lshr i64 %sum{word_size}, 1
-  %odd = and i64 %sum{word_size}, 1
-  %sign = sub i64 0, %odd
-  %long = xor i64 %halved, %sign
-  %difference = {"bitcast" if word_size == 8 else "trunc"} i64 %long to {word}
-  %true = add {word} %value, %difference
-  store {word} %true, ptr %value.at, align 1"""
+    word = f"i{8 * word_size}"
+
+    def take(tag: str, lanes: int) -> str:
+        words, octets = f"<{lanes} x {word}>", f"<{lanes} x i8>"
+        code, zigzag = "", "zeroinitializer"
+        for plane in range(word_size):
+            code += f"""{_place_in(tag, plane)}
+  %{tag}.byte{plane} = load {octets}, ptr %{tag}.byte{plane}.at, align 1
+  %{tag}.word{plane} = {"bitcast" if word_size == 1 else "zext"} {octets} %{tag}.byte{plane} to {words}
+  %{tag}.shifted{plane} = shl {words} %{tag}.word{plane}, splat ({word} {8 * plane})
+  %{tag}.sum{plane} = or {words} {zigzag}, %{tag}.shifted{plane}"""
+            zigzag = f"%{tag}.sum{plane}"
+        return f"""{code}
+  %{tag}.halved = lshr {words} {zigzag}, splat ({word} 1)
+  %{tag}.odd = and {words} {zigzag}, splat ({word} 1)
+  %{tag}.sign = sub {words} zeroinitializer, %{tag}.odd
+  %{tag}.difference = xor {words} %{tag}.halved, %{tag}.sign
+  %{tag}.true = add {words} %{tag}.value, %{tag}.difference
+  store {words} %{tag}.true, ptr %{tag}.value.at, align 1"""
+
     return _over_set_bits(name, word, "\n  %mask = load i64, ptr %mask.at, align 1", take)
 
 
-def _place_in(plane: int) -> str:
+def _place_in(tag: str, plane: int) -> str:
     return f"""
-  %start{plane} = mul i64 %length, {plane}
-  %place{plane} = add i64 %start{plane}, %taken
-  %byte{plane}.at = getelementptr i8, ptr %planes, i64 %place{plane}"""
+  %{tag}.start{plane} = mul i64 %length, {plane}
+  %{tag}.place{plane} = add i64 %{tag}.start{plane}, %{tag}.taken
+  %{tag}.byte{plane}.at = getelementptr i8, ptr %planes, i64 %{tag}.place{plane}"""
 
 
-def _over_set_bits(name: str, word: str, find_mask: str, take_value: str) -> str:
-    """Returns the LLVM IR of a function that runs `take_value` for each value that a bitmap marks as mispredicted.
+def _over_set_bits(name: str, word: str, find_mask: str, take_values: Callable[[str, int], str]) -> str:
+    """Returns the LLVM IR of a function that visits each value that a bitmap marks as mispredicted.
 
-    The loop stops at the end of the buffer of differences, even if the bitmap is damaged.
+    `take_values` is given a prefix for its names and a number of adjacent values, and returns the IR that handles them.
+    A group in which every value is marked, as is usual for fp32 weights, is handled at once. Other groups are handled
+    value by value. The loop stops at the end of the buffer of differences, even if the bitmap is damaged.
     """
     return f"""
 declare i64 @llvm.cttz.i64(i64, i1)
@@ -171,31 +193,40 @@ define i64 @{name}(i64 %groups, i64 %length, ptr %values, ptr %predicted, ptr %b
 entry:
   br label %test.group
 test.group:
-  %group = phi i64 [0, %entry], [%next.group, %test.bit]
-  %before = phi i64 [0, %entry], [%taken, %test.bit]
+  %group = phi i64 [0, %entry], [%next.group, %test.bit], [%next.group, %take.all]
+  %all.taken = phi i64 [0, %entry], [%one.taken, %test.bit], [%after.all, %take.all]
   %more.groups = icmp ult i64 %group, %groups
   br i1 %more.groups, label %find, label %done
 find:
   %next.group = add i64 %group, 1
   %first = mul i64 %group, {_GROUP}
   %mask.at = getelementptr i64, ptr %bitmap, i64 %group{find_mask}
-  br label %test.bit
+  %after.all = add i64 %all.taken, {_GROUP}
+  %is.full = icmp eq i64 %mask, -1
+  %all.fit = icmp ule i64 %after.all, %length
+  %at.once = and i1 %is.full, %all.fit
+  br i1 %at.once, label %take.all, label %test.bit
+take.all:
+  %all.index = add i64 %first, 0
+  %all.value.at = getelementptr {word}, ptr %values, i64 %all.index
+  %all.value = load <{_GROUP} x {word}>, ptr %all.value.at, align 1{take_values("all", _GROUP)}
+  br label %test.group
 test.bit:
-  %bits = phi i64 [%mask, %find], [%other.bits, %take]
-  %taken = phi i64 [%before, %find], [%next.taken, %take]
+  %bits = phi i64 [%mask, %find], [%other.bits, %take.one]
+  %one.taken = phi i64 [%all.taken, %find], [%after.one, %take.one]
   %has.bit = icmp ne i64 %bits, 0
-  %has.room = icmp ult i64 %taken, %length
+  %has.room = icmp ult i64 %one.taken, %length
   %more.bits = and i1 %has.bit, %has.room
-  br i1 %more.bits, label %take, label %test.group
-take:
+  br i1 %more.bits, label %take.one, label %test.group
+take.one:
   %bit = call i64 @llvm.cttz.i64(i64 %bits, i1 true)
-  %index = add i64 %first, %bit
-  %value.at = getelementptr {word}, ptr %values, i64 %index
-  %value = load {word}, ptr %value.at, align 1{take_value}
+  %one.index = add i64 %first, %bit
+  %one.value.at = getelementptr {word}, ptr %values, i64 %one.index
+  %one.value = load <1 x {word}>, ptr %one.value.at, align 1{take_values("one", 1)}
   %below = sub i64 %bits, 1
   %other.bits = and i64 %bits, %below
-  %next.taken = add i64 %taken, 1
+  %after.one = add i64 %one.taken, 1
   br label %test.bit
 done:
-  ret i64 %before
+  ret i64 %all.taken
 }}"""

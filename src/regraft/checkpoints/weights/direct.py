@@ -49,8 +49,7 @@ class BlockFile:
             return
         while done < len(block):
             done += os.pwritev(self._cached, [block[done:]], offset + done)
-        if hasattr(_libc, "sync_file_range"):  # Start the disk now, so that the closing fsync finds little left.
-            _libc.sync_file_range(self._cached, ctypes.c_int64(offset), ctypes.c_int64(done), _SYNC_FILE_RANGE_WRITE)
+        start_writing(self._cached, offset, done)
 
     def read(self, offset: int, block: memoryview) -> None:
         done = self._try_direct(offset, block, writing=False)
@@ -76,6 +75,12 @@ class BlockFile:
                 raise
             self._direct = None
             return 0
+
+
+def start_writing(descriptor: int, offset: int, size: int) -> None:
+    """Has the disk start on a range that was written to the page cache, so that the closing fsync finds little left."""
+    if hasattr(_libc, "sync_file_range"):
+        _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
 
 
 @contextmanager

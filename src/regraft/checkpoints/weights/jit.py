@@ -42,5 +42,7 @@ def shared_jit() -> Jit:
     return Jit()
 
 
-def address(buffer: memoryview | bytearray) -> int:
+def address(buffer: memoryview | bytes) -> int:
+    if isinstance(buffer, bytes):  # `from_buffer` takes only buffers that can be written to.
+        return ctypes.cast(ctypes.c_char_p(buffer), ctypes.c_void_p).value or 0
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from regraft.checkpoints.weights.blocks import Advance, BlockWork, FileRecord, process_blocks, record_of_bytes
+from regraft.checkpoints.weights.blocks import Advance, BlockWork, FileRecord, hash_blocks, record_of_bytes
 from regraft.checkpoints.weights.compute import Computer
 from regraft.checkpoints.weights.direct import open_blocks
 from regraft.checkpoints.weights.fusing import fused
@@ -85,7 +85,7 @@ def _write_file(
 
     with open_blocks(path, create=True) as file:
         file.reserve(size)
-        record = process_blocks(size, new_worker, advance)
+        record = hash_blocks(size, new_worker, advance)
         file.sync()
     return record
 

@@ -13,7 +13,7 @@ import numpy as np
 from regraft.checkpoints.weights.blocks import BLOCK_BYTES, BlockWork, process_blocks
 from regraft.checkpoints.weights.compute import choose_kernel, scratch
 from regraft.checkpoints.weights.corrections import CorrectionWriter
-from regraft.checkpoints.weights.numpy_kernel import NumpyKernel
+from regraft.checkpoints.weights.prediction_kernel import PredictionKernel
 from regraft.checkpoints.weights.tensors import Tensors
 from regraft.graft.undo import prediction
 from regraft.graft.undo.prediction import Described, Filler
@@ -29,7 +29,7 @@ def write_corrections(
 
     These are the undo record's corrections. If `descriptor` is None, they are only measured, and nothing is written.
     """
-    groups, kernel = dict(prediction.by_word_size(described)), NumpyKernel()
+    groups, kernel = dict(prediction.by_word_size(described)), PredictionKernel()
     blocks = {size: math.ceil(prediction.stream_bytes(group) / BLOCK_BYTES) for size, group in groups.items()}
     writer, first_block = CorrectionWriter(descriptor, sum(blocks.values())), 0
 

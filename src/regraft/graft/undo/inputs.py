@@ -15,7 +15,7 @@ from typing import Final
 
 from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG
 from regraft.checkpoints.layouts.registry import layout_of
-from regraft.checkpoints.weights.blocks import FileRecord, record_of_file
+from regraft.checkpoints.weights.blocks import FileRecord, record_of_cached_file
 from regraft.core.errors import DamagedOutputError, RegraftError, TransientError
 from regraft.core.formatting import few, size_text
 from regraft.core.keys import key_of
@@ -127,7 +127,8 @@ def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
     If that folder already has a copy of it, the copy is kept, unless it is damaged.
     """
     before, (origin, names) = source.record(), _files_to_copy(source)
-    files = {name: record_of_file(origin / name) for name in names}
+    # The original stays in the page cache, where the copying and the next grafts find it.
+    files = {name: record_of_cached_file(origin / name) for name in names}
     folder = root / INPUTS / key_of({name: [record.size, record.hash] for name, record in files.items()})
     folder.parent.mkdir(exist_ok=True)
     with locked(folder.with_name(".lock"), folder, wait=True), owning(folder):

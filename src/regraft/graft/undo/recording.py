@@ -18,7 +18,7 @@ from regraft.checkpoints.layouts.model_files import (
     weight_files,
 )
 from regraft.checkpoints.layouts.trainer import STATE
-from regraft.checkpoints.weights.blocks import record_of_file
+from regraft.checkpoints.weights.blocks import record_of_cached_file, record_of_file
 from regraft.checkpoints.weights.dtypes import F32
 from regraft.checkpoints.weights.finite import find_divergence
 from regraft.checkpoints.weights.index import open_weights
@@ -121,7 +121,8 @@ class Recording:
                 os.fsync(file.fileno())
             write_synced(folder / TENSORS, prediction.described_to_bytes(self._described))
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        files = {str(path.relative_to(folder)): record_of_file(path) for path in paths}
+        # These hashes are of what was written. `prove` then reads each of the files from the disk.
+        files = {str(path.relative_to(folder)): record_of_cached_file(path) for path in paths}
         write_synced(folder / RECORD, replace(self._record, files=files).to_bytes())
 
     def prove(self, folder: Path) -> None:
