@@ -10,6 +10,8 @@ from regraft.core.errors import InputError
 CHUNK_VALUES = 1 << 19  # Smaller chunks fit the CPU's cache better, but lose more time to the GIL than they gain.
 # The buffer's bytes for each value of a chunk. Wider inputs are read in shorter chunks, so memory does not grow.
 _INPUT_BYTES = 24
+# With more bytes of input for each value than this, as a blend has, the CPU's cache does matter, and chunks are halved.
+_NARROW_INPUT_BYTES = 8
 _ALIGNMENT = 64  # Inputs are padded to a multiple of this many values, so that each starts on a cache line.
 # Inputs are read to the middle of a page. A graft's header is a few bytes longer than its inputs', so a block's inputs
 # start just before a page of their files. Linux's copy is up to five times slower on AMD CPUs if its destination lies 1
@@ -66,7 +68,8 @@ class Computer:
         stop = start + len(out) // size
         for span in tensor.spans:
             span_stop, width = min(stop, span.stop), sum([source.dtype.size for source in span.inputs])
-            chunk = min(self._chunk_values, len(self._buffer) // width & -_ALIGNMENT)
+            longest = self._chunk_values if width <= _NARROW_INPUT_BYTES else self._chunk_values // 2
+            chunk = min(longest, len(self._buffer) // width & -_ALIGNMENT)
             for first in range(max(start, span.start), span_stop, chunk):
                 count = min(chunk, span_stop - first)
                 self._fill_chunk(tensor, span, first, out[(first - start) * size :][: count * size])
