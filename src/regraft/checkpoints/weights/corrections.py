@@ -29,7 +29,7 @@ _GROUP = 64  # The number of values whose bits make one word of the bitmap.
 _MOST_BYTES = 2 * BLOCK_BYTES  # The limit on a frame, both compressed and not.
 _STRETCH_BYTES = 16 << 20  # The disk is started on the file in stretches of this size.
 # The differences are noise with a skewed distribution, so nearly all of the gain is from zstd's entropy code. Looking
-# for few and long repeats is therefore faster than level 1's own search, and the frames are no larger.
+# only for long and recent repeats therefore loses little, and is faster than level 1's own search.
 _COMPRESSION = zstandard.ZstdCompressionParameters(compression_level=1, hash_log=6, min_match=7, window_log=21)
 # The compiled functions take the number of groups, a plane's length, and pointers to the values, their prediction, the
 # bitmap and the planes. They return how many values differ.
@@ -64,7 +64,7 @@ class CorrectionWriter:
             offset, self.size = self.size, self.size + len(frame)
         self._write(offset, frame)
         self._write(number * _ENTRY.size, _ENTRY.pack(offset, len(frame), xxhash.xxh3_128_digest(true)))
-        # The stretch that this frame completes may still have gaps for other threads' frames, so the one before goes.
+        # Other threads may still be writing into the stretch that this frame ends, so the disk gets the previous one.
         stretch, within = divmod(offset, _STRETCH_BYTES)
         if self._descriptor is not None and stretch and within + len(frame) >= _STRETCH_BYTES:
             start_writing(self._descriptor, (stretch - 1) * _STRETCH_BYTES, _STRETCH_BYTES)
