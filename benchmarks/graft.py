@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.families import FLOORS, evict, family, floor, parser_for, timed_with_cache
-from benchmarks.released import as_released
+from benchmarks.released import MODULE, as_released
 from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed
 
 ROLES = {"stored": ["residual"], "pair": ["base", "instruct"]}
@@ -32,7 +32,7 @@ def against_the_floor(folder, inputs, arguments, cache, rounds, plain=None):
 
 def against_the_release(folder, inputs, arguments, release, rounds):
     """Today's warm time and release 0.1's. The two take turns."""
-    argv = [REGRAFT, "graft", *arguments, "--out", out := folder / "out"]
+    argv = [*MODULE, "graft", *arguments, "--out", out := folder / "out"]
     timings = [
         [timed_with_cache([*version, *argv], "warm", inputs, out) for version in ([], release)] for _ in range(rounds)
     ]

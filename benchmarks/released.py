@@ -6,6 +6,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 RELEASED = "c06c23439677835168e324f141d2979197d917a4"
+MODULE = [sys.executable, "-m", "regraft"]  # The program `regraft` calls a function that the release names otherwise.
 
 
 def released_source(folder):

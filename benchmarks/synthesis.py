@@ -18,7 +18,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from benchmarks.data import write_corpus
-from benchmarks.released import as_released
+from benchmarks.released import MODULE, as_released
 from benchmarks.timing import REGRAFT, report_targets, summary, timed
 from benchmarks.training import MODEL, TEXT
 
@@ -61,8 +61,8 @@ def instant_server():
 def command(version, root, documents, **synthesize):
     settings = {"model": {"base": MODEL}, "data": {"train": str(documents)}, "output_dir": str(root)}
     (config := root.with_suffix(".json")).write_text(json.dumps(settings | {"synthesize": synthesize}))
-    subprocess.run([*version, REGRAFT, "data", config], check=True, capture_output=True)
-    return [*version, REGRAFT, "synthesize", config]
+    subprocess.run([*version, *MODULE, "data", config], check=True, capture_output=True)
+    return [*version, *MODULE, "synthesize", config]
 
 
 def report_of(root):
@@ -88,7 +88,7 @@ def local(work, versions, paragraphs):
 
 def client(work, versions, _):
     """The CPU time is without a dry run's, which is mostly the start of Python and the tokenizer."""
-    write_corpus(documents := work / "small.jsonl", 10_000 * BYTES_A_TOKEN, 20)
+    write_corpus(documents := work / "small.jsonl", 30_000 * BYTES_A_TOKEN, 20)
     seconds, requests = [], []
     with instant_server() as endpoint:
         for name, version in versions.items():

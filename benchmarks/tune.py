@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.facts import write_corpus
 from benchmarks.quality import BASE, INSTRUCT
-from benchmarks.released import as_released
+from benchmarks.released import MODULE, as_released
 from benchmarks.runs import with_own_cache, without_a_server
-from benchmarks.timing import REGRAFT, report_targets, timed
+from benchmarks.timing import report_targets, timed
 
 TRAINING = {"max_steps": 120, "save_steps": 30, "learning_rate": 3e-4, "per_device_train_batch_size": 4}
 
@@ -26,7 +26,7 @@ def train(work, version):
         "train": {"mixed_precision": "bf16", "args": TRAINING},
     }
     (work / "run.json").write_text(json.dumps(settings))
-    subprocess.run([*version, REGRAFT, "train", work / "run.json"], check=True)
+    subprocess.run([*version, *MODULE, "train", work / "run.json"], check=True)
 
 
 def search(work, name, version):
@@ -37,7 +37,7 @@ def search(work, name, version):
     shutil.copytree(work / "run", root := home / "run", ignore=shutil.ignore_patterns("optimizer.pt"))
     env = with_own_cache(without_a_server(home / "prefect"), home / "cache")
     timing = timed(
-        [*version, REGRAFT, "tune", root, "--domain", work / "held-out.jsonl"], env=env
+        [*version, *MODULE, "tune", root, "--domain", work / "held-out.jsonl"], env=env
     )  # It passed the gate.
     tuning = read_tuning(root)
     print(f"{name}: {timing}", flush=True)

@@ -17,7 +17,7 @@ from regraft.data.passages import Passage
 from regraft.data.selection import select
 from regraft.data.settings import PASSAGES, TOKEN_CACHE
 from regraft.data.trained_passages import trained_passages
-from regraft.data.wording import words
+from regraft.data.wording import spelled
 from regraft.stages.synthesize.filters import TokenCount
 from regraft.stages.synthesize.plan import Synthesis
 
@@ -72,7 +72,7 @@ class Corpus:
 
 
 def _is_too_short(passage: Passage) -> bool:
-    return len(words(passage.text)) < _FEWEST_WORDS
+    return len(spelled(passage.text)) < _FEWEST_WORDS
 
 
 def documents_key(plan: Synthesis, tokenizer: Any) -> str:

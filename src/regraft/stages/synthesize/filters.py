@@ -63,7 +63,7 @@ class Grounding:
             return REFUSED
         if reply.is_still_thinking:
             return THINKING
-        if not words(reply.text):
+        if not any(map(str.isalnum, reply.text)):
             return EMPTY
         if not reply.is_whole:
             return CUT_OFF

@@ -65,6 +65,7 @@ class Texts:
     settings: SynthesizeSettings
     times: float
     questions: Sequence[str]  # The test questions, which no text may ask.
+    _known_attempts: list[_Attempt] = field(default_factory=list)
     _judged: dict[tuple[str, Reply], list[_Judged]] = field(default_factory=dict)  # By prompt and reply.
 
     @property
@@ -136,6 +137,17 @@ class Texts:
         ]
 
     def _planned(self) -> Iterator[_Attempt]:
+        """Yields the task's attempts from the first on. Each is worked out once, although every round reads it."""
+        yield from self._known_attempts
+        for attempt in self._further_attempts:
+            self._known_attempts.append(attempt)
+            yield attempt
+
+    @cached_property
+    def _further_attempts(self) -> Iterator[_Attempt]:
+        return self._plan()
+
+    def _plan(self) -> Iterator[_Attempt]:
         """Yields each request that may be sent. The prompts take turns, and each covers the whole passage."""
         left, parts, prompts = float(_EFFORT * self.size), self.grounding.sentences, self.settings.prompts
         for turn in count():
