@@ -9,6 +9,7 @@ from pathlib import Path
 from regraft import RegraftError
 from regraft.checkpoints.layouts.discovery import find_checkpoints, newest_complete
 from regraft.core import hub
+from regraft.inference.chat import greedy_replies
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 # Each with what the documents say. No run sees them.
@@ -46,23 +47,12 @@ def main(base: str, instruct: str) -> int:
 
 
 def replies_of(folder: Path, chat_model: Path) -> list[str]:
-    import torch
-    import transformers
+    from regraft.inference.local import LocalChatModel
+    from regraft.inference.models import Loader
 
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
-    model, replies = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
-    for question in QUESTIONS:
-        turn = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-        reply = model.generate(**prompt, max_new_tokens=MOST_NEW_TOKENS, do_sample=False)[
-            0, prompt["input_ids"].shape[1] :
-        ]
-        replies.append(
-            " ".join(tokenizer.decode(reply, skip_special_tokens=True).split()) + "…" * (len(reply) == MOST_NEW_TOKENS)
-        )
-    return replies
+    model = LocalChatModel(folder.name, Loader("cpu").from_folder(folder, chat_model), len(QUESTIONS))
+    replies = greedy_replies(model, list(QUESTIONS), MOST_NEW_TOKENS)
+    return [" ".join(reply.text.split()) + ("" if reply.is_whole else "…") for reply in replies]
 
 
 if __name__ == "__main__":

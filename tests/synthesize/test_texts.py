@@ -48,6 +48,12 @@ def test_a_text_must_keep_to_its_passage(text, flaw):
     assert ground.flaw_in(Reply(text, False)) in (filters.CUT_OFF, filters.EMPTY)
 
 
+def test_a_place_and_its_people_count_as_one_name():
+    ground = filters.Grounding(Passage("trade.md", "", "African ports sold salt to Europe."), 0.5, len)
+    assert ground.flaw_in(Reply("The ports of Africa sold salt to Europeans.", True)) is None
+    assert ground.flaw_in(Reply("The ports of America sold salt to Europeans.", True)) == filters.NEW_NAME
+
+
 def replies_of(write, model, draws, batch_size=64, stop_ids=()):
     return [(tokens, is_whole) for _, tokens, is_whole in sorted(write(model, iter(draws), stop_ids, batch_size))]
 

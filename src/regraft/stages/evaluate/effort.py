@@ -14,7 +14,7 @@ _TOKENS_A_QUESTION = 45  # A generator writes about one usable question for this
 
 
 def effort_of_scoring(suite: EvalSuite, size: JobSize) -> Effort:
-    """Returns the work of scoring each graft, the base and the instruct model."""
+    """Returns the work of scoring each graft, the base and the instruct model, on a machine that has scored none."""
     work = [scoring(suite, size, size.grafts + 2)]
     if knowledge := suite.settings.knowledge:  # The instruct model is also asked with passages, in two ways.
         passages = _PASSAGE_TOKENS * (1 + knowledge.retrieved) / 2
@@ -38,7 +38,7 @@ def _replying(suite: EvalSuite, models: float, prompts: float, prompt_tokens: fl
     reply = min(_SHARE_WRITTEN * settings.max_new_tokens, _LONGEST_USUAL_REPLY)
     steps = math.ceil(prompts / settings.batch_size) * min(settings.max_new_tokens, 3 * reply)
     return ModelWork(
-        settings.device, models, models * prompts * prompt_tokens, models * prompts * reply, models * steps
+        settings.device, models, models * prompts * prompt_tokens, models * prompts * reply, models * steps, None, True
     )
 
 

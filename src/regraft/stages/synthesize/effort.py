@@ -10,9 +10,10 @@ from regraft.stages.synthesize.prompts import Prompt
 _CHARACTERS_A_TOKEN = 4
 _SENTENCE_TOKENS, _TEMPLATE_TOKENS = 30, 5  # A sentence with its title, and the chat template's tokens for one turn.
 # The share of what a generator writes that is kept. A server usually runs a stronger model.
-_KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.6, 0.85
+_KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.5, 0.85
 _ATTEMPTS_A_QUESTION = 2
-_FULLNESS = 0.35  # A batch goes on until its longest reply ends, so on average it is only this full.
+_FULLNESS = 0.6  # The batch empties at the end of each round, so on average it is only this full.
+_READ_SHARE = 0.25  # Replies to one prompt share the work of reading it, so a local model reads only this share.
 _LONGEST_REPLAY = 256
 
 
@@ -36,7 +37,7 @@ def effort_of_writing(plan: Synthesis, size: JobSize) -> Effort:
             served = EndpointWork(round(asked.requests), sent, written, endpoint.concurrency, cost)
         else:
             steps = asked.written / (settings.batch_size * _FULLNESS)
-            read = asked.own + asked.examples / settings.batch_size
+            read = _READ_SHARE * asked.own + asked.examples / settings.batch_size
             local.append(ModelWork(settings.device, 1, read, asked.written, steps, plan.generator_name, True))
     if plan.samples_replay:
         tokens, length = min(size.replay_tokens, plan.most_replay), min(plan.data.max_length, _LONGEST_REPLAY)

@@ -1,7 +1,7 @@
 """Decides whether a generated text is fit to train on. It runs no model and reads no file."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +21,7 @@ NEW_NUMBER, NEW_NAME, OFF_TOPIC = (
 _NUMBER_WORDS = ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 _DIGITS_OF = {word: str(value) for value, word in enumerate(_NUMBER_WORDS, 2)}
 _STEM, _LONGER_WORD = 5, 4
+_ENDINGS = ("s", "n", "ns", "an", "ans")
 _LOOP_WORDS, _LOOP_TIMES = 6, 3
 _NEAR = 0.75
 
@@ -91,7 +92,7 @@ class Grounding:
         """Returns the flaw if a sentence has a number or a name that the passage lacks, and else None."""
         for place, word in enumerate(sentence):
             plain = _DIGITS_OF.get(word.casefold(), word.casefold())
-            if not self.vocabulary.isdisjoint((plain, f"{plain}s", plain.removesuffix("s"))):
+            if not self.vocabulary.isdisjoint(_forms_of(plain)):
                 continue
             if plain[0].isdigit():
                 return NEW_NUMBER
@@ -109,6 +110,13 @@ class Grounding:
             return word == "Answer"
         lower, text = self.count(f" {word.lower()}"), self.passage.text
         return lower <= self.count(f" {word}") and lower <= 1 + len(word) * self.count(text) / len(text)
+
+
+def _forms_of(word: str) -> Iterator[str]:
+    """Yields a word, and its English forms such as its plural, or "european" for "europe" and the other way round."""
+    yield word
+    for ending in _ENDINGS if len(word) > _STEM else _ENDINGS[:1]:
+        yield from (word + ending, word.removesuffix(ending))
 
 
 def asks_one_of(questions: Collection[str], sentence: str) -> bool:

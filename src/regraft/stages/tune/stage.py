@@ -50,8 +50,8 @@ class Tune(Stage):
         settings, suite = context.settings(TuneSettings), context.settings(EvalSuite)
         if not (settings and suite):
             return Effort()
-        # Half of the tests score each trial, the winner, the plain graft, and twice the instruct model.
-        work = scoring(suite, size, min(settings.most_trials, _MOST_BLENDS) + 4, share=0.5)
+        # A trial takes half of the tests, or less if it is dropped. The plain graft and the winner count as grafts.
+        work = scoring(suite, size, min(settings.most_trials, _MOST_BLENDS) - 1, share=0.35)
         return Effort([work], processes=1, most_seconds=settings.minutes and 60 * settings.minutes)
 
     def resolve(self, context: RunContext) -> RunContext:
