@@ -74,16 +74,14 @@ def local(work, versions, paragraphs):
     texts = [row["context"] for row in json.loads(paragraphs.read_text())] if paragraphs else []
     texts = random.Random(0).sample(texts or [part for part in TEXT.read_text().split("\n\n") if part], PARAGRAPHS)
     (documents := work / "paragraphs.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    speeds, requests = [], []
+    speeds = []
     for name, version in versions.items():
         timing = timed(command(version, root := work / f"local-{name}", documents, model=GENERATOR, times=25))
         tokens, replies = report_of(root)
         print(f"local, {name}: {tokens:,} tokens kept of {replies:,} replies; {timing}", flush=True)
         speeds.append(tokens / timing.seconds)
-        requests.append(replies / tokens)
-    faster, fewer = speeds[0] / speeds[1], requests[1] / requests[0]
+    faster = speeds[0] / speeds[1]
     yield "the local generator keeps 3× the tokens a second", f"{faster:.1f}×", faster >= 3
-    yield "it is asked a tenth as often for each", f"1 in {fewer:.1f}", fewer >= 10
 
 
 def client(work, versions, _):

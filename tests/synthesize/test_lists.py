@@ -1,4 +1,4 @@
-"""The built-in prompts, which ask for a list about a whole passage, and the fields that get much from one request."""
+"""The prompts that ask a server for a list about a whole passage, and the fields that get much from one request."""
 
 import json
 import random

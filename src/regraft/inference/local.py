@@ -22,7 +22,7 @@ from regraft.inference.slots import runs_in_slots
 
 # A sampled reply uses no token that is less likely than this share of the likeliest. Replay has no such limit, because
 # the base model's whole distribution is what training should keep.
-_MIN_P = 0.08
+_MIN_P = 0.03
 
 log = logging.getLogger(__name__)
 

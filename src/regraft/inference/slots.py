@@ -9,11 +9,14 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+
+from regraft.core.hardware.cpu import return_freed_memory
 
 _ATTENTION = "regraft_slots"
 _GROWTH = 32  # The cache grows by this many positions at a time. It shrinks when twice as many are unused.
@@ -31,6 +34,7 @@ class _Arrival(NamedTuple):
     source: int  # The slot from which the prompt's first tokens are copied.
     copied: int
     length: int
+    own: slice  # Where its other tokens are among this step's tokens.
 
 
 class Slots:
@@ -43,8 +47,9 @@ class Slots:
         self._caches: dict[Any, list[torch.Tensor]] = {}  # By attention module: keys and values, by slot and head.
         self._arrivals: list[_Arrival] = []
         self._width = 0  # How many positions a slot has.
-        # For each sequence that goes on in this step: its new token's position, and the positions that lie beyond it.
-        self._positions = self._unseen = torch.zeros(0)
+        # By slot, for this step: the place of its newest token among the step's tokens, that token's position, and
+        # which positions lie beyond it.
+        self._newest = self._positions = self._unseen = torch.zeros(0)
 
     def advance(self, tokens: Sequence[int], prompts: Iterator[Tokens], most_read: int) -> torch.Tensor | None:
         """Adds one token to each sequence, and starts a sequence for each free slot, in one run of the model.
@@ -53,13 +58,13 @@ class Slots:
         each sequence's next token, or None if there is no sequence left.
         """
         ids, positions, last = list(tokens), self._lengths, list(range(len(tokens)))
-        self._positions = torch.tensor(positions, dtype=torch.long, device=self._model.device)
         self._lengths, self._arrivals = [length + 1 for length in positions], []
         while len(last) < self._size and len(ids) - len(tokens) < most_read and (prompt := next(prompts, None)):
             # The last token is always computed, because its logits are needed.
             shares = [_common_length(prompt[:-1], held) for held in self._prompts]
             copied = max(shares)
-            self._arrivals.append(_Arrival(len(last), shares.index(copied), copied, len(prompt)))
+            own = slice(len(ids), len(ids) + len(prompt) - copied)
+            self._arrivals.append(_Arrival(len(last), shares.index(copied), copied, len(prompt), own))
             self._prompts[len(last)] = prompt
             self._lengths.append(len(prompt))
             ids += prompt[copied:]
@@ -68,10 +73,10 @@ class Slots:
         if not ids:
             return None
         if not 0 <= self._width - (longest := max(self._lengths)) < 2 * _GROWTH:
-            self._width = _GROWTH * math.ceil(longest / _GROWTH)
-            self._prompts = [prompt[: self._width] for prompt in self._prompts]
-        self._unseen = torch.arange(self._width).to(self._positions) > self._positions.view(-1, 1, 1, 1)
-        as_tensor = self._positions.new_tensor
+            self._resize(_GROWTH * math.ceil(longest / _GROWTH))
+        as_tensor = partial(torch.tensor, device=self._model.device)
+        self._newest, self._positions = as_tensor(last), as_tensor(self._lengths) - 1
+        self._unseen = torch.arange(self._width, device=self._model.device) > self._positions.view(-1, 1, 1, 1)
         with _attending_by_slots(self._model):
             output = self._model(
                 as_tensor([ids]),
@@ -96,41 +101,34 @@ class Slots:
 
         All tensors are indexed by token, head and feature.
         """
-        caches, device = self._caches_of(module, keys, values), queries.device
-        count, outputs = len(self._positions), []
-        if count:
-            slots, positions = torch.arange(count, device=device), self._positions.to(device)
-            for cache, new in zip(caches, (keys, values), strict=True):
-                cache[slots, :, positions] = new[:count]
-            # The query heads that share a key head are passed as positions of one head, so each key is read only once.
-            grouped = queries[:count].unflatten(1, (keys.shape[1], -1))
-            outputs.append(
-                _attention_of_few(
-                    grouped, caches[0][:count], caches[1][:count], self._unseen.to(device), scale
-                ).flatten(1, 2)
-            )
-        for slot, source, copied, length in self._arrivals:
-            own = slice(count, count := count + length - copied)
-            for cache, new in zip(caches, (keys, values), strict=True):
+        if module not in self._caches:
+            self._caches[module] = [
+                new.new_zeros(self._size, new.shape[1], self._width, new.shape[2]) for new in (keys, values)
+            ]
+        caches, device, count = self._caches[module], queries.device, len(self._lengths)
+        newest, slots = self._newest.to(device), torch.arange(count, device=device)
+        for cache, new in zip(caches, (keys, values), strict=True):
+            for slot, source, copied, length, own in self._arrivals:
                 if source != slot:
                     cache[slot, :, :copied] = cache[source, :, :copied]
                 cache[slot, :, copied:length] = new[own].transpose(0, 1)
-            seen = [cache[slot : slot + 1, :, :length] for cache in caches]
-            grouped = queries[own].unflatten(1, (keys.shape[1], -1)).transpose(0, 1)
-            sees = torch.ones(length - copied, length, dtype=torch.bool, device=device).tril(copied)
-            output = _attention(
-                grouped.flatten(1, 2)[None], *seen, sees.repeat_interleave(grouped.shape[2], 0), scale=scale
-            )
-            outputs.append(output[0].unflatten(1, grouped.shape[1:3]).transpose(0, 1).flatten(1, 2))
-        return torch.cat(outputs)
+            cache[slots, :, self._positions.to(device)] = new[newest]
+        # The query heads that share a key head are passed as positions of one head, so each key is read only once.
+        grouped, unseen = queries.unflatten(1, (keys.shape[1], -1)), self._unseen.to(device)
+        outputs = grouped.new_empty(*grouped.shape[:3], values.shape[2])
+        outputs[newest] = _attention_of_few(grouped[newest], caches[0][:count], caches[1][:count], unseen, scale)
+        for slot, _, copied, length, own in self._arrivals:
+            if length - copied > 1:
+                seen = [cache[slot : slot + 1, :, :length] for cache in caches]
+                outputs[own] = _attention_of_prompt(grouped[own], seen[0], seen[1], scale)
+        return outputs.flatten(1, 2)
 
-    def _caches_of(self, module: Any, *new: torch.Tensor) -> list[torch.Tensor]:
-        caches = self._caches.get(module) or [
-            part.new_zeros(self._size, part.shape[1], 0, part.shape[2]) for part in new
-        ]
-        if change := self._width - caches[0].shape[2]:
-            caches = self._caches[module] = [torch.nn.functional.pad(cache, (0, 0, 0, change)) for cache in caches]
-        return caches
+    def _resize(self, width: int) -> None:
+        for caches in self._caches.values():
+            caches[:] = [torch.nn.functional.pad(cache, (0, 0, 0, width - self._width)) for cache in caches]
+        self._width, self._prompts = width, [prompt[:width] for prompt in self._prompts]
+        if self._caches and self._model.device.type == "cpu":
+            return_freed_memory()
 
 
 def _common_length(first: Tokens, second: Tokens) -> int:
@@ -147,6 +145,15 @@ def _attention_of_few(queries: Any, keys: Any, values: Any, unseen: Any, scale: 
     # Here torch's fused attention takes over twice as long as its parts.
     scores = (queries @ keys.mT).float().mul_(scale or queries.shape[-1] ** -0.5).masked_fill_(unseen, -math.inf)
     return scores.softmax(-1).to(values.dtype) @ values
+
+
+def _attention_of_prompt(queries: Any, keys: Any, values: Any, scale: float | None) -> Any:
+    """Returns the attention's output for the last tokens of a sequence. `queries` are by token, key head and group."""
+    count, _, group, _ = queries.shape
+    sees = torch.ones(count, keys.shape[2], dtype=torch.bool, device=keys.device).tril(keys.shape[2] - count)
+    by_head = queries.transpose(0, 1).flatten(1, 2)[None]
+    output = _attention(by_head, keys, values, sees.repeat_interleave(group, 0), scale=scale)
+    return output[0].unflatten(1, (count, group)).transpose(0, 1)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, _mask: Any, **options: Any) -> tuple[torch.Tensor, None]:

@@ -8,6 +8,7 @@ from regraft.checkpoints.layouts.discovery import newest_complete
 from regraft.run.model import Model, TunedModel, checkpoints_among, scores_by_name
 from regraft.run.scores import TUNED, Measure, Measurements, Scores, best_of, ranked_by, references_of, why_none_is_best
 from regraft.run.tuning import Tuning
+from regraft.stages.evaluate.advice import advice
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Overview:
         """The graft that would get the report's detailed plots if the run had no tuned model."""
         plain = {name: scores for name, scores in self.all_scores.items() if name != TUNED}
         return replace(self, all_scores=plain, best=best_of(plain)).shown
+
+    @property
+    def advice(self) -> list[str]:
+        return advice(self.best, self.all_scores[self.best], self.references) if self.best else []
 
     @property
     def ranked_by(self) -> str | None:

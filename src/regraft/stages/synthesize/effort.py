@@ -10,7 +10,7 @@ from regraft.stages.synthesize.prompts import Prompt
 _CHARACTERS_A_TOKEN = 4
 _SENTENCE_TOKENS, _TEMPLATE_TOKENS = 30, 5  # A sentence with its title, and the chat template's tokens for one turn.
 # The share of what a generator writes that is kept. A server usually runs a stronger model.
-_KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.5, 0.85
+_KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.6, 0.85
 _ATTEMPTS_A_QUESTION = 2
 _FULLNESS = 0.6  # The batch empties at the end of each round, so on average it is only this full.
 _READ_SHARE = 0.25  # Replies to one prompt share the work of reading it, so a local model reads only this share.
@@ -51,7 +51,8 @@ def _asked(plan: Synthesis, size: JobSize) -> _Asked:
     settings, tokens = plan.settings, size.source_tokens
     passage = min(tokens / max(size.documents, 1), 0.75 * settings.passage_characters / _CHARACTERS_A_TOKEN)
     written = settings.times_of(tokens) * tokens / (_KEPT_FROM_A_SERVER if settings.endpoint else _KEPT_LOCALLY)
-    parts = [_of_prompt(prompt, written / len(settings.prompts), passage) for prompt in settings.prompts]
+    prompts = settings.prompts_in_force
+    parts = [_of_prompt(prompt, written / len(prompts), passage) for prompt in prompts]
     examined = min(tokens, 3 * plan.questions * _SENTENCE_TOKENS)
     parts.append(_of_prompt(settings.question_prompt, _ATTEMPTS_A_QUESTION * examined, passage))
     return _Asked(*map(sum, zip(*parts, strict=True)))

@@ -87,7 +87,17 @@ def _for_each_sentence(instruction: str, *lines: str) -> dict[str, Any]:
     return {"text": "{title}\n{sentences}\n\n" + instruction, "examples": examples}
 
 
-USUAL_PROMPTS: list[Any] = [
+def _of_a_sentence(instruction: str, *replies: str) -> dict[str, Any]:
+    shown = (("Eiffel Tower", "It was finished in 1889."), ("The koala", "Its diet consists of eucalyptus leaves."))
+    examples = [
+        {"title": title, "text": text, "reply": reply} for (title, text), reply in zip(shown, replies, strict=True)
+    ]
+    return {"text": "{title}: {sentence}\n" + instruction, "examples": examples}
+
+
+_REWRITE = "{title}\n{passage}\n\nRewrite this text in other words, in its language. Keep every fact, and add none."
+# Each request to a server costs time, and its prompt is paid for, so a server is asked about a whole passage at once.
+SERVED_PROMPTS: list[Any] = [
     _for_each_sentence(
         "Say each numbered sentence in other words, in its language. Name its subject, and add no fact.",
         "Work on the Eiffel Tower ended in 1889.",
@@ -100,21 +110,25 @@ USUAL_PROMPTS: list[Any] = [
         "Beside which river does the Eiffel Tower stand? The Eiffel Tower stands beside the Seine.",
         "What is the Eiffel Tower's frame made of? The frame of the Eiffel Tower is made of iron.",
     ),
-    "{title}\n{passage}\n\nRewrite this text in other words, in its language. Keep every fact, and add none.",
+    _REWRITE,
 ]
-# A small model writes far fewer usable test questions about a whole passage than about one sentence at a time.
-QUESTION_PROMPT: Any = {
-    "text": "{title}: {sentence}\nWrite a quiz question and its short answer, in the same language.",
-    "examples": [
-        {
-            "title": "Eiffel Tower",
-            "text": "It was finished in 1889.",
-            "reply": "When was the Eiffel Tower completed? 1889",
-        },
-        {
-            "title": "The koala",
-            "text": "Its diet consists of eucalyptus leaves.",
-            "reply": "Which leaves does the koala live on? eucalyptus",
-        },
-    ],
-}
+# A local model reads what prompts share only once, so short requests cost it nothing more. A small model also keeps to
+# one sentence better than to a passage.
+LOCAL_PROMPTS: list[Any] = [
+    _of_a_sentence(
+        "Say this in other words, in its language.",
+        "Work on the Eiffel Tower ended in 1889.",
+        "What the koala eats is eucalyptus leaves.",
+    ),
+    _of_a_sentence(
+        "Ask about this and answer, in its language.",
+        "In what year was the Eiffel Tower finished? The Eiffel Tower was finished in 1889.",
+        "What does the koala eat? The koala eats eucalyptus leaves.",
+    ),
+    _REWRITE,
+]
+QUESTION_PROMPT: Any = _of_a_sentence(
+    "Write a quiz question and its short answer, in the same language.",
+    "When was the Eiffel Tower completed? 1889",
+    "Which leaves does the koala live on? eucalyptus",
+)

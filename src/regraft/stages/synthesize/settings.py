@@ -1,5 +1,6 @@
 """The `synthesize` section of a config."""
 
+from functools import cached_property
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -7,7 +8,7 @@ from pydantic import Field, model_validator
 from regraft.core.settings import PathOrHubId, Settings
 from regraft.data.passages import PASSAGE_CHARACTERS
 from regraft.inference.endpoint import Endpoint
-from regraft.stages.synthesize.prompts import QUESTION_PROMPT, USUAL_PROMPTS, Prompt
+from regraft.stages.synthesize.prompts import LOCAL_PROMPTS, QUESTION_PROMPT, SERVED_PROMPTS, Prompt
 
 USUAL_TIMES = 30
 
@@ -21,8 +22,8 @@ class SynthesizeSettings(Settings):
     """The generator, which runs on this machine. Left out: `model.instruct`."""
     endpoint: Endpoint | None = None
     """A server that runs the generator, in place of `model`."""
-    prompts: list[Prompt] = Field(USUAL_PROMPTS, min_length=1, validate_default=True)
-    """The prompts, which are used in turn. Each is a text, or a section with these keys."""
+    prompts: list[Prompt] = Field(LOCAL_PROMPTS, min_length=1, validate_default=True)
+    """The prompts, which are used in turn. Each is a text, or has these keys. Left out: built-in ones."""
     question_prompt: Prompt = Field(QUESTION_PROMPT, validate_default=True)
     """The prompt for the questions of `knowledge`, with the same keys. A reply is a question and its short answer."""
     passage_characters: int = Field(PASSAGE_CHARACTERS, ge=50, le=100_000)
@@ -49,6 +50,15 @@ class SynthesizeSettings(Settings):
         if self.question_prompt.asks_for_a_list:
             raise ValueError("`question_prompt` asks for one question, so it takes {sentence} or {passage}")
         return self
+
+    @cached_property
+    def prompts_in_force(self) -> list[Prompt]:
+        """The user's prompts, or else the built-in ones for this kind of generator.
+
+        The field's default is the same for both kinds, because stored fingerprints hold it.
+        """
+        is_default = self.prompts == list(map(Prompt.model_validate, LOCAL_PROMPTS))
+        return list(map(Prompt.model_validate, SERVED_PROMPTS)) if self.endpoint and is_default else self.prompts
 
     @property
     def writes_texts(self) -> bool:

@@ -23,6 +23,9 @@ _SPARE_TOKENS = 32  # For each text in a reply.
 # A few more requests than needed are sent to make up for dropped texts, because another round for a few replies costs
 # more than the spare ones.
 _MARGIN = 1.2
+# A few replies say little about how much of the next will be kept. So that is estimated as if a further share of the
+# quota had been kept whole.
+_DOUBT = 0.2
 
 
 class _Attempt(NamedTuple):
@@ -88,7 +91,8 @@ class Texts:
                 break
             if (reply := page.get(request)) is None:
                 found.missing.append(request)
-                awaited += expected * (found.tokens / spent / _MARGIN if found.tokens else 1)
+                kept_share = (found.tokens + _DOUBT * quota) / (spent + _DOUBT * quota)
+                awaited += expected * kept_share / (_MARGIN if spent > quota / 2 else 1)
                 continue
             spent += expected
             found.note_refusal(passage, reply)
@@ -133,7 +137,10 @@ class Texts:
     def _instructions(self) -> list[str]:
         passage = self.grounding.passage.text.casefold()
         return [
-            part for prompt in self.settings.prompts for part in prompt.instructions if part.casefold() not in passage
+            part
+            for prompt in self.settings.prompts_in_force
+            for part in prompt.instructions
+            if part.casefold() not in passage
         ]
 
     def _planned(self) -> Iterator[_Attempt]:
@@ -149,7 +156,7 @@ class Texts:
 
     def _plan(self) -> Iterator[_Attempt]:
         """Yields each request that may be sent. The prompts take turns, and each covers the whole passage."""
-        left, parts, prompts = float(_EFFORT * self.size), self.grounding.sentences, self.settings.prompts
+        left, parts, prompts = float(_EFFORT * self.size), self.grounding.sentences, self.settings.prompts_in_force
         for turn in count():
             for number, prompt in enumerate(prompts):
                 for place, sentence in enumerate(parts if prompt.is_of_a_sentence else [""]):
