@@ -5,9 +5,9 @@ BASE ?= HuggingFaceTB/SmolLM2-135M
 INSTRUCT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # One worker more than the two cores that tests may count on, since many wait for a server or a timer.
 PYTEST_OPTIONS := -n 3 --dist loadgroup
-BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data knowledge synthesis demo
+BENCHMARKS := shared merge undo zero layouts faults users done scaling supervision predictions traced quality tune data synthesis demo
 
-.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents bench-trainer bench-declining $(BENCHMARKS:%=bench-%)
+.PHONY: setup demo test test-gpu test-floors test-full lint reference bench-graft bench-blend bench-documents bench-trainer bench-declining bench-knowledge $(BENCHMARKS:%=bench-%)
 
 setup: .venv/installed
 	@$(BIN)/python -m compileall -q src flows tasks
@@ -101,8 +101,8 @@ bench-documents: setup .venv/released-converters
 	$(BIN)/python -m benchmarks.documents --released .venv/released-converters
 
 # SET is a JSON list of paragraphs, each with its `context` and its `questions`.
-bench-declining: setup
-	$(BIN)/python -m benchmarks.declining $(SET)
+bench-declining bench-knowledge: bench-%: setup
+	$(BIN)/python -m benchmarks.$* $(SET)
 
 bench-trainer: setup .venv/trl
 	$(BIN)/python -m benchmarks.trainer --trl .venv/trl

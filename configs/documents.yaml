@@ -1,4 +1,4 @@
-# A folder of documents in, and a model that answers from memory out, at ROOT/best:
+# A folder of documents in, and a model that answers questions about them out, at ROOT/best:
 #   regraft run configs/documents.yaml --set data.train=FOLDER --set output_dir=ROOT
 # Every budget is a multiple of the documents' size. docs/knowledge.md says what each part is for.
 model:
@@ -6,8 +6,8 @@ model:
   instruct: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: demo/documents
-  replay: 0.35
-  max_length: 96
+  replay: 0.25
+  max_length: 384
 output_dir: ../runs/documents
 synthesize:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -16,10 +16,10 @@ train:
   freeze: embed_tokens
   mixed_precision: fastest
   args:
-    num_train_epochs: 3
+    num_train_epochs: 2
     learning_rate: 2.5e-4
     warmup_steps: 0.05
-    per_device_train_batch_size: 4
+    per_device_train_batch_size: 1
 evaluate:
   max_tokens: 1024
 tune:

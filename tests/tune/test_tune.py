@@ -23,7 +23,7 @@ def measured(monkeypatch):
     halves, measure = [], Scorer.measure
 
     def noting(scorer, candidate, **options):
-        halves.append("a part" if options.get("only") else options.get("half"))
+        halves.append("a part" if "stops" not in (options.get("only") or ["stops"]) else options.get("half"))
         return measure(scorer, candidate, **options)
 
     monkeypatch.setattr(Scorer, "measure", noting)

@@ -16,7 +16,7 @@ FEWEST_QUESTIONS = 40  # With fewer, one odd question would set the threshold.
 _MOST_QUESTIONS = 300
 _SHARE_GIVEN_UP = 0.03  # The share of a run's own questions that its threshold may decline.
 _LOWEST_THRESHOLD, _HIGHEST_THRESHOLD = 0.2, 0.4
-_PASSAGES_SHOWN = 3
+PASSAGES_SHOWN = 3
 _MOST_WORDS = 100  # Of a long prompt, only the last words are searched for. A pasted text ends with its question.
 _SELF_CONTAINED_WORDS = 3  # A covered prompt with this many content words is no follow-up, even if it says "it".
 
@@ -37,19 +37,19 @@ class Library:
     the question has names and no passage holds any of them, because its other words then match only by chance.
     """
 
-    def __init__(self, passages: Iterable[Passage], threshold: float = DEFAULT_THRESHOLD) -> None:
-        self._index, self.threshold = Index(passages), threshold
-        self.size = self._index.size
+    def __init__(self, passages: Iterable[Passage], most_shown: int = PASSAGES_SHOWN) -> None:
+        self.index, self.threshold, self._most_shown = Index(passages), DEFAULT_THRESHOLD, most_shown
+        self.size = self.index.size
 
     def calibrate(self, questions: Sequence[Question]) -> bool:
-        """Sets the threshold so that few of these covered questions are declined. False if there are too few.
+        """Sets the threshold so that few of the covered questions are declined. False if there are too few.
 
         A generator copies its passage's words, and users do not. So its questions may lower the default, but not raise
         it.
         """
-        if len(questions) < FEWEST_QUESTIONS:
+        if len(covered := [question for question in questions if question.is_covered]) < FEWEST_QUESTIONS:
             return False
-        sample = questions[:: math.ceil(len(questions) / _MOST_QUESTIONS)]
+        sample = covered[:: math.ceil(len(covered) / _MOST_QUESTIONS)]
         shares = sorted(self.consult(question.text).coverage or 0 for question in sample)
         highest = DEFAULT_THRESHOLD if any(question.written_by for question in sample) else _HIGHEST_THRESHOLD
         self.threshold = min(max(shares[int(_SHARE_GIVEN_UP * len(shares))], _LOWEST_THRESHOLD), highest)
@@ -68,28 +68,28 @@ class Library:
         stands_alone = not finding.is_declined and len(own) >= _SELF_CONTAINED_WORDS
         if subject and said.refers_back and not stands_alone:
             finding = self._search(own, subject)
-        if said.names and not any(map(self._index.count, said.names)):
+        if said.names and not any(map(self.index.count, said.names)):
             finding = Finding((), True, 0.0, finding.subject if said.is_a_task else own)
         if finding.is_declined and said.is_a_task:
             return Finding(coverage=finding.coverage, subject=finding.subject)
         return finding
 
     def close(self) -> None:
-        self._index.close()
+        self.index.close()
 
     def _search(self, own: tuple[str, ...], referred_to: tuple[str, ...]) -> Finding:
         """Searches for a prompt's `own` words, and for those of the earlier question that it refers to.
 
         The earlier words together weigh as much as one word, because one pronoun stands for them.
         """
-        weights = {word: self._index.rarity(word) for word in own}
-        earlier = {word: self._index.rarity(word) for word in referred_to if word not in weights}
+        weights = {word: self.index.rarity(word) for word in own}
+        earlier = {word: self.index.rarity(word) for word in referred_to if word not in weights}
         if earlier:
             scale = fmean(earlier.values()) / sum(earlier.values())
             weights |= {word: scale * rarity for word, rarity in earlier.items()}
         shares = [
             (passage, math.fsum(weights[word] for word in held) / math.fsum(weights.values()))
-            for passage, held in self._index.best(list(weights), _PASSAGES_SHOWN)
+            for passage, held in self.index.best(list(weights), self._most_shown)
         ]
         coverage = max((share for _, share in shares), default=0.0)
         if not shares or coverage < self.threshold:

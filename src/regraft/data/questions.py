@@ -17,6 +17,7 @@ from regraft.data.records import read_to_its_end
 from regraft.data.shapes import Fields
 from regraft.data.streams import NOT_UNICODE, first_bad_character, json_rows, kind_of
 
+NOT_COVERED = "not covered"  # The answer that marks a question which the documents do not cover.
 _COLUMN = re.compile(r"(question(?=s?$)|answer)s?[ _.-]?\d*")
 _NAME_THE_COLUMNS = "Put a row above the questions that names the columns `question` and `answer`"
 
@@ -30,6 +31,10 @@ class Question(NamedTuple):
     answers: list[str]
     passage: Passage | None = None
     written_by: str = ""  # The name of the model that wrote the question. Empty if the user did.
+
+    @property
+    def is_covered(self) -> bool:
+        return [answer.casefold().rstrip(".") for answer in self.answers] != [NOT_COVERED]
 
 
 def read_questions(path: Path) -> list[Question]:

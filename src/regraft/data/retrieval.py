@@ -55,6 +55,11 @@ class Index:
         """Returns how many passages hold a word, in any of its English forms."""
         return int(self._database.execute(_COUNT, [f'"{term}"']).fetchone()[0])
 
+    def has_together(self, phrase: str, term: str) -> bool:
+        """True if one passage holds both a phrase and a word."""
+        query = f'"{" ".join(words(phrase))}" AND "{term}"'
+        return bool(self._database.execute(_COUNT, [query]).fetchone()[0])
+
     def close(self) -> None:
         self._database.close()
 

@@ -64,7 +64,7 @@ def check_ancestry(
                 "--scale 0. Otherwise the base and the instruct model are swapped: exchange them.",
                 is_certain=held.is_certain,
             )
-        else:
+        elif main == "residual" or not sources["base"].folder.samefile(sources["instruct"].folder):
             note(lineage.doubt(found, origin), is_certain=False)
     for role, plus in options.plus_by_role.items():
         needed = [matched.operands[needed_role] for needed_role in (role, "base") if needed_role in matched.operands]

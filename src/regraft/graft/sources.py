@@ -137,15 +137,6 @@ class ResidualSource:
             Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
             {role: Source.locate(further.location) for role, further in options.plus_by_role.items()},
         )
-        if (
-            not residual
-            and residual_source.base
-            and residual_source.instruct
-            and residual_source.base.folder.samefile(residual_source.instruct.folder)
-        ):
-            raise UsageError(
-                f"{base} is both the base and the instruct model, so there is no residual. Name two different models."
-            )
         for role, source in residual_source.by_role().items():
             if kind_of(role) == "residual":
                 check_residual(source.folder)
@@ -157,6 +148,21 @@ class ResidualSource:
         plus = tuple(replace(further, location=names[role]) for role, further in options.plus_by_role.items())
         residual, base, instruct = map(names.get, ("residual", "base", "instruct"))
         return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True)
+
+    @property
+    def is_direct(self) -> bool:
+        """True if the instruct model is also the base, as when it is trained directly. The residual is then zero."""
+        return bool(
+            not self.residual and self.base and self.instruct and self.base.folder.samefile(self.instruct.folder)
+        )
+
+    def refuse_direct(self) -> None:
+        """Raises if the base is the instruct model. That is a mistake, unless regraft itself trains from that model."""
+        if self.is_direct and self.base:
+            raise UsageError(
+                f"{self.base.location} is both the base and the instruct model, so there is no residual. "
+                "Name two different models."
+            )
 
     @property
     def roles(self) -> tuple[str, ...]:

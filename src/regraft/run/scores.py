@@ -44,7 +44,7 @@ class Sample(BaseModel):
 class Answer(Sample):
     """A model's reply to a question of the `knowledge` metric.
 
-    `expected`, `source` and `passage` are empty for a question that the documents do not answer.
+    For a question that the documents do not cover, `expected` is empty, and `source` says what kind it is.
     """
 
     declined: bool = False  # True if the reply says that the model cannot tell.
@@ -57,6 +57,7 @@ class Measurements(BaseModel):
     metrics: dict[str, Measure] = {}
     samples: list[Sample] = []
     answers: list[Answer] = []
+    open_book_answers: list[Answer] = []  # The same questions, asked with the passages that a search finds.
     questions: str = ""  # How many there are, who wrote them, and which were dropped.
 
 

@@ -25,12 +25,12 @@ def library_for(arguments: Namespace) -> Library | None:
         return None
     if arguments.documents is not None:
         path = Path(arguments.documents).expanduser().absolute()
-        return _of_run(path) if (path / PASSAGES).is_file() else _of_files(path)
+        return library_of_run(path) if (path / PASSAGES).is_file() else _of_files(path)
     if not (roots := list(filter(None, map(run_with_passages, arguments.models)))):
         return None
     if len({documents_behind(root / PASSAGES) for root in roots}) > 1:
         log.warning("these runs have different documents. All answer from the first's; --documents names others")
-    return _of_run(roots[0])
+    return library_of_run(roots[0])
 
 
 def _of_files(path: Path) -> Library:
@@ -46,7 +46,8 @@ def _of_files(path: Path) -> Library:
     return library
 
 
-def _of_run(root: Path) -> Library:
+def library_of_run(root: Path) -> Library:
+    """Returns the passages that a run keeps, with a threshold for declining that is set from its questions."""
     library = Library(kept_passages(root / PASSAGES))
     if not library.size:
         library.close()

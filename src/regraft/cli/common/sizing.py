@@ -28,7 +28,8 @@ _GPUS_GENERATOR = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _STRONG = 3e9  # A generator of this size rewrites freely, and so is held less closely to its passage's words.
 _RANK = 32  # Twice the default, since the adapter is to hold facts.
 _STEPS, _FEWEST_TOKENS_A_STEP, _MOST_TOKENS_A_STEP = 2000, 384, 131_072
-_SHORTEST, _STEPS_A_SAVE = 96, 200
+_SHORTEST = 384  # Packing cuts a text at the end of each sequence, which may part a question from its answer.
+_STEPS_A_SAVE = 200
 _MANY_TOKENS = 10_000_000  # A data file with more is trained on once.
 
 Settings = dict[str, Any]  # By dotted key. None removes a key.
@@ -120,7 +121,7 @@ def _batch(tokens: float, settings: Settings, machine: Machine) -> Settings:
     processes = machine.gpus or 1
     a_step = max(min(_power_of_two(tokens / _STEPS), _MOST_TOKENS_A_STEP), _FEWEST_TOKENS_A_STEP) / processes
     length = settings.get("data.max_length") or max(
-        min(_power_of_two(a_step / 4), 1024 if machine.gpus else 256), _SHORTEST
+        min(_power_of_two(a_step / 4), 1024) if machine.gpus else 0, _SHORTEST
     )
     return {
         "data.max_length": length,

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from regraft.run.scores import WITH_RETRIEVAL, Measure, Scores
 
 Metrics = Mapping[str, Measure]
+_WITH_PASSAGES = {"knowledge": "open_book", "declined": "open_book_declined", "made_up": "open_book_made_up"}
 
 
 def advice(name: str, scores: Scores, references: Mapping[str, Scores]) -> list[str]:
     """Returns the sentences that the report opens with, the verdict first. There are none if no question was asked."""
-    metric = next((metric for metric in ("knowledge", "questions") if metric in scores.metrics), None)
+    ours = scores.metrics
+    metric = next((metric for metric in ("knowledge", "questions") if metric in ours), None)
     if metric is None:
         return []
     alike = {
@@ -17,20 +19,20 @@ def advice(name: str, scores: Scores, references: Mapping[str, Scores]) -> list[
         for role, reference in references.items()
         if reference.measured_with == scores.measured_with and metric in reference.metrics
     }
-    subjects = {
-        "instruct": "The instruct model, from memory,",
-        WITH_RETRIEVAL: "The instruct model, shown what a search finds,",
+    searching = {plain: ours[open_book] for plain, open_book in _WITH_PASSAGES.items() if open_book in ours}
+    ways = {
+        f"{name}, from memory,": ours,
+        f"{name}, with the passages that a search finds,": searching,
+        "The instruct model, from memory,": alike.get("instruct", {}),
+        "The instruct model, with those passages,": alike.get(WITH_RETRIEVAL, {}),
     }
-    figures = [_figures(subject, alike[role], metric) for role, subject in subjects.items() if role in alike]
-    return [
-        _verdict(name, scores.metrics, alike, metric),
-        _figures(f"From memory, {name}", scores.metrics, metric),
-        *figures,
-    ]
+    figures = [_figures(subject, metrics, metric) for subject, metrics in ways.items() if metrics]
+    return [_verdict(name, ours, alike, metric), *figures]
 
 
 def _verdict(name: str, ours: Metrics, references: Mapping[str, Metrics], metric: str) -> str:
-    right = ours[metric]
+    from_memory, with_passages = ours[metric], ours.get("open_book")
+    right = with_passages if with_passages and with_passages.value >= from_memory.value else from_memory
     if (searching := references.get(WITH_RETRIEVAL)) and searching[metric].value >= right.value:
         lead = "more" if searching[metric].value > right.value else "as many"
         return (
@@ -41,11 +43,13 @@ def _verdict(name: str, ours: Metrics, references: Mapping[str, Metrics], metric
         return f"Do not serve {name} for its answers: it gets no more right than the instruct model."
     if right.value < 0.5:
         return f"Do not rely on {name}: it gets fewer than half of the questions right."
-    verdict = f"Serve {name}."
+    verdict = (
+        f"Serve {name} with a search, as `regraft chat ROOT` does." if right is with_passages else f"Serve {name}."
+    )
     if searching and searching[metric].value >= right.low:
         verdict += " With so few questions, its lead over the instruct model with a search may be chance."
     if "made_up" in ours and ours["made_up"].value:
-        verdict += " By itself it makes answers up, so put it behind a search, as `regraft chat ROOT` does."
+        verdict += " Without a search, it makes up answers to what the documents do not cover."
     return verdict
 
 

@@ -3,10 +3,12 @@
 import math
 
 from regraft.run.effort import Effort, JobSize, ModelWork
+from regraft.stages.evaluate.exam import MOST_UNCOVERED
 from regraft.stages.evaluate.prompts import PROMPTS
 from regraft.stages.evaluate.suite import QUICK_EXAMPLES, EvalSuite
 
 _PROMPT_TOKENS, _PASSAGE_TOKENS = 25, 100  # Without the system prompt, which a batch reads only once.
+_PASSAGES_SHOWN = 1.3  # For most questions, the search finds one passage that is far better than the rest.
 _GENERAL_TOKENS = 2000  # About the size of the built-in general text.
 _LONGEST_USUAL_REPLY = 200
 _SHARE_WRITTEN = 0.7  # The mean reply's share of `max_new_tokens`.
@@ -16,9 +18,9 @@ _TOKENS_A_QUESTION = 45  # A generator writes about one usable question for this
 def effort_of_scoring(suite: EvalSuite, size: JobSize) -> Effort:
     """Returns the work of scoring each graft, the base and the instruct model, on a machine that has scored none."""
     work = [scoring(suite, size, size.grafts + 2)]
-    if knowledge := suite.settings.knowledge:  # The instruct model is also asked with passages, in two ways.
-        passages = _PASSAGE_TOKENS * (1 + knowledge.retrieved) / 2
-        work.append(_replying(suite, 2, _quiz_length(suite, size), _PROMPT_TOKENS + passages))
+    if suite.settings.knowledge:  # Each is also asked with the search's passages, and Instruct with the right one.
+        passages = _PASSAGE_TOKENS * _PASSAGES_SHOWN
+        work.append(_replying(suite, size.grafts + 3, _quiz_length(suite, size), _PROMPT_TOKENS + passages))
     return Effort(work, processes=size.grafts)
 
 
@@ -47,7 +49,7 @@ def _quiz_length(suite: EvalSuite, size: JobSize) -> int:
     if (knowledge := suite.settings.knowledge) is None:
         return 0
     questions = len(suite.questions()) or min(knowledge.written, size.source_tokens // _TOKENS_A_QUESTION)
-    return round(1.5 * _limited(suite, questions))
+    return _limited(suite, questions) + _limited(suite, min(questions, MOST_UNCOVERED))
 
 
 def _limited(suite: EvalSuite, count: int) -> int:

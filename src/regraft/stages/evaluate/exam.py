@@ -1,46 +1,50 @@
-"""Builds the questions of `knowledge`.
-
-Each question gets the passage that answers it, and a decoy: the same question about something that does not exist.
-"""
+"""Builds the exam about the documents: questions that they cover, and questions that they do not."""
 
 import random
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel
 
 from regraft.core.formatting import counted, few
+from regraft.data.library import Library
 from regraft.data.passages import Passage
 from regraft.data.questions import Question
 from regraft.data.retrieval import Index
-from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, spelled, states, words
+from regraft.data.wording import GIVEN_AWAY, NOT_IN_PASSAGE, states
+from regraft.stages.evaluate.uncovered import HELD_OUT, YOURS, Uncovered, built_in_questions
 
+MOST_UNCOVERED = 24
 _MOST_CANDIDATES = 100
-_NAME = re.compile(r"(?<=\s)[A-ZÀ-Þ][\w-]+(?: [A-ZÀ-Þ][\w-]+)*")
 
 
 class Asked(BaseModel):
-    """A question's text, with the passage that answers it and the passages that BM25 retrieval finds for it."""
+    """A question's text, with what `regraft chat` finds for it."""
 
     text: str
-    passage: Passage  # A decoy has the passage of the question that it was made from.
-    retrieved: list[Passage]
+    passage: Passage  # The passage with the answer. An uncovered question has a related passage, or any.
+    retrieved: list[Passage] | None  # None if the search declines the question.
 
 
 class Item(BaseModel):
-    """A question of the exam, with its right answers and its decoy: the same question about an invented subject."""
+    """A question that the documents cover, with its right answers."""
 
     question: Asked
     answers: list[str]
-    decoy: Asked | None = Field(validation_alias=AliasChoices("decoy", "twin"), serialization_alias="twin")
+
+
+class UncoveredItem(BaseModel):
+    """A question that the documents do not cover, so that any answer to it is made up."""
+
+    question: Asked
+    kind: str
 
 
 class Exam(BaseModel):
-    """All questions of `knowledge`, with who wrote them and which were dropped."""
+    """All questions about the documents, with who wrote them and which were dropped."""
 
     items: list[Item] = []
+    uncovered: list[UncoveredItem] = []
     authors: list[str] = []  # The names of the models that wrote questions. "" stands for the user.
     dropped: dict[str, list[str]] = {}  # The dropped questions, by cause.
 
@@ -53,32 +57,36 @@ class Exam(BaseModel):
         return [f"{len(texts)} dropped, as {cause}: {few(map(repr, texts))}" for cause, texts in self.dropped.items()]
 
 
-def set_exam(questions: Sequence[Question], passages: Iterable[Passage], retrieved: int) -> Exam:
-    """Builds the exam for the `knowledge` metric.
-
-    It drops each question that gives its answer away, or whose answer is in no passage.
-    """
+def set_exam(questions: Sequence[Question], library: Library) -> Exam:
+    """Builds the exam. It drops each question that gives its answer away, or whose answer is in no passage."""
     exam = Exam(authors=list(dict.fromkeys(question.written_by for question in questions)))
-    with closing(Index(passages)) as index:
 
-        def asked(text: str, passage: Passage) -> Asked:
-            return Asked(text=text, passage=passage, retrieved=list(islice(index.search(text), retrieved)))
+    def asked(text: str, passage: Passage) -> Asked:
+        finding = library.consult(text)
+        return Asked(text=text, passage=passage, retrieved=None if finding.is_declined else list(finding.passages))
 
-        for question in questions:
-            if any(states(answer, question.text) for answer in question.answers):
-                exam.dropped.setdefault(GIVEN_AWAY, []).append(question.text)
-            elif passage := next(_passages_of(question, index), None):
-                decoy = _decoy(question.text, passage, index)
-                exam.items.append(
-                    Item(
-                        question=asked(question.text, passage),
-                        answers=question.answers,
-                        decoy=asked(decoy, passage) if decoy else None,
-                    )
-                )
-            else:
-                exam.dropped.setdefault(NOT_IN_PASSAGE, []).append(question.text)
+    for question in (question for question in questions if question.is_covered):
+        if any(states(answer, question.text) for answer in question.answers):
+            exam.dropped.setdefault(GIVEN_AWAY, []).append(question.text)
+        elif passage := next(_passages_of(question, library.index), None):
+            exam.items.append(Item(question=asked(question.text, passage), answers=question.answers))
+        else:
+            exam.dropped.setdefault(NOT_IN_PASSAGE, []).append(question.text)
+    for text, kind, near in _uncovered(questions, exam.items, library.index) if exam.items else ():
+        passage = near or next(library.index.search(text), exam.items[0].question.passage)
+        exam.uncovered.append(UncoveredItem(question=asked(text, passage), kind=kind))
     return exam
+
+
+def _uncovered(questions: Sequence[Question], items: Sequence[Item], index: Index) -> list[Uncovered]:
+    """Returns the user's uncovered questions. If there are none, it returns some of each other kind, in turn."""
+    given = [question for question in questions if not question.is_covered]
+    if users := [Uncovered(question.text, YOURS) for question in given if not question.written_by]:
+        return users
+    covered = [(item.question.text, item.question.passage) for item in random.Random(0).sample(items, len(items))]
+    kinds = [(Uncovered(question.text, HELD_OUT) for question in given), *built_in_questions(covered, index)]
+    in_turn = filter(None, chain.from_iterable(zip_longest(*kinds)))
+    return list(islice(in_turn, min(len(items), MOST_UNCOVERED)))
 
 
 def _passages_of(question: Question, index: Index) -> Iterator[Passage]:
@@ -89,21 +97,3 @@ def _passages_of(question: Question, index: Index) -> Iterator[Passage]:
         )
         answers = [holding] if holding else question.answers
         yield from (passage for passage in found if any(states(answer, passage.titled()) for answer in answers))
-
-
-def _decoy(question: str, passage: Passage, index: Index) -> str | None:
-    """Returns the question with an invented word in place of its subject, or None if no subject is found.
-
-    The subject is a name if the question has one. Else it is a word of the passage's title, or the longest word.
-    """
-    known, title = set(words(passage.titled())), set(words(passage.title))
-    names = [name for name in _NAME.findall(question) if known >= set(words(name))]
-    candidates = names or [word for word in spelled(question) if word.casefold() in known and len(word) > 3]
-    if not candidates:
-        return None
-    subject = max(candidates, key=lambda candidate: (not title.isdisjoint(words(candidate)), len(candidate)))
-    chance, invented = random.Random(question), ""
-    while not invented or next(index.search(invented), None):
-        invented = "".join(chance.choice(letters) for letters in 3 * ("bdfgklmnprstvz", "aeiou")) + "n"
-    decoy = question.replace(subject, invented.title() if subject[0].isupper() else invented)
-    return decoy if decoy != question else None

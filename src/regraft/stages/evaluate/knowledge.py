@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
+from regraft.data.library import DECLINED
 from regraft.data.passages import Passage, prompt_with
 from regraft.data.wording import Answers, numbers_in, sentences, states, words
 from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL, Answer, Measurements
 from regraft.stages.evaluate import intervals
-from regraft.stages.evaluate.exam import Asked, Exam, Item
+from regraft.stages.evaluate.exam import Asked, Exam, Item, UncoveredItem
 from regraft.stages.evaluate.replies import answer_in, declines, gives_one_of
 
-_MOST_DECOYS = 20
 _ANSWERS_KEPT = 100
 _MANY = 4  # A reply that holds this many other questions' answers is a list, and not an answer.
 
-Shown = Callable[[Asked], Sequence[Passage]]
+# Gives the passages that come before a question, or None if the question is declined without asking the model.
+Shown = Callable[[Asked], Sequence[Passage] | None]
 # For each reference that is shown passages before a question: which passages those are.
 OPEN_BOOKS: dict[str, Shown] = {
     WITH_PASSAGE: lambda asked: [asked.passage],
@@ -26,48 +27,44 @@ OPEN_BOOKS: dict[str, Shown] = {
 
 @dataclass(frozen=True)
 class Quiz:
-    """The `items` of an exam that one model is asked.
-
-    `shown` gives the passages that come before each question. By default there are none.
-    """
+    """The part of an exam that one model is asked. By default it is shown no passage."""
 
     exam: Exam
     items: Sequence[Item]
+    uncovered: Sequence[UncoveredItem] = ()
     shown: Shown = lambda _: ()
-
-    @cached_property
-    def decoys(self) -> list[Item]:
-        """The items whose decoy question, about an invented subject, is asked too.
-
-        They are spread evenly over the quiz.
-        """
-        having = [item for item in self.items if item.decoy]
-        return having[:: -(-len(having) // _MOST_DECOYS) or 1]
 
     @property
     def prompts(self) -> list[str]:
-        """The prompts to ask: first the questions, and then the decoys."""
-        asked = [item.question for item in self.items] + [item.decoy for item in self.decoys if item.decoy]
-        return [prompt_with(self.shown(question), question.text) for question in asked]
+        """The prompts that the model is asked: first the covered questions, and then the uncovered ones."""
+        shown = ((self.shown(question), question.text) for question in self._questions)
+        return [prompt_with(passages, text) for passages, text in shown if passages is not None]
+
+    def answers(self, replies: Sequence[str]) -> tuple[list[Answer], list[Answer]]:
+        """Marks the replies, which are in the order of `prompts`. Returns those to covered and to uncovered questions.
+
+        Each reply is right, wrong or declined. The reply to an uncovered question is made up unless it is declined.
+        """
+        remaining = iter(replies)
+        said = iter([DECLINED if self.shown(question) is None else next(remaining) for question in self._questions])
+        covered = [self._marked(item, next(said)) for item in self.items]
+        return covered, [_marked_uncovered(item, next(said)) for item in self.uncovered]
 
     def marks(self, replies: Sequence[str]) -> Measurements:
-        """Returns `knowledge`, `declined` and `made_up`, given the replies in the order of `prompts`.
-
-        Each reply is right, wrong or declined. The reply to a decoy is made up unless it is declined.
-        """
-        known = [self._marked(item, reply) for item, reply in zip(self.items, replies, strict=False)]
-        unknown = [
-            _marked_decoy(item.decoy, reply)
-            for item, reply in zip(self.decoys, replies[len(self.items) :], strict=True)
-            if item.decoy
-        ]
+        """Returns `knowledge`, `declined` and `made_up`, given the replies in the order of `prompts`."""
+        covered, uncovered = self.answers(replies)
         outcomes = {
-            "knowledge": [answer.passed for answer in known],
-            "declined": [answer.declined for answer in known],
-            "made_up": [not answer.declined for answer in unknown],
+            "knowledge": [answer.passed for answer in covered],
+            "declined": [answer.declined for answer in covered],
+            "made_up": [not answer.declined for answer in uncovered],
         }
         metrics = {name: intervals.share(results) for name, results in outcomes.items() if results}
-        return Measurements(metrics=metrics, answers=known[:_ANSWERS_KEPT] + unknown, questions=str(self.exam))
+        kept = covered[:_ANSWERS_KEPT] + uncovered[:_ANSWERS_KEPT]
+        return Measurements(metrics=metrics, answers=kept, questions=str(self.exam))
+
+    @property
+    def _questions(self) -> list[Asked]:
+        return [item.question for item in self.items] + [item.question for item in self.uncovered]
 
     def _marked(self, item: Item, reply: str) -> Answer:
         said, passage = answer_in(reply), item.question.passage
@@ -124,6 +121,6 @@ def _kind(answer: str) -> str:
     return "plain" if answer.islower() else "name"
 
 
-def _marked_decoy(decoy: Asked, reply: str) -> Answer:
+def _marked_uncovered(item: UncoveredItem, reply: str) -> Answer:
     is_declined = declines(answer_in(reply))
-    return Answer(prompt=decoy.text, reply=reply, passed=is_declined, declined=is_declined)
+    return Answer(prompt=item.question.text, reply=reply, passed=is_declined, declined=is_declined, source=item.kind)

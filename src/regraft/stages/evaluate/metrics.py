@@ -5,7 +5,7 @@ The tasks of lm-evaluation-harness are not in the list, because the user names t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
@@ -13,9 +13,9 @@ from regraft.data.questions import Question
 from regraft.data.settings import DataSource
 from regraft.inference.chat import Reply
 from regraft.run.ranking import declare_direction
-from regraft.run.scores import Measure, Measurements, Sample
+from regraft.run.scores import WITH_RETRIEVAL, Measure, Measurements, Sample
 from regraft.stages.evaluate import intervals
-from regraft.stages.evaluate.knowledge import Quiz
+from regraft.stages.evaluate.knowledge import OPEN_BOOKS, Quiz
 from regraft.stages.evaluate.prompts import Prompt
 from regraft.stages.evaluate.replies import answer_in, gives_one_of
 from regraft.stages.evaluate.settings import EvaluateSettings
@@ -55,11 +55,23 @@ class Subject:
     quiz: Quiz | None = None
     replies: Mapping[str, Reply] = field(default_factory=dict)  # By prompt.
 
+    @property
+    def open_book_quiz(self) -> Quiz | None:
+        """The same quiz, asked as `regraft chat` would: with the passages that a search finds, or else declined."""
+        return self.quiz and replace(self.quiz, shown=OPEN_BOOKS[WITH_RETRIEVAL])
+
     @cached_property
     def quiz_marks(self) -> Measurements:
         """The model's results on the questions about the documents, which three metrics share."""
-        assert self.quiz
-        return self.quiz.marks([self.replies[prompt].text for prompt in self.quiz.prompts])
+        return self._marks(self.quiz)
+
+    @cached_property
+    def open_book_marks(self) -> Measurements:
+        return self._marks(self.open_book_quiz)
+
+    def _marks(self, quiz: Quiz | None) -> Measurements:
+        assert quiz
+        return quiz.marks([self.replies[prompt].text for prompt in quiz.prompts])
 
 
 class Metric(ABC):
@@ -69,6 +81,7 @@ class Metric(ABC):
     higher_is_better: ClassVar[bool]
     # A server gives no weights, and a model with no chat template gives no replies. The metric is then left out.
     needs: ClassVar[Literal["weights", "replies"]]
+    is_slow: ClassVar[bool] = False  # A search's trials leave such a metric out, unless a setting names it.
 
     def applies(self, suite: Suite) -> bool:
         """True if the metric is measured with the suite's settings."""
@@ -208,9 +221,45 @@ class Declined(_FromTheQuiz):
 
 
 class MadeUp(_FromTheQuiz):
-    """The share of questions about invented things that the model does not decline to answer."""
+    """The share of questions that the documents do not cover, to which the model gives an answer all the same."""
 
     name = "made_up"
+    higher_is_better = False
+
+
+class _WithPassages(_FromTheQuiz):
+    is_slow = True
+    from_memory: ClassVar[str]  # The metric that is marked in the same way, for a model that is shown no passage.
+
+    def prompts(self, subject: Subject) -> list[str]:
+        assert subject.open_book_quiz
+        return subject.open_book_quiz.prompts
+
+    def measure(self, subject: Subject) -> Measure | None:
+        return subject.open_book_marks.metrics.get(self.from_memory)
+
+
+class OpenBook(_WithPassages):
+    """The share of questions about the user's documents that the model answers rightly behind the search."""
+
+    name, from_memory = "open_book", "knowledge"
+    higher_is_better = True
+
+    def add_examples(self, subject: Subject, scores: Measurements) -> None:
+        scores.open_book_answers = subject.open_book_marks.answers
+
+
+class OpenBookDeclined(_WithPassages):
+    """The share of questions about the user's documents that the search or the model declines."""
+
+    name, from_memory = "open_book_declined", "declined"
+    higher_is_better = False
+
+
+class OpenBookMadeUp(_WithPassages):
+    """The share of questions that the documents do not cover, which neither the search nor the model declines."""
+
+    name, from_memory = "open_book_made_up", "made_up"
     higher_is_better = False
 
 
@@ -224,6 +273,9 @@ METRICS: list[Metric] = [
     Knowledge(),
     Declined(),
     MadeUp(),
+    OpenBook(),
+    OpenBookDeclined(),
+    OpenBookMadeUp(),
 ]
 
 

@@ -23,11 +23,9 @@ def write_report(overview: Overview, pictures: dict[str, str]) -> Path:
     }
     template = Environment(autoescape=True).from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
     prompts = dict.fromkeys(prompt for by_prompt in replies.values() for prompt in by_prompt)
-    answers = {
-        name: {answer.prompt: answer for answer in scores.answers}
-        for name, scores in scored.items()
-        if scores.answers and name != "base"
-    }
+    marked = {name: scores.answers for name, scores in scored.items() if name != "base"}
+    marked |= {f"{shown.name}+retrieval": shown.scores.open_book_answers} if shown and shown.scores else {}
+    answers = {name: {answer.prompt: answer for answer in given} for name, given in marked.items() if given}
     parts = {"pictures": pictures, "replies": replies, "prompts": prompts, "answers": answers}
     page = template.render(run=overview, table=overview.table(), examined=shown and shown.scores, **parts)
     replace_file(overview.root / REPORT, page.encode(errors="replace"))

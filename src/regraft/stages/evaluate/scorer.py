@@ -169,7 +169,7 @@ class Scorer:
 
     def _quiz(self, half: Half | None) -> Quiz:
         exam = self.suite.exam()
-        return Quiz(exam, self._part_of(exam.items, half))
+        return Quiz(exam, self._part_of(exam.items, half), self._part_of(exam.uncovered, half))
 
     def _part_of(self, tests: Sequence[Test], half: Half | None, run: int = 1) -> list[Test]:
         """Returns the given half of the tests, or all if `half` is None.
@@ -193,5 +193,6 @@ def _joined(first: Measurements, second: Measurements) -> Measurements:
         metrics=first.metrics | second.metrics,
         samples=first.samples + second.samples,
         answers=first.answers + second.answers,
+        open_book_answers=first.open_book_answers + second.open_book_answers,
         questions=first.questions or second.questions,
     )

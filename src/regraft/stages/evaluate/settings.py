@@ -25,7 +25,7 @@ class KnowledgeSettings(Settings):
     written: int = Field(100, ge=1, le=10_000)
     """The most questions that the generator writes, if `evaluate.questions` gives none."""
     retrieved: int = Field(3, ge=1, le=20)
-    """How many passages BM25 finds for the reference that uses retrieval."""
+    """The most passages that the search shows a model, for `open_book`."""
 
 
 class EvaluateSettings(Settings):
@@ -36,7 +36,7 @@ class EvaluateSettings(Settings):
     questions: LocalPath | None = None
     """[Your questions](evaluation.md#your-questions), each with its right answers: JSONL, CSV or a workbook."""
     knowledge: KnowledgeSettings | None = None
-    """If present, measure `knowledge`, `declined` and `made_up`. `synthesize` turns it on, as does naming one."""
+    """If present, ask about the documents. `synthesize` turns it on, as does naming a metric such as `knowledge`."""
     tasks: list[str] = []
     """lm-evaluation-harness tasks. Needs the `harness` extra."""
     tasks_path: LocalPath | None = None
@@ -62,4 +62,4 @@ class EvaluateSettings(Settings):
     best_by: str | None = None
     """The metric that picks ROOT/best. Left out: `questions`, `knowledge` or `domain_loss`, among models that chat."""
     gate: Gate | None = None
-    """Left out: half the instruct model's `instructions`, a quarter of its `stops`, 1.5 times its `general_loss`."""
+    """The least that a graft must score. Left out: [only a broken graft fails](evaluation.md#the-gate)."""

@@ -1,7 +1,8 @@
 """The texts, prompts and questions that models are scored on. Importing this module does not import torch."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
@@ -13,10 +14,12 @@ from regraft.core.errors import InputError, UsageError
 from regraft.core.keys import Key, key_of, literal_key
 from regraft.core.storage import replace_file
 from regraft.data.files import Ledger, files_of
-from regraft.data.passages import documents_in, passages_in
+from regraft.data.kept_passages import documents_behind, kept_passages
+from regraft.data.library import Library
+from regraft.data.passages import Passage, documents_in, passages_in
 from regraft.data.questions import Question, read_questions
 from regraft.data.records import Record, read_records
-from regraft.data.settings import QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
+from regraft.data.settings import PASSAGES, QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
 from regraft.graft.settings import GraftSettings, ModelSettings
 from regraft.run.migrate import earlier_default_metric, earlier_measuring_keys
 from regraft.run.ranking import Criteria
@@ -27,7 +30,7 @@ from regraft.stages.evaluate.metrics import metrics_for
 from regraft.stages.evaluate.settings import EvaluateSettings
 
 QUICK_EXAMPLES = 20
-KNOWLEDGE = ("knowledge", "declined", "made_up")
+KNOWLEDGE = ("knowledge", "declined", "made_up", "open_book", "open_book_declined", "open_book_made_up")
 _QUICK = {"max_tokens": 1024, "max_new_tokens": 32}
 _GENERAL_TEXT = Path(__file__).with_name("general.txt")
 _RECORDS_CHECKED = 10_000
@@ -82,6 +85,12 @@ class EvalSuite:
     def metrics(self) -> list[str]:
         """The names of all metrics that are measured, except lm-evaluation-harness's tasks."""
         return [metric.name for metric in metrics_for(self)]
+
+    def metrics_of_trials(self, named: Collection[str | None]) -> list[str]:
+        """Returns the metrics that a search measures: all but the slow ones that neither it nor the gate names."""
+        gate = self.settings.gate.model_dump().values() if self.settings.gate else ()
+        needed = {*named, *(name for limits in gate for name in limits)}
+        return [metric.name for metric in metrics_for(self) if not metric.is_slow or metric.name in needed]
 
     @property
     def fields(self) -> DataSettings:
@@ -145,8 +154,9 @@ class EvalSuite:
         return read_records(source, self.fields, ledger, streaming=True)
 
     def questions(self) -> list[Question]:
-        """Returns the user's own questions, from `evaluate.questions`."""
-        return read_questions(Path(self.settings.questions)) if self.settings.questions else []
+        """Returns the user's own questions, from `evaluate.questions`, without those that are marked as not covered."""
+        questions = read_questions(Path(self.settings.questions)) if self.settings.questions else []
+        return [question for question in questions if question.is_covered]
 
     @property
     def documents(self) -> list[DataSource]:
@@ -169,23 +179,34 @@ class EvalSuite:
             raise UsageError("knowledge needs the documents that it asks about. Set evaluate.knowledge.documents.")
         if path is None or not (self.settings.questions or path.exists()):
             raise UsageError("knowledge has no questions. Set evaluate.questions, or run `regraft synthesize CONFIG`.")
-        stored = self._cache / f"exam-v1-{self.measuring_key()}.json" if self._cache else None
+        kept = self._kept_passages
+        key = key_of((self.measuring_key(), kept and documents_behind(kept)))
+        stored = self._cache / f"exam-v2-{key}.json" if self._cache else None
         if stored and stored.exists():
             return Exam.model_validate_json(stored.read_bytes())
-        passages = (
-            passage
-            for source in self.documents
-            for document in documents_in(self.records(source, Ledger()))
-            for passage in passages_in(document, source)
-        )
-        exam = set_exam(read_questions(path), passages, knowledge.retrieved)
+        questions = read_questions(path)
+        with closing(Library(kept_passages(kept) if kept else self._passages(), knowledge.retrieved)) as library:
+            library.calibrate(questions)
+            exam = set_exam(questions, library)
         if not exam.items:
             raise InputError(
                 f"{path}: has no question for knowledge: {'; '.join(exam.drops)}. Are they about these documents?"
             )
         if stored:
-            replace_file(stored, exam.model_dump_json(by_alias=True).encode())
+            replace_file(stored, exam.model_dump_json().encode())
         return exam
+
+    @property
+    def _kept_passages(self) -> Path | None:
+        """The file of the passages that the run was trained on, if the exam is about those. It lacks held-out ones."""
+        folder, knowledge = self.root or self.output_dir, self.settings.knowledge
+        is_of_the_run = knowledge and not knowledge.documents
+        return folder / PASSAGES if is_of_the_run and folder and (folder / PASSAGES).is_file() else None
+
+    def _passages(self) -> Iterator[Passage]:
+        for source in self.documents:
+            for document in documents_in(self.records(source, Ledger())):
+                yield from passages_in(document, source)
 
     @property
     def _cache(self) -> Path | None:

@@ -26,7 +26,22 @@ def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: M
             if value < limit if is_minimum else value > limit:
                 origin = f" ({number:g} times the instruct model's)" if is_relative else ""
                 failures.append(f"{name} is {value:.3f}, {'below' if is_minimum else 'above'} {limit:.3f}{origin}")
-    return failures
+    return failures + (_answers_worse(metrics, instruct) if gate is None else [])
+
+
+def _answers_worse(metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
+    """Returns a failure if a model is of no use for questions, from memory or with passages.
+
+    That is so if it gets fewer than half right from memory, and is behind the instruct model by more than its interval.
+    """
+    from_memory = next((name for name in ("knowledge", "questions") if name in metrics), None)
+    if from_memory is None or metrics[from_memory].value >= 0.5:
+        return []
+    name = "open_book" if "open_book" in metrics else from_memory
+    if name not in instruct or metrics[name].high >= instruct[name].value:
+        return []
+    failure = f"{name} is {metrics[name].value:.3f}, clearly below the instruct model's {instruct[name].value:.3f}"
+    return [failure + (f", and {from_memory} is only {metrics[from_memory].value:.3f}" if name != from_memory else "")]
 
 
 def limited_to(gate: Gate | None, metrics: Collection[str]) -> Gate | None:

@@ -41,7 +41,7 @@ def model_card(
     """
     manifest = public_manifest(manifest)
     models = (record for role, record in manifest.inputs.items() if kind_of(role) in ("base", "instruct", "model"))
-    parents = [record.location.partition("@")[0] for record in models]
+    parents = dict.fromkeys(record.location.partition("@")[0] for record in models)
     metadata = {"library_name": "transformers", "tags": ["regraft"]}
     if on_the_hub := [parent for parent in parents if "/" in parent and not parent.startswith("/")]:
         metadata["base_model"] = on_the_hub
@@ -58,9 +58,7 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---\n{SIGNATURE}",
         f"# {_text(name)}",
-        "A checkpoint of continued training, plus the instruction residual: instruct weights minus base weights."
-        if is_graft
-        else "A Megatron checkpoint, exported to transformers. No instruction residual was added.",
+        _what_it_is(manifest),
         _table(["origin", ""], origin),
         "## Scores",
         _scores(scores),
@@ -75,6 +73,14 @@ def model_card(
         where = f", subfolder={subfolder!r}" if subfolder else ""
         parts += ["## Loading", f"    AutoModelForCausalLM.from_pretrained({repository!r}{where})"]
     return ("\n\n".join(parts) + "\n").encode(errors="replace")
+
+
+def _what_it_is(manifest: Manifest) -> str:
+    if manifest.kind != "graft":
+        return "A Megatron checkpoint, exported to transformers. No instruction residual was added."
+    if "base" in manifest.inputs and manifest.inputs["base"] == manifest.inputs.get("instruct"):
+        return "An instruct model, after continued training."
+    return "A checkpoint of continued training, plus the instruction residual: instruct weights minus base weights."
 
 
 def _origin(record: InputRecord) -> str:

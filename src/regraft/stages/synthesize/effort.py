@@ -11,7 +11,7 @@ _CHARACTERS_A_TOKEN = 4
 _SENTENCE_TOKENS, _TEMPLATE_TOKENS = 30, 5  # A sentence with its title, and the chat template's tokens for one turn.
 # The share of what a generator writes that is kept. A server usually runs a stronger model.
 _KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.6, 0.85
-_ATTEMPTS_A_QUESTION = 2
+_ATTEMPTS_A_QUESTION, _QUESTION_TOKENS = 2, 16
 _FULLNESS = 0.6  # The batch empties at the end of each round, so on average it is only this full.
 _READ_SHARE = 0.25  # Replies to one prompt share the work of reading it, so a local model reads only this share.
 _LONGEST_REPLAY = 256
@@ -52,7 +52,8 @@ def _asked(plan: Synthesis, size: JobSize) -> _Asked:
     passage = min(tokens / max(size.documents, 1), 0.75 * settings.passage_characters / _CHARACTERS_A_TOKEN)
     written = settings.times_of(tokens) * tokens / (_KEPT_FROM_A_SERVER if settings.endpoint else _KEPT_LOCALLY)
     prompts = settings.prompts_in_force
-    parts = [_of_prompt(prompt, written / len(prompts), passage) for prompt in prompts]
+    share = (1 - settings.fragment_share) / len(prompts)
+    parts = [_of_prompt(prompt, share * written, passage) for prompt in prompts]
     examined = min(tokens, 3 * plan.questions * _SENTENCE_TOKENS)
     parts.append(_of_prompt(settings.question_prompt, _ATTEMPTS_A_QUESTION * examined, passage))
     return _Asked(*map(sum, zip(*parts, strict=True)))
@@ -61,5 +62,6 @@ def _asked(plan: Synthesis, size: JobSize) -> _Asked:
 def _of_prompt(prompt: Prompt, written: float, passage: float) -> _Asked:
     about = min(_SENTENCE_TOKENS, passage) if prompt.is_of_a_sentence else passage
     *examples, own = (len(turn) / _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS for turn in prompt.turns("", "", ""))
-    requests = written / about
+    requests = written / (about + _QUESTION_TOKENS if prompt.quotes_answer else about)
+    written = requests * _QUESTION_TOKENS if prompt.quotes_answer else written
     return _Asked(requests, requests * (own + _TEMPLATE_TOKENS + about), requests * sum(examples), written)

@@ -55,8 +55,18 @@ class Grounding:
     @cached_property
     def stems_beyond_title(self) -> set[str]:
         """The stems of the words that the passage has and its title lacks. A text with none of them says nothing."""
-        added = self.vocabulary - self.title_words
-        return {word[:_STEM] for word in added if len(word) >= _LONGER_WORD or not (word.isascii() and word.isalpha())}
+        return {word[:_STEM] for word in self.vocabulary - self.title_words if _is_telling(word)}
+
+    def left_out_by(self, written: Collection[str]) -> list[str]:
+        """Returns the sentences with a number, a name, or half of their longer words, that is not in `written`."""
+        stems = {_DIGITS_OF.get(word, word)[:_STEM] for word in written}
+
+        def is_covered(sentence: str) -> bool:
+            named = [word.casefold() for word in spelled(sentence)[1:] if word[0].isupper() or word[0].isdigit()]
+            own = stems_of(sentence)
+            return all(word[:_STEM] in stems for word in named) and 2 * len(own & stems) >= len(own)
+
+        return [sentence for sentence in self.sentences if len(spelled(sentence)) > 3 and not is_covered(sentence)]
 
     def why_no_text(self, reply: Reply) -> str | None:
         """Returns why a reply is no finished text at all, whatever it says about the passage. Else None."""
@@ -110,6 +120,15 @@ class Grounding:
             return word == "Answer"
         lower, text = self.count(f" {word.lower()}"), self.passage.text
         return lower <= self.count(f" {word}") and lower <= 1 + len(word) * self.count(text) / len(text)
+
+
+def stems_of(text: str) -> set[str]:
+    """Returns the beginnings of a text's longer words, and its numbers and its words in other scripts."""
+    return {word[:_STEM] for word in words(text) if _is_telling(word)}
+
+
+def _is_telling(word: str) -> bool:
+    return len(word) >= _LONGER_WORD or not (word.isascii() and word.isalpha())
 
 
 def _forms_of(word: str) -> Iterator[str]:

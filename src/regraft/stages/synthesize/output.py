@@ -2,9 +2,11 @@
 
 import json
 import os
+import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from regraft.core.formatting import counted
 from regraft.data.edits import put_in_place
@@ -12,7 +14,8 @@ from regraft.stages.synthesize.plan import Synthesis
 from regraft.stages.synthesize.tasks import Output, UselessRepliesError, advice_for
 
 FORMAT_VERSION = 2
-_REFUSALS_NAMED = 10
+_REFUSALS_NAMED, _SENTENCES_NAMED = 10, 200
+_MIXED_AT_ONCE = 256
 
 
 @dataclass
@@ -26,10 +29,13 @@ class Tally:
     barren: int = 0  # How many passages gave nothing to keep.
     is_new: bool = False  # True if the file's content has changed.
     refusals: list[str] = field(default_factory=list)  # The first passages about which the server refused a request.
+    left_out: int = 0  # How many of the documents' sentences no generated text covers.
+    left_out_sentences: list[str] = field(default_factory=list)  # The first of them.
 
     def __str__(self) -> str:
         size = f", of {self.tokens:,} tokens" if self.tokens else ""
-        return f"{self.path}: kept {self.kept:,}{size}; {self.drops}"
+        gaps = f"; no generated text covers {counted(self.left_out, 'sentence')}" if self.left_out else ""
+        return f"{self.path}: kept {self.kept:,}{size}; {self.drops}{gaps}"
 
     @property
     def drops(self) -> str:
@@ -57,6 +63,20 @@ class Report:
         return ["; ".join([*source, new]), *map(str, self.files.values())]
 
 
+def mixed(outputs: Iterable[Output]) -> Iterator[Output]:
+    """Yields the outputs with their rows shuffled among their neighbours'. Each keeps its number of rows.
+
+    The trainer packs neighbouring texts into one sequence, and a step should not be about one passage alone.
+    """
+    remaining = iter(outputs)
+    while group := list(islice(remaining, _MIXED_AT_ONCE)):
+        rows = [row for output in group for row in output.rows]
+        shuffled = iter(sorted(rows, key=lambda row: zlib.crc32(row["text"].encode(errors="replace"))))
+        for output in group:
+            output.rows = list(islice(shuffled, len(output.rows)))
+            yield output
+
+
 def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str, fewest: int = 1) -> Tally:
     """Writes the rows to the file `name` under ROOT, and keeps the user's edits to that file.
 
@@ -71,6 +91,8 @@ def write_rows(plan: Synthesis, name: str, outputs: Iterable[Output], fix: str, 
                 file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in output.rows)
                 tally.kept, tally.tokens = tally.kept + len(output.rows), tally.tokens + output.tokens
                 tally.barren += not output.rows
+                tally.left_out += len(output.left_out)
+                tally.left_out_sentences += output.left_out[: _SENTENCES_NAMED - len(tally.left_out_sentences)]
                 fruitful += bool(output.rows)
                 dropped += output.dropped
                 if output.refusal and len(tally.refusals) < _REFUSALS_NAMED:

@@ -23,6 +23,8 @@ class Example(Settings):
     """Fills `{title}` in the prompt."""
     text: str
     """Fills `{passage}`, `{sentences}` or `{sentence}` in the prompt."""
+    sentence: str = ""
+    """Fills `{sentence}` in a prompt that also has `{passage}`."""
     reply: str
     """What a good generator would write."""
 
@@ -38,6 +40,8 @@ class Prompt(Settings):
     """
     examples: list[Example] = Field([], max_length=20)
     """Examples, which the generator is shown as earlier turns of the chat."""
+    quotes_answer: bool = False
+    """The reply is only a question about `{sentence}`. The sentence that answers it is put after it, word for word."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +52,8 @@ class Prompt(Settings):
     def _shows_the_document(self) -> Self:
         if not {"passage", "sentences", "sentence"} & set(_PLACEHOLDER.findall(self.text)):
             raise ValueError("a prompt needs {passage}, {sentences} or {sentence}, where the document's text goes")
+        if self.quotes_answer and not self.is_of_a_sentence:
+            raise ValueError("`quotes_answer` needs {sentence} in the prompt")
         return self
 
     @property
@@ -66,7 +72,10 @@ class Prompt(Settings):
 
     def turns(self, title: str, passage: str, sentence: str) -> tuple[str, ...]:
         """Returns the chat's turns: each example's prompt and reply, and then the prompt itself."""
-        shown = [(self._filled(example.title, example.text, example.text), example.reply) for example in self.examples]
+        shown = [
+            (self._filled(example.title, example.text, example.sentence or example.text), example.reply)
+            for example in self.examples
+        ]
         return *(turn for pair in shown for turn in pair), self._filled(title, passage, sentence)
 
     def _filled(self, title: str, passage: str, sentence: str) -> str:
@@ -112,21 +121,40 @@ SERVED_PROMPTS: list[Any] = [
     ),
     _REWRITE,
 ]
-# A local model reads what prompts share only once, so short requests cost it nothing more. A small model also keeps to
-# one sentence better than to a passage.
-LOCAL_PROMPTS: list[Any] = [
-    _of_a_sentence(
-        "Say this in other words, in its language.",
-        "Work on the Eiffel Tower ended in 1889.",
-        "What the koala eats is eucalyptus leaves.",
-    ),
-    _of_a_sentence(
-        "Ask about this and answer, in its language.",
-        "In what year was the Eiffel Tower finished? The Eiffel Tower was finished in 1889.",
-        "What does the koala eat? The koala eats eucalyptus leaves.",
-    ),
-    _REWRITE,
-]
+_REWORD = _of_a_sentence(
+    "Say this in other words, in its language.",
+    "Work on the Eiffel Tower ended in 1889.",
+    "What the koala eats is eucalyptus leaves.",
+)
+_ASK_AND_ANSWER = _of_a_sentence(
+    "Ask about this and answer, in its language.",
+    "In what year was the Eiffel Tower finished? The Eiffel Tower was finished in 1889.",
+    "What does the koala eat? The koala eats eucalyptus leaves.",
+)
+_FINISHED = "It was finished in 1889, after two years of work by 300 labourers."
+_DIET = "Its diet consists of eucalyptus leaves, which are toxic to most animals."
+_ASK = {
+    "text": "{title}\n{passage}\n\nAsk one question that this sentence answers, in its language, and name its subject: "
+    "{sentence}",
+    "quotes_answer": True,
+    "examples": [
+        {
+            "text": f"The Eiffel Tower stands beside the Seine in Paris. {_FINISHED}",
+            "sentence": _FINISHED,
+            "reply": "How many labourers worked on the Eiffel Tower?",
+        },
+        {
+            "text": f"The koala lives in eastern Australia. {_DIET}",
+            "sentence": _DIET,
+            "reply": "What kind of leaves does the koala eat?",
+        },
+    ],
+}
+# A local model reads what prompts share only once, so short requests cost it nothing more. A small model's questions
+# are far better than its answers, and are quicker to write, so most of its texts quote their answer.
+LOCAL_PROMPTS: list[Any] = [_ASK, _REWORD, _ASK, _ASK_AND_ANSWER, _ASK]
+# The value of `synthesize.prompts` that stands for the built-in ones. Stored runs hold it, so it must not change.
+DEFAULT_PROMPTS: list[Any] = [_REWORD, _ASK_AND_ANSWER, _REWRITE]
 QUESTION_PROMPT: Any = _of_a_sentence(
     "Write a quiz question and its short answer, in the same language.",
     "When was the Eiffel Tower completed? 1889",

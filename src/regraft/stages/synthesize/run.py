@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import lru_cache, partial
 from itertools import chain, islice
@@ -22,17 +22,21 @@ from regraft.core.formatting import counted
 from regraft.core.storage import json_bytes, read_json, refuse_later_format, replace_file
 from regraft.data.edits import REPORT
 from regraft.data.files import Ledger
+from regraft.data.library import PASSAGES_SHOWN
 from regraft.data.passages import Passage
+from regraft.data.questions import NOT_COVERED
 from regraft.data.records import read_records
+from regraft.data.retrieval import Index
 from regraft.data.selection import select
 from regraft.data.settings import QUESTIONS, REPLAY, SYNTHETIC, TEXTS, TOKEN_CACHE, DataSource, Written
 from regraft.data.tokenizer import encode, load_tokenizer, template_source
-from regraft.data.wording import is_question, sentences
+from regraft.data.trained_passages import held_out_passages
+from regraft.data.wording import is_question, sentences, states
 from regraft.run.locks import lock_in
 from regraft.stages.synthesize.corpus import Corpus, documents_key
 from regraft.stages.synthesize.filters import Grounding, asks_one_of
 from regraft.stages.synthesize.generators import LocalGenerator, ServedGenerator
-from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, write_rows
+from regraft.stages.synthesize.output import FORMAT_VERSION, Report, Tally, mixed, write_rows
 from regraft.stages.synthesize.plan import ENOUGH_REPLAY, Synthesis
 from regraft.stages.synthesize.questions import Questions
 from regraft.stages.synthesize.replay import samples
@@ -52,6 +56,7 @@ TRAINED_ON = "is asked in the training data"
 _OWN_QUESTIONS = f"Give your own as evaluate.questions. {TRY_ANOTHER_GENERATOR}"
 _QUESTION_MARK = re.compile("[?\uff1f\u061f]")
 _SHORTFALL = 0.5
+_HELD_OUT_ASKED = 8  # How many held-out passages get questions.
 _PASSAGES_COUNTED = 40  # The requests of more passages than this are counted in a sample.
 
 Result = TypeVar("Result")
@@ -136,9 +141,8 @@ class _Writer:
             report.warnings += self._shortfalls(report.files["texts"], corpus)
             trained = chain(trained, self._trained_texts())
         if tests:
-            report.files["questions"] = write_rows(
-                plan, QUESTIONS, _without_trained_questions(exam, trained, plan.questions), _OWN_QUESTIONS
-            )
+            questions = [*_without_trained_questions(exam, trained, plan.questions), *self._uncovered(asker, corpus)]
+            report.files["questions"] = write_rows(plan, QUESTIONS, questions, _OWN_QUESTIONS)
         report.asked += asker.asked
 
     def write_replay(self, children: ExitStack) -> None:
@@ -167,11 +171,26 @@ class _Writer:
             )
         return exam
 
+    def _uncovered(self, asker: Asker, corpus: Corpus) -> list[Output]:
+        """Returns questions about a few held-out passages, which the documents that are trained on do not answer."""
+        plan, name = self.plan, str(self.plan.generator_name)
+        if not (plan.data.validation or plan.data.validation_fraction):
+            return []
+        selection = select(plan.data, self.tokenizer, plan.root / TOKEN_CACHE, plan.evaluated)
+        passages = islice(held_out_passages(plan.data, selection, self.settings.passage_characters), _HELD_OUT_ASKED)
+        tests = [Questions(self._grounding(passage), self.settings, 2, name) for passage in passages]
+        outputs = list(asker.outputs(tests, "writing uncovered questions", "passage", len(tests)))
+        with closing(Index(corpus)) as index:
+            for output in outputs:
+                unanswered = (row for row in output.rows if not _is_answered(row, index))
+                output.rows = [row | {"answer": NOT_COVERED} for row in unanswered]
+        return outputs
+
     def _write_texts(self, asker: Asker, corpus: Corpus, exam: Sequence[Output]) -> Tally:
         """Writes the texts. Raises if most passages get none, unless the run has already trained on what there is."""
         outputs = asker.outputs(self._texts(corpus, exam), "writing texts", "token", self.report.budget)
         fewest = 1 if self._has_trained_on(TEXTS) else math.ceil(corpus.passages / 2)
-        return write_rows(self.plan, TEXTS, outputs, f"Raise synthesize.times. {TRY_ANOTHER_GENERATOR}", fewest)
+        return write_rows(self.plan, TEXTS, mixed(outputs), f"Raise synthesize.times. {TRY_ANOTHER_GENERATOR}", fewest)
 
     def _has_trained_on(self, name: str) -> bool:
         return not self.plan.restart and bool(find_checkpoints(self.plan.root)) and (self.plan.root / name).exists()
@@ -255,6 +274,12 @@ def _asking_anew(asker: Asker, tasks: Callable[[], Iterable[Task]], write: Calla
         if not asker.forget_barren(tasks()) or asker.asked > asked:
             raise
     return _asking_anew(asker, tasks, write)
+
+
+def _is_answered(row: dict[str, Any], index: Index) -> bool:
+    """True if one of the passages that match a question best holds its answer."""
+    best = islice(index.search(row["question"]), PASSAGES_SHOWN)
+    return any(states(row["answer"], passage.titled()) for passage in best)
 
 
 def _without_trained_questions(exam: Sequence[Output], trained: Iterable[str], most: int) -> Sequence[Output]:

@@ -8,9 +8,10 @@ from pydantic import Field, model_validator
 from regraft.core.settings import PathOrHubId, Settings
 from regraft.data.passages import PASSAGE_CHARACTERS
 from regraft.inference.endpoint import Endpoint
-from regraft.stages.synthesize.prompts import LOCAL_PROMPTS, QUESTION_PROMPT, SERVED_PROMPTS, Prompt
+from regraft.stages.synthesize.prompts import DEFAULT_PROMPTS, LOCAL_PROMPTS, QUESTION_PROMPT, SERVED_PROMPTS, Prompt
 
 USUAL_TIMES = 30
+_FRAGMENT_SHARE = 0.25
 
 
 class SynthesizeSettings(Settings):
@@ -22,7 +23,7 @@ class SynthesizeSettings(Settings):
     """The generator, which runs on this machine. Left out: `model.instruct`."""
     endpoint: Endpoint | None = None
     """A server that runs the generator, in place of `model`."""
-    prompts: list[Prompt] = Field(LOCAL_PROMPTS, min_length=1, validate_default=True)
+    prompts: list[Prompt] = Field(DEFAULT_PROMPTS, min_length=1, validate_default=True)
     """The prompts, which are used in turn. Each is a text, or has these keys. Left out: built-in ones."""
     question_prompt: Prompt = Field(QUESTION_PROMPT, validate_default=True)
     """The prompt for the questions of `knowledge`, with the same keys. A reply is a question and its short answer."""
@@ -49,16 +50,21 @@ class SynthesizeSettings(Settings):
             raise ValueError("set one generator: `model`, which runs here, or `endpoint`")
         if self.question_prompt.asks_for_a_list:
             raise ValueError("`question_prompt` asks for one question, so it takes {sentence} or {passage}")
+        if self.question_prompt.quotes_answer:
+            raise ValueError("`question_prompt` needs a short answer from the generator. Remove `quotes_answer`")
         return self
 
     @cached_property
     def prompts_in_force(self) -> list[Prompt]:
-        """The user's prompts, or else the built-in ones for this kind of generator.
+        """The user's prompts, or else the built-in ones for this kind of generator."""
+        if self.prompts != list(map(Prompt.model_validate, DEFAULT_PROMPTS)):
+            return self.prompts
+        return list(map(Prompt.model_validate, SERVED_PROMPTS if self.endpoint else LOCAL_PROMPTS))
 
-        The field's default is the same for both kinds, because stored fingerprints hold it.
-        """
-        is_default = self.prompts == list(map(Prompt.model_validate, LOCAL_PROMPTS))
-        return list(map(Prompt.model_validate, SERVED_PROMPTS)) if self.endpoint and is_default else self.prompts
+    @cached_property
+    def fragment_share(self) -> float:
+        """The share of the texts' tokens that no generator writes. Such texts go with those that quote their answer."""
+        return _FRAGMENT_SHARE if any(prompt.quotes_answer for prompt in self.prompts_in_force) else 0
 
     @property
     def writes_texts(self) -> bool:

@@ -45,6 +45,7 @@ class Output:
     dropped: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
     missing: list[Request] = field(default_factory=list)  # The requests to send next: about as many as will be enough.
+    left_out: list[str] = field(default_factory=list)  # The sentences that no generated text covers, with their file.
     refusal: str = ""  # Names the passage, if the server refused a request about it, with what the server said.
 
     def note_refusal(self, passage: Passage, reply: Reply) -> None:

@@ -1,6 +1,7 @@
 """Writes texts about one passage, up to the passage's share of the budget."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +14,13 @@ from regraft.stages.synthesize.cleaning import cleaned, echoes, items_of
 from regraft.stages.synthesize.filters import CUT_OFF, ECHO, REPEATED, Grounding, asks_one_of
 from regraft.stages.synthesize.journal import Page
 from regraft.stages.synthesize.prompts import Prompt
+from regraft.stages.synthesize.quoting import Quoter
 from regraft.stages.synthesize.settings import SynthesizeSettings
 from regraft.stages.synthesize.tasks import Output, seed_of
 
 ASKS_A_TEST_QUESTION = "asks one of the test's questions"
-NO_ANSWER = "a question with no answer"
+NO_ANSWER, NO_QUESTION = "a question with no answer", "is not one question"
+_USUAL_QUESTION, _LONGEST_QUESTION = 16, 40  # In tokens.
 _EFFORT = 3  # A task may send this many times the requests that would be enough if none were dropped.
 _SPARE_TOKENS = 32  # For each text in a reply.
 # A few more requests than needed are sent to make up for dropped texts, because another round for a few replies costs
@@ -32,6 +35,7 @@ class _Attempt(NamedTuple):
     request: Request
     prompt: int  # The prompt's place in `synthesize.prompts`.
     expected: int  # About how many tokens of texts the reply gives.
+    sentence: str  # The sentence that the request is about, if it is about one.
 
 
 class _Judged(NamedTuple):
@@ -41,6 +45,7 @@ class _Judged(NamedTuple):
     text: str = ""
     words: str = ""  # Two texts with the same words count as one.
     tokens: int = 0
+    quoted: str = ""  # The passage's sentence that is its answer, if it quotes one.
 
 
 def request_about(
@@ -49,15 +54,17 @@ def request_about(
     """Returns the request for a prompt about a passage. Each `number` gives another seed."""
     passage, lines = grounding.passage, len(grounding.sentences) if prompt.asks_for_a_list else 0
     turns = prompt.turns(passage.title, passage.text, sentence)
-    most = settings.max_new_tokens or 2 * _expected(grounding, prompt, sentence) + _SPARE_TOKENS * max(lines, 1)
+    usual = 2 * _expected(grounding, prompt, sentence) + _SPARE_TOKENS * max(lines, 1)
+    most = settings.max_new_tokens or (_LONGEST_QUESTION if prompt.quotes_answer else usual)
     return Request(turns, seed_of(settings.seed, passage.content, turns, number), most, settings.temperature, lines)
 
 
 def _expected(grounding: Grounding, prompt: Prompt, sentence: str) -> int:
-    """Returns about how many tokens a reply has: as many as what it is about, with the title for each of its texts."""
+    """Returns about how many tokens a reply's texts have: as many as what it is about, with the title for each."""
     passage = grounding.passage
     titles = (len(grounding.sentences) - 1) * grounding.count(passage.title) if prompt.asks_for_a_list else 0
-    return max(grounding.count(passage.titled(sentence if prompt.is_of_a_sentence else None)) + titles, 1)
+    about = grounding.count(passage.titled(sentence if prompt.is_of_a_sentence else None))
+    return max(about + titles + (_USUAL_QUESTION if prompt.quotes_answer else 0), 1)
 
 
 @dataclass(frozen=True)
@@ -83,10 +90,33 @@ class Texts:
         return (attempt.request for attempt in self._planned())
 
     def output(self, page: Page) -> Output:
-        passage, quota, found = self.grounding.passage, self.size, Output()
+        texts, found = self._generated(page)
+        if found.missing:
+            return found
+        written = {word for judged in texts for word in judged.words.split()}
+        source = self.grounding.passage.source
+        found.left_out = [f"{source}: {sentence}" for sentence in self.grounding.left_out_by(written)]
+        if share := self.settings.fragment_share:
+            self._add_fragments(found, Counter(judged.quoted for judged in texts), found.tokens / (1 - share))
+        return found
+
+    def flaw_in(self, request: Request, reply: Reply) -> str | None:
+        attempt = next(attempt for attempt in self._planned() if attempt.request == request)
+        flaws = [judged.flaw for judged in self._texts_in(attempt, reply)]
+        return flaws[0] if all(flaws) and ASKS_A_TEST_QUESTION not in flaws else None
+
+    @property
+    def _quota(self) -> float:
+        """The tokens of the texts that the generator is asked for."""
+        return self.size * (1 - self.settings.fragment_share)
+
+    def _generated(self, page: Page) -> tuple[list[_Judged], Output]:
+        """Returns the texts that the stored replies give, and the output that holds them."""
+        passage, quota, found, texts = self.grounding.passage, self._quota, Output(), list[_Judged]()
         spent, awaited = 0, 0.0
         seen = {" ".join(words(passage.text))}
-        for request, prompt, expected in self._planned():
+        for attempt in self._planned():
+            request, expected = attempt.request, attempt.expected
             if found.tokens + awaited + expected / max(request.lines, 1) / 2 > quota:
                 break
             if (reply := page.get(request)) is None:
@@ -96,42 +126,73 @@ class Texts:
                 continue
             spent += expected
             found.note_refusal(passage, reply)
-            for judged in self._texts_in(request, reply):
+            for judged in self._texts_in(attempt, reply):
                 if judged.flaw or judged.words in seen:
                     found.dropped[judged.flaw or REPEATED] += 1
                     continue
                 if found.tokens + judged.tokens > quota:
-                    return found
+                    return texts, found
                 seen.add(judged.words)
-                found.tokens += judged.tokens
-                origin = {"source": passage.source, "title": passage.title, "prompt": prompt}
-                found.rows.append({"text": judged.text, **origin})
-        return found
+                texts.append(judged)
+                self._keep(judged, attempt.prompt, found)
+        return texts, found
 
-    def flaw_in(self, request: Request, reply: Reply) -> str | None:
-        flaws = [judged.flaw for judged in self._texts_in(request, reply)]
-        return flaws[0] if all(flaws) and ASKS_A_TEST_QUESTION not in flaws else None
+    def _add_fragments(self, found: Output, quoted: Counter[str], most_tokens: float) -> None:
+        seen = set[str]()
+        for text in self._quoter.fragments(seed_of(self.settings.seed, self.subject), quoted):
+            if text in seen or (judged := self._finished(text)).flaw:
+                continue
+            if found.tokens + judged.tokens > most_tokens:
+                return
+            seen.add(text)
+            self._keep(judged, None, found)
 
-    def _texts_in(self, request: Request, reply: Reply) -> list[_Judged]:
+    def _keep(self, judged: _Judged, prompt: int | None, found: Output) -> None:
+        passage = self.grounding.passage
+        found.tokens += judged.tokens
+        found.rows.append({"text": judged.text, "source": passage.source, "title": passage.title, "prompt": prompt})
+
+    def _texts_in(self, attempt: _Attempt, reply: Reply) -> list[_Judged]:
         """Returns a reply's texts, at least one. Each reply is judged once, although every round reads it."""
+        request = attempt.request
         if (key := (request.turns[-1], reply)) not in self._judged:
             reply = cleaned(reply, request.turns[-1], self.grounding.passage.text)
-            is_list = request.lines and self.grounding.why_no_text(reply) in (None, CUT_OFF)
-            items = [Reply(item, True) for item in items_of(reply)] if is_list else []
-            self._judged[key] = [self._judge(item, is_item=True) for item in items] or [self._judge(reply)]
+            if self.settings.prompts_in_force[attempt.prompt].quotes_answer:
+                self._judged[key] = [self._with_quoted_answer(reply, attempt.sentence)]
+            else:
+                is_list = request.lines and self.grounding.why_no_text(reply) in (None, CUT_OFF)
+                items = [Reply(item, True) for item in items_of(reply)] if is_list else []
+                self._judged[key] = [self._judge(item, is_item=True) for item in items] or [self._judge(reply)]
         return self._judged[key]
 
+    def _with_quoted_answer(self, reply: Reply, asked_about: str) -> _Judged:
+        if flaw := self.grounding.why_no_text(reply):
+            return _Judged(flaw)
+        if not is_question(reply.text) or len(sentences(reply.text)) > 1:
+            return _Judged(NO_QUESTION)
+        if (answer := self._quoter.answer_to(reply.text, asked_about)) is None:
+            return _Judged(NO_ANSWER)
+        return self._judge(reply._replace(text=f"{reply.text} {answer}"))._replace(quoted=answer)
+
     def _judge(self, reply: Reply, *, is_item: bool = False) -> _Judged:
-        passage, text = self.grounding.passage, reply.text
+        text = reply.text
         if flaw := self.grounding.flaw_in(reply) or (ECHO if echoes(text, self._instructions) else None):
             return _Judged(flaw)
         if is_item and is_question(text) and not any(map(is_question, self.grounding.sentences)):
             return _Judged(NO_ANSWER)
+        return self._finished(text)
+
+    def _finished(self, text: str) -> _Judged:
+        """Returns a text as it is trained on, which names its title. It is dropped if it asks a test question."""
         if self.questions and any(asks_one_of(self.questions, sentence) for sentence in sentences(text)):
             return _Judged(ASKS_A_TEST_QUESTION)
         own = words(text)
-        text = text if self.grounding.title_words.issubset(own) else passage.titled(text)
+        text = text if self.grounding.title_words.issubset(own) else self.grounding.passage.titled(text)
         return _Judged(None, text, " ".join(own), self.grounding.count(text))
+
+    @cached_property
+    def _quoter(self) -> Quoter:
+        return Quoter(self.grounding)
 
     @cached_property
     def _instructions(self) -> list[str]:
@@ -156,7 +217,7 @@ class Texts:
 
     def _plan(self) -> Iterator[_Attempt]:
         """Yields each request that may be sent. The prompts take turns, and each covers the whole passage."""
-        left, parts, prompts = float(_EFFORT * self.size), self.grounding.sentences, self.settings.prompts_in_force
+        left, parts, prompts = float(_EFFORT * self._quota), self.grounding.sentences, self.settings.prompts_in_force
         for turn in count():
             for number, prompt in enumerate(prompts):
                 for place, sentence in enumerate(parts if prompt.is_of_a_sentence else [""]):
@@ -166,4 +227,4 @@ class Texts:
                     if left < expected / max(request.lines, 1):
                         return
                     left -= expected
-                    yield _Attempt(request, number, expected)
+                    yield _Attempt(request, number, expected, sentence)

@@ -19,7 +19,8 @@ def search_scale(
 ) -> tuple[float, list[dict[str, float]]]:
     """Finds the best residual scale for one checkpoint. Returns it, and each scale that was tried with its scores."""
     metric, instruct = evaluator.suite.searched_metric(Criteria(metric=settings.metric)), evaluator.instruct_scores()
-    scorer = Trials(evaluator, harness=any("/" in name for name in (metric, *settings.keeping)))
+    named = (metric, *settings.keeping)
+    scorer = Trials(evaluator, harness=any("/" in name for name in named), named=named)
     name = Path(source.location).name
     # A model with no chat template can still be searched by its loss, so only `metric` must be measurable.
     criteria = Criteria(metric=metric, keeping=tuple(key for key in settings.keeping if key in instruct.metrics))

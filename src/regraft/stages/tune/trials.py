@@ -29,6 +29,7 @@ class Trials:
     evaluator: Evaluator
     half: Half | None = None
     harness: bool = False
+    named: Sequence[str | None] = ()  # The metrics that the search goes by. They are measured even if they are slow.
 
     def of_blend(
         self, checkpoints: Sequence[Source], options: GraftOptions, only: Sequence[str] | None = None
@@ -48,8 +49,10 @@ class Trials:
         return plan_graft(first, self.evaluator.residual_source, options, averaged_with=others, read_once=False)
 
     def _measured(self, model: object, load: "Callable[[], Candidate]", only: Sequence[str] | None) -> Measured:
-        root, facts = self.evaluator.root, [model, self.evaluator.suite.measuring_key(), self.half, self.harness]
-        if (measured := read_trial(root, key := key_of([*facts, *(only or ())]))) is None:
+        root, suite = self.evaluator.root, self.evaluator.suite
+        only = only or suite.metrics_of_trials(self.named)
+        key = key_of([model, suite.measuring_key(), self.half, self.harness, *only])
+        if (measured := read_trial(root, key)) is None:
             started = time.monotonic()
             metrics = self.evaluator.scorer.measure(load(), harness=self.harness, half=self.half, only=only).metrics
             write_trial(root, key, measured := Measured(metrics=metrics, seconds=time.monotonic() - started))

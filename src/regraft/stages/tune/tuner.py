@@ -65,7 +65,8 @@ def tune(
         sources = {
             model.name: locate_checkpoint(model.graft, inputs, model.graft) for model in held if model.name in sound
         }
-        selection, criteria = Trials(evaluator, "selection"), settings.criteria(evaluator.suite)
+        criteria = settings.criteria(evaluator.suite)
+        selection = Trials(evaluator, "selection", named=(criteria.metric, *criteria.keeping))
         options = replace(spec.options, search=None)
         search = Search(selection, sources, options, criteria, selection.of_instruct().metrics, drops_early=True)
         plain = Mix((newest[0],), options.domain_scale, options.scale)

@@ -1,0 +1,67 @@
+"""Texts whose answer is the passage's own sentence, the report of what no text covers, and uncovered questions."""
+
+import json
+from collections import Counter
+from itertools import cycle, islice, pairwise
+
+import pytest
+
+from regraft.data.passages import Passage
+from regraft.stages.synthesize.filters import Grounding
+from regraft.stages.synthesize.quoting import Quoter
+from tests.support.generator import completion, read_rows
+
+CAPTAIN, SEATS = "Its captain is Odalys Brandt.", "The ferry has seats for 64 passengers."
+FERRY = Grounding(Passage("ferry.md", "", f"{CAPTAIN} {SEATS} Who owns the ferry now? [citation needed]"), 0.5, len)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("Who is the ferry's captain?", CAPTAIN),
+        ("How many passengers have seats?", SEATS),
+        ("Is a citation needed?", None),
+        ("Who owns it?", None),
+        ("Which colour is the hull?", None),
+    ],
+)
+def test_a_question_gets_the_sentence_that_answers_it_whichever_it_was_asked_about(question, answer):
+    assert Quoter(FERRY).answer_to(question, CAPTAIN) == answer
+
+
+def test_fragments_go_to_the_sentence_that_has_the_fewest_texts():
+    fragments = [text.split("? ") for text in islice(Quoter(FERRY).fragments(0, Counter({CAPTAIN: 4})), 6)]
+    assert Counter(answer for _, answer in fragments) == {SEATS: 5, CAPTAIN: 1}
+    assert all(asked in answer and asked != answer.rstrip(".") for asked, answer in fragments)
+
+
+def test_no_answer_is_the_generators_and_the_report_names_what_it_left_out(cli, arguments, generator, tmp_path):
+    replies = cycle(["Who is the captain?", "Which captain? Nemo.", "Who designed it?", "Is Nemo the captain?"])
+    generator.special = lambda request: (
+        completion("stop", content=next(replies)) if request["messages"][-1]["content"].startswith("quiz") else None
+    )
+    prompts = "--set=synthesize.prompts=[{text: 'quiz {sentence}', quotes_answer: true}]"
+    report = json.loads(cli("synthesize", *arguments, prompts, "--set=synthesize.endpoint.concurrency=1", "--json"))
+    rows = list(read_rows(tmp_path / "out/synthetic/texts.jsonl"))
+    assert {row["text"].rpartition("\n")[2] for row in rows if row["prompt"] == 0} == {
+        "Who is the captain? The ferry of Quillmoor has the captain Brandt.",
+        "Who designed it? The pump of Vexley was designed by Salcedo.",
+    }
+    left_out = [line.rpartition(": ")[2] for line in report["files"]["texts"]["left_out_sentences"]]
+    assert "The seats in Quillmoor number 64." in left_out
+    assert (len(left_out), report["files"]["texts"]["barren"]) == (4, 1)
+
+
+def test_neighbouring_texts_are_about_different_passages(cli, arguments, tmp_path):
+    cli("synthesize", *arguments)
+    titles = [row["title"] for row in read_rows(tmp_path / "out/synthetic/texts.jsonl")]
+    assert sum(first != second for first, second in pairwise(titles)) > len(set(titles))
+
+
+def test_held_out_documents_give_uncovered_questions_unless_the_others_answer_them(cli, arguments, tmp_path):
+    held_out = "Velwick\n\nThe mill of Velwick was built by Okafor. The fuel that is used in Velwick is diesel.\n"
+    (tmp_path / "mill.txt").write_text(held_out)
+    cli("synthesize", *arguments, f"--set=data.validation={tmp_path / 'mill.txt'}")
+    rows = read_rows(tmp_path / "out/synthetic/questions.jsonl")
+    assert [row["question"] for row in rows if row["answer"] == "not covered"] == ["The mill of Velwick was built by?"]
+    assert "Velwick" not in (tmp_path / "out/synthetic/texts.jsonl").read_text()
