@@ -58,6 +58,10 @@ test-floors: .venv-floors/installed
 		omegaconf orjson torchdata lightning==2.6.6 lightning-utilities torchmetrics torchtune==0.6.1 torchao==0.13.0 \
 		sentencepiece tiktoken
 
+# Only its parser runs, on configs/launchers/skypilot.yaml.
+.venv/skypilot:
+	$(BIN)/pip install -q --target $@ skypilot==0.14.3
+
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
 .venv/seaweedfs:
@@ -74,7 +78,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 .venv/ollama:
 	$(CONDA) create -q -y -p '$(CURDIR)/$@' --override-channels -c conda-forge 'ollama=*=cpu*'
 
-test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .venv/trainers .venv/llama.cpp .venv/ollama
+test-full: setup .venv/megatron .venv/seaweedfs .venv/trl .venv/transformers4 .venv/trainers .venv/llama.cpp .venv/ollama .venv/skypilot
 	$(BIN)/pip install -q -e '.[browser,harness,ray,s3]'
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -q && $$as_root apt-get install -qy chromium; }
