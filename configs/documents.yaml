@@ -1,6 +1,6 @@
 # A folder of documents in, and a model that answers questions about them out, at ROOT/best:
 #   regraft run configs/documents.yaml --set data.train=FOLDER --set output_dir=ROOT
-# Every budget is a multiple of the documents' size. docs/knowledge.md says what each part is for.
+# Every budget is a multiple of the documents' size. docs/documents.md says what each part is for.
 model:
   base: HuggingFaceTB/SmolLM2-135M
   instruct: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -96,10 +96,11 @@ def _check_model_and_data(
     job, findings, model = request.job, report.findings, None
     with check("model"):
         if backend.trains_base:
-            findings += run.check_token(job)
             model = measure_model(job.base, job.train.freeze, job.train.lora)
             findings.append(Finding("ok", "model", f"{job.base}: {model.parameters:,} parameters."))
         findings += backend.check_model()
+    if placement:
+        findings += run.check_cpu_is_meant(job, placement, model)
     if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
         with check("residual"):
             job.model.locate(request.graft)

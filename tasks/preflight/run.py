@@ -1,18 +1,18 @@
 """Checks of the run itself: where it resumes, its learning rate, and whether the residual fits its model."""
 
-import os
 from collections.abc import Iterator
 
 from regraft.checkpoints.layouts.discovery import find_checkpoints
-from regraft.core import hub
 from regraft.core.findings import Finding
 from regraft.core.formatting import counted, few, size_text
 from regraft.graft.ancestry import why_swapped
 from regraft.graft.plan import plan_graft
 from regraft.graft.settings import GraftSettings
 from regraft.graft.sources import Source
+from regraft.inference.devices import LARGE
 from regraft.run.claim import SET_ASIDE, Start
 from regraft.tasks.preflight.request import PreflightRequest
+from regraft.train.estimates.workload import ModelSize
 from regraft.train.launch.backends.base import Backend
 from regraft.train.launch.job import Job
 from regraft.train.launch.placement import Placement
@@ -59,16 +59,11 @@ def check_learning_rate(backend: Backend) -> Iterator[Finding]:
         yield Finding("warning", "learning-rate", f"a learning rate of {rate:g} is likely to ruin the model.", fix)
 
 
-def check_token(job: Job) -> Iterator[Finding]:
-    from huggingface_hub import get_token
-
-    if hub.is_hub_id(job.base) and not (os.environ.get("HF_TOKEN") or get_token()):
-        yield Finding(
-            "warning",
-            "model",
-            f"{job.base} comes from the hub, and HF_TOKEN is not set.",
-            "set it if the model is gated or private.",
-        )
+def check_cpu_is_meant(job: Job, placement: Placement, model: ModelSize | None) -> Iterator[Finding]:
+    """Warns if training falls to the CPU unasked, unless the model is small enough for that to be usual."""
+    if not placement.on_gpu and job.train.device == "auto" and not (model and model.parameters <= LARGE):
+        message = "no GPU was found, so training runs on the CPU."
+        yield Finding("warning", "gpus", message, "if you mean to train on the CPU, set train.device: cpu.")
 
 
 def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator[Finding]:

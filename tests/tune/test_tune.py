@@ -52,6 +52,8 @@ def test_a_run_whose_grafts_fail_the_gate_is_rescued(merge, root, family, tests,
     graft_checkpoint(sources, tmp_path / "by-hand", **family.pair, domain_scale=domain_scale, scale=scale)
     assert_same(weights(root / "tuned"), weights(tmp_path / "by-hand"))
     assert json.loads(cli("status", root, "--json"))["tuned"]["domain_scale"] == domain_scale
+    assert json.loads(cli("status", root, "--json"))["best"] == "tuned"
+    assert all(text in cli("status", root) for text in ("domain_loss", "\ninstruct ", "The best model is tuned"))
     page = (root / "report.html").read_text()
     assert all(text in page for text in ("Ship <strong>tuned", "Every trial of the search", ", the winner</td>"))
 

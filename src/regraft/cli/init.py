@@ -27,7 +27,7 @@ from regraft.run.entering import only_run_below
 
 _DOCUMENTS_HEADING = """\
 # Teaches a model these documents, and ends with it at OUTPUT_DIR/best. Start it with `regraft run FILE`.
-# Every budget is a multiple of the documents' size. docs/knowledge.md says what each part is for.
+# Every budget is a multiple of the documents' size. docs/documents.md says what each part is for.
 """
 
 

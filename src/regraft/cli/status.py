@@ -1,4 +1,4 @@
-"""`regraft status`: shows each checkpoint's state, and what clean-up would do with it."""
+"""`regraft status`: shows each checkpoint's state and scores, the best model, and what clean-up would do."""
 
 import json
 import logging
@@ -17,10 +17,11 @@ from regraft.graft.undo.inputs import InputCopy, without_a_copy
 from regraft.run.classify import State
 from regraft.run.entering import what_else_is_in
 from regraft.run.keeping import Run
-from regraft.run.model import CheckpointModel, Model, TunedModel
+from regraft.run.model import CheckpointModel, Model, TunedModel, scores_by_name
 from regraft.run.retention.plan import CleanupPlan, plan_for
 from regraft.run.retention.policy import Decision
 from regraft.run.scan import scan
+from regraft.run.scores import Scores, best_of, references_of, why_none_is_best
 from regraft.run.spec import GraftSpec
 
 log = logging.getLogger(__name__)
@@ -139,14 +140,32 @@ def print_plan(root: Path, plan: CleanupPlan) -> None:
     print(f"{root}: {count}; clean-up would free {size_text(plan.freed)} ({plan.freed:,} bytes)")
 
 
+def _print_scores(root: Path, all_scores: dict[str, Scores]) -> None:
+    """Prints a row for the instruct model and for each scored model, and says which is best."""
+    instruct = references_of(root).get("instruct")
+    shown = ({"instruct": instruct} if instruct else {}) | all_scores
+    if not (metrics := list(dict.fromkeys(name for scores in all_scores.values() for name in scores.metrics))):
+        return
+    rows = [
+        [name, *(f"{scores.metrics[metric].value:.3f}" if metric in scores.metrics else "-" for metric in metrics)]
+        for name, scores in shown.items()
+    ]
+    print()
+    print_table([["MODEL", *metrics], *rows])
+    best = best_of(all_scores)
+    print(f"The best model is {best}." if best else f"No model is the best. {why_none_is_best(all_scores)}.")
+
+
 def status(arguments: Namespace) -> None:
     root, *_, plan = planned_clean_up(arguments)
+    all_scores = scores_by_name([*(model for model, _ in plan.items), *filter(None, [plan.facts.tuned])])
     if arguments.json:
         checkpoints = [_facts(model, decision, plan.run) for model, decision in plan.items]
         facts = {"root": str(root), "would_free": plan.freed, "would_copy": plan.input_bytes}
-        facts |= {"last_good": plan.facts.last_good, "checkpoints": checkpoints}
+        facts |= {"last_good": plan.facts.last_good, "best": best_of(all_scores), "checkpoints": checkpoints}
         if plan.facts.tuned:
             facts["tuned"] = _tuned_facts(plan.facts.tuned, plan.run)
         print(json.dumps(facts, indent=2))
     else:
         print_plan(root, plan)
+        _print_scores(root, all_scores)

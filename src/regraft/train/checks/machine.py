@@ -35,13 +35,6 @@ def check_gpus(job: Job, placement: Placement, settings: PreflightSettings) -> I
             "check that nvidia-smi lists the GPUs, or ask for fewer with train.processes, train.gpu_ids or "
             "preflight.min_gpus. To train without a GPU, set train.device: cpu.",
         )
-    elif not placement.on_gpu and job.train.device == "auto":
-        yield Finding(
-            "warning",
-            "gpus",
-            "no GPU was found, so training runs on the CPU.",
-            "if you mean to train on the CPU, set train.device: cpu.",
-        )
     yield Finding("ok", "launch", f"{placement}.")
     if found > _MANY_GPUS:
         message = f"{found} GPUs on one node: peer-to-peer transfers often fail above {_MANY_GPUS}."
