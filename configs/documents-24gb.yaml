@@ -1,6 +1,6 @@
 # configs/documents.yaml for an 8B model on one GPU of 24 GB. It trains a LoRA adapter, and the stages take turns on the card.
-#   regraft plan configs/documents-24gb.yaml --gpus 1xRTX4090 --set data.train=FOLDER
-#   regraft run configs/documents-24gb.yaml --set data.train=FOLDER --set output_dir=ROOT
+#   regraft plan configs/documents-24gb.yaml --gpus 1xRTX4090 --set data.train=/FOLDER
+#   regraft run configs/documents-24gb.yaml --set data.train=/FOLDER --set output_dir=/ROOT
 #   regraft export ROOT --to adapter --out DIR
 # Its batch suits some hundred pages. `regraft init FOLDER --base B --instruct I` writes one that suits yours.
 # It has never run on a GPU: the learning rate and the budgets are a start, not a measurement.

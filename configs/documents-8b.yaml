@@ -1,5 +1,5 @@
 # configs/documents.yaml for an 8B model on eight GPUs of 80 GB. regraft starts vLLM for the texts, and stops it to train:
-#   regraft run configs/documents-8b.yaml --set data.train=FOLDER --set output_dir=ROOT
+#   regraft run configs/documents-8b.yaml --set data.train=/FOLDER --set output_dir=/ROOT
 # It has never run: the learning rate and the budgets are a start, not a measurement.
 model:
   base: Qwen/Qwen3-8B-Base

@@ -1,5 +1,5 @@
 # A folder of documents in, and a model that answers questions about them out, at ROOT/best:
-#   regraft run configs/documents.yaml --set data.train=FOLDER --set output_dir=ROOT
+#   regraft run configs/documents.yaml --set data.train=/FOLDER --set output_dir=/ROOT
 # Every budget is a multiple of the documents' size. docs/documents.md says what each part is for.
 model:
   base: HuggingFaceTB/SmolLM2-135M
@@ -12,6 +12,7 @@ output_dir: ../runs/documents
 synthesize:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
   times: 25
+  min_tokens: 9000
 train:
   freeze: embed_tokens
   mixed_precision: fastest

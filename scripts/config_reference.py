@@ -10,8 +10,9 @@ from regraft.flows.config import RunConfig, all_keys
 
 INTRODUCTION = """# Config
 
-One YAML file. Relative paths start from its folder, and an unknown key is an error. `--set KEY=VALUE` overrides a key.
-`make reference` writes this page from the settings models."""
+A config is one YAML file, in which an unknown key is an error. `--set KEY=VALUE` overrides a key. In a run's config,
+a relative path starts from the file's folder, also if `--set` gives that path.
+`make reference` writes this page from the source."""
 
 
 def choices(annotation: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """The Prefect tasks that locate the input models, run the stages' actions, and write the report."""
 
 import logging
+import os
 import subprocess
 import time
 from collections.abc import Iterable
@@ -76,7 +77,8 @@ def _resolved(context: RunContext, may_export: bool) -> RunContext:
 def _was_trained_directly(root: Path) -> bool:
     """True if the run in `root` named the instruct model as its base."""
     model = read_run_settings(root).get("model") or {}
-    return bool(model.get("base")) and model["base"] == model.get("instruct")
+    base, instruct = (str(model.get(role) or "").partition("@")[0] for role in ("base", "instruct"))
+    return bool(base) and os.path.realpath(base) == os.path.realpath(instruct)
 
 
 def _check_interpreter(python: str) -> None:

@@ -31,6 +31,7 @@ from regraft.tasks.servers import api_url, full_command
 from regraft.train.launch.backends import backend_of
 from regraft.train.launch.session import Session
 from tests.support.commands import REPOSITORY, Started, wait_until
+from tests.support.installing import install
 from tests.support.models import WORDS, add_checkpoint, make_family
 from tests.support.nvml import pynvml
 from tests.support.without_prefect import unplug
@@ -126,6 +127,13 @@ def start():
     yield start_one
     for each in commands:
         each.kill_all()
+
+
+@pytest.fixture(
+    scope="session", params=[pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in ("wheel", "git")]
+)
+def installed(request, tmp_path_factory):
+    yield from install(request.param, tmp_path_factory.mktemp(request.param))
 
 
 @pytest.fixture

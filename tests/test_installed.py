@@ -1,45 +1,11 @@
 """regraft as a user gets it: in a new environment, with no extras, far from the checkout."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
 from regraft import verify_output
 from regraft.core.process.ports import free_port
-from tests.support.commands import REPOSITORY
 
 pytestmark = pytest.mark.full
-
-
-@pytest.fixture(params=["wheel", "git"])
-def installed(request, tmp_path):
-    """The folder of its programs."""
-    source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(
-        REPOSITORY,
-        source,
-        symlinks=True,
-        ignore=shutil.ignore_patterns(".venv*", "runs", ".git", ".*_cache", "__pycache__", "*.egg-info", "build"),
-    )
-    if request.param == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True)  # From the sdist.
-        requirement = next(source.glob("dist/*.whl"))
-    else:
-        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
-            subprocess.run(["git", *words], cwd=source, check=True)
-        requirement = f"git+{source.as_uri()}"
-    no_compiler = os.environ | {"CC": "false", "CXX": "false"}
-    subprocess.run(
-        [sys.executable, REPOSITORY / "scripts/make_environment.py", environment, requirement],
-        env=no_compiler,
-        check=True,
-    )
-    shutil.rmtree(source)
-    yield environment / "bin"
-    shutil.rmtree(environment)
 
 
 def test_merge_run_and_up_work_without_deepspeed_or_a_compiler(installed, start, root, family, config, tmp_path):

@@ -32,6 +32,7 @@ def test_each_passage_gets_its_share_of_the_budget_with_its_source(synthesize, t
     assert all({*words(row["title"])} <= {*words(row["text"])} for row in texts())
     assert len({row["text"] for row in texts()}) == report["files"]["texts"]["kept"]
     assert 1 < generator.most_at_once <= 3
+    assert json.loads(synthesize("--json", "--set=synthesize.min_tokens=900"))["budget"] == 900 > report["budget"]
     assert (
         json.loads(synthesize("--json", "--set=synthesize={times: null, tokens: 99}"))["files"]["texts"]["tokens"] <= 99
     )

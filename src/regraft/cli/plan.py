@@ -175,7 +175,7 @@ def _show(facts: Facts) -> None:
             f"{at_least}{size['peak_disk_without_cleanup']}, or {size['peak_disk_with_cleanup']} with clean-up",
         ],
         ["download", f"about {size['download']} of models, on top of that"],
-        ["upload", f"{at_least}{size['upload']} to publish, and up to {size['backup']} to back up"],
+        ["upload", f"with `publish`, {at_least}{size['upload']} of grafts, and up to {size['backup']} of backup"],
         ["smallest machine", machine(facts["smallest_machine"])],
     ]
     if facts["gpus"] != "cpu":

@@ -1,4 +1,4 @@
-"""Turns the variables and flags of the scripts that regraft replaces into config keys. docs/moving.md lists them.
+"""Turns the variables and flags of the scripts that regraft replaces into config keys. docs/prefect.md has them.
 
 Each variable applies only to its own command, and is logged when it is used. Messages elsewhere name the config key or
 the flag, never one of these variables.

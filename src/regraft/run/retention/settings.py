@@ -28,7 +28,10 @@ class RetentionSettings(Settings):
     higher_is_better: bool | None = None
     """Whether a higher `metric` is better. Left out: yes, unless it is a loss or a perplexity."""
     disk_budget: Annotated[ByteSize, Field(gt=0), PlainSerializer(int)] | None = None
-    """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first."""
+    """The most that ROOT should hold, such as `500GB`. Above it, what the policies keep goes too, oldest first.
+
+    A graft that is the last copy of its checkpoint goes only with `prune_final_grafts`.
+    """
     undo: Literal["exact", "rounded", "none"] = "exact"
     """What `regraft ungraft` can give back. exact: every bit. rounded: fp32 comes back as bf16. none: nothing."""
     allow_lossy: bool = False

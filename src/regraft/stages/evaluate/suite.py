@@ -221,9 +221,8 @@ class EvalSuite:
                     raise InputError(f"{record.place}: {record.problem}.")
             for note in (*(f"{path} is not read: {cause}." for path, cause in ledger.skipped.items()), *ledger.notes):
                 log.warning("%s", note)
-        if settings.knowledge and not self.awaits_questions:
-            exam = self.exam()
-            log.log(logging.WARNING if exam.dropped else logging.INFO, "knowledge has %s", exam)
+        if settings.knowledge and not self.awaits_questions and (exam := self.exam()).dropped:
+            log.warning("knowledge has %s", exam)
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
         known = self.metrics

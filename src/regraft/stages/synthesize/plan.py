@@ -6,7 +6,7 @@ from pathlib import Path
 
 from regraft.data.settings import DataSettings, DataSource
 from regraft.graft.settings import ModelSettings
-from regraft.stages.synthesize.settings import SynthesizeSettings
+from regraft.stages.synthesize.settings import USUAL_TIMES, SynthesizeSettings
 
 ENOUGH_REPLAY = 2_000_000  # A short budget of training never cuts the replay below this many tokens.
 
@@ -55,8 +55,10 @@ class Synthesis:
     def __str__(self) -> str:
         settings, parts = self.settings, []
         if self.reads_documents:
-            budget = f"{settings.tokens:,}" if settings.tokens else f"{settings.times_of(1):g} times the documents'"
-            wanted = [f"texts, up to {budget} tokens"] if settings.writes_texts else []
+            times = settings.times or USUAL_TIMES
+            budget = f"{settings.tokens:,} tokens" if settings.tokens else f"{times:g} times the documents' tokens"
+            least = f" (or {settings.min_tokens:,}, if more)" if settings.min_tokens and not settings.tokens else ""
+            wanted = [f"texts, up to {budget}{least}"] if settings.writes_texts else []
             if self.questions:
                 wanted.append("questions")
             where = f" at {settings.endpoint.url}, which is sent the documents," if settings.endpoint else ""

@@ -19,6 +19,8 @@ class SynthesizeSettings(Settings):
     """The budget, as a multiple of the documents' tokens. Left out: 30. With 0, only the questions are written."""
     tokens: int | None = Field(None, gt=0)
     """The budget in tokens, in place of `times`. Each passage gets its share."""
+    min_tokens: int = Field(0, ge=0)
+    """The least budget that `times` gives. A few short notes need more than their share, to make enough steps."""
     model: PathOrHubId | None = None
     """The generator, which runs on this machine. Left out: `model.instruct`."""
     endpoint: Endpoint | None = None
@@ -72,7 +74,10 @@ class SynthesizeSettings(Settings):
 
     def times_of(self, source_tokens: int) -> float:
         """Returns the budget as a multiple of the documents' tokens."""
-        return self.tokens / source_tokens if self.tokens else USUAL_TIMES if self.times is None else self.times
+        if self.tokens:
+            return self.tokens / source_tokens
+        times = USUAL_TIMES if self.times is None else self.times
+        return times and max(times, self.min_tokens / max(source_tokens, 1))
 
     def what_decides_the_texts(self) -> dict[str, Any]:
         """Returns the settings that change which texts are written, for the run's fingerprint."""

@@ -34,7 +34,7 @@ from regraft.stages.tune.search import Search
 from regraft.stages.tune.settings import TuneSettings
 from regraft.stages.tune.space import Space, groups_of
 from regraft.stages.tune.trials import Trials
-from regraft.stages.tune.verdict import shortfall, verdict
+from regraft.stages.tune.verdict import at_best, shortfall, verdict
 from regraft.stages.tune.winner import check_destination, write_winner
 
 log = logging.getLogger(__name__)
@@ -160,5 +160,5 @@ def _warnings(
         yield f"no blend that has learned keeps {criteria.keep:.0%}. The closest, the winner, keeps {short}"
         if (other := max(places, key=lambda place: place.kept)).objections and other.name != winner.mix:
             yield f"{other.name} keeps more, but cannot win: {'; '.join(other.objections)}"
-    elif short := shortfall(reported[WINNER], reported["instruct"], criteria):
-        yield f"on the reporting half, the winner keeps only {short}"
+    elif shortfall(at_best(reported[WINNER]), reported["instruct"], criteria):
+        yield f"on the reporting half, the winner keeps only {shortfall(reported[WINNER], reported['instruct'], criteria)}"

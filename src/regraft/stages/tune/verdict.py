@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from regraft.run.ranking import Contender, Criteria, rank, shares_kept
+from regraft.run.ranking import Contender, Criteria, higher_is_better, rank, shares_kept
 from regraft.run.scores import values_of
 from regraft.run.tuning import PLAIN, WINNER, Metrics
 
@@ -28,6 +28,14 @@ def verdict(reported: Mapping[str, Metrics], criteria: Criteria, *, is_plain: bo
 def kept_by(metrics: Metrics, instruct: Metrics, criteria: Criteria) -> dict[str, float]:
     """Returns each metric that must be kept as a share of the instruct model's value."""
     return shares_kept(values_of(metrics), values_of(instruct), criteria.keeping)
+
+
+def at_best(metrics: Metrics) -> Metrics:
+    """Returns the scores, each at the better end of its interval."""
+    return {
+        name: measure.model_copy(update={"value": measure.high if higher_is_better(name) else measure.low})
+        for name, measure in metrics.items()
+    }
 
 
 def shortfall(metrics: Metrics, instruct: Metrics, criteria: Criteria) -> str:

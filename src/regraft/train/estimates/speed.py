@@ -1,6 +1,6 @@
 """Predicts how long a training step takes, and how long a model takes to read and write tokens.
 
-On a GPU, only the share of its peak speed that training reaches comes from measurements. docs/planning.md checks the
+On a GPU, only the share of its peak speed that training reaches comes from measurements. docs/machines.md checks the
 predictions.
 """
 

@@ -82,9 +82,11 @@ def environment(attempt: Attempt, inherited: dict[str, str], tuning: dict[str, s
     env = {"CUDA_VISIBLE_DEVICES": ",".join(placement.device_ids)}
     if placement.on_gpu:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # CUDA would number the fastest GPU first, unlike NVML.
-    elif has_launcher:
+    else:
+        env["DS_ACCELERATOR"] = "cpu"  # If DeepSpeed is installed, it would otherwise warn that it found no GPU.
+    if has_launcher and not placement.on_gpu:
         # With ACCELERATE_USE_CPU, Trainer silently runs DDP in place of ZeRO.
-        env |= {"DS_ACCELERATOR": "cpu"} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
+        env |= {} if placement.zero_stage else {"ACCELERATE_USE_CPU": "1"}
         tuning = tuning | ({"GLOO_SOCKET_IFNAME": "lo"} if train.master_addr in _LOOPBACK else {})
     # accelerate and torchrun would give each process only one thread.
     if has_launcher and (placement.offloads or not placement.on_gpu):

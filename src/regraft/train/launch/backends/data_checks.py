@@ -142,7 +142,8 @@ def in_all(found: Survey) -> str:
     """Returns the sentences that sum up the run's data: its epochs, tokens and sequences."""
     summary = found.summary
     text = (
-        f"the run makes {summary.epochs:.3g} epochs of {summary.tokens:,} tokens in {summary.sequences:,} sequences. "
+        f"the run makes {summary.epochs:.3g} epochs of {summary.tokens:,} tokens "
+        f"in {counted(summary.sequences, 'sequence')}. "
         f"Packed documents {'do not attend' if found.is_isolated else 'attend'} to each other."
     )
     if not found.is_whole:
