@@ -129,14 +129,16 @@ def test_the_report_has_every_plot_and_keeps_replies_and_names_as_text(report):
 
 
 @pytest.mark.full
-def test_the_report_in_a_browser(report):
-    with browser_page(1280, 900) as page:
+@pytest.mark.parametrize("width", [1280, 375], ids=["laptop", "phone"])
+def test_the_report_in_a_browser(report, width):
+    with browser_page(width, 900) as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(report.as_uri())
         assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 4
         assert page.get_by_role("cell", name=HOSTILE).count() == 2
         assert (page.title(), requests) == ("regraft: run", [report.as_uri()])
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_by_default_a_graft_whose_replies_never_stop_is_gated():

@@ -18,9 +18,9 @@ _TOKENS_A_QUESTION = 45  # A generator writes about one usable question for this
 def effort_of_scoring(suite: EvalSuite, size: JobSize) -> Effort:
     """Returns the work of scoring each graft, the base and the instruct model, on a machine that has scored none."""
     work = [scoring(suite, size, size.grafts + 2)]
-    if suite.settings.knowledge:  # Each is also asked with the search's passages, and Instruct with the right one.
+    if suite.settings.knowledge:  # All but the base are also asked with passages, and Instruct in two ways.
         passages = _PASSAGE_TOKENS * _PASSAGES_SHOWN
-        work.append(_replying(suite, size.grafts + 3, _quiz_length(suite, size), _PROMPT_TOKENS + passages))
+        work.append(_replying(suite, size.grafts + 2, _quiz_length(suite, size), _PROMPT_TOKENS + passages))
     return Effort(work, processes=size.grafts)
 
 

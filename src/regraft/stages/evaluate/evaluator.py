@@ -155,7 +155,9 @@ class Evaluator:
             if open_book:
                 measured = self.scorer.measure_with_open_book(candidate, open_book)
             else:
-                measured = self.scorer.measure(candidate)
+                # The base cannot chat, so it is spared the slow metrics.
+                only = self.suite.quick_metrics(()) if name == reference_name("base") else None
+                measured = self.scorer.measure(candidate, only=only)
             dtype = str(candidate.model.dtype).removeprefix("torch.")
             scores = Scores(**dict(measured), model=model, measured_with=key, marking=MARKING, dtype=dtype)
             write_scores(self.root, name, scores)

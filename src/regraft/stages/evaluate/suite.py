@@ -86,8 +86,8 @@ class EvalSuite:
         """The names of all metrics that are measured, except lm-evaluation-harness's tasks."""
         return [metric.name for metric in metrics_for(self)]
 
-    def metrics_of_trials(self, named: Collection[str | None]) -> list[str]:
-        """Returns the metrics that a search measures: all but the slow ones that neither it nor the gate names."""
+    def quick_metrics(self, named: Collection[str | None]) -> list[str]:
+        """Returns the metrics that are not slow, and the slow ones that are `named` or that the gate names."""
         gate = self.settings.gate.model_dump().values() if self.settings.gate else ()
         needed = {*named, *(name for limits in gate for name in limits)}
         return [metric.name for metric in metrics_for(self) if not metric.is_slow or metric.name in needed]

@@ -50,7 +50,7 @@ class Trials:
 
     def _measured(self, model: object, load: "Callable[[], Candidate]", only: Sequence[str] | None) -> Measured:
         root, suite = self.evaluator.root, self.evaluator.suite
-        only = only or suite.metrics_of_trials(self.named)
+        only = only or suite.quick_metrics(self.named)
         key = key_of([model, suite.measuring_key(), self.half, self.harness, *only])
         if (measured := read_trial(root, key)) is None:
             started = time.monotonic()

@@ -161,4 +161,5 @@ def _warnings(
         if (other := max(places, key=lambda place: place.kept)).objections and other.name != winner.mix:
             yield f"{other.name} keeps more, but cannot win: {'; '.join(other.objections)}"
     elif shortfall(at_best(reported[WINNER]), reported["instruct"], criteria):
-        yield f"on the reporting half, the winner keeps only {shortfall(reported[WINNER], reported['instruct'], criteria)}"
+        short = shortfall(reported[WINNER], reported["instruct"], criteria)
+        yield f"on the reporting half, the winner keeps only {short}"
