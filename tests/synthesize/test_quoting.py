@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import cycle, islice, pairwise
+from itertools import islice, pairwise
 
 import pytest
 
@@ -16,17 +16,23 @@ FERRY = Grounding(Passage("ferry.md", "", f"{CAPTAIN} {SEATS} Who owns the ferry
 
 
 @pytest.mark.parametrize(
-    ("question", "answer"),
+    ("question", "asked_about", "answer"),
     [
-        ("Who is the ferry's captain?", CAPTAIN),
-        ("How many passengers have seats?", SEATS),
-        ("Is a citation needed?", None),
-        ("Who owns it?", None),
-        ("Which colour is the hull?", None),
+        ("Who steers the ferry?", CAPTAIN, CAPTAIN),
+        ("How many passengers have seats?", CAPTAIN, SEATS),
+        ("How many people does Odalys Brandt carry?", SEATS, SEATS),
+        ("Is a citation needed?", "[citation needed]", None),
+        ("Which colour is the hull?", CAPTAIN, None),
     ],
 )
-def test_a_question_gets_the_sentence_that_answers_it_whichever_it_was_asked_about(question, answer):
-    assert Quoter(FERRY).answer_to(question, CAPTAIN) == answer
+def test_a_question_keeps_its_sentence_unless_it_is_clearly_about_another(question, asked_about, answer):
+    assert Quoter(FERRY).answer_to(question, asked_about) == answer
+
+
+def test_the_sentence_that_names_the_subject_does_not_draw_every_question():
+    pump = Passage("pump.md", "The bilge pump", "The bilge pump was designed in Vexley. It runs on diesel.")
+    quoter = Quoter(Grounding(pump, 0.5, len))
+    assert quoter.answer_to("Which fuel does the bilge pump use?", "It runs on diesel.") == "It runs on diesel."
 
 
 def test_fragments_go_to_the_sentence_that_has_the_fewest_texts():
@@ -36,12 +42,16 @@ def test_fragments_go_to_the_sentence_that_has_the_fewest_texts():
 
 
 def test_no_answer_is_the_generators_and_the_report_names_what_it_left_out(cli, arguments, generator, tmp_path):
-    replies = cycle(["Who is the captain?", "Which captain? Nemo.", "Who designed it?", "Is Nemo the captain?"])
-    generator.special = lambda request: (
-        completion("stop", content=next(replies)) if request["messages"][-1]["content"].startswith("quiz") else None
-    )
+    def quiz(request):
+        """Asks about each passage's first sentence, and answers falsely or invents a name for the others."""
+        if not (prompt := request["messages"][-1]["content"]).startswith("quiz"):
+            return None
+        replies = {"Brandt": "Who is the captain?", "Salcedo": "Who designed it?", "64": "Which seats? Red ones."}
+        return completion("stop", content=next((replies[key] for key in replies if key in prompt), "Has Nemo a herd?"))
+
+    generator.special = quiz
     prompts = "--set=synthesize.prompts=[{text: 'quiz {sentence}', quotes_answer: true}]"
-    report = json.loads(cli("synthesize", *arguments, prompts, "--set=synthesize.endpoint.concurrency=1", "--json"))
+    report = json.loads(cli("synthesize", *arguments, prompts, "--json"))
     rows = list(read_rows(tmp_path / "out/synthetic/texts.jsonl"))
     assert {row["text"].rpartition("\n")[2] for row in rows if row["prompt"] == 0} == {
         "Who is the captain? The ferry of Quillmoor has the captain Brandt.",

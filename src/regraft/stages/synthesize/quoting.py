@@ -9,7 +9,7 @@ from regraft.data.wording import is_question, spelled
 from regraft.stages.synthesize.filters import Grounding, stems_of
 
 _FEWEST_WORDS = 4  # A shorter sentence, such as "[citation needed]", answers nothing.
-_HEAD_START = 0.5  # For the sentence that the generator was asked about, in words that only one sentence has.
+_HEAD_START = 1.5  # For the sentence that the generator was asked about, in words that only one sentence has.
 _FRAGMENT_WORDS = (4, 9)
 _ATTEMPTS_A_SENTENCE = 40
 
@@ -18,23 +18,27 @@ class Quoter:
     """Finds the sentences of one passage that answer questions."""
 
     def __init__(self, grounding: Grounding) -> None:
+        self._grounding = grounding
         statements = (sentence for sentence in grounding.sentences if not is_question(sentence))
         self._sentences = [sentence for sentence in statements if len(spelled(sentence)) >= _FEWEST_WORDS]
 
     def answer_to(self, question: str, asked_about: str) -> str | None:
-        """Returns the sentence that shares most with a question, or None if none shares enough.
+        """Returns the sentence that answers a question, or None if the question is not about the passage.
 
-        A small model that is shown a passage often asks about another sentence than the one that it was given. A word
-        counts for less the more sentences hold it.
+        That is the sentence which the generator was asked about, unless another shares clearly more with the question:
+        a small model that is shown a passage often strays. Names and the title's words do not count, because a good
+        question names its subject whichever sentence it is about.
         """
-        asked = stems_of(question)
+        if asked_about not in self._sentences or stems_of(question).isdisjoint(self._grounding.stems):
+            return None
+        names = " ".join(word for word in spelled(question) if word[0].isupper())
+        asked = stems_of(question) - stems_of(f"{self._grounding.passage.title} {names}")
 
         def shared(sentence: str) -> float:
             weight = sum(1 / self._sentences_with[stem] for stem in sorted(asked & self._stems[sentence]))
-            return weight + (_HEAD_START if sentence == asked_about and weight else 0)
+            return weight + (_HEAD_START if sentence == asked_about else 0)
 
-        best = max(self._sentences, key=shared, default=None)
-        return best if best and shared(best) >= 1 else None
+        return max(self._sentences, key=shared)
 
     def fragments(self, seed: int, quoted: Counter[str]) -> Iterator[str]:
         """Yields texts that need no generator: a few words of a sentence as a question, and then that sentence.
@@ -42,7 +46,7 @@ class Quoter:
         Each is about the sentence that has been quoted least. `quoted` says how often each has been so far.
         """
         chance, counts = random.Random(seed), quoted.copy()
-        longer = [sentence for sentence in self._sentences if len(sentence.split()) > _FRAGMENT_WORDS[0]]
+        longer = [sentence for sentence in self._sentences if len(sentence.split()) >= _FEWEST_WORDS]
         for _ in range(_ATTEMPTS_A_SENTENCE * len(longer)):
             counts[sentence := min(longer, key=counts.__getitem__)] += 1
             parts = sentence.split()
