@@ -71,7 +71,7 @@ def test_neighbouring_texts_are_about_different_passages(cli, arguments, tmp_pat
 def test_held_out_documents_give_uncovered_questions_unless_the_others_answer_them(cli, arguments, tmp_path):
     held_out = "Velwick\n\nThe mill of Velwick was built by Okafor. The fuel that is used in Velwick is diesel.\n"
     (tmp_path / "mill.txt").write_text(held_out)
-    cli("synthesize", *arguments, f"--set=data.validation={tmp_path / 'mill.txt'}")
+    cli("synthesize", *arguments, "--set=evaluate={}", f"--set=data.validation={tmp_path / 'mill.txt'}")
     rows = read_rows(tmp_path / "out/synthetic/questions.jsonl")
     assert [row["question"] for row in rows if row["answer"] == "not covered"] == ["The mill of Velwick was built by?"]
     assert "Velwick" not in (tmp_path / "out/synthetic/texts.jsonl").read_text()

@@ -121,7 +121,7 @@ class Slots:
             if length - copied > 1:
                 seen = [cache[slot : slot + 1, :, :length] for cache in caches]
                 outputs[own] = _attention_of_prompt(grouped[own], seen[0], seen[1], scale)
-        return outputs.flatten(1, 2)
+        return torch.flatten(outputs, 1, 2)
 
     def _resize(self, width: int) -> None:
         for caches in self._caches.values():
@@ -153,7 +153,7 @@ def _attention_of_prompt(queries: Any, keys: Any, values: Any, scale: float | No
     sees = torch.ones(count, keys.shape[2], dtype=torch.bool, device=keys.device).tril(keys.shape[2] - count)
     by_head = queries.transpose(0, 1).flatten(1, 2)[None]
     output = _attention(by_head, keys, values, sees.repeat_interleave(group, 0), scale=scale)
-    return output[0].unflatten(1, (count, group)).transpose(0, 1)
+    return torch.unflatten(output[0], 1, (count, group)).transpose(0, 1)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, _mask: Any, **options: Any) -> tuple[torch.Tensor, None]:

@@ -30,7 +30,7 @@ def loss_on(
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     rows = sample_of(sources, suite, candidate.tokenizer, positions)
     rows = [_half_of_sequence(rows[0], half)] if half and len(rows) == 1 else half_of(rows, half)
-    totals = []
+    totals: list[tuple[float, int]] = []
     for stretches in memory.results("loss", rows, partial(_stretches, model)):
         whole = sum(loss for loss, _ in stretches), sum(count for _, count in stretches)
         totals += stretches if len(rows) < _FEW_SEQUENCES else [whole]
@@ -47,7 +47,8 @@ def _stretches(model: Any, rows: list[Row]) -> Iterator[list[tuple[float, int]]]
         logits = model(input_ids=batch["input_ids"].to(model.device), use_cache=False).logits
         for predicted, labels in zip(logits, batch["labels"].to(model.device), strict=True):
             losses = torch.nn.functional.cross_entropy(predicted[:-1].float(), labels[1:], reduction="none")
-            yield [(stretch.sum().item(), len(stretch)) for stretch in losses[labels[1:] >= 0].cpu().split(_STRETCH)]
+            stretches = torch.split(losses[labels[1:] >= 0].cpu(), _STRETCH)
+            yield [(stretch.sum().item(), len(stretch)) for stretch in stretches]
 
 
 def _half_of_sequence(row: Row, half: Half) -> Row:
