@@ -129,7 +129,7 @@ class RunConfig(MergeConfig):
     """The run's folder, ROOT. For Megatron, ROOT is `checkpoint/NAME` inside it."""
     data: DataSettings | None = None
     synthesize: SynthesizeSettings | None = None
-    """If present, a generator first writes texts about the documents, to train on beside them. `{}` is the default."""
+    """If present, a generator first writes texts about the documents, to train on beside them. `{}` turns it on."""
     train: TrainSettings = TrainSettings()
     preflight: PreflightSettings = PreflightSettings()
 

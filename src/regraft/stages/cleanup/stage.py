@@ -26,7 +26,7 @@ class CleanUp(Stage):
     name = "clean up"
     slot = "disk"
     unfinished = "is not cleaned up yet"
-    section = Section("retention", RetentionSettings, "If present, clean up. `{}` is the default policy.")
+    section = Section("retention", RetentionSettings, "If present, clean up. `{}` turns it on.")
     changes_checkpoints = True
     failure_may_lapse = False
 

@@ -45,7 +45,7 @@ def _waits_for_trainer(context: RunContext, parameters: int) -> bool:
 class Evaluate(Stage):
     name = "evaluate"
     section = Section(
-        "evaluate", EvaluateSettings, "If present, score each graft, and gate deletion. `{}` is the default."
+        "evaluate", EvaluateSettings, "If present, score each graft, and gate deletion. `{}` turns it on."
     )
     slot = "model"
     unfinished = "is not scored yet"

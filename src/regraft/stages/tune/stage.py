@@ -36,7 +36,7 @@ class Tune(Stage):
     section = Section(
         "tune",
         TuneSettings,
-        "If present, end with a search for the best blend, which goes to `tuned`. `{}` is the default.",
+        "If present, end with a search for the best blend, which goes to `tuned`. `{}` turns it on.",
     )
 
     def check_settings(self, context: RunContext) -> None:

@@ -54,7 +54,7 @@ class TrainSettings(Settings):
     freeze: list[str] = []
     """Tensors that are not trained: a part of a name, such as `embed_tokens`, or a glob."""
     lora: LoraSettings | None = None
-    """If present, train a LoRA adapter, and leave the base's own weights as they are. `{}` is the default."""
+    """If present, train a LoRA adapter, and leave the base's own weights as they are. `{}` turns it on."""
     router_bias_rate: float = Field(1e-3, ge=0)
     """How far a router's bias moves toward idle experts in a step, in a mixture of experts that has one. 0: never."""
     trust_remote_code: bool = False
