@@ -214,7 +214,10 @@ def test_the_flow_starts_a_real_server_and_stops_it_before_training(flow, tmp_pa
     model, port = "HuggingFaceTB/SmolLM2-135M-Instruct", free_port()
     start = f"transformers serve {model} --host 127.0.0.1 --port {port} --device cpu"
     endpoint = {"url": f"http://127.0.0.1:{port}/v1", "model": model, "concurrency": 2, "start": start}
-    settings = {"synthesize": {"model": None, "endpoint": endpoint, "times": 3}, "output_dir": str(tmp_path / "out")}
+    settings = {
+        "synthesize": {"model": None, "endpoint": endpoint, "times": 3, "min_tokens": 0},
+        "output_dir": str(tmp_path / "out"),
+    }
     settings |= {"tune": None, "evaluate": None, "data.replay": 0, "train.args.max_steps": 1}
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     output = flow("train", REPOSITORY / "configs/documents.yaml", *flags).finish()
@@ -233,7 +236,11 @@ def test_a_real_server_is_killed_half_way_and_started_again(start, tmp_path):
         return running
 
     endpoint = {"url": f"http://127.0.0.1:{port}/v1", "model": model, "concurrency": 2, "retries": 30}
-    settings = {"synthesize": {"model": None, "endpoint": endpoint, "times": 2}, "output_dir": str(root), "tune": None}
+    settings = {
+        "synthesize": {"model": None, "endpoint": endpoint, "times": 2, "min_tokens": 0},
+        "output_dir": str(root),
+        "tune": None,
+    }
     flags = [f"--set={key}={json.dumps(value)}" for key, value in (settings | {"evaluate": None}).items()]
     first = serve()
     command = start("regraft", "synthesize", REPOSITORY / "configs/documents.yaml", *flags, "--set=data.replay=0")

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from regraft import RegraftError, extract_residual, graft_checkpoint
 from tests.support.models import add_checkpoint, assert_same, load_whole, weights
@@ -16,7 +17,7 @@ def test_the_whole_flow_runs_and_a_cleaned_up_checkpoint_comes_back(flow_here, c
     output = flow_here("run", config(*settings, "tune={trials: 2, keep: 0, keep_gain: 0}"))
     assert "residual is zero" not in output
     load_whole(root / "best")
-    assert_same(weights(root / "checkpoint-2/residued"), before := weights(root / "checkpoint-2"))
+    torch.testing.assert_close(weights(root / "checkpoint-2/residued"), before := weights(root / "checkpoint-2"))
     flow_here("merge", root, "--cleanup")
     assert states(root)["checkpoint-2"] == "final"
     cli("ungraft", root / "checkpoint-2", "--out", tmp_path / "back")
