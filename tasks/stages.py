@@ -1,14 +1,12 @@
 """The Prefect tasks that locate the input models, run the stages' actions, and write the report."""
 
 import logging
-import os
 import subprocess
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import (
@@ -22,7 +20,7 @@ from regraft.core.errors import (
 )
 from regraft.core.formatting import time_left
 from regraft.run.context import RunContext
-from regraft.run.run_file import read_run_settings
+from regraft.run.run_file import was_trained_directly
 from regraft.run.stage import Action, Done, Snapshot, attempt, stages_of
 from regraft.stages.evaluate.overview import overview_of
 from regraft.stages.evaluate.report import write_report
@@ -62,9 +60,8 @@ def resolve_inputs(context: RunContext, may_export: bool, after: Iterable[Ended[
 
 def _resolved(context: RunContext, may_export: bool) -> RunContext:
     """Finds the residual once for the whole run, so that every graft uses the same commit of a hub model."""
-    source = context.model.locate(context.graft, may_export)
-    if source.is_direct and context.mode != "training" and not _was_trained_directly(context.root):
-        source.refuse_direct()
+    may_be_direct = context.mode == "training" or was_trained_directly(context.root)
+    source = context.model.locate(context.graft, may_export, may_be_direct=may_be_direct)
     context = replace(context, residual_source=source)
     for stage in stages_of(context):
         stage.check_settings(context)
@@ -72,13 +69,6 @@ def _resolved(context: RunContext, may_export: bool) -> RunContext:
     if context.merge.python_bin:
         _check_interpreter(context.merge.python_bin)
     return context
-
-
-def _was_trained_directly(root: Path) -> bool:
-    """True if the run in `root` named the instruct model as its base."""
-    model = read_run_settings(root).get("model") or {}
-    base, instruct = (str(model.get(role) or "").partition("@")[0] for role in ("base", "instruct"))
-    return bool(base) and os.path.realpath(base) == os.path.realpath(instruct)
 
 
 def _check_interpreter(python: str) -> None:

@@ -103,7 +103,7 @@ def _check_model_and_data(
         findings += run.check_cpu_is_meant(job, placement, model)
     if request.graft and job.model.grafts and job.train.node_rank == 0 and (model or not backend.trains_base):
         with check("residual"):
-            job.model.locate(request.graft)
+            job.model.locate(request.graft, may_be_direct=True)
             findings += run.check_residual(job, request.graft, request.restart) if job.model.base else ()
     for name, found in backend.check_inputs(request.restart):
         with check(name):

@@ -71,7 +71,7 @@ def check_residual(job: Job, settings: GraftSettings, restart: bool) -> Iterator
 
     Every checkpoint will have the same shapes and the same ancestry as those weights.
     """
-    residual_source = job.model.locate(settings)
+    residual_source = job.model.locate(settings, may_be_direct=True)
     if (swapped := why_swapped(residual_source.by_role())) and not settings.allow_unrelated:
         yield Finding(
             "error", "residual", swapped, "exchange model.base and model.instruct, or set graft.allow_unrelated."

@@ -18,16 +18,19 @@ def test_the_whole_flow_runs_and_a_cleaned_up_checkpoint_comes_back(flow_here, c
     assert "residual is zero" not in output
     load_whole(root / "best")
     torch.testing.assert_close(weights(root / "checkpoint-2/residued"), before := weights(root / "checkpoint-2"))
+    cli("chat", root, "--domain-scale", 0.5, "-p", "w1")
     flow_here("merge", root, "--cleanup")
     assert states(root)["checkpoint-2"] == "final"
     cli("ungraft", root / "checkpoint-2", "--out", tmp_path / "back")
     assert_same(weights(tmp_path / "back"), before)
 
 
-def test_one_model_as_both_is_refused_for_checkpoints_that_regraft_did_not_train(flow_here, family, tmp_path):
+def test_one_model_as_both_is_refused_for_checkpoints_that_regraft_did_not_train(flow_here, cli, family, tmp_path):
     (root := tmp_path / "theirs").mkdir()
     add_checkpoint(root, family, 1)
     flow_here("merge", root, "--base", family.base, "--instruct", family.base, status=2)
+    as_both = ("--base", family.instruct, "--instruct", family.instruct)
+    assert "both the base and the instruct model" in cli("chat", root / "checkpoint-1", *as_both, "-p", "w1", status=2)
     with pytest.raises(RegraftError, match="both the base and the instruct model"):
         graft_checkpoint(root / "checkpoint-1", tmp_path / "graft", base=family.base, instruct=family.base)
     with pytest.raises(RegraftError, match="both the base and the instruct model"):

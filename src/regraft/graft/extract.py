@@ -43,9 +43,7 @@ def extract_residual(
     """Stores `instruct` minus `base` in `out`. A failure raises RegraftError, and leaves `out` as it was."""
     options = GraftOptions(save_dtype=dtype, allow_unrelated=allow_unrelated)
     with explaining_os_errors(out):
-        residual_source = ResidualSource.locate(None, base, instruct, options)
-        residual_source.refuse_direct()
-        plan = plan_residual(residual_source.by_role(), options)
+        plan = plan_residual(ResidualSource.locate(None, base, instruct, options).by_role(), options)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)
 
 

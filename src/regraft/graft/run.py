@@ -72,7 +72,6 @@ def graft_checkpoint(
     with explaining_os_errors(out):
         may_export = len(names) == 1 and layout_of(Path(names[0]).expanduser()).is_exportable
         residual_source = ResidualSource.locate(residual, base, instruct, options, may_export)
-        residual_source.refuse_direct()
         first, *others = (locate_checkpoint(name, residual_source, graft_named(name)) for name in names)
         plan = plan_graft(first, residual_source, options, averaged_with=others)
         return execute(plan, Path(out).expanduser(), choose_kernel(device), progress)

@@ -36,9 +36,13 @@ class ModelSettings(Settings):
         """True if the config names enough models for its checkpoints to be grafted."""
         return bool(self.chat_source)
 
-    def locate(self, graft: "GraftSettings", may_export: bool = False) -> ResidualSource:
+    def locate(
+        self, graft: "GraftSettings", may_export: bool = False, *, may_be_direct: bool = False
+    ) -> ResidualSource:
         """Finds the stored residual, the base and the instruct model that the config names, and downloads hub ids."""
-        return ResidualSource.locate(self.residual, self.base, self.instruct, graft.options(), may_export)
+        return ResidualSource.locate(
+            self.residual, self.base, self.instruct, graft.options(), may_export, may_be_direct=may_be_direct
+        )
 
 
 class RuleSettings(Settings):

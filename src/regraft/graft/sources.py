@@ -123,10 +123,13 @@ class ResidualSource:
         instruct: Name | None,
         options: GraftOptions,
         may_export: bool = False,
+        *,
+        may_be_direct: bool = False,
     ) -> Self:
         """Finds and checks the models that a graft's residual comes from, given their paths or hub ids.
 
-        A hub model's weights are downloaded only if the graft reads them.
+        A hub model's weights are downloaded only if the graft reads them. One model as both the base and the instruct
+        model is refused, unless `may_be_direct` says that the checkpoints were trained from the instruct model.
         """
         if may_export and not (residual or instruct or options.is_blend):
             return cls(None, Source.locate(base, weights=False) if base else None, None)
@@ -137,6 +140,10 @@ class ResidualSource:
             Source.locate(instruct, weights=not residual or options.takes_instruct_values) if instruct else None,
             {role: Source.locate(further.location) for role, further in options.plus_by_role.items()},
         )
+        if residual_source._is_direct and not may_be_direct:
+            raise UsageError(
+                f"{base} is both the base and the instruct model, so there is no residual. Name two different models."
+            )
         for role, source in residual_source.by_role().items():
             if kind_of(role) == "residual":
                 check_residual(source.folder)
@@ -147,22 +154,14 @@ class ResidualSource:
         """Finds the models that a graft's residual comes from, given a path or hub id for each role, such as `base`."""
         plus = tuple(replace(further, location=names[role]) for role, further in options.plus_by_role.items())
         residual, base, instruct = map(names.get, ("residual", "base", "instruct"))
-        return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True)
+        return cls.locate(residual, base, instruct, replace(options, plus=plus), may_export=True, may_be_direct=True)
 
     @property
-    def is_direct(self) -> bool:
+    def _is_direct(self) -> bool:
         """True if the instruct model is also the base, as when it is trained directly. The residual is then zero."""
         return bool(
             not self.residual and self.base and self.instruct and self.base.folder.samefile(self.instruct.folder)
         )
-
-    def refuse_direct(self) -> None:
-        """Raises if the base is the instruct model. That is a mistake, unless regraft itself trains from that model."""
-        if self.is_direct and self.base:
-            raise UsageError(
-                f"{self.base.location} is both the base and the instruct model, so there is no residual. "
-                "Name two different models."
-            )
 
     @property
     def roles(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The settings stored in ROOT: those of the training run, and the inputs of the last `regraft merge`."""
 
+import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,13 @@ FORMAT_VERSION = 2  # Of both files.
 def read_run_settings(root: Path) -> dict[str, Any]:
     """Returns the settings of the run that was started in ROOT. They are empty if none was."""
     return _read(trainers_folder(root) / RUN_FILE, "regraft run")
+
+
+def was_trained_directly(root: Path) -> bool:
+    """True if the run that was started in ROOT named the instruct model as its base."""
+    model = read_run_settings(root).get("model") or {}
+    base, instruct = (str(model.get(role) or "").partition("@")[0] for role in ("base", "instruct"))
+    return bool(base) and os.path.realpath(base) == os.path.realpath(instruct)
 
 
 def write_run_settings(root: Path, settings: dict[str, Any]) -> None:

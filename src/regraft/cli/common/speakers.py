@@ -21,7 +21,7 @@ from regraft.graft.undo.cleaned import locate_checkpoint
 from regraft.graft.vocabulary import Tokenizer
 from regraft.run.model import Model, TunedModel, scores_by_name
 from regraft.run.ranking import NONE_IS_GOOD
-from regraft.run.run_file import MERGE_FILE, RUN_FILE
+from regraft.run.run_file import MERGE_FILE, RUN_FILE, was_trained_directly
 from regraft.run.scores import BEST, has_users_best, why_none_is_best
 from regraft.run.tuned import chosen_model, scan_models, with_weights
 
@@ -167,7 +167,8 @@ def _plan(names: Sequence[str], root: Path | None, layers: list[Layer]) -> Plan:
         raise UsageError("no scale is searched for here. Give a number, such as --scale 0.9, or run `regraft tune`.")
     if len(names) > MOST_BLENDED:
         raise UsageError(f"{len(names)} checkpoints are more than the limit of {MOST_BLENDED} that can be averaged")
-    inputs, options = config.model.locate(config.graft), config.graft.options()
+    inputs = config.model.locate(config.graft, may_be_direct=root is not None and was_trained_directly(root))
+    options = config.graft.options()
     apart = root if root and is_apart(root) else None
     grafts = [apart / Path(name).name.removesuffix(FILE_SUFFIX) if apart else None for name in names]
     first, *others = (locate_checkpoint(name, inputs, graft) for name, graft in zip(names, grafts, strict=True))
