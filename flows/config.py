@@ -101,7 +101,7 @@ class MergeConfig(_StageSections):
         """Returns the `evaluate` section, with `knowledge` switched on if another setting needs it."""
         settings = self.evaluate or EvaluateSettings()
         named = {settings.best_by, self.graft.search.metric, *self.graft.search.keeping}
-        named |= {name for limits in settings.gate.model_dump().values() for name in limits} if settings.gate else set()
+        named |= set(settings.gate.metrics) if settings.gate else set()
         named |= {self.tune.metric, *self.tune.keeping} if self.tune else set()
         if not settings.knowledge and (
             synthesizes or getattr(self, "synthesize", None) or not named.isdisjoint(KNOWLEDGE)

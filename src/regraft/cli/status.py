@@ -142,10 +142,10 @@ def print_plan(root: Path, plan: CleanupPlan) -> None:
 
 def _print_scores(root: Path, all_scores: dict[str, Scores]) -> None:
     """Prints a row for the instruct model and for each scored model, and says which is best."""
-    instruct = references_of(root).get("instruct")
-    shown = ({"instruct": instruct} if instruct else {}) | all_scores
     if not (metrics := list(dict.fromkeys(name for scores in all_scores.values() for name in scores.metrics))):
         return
+    instruct = references_of(root).get("instruct")
+    shown = ({"instruct": instruct} if instruct else {}) | all_scores
     rows = [
         [name, *(f"{scores.metrics[metric].value:.3f}" if metric in scores.metrics else "-" for metric in metrics)]
         for name, scores in shown.items()

@@ -85,6 +85,12 @@ def passages_in(
             headings = [*(heading for heading in headings if heading.level < block.level), block]
 
 
+def passages_of_source(records: Iterable[Record], source: DataSource) -> Iterator[Passage]:
+    """Yields the passages of every document among a source's records."""
+    for document in documents_in(records):
+        yield from passages_in(document, source)
+
+
 def _parts_of(first: Record, records: Iterator[Record]) -> Iterator[Document]:
     """Yields the blocks of a document whose first record is `first`, a part at a time."""
     from regraft.data.documents.markdown import read_markdown  # The parsers are imported late, to keep start-up quick.

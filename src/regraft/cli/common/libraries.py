@@ -10,7 +10,7 @@ from regraft.core.formatting import counted
 from regraft.data.files import Ledger
 from regraft.data.kept_passages import documents_behind, kept_passages
 from regraft.data.library import Library
-from regraft.data.passages import documents_in, passages_in
+from regraft.data.passages import passages_of_source
 from regraft.data.questions import Question, read_questions
 from regraft.data.records import read_records
 from regraft.data.settings import PASSAGES, QUESTIONS, DataSettings, DataSource
@@ -35,8 +35,7 @@ def library_for(arguments: Namespace) -> Library | None:
 
 def _of_files(path: Path) -> Library:
     source, ledger = DataSource(path=str(path)), Ledger()
-    documents = documents_in(read_records(source, DataSettings(train=[source]), ledger))
-    library = Library(passage for document in documents for passage in passages_in(document, source))
+    library = Library(passages_of_source(read_records(source, DataSettings(train=[source]), ledger), source))
     for note in (*(f"{file} is not read: {cause}." for file, cause in ledger.skipped.items()), *ledger.notes):
         log.warning("%s", note)
     if not library.size:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from regraft.run.scores import WITH_RETRIEVAL, Measure, Scores
+from regraft.stages.evaluate.verdicts import ENOUGH_RIGHT, from_memory_metric
 
 Metrics = Mapping[str, Measure]
 _WITH_PASSAGES = {"knowledge": "open_book", "declined": "open_book_declined", "made_up": "open_book_made_up"}
@@ -11,7 +12,7 @@ _WITH_PASSAGES = {"knowledge": "open_book", "declined": "open_book_declined", "m
 def advice(name: str, scores: Scores, references: Mapping[str, Scores]) -> list[str]:
     """Returns the sentences that the report opens with, the verdict first. There are none if no question was asked."""
     ours = scores.metrics
-    metric = next((metric for metric in ("knowledge", "questions") if metric in ours), None)
+    metric = from_memory_metric(ours)
     if metric is None:
         return []
     alike = {
@@ -41,7 +42,7 @@ def _verdict(name: str, ours: Metrics, references: Mapping[str, Metrics], metric
         )
     if (instruct := references.get("instruct")) and instruct[metric].value >= right.value:
         return f"Do not serve {name} for its answers: it gets no more right than the instruct model."
-    if right.value < 0.5:
+    if right.value < ENOUGH_RIGHT:
         return f"Do not rely on {name}: it gets fewer than half of the questions right."
     verdict = (
         f"Serve {name} with a search, as `regraft chat ROOT` does." if right is with_passages else f"Serve {name}."

@@ -18,6 +18,11 @@ class Gate(Settings):
     max_of_instruct: dict[str, float] = {}
     """The highest allowed value, as a multiple of the instruct model's value."""
 
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the metrics that the gate sets a limit on."""
+        return [name for limits in self.model_dump().values() for name in limits]
+
 
 class KnowledgeSettings(Settings):
     documents: Sources = []

@@ -16,7 +16,7 @@ from regraft.core.storage import replace_file
 from regraft.data.files import Ledger, files_of
 from regraft.data.kept_passages import documents_behind, kept_passages
 from regraft.data.library import Library
-from regraft.data.passages import Passage, documents_in, passages_in
+from regraft.data.passages import Passage, passages_of_source
 from regraft.data.questions import Question, read_questions
 from regraft.data.records import Record, read_records
 from regraft.data.settings import PASSAGES, QUESTIONS, TOKEN_CACHE, DataSettings, DataSource
@@ -88,8 +88,7 @@ class EvalSuite:
 
     def quick_metrics(self, named: Collection[str | None]) -> list[str]:
         """Returns the metrics that are not slow, and the slow ones that are `named` or that the gate names."""
-        gate = self.settings.gate.model_dump().values() if self.settings.gate else ()
-        needed = {*named, *(name for limits in gate for name in limits)}
+        needed = {*named, *(self.settings.gate.metrics if self.settings.gate else ())}
         return [metric.name for metric in metrics_for(self) if not metric.is_slow or metric.name in needed]
 
     @property
@@ -205,8 +204,7 @@ class EvalSuite:
 
     def _passages(self) -> Iterator[Passage]:
         for source in self.documents:
-            for document in documents_in(self.records(source, Ledger())):
-                yield from passages_in(document, source)
+            yield from passages_of_source(self.records(source, Ledger()), source)
 
     @property
     def _cache(self) -> Path | None:
@@ -226,10 +224,7 @@ class EvalSuite:
         if settings.tasks and not find_spec("lm_eval"):
             raise UsageError("evaluate.tasks needs lm-evaluation-harness. In a checkout: pip install '.[harness]'")
         known = self.metrics
-        named = [
-            settings.best_by,
-            *(name for limits in (gate.model_dump().values() if gate else ()) for name in limits),
-        ]
+        named = [settings.best_by, *(gate.metrics if gate else ())]
         if graft and graft.scale == "auto":
             named += [self.searched_metric(Criteria(metric=graft.search.metric)), *graft.search.keeping]
         for name in filter(None, named):

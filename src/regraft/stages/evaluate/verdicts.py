@@ -7,6 +7,12 @@ from regraft.run.scores import Measure
 from regraft.stages.evaluate.settings import Gate
 
 _DEFAULT_GATE = Gate(min_of_instruct=CHAT_FLOORS, max_of_instruct={"general_loss": 1.5})
+ENOUGH_RIGHT = 0.5  # A model that gets a smaller share of the questions right cannot be relied on.
+
+
+def from_memory_metric(measured: Collection[str]) -> str | None:
+    """Returns the metric that shows how many questions a model answers from memory, or None if none is measured."""
+    return next((name for name in ("knowledge", "questions") if name in measured), None)
 
 
 def gate_failures(gate: Gate | None, metrics: Mapping[str, Measure], instruct: Mapping[str, Measure]) -> list[str]:
@@ -34,8 +40,8 @@ def _answers_worse(metrics: Mapping[str, Measure], instruct: Mapping[str, Measur
 
     That is so if it gets fewer than half right from memory, and is behind the instruct model by more than its interval.
     """
-    from_memory = next((name for name in ("knowledge", "questions") if name in metrics), None)
-    if from_memory is None or metrics[from_memory].value >= 0.5:
+    from_memory = from_memory_metric(metrics)
+    if from_memory is None or metrics[from_memory].value >= ENOUGH_RIGHT:
         return []
     name = "open_book" if "open_book" in metrics else from_memory
     if name not in instruct or metrics[name].high >= instruct[name].value:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from regraft.run.effort import Effort, EndpointWork, JobSize, ModelWork
 from regraft.stages.synthesize.plan import Synthesis
-from regraft.stages.synthesize.prompts import Prompt
+from regraft.stages.synthesize.prompts import QUESTION_TOKENS, Prompt
 
 _CHARACTERS_A_TOKEN = 4
 _SENTENCE_TOKENS, _TEMPLATE_TOKENS = 30, 5  # A sentence with its title, and the chat template's tokens for one turn.
 # The share of what a generator writes that is kept. A server usually runs a stronger model.
 _KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.6, 0.85
-_ATTEMPTS_A_QUESTION, _QUESTION_TOKENS = 2, 16
+_ATTEMPTS_A_QUESTION = 2
 _FULLNESS = 0.6  # The batch empties at the end of each round, so on average it is only this full.
 _READ_SHARE = 0.25  # Replies to one prompt share the work of reading it, so a local model reads only this share.
 _LONGEST_REPLAY = 256
@@ -62,6 +62,6 @@ def _asked(plan: Synthesis, size: JobSize) -> _Asked:
 def _of_prompt(prompt: Prompt, written: float, passage: float) -> _Asked:
     about = min(_SENTENCE_TOKENS, passage) if prompt.is_of_a_sentence else passage
     *examples, own = (len(turn) / _CHARACTERS_A_TOKEN + _TEMPLATE_TOKENS for turn in prompt.turns("", "", ""))
-    requests = written / (about + _QUESTION_TOKENS if prompt.quotes_answer else about)
-    written = requests * _QUESTION_TOKENS if prompt.quotes_answer else written
+    requests = written / (about + QUESTION_TOKENS if prompt.quotes_answer else about)
+    written = requests * QUESTION_TOKENS if prompt.quotes_answer else written
     return _Asked(requests, requests * (own + _TEMPLATE_TOKENS + about), requests * sum(examples), written)

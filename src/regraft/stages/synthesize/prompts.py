@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from regraft.core.settings import Settings
 from regraft.data.wording import sentences
 
+QUESTION_TOKENS = 16  # The usual length of a reply that is only a question.
 _WORDS_OF_AN_INSTRUCTION = 5
 _PLACEHOLDER = re.compile(r"\{(title|passage|sentences?)\}")
 

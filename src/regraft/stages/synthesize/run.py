@@ -180,6 +180,8 @@ class _Writer:
         passages = islice(held_out_passages(plan.data, selection, self.settings.passage_characters), _HELD_OUT_ASKED)
         tests = [Questions(self._grounding(passage), self.settings, 2, name) for passage in passages]
         outputs = list(asker.outputs(tests, "writing uncovered questions", "passage", len(tests)))
+        if not any(output.rows for output in outputs):  # Indexing a large corpus is slow.
+            return outputs
         with closing(Index(corpus)) as index:
             for output in outputs:
                 unanswered = (row for row in output.rows if not _is_answered(row, index))

@@ -13,14 +13,14 @@ from regraft.inference.chat import Reply, Request
 from regraft.stages.synthesize.cleaning import cleaned, echoes, items_of
 from regraft.stages.synthesize.filters import CUT_OFF, ECHO, REPEATED, Grounding, asks_one_of
 from regraft.stages.synthesize.journal import Page
-from regraft.stages.synthesize.prompts import Prompt
+from regraft.stages.synthesize.prompts import QUESTION_TOKENS, Prompt
 from regraft.stages.synthesize.quoting import Quoter
 from regraft.stages.synthesize.settings import SynthesizeSettings
 from regraft.stages.synthesize.tasks import Output, seed_of
 
 ASKS_A_TEST_QUESTION = "asks one of the test's questions"
 NO_ANSWER, NO_QUESTION = "a question with no answer", "is not one question"
-_USUAL_QUESTION, _LONGEST_QUESTION = 16, 40  # In tokens.
+_LONGEST_QUESTION = 40  # In tokens.
 _EFFORT = 3  # A task may send this many times the requests that would be enough if none were dropped.
 _SPARE_TOKENS = 32  # For each text in a reply.
 # A few more requests than needed are sent to make up for dropped texts, because another round for a few replies costs
@@ -64,7 +64,7 @@ def _expected(grounding: Grounding, prompt: Prompt, sentence: str) -> int:
     passage = grounding.passage
     titles = (len(grounding.sentences) - 1) * grounding.count(passage.title) if prompt.asks_for_a_list else 0
     about = grounding.count(passage.titled(sentence if prompt.is_of_a_sentence else None))
-    return max(about + titles + (_USUAL_QUESTION if prompt.quotes_answer else 0), 1)
+    return max(about + titles + (QUESTION_TOKENS if prompt.quotes_answer else 0), 1)
 
 
 @dataclass(frozen=True)
