@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import subprocess
 import zipfile
 
 import docx
@@ -119,6 +120,21 @@ def test_a_man_page(read):
             "| code | means |\n| --- | --- |\n| 1 | no grain |\n| 2 | no wind |\n\nRun:\n\n```\nmill \\\n  -v\n```",
         ),
     ]
+
+
+@needs_groff
+@pytest.mark.parametrize("device", [["-Tutf8", "-P-cbou"], ["-Tutf8", "-P-c"], ["-Tascii", "-P-cbou"]])
+@pytest.mark.parametrize("width", [60, 78, 120])
+def test_a_man_page_that_was_saved_as_text_gives_the_passages_of_its_source(read, device, width):
+    about = "The miller grinds the grain that the neighbourhood delivers, and calculates the compensation. " * 3
+    page = (
+        f".TH MILL 8 2026 Millwright\n.SH NAME\nmill \\- grind grain\n.SH DESCRIPTION\n{about}\n.SH OPTIONS\n"
+        f".TP\n.B \\-v\n{about}\n.TP\n.B \\-\\-retries\n{about}\n.IP \\(bu 2\nIt needs wind.\n"
+    )
+    groff = ["groff", "-man", *device, f"-rLL={width}n"]
+    printed = subprocess.run(groff, input=page.encode(), capture_output=True, check=True).stdout
+    assert read("mill.txt", printed).contents == read("mill.8", page).contents
+    assert read("head.txt", printed.rstrip().rpartition(b"\n")[0]).contents == read("mill.8", page).contents
 
 
 def test_an_epub_is_read_in_the_books_order(read):

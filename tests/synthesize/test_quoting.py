@@ -35,6 +35,23 @@ def test_the_sentence_that_names_the_subject_does_not_draw_every_question():
     assert quoter.answer_to("Which fuel does the bilge pump use?", "It runs on diesel.") == "It runs on diesel."
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("-f, --fresh\nStart anew. Remove the links.", ["-f, --fresh: Start anew.", "-f, --fresh: Remove the links."]),
+        ("- `a`: Is one. It adds.\n- `b`: Is two.", ["`a`: Is one.", "`a`: It adds.", "`b`: Is two."]),
+        ("--tries N\nTry often.\n\nIt ends\nsoon.", ["--tries N: Try often.", "It ends soon."]),
+        ("`mill` grinds grain. It needs wind.", ["`mill` grinds grain.", "It needs wind."]),
+        (
+            "Codes:\n\n| code | means |\n| --- | --- |\n| 1 | no grain |\n| 2 |  |\n\nThat is all.",
+            ["Codes:", "code: 1; means: no grain", "code: 2", "That is all."],
+        ),
+    ],
+)
+def test_a_quoted_sentence_names_its_option_and_a_quoted_row_its_columns(text, expected):
+    assert Grounding(Passage("mill.md", "", text), 0.5, len).sentences == expected
+
+
 def test_fragments_go_to_the_sentence_that_has_the_fewest_texts():
     fragments = [text.split("? ") for text in islice(Quoter(FERRY).fragments(0, Counter({CAPTAIN: 4})), 6)]
     assert Counter(answer for _, answer in fragments) == {SEATS: 5, CAPTAIN: 1}

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG
 from regraft.checkpoints.weights.compute import choose_kernel
-from regraft.cli.common.layers import file_layer
+from regraft.cli.common.layers import file_layer, graft_flags
 from regraft.cli.common.speakers import plan_behind, speakers_for
-from regraft.cli.parser import GRAFT_OPTIONS, MODEL_OPTIONS, given
+from regraft.cli.parser import given
 from regraft.core.errors import InputError, UsageError
 from regraft.core.formatting import size_text
-from regraft.flows.config import Layer, MergeConfig, assignment, overlay, section, validated
+from regraft.flows.config import Layer, MergeConfig, assignment, overlay, validated
 from regraft.graft.execute import execute
 from regraft.graft.sources import Source
 from regraft.graft.undo.cleaned import Cleaned
@@ -25,9 +25,7 @@ _VLLMS_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values that --max-lora
 
 
 def export(arguments: Namespace) -> None:
-    grafting = section("model", **given(arguments, *MODEL_OPTIONS)) | section(
-        "graft", **given(arguments, *GRAFT_OPTIONS)
-    )
+    grafting = graft_flags(arguments)
     if arguments.to == "adapter":
         _as_adapter(arguments, grafting)
     elif grafting:

@@ -9,6 +9,7 @@ from regraft.core.errors import InputError
 from regraft.data.cutting import Cutter
 from regraft.data.documents.blocks import Block, Document
 from regraft.data.documents.limits import MOST_MARKUP_BYTES
+from regraft.data.documents.printed_pages import is_printed_page, read_printed_page
 from regraft.data.records import Record
 from regraft.data.settings import DataSource
 from regraft.data.streams import kind_of
@@ -101,13 +102,19 @@ def _parts_of(first: Record, records: Iterator[Record]) -> Iterator[Document]:
     elif kind == ".rst":
         from regraft.data.documents.rst import read_rst
 
-        text = ""
-        for piece in pieces:
-            if len(text := text + piece) > MOST_MARKUP_BYTES:
-                raise InputError(f"{first.place}: is over the limit of {MOST_MARKUP_BYTES:,} characters. Split it.")
-        yield read_rst(text)
+        yield read_rst(_whole(pieces, first.place))
+    elif is_printed_page(str(first.content)):
+        yield read_printed_page(_whole(pieces, first.place))
     else:
         yield from read_markdown(pieces, "markdown" if kind in (".md", ".markdown") else "text")
+
+
+def _whole(pieces: Iterable[str], place: str) -> str:
+    text = ""
+    for piece in pieces:
+        if len(text := text + piece) > MOST_MARKUP_BYTES:
+            raise InputError(f"{place}: is over the limit of {MOST_MARKUP_BYTES:,} characters. Split it.")
+    return text
 
 
 def _title_and_blocks(document: Document, record: Record) -> tuple[str, list[Block]]:

@@ -22,8 +22,13 @@ from regraft.graft.sources import ResidualSource
 from regraft.run.stage import stages_of
 
 
+def graft_flags(arguments: Namespace) -> Layer:
+    """Returns the settings of the flags that name a graft's inputs and options."""
+    return section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
+
+
 def flag_layer(arguments: Namespace) -> Layer:
-    named = section("model", **given(arguments, *MODEL_OPTIONS)) | section("graft", **given(arguments, *GRAFT_OPTIONS))
+    named = graft_flags(arguments)
     named |= section("publish", **given(arguments, "release")) | section("merge", **given(arguments, "out"))
     return reduce(overlay, [*map(assignment, arguments.assignments), named])
 

@@ -15,7 +15,7 @@ _WIDTH = 10_000
 _OPTIONS = ("-Kutf8", "-t", "-mandoc", "-Tutf8", "-P-cbou", f"-rLL={_WIDTH}n", "-rHY=0", "-Ww")
 # This removes the requests that would read other files of this machine. It follows the line that loads the macros.
 _NO_OTHER_FILES = ".rm so soquiet mso msoquiet cf trf nx rd"
-_HEADER = re.compile(r"(\S*)(\(\w*\)) {3,}.*\2")
+HEADER = re.compile(r"(\S*)(\(\w*\)) .*\1\2")
 _BULLET = re.compile(r"([•·*o+-]|\(?\d+[.)]) +(?=\S)")
 _SHORT_TERM = re.compile(r"(\S+(?: \S+){0,2})(?<![.:]) {2,}(?=\S)")  # Its description starts on the same line.
 _RULE = re.compile(r"[ ─-╿]*─[ ─-╿]*")
@@ -30,10 +30,14 @@ def read_manual_page(text: str) -> Document:
         raise UnreadableError(
             f"is only another name for {alias[1]}" if alias else "is no man page. If it is text, end its name with .txt"
         )
+    return read_laid_out(_laid_out(f".{start[1]}\n{_NO_OTHER_FILES}\n{text}"))
+
+
+def read_laid_out(laid_out: list[str]) -> Document:
+    """Reads a man page from its header to its footer, where each paragraph is one line."""
     document, lines, name, section = Document(), [], "", ""
-    laid_out = _laid_out(f".{start[1]}\n{_NO_OTHER_FILES}\n{text}")
     for number, line in enumerate(laid_out, 1):
-        if header := _HEADER.fullmatch(line):
+        if header := HEADER.fullmatch(line):
             name, section = header.groups()
         if header or number == len(laid_out) or (len(line) == _WIDTH and line.endswith(")")):
             document.drop(HEADS, line)
@@ -55,10 +59,15 @@ def _laid_out(source: str) -> list[str]:
             raise UnreadableError(f"is not laid out by {PROGRAM} within {_SECONDS} seconds. Split it") from None
         output.seek(0)
         text = output.read(_MOST_OUTPUT).decode(errors="replace")
-    return [line.rstrip() for line in text.rstrip().translate(str.maketrans("\u2010\u2212", "--")).split("\n")]
+    return lines_of(text)
 
 
-def _indent(line: str) -> int:
+def lines_of(output: str) -> list[str]:
+    """Returns the lines of groff's output, with plain hyphens."""
+    return [line.rstrip() for line in output.rstrip().translate(str.maketrans("\u2010\u2212", "--")).split("\n")]
+
+
+def indentation(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
@@ -78,7 +87,7 @@ class _Reader:
             if not (line := self._ahead[-1]):
                 self._ahead.pop()
                 continue
-            indent, text = _indent(line), line.strip()
+            indent, text = indentation(line), line.strip()
             self._outer = [outer for outer in self._outer if outer < indent]
             together = list(takewhile(bool, reversed(self._ahead)))
             if indent >= _LEAST_TEXT_INDENT and any(map(_RULE.fullmatch, together[:2])):
@@ -94,7 +103,7 @@ class _Reader:
         """Adds the block that starts with `text`. `below` are the lines after it, up to the next empty one."""
         add, depth = self._document.add, len(self._outer)
         following = next(filter(None, reversed(self._ahead)), "")
-        is_described = _indent(following) > indent + 2 and (below or text.startswith("-"))
+        is_described = indentation(following) > indent + 2 and (below or text.startswith("-"))
         if bullet := _BULLET.match(text):
             add("item", f"{bullet[1] if len(bullet[1]) > 1 else '-'} {text[bullet.end() :]}", depth)
         elif (term := _SHORT_TERM.match(text)) and (not below or _is_prose(text)):
@@ -103,7 +112,7 @@ class _Reader:
         elif is_described and not _is_prose(text) and (len(below) <= 1 or _is_prose(below[0])):
             add("term", text, depth)
         elif below and not _is_prose(text) and not any(len(line.strip()) > _LONGEST_TERM for line in below):
-            code = list(takewhile(lambda line: _indent(line) >= indent, below))
+            code = list(takewhile(lambda line: indentation(line) >= indent, below))
             del self._ahead[len(self._ahead) - len(code) :]
             add("code", textwrap.dedent("\n".join([" " * indent + text, *code])), depth)
             return
@@ -122,7 +131,7 @@ class _Reader:
                 pass
             elif not rows:
                 rows.append(cells)
-            elif _indent(line) > indent + len(rows[0][0]):  # The line goes on with the last cell of the row above.
+            elif indentation(line) > indent + len(rows[0][0]):  # The line goes on with the last cell of the row above.
                 rows[-1][-1] += f" {line.strip()}"
             elif len(cells) < 2 or _SENTENCES.search(line):
                 break

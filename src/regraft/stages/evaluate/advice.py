@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from regraft.run.scores import WITH_RETRIEVAL, Measure, Scores
+from regraft.stages.evaluate.metrics import WITH_PASSAGES
 from regraft.stages.evaluate.verdicts import ENOUGH_RIGHT, from_memory_metric
 
 Metrics = Mapping[str, Measure]
-_WITH_PASSAGES = {"knowledge": "open_book", "declined": "open_book_declined", "made_up": "open_book_made_up"}
 
 
 def advice(name: str, scores: Scores, references: Mapping[str, Scores]) -> list[str]:
@@ -20,7 +20,7 @@ def advice(name: str, scores: Scores, references: Mapping[str, Scores]) -> list[
         for role, reference in references.items()
         if reference.measured_with == scores.measured_with and metric in reference.metrics
     }
-    searching = {plain: ours[open_book] for plain, open_book in _WITH_PASSAGES.items() if open_book in ours}
+    searching = {plain: ours[open_book] for plain, open_book in WITH_PASSAGES.items() if open_book in ours}
     ways = {
         f"{name}, from memory,": ours,
         f"{name}, with the passages that a search finds,": searching,

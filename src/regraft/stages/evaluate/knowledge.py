@@ -37,16 +37,16 @@ class Quiz:
     @property
     def prompts(self) -> list[str]:
         """The prompts that the model is asked: first the covered questions, and then the uncovered ones."""
-        shown = ((self.shown(question), question.text) for question in self._questions)
-        return [prompt_with(passages, text) for passages, text in shown if passages is not None]
+        return [prompt for prompt in self._prompt_of_each if prompt is not None]
 
     def answers(self, replies: Sequence[str]) -> tuple[list[Answer], list[Answer]]:
         """Marks the replies, which are in the order of `prompts`. Returns those to covered and to uncovered questions.
 
         Each reply is right, wrong or declined. The reply to an uncovered question is made up unless it is declined.
         """
+        assert len(replies) == len(self.prompts)
         remaining = iter(replies)
-        said = iter([DECLINED if self.shown(question) is None else next(remaining) for question in self._questions])
+        said = iter([DECLINED if prompt is None else next(remaining) for prompt in self._prompt_of_each])
         covered = [self._marked(item, next(said)) for item in self.items]
         return covered, [_marked_uncovered(item, next(said)) for item in self.uncovered]
 
@@ -62,9 +62,12 @@ class Quiz:
         kept = covered[:_ANSWERS_KEPT] + uncovered[:_ANSWERS_KEPT]
         return Measurements(metrics=metrics, answers=kept, questions=str(self.exam))
 
-    @property
-    def _questions(self) -> list[Asked]:
-        return [item.question for item in self.items] + [item.question for item in self.uncovered]
+    @cached_property
+    def _prompt_of_each(self) -> list[str | None]:
+        """Each question's prompt, or None if the question is declined without asking the model."""
+        questions = [item.question for item in self.items] + [item.question for item in self.uncovered]
+        shown = ((self.shown(question), question.text) for question in questions)
+        return [None if passages is None else prompt_with(passages, text) for passages, text in shown]
 
     def _marked(self, item: Item, reply: str) -> Answer:
         said, passage = answer_in(reply), item.question.passage

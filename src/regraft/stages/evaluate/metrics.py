@@ -277,6 +277,8 @@ METRICS: list[Metric] = [
     OpenBookDeclined(),
     OpenBookMadeUp(),
 ]
+# For each metric from memory, the metric that is marked in the same way with passages.
+WITH_PASSAGES = {metric.from_memory: metric.name for metric in METRICS if isinstance(metric, _WithPassages)}
 
 
 def metrics_for(suite: Suite) -> list[Metric]:

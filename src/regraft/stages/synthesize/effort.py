@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from regraft.run.effort import Effort, EndpointWork, JobSize, ModelWork
-from regraft.stages.synthesize.plan import Synthesis
+from regraft.stages.synthesize.plan import LONGEST_REPLAY, Synthesis
 from regraft.stages.synthesize.prompts import QUESTION_TOKENS, Prompt
 
 _CHARACTERS_A_TOKEN = 4
@@ -14,7 +14,6 @@ _KEPT_LOCALLY, _KEPT_FROM_A_SERVER = 0.6, 0.85
 _ATTEMPTS_A_QUESTION = 2
 _FULLNESS = 0.6  # The batch empties at the end of each round, so on average it is only this full.
 _READ_SHARE = 0.25  # Replies to one prompt share the work of reading it, so a local model reads only this share.
-_LONGEST_REPLAY = 256
 
 
 class _Asked(NamedTuple):
@@ -40,7 +39,7 @@ def effort_of_writing(plan: Synthesis, size: JobSize) -> Effort:
             read = _READ_SHARE * asked.own + asked.examples / settings.batch_size
             local.append(ModelWork(settings.device, 1, read, asked.written, steps, plan.generator_name, True))
     if plan.samples_replay:
-        tokens, length = min(size.replay_tokens, plan.most_replay), min(plan.data.max_length, _LONGEST_REPLAY)
+        tokens, length = min(size.replay_tokens, plan.most_replay), min(plan.data.max_length, LONGEST_REPLAY)
         steps = math.ceil(tokens / length / settings.batch_size) * length
         local.append(ModelWork(settings.device, 1, 0, tokens, steps, None, True))
     return Effort(local, served, processes=1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from regraft.data.passages import Passage
+from regraft.data.statements import statements
 from regraft.data.wording import holds, is_question, sentences, spelled, words
 from regraft.inference.chat import Reply
 from regraft.stages.synthesize.cleaning import is_refusal
@@ -38,7 +39,7 @@ class Grounding:
 
     @cached_property
     def sentences(self) -> list[str]:
-        return sentences(self.passage.text)
+        return statements(self.passage.text)
 
     @cached_property
     def title_words(self) -> set[str]:

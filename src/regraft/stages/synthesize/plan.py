@@ -8,6 +8,7 @@ from regraft.data.settings import DataSettings, DataSource
 from regraft.graft.settings import ModelSettings
 from regraft.stages.synthesize.settings import USUAL_TIMES, SynthesizeSettings
 
+LONGEST_REPLAY = 256  # The most tokens of one text of the replay.
 ENOUGH_REPLAY = 2_000_000  # A short budget of training never cuts the replay below this many tokens.
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from regraft.core.settings import Settings
-from regraft.data.wording import sentences
+from regraft.data.statements import statements
 
 QUESTION_TOKENS = 16  # The usual length of a reply that is only a question.
 _WORDS_OF_AN_INSTRUCTION = 5
@@ -87,7 +87,7 @@ class Prompt(Settings):
 
 @lru_cache(1024)
 def _numbered(passage: str) -> str:
-    return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(sentences(passage), 1))
+    return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(statements(passage), 1))
 
 
 def _for_each_sentence(instruction: str, *lines: str) -> dict[str, Any]:

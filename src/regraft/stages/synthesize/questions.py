@@ -63,9 +63,7 @@ class Questions:
 
     def _by_sentence(self) -> Iterator[list[Request]]:
         settings = self.settings
-        parts = sorted(
-            set(sentences(self.grounding.passage.text)), key=lambda sentence: seed_of(settings.seed, sentence)
-        )
+        parts = sorted(set(self.grounding.sentences), key=lambda sentence: seed_of(settings.seed, sentence))
         for place, sentence in enumerate(parts[: self.most]):
             # The numbers are negative, so that no question has the same seed as a text.
             numbers = range(-_ATTEMPTS * (place + 1), -_ATTEMPTS * place)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from regraft.inference.chat import Reply, Request
 from regraft.stages.synthesize.filters import EMPTY, TokenCount
 from regraft.stages.synthesize.journal import Page
+from regraft.stages.synthesize.plan import LONGEST_REPLAY
 from regraft.stages.synthesize.tasks import Output, seed_of
 
-_LONGEST = 256
 # A task may send `_EFFORT` times the requests that would fill its quota with full-length texts.
 _TEXTS_A_TASK, _EFFORT = 64, 20
 _WHOLE_SENTENCES = re.compile(r".{20,}[.!?\u3002](?=\s)", re.DOTALL)
@@ -54,6 +54,6 @@ class Samples:
 
 def samples(tokens: int, max_length: int, seed: int, count: TokenCount, base: str) -> Iterator[Samples]:
     """Splits the sampling of `tokens` tokens into tasks."""
-    length = min(max_length, _LONGEST)
+    length = min(max_length, LONGEST_REPLAY)
     for number, start in enumerate(range(0, tokens, size := length * _TEXTS_A_TASK)):
         yield Samples((seed, number), min(size, tokens - start), length, count, f"sampled from {base}")

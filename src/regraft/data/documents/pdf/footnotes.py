@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from regraft.data.documents.blocks import footnote, raised
-from regraft.data.documents.pdf.hyphens import Joiner
+from regraft.data.documents.hyphens import Joiner
 from regraft.data.documents.pdf.pages import Line, Page
 
 _SMALLER = 0.93

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from regraft.data.documents.blocks import Document, Kind, raised, table
+from regraft.data.documents.hyphens import Joiner
 from regraft.data.documents.pdf.headings import Heading
-from regraft.data.documents.pdf.hyphens import Joiner
 from regraft.data.documents.pdf.pages import Line, Page
 from regraft.data.documents.pdf.tables import aligned_rows, ruled_rows
 

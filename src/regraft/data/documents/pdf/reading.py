@@ -7,10 +7,10 @@ import pypdfium2
 
 from regraft.core.formatting import counted, few
 from regraft.data.documents.blocks import Document, UnreadableError
+from regraft.data.documents.hyphens import Joiner
 from regraft.data.documents.pdf.footnotes import move_footnotes
 from regraft.data.documents.pdf.furniture import remove_furniture
 from regraft.data.documents.pdf.headings import headings_in, title_of
-from regraft.data.documents.pdf.hyphens import Joiner
 from regraft.data.documents.pdf.pages import Page, read_pages
 from regraft.data.documents.pdf.paragraphs import add_blocks
 

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 
-from regraft.data.documents.pdf.hyphens import Joiner
+from regraft.data.documents.hyphens import Joiner
 from regraft.data.documents.pdf.pages import Line
 
 Rows = list[list[str]]

@@ -1,19 +1,30 @@
-"""Joins the lines of a PDF's paragraph, and decides whether a hyphen at the end of a line is part of the word."""
+"""Joins the lines of a printed paragraph, and decides whether a hyphen at the end of a line is part of the word."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 from spellchecker import SpellChecker
-
-from regraft.data.documents.pdf.pages import Line
 
 _WORD = re.compile(r"\w+(?:-\w+)*")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # These scripts have no spaces.
 _ADDRESS = re.compile(r"https?:|ftp:|www\.|^\W*/")
+
+
+class Line(Protocol):
+    """A line of a PDF, or of a man page that was saved as text."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def starts_in_code(self) -> bool: ...
+
+    @property
+    def ends_in_code(self) -> bool: ...
 
 
 @cache
