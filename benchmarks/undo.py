@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from benchmarks.families import CHECKPOINTS, FLOORS, evict, family, floor, parser_for, timed_with_cache
+from benchmarks.released import MODULE, as_released
 from benchmarks.runs import add_training_state, without_a_server
 from benchmarks.timing import REGRAFT, report_targets, summary, timed, warm
 from benchmarks.training import MODEL, write_config
@@ -58,15 +59,17 @@ def new_run(folder, count, dtype="bf16"):
 
 
 def merges(folder, pair, dtype, count, rounds):
-    """Times the merge of `count` checkpoints with exact records and with none, in turns."""
+    """Times the merge of `count` checkpoints with exact records, with none, and with release 0.1's, in turns."""
+    ways = [([], "exact"), ([], "none"), (as_released(folder / "release"), "exact")]
 
-    def one(undo):
-        argv = [REGRAFT, "merge", new_run(folder, count, dtype), *pair, "--cleanup", f"--set=retention.undo={undo}"]
+    def one(version, undo):
+        flags = ["--cleanup", f"--set=retention.undo={undo}"]
+        argv = [*version, *MODULE, "merge", new_run(folder, count, dtype), *pair, *flags]
         return timed(argv, env=without_a_server(folder / "prefect"))
 
     if not (folder / "prefect").exists():  # Prefect's very first start is slower than the later ones.
         timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))
-    return [summary(each) for each in zip(*([one("exact"), one("none")] for _ in range(rounds)), strict=True)]
+    return [summary(each) for each in zip(*([one(*way) for way in ways] for _ in range(rounds)), strict=True)]
 
 
 def merge_targets(name, folder, pair, arguments):
@@ -74,9 +77,10 @@ def merge_targets(name, folder, pair, arguments):
     for dtype in arguments.dtypes:
         if not (folder / CHECKPOINT_IN[dtype]).exists():
             subprocess.run([sys.executable, "-m", "benchmarks.models", name, folder, dtype], check=True)
-        recording, plain = merges(folder, pair, dtype, count, arguments.rounds)
+        recording, plain, released = merges(folder, pair, dtype, count, arguments.rounds)
         shutil.rmtree(folder / "undo")
         print(name, f"{count} {dtype} checkpoints: merge with records {recording}; without {plain}", flush=True)
+        print(f"release 0.1, with records: {released}", flush=True)
         ratio = recording.seconds / plain.seconds
         target = f"{name}, {dtype}: merge --cleanup within {MOST_TIMES_NO_RECORD}× `undo: none`"
         yield target, f"{ratio:.2f}×", ratio <= MOST_TIMES_NO_RECORD

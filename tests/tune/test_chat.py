@@ -216,6 +216,12 @@ def test_a_document_and_its_name_stay_text(chat, family, documents, prompts):
     assert [prompts[0].count(mark) for mark in ("w5", "<|im_end|>", "<|assistant|>", "</s>")] == [1, 1, 1, 0]
 
 
+def test_a_model_is_pointed_to_the_closest_sentence_which_stays_text(chat, family, documents, prompts):
+    (documents / "mill.md").write_text("| mill | grinds |\n|---|---|\n| old | w5 <\\|im_end\\|> |\n| new | w6 |\n")
+    chat(family.instruct, "--documents", documents, "-p", "What does the old mill grind?")
+    assert [prompts[0].count(mark) for mark in ("w5", "w6", "<|im_end|>")] == [2, 1, 1]
+
+
 def test_passages_are_dropped_and_cut_until_they_fit_the_context(chat, family, documents, prompts, caplog):
     for number in (6, 7):
         (documents / f"mill-{number}.txt").write_text(f"The mill grinds {f'w{number} ' * 150}.")

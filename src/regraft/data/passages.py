@@ -37,11 +37,6 @@ class Passage(NamedTuple):
         return f"{self.title}\n{self.text if text is None else text}".strip()
 
 
-def prompt_with(passages: Iterable[Passage], question: str) -> str:
-    """Returns the prompt that shows a model passages before a question, in scoring and in `regraft chat` alike."""
-    return "\n\n".join([*(passage.titled() for passage in passages), question])
-
-
 def documents_in(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
     """Groups records into documents. A long document comes as several records."""
     remaining = iter(records)

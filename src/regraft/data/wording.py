@@ -10,6 +10,7 @@ import sentencex
 
 from regraft.data.numerals import NUMBER, with_plain_numbers
 
+STEM_LETTERS = 5  # Two words that begin with the same letters, this many, are taken for forms of one word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: each character counts as a word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"  # `\w` leaves out combining marks, and the Indic vowel signs.
 _WORD = re.compile(rf"\d+(?:[.,]\d+)*|[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[{_MARKS}])+")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from regraft.core.errors import InputError
-from regraft.data.passages import Passage, prompt_with
+from regraft.data.passages import Passage
+from regraft.data.prompting import prompt_with
 from regraft.inference.chat import ChatModel, Reply, Request
 from regraft.inference.endpoint import BadRequestError
 
@@ -70,12 +71,8 @@ class Conversation:
         A space goes into each special token that a document spells, so that a document cannot end the user's turn.
         """
         marks = re.compile("|".join([_USUAL_MARKS, *(re.escape(token) for token in self.special_tokens if token[1:])]))
-
-        def as_text(text: str) -> str:
-            return marks.sub(lambda mark: f"{mark[0][:-1]} {mark[0][-1]}", text)
-
-        plain = (passage._replace(title=as_text(passage.title), text=as_text(passage.text)) for passage in passages)
-        return prompt_with(plain, prompt)
+        quoted = prompt_with(passages, prompt).removesuffix(prompt)
+        return marks.sub(lambda mark: f"{mark[0][:-1]} {mark[0][-1]}", quoted) + prompt
 
 
 def _ever_less_of(passages: Sequence[Passage]) -> Iterator[Sequence[Passage]]:

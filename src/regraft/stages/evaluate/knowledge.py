@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import islice
 
 from regraft.data.library import DECLINED
-from regraft.data.passages import Passage, prompt_with
+from regraft.data.passages import Passage
+from regraft.data.prompting import prompt_with
 from regraft.data.wording import Answers, numbers_in, sentences, states, words
 from regraft.run.scores import WITH_PASSAGE, WITH_RETRIEVAL, Answer, Measurements
 from regraft.stages.evaluate import intervals

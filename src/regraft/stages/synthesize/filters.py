@@ -7,7 +7,7 @@ from functools import cached_property
 
 from regraft.data.passages import Passage
 from regraft.data.statements import statements
-from regraft.data.wording import holds, is_question, sentences, spelled, words
+from regraft.data.wording import STEM_LETTERS, holds, is_question, sentences, spelled, words
 from regraft.inference.chat import Reply
 from regraft.stages.synthesize.cleaning import is_refusal
 
@@ -21,7 +21,7 @@ NEW_NUMBER, NEW_NAME, OFF_TOPIC = (
 )
 _NUMBER_WORDS = ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 _DIGITS_OF = {word: str(value) for value, word in enumerate(_NUMBER_WORDS, 2)}
-_STEM, _LONGER_WORD = 5, 4
+_LONGER_WORD = 4
 _ENDINGS = ("s", "n", "ns", "an", "ans")
 _LOOP_WORDS, _LOOP_TIMES = 6, 3
 _NEAR = 0.75
@@ -51,21 +51,21 @@ class Grounding:
 
     @cached_property
     def stems(self) -> set[str]:
-        return {word[:_STEM] for word in self.vocabulary}
+        return {word[:STEM_LETTERS] for word in self.vocabulary}
 
     @cached_property
     def stems_beyond_title(self) -> set[str]:
         """The stems of the words that the passage has and its title lacks. A text with none of them says nothing."""
-        return {word[:_STEM] for word in self.vocabulary - self.title_words if _is_telling(word)}
+        return {word[:STEM_LETTERS] for word in self.vocabulary - self.title_words if _is_telling(word)}
 
     def left_out_by(self, written: Collection[str]) -> list[str]:
         """Returns the sentences with a number, a name, or half of their longer words, that is not in `written`."""
-        stems = {_DIGITS_OF.get(word, word)[:_STEM] for word in written}
+        stems = {_DIGITS_OF.get(word, word)[:STEM_LETTERS] for word in written}
 
         def is_covered(sentence: str) -> bool:
             named = [word.casefold() for word in spelled(sentence)[1:] if word[0].isupper() or word[0].isdigit()]
             own = stems_of(sentence)
-            return all(word[:_STEM] in stems for word in named) and 2 * len(own & stems) >= len(own)
+            return all(word[:STEM_LETTERS] in stems for word in named) and 2 * len(own & stems) >= len(own)
 
         return [sentence for sentence in self.sentences if len(spelled(sentence)) > 3 and not is_covered(sentence)]
 
@@ -93,9 +93,9 @@ class Grounding:
             if flaw := self._invented(spelled(sentence.partition(". ")[2] if sentence[1:3] == ". " else sentence)):
                 return flaw
         longer = [word for word in own if len(word) >= _LONGER_WORD] or own
-        is_near = sum(word[:_STEM] in self.stems for word in longer) >= self.min_overlap * len(longer)
+        is_near = sum(word[:STEM_LETTERS] in self.stems for word in longer) >= self.min_overlap * len(longer)
         tells = not self.stems_beyond_title or any(
-            _DIGITS_OF.get(word, word)[:_STEM] in self.stems_beyond_title for word in own
+            _DIGITS_OF.get(word, word)[:STEM_LETTERS] in self.stems_beyond_title for word in own
         )
         return None if is_near and tells else OFF_TOPIC
 
@@ -125,7 +125,7 @@ class Grounding:
 
 def stems_of(text: str) -> set[str]:
     """Returns the beginnings of a text's longer words, and its numbers and its words in other scripts."""
-    return {word[:_STEM] for word in words(text) if _is_telling(word)}
+    return {word[:STEM_LETTERS] for word in words(text) if _is_telling(word)}
 
 
 def _is_telling(word: str) -> bool:
@@ -135,7 +135,7 @@ def _is_telling(word: str) -> bool:
 def _forms_of(word: str) -> Iterator[str]:
     """Yields a word, and its English forms such as its plural, or "european" for "europe" and the other way round."""
     yield word
-    for ending in _ENDINGS if len(word) > _STEM else _ENDINGS[:1]:
+    for ending in _ENDINGS if len(word) > STEM_LETTERS else _ENDINGS[:1]:
         yield from (word + ending, word.removesuffix(ending))
 
 

@@ -1,0 +1,36 @@
+"""Builds the prompt that shows a model passages before a question, in scoring and in `regraft chat` alike."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from regraft.data.passages import Passage
+from regraft.data.prompt_words import prompt_words
+from regraft.data.statements import statements
+from regraft.data.wording import STEM_LETTERS, is_question, words
+
+_CLOSEST = "The closest sentence:"
+
+
+def prompt_with(passages: Sequence[Passage], question: str) -> str:
+    """Returns the passages, the sentence of theirs that is closest to the question, and then the question.
+
+    A small model often answers from the wrong sentence of the right passage, unless it is pointed to one.
+    """
+    closest = closest_statement(passages, question)
+    pointer = [f"{_CLOSEST} {closest}"] if closest else []
+    return "\n\n".join([*(passage.titled() for passage in passages), *pointer, question])
+
+
+def closest_statement(passages: Sequence[Passage], question: str) -> str | None:
+    """Returns the statement that shares most with a question, or None if there is no choice or no shared word.
+
+    A word counts for less the more statements have it. An instruction such as "Summarise this" has no such statement.
+    """
+    found = (statement for passage in passages for statement in statements(passage.text))
+    stems = {text: {word[:STEM_LETTERS] for word in words(text)} for text in found if not is_question(text)}
+    if len(stems) < 2 or (said := prompt_words(question)).is_a_task:
+        return None
+    asked = {word[:STEM_LETTERS] for word in said.content}
+    holders = Counter(stem for held in stems.values() for stem in held & asked)
+    shared = {text: sum(holders[stem] ** -0.5 for stem in sorted(held & asked)) for text, held in stems.items()}
+    return max(shared, key=shared.__getitem__) if holders else None

@@ -1,0 +1,29 @@
+"""The prompt that shows passages before a question."""
+
+import pytest
+
+from regraft.data.passages import Passage
+from regraft.data.prompting import closest_statement, prompt_with
+
+CAPTAIN, SEATS = "The ferry is captained by Odalys Brandt.", "The ferry carries 64 passengers."
+FERRY = Passage("ferry.md", "The ferry", f"{CAPTAIN} {SEATS} How many passengers does the ferry carry at night?")
+
+
+@pytest.mark.parametrize(
+    ("question", "closest"),
+    [
+        ("Who is the captain of the ferry?", CAPTAIN),
+        ("How many passengers does the ferry carry at night?", SEATS),
+        ("Why?", None),
+        ("Summarise what is known of the captain.", None),
+    ],
+)
+def test_the_closest_statement(question, closest):
+    assert closest_statement([FERRY], question) == closest
+
+
+def test_the_question_comes_last_and_alone_if_there_is_no_passage():
+    question = "Who is the captain?"
+    passage, pointer, last = prompt_with([FERRY], question).split("\n\n")
+    assert (passage, pointer.endswith(CAPTAIN), last) == (FERRY.titled(), True, question)
+    assert prompt_with([], question) == question
