@@ -15,6 +15,7 @@ import pytest
 import transformers
 
 from regraft import RegraftError
+from regraft.checkpoints.layouts.places import JOURNAL
 from regraft.core import hub
 from regraft.core.process.ports import free_port
 from regraft.core.process.supervisor import Command, started
@@ -95,3 +96,22 @@ def test_a_winner_is_quantised_scored_as_served_and_answers_in_llama_server_and_
             )
         reply = http.post("/api/chat", json=request | {"messages": [QUESTION]}).json()
         assert ("Paris" in reply["message"]["content"], reply["done_reason"]) == (True, "stop")
+
+
+def test_llama_server_writes_several_lists_for_each_request(root, cli, tmp_path, caplog):
+    cli("export", PAIR["instruct"], "--out", file := tmp_path / "writer.gguf", "--quantize", "Q8_0")
+    port = free_port()
+    start = f"llama-server -m {file} --jinja --host 127.0.0.1 --port {port} --parallel 8 --ctx-size 8192"
+    endpoint = {"url": f"http://127.0.0.1:{port}/v1", "model": "writer", "concurrency": 1, "start": start}
+    settings = {"synthesize": {"model": None, "endpoint": endpoint, "times": 10, "min_tokens": 0}, "data.replay": 0}
+    settings |= {"output_dir": str(out := tmp_path / "out"), "tune": None, "evaluate": None}
+    settings["data.train"] = "demo/documents/quillmoor-ferry.md"
+    flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+    report = json.loads(cli("synthesize", REPOSITORY / "configs/documents.yaml", *flags, "--json"))
+    assert report["files"]["texts"]["barren"] == 0
+    assert ("the server is stopped" in caplog.text, "does not take" in caplog.text) == (True, False)
+    replies = [
+        json.loads(line) for page in (out / JOURNAL).rglob("*.jsonl") for line in page.read_text().split("\n")[1:]
+    ]
+    # The note has three sentences, and so small a model keeps to three lines only if the format makes it.
+    assert sum(text.count("\n") == 2 for _, text, _ in replies) > len(replies) / 2
