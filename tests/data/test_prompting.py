@@ -5,8 +5,10 @@ import pytest
 from regraft.data.passages import Passage
 from regraft.data.prompting import closest_statement, prompt_with
 
-CAPTAIN, SEATS = "The ferry is captained by Odalys Brandt.", "The ferry carries 64 passengers."
-FERRY = Passage("ferry.md", "The ferry", f"{CAPTAIN} {SEATS} How many passengers does the ferry carry at night?")
+CAPTAIN, SEATS = "The Quillmoor ferry is captained by Odalys Brandt.", "It carries 64 passengers."
+FERRY = Passage(
+    "ferry.md", "The Quillmoor ferry", f"{CAPTAIN} {SEATS} How many passengers does the ferry carry at night?"
+)
 
 
 @pytest.mark.parametrize(
@@ -14,6 +16,8 @@ FERRY = Passage("ferry.md", "The ferry", f"{CAPTAIN} {SEATS} How many passengers
     [
         ("Who is the captain of the ferry?", CAPTAIN),
         ("How many passengers does the ferry carry at night?", SEATS),
+        ("How many passengers fit on the Quillmoor ferry?", SEATS),
+        ("Where is the Quillmoor ferry?", None),
         ("Why?", None),
         ("Summarise what is known of the captain.", None),
     ],

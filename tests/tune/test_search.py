@@ -118,11 +118,19 @@ def test_a_loss_is_kept_by_staying_low():
 @pytest.mark.parametrize(
     ("winner", "plain", "expected"),
     [
-        ((2.5, 0.6), (2.3, 0.1), "is better than the plain graft on the reporting half: its instructions is 0.600"),
-        ((2.0, 0.6), (2.3, 0.6), "is better than the plain graft on the reporting half: its domain_loss is 2.000"),
-        ((2.25, 0.6), (2.3, 0.6), "not better than the plain graft beyond its interval: its domain_loss"),
-        ((2.4, 0.6), (2.3, 0.6), "not better than the plain graft on the reporting half: its domain_loss"),
-        ((2.0, 0.4), (2.3, 0.6), "not better than the plain graft on the reporting half: its instructions"),
+        (
+            (2.5, 0.6),
+            (2.3, 0.1),
+            "is better than the plain graft on the reporting half: its score for instructions is 0.600",
+        ),
+        (
+            (2.0, 0.6),
+            (2.3, 0.6),
+            "is better than the plain graft on the reporting half: its score for domain_loss is 2.000",
+        ),
+        ((2.25, 0.6), (2.3, 0.6), "on the reporting half may be chance: its score for domain_loss"),
+        ((2.4, 0.6), (2.3, 0.6), "not better than the plain graft on the reporting half: its score for domain_loss"),
+        ((2.0, 0.4), (2.3, 0.6), "not better than the plain graft on the reporting half: its score for instructions"),
     ],
 )
 def test_the_verdict_goes_by_the_reporting_half(winner, plain, expected):

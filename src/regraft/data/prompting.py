@@ -22,15 +22,20 @@ def prompt_with(passages: Sequence[Passage], question: str) -> str:
 
 
 def closest_statement(passages: Sequence[Passage], question: str) -> str | None:
-    """Returns the statement that shares most with a question, or None if there is no choice or no shared word.
+    """Returns the statement that shares most with a question, or None if all share as much.
 
-    A word counts for less the more statements have it. An instruction such as "Summarise this" has no such statement.
+    A word counts for less the more statements have it. Every statement has its title's words, or else the one that
+    names the subject would be closest to every question. An instruction such as "Summarise this" has no closest one.
     """
-    found = (statement for passage in passages for statement in statements(passage.text))
-    stems = {text: {word[:STEM_LETTERS] for word in words(text)} for text in found if not is_question(text)}
-    if len(stems) < 2 or (said := prompt_words(question)).is_a_task:
+    if (said := prompt_words(question)).is_a_task:
         return None
     asked = {word[:STEM_LETTERS] for word in said.content}
-    holders = Counter(stem for held in stems.values() for stem in held & asked)
-    shared = {text: sum(holders[stem] ** -0.5 for stem in sorted(held & asked)) for text, held in stems.items()}
-    return max(shared, key=shared.__getitem__) if holders else None
+    shared = {
+        statement: asked & {word[:STEM_LETTERS] for word in words(passage.titled(statement))}
+        for passage in passages
+        for statement in statements(passage.text)
+        if not is_question(statement)
+    }
+    holders = Counter(stem for stems in shared.values() for stem in stems)
+    weights = {statement: sum(holders[stem] ** -0.5 for stem in sorted(stems)) for statement, stems in shared.items()}
+    return max(weights, key=weights.__getitem__) if len(set(weights.values())) > 1 else None

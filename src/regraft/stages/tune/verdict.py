@@ -17,11 +17,11 @@ def verdict(reported: Mapping[str, Metrics], criteria: Criteria, *, is_plain: bo
     is_decided_by_chat = behind.has_learned and behind.kept < min(ahead.kept, criteria.keep)
     decider = min(shares, key=shares.__getitem__) if is_decided_by_chat else criteria.metric_among(winner)
     assert decider
-    figures = f"its {decider} is {winner[decider]}, against {plain[decider].value:.3f}"
+    figures = f"its score for {decider} is {winner[decider]}, against {plain[decider].value:.3f}"
     if ahead.name == PLAIN:
         return f"the winner is not better than the plain graft on the reporting half: {figures}"
     if winner[decider].low <= plain[decider].value <= winner[decider].high:
-        return f"on the reporting half, the winner is not better than the plain graft beyond its interval: {figures}"
+        return f"the winner's lead over the plain graft on the reporting half may be chance: {figures}"
     return f"the winner is better than the plain graft on the reporting half: {figures}"
 
 
