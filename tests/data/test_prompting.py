@@ -28,6 +28,5 @@ def test_the_closest_statement(question, closest):
 
 def test_the_question_comes_last_and_alone_if_there_is_no_passage():
     question = "Who is the captain?"
-    passage, pointer, last = prompt_with([FERRY], question).split("\n\n")
-    assert (passage, pointer.endswith(CAPTAIN), last) == (FERRY.titled(), True, question)
+    assert prompt_with([FERRY], question).split("\n\n") == [FERRY.titled(), CAPTAIN, question]
     assert prompt_with([], question) == question

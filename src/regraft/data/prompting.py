@@ -8,17 +8,15 @@ from regraft.data.prompt_words import prompt_words
 from regraft.data.statements import statements
 from regraft.data.wording import STEM_LETTERS, is_question, words
 
-_CLOSEST = "The closest sentence:"
-
 
 def prompt_with(passages: Sequence[Passage], question: str) -> str:
     """Returns the passages, the sentence of theirs that is closest to the question, and then the question.
 
-    A small model often answers from the wrong sentence of the right passage, unless it is pointed to one.
+    A small model often answers from the wrong sentence of the right passage, unless one is repeated. That
+    sentence has no label, because the model would copy the label into its reply.
     """
     closest = closest_statement(passages, question)
-    pointer = [f"{_CLOSEST} {closest}"] if closest else []
-    return "\n\n".join([*(passage.titled() for passage in passages), *pointer, question])
+    return "\n\n".join([*(passage.titled() for passage in passages), *([closest] if closest else []), question])
 
 
 def closest_statement(passages: Sequence[Passage], question: str) -> str | None:
