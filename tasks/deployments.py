@@ -32,7 +32,7 @@ def serve(port: int) -> None:
         with started(Command(argv, client_env(port), grace=_WORKER_GRACE)) as worker:
             log.info("ready. The UI is at http://127.0.0.1:%d. In another terminal:", port)
             log.info("  export PREFECT_API_URL=%s", api_url(port))
-            log.info("  prefect deployment run merge/default -p root=/abs/run -p residual=/abs/residual")
+            log.info("  prefect deployment run merge/default -p root=/abs/run -p base=BASE -p instruct=INSTRUCT")
             for lines in worker.ticks(0.5):
                 for line in lines:
                     log.info("%s", line)

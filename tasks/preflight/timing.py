@@ -81,6 +81,14 @@ class Timing:
         stages = self.stages.values()
         return StageTime(added([stage.hours for stage in stages]), added([stage.cost for stage in stages]))
 
+    @property
+    def other_parameters(self) -> int:
+        """The parameters of the models that stages run besides the base and the instruct model, such as a generator."""
+        model = self.disk.request.job.model
+        named = {work.model: work for effort in self.efforts.values() for work in effort.local if work.model}
+        others = (work for name, work in named.items() if name not in (model.base, model.instruct))
+        return sum(self._model_of(work).parameters for work in others)
+
     def too_large(self) -> Iterator[tuple[str, str]]:
         """Yields each stage that must run a model on GPUs that cannot hold it, with a sentence that says so."""
         room = self.machine.card.memory * self.machine.gpus // self.machine.nodes

@@ -60,7 +60,9 @@ def test_the_walk_through_for_documents(shell, tmp_path):
         config = home / "regraft.yaml"
         config.write_text(yaml.safe_dump(overlay(yaml.safe_load(config.read_text()), tiny)))
         output = shell(rest)
-        assert all(text in output for text in ("smallest machine", "The best model is", "The documents do not say."))
+        assert all(
+            text in output for text in ("smallest GPU machine", "The best model is", "The documents do not say.")
+        )
         assert (home / "runs/documents/best").resolve().name == "tuned"
         assert "Quillmoor" in (home / "runs/documents/report.html").read_text()
         assert (home / "model.gguf").read_bytes().endswith(b"Q8_0")

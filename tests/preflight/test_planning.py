@@ -126,6 +126,12 @@ def test_a_shipped_config_takes_an_8b_through_every_stage_on_a_24_gb_card(cli, q
     assert len(shipped(cli, "documents-24gb", "1xRTX4090", qwen)["problems"]) == 3
 
 
+def test_the_download_counts_a_generator_unless_it_is_the_instruct_model(cli, qwen):
+    generator = shutil.copytree(qwen, qwen.with_name("generator"))
+    plans = [shipped(cli, "documents", "1xH100", qwen, f"synthesize.model={name}") for name in (qwen, generator)]
+    assert [facts["download_bytes"] / facts["parameters"] for facts in plans] == [4, 6]
+
+
 def test_an_endpoints_tokens_are_counted_and_priced_apart(cli, qwen):
     prices = ["synthesize.endpoint.input_price=1", "synthesize.endpoint.output_price=4"]
     writing = shipped(cli, "documents-8b", "8xH100", qwen, *prices)["stages"]["synthesize"]

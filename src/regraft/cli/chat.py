@@ -102,7 +102,7 @@ class _Chat:
             if list(turn.passages) != list(finding.passages):
                 log.warning("%s was shown only a part of the passages, because its context is too short", name)
             if not turn.reply.is_whole:
-                log.warning("the reply of %s was cut off. If it had more to say, raise --max-new-tokens", name)
+                log.warning("the reply of %s was cut off. Unless it was repeating itself, raise --max-new-tokens", name)
 
     def ask_and_go_on(self, prompt: str) -> None:
         """Asks a prompt. If a reply fails or is stopped, all models forget the turn, so that they stay in step."""

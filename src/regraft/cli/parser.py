@@ -179,7 +179,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     schedule.add_argument("root", metavar="ROOT", nargs="?")
     _switch(schedule, "--list", "show every schedule")
     _switch(schedule, "--remove", "remove the schedule of ROOT")
-    schedule.add_argument("--cron", default="*/10 * * * *", help="default: every ten minutes")
+    schedule.add_argument("--cron", default="*/10 * * * *", help="a cron line, in UTC; default: every ten minutes")
     _merge_options(schedule)
 
     return parser, commands.choices

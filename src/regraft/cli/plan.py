@@ -63,7 +63,7 @@ def _facts(config: RunConfig, machine: Machine) -> Facts:
         "peak_disk_bytes": disk.peak,
         "peak_disk_bytes_with_cleanup": planner.disk(way, replace(request, retention=cleaning)).peak,
         "peak_disk_bytes_without_cleanup": planner.disk(way, replace(request, retention=None)).peak,
-        "download_bytes": 2 * planner.model.parameters * (2 if config.model.grafts else 1),
+        "download_bytes": 2 * (planner.model.parameters * (2 if config.model.grafts else 1) + timing.other_parameters),
         "upload_bytes": disk.published,
         "backup_bytes": disk.backed_up,
         "strategies": [_about(planner, option) for option in ways],
@@ -150,7 +150,7 @@ def _show(facts: Facts) -> None:
             if option["fits"]
             else ["", ""]
         )
-        sizes = [size_text(option[name]) for name in ("gpu_bytes", "host_bytes")]
+        sizes = [size_text(option[name]) if option[name] else "-" for name in ("gpu_bytes", "host_bytes")]
         rows.append([option["strategy"], "yes" if option["fits"] else "no", batch(option), *sizes, *pace])
     print_table(rows)
     verdict = "as the config has it" if facts["as_configured"] else f"because the config does not fit: {flags(facts)}"
@@ -176,7 +176,7 @@ def _show(facts: Facts) -> None:
         ],
         ["download", f"about {size['download']} of models, on top of that"],
         ["upload", f"with `publish`, {at_least}{size['upload']} of grafts, and up to {size['backup']} of backup"],
-        ["smallest machine", machine(facts["smallest_machine"])],
+        ["smallest machine" if facts["gpus"] != "cpu" else "smallest GPU machine", machine(facts["smallest_machine"])],
     ]
     if facts["gpus"] != "cpu":
         lines.append(["with this card", machine(facts["fewest_gpus"])])

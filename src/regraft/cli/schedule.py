@@ -38,4 +38,4 @@ def schedule(arguments: Namespace) -> None:
     config = validated(MergeConfig, reduce(overlay, layers), Path.cwd(), "the settings")
     parameters = {"root": str(root), "cleanup": arguments.cleanup}
     schedules.add(parameters | {"config": config.model_dump(mode="json", exclude_unset=True)}, arguments.cron)
-    print(f"{schedules.SCHEDULED} now merges {root} at `{arguments.cron}`")
+    print(f"{schedules.SCHEDULED} now merges {root} at `{arguments.cron}`, in UTC")

@@ -65,7 +65,7 @@ def sized(template: Layer, home: Path, machine: Machine) -> Sized:
     settings |= _method(way, model) | _saves(way, planner.timing(way).steps)
     planner = planner_with(settings)
     way = planner.ways(machine)[0]
-    return Sized(settings, f"It trains with {way.name}, and {planner.timing(way)}.")
+    return Sized(settings, f"Its strategy for training is `{way.name}`, and {planner.timing(way)}.")
 
 
 def _model_of(config: RunConfig) -> ModelSize:

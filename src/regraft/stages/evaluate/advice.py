@@ -48,7 +48,10 @@ def _verdict(name: str, ours: Metrics, references: Mapping[str, Metrics], metric
         f"Serve {name} with a search, as `regraft chat ROOT` does." if right is with_passages else f"Serve {name}."
     )
     if searching and searching[metric].value >= right.low:
-        verdict += " With so few questions, its lead over the instruct model with a search may be chance."
+        verdict += (
+            f" With so few questions, the lead of its {right.value:.0%} over the {searching[metric].value:.0%} of the "
+            "instruct model with a search may be chance."
+        )
     if "made_up" in ours and ours["made_up"].value:
         verdict += " Without a search, it makes up answers to what the documents do not cover."
     return verdict

@@ -87,7 +87,7 @@ class Graft(Stage):
         if pool.beside_trainer.is_set() and (room := room_in(context, True)) < action.writes + action.spares:
             raise TransientError(f"{model.checkpoint.path}: {action.why_no_room(room)}. Free some space.")
         if reason := model.outdated or model.detail:
-            log.info("%s is grafted again: %s", model.name, reason)
+            log.info("%s needs a new graft: %s", model.name, reason)
         checkpoint, started = model.checkpoint.reload(), time.monotonic()
         search = context.scale_search(context) if context.scale_search else None
         call = partial(
@@ -102,7 +102,8 @@ class Graft(Stage):
             reset_idle_gpus()
         # What replaces a final graft has been read back already.
         done = grafted(model, manifest) if model.is_grafted_from_undo else Done()
-        return replace(done, line=f"{model.name} is grafted, in {seconds:.1f} s", graft_seconds=seconds)
+        outcome = "grafted and verified" if model.is_grafted_from_undo else "grafted"
+        return replace(done, line=f"{model.name} is {outcome}, in {seconds:.1f} s", graft_seconds=seconds)
 
 
 def _wanted(snapshot: Snapshot) -> list[CheckpointModel]:

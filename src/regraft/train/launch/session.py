@@ -247,7 +247,8 @@ class Session:
     def _run(self, attempt: Attempt, order: Order, why_abandon: Callable[[], Fault | None]) -> tuple[Ending, Output]:
         train = self.job.train
         plan = self.backend.plan(attempt, dict(os.environ))
-        log.info("%s; %s", attempt.placement, f"resuming from {order.resume}" if order.resume else "from the start")
+        origin = f"resuming from {order.resume}" if order.resume else "from the start"
+        log.info("starting the trainer, %s: %s", origin, attempt.placement)
         for path, text in plan.files.items():
             if path.name == "accelerate.yaml":
                 log.info("%s:\n%s", path, text.rstrip())
