@@ -26,6 +26,11 @@ def test_the_closest_statement(question, closest):
     assert closest_statement([FERRY], question) == closest
 
 
+def test_what_is_asked_counts_for_more_than_the_name_that_it_is_asked_of():
+    passage = FERRY._replace(title="")
+    assert closest_statement([passage], "What does Quillmoor take as passengers?") == SEATS
+
+
 def test_the_question_comes_last_and_alone_if_there_is_no_passage():
     question = "Who is the captain?"
     assert prompt_with([FERRY], question).split("\n\n") == [FERRY.titled(), CAPTAIN, question]

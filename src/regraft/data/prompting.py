@@ -8,6 +8,8 @@ from regraft.data.prompt_words import prompt_words
 from regraft.data.statements import statements
 from regraft.data.wording import STEM_LETTERS, is_question, words
 
+_WORTH_OF_A_NAME = 0.9  # Less than another word, because the sentence with the answer often says "it" for the name.
+
 
 def prompt_with(passages: Sequence[Passage], question: str) -> str:
     """Returns the passages, the sentence of theirs that is closest to the question, and then the question.
@@ -35,5 +37,7 @@ def closest_statement(passages: Sequence[Passage], question: str) -> str | None:
         if not is_question(statement)
     }
     holders = Counter(stem for stems in shared.values() for stem in stems)
-    weights = {statement: sum(holders[stem] ** -0.5 for stem in sorted(stems)) for statement, stems in shared.items()}
+    names = {name[:STEM_LETTERS] for name in said.names}
+    worth = {stem: count**-0.5 * (_WORTH_OF_A_NAME if stem in names else 1) for stem, count in holders.items()}
+    weights = {statement: sum(worth[stem] for stem in sorted(stems)) for statement, stems in shared.items()}
     return max(weights, key=weights.__getitem__) if len(set(weights.values())) > 1 else None
