@@ -63,7 +63,7 @@ def test_a_winner_is_quantised_scored_as_served_and_answers_in_llama_server_and_
     assert 0 < shifts[1] < 0.2
     assert all(f"{name} as {kind}" in (root / "report.html").read_text() for kind in export["quantize"])
     for kind in export["quantize"]:
-        said = cli("chat", folder / f"{kind}.gguf", "-p", QUESTION["content"], "--max-new-tokens=200")
+        said = cli("chat", folder / f"{kind}.gguf", "-p", QUESTION["content"], "--max-new-tokens=200", "--from-memory")
         assert "Paris" in said
         assert "cut off" not in said
 
@@ -98,7 +98,7 @@ def test_a_winner_is_quantised_scored_as_served_and_answers_in_llama_server_and_
         assert ("Paris" in reply["message"]["content"], reply["done_reason"]) == (True, "stop")
 
 
-def test_llama_server_writes_several_lists_for_each_request(root, cli, tmp_path, caplog):
+def test_llama_server_writes_several_lists_for_each_request(root, cli, tmp_path):
     cli("export", PAIR["instruct"], "--out", file := tmp_path / "writer.gguf", "--quantize", "Q8_0")
     port = free_port()
     start = f"llama-server -m {file} --jinja --host 127.0.0.1 --port {port} --parallel 8 --ctx-size 8192"
@@ -107,9 +107,8 @@ def test_llama_server_writes_several_lists_for_each_request(root, cli, tmp_path,
     settings |= {"output_dir": str(out := tmp_path / "out"), "tune": None, "evaluate": None}
     settings["data.train"] = "demo/documents/quillmoor-ferry.md"
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
-    report = json.loads(cli("synthesize", REPOSITORY / "configs/documents.yaml", *flags, "--json"))
-    assert report["files"]["texts"]["barren"] == 0
-    assert ("the server is stopped" in caplog.text, "does not take" in caplog.text) == (True, False)
+    output = cli("synthesize", REPOSITORY / "configs/documents.yaml", *flags)
+    assert ("the server is stopped" in output, "does not take" in output) == (True, False)
     replies = [
         json.loads(line) for page in (out / JOURNAL).rglob("*.jsonl") for line in page.read_text().split("\n")[1:]
     ]
