@@ -55,7 +55,7 @@ class Subject:
     quiz: Quiz | None = None
     replies: Mapping[str, Reply] = field(default_factory=dict)  # By prompt.
 
-    @property
+    @cached_property
     def open_book_quiz(self) -> Quiz | None:
         """The same quiz, asked as `regraft chat` would: with the passages that a search finds, or else declined."""
         return self.quiz and replace(self.quiz, shown=OPEN_BOOKS[WITH_RETRIEVAL])
