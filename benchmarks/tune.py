@@ -1,4 +1,4 @@
-"""Does `tune` rescue a run whose plain graft has forgotten how to chat? SmolLM2-135M, trained hard: `make bench-tune`.
+"""Does `tune` rescue a run whose plain graft fails the gate? SmolLM2-135M, trained hard: `make bench-tune`.
 
 Release 0.1 trains the run, and searches too. A rerun skips the training, and searches afresh.
 """
@@ -52,14 +52,13 @@ def targets(work, released):
     (minutes, tuning), (before, earlier) = search(work, "today", []), search(work, "released", released)
     loss = {name: scores["domain_loss"].value for name, scores in tuning.reported.items()}
     kept, plain = (loss["instruct"] - loss[name] for name in (WINNER, PLAIN))
-    ours, theirs = tuning.reported[WINNER], earlier.reported[WINNER]
-    follows = tuning.reported[PLAIN]["instructions"].value / tuning.reported["instruct"]["instructions"].value
+    failures, ours, theirs = tuning.trials[0].gate_failures, tuning.reported[WINNER], earlier.reported[WINNER]
     is_as_good = loss[WINNER] <= theirs["domain_loss"].high and ours["instructions"].value >= theirs["instructions"].low
     figures = "; ".join(
         f"{name} {ours[name].value:.3f}, against {theirs[name]}" for name in ("domain_loss", "instructions")
     )
     return [
-        ("the plain graft keeps under 95% of Instruct's instructions", f"{follows:.0%}", follows < 0.95),
+        ("the plain graft fails the gate", "; ".join(failures) or "it passes", bool(failures)),
         ("the winner keeps 75% of its gain in domain loss", f"{kept:.3f} of {plain:.3f}", kept >= 0.75 * plain > 0),
         ("3× as fast as release 0.1", f"{minutes:.1f} minutes, against {before:.1f}", before >= 3 * minutes),
         ("with as good a winner", figures, is_as_good),
