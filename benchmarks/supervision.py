@@ -35,15 +35,22 @@ def cpu_seconds(top):
 
 def measured(argv, env, root):
     """Steps a second, and the others' share of CPU time, once the trainer is warm."""
-    process = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    marks = []
-    for line in process.stdout:
-        if (found := re.search(r"step (\d+)/\d+ loss", line)) and FIRST <= int(found[1]) <= LAST:
-            marks.append((int(found[1]), time.monotonic(), *cpu_seconds(psutil.Process(process.pid))))
-    if process.wait():
+    logs, marks = root / "logs", {}
+    shutil.rmtree(logs, ignore_errors=True)
+    logs.mkdir(parents=True)
+    # A trainer that runs alone prints its steps here. A supervised one has its own file in the same folder.
+    with (logs / "output.log").open("w") as output:
+        process = subprocess.Popen(argv, env=env, stdout=output, stderr=subprocess.STDOUT)
+    while process.poll() is None:
+        printed = re.findall(r"step (\d+)/\d+ loss", "".join(path.read_text() for path in logs.glob("*.log")))
+        if FIRST <= (step := max(map(int, printed), default=0)) <= LAST and step not in marks:
+            marks[step] = (step, time.monotonic(), *cpu_seconds(psutil.Process(process.pid)))
+        time.sleep(0.05)
+    if process.returncode:
         sys.exit(f"{argv} failed")
     shutil.rmtree(next(root.glob("checkpoint-*")))
-    steps, seconds, trainer, others = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    earliest, latest = marks[min(marks)], marks[max(marks)]
+    steps, seconds, trainer, others = (last - first for first, last in zip(earliest, latest, strict=True))
     return steps / seconds, others / trainer
 
 

@@ -62,4 +62,6 @@ def train_and_graft(flow_name: str, config: RunConfig, restart: bool, *, graft: 
             with training(run, request.job, config.for_run_file(), checked, restart) as is_training:
                 if leads:
                     for_each_checkpoint(run, inputs, is_training)
+                else:
+                    run.summary = f"node {config.train.node_rank} has done its part"
     return run.summary

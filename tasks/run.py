@@ -39,6 +39,7 @@ class FlowReporter:
         self.wake = threading.Event()  # Set when it is worth looking at ROOT again.
         self.leaves: dict[str, Ended[Any]] = {}  # The latest run of each task: what the report and the release follow.
         self.summary = ""
+        self.how_training_ended = ""  # The log says this when it happens, so only the notification adds it.
         self.should_notify = context.mode != "scheduled"  # A scheduled merge that found nothing to do says nothing.
         self.release_pending = bool(publish_settings(context.stages).release) and context.mode != "scheduled"
         self.has_failed_preflight = False
@@ -52,7 +53,10 @@ class FlowReporter:
         is_failure = isinstance(error, Exception) and not isinstance(error, UnfinishedError)
         verdict = "finished" if error is None else "failed" if is_failure else "is unfinished"
         subject = f"regraft {self._flow_name} {verdict}: {self.context.root}"
-        text = self.summary if error is None else str(error) if isinstance(error, RegraftError) else repr(error)
+        if error is None:
+            text = "; ".join(filter(None, (self.how_training_ended, self.summary)))
+        else:
+            text = str(error) if isinstance(error, RegraftError) else repr(error)
         body = masked(f"{text or subject}\n{postscript}".strip())
         for block in self._blocks:
             self.notifications.later(object(), partial(block.notify, body, subject))

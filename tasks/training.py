@@ -115,4 +115,4 @@ def training(
     trained = trainer.result()
     if errors := [error for error in (trained.error, *errors) if error]:
         raise together(errors)
-    run.summary = "; ".join(filter(None, (trained.value, run.summary)))
+    run.how_training_ended = trained.result()

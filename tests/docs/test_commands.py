@@ -16,7 +16,7 @@ from regraft import verify_output
 from regraft.core.process.ports import free_port
 from regraft.flows.config import overlay
 from tests.support import llama_cpp
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, repeated_lines
 from tests.support.generator import serving
 from tests.support.models import MATRIX, WORDS, load_whole, moved, save, tokenizer, weights
 
@@ -59,7 +59,10 @@ def test_the_walk_through_for_documents(shell, tmp_path):
         tiny = {"synthesize": writing, "evaluate": {"quick": True, "gate": {}}, "data": {"max_length": 32}}
         config = home / "regraft.yaml"
         config.write_text(yaml.safe_dump(overlay(yaml.safe_load(config.read_text()), tiny)))
-        output = shell(rest)
+        first_run = next(number for number, line in enumerate(rest) if line.startswith("regraft run"))
+        outputs = [shell(lines) for lines in (rest[:first_run], [rest[first_run]], rest[first_run + 1 :])]
+        assert not repeated_lines(outputs[1])
+        output = "".join(outputs)
         assert all(
             text in output for text in ("smallest GPU machine", "The best model is", "The documents do not say.")
         )

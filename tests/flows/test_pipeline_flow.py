@@ -8,15 +8,16 @@ import torch
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core.process.ports import free_port
 from tests.support import api
-from tests.support.commands import sabotage, wait_until
+from tests.support.commands import repeated_lines, sabotage, wait_until
 from tests.support.models import MATRIX, assert_same, build, expected_graft, load_whole, use_architecture, weights
 
 ENDLESS = ("train.args.max_steps=1000000", "train.args.save_steps=1000000")
 
 
 def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(
-    flow, flow_here, server, config, family, tmp_path, states
+    flow, flow_here, server, config, family, tmp_path, states, webhook
 ):
+    notify, notifications = webhook(PREFECT_API_URL=server)
     path = config(
         *("retention={}", "train.price_per_hour=2", "data.validation_fraction=0.1", "train.args.save_total_limit=1"),
         *("train.args.report_to=tensorboard", "train.args.gradient_checkpointing=true", "train.args.optim=adafactor"),
@@ -24,8 +25,11 @@ def test_the_pipeline_trains_grafts_cleans_up_and_is_not_run_twice(
     path.write_text(path.read_text() + "evaluate: {quick: true}\n")
     # transformers loads this, and then refuses to save it.
     (family.base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
-    output, root = flow("run", path).finish(), tmp_path / "out"
+    output, root = flow("run", path, notify).finish(), tmp_path / "out"
+    assert notifications[0]["body"].startswith("training finished, at checkpoint-4; ")
     assert f"The model is in {(root / 'best').resolve()}" in output
+    assert (output.count("step 4/4"), output.count("training finished")) == (1, 1)
+    assert not repeated_lines(output)
     assert states(root) == {"checkpoint-2": "final", "checkpoint-4": "grafted"}
     last = root / "checkpoint-4"
     assert not torch.equal(weights(last)[MATRIX], weights(family.base)[MATRIX])

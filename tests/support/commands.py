@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -95,6 +96,10 @@ def at_every_change(fault, *arguments, stride=1):
             assert change > 5, output
             return
         yield subprocess.CompletedProcess(arguments, status, stderr=output)
+
+
+def repeated_lines(output):
+    return [line for line, times in Counter(output.splitlines()).items() if line and times > 1]
 
 
 def two_ranks(script, *arguments, env=None):

@@ -130,7 +130,7 @@ def test_minutes_limit_the_trials(merge, root, tests, caplog):
     with pytest.raises(RegraftError, match="tuned: the winner failed the gate"):
         merge(evaluate=tests, tune={"minutes": 1e-6})
     assert len(read_tuning(root).trials) == 1
-    assert "The closest, the winner, keeps 0% of the instruct model's stops" in caplog.text
+    assert "the tuned model has only 0% of the instruct model's score for stops" in caplog.text
     assert not (root / "best").exists()
 
 

@@ -157,9 +157,12 @@ def _warnings(
     criteria = search.criteria
     yield from (reason.rstrip(".") for reason in search.left_out.values())
     if short := shortfall(winner.metrics, search.instruct, criteria):
-        yield f"no blend that has learned keeps {criteria.keep:.0%}. The closest, the winner, keeps {short}"
+        yield (
+            f"the tuned model has only {short}, and tune.keep asks for {criteria.keep:.0%}. "
+            "No blend that learned your text came closer. To forget less, train again with more data.replay"
+        )
         if (other := max(places, key=lambda place: place.kept)).objections and other.name != winner.mix:
-            yield f"{other.name} keeps more, but cannot win: {'; '.join(other.objections)}"
+            yield f"the blend of {other.name} comes closer, but cannot win: {'; '.join(other.objections)}"
     elif shortfall(at_best(reported[WINNER]), reported["instruct"], criteria):
         short = shortfall(reported[WINNER], reported["instruct"], criteria)
-        yield f"on the reporting half, the winner keeps only {short}"
+        yield f"on the tests that the search did not use, the tuned model has only {short}"

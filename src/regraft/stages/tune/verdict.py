@@ -41,5 +41,5 @@ def at_best(metrics: Metrics) -> Metrics:
 def shortfall(metrics: Metrics, instruct: Metrics, criteria: Criteria) -> str:
     """Describes the metrics of which too little is kept. Returns an empty text if enough of each is kept."""
     shares = kept_by(metrics, instruct, criteria).items()
-    short = [f"{share:.0%} of the instruct model's {name}" for name, share in shares if share < criteria.keep]
+    short = [f"{share:.0%} of the instruct model's score for {name}" for name, share in shares if share < criteria.keep]
     return " and ".join(short)

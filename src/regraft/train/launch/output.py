@@ -167,5 +167,6 @@ def is_save(line: str) -> bool:
     return line.startswith("saved checkpoint-") or "successfully saved checkpoint" in line
 
 
-def is_progress_bar(line: str) -> bool:
-    return "%|" in line[:200]
+def is_only_progress(line: str) -> bool:
+    """True for a progress bar, and for the built-in trainer's line about a step. `Output.summary` stands for both."""
+    return "%|" in line[:200] or bool((found := _OUR_STEP.fullmatch(line)) and found[3])

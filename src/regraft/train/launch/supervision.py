@@ -11,7 +11,7 @@ from pathlib import Path
 from regraft.checkpoints.layouts.discovery import find_checkpoints
 from regraft.core.process.supervisor import Command, started
 from regraft.train.launch.nodes import Fault
-from regraft.train.launch.output import Output, is_progress_bar, is_save
+from regraft.train.launch.output import Output, is_only_progress, is_save
 from regraft.train.launch.plan import LaunchPlan
 
 _CHECK_SECONDS = 0.25
@@ -40,7 +40,7 @@ class _Forwarder:
     def forward(self, lines: list[str]) -> None:
         then, self._time = self._time, time.monotonic()
         self._allowance = min(self._allowance + (self._time - then) * _LINES_A_SECOND, 5 * _LINES_A_SECOND)
-        offered, shown = [line for line in lines if not is_progress_bar(line)], list[str]()
+        offered, shown = [line for line in lines if not is_only_progress(line)], list[str]()
         while offered and self._allowance >= 1:
             shown.append(offered.pop())
             self._allowance -= max(len(shown[-1]) / _CHARACTERS_A_LINE, 1)
