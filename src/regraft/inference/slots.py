@@ -188,7 +188,9 @@ def runs_in_slots(model: Any) -> bool:
     kinds = getattr(config, "layer_types", None) or (["sliding"] if getattr(config, "sliding_window", None) else [])
     if not set(kinds) <= {"full_attention"}:
         return False
-    first, second = (5, 6, 7, 8), (5, 6, 9, 10)
+    # A vocabulary often starts with special tokens that were hardly trained, and their logits round worse than others.
+    middle = config.vocab_size // 2
+    first, second = (tuple(middle + offset for offset in offsets) for offsets in ((0, 1, 2, 3), (0, 1, 4, 5)))
     expected = model(torch.tensor([first, second], device=model.device), use_cache=False).logits[:, -1].float()
     slots = Slots(model, 2)
     try:
