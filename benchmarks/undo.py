@@ -40,7 +40,8 @@ def record_shares(work):
         if dtype == "bf16":
             subprocess.run([sys.executable, "-c", TO_BF16, folder / "model.safetensors"], check=True)
         size = (folder / "model.safetensors").stat().st_size
-        timed([REGRAFT, "graft", folder, "--out", folder / "residued", *pair])
+        for checkpoint in root.glob("checkpoint-*"):  # Clean-up waits until a newer checkpoint has been grafted.
+            timed([REGRAFT, "graft", checkpoint, "--out", checkpoint / "residued", *pair])
         timed([REGRAFT, "clean", root, f"--set=retention.undo={undo}"])
         status = json.loads(subprocess.check_output([REGRAFT, "status", root, "--json"]))
         assert status["checkpoints"][0]["state"] == "final"
