@@ -199,10 +199,12 @@ def _summary(graph: Graph, snapshot: Snapshot, outcomes: Outcomes) -> str:
     grafted = len({name for name, done in achieved if done.graft_seconds is not None})
     verb = "exported" if source and not source.roles else "grafted"
     freed = sum(done.freed for _, done in achieved)
-    parts = [
-        ", ".join(f"{count} {state}" for state, count in states.items()) or "no checkpoints",
-        f"this run {verb} {grafted} and freed {size_text(freed)}",
-    ]
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
+    parts = [f"checkpoints: {counts}" if counts else "no checkpoints"]
+    if source:
+        parts.append(f"this run {verb} {grafted} and freed {size_text(freed)}")
+    elif freed:
+        parts.append(f"this run freed {size_text(freed)}")
     if not context.tends_checkpoints:
         parts = [counted(len(models), "checkpoint")]
     for stage in graph:

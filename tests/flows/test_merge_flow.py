@@ -42,7 +42,8 @@ def test_the_old_scripts_command_line_works_on_the_embedded_server(start, root, 
         assert said in output
     assert "Traceback" not in output
     *events, summary, place, command = output.splitlines()
-    assert (summary[:9], place) == ("3 grafted", f"The model is in {root}/checkpoint-100/residued")
+    assert summary.startswith("checkpoints: 3 grafted;")
+    assert place == f"The model is in {root}/checkpoint-100/residued"
     assert command == f"Try it: regraft chat {root}/checkpoint-100/residued"
     events = [line for line in events if "%" not in line]  # On a busy machine, a graft shows its progress.
     assert [line.split()[2].rstrip(",") for line in events if "checkpoint-9" in line] == ["grafted", "verified"]
