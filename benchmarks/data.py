@@ -41,7 +41,8 @@ def prepare(work, name, *flags, env=None):
 
 
 def main(work):
-    model = subprocess.check_output([sys.executable, "-c", f"from regraft import hub; print(hub.locate({MODEL!r}))"])
+    locate = f"from regraft.core import hub; print(hub.locate({MODEL!r}))"
+    model = subprocess.check_output([sys.executable, "-c", locate])
     sizes = {"100MB": (10**8, 20), "1GB": (10**9, 20), "one-record": (1, 77_000), "short": (10**8, 1)}
     counts = {name: write_corpus(work / f"{name}.jsonl", *each) for name, each in sizes.items()}
     bare = timed([sys.executable, CONTENDERS / "bare_tokenizer.py", model.decode().strip(), work / "1GB.jsonl"])
