@@ -21,7 +21,8 @@ save_file({name: each.bfloat16() for name, each in load_file(sys.argv[1]).items(
 INTERPRETER = """#!{python}
 import resource, runpy, sys
 if sys.argv[2] == "-m":
-    runpy.run_module(sys.argv[3], run_name="__main__")
+    del sys.argv[:3]
+    runpy.run_module(sys.argv[0], run_name="__main__")
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6, file=open({peaks!r}, "a"), flush=True)
 """
 
