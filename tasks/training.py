@@ -5,10 +5,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from regraft.core.errors import StoppedError, UnfinishedError, together
+from regraft.core.findings import Finding
 from regraft.stages.backup.sending import backing_up_texts
 from regraft.stages.destinations.owner import Sender
 from regraft.stages.synthesize.entry import write_texts
@@ -32,8 +34,9 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
 
     def check() -> Report:
         report = run.context.pool.call("preflight", partial(preflight_checks, request), in_our_python=True)
+        told = set(map(_without_free_space, run.findings))  # A flow checks again after a restore, and `synthesize`.
         for finding in report.findings:
-            if finding not in run.findings:  # A flow checks again after a restore, and after `synthesize`.
+            if _without_free_space(finding) not in told:
                 log.log(_LEVELS[finding.level], "%s", finding)
         run.findings = report.findings
         run.outbox.table("preflight", [vars(finding) for finding in report.findings], "Preflight")
@@ -44,6 +47,13 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
     checked = call("preflight", check, after, Retries.of(1, 0))
     run.has_failed_preflight, run.leaves = False, {"preflight": checked}
     return checked
+
+
+def _without_free_space(finding: Finding) -> Finding:
+    """Cuts the disk's free space from a finding. That figure changes all the time, and is no news while it suffices."""
+    if (finding.level, finding.check) == ("ok", "disk"):
+        return replace(finding, message=finding.message.partition("; ")[0])
+    return finding
 
 
 def synthesize(run: FlowReporter, settings: TrainSettings, plan: Synthesis, after: Ended[Any]) -> Ended[None]:

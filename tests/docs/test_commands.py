@@ -61,7 +61,7 @@ def test_the_walk_through_for_documents(shell, tmp_path):
         config.write_text(yaml.safe_dump(overlay(yaml.safe_load(config.read_text()), tiny)))
         first_run = next(number for number, line in enumerate(rest) if line.startswith("regraft run"))
         outputs = [shell(lines) for lines in (rest[:first_run], [rest[first_run]], rest[first_run + 1 :])]
-        assert not repeated_lines(outputs[1])
+        assert not repeated_lines(re.sub("has room for .*", "", outputs[1]))
         output = "".join(outputs)
         assert all(
             text in output for text in ("smallest GPU machine", "The best model is", "The documents do not say.")
