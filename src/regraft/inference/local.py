@@ -70,7 +70,9 @@ class LocalChatModel:
     def _write(self) -> Callable[..., Iterator[Drawn]]:
         if runs_in_slots(self.candidate.model):
             return sample
-        log.info("regraft's own batching cannot run %s, so transformers' slower `generate` writes its replies", self.name)
+        log.info(
+            "regraft's own batching cannot run %s, so transformers' slower `generate` writes its replies", self.name
+        )
         return generate
 
     @cached_property
