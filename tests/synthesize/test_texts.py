@@ -136,6 +136,13 @@ def test_every_free_card_gets_a_copy_of_the_generator_and_the_texts_are_the_same
     gpus({"total": 24}, {"total": 24, "busy": True}, {"total": 24})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+
+    def once_all_have_loaded(copies):
+        """One copy could otherwise write all of these few texts before the other has started."""
+        assert all(pipe.poll(120) for pipe in copies._children)
+        return copies
+
+    monkeypatch.setattr(Copies, "__enter__", once_all_have_loaded)
     children = len(psutil.Process().children())
     assert cli("synthesize", path).count("loading ") == 2
     assert len(psutil.Process().children()) == children
