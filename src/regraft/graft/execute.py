@@ -39,7 +39,7 @@ def execute(
     for line in describe(plan, few):
         log.info("%s", line)
     for warning in plan.report.warnings:
-        log.warning("%s", warning)
+        log.warning("%s: %s", out, warning)  # One run writes many grafts, which may get the same warning.
     files: dict[str, Path | bytes] = {**plan.copied, **plan.side_files}
     new_computer = partial(Computer, kernel, plan.streaming.collector if plan.streaming else None)
     if make_way is None:
@@ -54,7 +54,7 @@ def execute(
                 small = beside.submit(_write_small_files, folder, files)
                 advance = counting(weight_bytes, progress)
                 records = write_weights(folder, plan.tensors, metadata, new_computer, advance) if plan.tensors else {}
-            records |= small.result() | _write_small_files(folder, _last_files(plan))
+            records |= small.result() | _write_small_files(folder, _last_files(plan, out))
             for role, source in plan.sources.items():
                 if source.record() != plan.inputs[role]:
                     raise TransientError(
@@ -73,12 +73,12 @@ def execute(
     return manifest
 
 
-def _last_files(plan: Plan) -> dict[str, Path | bytes]:
+def _last_files(plan: Plan, out: Path) -> dict[str, Path | bytes]:
     """Returns the files that can be made only after the weights: merge.log, and a residual's base_signs.json."""
     earlier = len(plan.report.warnings)
     files = plan.streaming.finish() if plan.streaming else {}
     for warning in plan.report.warnings[earlier:]:
-        log.warning("%s", warning)
+        log.warning("%s: %s", out, warning)
     lines = [*describe(plan, ", ".join), *(f"warning: {warning}" for warning in plan.report.warnings)]
     return {**files, LOG_FILE: "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")}
 
