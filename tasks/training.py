@@ -34,7 +34,8 @@ def preflight(run: FlowReporter, request: PreflightRequest, after: Iterable[Ende
 
     def check() -> Report:
         report = run.context.pool.call("preflight", partial(preflight_checks, request), in_our_python=True)
-        told = set(map(_without_free_space, run.findings))  # A flow checks again after a restore, and `synthesize`.
+        # A flow checks again after a restore, and after `synthesize`.
+        told = set(map(_without_free_space, run.findings))
         for finding in report.findings:
             if _without_free_space(finding) not in told:
                 log.log(_LEVELS[finding.level], "%s", finding)

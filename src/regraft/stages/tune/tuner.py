@@ -159,7 +159,7 @@ def _warnings(
     if short := shortfall(winner.metrics, search.instruct, criteria):
         yield (
             f"the tuned model has only {short}, and tune.keep asks for {criteria.keep:.0%}. "
-            "No blend that learned your text came closer. To forget less, train again with more data.replay"
+            "No usable blend came closer. To forget less, train again with more data.replay"
         )
         if (other := max(places, key=lambda place: place.kept)).objections and other.name != winner.mix:
             yield f"the blend of {other.name} comes closer, but cannot win: {'; '.join(other.objections)}"
