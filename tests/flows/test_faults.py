@@ -4,9 +4,11 @@ import pytest
 
 from benchmarks import users
 from benchmarks.faults import DIRECT_FAULTS, FAULTS, DirectRound, Round, play
+from regraft.core.storage import locked
 from regraft.graft.undo.record import CORRECTIONS
+from regraft.run.staging import remove_stale_staging_files
 from tests.support.direct import Direct
-from tests.support.models import flip_byte
+from tests.support.models import flip_byte, snapshot
 from tests.support.oracle import Save
 from tests.support.user import Backup
 
@@ -23,6 +25,20 @@ def test_a_slice_of_the_faults_in_one_process_loses_nothing(tmp_path, family):
         struck, lost = play(DirectRound(tmp_path, family, 0, product), DIRECT_FAULTS)
     assert not lost
     assert struck.total() >= 4
+
+
+def test_what_a_kill_leaves_beside_the_copies_of_the_inputs_is_removed(merge, root):
+    merge(retention={})
+    inputs = root / "undo-inputs"
+    before, key = snapshot(inputs), next(inputs.iterdir()).name
+    (inputs / f".{key}.regraft-lock").touch()
+    (inputs / ".another.regraft-new").mkdir()
+    with locked(inputs / ".lock", inputs):  # Another process is still copying.
+        remove_stale_staging_files(root)
+        assert (inputs / ".another.regraft-new").exists()
+    (inputs / ".lock").touch()
+    merge(retention={})
+    assert (list(inputs.glob(".*")), snapshot(inputs)) == ([], before)
 
 
 def test_a_slice_of_what_users_do_between_runs_loses_nothing(tmp_path):

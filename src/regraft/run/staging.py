@@ -9,6 +9,7 @@ from regraft.checkpoints.layouts.places import variants_of
 from regraft.core.errors import BusyError, RegraftError
 from regraft.core.storage import has_staging_files, owning, remove_dead_drafts
 from regraft.graft.manifest import read_manifest
+from regraft.graft.undo.inputs import remove_interrupted_copying
 from regraft.graft.undo.record import discard, record_folder, records_of, superseded
 from regraft.run.locks import lock_in
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 def remove_stale_staging_files(root: Path) -> None:
     remove_dead_drafts(root)
     remove_dead_drafts(root / ".regraft", below=True)
+    remove_interrupted_copying(root)
     for checkpoint in find_checkpoints(root):
         graft = checkpoint.graft
         if has_staging_files(variants_of(graft)):

@@ -16,7 +16,7 @@ from typing import Final
 from regraft.checkpoints.layouts.model_files import ADAPTER_CONFIG, CONFIG
 from regraft.checkpoints.layouts.registry import layout_of
 from regraft.checkpoints.weights.blocks import FileRecord, record_of_cached_file
-from regraft.core.errors import DamagedOutputError, RegraftError, TransientError
+from regraft.core.errors import BusyError, DamagedOutputError, RegraftError, TransientError
 from regraft.core.formatting import few, size_text
 from regraft.core.keys import key_of
 from regraft.core.storage import locked, owning, read_small_file, staged, sync, write_synced
@@ -27,6 +27,7 @@ from regraft.graft.verify import changed_files, wrong_sizes
 
 INPUTS: Final = "undo-inputs"
 LISTING = "regraft-input.json"
+_LOCK = ".lock"  # Held while any copy is written.
 _ORIGINALS = "originals"  # This folder in a copy has an empty file for each original that the copy stands for.
 FORMAT_VERSION = 1
 _FOLDERS_UP = 5  # ROOT is at most this far above a record: ROOT/set-aside/TIME/CHECKPOINT/RECORD, or in a backup.
@@ -121,6 +122,16 @@ def bytes_to_copy(originals: Iterable[InputRecord]) -> int:
     return size
 
 
+def remove_interrupted_copying(root: Path) -> None:
+    """Removes the drafts and locks that a killed `keep_copy` has left in ROOT/undo-inputs."""
+    folder = root / INPUTS
+    if left := [*folder.glob(".*.regraft-*"), *folder.glob(_LOCK)]:
+        with suppress(BusyError), locked(folder / _LOCK, folder):
+            for key in {path.name.split(".")[1] for path in left if path.name != _LOCK}:
+                with owning(folder / key):
+                    log.info("%s: removed what an interrupted run left", folder / key)
+
+
 def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
     """Copies a model or a residual that undo records need into ROOT/undo-inputs, and marks it as a copy of `original`.
 
@@ -131,7 +142,7 @@ def keep_copy(root: Path, source: Source, original: InputRecord) -> None:
     files = {name: record_of_cached_file(origin / name) for name in names}
     folder = root / INPUTS / key_of({name: [record.size, record.hash] for name, record in files.items()})
     folder.parent.mkdir(exist_ok=True)
-    with locked(folder.with_name(".lock"), folder, wait=True), owning(folder):
+    with locked(folder.with_name(_LOCK), folder, wait=True), owning(folder):
         if folder not in (copy.folder for copy in copies_in(root)) or changed_files(folder, files):
             listing = _Listing(source.location, "" if source.folder.is_dir() else source.folder.name, files)
             _write_copy(origin, folder, listing)
