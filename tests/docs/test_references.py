@@ -16,7 +16,7 @@ SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 FILES = (".py", ".json", ".jsonl", ".yaml", ".log", ".pt", ".safetensors", ".gguf", ".bin", ".Modelfile", ".md")
 # Of Megatron, DeepSpeed, llama.cpp, a user's script, Trainer and the benchmarks.
 OTHERS_FLAGS = {"--softmax-type", "--split", "--deepspeed", "--jinja", "--resume", "--wandb_key", "--learning_rate"}
-OTHERS_FLAGS |= {"--rounds", "--caches", "--checkpoints", "--parts", "--paragraphs"}
+OTHERS_FLAGS |= {"--rounds", "--caches", "--checkpoints", "--parts", "--paragraphs", "--seed"}
 COMMANDS = {name: {*each._option_string_actions} for name, each in parsers()[1].items()}
 
 
