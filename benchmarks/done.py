@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.released import MODULE, as_released
 from benchmarks.runs import without_a_server
-from benchmarks.timing import REGRAFT, report_targets, summary, timed
+from benchmarks.timing import REGRAFT, in_turns, report_targets, summary, timed
 from regraft import graft_checkpoint
 from regraft.run.reading_back import read_back
 from tests.support.models import add_checkpoint, make_family
@@ -36,9 +36,8 @@ def main(work):
         seconds[count] = summary([timed([REGRAFT, "status", root]) for _ in range(5)]).seconds
         print(f"status of {count:4} checkpoints: {seconds[count]:.2f} s")
     argv, release = [*MODULE, "status", root], as_released(work / "release")
-    rounds = [[timed([*version, *argv]) for version in ([], release)] for _ in range(5)]
-    today, before = (summary(timings).seconds for timings in zip(*rounds, strict=True))
-    print(f"in turns with release 0.1: {today:.2f} s against {before:.2f} s")
+    today, before = in_turns(timed, [argv, [*release, *argv]], 5)
+    print(f"in turns with release 0.1: {today.seconds:.2f} s against {before.seconds:.2f} s")
     (work / "sitecustomize.py").write_text(AUDIT)
     (work / "opened").touch()
     env = without_a_server(work / "prefect") | {"PYTHONPATH": str(work), "OPENED": str(work / "opened")}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.families import FLOORS, evict, family, floor, parser_for, timed_with_cache
 from benchmarks.released import MODULE, as_released
-from benchmarks.timing import CONTENDERS, REGRAFT, report_targets, summary, timed
+from benchmarks.timing import CONTENDERS, REGRAFT, in_turns, report_targets, summary, timed
 
 ROLES = {"stored": ["residual"], "pair": ["base", "instruct"]}
 MOST_TIMES_THE_FLOOR = {"1.9GB": 1.3, "7GB": 1.15, "30000-tensors": 1.15}
@@ -21,22 +21,18 @@ def plain_graft(folder, form):
 
 
 def against_the_floor(folder, inputs, arguments, cache, rounds, plain=None):
-    """The two take turns, so that a disk that drifts treats both alike. The floor reads `plain`, or else the inputs."""
+    """The floor's timing and regraft's. The floor reads `plain`, or else the inputs."""
     out, plain = folder / "out", plain or inputs
     evict(*(path.parent for path in folder.glob("*/model.safetensors") if path.parent not in (*inputs, *plain)))
     way = min(FLOORS[cache], key=lambda way: timed_with_cache(floor(way, out, plain), cache, plain, out).seconds)
     contenders = [(floor(way, out, plain), plain), ([REGRAFT, "graft", *arguments, "--out", out], inputs)]
-    timings = [[timed_with_cache(argv, cache, read, out) for argv, read in contenders] for _ in range(rounds)]
-    return [summary(each) for each in zip(*timings, strict=True)]
+    return in_turns(lambda contender: timed_with_cache(contender[0], cache, contender[1], out), contenders, rounds)
 
 
 def against_the_release(folder, inputs, arguments, release, rounds):
     """Today's warm time and release 0.1's. The two take turns."""
     argv = [*MODULE, "graft", *arguments, "--out", out := folder / "out"]
-    timings = [
-        [timed_with_cache([*version, *argv], "warm", inputs, out) for version in ([], release)] for _ in range(rounds)
-    ]
-    return [summary(each) for each in zip(*timings, strict=True)]
+    return in_turns(lambda version: timed_with_cache([*version, *argv], "warm", inputs, out), [[], release], rounds)
 
 
 def peers_of(name, folder, peers):

@@ -50,6 +50,12 @@ def summary(timings):
     )
 
 
+def in_turns(time_one, contenders, rounds):
+    """Returns each contender's summary. They take turns, so that a machine that drifts treats all alike."""
+    timings = [[time_one(contender) for contender in contenders] for _ in range(rounds)]
+    return [summary(of_one) for of_one in zip(*timings, strict=True)]
+
+
 def files_in(folders):
     return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
 

@@ -4,11 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 from benchmarks.families import CHECKPOINTS, FLOORS, evict, family, floor, parser_for, timed_with_cache
 from benchmarks.released import MODULE, as_released
 from benchmarks.runs import add_training_state, without_a_server
-from benchmarks.timing import REGRAFT, report_targets, summary, timed, warm
+from benchmarks.timing import REGRAFT, in_turns, report_targets, timed, warm
 from benchmarks.training import MODEL, write_config
 
 SPARE_MB = 50
@@ -71,7 +72,7 @@ def merges(folder, pair, dtype, count, rounds):
 
     if not (folder / "prefect").exists():  # Prefect's very first start is slower than the later ones.
         timed([REGRAFT, "merge", new_run(folder, 1), *pair], env=without_a_server(folder / "prefect"))
-    return [summary(each) for each in zip(*([one(*way) for way in ways] for _ in range(rounds)), strict=True)]
+    return in_turns(lambda way: one(*way), ways, rounds)
 
 
 def merge_targets(name, folder, pair, arguments):
@@ -107,8 +108,7 @@ def one_checkpoint(folder, pair, rounds):
     for cache, ways in FLOORS.items():
         way = min(ways, key=lambda way: timed_with_cache(floor(way, out, inputs), cache, inputs, out).seconds)
         contenders = [floor(way, out, inputs), [REGRAFT, "ungraft", checkpoint, "--out", out]]
-        timings = [[timed_with_cache(argv, cache, inputs, out) for argv in contenders] for _ in range(rounds)]
-        ungrafts[cache] = [summary(each) for each in zip(*timings, strict=True)]
+        ungrafts[cache] = in_turns(partial(timed_with_cache, cache=cache, inputs=inputs, out=out), contenders, rounds)
     for each in (root, out):
         shutil.rmtree(each)
     peaks = {"clean-up's child": (cleaning, grafting), "ungraft": (ungrafts["warm"][1].peak_mb, graft.peak_mb)}
