@@ -109,6 +109,8 @@ def test_llama_server_writes_several_lists_for_each_request(root, cli, tmp_path)
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     output = cli("synthesize", REPOSITORY / "configs/documents.yaml", *flags)
     assert ("the server is stopped" in output, "does not take" in output) == (True, False)
+    report = json.loads(cli("synthesize", REPOSITORY / "configs/documents.yaml", *flags, "--json"))
+    assert report["files"]["texts"]["barren"] == 0
     replies = [
         json.loads(line) for page in (out / JOURNAL).rglob("*.jsonl") for line in page.read_text().split("\n")[1:]
     ]
